@@ -1,0 +1,72 @@
+"""Reading users' text files, however their editor saved them."""
+
+import codecs
+import io
+import json
+from pathlib import Path
+from typing import Any, TextIO
+
+from headrace.errors import InputError
+
+MAX_TEXT_CHARACTERS = 16 * 2**20
+
+# UTF-32 comes first, as its little-endian mark begins with UTF-16's.
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+
+
+def open_text(path: Path) -> TextIO:
+    """Bytes that do not decode become lone surrogates, so that their line can be named."""
+    try:
+        raw = path.open("rb")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    head = raw.peek(4)
+    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
+    return io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeError:
+        return False
+    return True
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        try:
+            text = file.read(MAX_TEXT_CHARACTERS + 1)
+        except UnicodeError as error:
+            raise InputError(f"{path}: {error}") from None
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError(f"{path}: longer than the limit of {MAX_TEXT_CHARACTERS:,} characters")
+    if not is_unicode(text):
+        raise InputError(f"{path}: not UTF-8 text")
+    return text
+
+
+def parse_object(text: str, path: Path, first_line: int = 1) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        cause = error.msg.removesuffix(" at")
+        raise InputError(f"{path}:{line}: invalid JSON: {cause} at column {error.colno}") from None
+    except RecursionError:
+        raise InputError(f"{path}:{first_line}: the JSON is nested too deeply") from None
+    except ValueError as error:
+        raise InputError(f"{path}:{first_line}: invalid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path}:{first_line}: expected a JSON object, as in {{...}}")
+    return value
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """An empty object if there is no such file."""
+    return parse_object(read_text(path), path) if path.exists() else {}

@@ -1,0 +1,160 @@
+"""The one path from text or messages to token ids and labels."""
+
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from headrace.errors import InputError
+from headrace.files import is_unicode, read_object, read_text
+from headrace.text.template import DEFAULT_TEMPLATE, ChatTemplate, Message
+from headrace.text.turns import TurnFinder
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding, Tokenizer
+
+IGNORED = -100
+
+
+@dataclass
+class Example:
+    """As in Transformers, labels are not shifted."""
+
+    ids: list[int]
+    labels: list[int]
+    omits_message: bool = False
+
+
+class Codec:
+    """A model's tokenizer and chat template. Each is loaded at first use: token rows need neither."""
+
+    def __init__(self, folder: Path, template_file: Path | None = None) -> None:
+        self._folder = folder
+        self._own_template = template_file and (read_text(template_file), str(template_file))
+        self._finders: dict[bool, TurnFinder] = {}
+        self._framing: tuple[list[int], list[int]] = ([], [])
+        self.used_end_ids: set[int] = set()
+        self.uses_default_template = False
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return (self._folder / "tokenizer.json").exists()
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer":
+        from tokenizers import Tokenizer
+
+        path = self._folder / "tokenizer.json"
+        if not self.has_tokenizer:
+            raise InputError(
+                f"text needs a tokenizer, but {self._folder} has no tokenizer.json\n"
+                "  Transformers writes it: AutoTokenizer.from_pretrained(MODEL).save_pretrained(MODEL)"
+            )
+        try:
+            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # The library raises plain Exceptions.
+            raise InputError(f"{path}: cannot be read: {error}") from None
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        # The post-processor frames plain text, but it also trims the offsets that masks rely on.
+        probe = tokenizer.encode("a")
+        own = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        self._framing = (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else ([], [])
+        tokenizer.post_processor = None
+        return tokenizer
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        stated = read_object(self._folder / "tokenizer_config.json")
+        return read_object(self._folder / "special_tokens_map.json") | stated
+
+    @cached_property
+    def _named_tokens(self) -> dict[str, str]:
+        """bos_token, eos_token and so on. Older folders give them only as ids in config.json."""
+        tokens = {}
+        config = read_object(self._folder / "config.json")
+        for name in ("bos_token", "eos_token"):
+            ids = config.get(f"{name}_id")
+            first = ids[0] if isinstance(ids, list) and ids else ids
+            if name not in self._settings and isinstance(first, int) and 0 <= first < 2**31:
+                tokens[name] = self.tokenizer.id_to_token(first)
+        for name, value in self._settings.items():
+            if name.endswith("_token"):
+                tokens[name] = value.get("content") if isinstance(value, dict) else value
+        return {name: token for name, token in tokens.items() if isinstance(token, str)}
+
+    def _template_source(self, with_tools: bool) -> tuple[str, str]:
+        if self._own_template:
+            return self._own_template
+        if (path := self._folder / "chat_template.jinja").exists():
+            return read_text(path), str(path)
+        stated = self._settings.get("chat_template")
+        if isinstance(stated, list):
+            named = {item.get("name"): item.get("template") for item in stated if isinstance(item, dict)}
+            stated = (with_tools and named.get("tool_use")) or named.get("default")
+        if stated and isinstance(stated, str):
+            return stated, str(self._folder / "tokenizer_config.json")
+        self.uses_default_template = True
+        return DEFAULT_TEMPLATE, str(self._folder)
+
+    def template_to_save(self) -> str | None:
+        """The template that an export needs and that its source lacks."""
+        if self._own_template:
+            return self._own_template[0]
+        return DEFAULT_TEMPLATE if self.uses_default_template else None
+
+    def _finder(self, with_tools: bool) -> TurnFinder:
+        if with_tools not in self._finders:
+            added = [token.content for token in self.tokenizer.get_added_tokens_decoder().values()]
+            template = ChatTemplate(*self._template_source(with_tools), self._named_tokens)
+            finder = TurnFinder(template, [token for token in added if token.strip()])
+            # A token that only closes earlier turns, or parts of one, must not stop generation.
+            self.used_end_ids.add(self.tokenizer.token_to_id(finder.end_tokens[0]))
+            self._finders[with_tools] = finder
+        return self._finders[with_tools]
+
+    def _encode(self, text: str, max_tokens: int) -> "Encoding":
+        """Somewhat more than `max_tokens`, without the memory that all of a huge text would take."""
+        if not is_unicode(text):
+            raise InputError("the text has half of a surrogate pair, which is no character")
+        characters = 16 * (max_tokens + 64)
+        while True:
+            encoding = self.tokenizer.encode(text[:characters], add_special_tokens=False)
+            if characters >= len(text) or len(encoding) > max_tokens + 64:
+                return encoding
+            characters *= 4
+
+    def encode_text(self, text: str, max_tokens: int) -> Example:
+        """One start token if the tokenizer adds it, the text, and one end token."""
+        ids = self._encode(text, max_tokens).ids
+        start, end = self._framing
+        if not end and "eos_token" in self._named_tokens:
+            end = self._encode(self._named_tokens["eos_token"], max_tokens).ids
+        if ids and ids[: len(start)] != start:
+            ids = start + ids
+        if ids and ids[-len(end) :] != end:
+            ids = ids + end
+        return Example(ids, list(ids))
+
+    def encode_chat(
+        self, messages: Sequence[Message], tools: list[Any] | None, trained: Collection[int], max_tokens: int
+    ) -> Example:
+        """Labels the turns of the assistant's messages whose indices are in `trained`."""
+        chat = self._finder(bool(tools)).find(messages, tools)
+        for index, (start, end) in chat.turns.items():
+            names = [call["function"]["name"] for call in messages[index].get("tool_calls", [])]
+            if any(name not in chat.text[start:end] for name in names):
+                raise InputError(
+                    f"the chat template leaves out a tool call of message {index + 1}\n"
+                    "  Give --chat-template a template that knows tools."
+                )
+        spans = sorted(span for index, span in chat.turns.items() if index in trained)
+        ends = [end for _, end in spans]
+        encoding = self._encode(chat.text, max_tokens)
+        labels = []
+        for token, (first, last) in zip(encoding.ids, encoding.offsets, strict=True):
+            turn = bisect_right(ends, first)
+            labels.append(token if turn < len(spans) and last > spans[turn][0] else IGNORED)
+        return Example(encoding.ids, labels, chat.omits_message)

@@ -1,0 +1,95 @@
+"""Chat templates, rendered as Transformers renders them."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from headrace.errors import InputError
+
+Message = dict[str, Any]
+
+# Private-use characters that stand for {% generation %} and {% endgeneration %} in the output.
+GENERATION_OPEN = "\U0010fff0"
+GENERATION_CLOSE = "\U0010fff1"
+
+# For models that have none. It uses no special token but the two that every tokenizer has.
+DEFAULT_TEMPLATE = """\
+{{- bos_token if bos_token and bos_token != eos_token else '' }}
+{%- if tools %}{{ '### Tools\\n' + tools | tojson + '\\n\\n' }}{% endif %}
+{%- for message in messages %}
+    {{- '### ' + message.role | capitalize + '\\n' + (message.content or '') }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '\\n' if message.content or not loop.first else '' }}
+        {{- '<tool_call>' + (call.function or call) | tojson + '</tool_call>' }}
+    {%- endfor %}
+    {{- eos_token if message.role == 'assistant' else '\\n\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '### Assistant\\n' }}{% endif %}
+"""
+
+
+class _Generation(jinja2.ext.Extension):
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        call = self.call_method("_enclose", [jinja2.nodes.Name("_mark_generation", "load")])
+        return jinja2.nodes.CallBlock(call, [], [], body, lineno=line)
+
+    def _enclose(self, mark: bool, caller: Callable[[], str]) -> str:
+        return GENERATION_OPEN + caller() + GENERATION_CLOSE if mark else caller()
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models have not seen."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    """A template comes with a download, so it runs in Jinja's sandbox."""
+
+    def __init__(self, source: str, origin: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self.origin = origin
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        # One moment for all examples, so that a run across midnight renders them alike.
+        helpers = {"raise_exception": _raise, "strftime_now": datetime.now().strftime}
+        try:
+            self._template = environment.from_string(source, {**special_tokens, **helpers})
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"{origin}: line {error.lineno} of the chat template: {error.message}") from None
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: list[Any] | None = None,
+        *,
+        prompt: bool = False,
+        mark_generation: bool = False,
+    ) -> str:
+        """With `prompt`, the text ends where the assistant would begin to write."""
+        try:
+            return self._template.render(
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=prompt,
+                _mark_generation=mark_generation,
+            )
+        except Exception as error:  # A template can fail in any way that Python can.
+            raise InputError(f"the chat template refuses this conversation: {error}") from None

@@ -1,0 +1,151 @@
+"""Finds the assistant's turns in a rendered chat.
+
+Rendering ever longer parts of a chat and comparing them is not enough, because templates rewrite
+earlier turns: they drop reasoning, move the system prompt, or close the text with an extra token.
+So the chat is rendered once more with an invisible mark in each message that is not the
+assistant's. A turn then starts where the template's own generation prompt ends, counted from the
+mark before it. It ends with the last end token before the next mark.
+"""
+
+import os.path
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.errors import InputError
+from headrace.text.template import GENERATION_CLOSE, GENERATION_OPEN, ChatTemplate, Message
+
+Span = tuple[int, int]
+
+_MARK = re.compile("\U0010fff2([0-9]+)\U0010fff3")
+_GENERATION = re.compile(f"{GENERATION_OPEN}(.*?){GENERATION_CLOSE}", re.DOTALL)
+_ADVICE = "\n  Give --chat-template a template that has {% generation %} marks."
+
+
+@dataclass(frozen=True)
+class RenderedChat:
+    text: str
+    turns: dict[int, Span]  # By the index of the assistant's message.
+    omits_message: bool  # The template left out a message that is not the assistant's.
+
+
+def _with_mark(message: Message, index: int, even_blank: bool) -> Message:
+    content = message["content"]
+    if message["role"] == "assistant" or not (even_blank or content.strip()):
+        return message
+    # Inside any white space, which the template may trim.
+    at = len(content) - len(content.lstrip())
+    return message | {"content": f"{content[:at]}\U0010fff2{index}\U0010fff3{content[at:]}"}
+
+
+def _find_marks(marked: str) -> tuple[str, dict[int, int]]:
+    """The text without marks, and where in it each message's mark stood."""
+    positions = {}
+    removed = 0
+    for mark in _MARK.finditer(marked):
+        positions[int(mark[1])] = mark.start() - removed
+        removed += len(mark[0])
+    return _MARK.sub("", marked), positions
+
+
+def _shared_length(a: str, b: str) -> int:
+    return len(os.path.commonprefix([a, b]))  # noqa: RUF071  (characters are what is meant)
+
+
+class TurnFinder:
+    def __init__(self, template: ChatTemplate, special_tokens: Collection[str]) -> None:
+        self.template = template
+        self._special = special_tokens
+        self.end_tokens = self._probe_end_tokens()
+        if not self.end_tokens:
+            raise InputError(
+                f"{template.origin}: the chat template does not end the assistant's turn with a "
+                "special token of this tokenizer, so the model could not learn to stop"
+            )
+        names = "|".join(map(re.escape, self.end_tokens))
+        # Line breaks after an end token count to the turn, as in TRL's training templates.
+        self._end = re.compile(f"(?:{names})\n*")
+
+    def _probe_end_tokens(self) -> list[str]:
+        """The special tokens that follow a last answer, an earlier answer and a tool call."""
+        question = {"role": "user", "content": "Q"}
+        answer = {"role": "assistant", "content": "ANSWER"}
+        function = {"name": "f", "arguments": {"ANSWER": 1}}
+        call = {"id": "call00001", "type": "function", "function": function}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        found: dict[str, None] = {}
+        for probe in ([question, answer], [question, answer, question], [question, calling]):
+            try:
+                _, _, rest = self.template.render(probe).partition("ANSWER")
+            except InputError as error:
+                if not found:
+                    raise InputError(f"{self.template.origin}: {error}") from None
+                continue
+            places = sorted((rest.find(token), -len(token), token) for token in self._special if token in rest)
+            if probe[-1] is not calling:
+                found |= {token: None for at, _, token in places[:1] if not rest[:at].strip()}
+            elif places and not any(token in rest for token in found):
+                found[places[-1][2]] = None
+        return list(found)
+
+    def find(self, messages: Sequence[Message], tools: list[Any] | None) -> RenderedChat:
+        text = self.template.render(messages, tools)
+        answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        if (spans := self._declared_turns(messages, tools, text)) and len(spans) == len(answers):
+            return RenderedChat(text, dict(zip(answers, spans, strict=True)), False)
+
+        for even_blank in (True, False):
+            marked = [_with_mark(message, i, even_blank) for i, message in enumerate(messages)]
+            plain, marks = _find_marks(self.template.render(marked, tools))
+            if plain == text:
+                break
+        else:
+            raise InputError("cannot tell which tokens are the assistant's" + _ADVICE)
+
+        starts = [self._turn_start(marked[:i], tools, text, marks) for i in answers]
+        turns = {}
+        for order, (index, start) in enumerate(zip(answers, starts, strict=True)):
+            later = [at for at in [*marks.values(), *starts[order + 1 :]] if at > start]
+            ends = list(self._end.finditer(text, start, min(later, default=len(text))))
+            if not ends or start in starts[:order]:
+                raise InputError(f"cannot find the end of message {index + 1}'s turn" + _ADVICE)
+            turns[index] = (start, ends[-1].end())
+        omitted = [i for i, m in enumerate(messages) if m["content"].strip() and i not in marks and i not in turns]
+        return RenderedChat(text, turns, bool(omitted))
+
+    def _declared_turns(self, messages: Sequence[Message], tools: list[Any] | None, text: str) -> list[Span]:
+        """The template's {% generation %} blocks, each with an end token that directly follows."""
+        if "endgeneration" not in self.template.source:
+            return []
+        spans: list[Span] = []
+        for block in _GENERATION.finditer(self.template.render(messages, tools, mark_generation=True)):
+            start = block.start() - 2 * len(spans)
+            end = start + len(block[1])
+            trailing = self._end.match(text, end)
+            if text[start:end] != block[1] or not (trailing or self._end.search(block[1])):
+                return []
+            spans.append((start, trailing.end() if trailing else end))
+        return spans
+
+    def _turn_start(self, before: Sequence[Message], tools: list[Any] | None, text: str, marks: dict[int, int]) -> int:
+        if not before:
+            return self._opening_turn_start(text)
+        prompt, prompt_marks = _find_marks(self.template.render(before, tools, prompt=True))
+        anchor = max(prompt_marks.keys() & marks.keys(), key=prompt_marks.__getitem__, default=None)
+        at_prompt, at_text = (0, 0) if anchor is None else (prompt_marks[anchor], marks[anchor])
+        # A prompt may go further than the finished turn does, as by opening a reasoning block.
+        tail = prompt[at_prompt:]
+        shared = _shared_length(tail, text[at_text : at_text + len(tail)])
+        if self._end.search(tail, shared):
+            raise InputError(f"cannot find the start of message {len(before) + 1}'s turn" + _ADVICE)
+        return at_text + shared
+
+    def _opening_turn_start(self, text: str) -> int:
+        """Few templates render an empty chat, so the assistant's header is learned from another."""
+        question = [{"role": "user", "content": "Q"}]
+        prompt = self.template.render(question, prompt=True)
+        header = prompt[_shared_length(prompt, self.template.render(question)) :]
+        if not header or header not in text:
+            raise InputError("cannot find the start of message 1's turn" + _ADVICE)
+        return text.index(header) + len(header)

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace headrace {
+
+// Owns a block-aligned range of host or device memory.
+using Region = std::shared_ptr<std::byte>;
+
+// Zeroed host memory straight from the system, on huge pages where they are offered. A page counts
+// towards the process's size only once it is touched.
+Region map_host_memory(int64_t bytes);
+
+}  // namespace headrace

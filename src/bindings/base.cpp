@@ -1,0 +1,44 @@
+#include "base/dtype.h"
+#include "base/error.h"
+#include "base/sizes.h"
+#include "base/system.h"
+#include "bindings/bindings.h"
+
+namespace headrace {
+namespace {
+
+// The exception classes are Python's own, since the front raises them too.
+void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+  const auto raise = [](const char* type, const std::string& message) {
+    const py::object text = py::bytes(message).attr("decode")("utf-8", "backslashreplace");
+    py::set_error(py::module_::import("headrace.errors").attr(type), text);
+  };
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const InputError& error) {
+    raise("InputError", error.what());
+  } catch (const Error& error) {
+    raise("Error", error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    raise("Error", fmt::format("{}: {}", error.path1().string(), error.code().message()));
+  }
+}
+
+}  // namespace
+
+void bind_base(py::module_& module) {
+  py::register_local_exception_translator(translate);
+  py::enum_<DType>(module, "Precision").value("bf16", DType::kBF16).value("fp32", DType::kF32);
+  module.def("parse_size", parse_size);
+  module.def("format_size", format_size);
+  module.def("usable_cores", usable_cores);
+}
+
+}  // namespace headrace
+
+PYBIND11_MODULE(_engine, module) {
+  headrace::bind_base(module);
+  headrace::bind_kernels(module);
+  headrace::bind_models(module);
+  headrace::bind_train(module);
+}

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <filesystem>
+
+namespace headrace {
+
+// A folder that appears whole or not at all. Its files are written under a neighbouring name, and
+// commit() flushes and renames them. Without a commit, the destructor removes them; what a kill
+// leaves behind is removed by the next AtomicFolder for the same destination.
+class AtomicFolder {
+ public:
+  explicit AtomicFolder(std::filesystem::path destination);
+  ~AtomicFolder();
+  AtomicFolder(const AtomicFolder&) = delete;
+  AtomicFolder& operator=(const AtomicFolder&) = delete;
+
+  // Where to write until the commit.
+  const std::filesystem::path& path() const { return staging_; }
+
+  // Fails if the destination holds anything.
+  void commit();
+
+ private:
+  std::filesystem::path destination_;
+  std::filesystem::path staging_;
+};
+
+}  // namespace headrace

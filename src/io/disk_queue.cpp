@@ -1,0 +1,120 @@
+#include "io/disk_queue.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/sizes.h"
+
+namespace headrace {
+namespace {
+
+constexpr int64_t kPieceBytes = 2 * kMiB;
+// Writes never fill the drive's queue, so that a new read does not stand behind many of them.
+constexpr int kMaxWritesInFlight = DiskBackend::kMaxInFlight / 4;
+
+}  // namespace
+
+struct DiskQueue::Request {
+  const File* file = nullptr;
+  bool write = false;
+  int64_t offset = 0;
+  std::byte* data = nullptr;
+  int64_t bytes = 0;
+  Completion done;
+  int64_t open_pieces = 0;
+  std::exception_ptr error = nullptr;
+
+  int64_t skew() const { return offset % kBlockBytes; }
+};
+
+DiskQueue::DiskQueue(std::unique_ptr<DiskBackend> backend) : backend_(std::move(backend)) {}
+
+DiskQueue::~DiskQueue() {
+  std::unique_lock lock(mutex_);
+  idle_.wait(lock, [this] { return open_requests_ == 0; });
+}
+
+int64_t DiskQueue::buffer_bytes(int64_t offset, int64_t bytes) {
+  return round_up(offset % kBlockBytes + bytes, kBlockBytes);
+}
+
+void DiskQueue::read(const File& file, int64_t offset, std::byte* data, int64_t bytes,
+                     Completion done) {
+  enqueue({&file, false, offset, data, bytes, std::move(done)});
+}
+
+void DiskQueue::write(const File& file, int64_t offset, std::byte* data, int64_t bytes,
+                      Completion done) {
+  HEADRACE_CHECK(offset % kBlockBytes == 0, "DiskQueue: write at unaligned offset {}", offset);
+  enqueue({&file, true, offset, data, round_up(bytes, kBlockBytes), std::move(done)});
+}
+
+void DiskQueue::enqueue(Request request) {
+  HEADRACE_CHECK(request.bytes > 0, "DiskQueue: empty request for {}", request.file->name());
+  const auto shared = std::make_shared<Request>(std::move(request));
+  const int64_t end = shared->skew() + shared->bytes;
+  const std::scoped_lock lock(mutex_);
+  ++open_requests_;
+  for (int64_t begin = 0; begin < end; begin += kPieceBytes) {
+    ++shared->open_pieces;
+    (shared->write ? writes_ : reads_).push_back({shared, begin, std::min(begin + kPieceBytes, end)});
+  }
+  start_waiting_pieces();
+}
+
+void DiskQueue::start_waiting_pieces() {
+  while (in_flight_ < DiskBackend::kMaxInFlight) {
+    const bool write = reads_.empty();
+    if (write && (writes_.empty() || writes_in_flight_ == kMaxWritesInFlight)) return;
+    std::deque<Piece>& waiting = write ? writes_ : reads_;
+    const Piece piece = std::move(waiting.front());
+    waiting.pop_front();
+    ++in_flight_;
+    writes_in_flight_ += write ? 1 : 0;
+    const Request& request = *piece.request;
+    backend_->start({.descriptor = request.file->descriptor(),
+                     .write = write,
+                     .offset = request.offset - request.skew() + piece.begin,
+                     .data = request.data + piece.begin,
+                     .bytes = round_up(piece.end - piece.begin, kBlockBytes),
+                     .done = [this, piece](int64_t result) { finish(piece, result); }});
+  }
+}
+
+void DiskQueue::finish(Piece piece, int64_t result) {
+  Request& request = *piece.request;
+  std::unique_lock lock(mutex_);
+  --in_flight_;
+  writes_in_flight_ -= request.write ? 1 : 0;
+  const bool whole = result >= piece.end - piece.begin;
+  // io_uring cancels the calls of a thread that ends. They are as good as interrupted.
+  const bool interrupted = result == -EINTR || result == -EAGAIN || result == -ECANCELED;
+  if (!whole && (interrupted || result >= kBlockBytes)) {
+    piece.begin += round_down(std::max<int64_t>(result, 0), kBlockBytes);
+    (request.write ? writes_ : reads_).push_front(piece);
+  } else {
+    --request.open_pieces;
+    if (!whole && !request.error) {
+      const int stall = request.write ? ENOSPC : ENODATA;
+      const int code = result < 0 ? static_cast<int>(-result) : stall;
+      request.error = std::make_exception_ptr(
+          Error(fmt::format("{}: cannot {} at byte {}: {}", request.file->name(),
+                            request.write ? "write" : "read", request.offset + piece.begin,
+                            code == ENODATA ? "the file ends early" : describe_errno(code))));
+    }
+  }
+  start_waiting_pieces();
+  if (request.open_pieces != 0) return;
+
+  lock.unlock();
+  if (!request.error && request.skew() != 0) {
+    std::memmove(request.data, request.data + request.skew(), request.bytes);
+  }
+  request.done(request.error);
+  lock.lock();
+  if (--open_requests_ == 0) idle_.notify_all();
+}
+
+}  // namespace headrace

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+
+#include "base/completion.h"
+#include "io/disk_backend.h"
+#include "io/file.h"
+
+namespace headrace {
+
+// Reads and writes in the background. Requests are cut into pieces that keep the drive's queue
+// full, and waiting reads go before waiting writes. Requests are not ordered among themselves.
+//
+// Thread-safe. The file and the buffer must outlive the request, and the destructor waits for all
+// requests. A short transfer is continued; any other failure reaches the request's completion,
+// after the last of its pieces has let go of the buffer.
+class DiskQueue {
+ public:
+  explicit DiskQueue(std::unique_ptr<DiskBackend> backend = make_disk_backend());
+  ~DiskQueue();
+  DiskQueue(const DiskQueue&) = delete;
+  DiskQueue& operator=(const DiskQueue&) = delete;
+
+  // The room that `data` needs: transfers cover whole blocks.
+  static int64_t buffer_bytes(int64_t offset, int64_t bytes);
+
+  // Leaves the range at the start of `data`, which is block-aligned. `offset` need not be.
+  void read(const File& file, int64_t offset, std::byte* data, int64_t bytes, Completion done);
+  // Both `offset` and `data` are block-aligned. The last block is written whole.
+  void write(const File& file, int64_t offset, std::byte* data, int64_t bytes, Completion done);
+
+ private:
+  struct Request;
+  struct Piece {
+    std::shared_ptr<Request> request;
+    int64_t begin = 0;  // Within the request's buffer.
+    int64_t end = 0;
+  };
+
+  void enqueue(Request request);
+  void start_waiting_pieces();
+  void finish(Piece piece, int64_t result);
+
+  std::mutex mutex_;
+  std::condition_variable idle_;
+  std::deque<Piece> reads_;
+  std::deque<Piece> writes_;
+  int in_flight_ = 0;
+  int writes_in_flight_ = 0;
+  int64_t open_requests_ = 0;
+  std::unique_ptr<DiskBackend> backend_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/dtype.h"
+#include "io/file.h"
+
+namespace headrace {
+
+using Shape = std::vector<int64_t>;
+
+int64_t element_count(const Shape& shape);
+
+// Where a tensor lies in a safetensors file.
+struct StoredTensor {
+  std::shared_ptr<const File> file;  // Read-only, and direct where possible.
+  int64_t offset = 0;
+  int64_t bytes = 0;
+  Shape shape;
+  std::string type_name;       // As the header spells it.
+  std::optional<DType> dtype;  // Empty for types that the engine does not compute with.
+};
+
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+// Both read headers only, and throw InputError for a file that is cut short or contradicts itself.
+StoredTensors read_safetensors(const std::filesystem::path& path);
+// A model folder's model.safetensors, or the shards that model.safetensors.index.json names.
+StoredTensors read_safetensors_folder(const std::filesystem::path& folder);
+
+// Whether two tensors have the same type, shape and bytes.
+bool same_contents(const StoredTensor& a, const StoredTensor& b);
+
+}  // namespace headrace

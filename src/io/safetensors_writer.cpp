@@ -1,0 +1,65 @@
+#include "io/safetensors_writer.h"
+
+#include <array>
+
+#include "base/error.h"
+#include "io/json.h"
+
+namespace headrace {
+namespace {
+
+constexpr std::array kTypeNames = {"F32", "BF16", "F16"};
+
+std::string shard_name(size_t shard, size_t count) {
+  if (count == 1) return "model.safetensors";
+  return fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, count);
+}
+
+}  // namespace
+
+SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& folder,
+                                     const std::vector<Tensor>& tensors, DType dtype,
+                                     int64_t shard_bytes) {
+  std::vector<Json> headers;
+  int64_t offset = 0;
+  int64_t total_bytes = 0;
+  for (const Tensor& tensor : tensors) {
+    const int64_t bytes = element_count(tensor.shape) * size_of(dtype);
+    if (headers.empty() || offset + bytes > shard_bytes) {
+      headers.push_back({{"__metadata__", {{"format", "pt"}}}});
+      offset = 0;
+    }
+    headers.back()[tensor.name] = {{"dtype", kTypeNames[static_cast<size_t>(dtype)]},
+                                   {"shape", tensor.shape},
+                                   {"data_offsets", {offset, offset + bytes}}};
+    places_.push_back({headers.size() - 1, offset, bytes});
+    offset += bytes;
+    total_bytes += bytes;
+  }
+
+  for (size_t shard = 0; shard < headers.size(); ++shard) {
+    // Padding starts the data on a block, where direct reads need no shifting.
+    std::string text = headers[shard].dump();
+    const int64_t length = round_up(std::ssize(text) + 8, kBlockBytes) - 8;
+    text.resize(length, ' ');
+    const File& file = shards_.emplace_back(File::create(folder / shard_name(shard, headers.size())));
+    file.write(0, &length, 8);
+    file.write(8, text.data(), length);
+    header_bytes_.push_back(8 + length);
+  }
+
+  if (headers.size() == 1) return;
+  Json index = {{"metadata", {{"total_size", total_bytes}}}};
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    index["weight_map"][tensors[i].name] = shard_name(places_[i].shard, headers.size());
+  }
+  const std::string text = index.dump(2);
+  File::create(folder / "model.safetensors.index.json").write(0, text.data(), std::ssize(text));
+}
+
+void SafetensorsWriter::write(int64_t index, const void* data) const {
+  const Place& place = places_.at(index);
+  shards_[place.shard].write(header_bytes_[place.shard] + place.offset, data, place.bytes);
+}
+
+}  // namespace headrace

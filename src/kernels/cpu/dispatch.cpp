@@ -1,0 +1,39 @@
+#include "base/region.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/scratch.h"
+
+namespace headrace::cpu {
+
+// One definition each in a build of table.cpp.
+// NOLINTBEGIN(misc-use-internal-linkage)
+namespace portable { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
+namespace avx512_bf16 { extern const Kernels kKernels; }
+// NOLINTEND(misc-use-internal-linkage)
+
+float* thread_scratch() {
+  // On a huge page, a packed block maps evenly onto the sets of the physically indexed L2.
+  thread_local const Region region = map_host_memory(kThreadScratchBytes);
+  return reinterpret_cast<float*>(region.get());
+}
+
+std::vector<const Kernels*> supported_kernels() {
+  std::vector<const Kernels*> kernels;
+#ifdef __x86_64__
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  // Intel's cores issue the bf16 dot product too rarely for it to beat two fp32 multiply-adds.
+  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+  const bool bf16_is_faster = __builtin_cpu_is("amd");
+  if (has_bf16 && bf16_is_faster) kernels.push_back(&avx512_bf16::kKernels);
+  if (has_avx512) kernels.push_back(&avx512::kKernels);
+  if (has_bf16 && !bf16_is_faster) kernels.push_back(&avx512_bf16::kKernels);
+  if (has_avx2) kernels.push_back(&avx2::kKernels);
+#endif
+  kernels.push_back(&portable::kKernels);
+  return kernels;
+}
+
+}  // namespace headrace::cpu

@@ -1,0 +1,131 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/dtype.h"
+
+// The tuned CPU loops, over raw pointers. Each is compiled once per instruction set, and runs on the
+// process's thread pool. Results do not depend on the number of threads. Arguments are trusted: the
+// operations in ops/ check them, and say what each one computes.
+namespace headrace::cpu {
+
+// A strided view, with strides in elements. A null `data` marks an absent argument. Unless stated,
+// `col_stride` is 1 and the type is fp32 or bf16.
+struct Matrix {
+  void* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t row_stride = 0;
+  int64_t col_stride = 1;
+};
+
+// A product deeper than this is summed in several passes over its output.
+inline constexpr int64_t kMaxSinglePassDepth = 1536;
+
+struct GemmArgs {
+  Matrix a;  // [m, k], with either stride 1.
+  Matrix b;  // [k, n], with either stride 1, of a's type.
+  Matrix out;
+  Matrix addend;   // [m, n]. May be `out`.
+  Matrix bias;     // [1, n]
+  Matrix partial;  // fp32 [m, n] for the sums between passes, if there are several. May be `out`.
+};
+
+inline constexpr int64_t kMaxHeadDim = 512;
+// Attention pads head vectors to multiples of this, which suits every vector width.
+inline constexpr int64_t kAttentionPadding = 16;
+
+struct AttentionArgs {
+  Matrix q;    // [tokens, heads * head_dim]
+  Matrix k;    // [tokens, kv_heads * head_dim]
+  Matrix v;    // As k.
+  Matrix out;  // As q.
+  Matrix lse;  // fp32 [tokens, heads]
+  std::span<const int64_t> starts;  // Of each sequence, and then the number of tokens.
+  int64_t head_dim = 0;
+  int64_t window = 0;
+  float scale = 1;
+};
+
+struct AttentionGradients {
+  Matrix d_out, d_q, d_k, d_v;
+  // fp32 [heads, tokens, 2, padded head_dim]
+  float* scratch = nullptr;
+};
+
+// A row holds one or more vectors of the weight's width, each normalised alone.
+struct NormArgs {
+  Matrix x;
+  Matrix weight;  // [1, width]
+  Matrix bias;    // Present for LayerNorm, which also subtracts the mean.
+  float epsilon = 0;
+};
+
+inline constexpr int64_t kNormRowsPerSum = 64;
+
+struct NormGradients {
+  Matrix d_out;   // fp32, or of x's type.
+  Matrix addend;  // Added to d_x. May be d_x.
+  Matrix d_x;     // May be d_out.
+  // [ceil(rows / kNormRowsPerSum), 2, width]: partial sums for the weight and the bias.
+  float* sums = nullptr;
+};
+
+struct ActivationArgs {
+  Matrix x;      // [rows, 2 * width] as gate then up for SwiGLU, or [rows, width] for GELU.
+  Matrix out;    // [rows, width]
+  Matrix d_out;  // With d_x, for the backward pass. May be `out`.
+  Matrix d_x;
+};
+
+struct CrossEntropyArgs {
+  Matrix logits;  // fp32 [rows, vocabulary]. Destroyed.
+  const int64_t* targets = nullptr;
+  float* losses = nullptr;
+  Matrix d_logits;  // A row may start where the same row of logits does.
+  float scale = 1;
+};
+
+struct AdamWArgs {
+  Matrix weights;   // [1, count]
+  Matrix gradient;  // As weights.
+  uint16_t* low = nullptr;  // With bf16 weights, the rest of the fp32 master.
+  float* first_moment = nullptr;
+  float* second_moment = nullptr;
+  float gradient_scale = 1;
+  float decay_factor = 1;  // 1 - learning rate * weight decay
+  float step_size = 0;     // learning rate / (1 - beta1^t)
+  float root_bias = 1;     // sqrt(1 - beta2^t)
+  float beta2 = 0, one_minus_beta1 = 0, one_minus_beta2 = 0, epsilon = 0;
+};
+
+struct Kernels {
+  const char* name;
+  void (*gemm)(const GemmArgs&);
+  void (*attention)(const AttentionArgs&);
+  void (*attention_backward)(const AttentionArgs&, const AttentionGradients&);
+  void (*norm)(const NormArgs&, const Matrix& out);
+  void (*norm_backward)(const NormArgs&, const NormGradients&);
+  // In place. `table` is fp32 [tokens, head_dim]: cosines, then sines.
+  void (*rope)(const Matrix& x, const Matrix& table, bool inverse);
+  void (*swiglu)(const ActivationArgs&);
+  void (*gelu)(const ActivationArgs&);
+  void (*cross_entropy)(const CrossEntropyArgs&);
+  // Rounds fp32 [1, count] into `out`, and returns the sum of squares from before.
+  double (*round_gradient)(const Matrix& sum, const Matrix& out);
+  void (*adamw)(const AdamWArgs&);
+  // Runs nothing but the multiply-adds that gemm uses for `dtype`, on every thread, and returns
+  // the floating-point operations done. Timing it gives the machine's ceiling.
+  double (*spin_multiply_add)(DType dtype, int64_t rounds);
+};
+
+// What each thread of the pool holds for packed operands, whatever the arguments.
+inline constexpr int64_t kThreadScratchBytes = int64_t{2} << 20;
+
+// The builds that this CPU can run, fastest first. The last is the portable one.
+std::vector<const Kernels*> supported_kernels();
+
+}  // namespace headrace::cpu

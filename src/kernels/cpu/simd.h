@@ -1,0 +1,118 @@
+#pragma once
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/parallel.h"
+#include "base/sizes.h"
+#include "kernels/cpu/kernels.h"
+
+// fp32 vectors, and their loads and stores from both storage types.
+namespace headrace::cpu::HEADRACE_ISA {
+
+#define HEADRACE_INLINE [[gnu::always_inline]] inline
+
+using Vec = at::vec::Vectorized<float>;
+using IntVec = at::vec::Vectorized<int32_t>;
+using Bf16 = uint16_t;
+
+inline constexpr int64_t kLanes = Vec::size();
+
+template <class T>
+T* row_of(const Matrix& matrix, int64_t row) {
+  return static_cast<T*>(matrix.data) + row * matrix.row_stride;
+}
+
+// Calls body with a value of the element type.
+template <class Body>
+auto with_type(DType dtype, const Body& body) {
+  return dtype == DType::kF32 ? body(float{}) : body(Bf16{});
+}
+
+// Calls body(offset, count) over [0, size): whole vectors, then the rest.
+template <class Body>
+HEADRACE_INLINE void for_each_vector(int64_t size, const Body& body) {
+  int64_t at = 0;
+  for (; at + kLanes <= size; at += kLanes) body(at, kLanes);
+  if (at < size) body(at, size - at);
+}
+
+// One 16-bit value in the low half of each lane. Lanes from `count` on are zero, in every load.
+HEADRACE_INLINE IntVec load_halves(const uint16_t* from, int64_t count = kLanes) {
+#ifdef CPU_CAPABILITY_AVX512
+  return _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16((1U << count) - 1, from));
+#else
+  uint16_t halves[kLanes] = {};
+  std::memcpy(halves, from, count * sizeof(uint16_t));
+#ifdef CPU_CAPABILITY_AVX2
+  return _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(halves)));
+#else
+  int32_t lanes[kLanes];
+  std::copy_n(halves, kLanes, lanes);
+  return IntVec::loadu(lanes);
+#endif
+#endif
+}
+
+HEADRACE_INLINE void store_halves(uint16_t* to, IntVec lanes, int64_t count = kLanes) {
+#ifdef CPU_CAPABILITY_AVX512
+  _mm256_mask_storeu_epi16(to, (1U << count) - 1, _mm512_cvtepi32_epi16(lanes));
+#elif defined(CPU_CAPABILITY_AVX2)
+  const __m256i low = lanes & IntVec(0xffff);
+  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+  std::memcpy(to, &halves, count * sizeof(uint16_t));
+#else
+  int32_t values[kLanes];
+  lanes.store(values);
+  for (int64_t i = 0; i < count; ++i) to[i] = static_cast<uint16_t>(values[i]);
+#endif
+}
+
+HEADRACE_INLINE Vec as_floats(IntVec bits) { return at::vec::cast<float>(bits); }
+HEADRACE_INLINE IntVec as_bits(Vec values) { return at::vec::cast<int32_t>(values); }
+
+HEADRACE_INLINE Vec load(const float* from, int64_t count = kLanes) {
+  return count == kLanes ? Vec::loadu(from) : Vec::set(Vec(0), Vec::loadu(from, count), count);
+}
+
+HEADRACE_INLINE Vec load(const Bf16* from, int64_t count = kLanes) {
+  return as_floats(load_halves(from, count) << IntVec(16));
+}
+
+HEADRACE_INLINE void store(float* to, Vec values, int64_t count = kLanes) {
+  values.store(to, static_cast<int>(count));
+}
+
+// Rounds to nearest, ties to even.
+HEADRACE_INLINE void store(Bf16* to, Vec values, int64_t count = kLanes) {
+#ifdef __AVX512BF16__
+  _mm256_mask_storeu_epi16(to, (1U << count) - 1, std::bit_cast<__m256i>(_mm512_cvtneps_pbh(values)));
+#else
+  const IntVec bits = as_bits(values);
+  const IntVec odd = (bits >> IntVec(16)) & IntVec(1);
+  store_halves(to, (bits + odd + IntVec(0x7fff)) >> IntVec(16), count);
+#endif
+}
+
+HEADRACE_INLINE Vec fmadd(Vec a, Vec b, Vec c) { return at::vec::fmadd(a, b, c); }
+// Cheaper than at::vec::maximum, as it makes no promise about NaN.
+HEADRACE_INLINE Vec larger(Vec a, Vec b) { return at::vec::clamp_min(a, b); }
+// Within 20 units in the last place, and 0 for minus infinity.
+HEADRACE_INLINE Vec exp(Vec x) { return x.exp_u20(); }
+HEADRACE_INLINE Vec sigmoid(Vec x) { return Vec(1) / (Vec(1) + exp(x.neg())); }
+
+HEADRACE_INLINE float sum_lanes(Vec values) {
+  return at::vec::vec_reduce_all<float>([](Vec a, Vec b) { return a + b; }, values);
+}
+
+HEADRACE_INLINE float max_lanes(Vec values) {
+  return at::vec::vec_reduce_all<float>([](Vec a, Vec b) { return larger(a, b); }, values);
+}
+
+// Rows for one task of a loop that touches each element once: enough to outweigh the hand-over.
+inline int64_t rows_per_task(int64_t cols) { return ceil_div(16384, cols); }
+
+}  // namespace headrace::cpu::HEADRACE_ISA

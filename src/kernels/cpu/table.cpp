@@ -1,0 +1,30 @@
+// Compiled once per instruction set, with HEADRACE_ISA as the name of that build's namespace.
+
+#include "kernels/cpu/activation.h"
+#include "kernels/cpu/attention.h"
+#include "kernels/cpu/attention_backward.h"
+#include "kernels/cpu/cross_entropy.h"
+#include "kernels/cpu/gemm.h"
+#include "kernels/cpu/norm.h"
+#include "kernels/cpu/optimizer.h"
+#include "kernels/cpu/rope.h"
+
+namespace headrace::cpu::HEADRACE_ISA {
+
+extern const Kernels kKernels = {
+    .name = C10_STRINGIZE(HEADRACE_ISA),
+    .gemm = gemm,
+    .attention = attention,
+    .attention_backward = attention_backward,
+    .norm = norm,
+    .norm_backward = norm_backward,
+    .rope = rope,
+    .swiglu = swiglu,
+    .gelu = gelu,
+    .cross_entropy = cross_entropy,
+    .round_gradient = round_gradient,
+    .adamw = adamw,
+    .spin_multiply_add = spin_multiply_add,
+};
+
+}  // namespace headrace::cpu::HEADRACE_ISA

@@ -1,0 +1,73 @@
+#include "models/attention_block.h"
+
+#include "ops/linear.h"
+#include "ops/norm.h"
+#include "ops/rope.h"
+
+namespace headrace {
+namespace {
+
+void rotate(const Context& context, const Qkv& qkv, Rotation rotation) {
+  if (!context.rope_table().defined()) return;
+  rope(qkv.q, context.rope_table(), rotation);
+  rope(qkv.k, context.rope_table(), rotation);
+}
+
+}  // namespace
+
+AttentionBlock::AttentionBlock(Frame frame, const Spec& spec) : ResidualBlock(std::move(frame)), spec_(spec) {
+  add_parameters(spec.q_norm);
+  add_parameters(spec.k_norm);
+}
+
+std::vector<SavedTensor> AttentionBlock::saved() const {
+  return {{"qkv", projected_width()}, {"attended", q_width()}, {"lse", spec_.heads, true}};
+}
+
+int64_t AttentionBlock::workspace_bytes(int64_t tokens, DType precision) const {
+  const int64_t columns = q_width() + projected_width() * (has_qk_norm() ? 2 : 1);
+  return tokens * columns * size_of(precision) +
+         attention_workspace_bytes(tokens, spec_.heads, spec_.shape.head_dim) +
+         frame_workspace_bytes(tokens, precision, q_width());
+}
+
+// The saved q and k are rotated already, unless a norm comes first. Its gradient needs them raw.
+Qkv AttentionBlock::attention_inputs(const Weights& weights, const Context& context, const Tensor& saved) const {
+  Qkv qkv = split_qkv(saved, q_width());
+  if (!has_qk_norm()) return qkv;
+  qkv.q = norm(qkv.q, weights[spec_.q_norm], frame().epsilon);
+  qkv.k = norm(qkv.k, weights[spec_.k_norm], frame().epsilon);
+  rotate(context, qkv, Rotation::kForward);
+  return qkv;
+}
+
+void AttentionBlock::forward(const Weights& weights, const Context& context,
+                             const Activations& activations, const Tensor& output) const {
+  const Tensor& projected = activations.saved[0];
+  const Attended attended{activations.saved[1], activations.saved[2]};
+  project_in(weights, activations.input, projected);
+  if (!has_qk_norm()) rotate(context, split_qkv(projected, q_width()), Rotation::kForward);
+  context.attend(spec_.shape, attention_inputs(weights, context, projected), attended);
+  if (output.defined()) linear(attended.out, weights[frame().out], output, activations.input);
+}
+
+void AttentionBlock::backward(const Weights& weights, const Context& context,
+                              const Activations& activations, const Tensor& d_hidden) const {
+  const Tensor& projected = activations.saved[0];
+  const Attended attended{activations.saved[1], activations.saved[2]};
+  const Tensor d_projected = new_rows(d_hidden, projected_width());
+  const Qkv d_qkv = split_qkv(d_projected, q_width());
+  const Tensor d_attended = new_rows(d_hidden, q_width());
+  linear_weight_gradient(d_hidden, weights[frame().out], attended.out);
+  linear_input_gradient(d_hidden, weights[frame().out], d_attended);
+  context.attend_backward(spec_.shape, attention_inputs(weights, context, projected), attended, d_attended, d_qkv);
+  rotate(context, d_qkv, Rotation::kBackward);
+  if (has_qk_norm()) {
+    const Qkv raw = split_qkv(projected, q_width());
+    norm_backward(raw.q, weights[spec_.q_norm], frame().epsilon, d_qkv.q, d_qkv.q);
+    norm_backward(raw.k, weights[spec_.k_norm], frame().epsilon, d_qkv.k, d_qkv.k);
+  }
+  project_in_backward(weights, activations.input, d_projected, d_hidden);
+}
+
+}  // namespace headrace

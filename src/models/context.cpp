@@ -1,0 +1,28 @@
+#include "models/context.h"
+
+#include <numeric>
+
+#include "ops/rope.h"
+
+namespace headrace {
+namespace {
+
+std::vector<int64_t> restarting_positions(const std::vector<int64_t>& starts) {
+  std::vector<int64_t> positions(starts.back());
+  for (size_t i = 1; i < starts.size(); ++i) {
+    std::iota(positions.begin() + starts[i - 1], positions.begin() + starts[i], 0);
+  }
+  return positions;
+}
+
+}  // namespace
+
+Context::Context(std::span<const int64_t> ids, std::span<const int64_t> positions, const Rope& rope)
+    : ids_(to_tensor(ids)), positions_(to_tensor(positions)) {
+  if (!rope.frequencies.empty()) rope_table_ = headrace::rope_table(positions_, rope.frequencies, rope.factor);
+}
+
+PackedContext::PackedContext(std::span<const int64_t> ids, std::vector<int64_t> starts, const Rope& rope)
+    : Context(ids, restarting_positions(starts), rope), starts_(std::move(starts)) {}
+
+}  // namespace headrace

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <vector>
+
+#include "models/rope_config.h"
+#include "ops/attention.h"
+
+namespace headrace {
+
+// What a stage may know about the tokens whose hidden vectors it is given. Attention goes through
+// it, so a stage does not know where the other tokens' keys and values are.
+class Context {
+ public:
+  virtual ~Context() = default;
+
+  const Tensor& ids() const { return ids_; }
+  const Tensor& positions() const { return positions_; }
+  // Absent if the model has no rope.
+  const Tensor& rope_table() const { return rope_table_; }
+
+  virtual void attend(const AttentionShape& shape, const Qkv& qkv, const Attended& attended) const = 0;
+  virtual void attend_backward(const AttentionShape& shape, const Qkv& qkv, const Attended& attended,
+                               const Tensor& d_out, const Qkv& d_qkv) const = 0;
+
+ protected:
+  Context(std::span<const int64_t> ids, std::span<const int64_t> positions, const Rope& rope);
+
+ private:
+  Tensor ids_;
+  Tensor positions_;
+  Tensor rope_table_;
+};
+
+// Whole sequences laid end to end. Each attends to itself alone, and counts positions from 0.
+class PackedContext final : public Context {
+ public:
+  // `starts` holds the first token of each sequence, and then the number of tokens.
+  PackedContext(std::span<const int64_t> ids, std::vector<int64_t> starts, const Rope& rope);
+
+  void attend(const AttentionShape& shape, const Qkv& qkv, const Attended& attended) const override {
+    attention(shape, starts_, qkv, attended);
+  }
+  void attend_backward(const AttentionShape& shape, const Qkv& qkv, const Attended& attended,
+                       const Tensor& d_out, const Qkv& d_qkv) const override {
+    attention_backward(shape, starts_, qkv, attended, d_out, d_qkv);
+  }
+
+ private:
+  std::vector<int64_t> starts_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "models/model.h"
+
+// A family maps config.json and checkpoint names onto the shared blocks. Nothing else in the engine
+// depends on the architecture. Fallbacks are those of Transformers' config classes.
+namespace headrace {
+
+inline constexpr int64_t kMaxLayers = 1024;
+inline constexpr int64_t kMaxWidth = int64_t{1} << 18;
+
+void build_llama(const Config& config, Model& model);
+void build_mistral(const Config& config, Model& model);
+void build_qwen2(const Config& config, Model& model);
+void build_qwen3(const Config& config, Model& model);
+void build_gpt2(const Config& config, Model& model);
+
+// How a family departs from Llama, whose layout and names it otherwise has.
+struct LlamaVariant {
+  int64_t default_max_positions = 2048;
+  int64_t default_kv_heads = 0;  // 0: one for each query head.
+  int64_t default_head_dim = 0;  // 0: the hidden size over the heads.
+  bool qkv_bias = false;
+  bool out_bias = false;
+  bool mlp_bias = false;
+  bool qk_norm = false;
+  std::vector<int64_t> windows;  // Of each layer, with 0 for none. Empty if no layer has one.
+};
+
+void build_llama_variant(const Config& config, const LlamaVariant& variant, Model& model);
+
+// The `sliding_window` of Mistral and Qwen: 4096 if absent, and 0 if null.
+int64_t read_window(const Config& config);
+
+}  // namespace headrace

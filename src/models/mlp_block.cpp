@@ -1,0 +1,31 @@
+#include "models/mlp_block.h"
+
+#include "ops/linear.h"
+
+namespace headrace {
+
+int64_t MlpBlock::workspace_bytes(int64_t tokens, DType precision) const {
+  return tokens * (inner_width() + projected_width()) * size_of(precision) +
+         frame_workspace_bytes(tokens, precision, inner_width());
+}
+
+void MlpBlock::forward(const Weights& weights, const Context& /*context*/,
+                       const Activations& activations, const Tensor& output) const {
+  const Tensor& projected = activations.saved[0];
+  project_in(weights, activations.input, projected);
+  if (!output.defined()) return;
+  linear(activate(activation_, projected), weights[frame().out], output, activations.input);
+}
+
+void MlpBlock::backward(const Weights& weights, const Context& /*context*/,
+                        const Activations& activations, const Tensor& d_hidden) const {
+  const Affine out = weights[frame().out];
+  // First the gradient of the activation's result, and then that result itself.
+  const Tensor inner = new_rows(d_hidden, inner_width());
+  linear_input_gradient(d_hidden, out, inner);
+  const Tensor d_projected = activate_backward(activation_, activations.saved[0], inner);
+  linear_weight_gradient(d_hidden, out, inner);
+  project_in_backward(weights, activations.input, d_projected, d_hidden);
+}
+
+}  // namespace headrace

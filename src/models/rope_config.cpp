@@ -1,0 +1,91 @@
+#include "models/rope_config.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numbers>
+
+namespace headrace {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+// Every scaling divides some frequencies by its factor and leaves others. This gives the share of
+// the divided one in the blend, from a frequency's index and value.
+using Blend = std::function<double(int64_t index, double frequency)>;
+
+Blend llama3_blend(const Config& scaling, double trained_positions) {
+  const double low = scaling.number("low_freq_factor");
+  const double high = scaling.number("high_freq_factor");
+  if (high <= low) scaling.reject("high_freq_factor", "Expected more than low_freq_factor.");
+  return [=](int64_t, double frequency) {
+    const double turns = trained_positions * frequency / kTurn;
+    return std::clamp((high - turns) / (high - low), 0.0, 1.0);
+  };
+}
+
+Blend yarn_blend(const Config& scaling, double trained_positions, double theta, double head_dim) {
+  const auto index_making = [&](double turns) {
+    return head_dim * std::log(trained_positions / (turns * kTurn)) / (2 * std::log(theta));
+  };
+  double low = index_making(scaling.number("beta_fast", 32));
+  double high = index_making(scaling.number("beta_slow", 1));
+  if (scaling.flag("truncate", true)) {
+    low = std::floor(low);
+    high = std::ceil(high);
+  }
+  low = std::max(low, 0.0);
+  high = std::min(high, head_dim - 1);
+  if (low == high) high += 0.001;
+  return [=](int64_t index, double) {
+    return std::clamp((static_cast<double>(index) - low) / (high - low), 0.0, 1.0);
+  };
+}
+
+double yarn_factor(const Config& scaling, double stretch) {
+  const auto magnitude = [&](double weight) { return stretch <= 1 ? 1 : 1 + 0.1 * weight * std::log(stretch); };
+  const double own = scaling.number("mscale", 0);
+  const double all = scaling.number("mscale_all_dim", 0);
+  return scaling.number("attention_factor", own > 0 && all > 0 ? magnitude(own) / magnitude(all) : magnitude(1));
+}
+
+}  // namespace
+
+Rope read_rope(const Config& config, int64_t head_dim, int64_t max_positions) {
+  const bool old_form = !config.object("rope_scaling").keys().empty();
+  const Config scaling = config.object(old_form ? "rope_scaling" : "rope_parameters");
+  for (const char* key : {"full_attention", "sliding_attention"}) {
+    if (scaling.has(key)) scaling.reject(key, "Rope settings per layer type are not supported.");
+  }
+  for (const Config* level : {&config, &scaling}) {
+    if (level->number("partial_rotary_factor", 1) != 1) level->reject("partial_rotary_factor", "Only 1 is supported.");
+  }
+  config.require("rope_interleaved", false);
+  const double theta = scaling.number("rope_theta", config.number("rope_theta", 10000));
+  const std::string type = scaling.choice(scaling.has("rope_type") ? "rope_type" : "type", {"default", "linear", "llama3", "yarn"});
+  const std::string trained_key = "original_max_position_embeddings";
+  const auto trained = static_cast<double>(config.count(trained_key, scaling.count(trained_key, max_positions)));
+
+  Rope rope{.max_positions = max_positions};
+  double stretch = 1;
+  Blend blend = [](int64_t, double) { return 1.0; };
+  if (type == "yarn") {
+    stretch = scaling.number("factor", static_cast<double>(max_positions) / trained);
+    blend = yarn_blend(scaling, trained, theta, static_cast<double>(head_dim));
+    rope.factor = static_cast<float>(yarn_factor(scaling, stretch));
+    // Qwen's recipe for long contexts adds YaRN and leaves max_position_embeddings as it was.
+    const double stretched = std::min(trained * stretch, static_cast<double>(Config::kMaxCount));
+    rope.max_positions = std::max(max_positions, static_cast<int64_t>(stretched));
+  } else if (type != "default") {
+    stretch = scaling.number("factor");
+    if (type == "llama3") blend = llama3_blend(scaling, trained);
+  }
+  for (int64_t i = 0; i < head_dim / 2; ++i) {
+    // In fp32, as Transformers has it: a position multiplies any difference.
+    const double frequency = 1 / std::pow(static_cast<float>(theta), static_cast<float>(2 * i) / static_cast<float>(head_dim));
+    rope.frequencies.push_back(static_cast<float>(std::lerp(frequency, frequency / stretch, blend(i, frequency))));
+  }
+  return rope;
+}
+
+}  // namespace headrace

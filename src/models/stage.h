@@ -1,0 +1,95 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "models/context.h"
+#include "ops/weight.h"
+
+namespace headrace {
+
+// An index into Model::parameters.
+using ParameterId = int32_t;
+inline constexpr ParameterId kNoParameter = -1;
+
+struct AffineIds {
+  ParameterId weight = kNoParameter;
+  ParameterId bias = kNoParameter;
+};
+
+// The handles of a stage's parameters, for the length of one call.
+class Weights {
+ public:
+  void set(ParameterId id, Weight weight) { weights_[id] = std::move(weight); }
+
+  Weight operator[](ParameterId id) const { return id == kNoParameter ? Weight() : weights_.at(id); }
+  Affine operator[](AffineIds ids) const { return {(*this)[ids.weight], (*this)[ids.bias]}; }
+
+ private:
+  std::map<ParameterId, Weight> weights_;
+};
+
+// A step of a model. It holds no tensors and no state: it names its parameters, and is handed them
+// for each call. It knows nothing of where they live.
+class Stage {
+ public:
+  virtual ~Stage() = default;
+
+  const std::string& name() const { return name_; }
+  const std::vector<ParameterId>& parameters() const { return parameters_; }
+
+  // An upper bound on the temporaries of any one call on `tokens` rows, with the tuned kernels.
+  virtual int64_t workspace_bytes(int64_t tokens, DType precision) const = 0;
+
+ protected:
+  Stage(std::string name, std::initializer_list<AffineIds> parameters) : name_(std::move(name)) {
+    for (const AffineIds ids : parameters) add_parameters(ids);
+  }
+
+  void add_parameters(AffineIds ids) {
+    for (const ParameterId id : {ids.weight, ids.bias}) {
+      if (id != kNoParameter) parameters_.push_back(id);
+    }
+  }
+
+ private:
+  std::string name_;
+  std::vector<ParameterId> parameters_;
+};
+
+// An inner activation that a block's backward pass needs, as [tokens, width].
+struct SavedTensor {
+  std::string name;
+  int64_t width = 0;
+  bool always_fp32 = false;
+
+  DType dtype(DType precision) const { return always_fp32 ? DType::kF32 : precision; }
+};
+
+// What a block works on. The caller owns all of it, and so decides what is kept and where.
+struct Activations {
+  Tensor input;               // [tokens, hidden]. Absent for the first block.
+  std::vector<Tensor> saved;  // As Block::saved() lists them.
+};
+
+// A stage that yields hidden vectors.
+class Block : public Stage {
+ public:
+  virtual std::vector<SavedTensor> saved() const { return {}; }
+
+  // Fills the saved tensors and `output`. Without an output it stops once the saved tensors are
+  // full, which is all that recomputation needs.
+  virtual void forward(const Weights& weights, const Context& context,
+                       const Activations& activations, const Tensor& output) const = 0;
+
+  // Turns `d_hidden` from the gradient of the output into that of the input, and adds to the sinks
+  // of the weights.
+  virtual void backward(const Weights& weights, const Context& context,
+                        const Activations& activations, const Tensor& d_hidden) const = 0;
+
+ protected:
+  using Stage::Stage;
+};
+
+}  // namespace headrace

@@ -1,0 +1,205 @@
+#include "ops/kernel_check.h"
+
+#include <ATen/ops/empty.h>
+
+#include <array>
+
+#include "base/error.h"
+#include "base/random.h"
+#include "ops/activation.h"
+#include "ops/attention.h"
+#include "ops/cross_entropy.h"
+#include "ops/kernel_choice.h"
+#include "ops/linear.h"
+#include "ops/norm.h"
+#include "ops/optimizer.h"
+#include "ops/rope.h"
+
+namespace headrace {
+namespace {
+
+using Results = std::vector<Tensor>;
+
+// Seeded arguments. Two of these, made alike, give the same ones in the same order.
+class Arguments {
+ public:
+  Arguments(const KernelTrial& trial, DType dtype) : trial_(trial), dtype_(dtype) {}
+
+  DType dtype() const { return dtype_; }
+  int64_t between(int64_t low, int64_t high) {
+    return low + static_cast<int64_t>(random_bits(trial_.seed, draws_++) % (high - low + 1));
+  }
+  bool flip() { return between(0, 1) == 1; }
+  int64_t size() { return between(1, trial_.max_size); }
+
+  Tensor vector(int64_t size, std::optional<DType> dtype = std::nullopt) {
+    const Tensor values = at::empty({size}, at::kFloat);
+    for (float& value : std::span(values.data_ptr<float>(), size)) {
+      value = static_cast<float>(between(-(1 << 20), 1 << 20)) * 0x1p-19F;
+    }
+    return values.to(scalar_type(dtype.value_or(dtype_)));
+  }
+
+  // Often a slice of wider rows, whose other columns are NaN and must never be read.
+  Tensor matrix(int64_t rows, int64_t cols, std::optional<DType> dtype = std::nullopt) {
+    const Tensor values = vector(rows * cols, dtype).view({rows, cols});
+    return values.new_full({rows, cols + between(0, 2)}, NAN).narrow(1, 0, cols).copy_(values);
+  }
+
+  Weight weight(const Tensor& value, GradientSink& sink) {
+    sink = {.sum = vector(value.numel(), DType::kF32).view(value.sizes()), .empty = flip()};
+    return {.value = value, .gradient = &sink};
+  }
+
+ private:
+  KernelTrial trial_;
+  DType dtype_;
+  uint64_t draws_ = 0;
+};
+
+Results try_linear(Arguments& make) {
+  const int64_t rows = make.size();
+  const int64_t in = make.size() + (make.between(0, 3) == 0 ? cpu::kMaxSinglePassDepth : 0);
+  const int64_t out = make.size();
+  const bool transposed = make.flip();
+  std::array<GradientSink, 2> sinks;
+  Affine affine{make.weight(transposed ? make.matrix(in, out) : make.matrix(out, in), sinks[0])};
+  affine.weight.transposed = transposed;
+  if (make.flip()) affine.bias = make.weight(make.vector(out), sinks[1]);
+  const Tensor x = make.matrix(rows, in);
+  const Tensor y = make.matrix(rows, out);
+  linear(x, affine, y, make.flip() ? make.matrix(rows, out) : Tensor());
+  const Tensor d_y = make.matrix(rows, out);
+  const Tensor d_x = make.matrix(rows, in, make.flip() ? DType::kF32 : make.dtype());
+  linear_input_gradient(d_y, affine, d_x, make.flip() ? d_x : Tensor());
+  linear_weight_gradient(d_y, affine, x);
+  return {y, d_x, sinks[0].sum, sinks[1].sum};
+}
+
+Results try_attention(Arguments& make) {
+  AttentionShape shape{.head_dim = make.between(1, std::min<int64_t>(make.size(), 160))};
+  shape.window = make.flip() ? make.size() : 0;
+  const int64_t kv_heads = make.between(1, 2);
+  const int64_t heads = kv_heads * make.between(1, 3);
+  std::vector<int64_t> starts{0};
+  for (int64_t i = make.between(1, 3); i > 0; --i) starts.push_back(starts.back() + make.size());
+  const auto vectors = [&](int64_t count) { return make.matrix(starts.back(), count * shape.head_dim); };
+  const Qkv qkv{vectors(heads), vectors(kv_heads), vectors(kv_heads)};
+  const Qkv d_qkv{vectors(heads), vectors(kv_heads), vectors(kv_heads)};
+  const Attended attended{vectors(heads), make.matrix(starts.back(), heads, DType::kF32)};
+  attention(shape, starts, qkv, attended);
+  attention_backward(shape, starts, qkv, attended, vectors(heads), d_qkv);
+  // Joined, since a query that sees one key has a gradient of zero, which sets no scale for errors.
+  const Tensor gradients = new_rows(qkv.q, (heads + 2 * kv_heads) * shape.head_dim);
+  const Qkv joined = split_qkv(gradients, heads * shape.head_dim);
+  joined.q.copy_(d_qkv.q);
+  joined.k.copy_(d_qkv.k);
+  joined.v.copy_(d_qkv.v);
+  return {attended.out, attended.lse, gradients};
+}
+
+Results try_norm(Arguments& make) {
+  const int64_t rows = make.size();
+  const int64_t width = make.size() + 2;
+  const int64_t cols = width * make.between(1, 3);
+  std::array<GradientSink, 2> sinks;
+  Affine affine{make.weight(make.vector(width), sinks[0])};
+  if (make.flip()) affine.bias = make.weight(make.vector(width), sinks[1]);
+  const Tensor x = make.matrix(rows, cols);
+  const Tensor y = norm(x, affine, 1e-2F, make.matrix(rows, cols));
+  const Tensor d_x = make.matrix(rows, cols);
+  const Tensor d_y = make.matrix(rows, cols, make.flip() ? DType::kF32 : make.dtype());
+  norm_backward(x, affine, 1e-2F, d_y, d_x, make.flip() ? d_x : Tensor());
+  return {y, d_x, sinks[0].sum, sinks[1].sum};
+}
+
+Results try_rope(Arguments& make) {
+  const int64_t rows = make.size();
+  const int64_t head_dim = 2 * make.size();
+  const Tensor x = make.matrix(rows, head_dim * make.between(1, 3));
+  const Tensor table = make.matrix(rows, head_dim, DType::kF32);
+  rope(x, table, make.flip() ? Rotation::kForward : Rotation::kBackward);
+  return {x};
+}
+
+template <Activation Kind>
+Results try_activation(Arguments& make) {
+  const int64_t rows = make.size();
+  const int64_t width = make.size();
+  const Tensor x = make.matrix(rows, width * inputs_per_output(Kind)).mul_(4);
+  const Tensor y = activate(Kind, x);
+  const Tensor d_y = make.matrix(rows, width);
+  const Tensor d_x = activate_backward(Kind, x, d_y);
+  return {y, d_y, d_x};
+}
+
+Results try_cross_entropy(Arguments& make) {
+  const int64_t vocabulary = 8 * make.size() + make.between(0, 7);
+  std::vector<int64_t> targets(make.size());
+  for (int64_t& target : targets) target = make.between(0, vocabulary - 1);
+  const Tensor logits = make.matrix(std::ssize(targets), vocabulary, DType::kF32).mul_(8).sub_(100);
+  const CrossEntropy result = cross_entropy(logits, to_tensor(targets), scalar_type(make.dtype()), 0.25F);
+  return {result.losses, result.d_logits};
+}
+
+Results try_optimizer(Arguments& make) {
+  const int64_t count = make.size() * make.size();
+  const Tensor weights = make.vector(count);
+  const Tensor gradient = make.vector(count);
+  const Tensor bytes = at::empty({count * adamw_state_bytes(make.dtype())}, at::kByte);
+  const AdamWState state = view_adamw_state({static_cast<std::byte*>(bytes.data_ptr()), bytes.nbytes()}, make.dtype());
+  const Tensor start = make.vector(count, DType::kF32);
+  start_adamw(start, weights, state);
+  const double squares = round_gradient(make.vector(count, DType::kF32), gradient);
+  for (int64_t step = 1; step <= 2; ++step) {
+    adamw({.step = step, .learning_rate = 0.25, .weight_decay = 0.5, .gradient_scale = 0.5}, gradient, weights, state);
+  }
+  return {master_weights(weights, state), state.first_moment, state.second_moment,
+          start.new_full({1}, squares), gradient};
+}
+
+struct Operation {
+  const char* name;
+  Results (*run)(Arguments&);
+  bool rounds_inside;  // In bf16, even its fp32 results are only as exact as bf16.
+};
+
+constexpr std::array kOperations = {
+    Operation{"linear", try_linear, false},
+    Operation{"attention", try_attention, true},
+    Operation{"norm", try_norm, false},
+    Operation{"rope", try_rope, false},
+    Operation{"swiglu", try_activation<Activation::kSwiGlu>, false},
+    Operation{"gelu", try_activation<Activation::kGelu>, false},
+    Operation{"cross-entropy", try_cross_entropy, false},
+    Operation{"adamw", try_optimizer, false},
+};
+
+Results run_with(const cpu::Kernels* kernels, const Operation& operation, Arguments arguments) {
+  const KernelScope scope(kernels);
+  return operation.run(arguments);
+}
+
+}  // namespace
+
+std::string find_kernel_mismatch(const cpu::Kernels& kernels, const KernelTrial& trial) {
+  for (const Operation& operation : kOperations) {
+    for (const DType dtype : {DType::kF32, DType::kBF16}) {
+      const Results expected = run_with(nullptr, operation, {trial, dtype});
+      const Results actual = run_with(&kernels, operation, {trial, dtype});
+      for (size_t i = 0; i < expected.size(); ++i) {
+        if (!expected[i].defined()) continue;
+        const bool coarse = expected[i].scalar_type() != at::kFloat || (dtype != DType::kF32 && operation.rounds_inside);
+        const Tensor wanted = expected[i].to(at::kFloat);
+        const auto error = actual[i].to(at::kFloat).sub(wanted).abs().max().item<double>();
+        const double allowed = (coarse ? 0x1p-6 : 2e-5) * (wanted.abs().max().item<double>() + 0.01);
+        if (error <= allowed) continue;
+        return fmt::format("result {} of {} in {} is off by {:.3g}, where {:.3g} is allowed", i,
+                           operation.name, c10::toString(scalar_type(dtype)), error, allowed);
+      }
+    }
+  }
+  return "";
+}
+
+}  // namespace headrace

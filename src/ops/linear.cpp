@@ -1,0 +1,61 @@
+#include "ops/linear.h"
+
+#include "base/error.h"
+#include "ops/kernel_choice.h"
+
+namespace headrace {
+namespace {
+
+// out = a b + addend + bias
+void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend,
+              const Tensor& bias = {}) {
+  const auto has_unit_stride = [](const Tensor& t) { return t.dim() == 2 && (t.stride(0) == 1 || t.stride(1) == 1); };
+  HEADRACE_CHECK(has_unit_stride(a) && has_unit_stride(b) && a.size(1) == b.size(0) &&
+                     a.dtype() == b.dtype() && a.numel() > 0 && b.numel() > 0,
+                 "linear: cannot multiply {} {} by {} {}", a.toString(), c10::str(a.sizes()),
+                 b.toString(), c10::str(b.sizes()));
+  expect_rows("linear", "the result", out, a.size(0), b.size(1));
+  expect_rows("linear", "the addend", addend, a.size(0), b.size(1));
+  if (bias.defined()) expect_rows("linear", "the bias", bias.unsqueeze(0), 1, b.size(1));
+
+  if (const cpu::Kernels* kernels = kernels_for(a)) {
+    const bool direct = out.scalar_type() == at::kFloat || a.size(1) <= cpu::kMaxSinglePassDepth;
+    const Tensor partial = direct ? out : new_rows(out, out.size(1), DType::kF32);
+    kernels->gemm({to_matrix(a), to_matrix(b), to_matrix(out), to_matrix(addend), to_matrix(bias), to_matrix(partial)});
+    return;
+  }
+  const Tensor sum = a.to(at::kFloat).mm(b.to(at::kFloat));
+  if (bias.defined()) sum.add_(bias);
+  if (addend.defined()) sum.add_(addend);
+  out.copy_(sum);
+}
+
+// [out, in]
+Tensor matrix_of(const Weight& weight) { return weight.transposed ? weight.value.t() : weight.value; }
+
+}  // namespace
+
+void linear(const Tensor& x, const Affine& affine, const Tensor& out, const Tensor& addend) {
+  multiply(x, matrix_of(affine.weight).t(), out, addend, affine.bias.value);
+}
+
+void linear_input_gradient(const Tensor& d_out, const Affine& affine, const Tensor& d_x, const Tensor& addend) {
+  multiply(d_out, matrix_of(affine.weight), d_x, addend);
+}
+
+void linear_weight_gradient(const Tensor& d_out, const Affine& affine, const Tensor& x) {
+  if (GradientSink* sink = affine.weight.gradient) {
+    const bool transposed = affine.weight.transposed;
+    multiply((transposed ? x : d_out).t(), transposed ? d_out : x, sink->sum, sink->take_addend());
+  }
+  if (GradientSink* sink = affine.bias.gradient) {
+    const Tensor sum = sink->for_adding().unsqueeze(0);
+    multiply(d_out.new_ones({1, d_out.size(0)}), d_out, sum, sum);
+  }
+}
+
+int64_t linear_workspace_bytes(int64_t rows, int64_t cols, int64_t depth) {
+  return depth > cpu::kMaxSinglePassDepth ? rows * cols * 4 : 0;
+}
+
+}  // namespace headrace

@@ -1,0 +1,83 @@
+#include "ops/norm.h"
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "ops/kernel_choice.h"
+
+namespace headrace {
+namespace {
+
+void check(const Tensor& x, const Affine& affine, std::initializer_list<Tensor> like_x) {
+  const int64_t width = affine.weight.value.numel();
+  HEADRACE_CHECK(x.dim() == 2 && x.size(1) % width == 0,
+                 "norm: expected rows of a multiple of {} values, got {}", width, c10::str(x.sizes()));
+  for (const Tensor& vector : {affine.weight.value, affine.bias.value}) {
+    if (vector.defined()) expect_rows("norm", "a parameter", vector.unsqueeze(0), 1, width, x.scalar_type());
+  }
+  for (const Tensor& tensor : like_x) {
+    expect_rows("norm", "an activation", tensor, x.size(0), x.size(1), x.scalar_type());
+  }
+}
+
+cpu::NormArgs kernel_args(const Tensor& x, const Affine& affine, float epsilon) {
+  return {to_matrix(x), to_matrix(affine.weight.value), to_matrix(affine.bias.value), epsilon};
+}
+
+Tensor as_vectors(const Tensor& x, const Affine& affine) {
+  return x.to(at::kFloat).reshape({-1, affine.weight.value.numel()});
+}
+
+// The normalised vectors, and what each was multiplied by.
+std::pair<Tensor, Tensor> normalise(const Tensor& x, const Affine& affine, float epsilon) {
+  Tensor vectors = as_vectors(x, affine);
+  if (affine.bias.value.defined()) vectors = vectors.sub(vectors.mean(1, true));
+  const Tensor scale = vectors.square().mean(1, true).add(epsilon).rsqrt();
+  return {vectors.mul(scale), scale};
+}
+
+void add_to_sink(const Weight& weight, const Tensor& terms) {
+  if (weight.gradient != nullptr) weight.gradient->for_adding().add_(terms.sum(0));
+}
+
+}  // namespace
+
+Tensor norm(const Tensor& x, const Affine& affine, float epsilon, Tensor out) {
+  if (!out.defined()) out = new_rows(x, x.size(1));
+  check(x, affine, {x, out});
+  if (const cpu::Kernels* kernels = kernels_for(x)) {
+    kernels->norm(kernel_args(x, affine, epsilon), to_matrix(out));
+    return out;
+  }
+  const Tensor result = normalise(x, affine, epsilon).first.mul(affine.weight.value);
+  if (affine.bias.value.defined()) result.add_(affine.bias.value);
+  return out.copy_(result.view(x.sizes()));
+}
+
+void norm_backward(const Tensor& x, const Affine& affine, float epsilon, const Tensor& d_out,
+                   const Tensor& d_x, const Tensor& addend) {
+  check(x, affine, {x, d_x, addend});
+  expect_rows("norm", "d_out", d_out, x.size(0), x.size(1));
+  if (const cpu::Kernels* kernels = kernels_for(x)) {
+    const Tensor sums = x.new_empty({ceil_div(x.size(0), cpu::kNormRowsPerSum), 2, affine.weight.value.numel()}, at::kFloat);
+    kernels->norm_backward(kernel_args(x, affine, epsilon),
+                           {to_matrix(d_out), to_matrix(addend), to_matrix(d_x), sums.data_ptr<float>()});
+    add_to_sink(affine.weight, sums.select(1, 0));
+    add_to_sink(affine.bias, sums.select(1, 1));
+    return;
+  }
+  const auto [unit, scale] = normalise(x, affine, epsilon);
+  const Tensor d_y = as_vectors(d_out, affine);
+  add_to_sink(affine.weight, d_y.mul(unit));
+  add_to_sink(affine.bias, d_y);
+  const Tensor d_unit = d_y.mul(affine.weight.value);
+  const Tensor inner = d_unit.sub(unit.mul(d_unit.mul(unit).mean(1, true)));
+  if (affine.bias.value.defined()) inner.sub_(d_unit.mean(1, true));
+  const Tensor result = inner.mul(scale).view(x.sizes());
+  d_x.copy_(addend.defined() ? result.add(addend) : result);
+}
+
+int64_t norm_workspace_bytes(int64_t rows, int64_t width) {
+  return (ceil_div(rows, cpu::kNormRowsPerSum) * 2 + 1) * width * 4;
+}
+
+}  // namespace headrace

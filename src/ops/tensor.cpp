@@ -1,0 +1,54 @@
+#include "ops/tensor.h"
+
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/tensor.h>
+
+#include "base/error.h"
+
+namespace headrace {
+
+at::ScalarType scalar_type(DType dtype) {
+  if (dtype == DType::kF32) return at::kFloat;
+  return dtype == DType::kBF16 ? at::kBFloat16 : at::kHalf;
+}
+
+Tensor view_bytes(std::span<std::byte> bytes, at::IntArrayRef shape, DType dtype) {
+  return at::from_blob(bytes.data(), {std::ssize(bytes) / size_of(dtype)}, scalar_type(dtype)).view(shape);
+}
+
+Tensor new_rows(const Tensor& like, int64_t cols, std::optional<DType> dtype) {
+  return like.new_empty({like.size(0), cols}, dtype ? scalar_type(*dtype) : like.scalar_type());
+}
+
+Tensor to_tensor(std::span<const int64_t> values) {
+  return at::tensor(at::IntArrayRef(values.data(), values.size()), at::kLong);
+}
+
+cpu::Matrix to_matrix(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  const at::ScalarType type = tensor.scalar_type();
+  HEADRACE_CHECK(tensor.is_cpu() && tensor.dim() <= 2 && (type == at::kFloat || type == at::kBFloat16),
+                 "a CPU kernel expected an fp32 or bf16 matrix, got {} of {} dimensions",
+                 tensor.toString(), tensor.dim());
+  const bool vector = tensor.dim() == 1;
+  return {.data = tensor.data_ptr(),
+          .dtype = type == at::kFloat ? DType::kF32 : DType::kBF16,
+          .rows = vector ? 1 : tensor.size(0),
+          .cols = tensor.size(-1),
+          .row_stride = vector ? tensor.size(0) : tensor.stride(0),
+          .col_stride = tensor.size(-1) == 1 ? 1 : tensor.stride(-1)};
+}
+
+void expect_rows(const char* operation, const char* argument, const Tensor& tensor, int64_t rows,
+                 int64_t cols, std::optional<at::ScalarType> type) {
+  if (!tensor.defined()) return;
+  const at::ScalarType expected = type.value_or(tensor.scalar_type());
+  HEADRACE_CHECK(tensor.sizes() == at::IntArrayRef({rows, cols}) &&
+                     (cols == 1 || tensor.stride(1) == 1) && tensor.scalar_type() == expected,
+                 "{}: expected {} as {} [{}, {}] with contiguous rows, got {} {} with strides {}",
+                 operation, argument, c10::toString(expected), rows, cols,
+                 c10::toString(tensor.scalar_type()), c10::str(tensor.sizes()),
+                 c10::str(tensor.strides()));
+}
+
+}  // namespace headrace

@@ -1,0 +1,38 @@
+#include "train/micro_batch.h"
+
+#include "plan/layout.h"
+
+namespace headrace {
+namespace {
+
+MicroBatch pack(std::span<const Example> examples, const Rope& rope) {
+  std::vector<int64_t> ids;
+  std::vector<int64_t> starts{0};
+  std::vector<int64_t> rows;
+  std::vector<int64_t> targets;
+  for (const Example& example : examples) {
+    for (int64_t i = 1; i < std::ssize(example.labels); ++i) {
+      if (example.labels[i] == kIgnoredLabel) continue;
+      rows.push_back(starts.back() + i - 1);
+      targets.push_back(example.labels[i]);
+    }
+    ids.insert(ids.end(), example.ids.begin(), example.ids.end());
+    starts.push_back(std::ssize(ids));
+  }
+  return {PackedContext(ids, std::move(starts), rope), {to_tensor(rows), to_tensor(targets)}};
+}
+
+}  // namespace
+
+std::vector<MicroBatch> pack_micro_batches(const Batch& batch, int64_t max_tokens, const Rope& rope) {
+  std::vector<int64_t> lengths;
+  for (const Example& example : batch) lengths.push_back(std::ssize(example.ids));
+  const std::vector<size_t> firsts = split_micro_batches(lengths, max_tokens);
+  std::vector<MicroBatch> packed;
+  for (size_t i = 1; i < firsts.size(); ++i) {
+    packed.push_back(pack(std::span(batch).subspan(firsts[i - 1], firsts[i] - firsts[i - 1]), rope));
+  }
+  return packed;
+}
+
+}  // namespace headrace

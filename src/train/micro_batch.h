@@ -1,0 +1,18 @@
+#pragma once
+
+#include "models/head.h"
+#include "train/dataset.h"
+
+namespace headrace {
+
+// Whole examples laid end to end, with no padding.
+struct MicroBatch {
+  PackedContext context;
+  Targets targets;
+
+  int64_t tokens() const { return context.ids().numel(); }
+};
+
+std::vector<MicroBatch> pack_micro_batches(const Batch& batch, int64_t max_tokens, const Rope& rope);
+
+}  // namespace headrace
