@@ -154,7 +154,7 @@ Results try_optimizer(Arguments& make) {
   for (int64_t step = 1; step <= 2; ++step) {
     adamw({.step = step, .learning_rate = 0.25, .weight_decay = 0.5, .gradient_scale = 0.5}, gradient, weights, state);
   }
-  return {master_weights(weights, state), state.first_moment, state.second_moment,
+  return {master_weights(weights, state), state.first_moment.clone(), state.second_moment.clone(),
           start.new_full({1}, squares), gradient};
 }
 

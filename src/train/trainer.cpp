@@ -37,6 +37,13 @@ Tensor Trainer::logits(const std::vector<int32_t>& ids) {
   return out;
 }
 
+Tensor Trainer::pending_gradient(ParameterId id) {
+  HEADRACE_CHECK(pending_, "Trainer::pending_gradient: no update is pending");
+  const std::vector<Use> uses = {{layout_.parameters.at(id).gradient, 0, Access::kRead, Side::kHost}};
+  executor_.pager().schedule({&uses, 1});
+  return view_bytes(executor_.pager().next()[0], model_.parameters[id].shape, plan_.shape.precision).clone();
+}
+
 Trainer::Totals Trainer::run_pass(const Batch& batch, bool with_backward, const Tensor& logits) {
   const std::vector<MicroBatch> micro_batches = [&] {
     const Workspace::Scope scope(executor_.workspace());

@@ -41,6 +41,8 @@ class Trainer {
   Loss evaluate(const Batch& batch);
   // fp32 [tokens, vocabulary], outside the budget.
   Tensor logits(const std::vector<int32_t>& ids);
+  // A copy of the last step's gradient, before clipping. It is gone once its update is applied.
+  Tensor pending_gradient(ParameterId id);
 
   // Writes the weights as safetensors, in the plan's precision.
   void export_weights(const std::filesystem::path& folder);

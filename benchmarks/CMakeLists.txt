@@ -1,0 +1,2 @@
+add_executable(kernels_bench EXCLUDE_FROM_ALL kernels.cpp)
+target_link_libraries(kernels_bench PRIVATE headrace_kernels)

@@ -1,0 +1,17 @@
+find_package(GTest REQUIRED CONFIG)
+
+# The rooms from base to memory. These are the tests that also run under the sanitizers.
+file(GLOB sources CONFIGURE_DEPENDS bytes/*.cpp)
+add_executable(bytes_tests ${sources})
+target_include_directories(bytes_tests PRIVATE .)
+target_link_libraries(bytes_tests PRIVATE headrace_memory GTest::gmock_main)
+add_test(NAME bytes COMMAND bytes_tests)
+
+if(NOT HEADRACE_SANITIZE)
+  file(GLOB sources CONFIGURE_DEPENDS tensors/*.cpp)
+  add_executable(tensors_tests ${sources})
+  target_include_directories(tensors_tests PRIVATE .)
+  target_link_libraries(tensors_tests PRIVATE headrace_train GTest::gmock_main)
+  use_aten_header(tensors_tests)
+  add_test(NAME tensors COMMAND tensors_tests)
+endif()

@@ -1,0 +1,207 @@
+#include "memory/pager.h"
+
+#include <cerrno>
+#include <cstring>
+#include <latch>
+#include <thread>
+
+#include "base/sizes.h"
+#include "bytes/faulty_disk.h"
+#include "device/simulated_device.h"
+#include "support.h"
+
+namespace headrace {
+namespace {
+
+using Groups = std::vector<std::vector<Use>>;
+
+constexpr int64_t kSlotBytes = 4 * kBlockBytes;
+
+Slots slots_of(int64_t host, int64_t device) {
+  return {{{{kSlotBytes, host}}, {{kSlotBytes, device}}}};
+}
+
+struct Rig {
+  Rig(std::vector<Entry> entries, const Slots& slots, Device& device, std::unique_ptr<DiskBackend> backend = make_disk_backend())
+      : store(std::move(entries), slots, device, ram, vram, folder.path()), disk(std::move(backend)), pager(store, device, disk) {}
+
+  // Takes every group in turn, and touches nothing.
+  void run(const Groups& groups) {
+    pager.schedule(groups);
+    for (size_t i = 0; i < groups.size(); ++i) pager.next();
+  }
+
+  TempFolder folder;
+  Budget ram{"RAM", kGiB};
+  Budget vram{"VRAM", kGiB};
+  Store store;
+  DiskQueue disk;
+  Pager pager;
+};
+
+// One entry on disk with this many parts of a slot's size.
+std::vector<Entry> on_disk(int32_t parts) {
+  return {{"layers", Home::kDisk, parts * kSlotBytes, kSlotBytes, parts}};
+}
+
+Groups scan(int32_t parts, Access access) {
+  Groups groups;
+  for (int32_t part = 0; part < parts; ++part) groups.push_back({{0, part, access}});
+  return groups;
+}
+
+// Random entries and uses, with a plain copy of what every part must hold.
+class RandomJob {
+ public:
+  RandomJob(uint64_t seed, bool with_device) : dice_(seed) {
+    const std::string source = dice_.bytes(8 * kSlotBytes);
+    const auto file = std::make_shared<const File>(File::open(folder_.write("source", source), File::Caching::kDirect));
+    for (EntryId id = 0; id < 8; ++id) {
+      Entry entry{.name = fmt::format("entry {}", id),
+                  .home = static_cast<Home>(dice_.between(with_device ? 0 : 1, 3)),
+                  .part_bytes = dice_.between(1, 3 * kBlockBytes),
+                  .max_parts = static_cast<int32_t>(dice_.between(1, 3)),
+                  .source = file,
+                  .source_offset = dice_.between(0, kSlotBytes)};
+      entry.bytes = entry.part_bytes * entry.max_parts;
+      for (int32_t part = 0; part < entry.max_parts && entry.home == Home::kSource; ++part) {
+        contents_[{id, part}] = source.substr(entry.source_offset + part * entry.part_bytes, entry.part_bytes);
+      }
+      entries.push_back(entry);
+    }
+  }
+
+  // Appends a group. Its uses are to find `before` and leave `after`, where those are not empty.
+  void add_group() {
+    std::vector<Use>& group = groups.emplace_back();
+    for (int64_t count = dice_.between(1, kMaxGroup); count > 0; --count) {
+      Use use{.entry = static_cast<EntryId>(dice_.between(0, 7)), .side = dice_.flip() ? Side::kHost : Side::kDevice};
+      if (std::ranges::count(group, use.entry, &Use::entry) > 0) continue;
+      const Entry& entry = entries[use.entry];
+      use.part = static_cast<int32_t>(dice_.between(0, entry.max_parts - 1));
+      std::string& held = contents_[{use.entry, use.part}];
+      const bool fixed = entry.home == Home::kSource;
+      use.access = held.empty() ? Access::kWrite : static_cast<Access>(dice_.between(0, fixed ? 1 : 3));
+      const bool changes = use.access == Access::kWrite || use.access == Access::kUpdate;
+      before.push_back(use.access == Access::kWrite ? "" : held);
+      after.push_back(changes ? dice_.bytes(entry.part_bytes) : "");
+      if (changes || (use.access == Access::kConsume && !fixed)) held = after.back();
+      group.push_back(use);
+    }
+  }
+
+  static constexpr int64_t kMaxGroup = 3;
+
+  std::vector<Entry> entries;
+  Groups groups;
+  std::vector<std::string> before;
+  std::vector<std::string> after;
+
+ private:
+  Dice dice_;
+  TempFolder folder_;
+  std::map<std::pair<EntryId, int32_t>, std::string> contents_;
+};
+
+// On the simulated device, compute is queued and runs after its lease has ended.
+void expect_latest_contents(uint64_t seed, bool simulate) {
+  RandomJob job(seed, simulate);
+  for (int i = 0; i < 120; ++i) job.add_group();
+  const auto cpu = open_device("cpu");
+  SimulatedDevice simulated({.max_delay_seconds = 50e-6, .seed = seed});
+  Dice dice(~seed);
+  const Slots slots = slots_of(RandomJob::kMaxGroup + dice.between(0, 1) * dice.between(0, 8),
+                               RandomJob::kMaxGroup + dice.between(0, 1) * dice.between(0, 8));
+  std::atomic<int> wrong = 0;
+  {
+    Rig rig(job.entries, slots, simulate ? simulated : *cpu);
+    size_t scheduled = 0;
+    size_t position = 0;
+    for (size_t taken = 0; taken < job.groups.size(); ++taken) {
+      if (scheduled == taken || dice.between(0, 9) == 0) {
+        const size_t count = std::min<size_t>(dice.between(1, 20), job.groups.size() - scheduled);
+        rig.pager.schedule(std::span(job.groups).subspan(scheduled, count));
+        scheduled += count;
+      }
+      const Lease lease = rig.pager.next();
+      for (size_t i = 0; i < job.groups[taken].size(); ++i, ++position) {
+        const auto compute = [&job, &wrong, position, data = lease[i].data()] {
+          wrong += std::memcmp(data, job.before[position].data(), job.before[position].size()) != 0 ? 1 : 0;
+          std::memcpy(data, job.after[position].data(), job.after[position].size());
+        };
+        if (simulate && job.groups[taken][i].side == Side::kDevice) {
+          simulated.launch(compute);
+        } else {
+          compute();
+        }
+      }
+    }
+  }
+  EXPECT_EQ(wrong, 0) << "seed " << seed;
+}
+
+TEST(Pager, EveryUseSeesTheLatestContentsOnTheCpu) {
+  for (uint64_t seed = 0; seed < 40; ++seed) expect_latest_contents(seed, false);
+}
+
+TEST(Pager, EveryUseSeesTheLatestContentsOnTheSimulatedDevice) {
+  for (uint64_t seed = 0; seed < 80; ++seed) expect_latest_contents(seed, true);
+}
+
+TEST(Pager, ReadsAheadAsFarAsItHasSlots) {
+  const auto cpu = open_device("cpu");
+  const TempFolder folder;
+  std::vector<Entry> entries = {{"source", Home::kSource, 10 * kBlockBytes, kBlockBytes, 10}};
+  entries[0].source = std::make_shared<const File>(File::open(folder.write("source", std::string(10 * kBlockBytes, 'x'))));
+  Rig rig(entries, slots_of(4, 0), *cpu);
+  rig.pager.schedule(scan(10, Access::kRead));
+  EXPECT_EQ(rig.pager.counters().disk_read_bytes, 4 * kBlockBytes);
+  rig.pager.next();
+  EXPECT_EQ(rig.pager.counters().disk_read_bytes, 5 * kBlockBytes);
+}
+
+TEST(Pager, APartThatIsStillBeingWrittenIsServedFromMemory) {
+  const auto cpu = open_device("cpu");
+  std::latch served(1);
+  Rig rig(on_disk(1), slots_of(1, 0), *cpu, std::make_unique<FaultyDisk>([&](DiskCall&) {
+            served.wait();
+            return std::nullopt;
+          }));
+  rig.pager.schedule(scan(1, Access::kWrite));
+  rig.pager.next()[0][0] = std::byte{42};
+  EXPECT_EQ(rig.pager.counters().disk_write_bytes, kSlotBytes);
+  rig.pager.schedule(scan(1, Access::kRead));
+  EXPECT_EQ(rig.pager.next()[0][0], std::byte{42});
+  EXPECT_EQ(rig.pager.counters().disk_read_bytes, 0);
+  served.count_down();
+}
+
+TEST(Pager, WhatIsConsumedFromItsSlotNeverReachesTheDisk) {
+  const auto cpu = open_device("cpu");
+  Rig rig(on_disk(1), slots_of(1, 0), *cpu);
+  rig.run({{{0, 0, Access::kWrite}}, {{0, 0, Access::kUpdate}}, {{0, 0, Access::kConsume}}});
+  EXPECT_EQ(rig.pager.counters().disk_write_bytes, 0);
+}
+
+TEST(Pager, ADiskErrorReachesTheCaller) {
+  const auto cpu = open_device("cpu");
+  Rig rig(on_disk(4), slots_of(1, 0), *cpu, std::make_unique<FaultyDisk>([](DiskCall&) { return -EIO; }));
+  EXPECT_THAT([&] { rig.run(scan(4, Access::kWrite)); }, throws<Error>("Input/output error"));
+}
+
+TEST(Pager, AScheduleThatCannotBeServedIsAnErrorAndNoHang) {
+  const auto cpu = open_device("cpu");
+  Rig rig(on_disk(2), slots_of(1, 0), *cpu);
+  const Groups too_wide = {{{0, 0, Access::kWrite}, {0, 1, Access::kWrite}}};
+  EXPECT_THAT([&] { rig.run(too_wide); }, throws<Error>("too few slots"));
+  EXPECT_THAT([&] { rig.run(scan(1, Access::kRead)); }, throws<Error>("before it is written"));
+}
+
+TEST(Store, ChargesExactlyItsFootprint) {
+  const auto cpu = open_device("cpu");
+  const Rig rig({{"resident", Home::kRam, 5000, 5000}}, slots_of(3, 0), *cpu);
+  EXPECT_EQ(kGiB - rig.ram.free_bytes(), 2 * kBlockBytes + 3 * kSlotBytes);
+}
+
+}  // namespace
+}  // namespace headrace

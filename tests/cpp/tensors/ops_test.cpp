@@ -1,0 +1,72 @@
+#include <ATen/ops/empty.h>
+
+#include "base/sizes.h"
+#include "ops/kernel_check.h"
+#include "ops/kernel_choice.h"
+#include "ops/optimizer.h"
+#include "ops/workspace.h"
+#include "support.h"
+
+namespace headrace {
+namespace {
+
+class EveryBuild : public testing::TestWithParam<const cpu::Kernels*> {};
+
+INSTANTIATE_TEST_SUITE_P(Cpu, EveryBuild, testing::ValuesIn(cpu::supported_kernels()),
+                         [](const auto& build) { return build.param->name; });
+
+TEST_P(EveryBuild, AgreesWithTheReferences) {
+  for (uint64_t seed = 0; seed < 60; ++seed) {
+    const int64_t max_size = std::array{5, 40, 72, 150, 400}[seed % 5];
+    EXPECT_EQ(find_kernel_mismatch(*GetParam(), {seed, max_size}), "") << "seed " << seed;
+  }
+}
+
+// Updates far below a bf16 weight's last place must add up, as they do in fp32.
+TEST_P(EveryBuild, Bf16WeightsCarryTheExactFp32Master) {
+  constexpr int64_t kCount = 1001;
+  const KernelScope scope(GetParam());
+  const Tensor start = at::empty({kCount}).normal_();
+  const Tensor gradient = at::empty({kCount}, at::kBFloat16).normal_();
+  const auto train = [&](DType dtype) {
+    std::vector<std::byte> bytes(kCount * adamw_state_bytes(dtype));
+    const AdamWState state = view_adamw_state(bytes, dtype);
+    const Tensor weights = at::empty({kCount}, scalar_type(dtype));
+    start_adamw(start, weights, state);
+    for (int64_t step = 1; step <= 50; ++step) {
+      adamw({.step = step, .learning_rate = 1e-5}, gradient.to(weights.dtype()), weights, state);
+    }
+    return master_weights(weights, state);
+  };
+  const Tensor master = train(DType::kBF16);
+  EXPECT_TRUE(master.equal(train(DType::kF32)));
+  EXPECT_NEAR(master.sub(start).abs().mean().item<double>(), 50e-5, 1e-5);
+}
+
+TEST(KernelChoice, TheFastestBuildPassesItsCheck) {
+  EXPECT_EQ(choose_kernels(cpu::supported_kernels()).kernels, cpu::supported_kernels().front());
+}
+
+TEST(KernelChoice, ABuildThatComputesWronglyIsPassedOver) {
+  const cpu::Kernels* portable = cpu::supported_kernels().back();
+  cpu::Kernels broken = *portable;
+  broken.rope = [](const cpu::Matrix&, const cpu::Matrix&, bool) {};
+  const KernelChoice choice = choose_kernels({&broken, portable});
+  EXPECT_EQ(choice.kernels, portable);
+  EXPECT_THAT(choice.warnings, testing::ElementsAre(testing::HasSubstr("of rope")));
+}
+
+TEST(Workspace, ReusesItsMemoryAndChargesTheBudget) {
+  Budget budget("RAM", 3 * kMiB);
+  Workspace workspace(budget);
+  {
+    const Workspace::Scope scope(workspace);
+    for (int i = 0; i < 10; ++i) at::empty({2 * kMiB}, at::kByte);
+    EXPECT_THAT([] { at::empty({4 * kMiB}, at::kByte); }, throws<Error>("RAM budget"));
+  }
+  at::empty({4 * kMiB}, at::kByte);
+  EXPECT_EQ(budget.free_bytes(), kMiB);
+}
+
+}  // namespace
+}  // namespace headrace

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <ATen/ops/empty.h>
+
+#include "io/safetensors_writer.h"
+#include "models/model.h"
+#include "support.h"
+
+namespace headrace {
+
+// Between them they use every block and every option of one. No size is a multiple of a vector.
+inline constexpr std::array kTinyConfigs = {
+    R"({"model_type": "qwen3", "vocab_size": 301, "hidden_size": 70, "intermediate_size": 150,
+        "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 18,
+        "use_sliding_window": true, "sliding_window": 21, "max_window_layers": 2})",
+    R"({"model_type": "llama", "vocab_size": 301, "hidden_size": 66, "intermediate_size": 1601,
+        "num_hidden_layers": 2, "num_attention_heads": 3, "tie_word_embeddings": true})",
+    R"({"model_type": "gpt2", "vocab_size": 301, "n_embd": 57, "n_head": 3, "n_layer": 2})",
+};
+
+// Saves a model of this config with seeded weights, and opens it.
+inline Model make_tiny_model(const std::string& config, const TempFolder& folder) {
+  const Model shape = build_model(Config::read(folder.write("config.json", config)));
+  std::vector<SafetensorsWriter::Tensor> tensors;
+  tensors.reserve(shape.parameters.size());
+  for (const Parameter& parameter : shape.parameters) tensors.push_back({parameter.name, parameter.shape});
+  const SafetensorsWriter writer(folder.path(), tensors, DType::kF32);
+  Dice dice(0);
+  for (int64_t index = 0; index < std::ssize(tensors); ++index) {
+    const float centre = tensors[index].shape.size() == 1 ? 0.5F : 0;
+    std::vector<float> values(element_count(tensors[index].shape));
+    for (float& value : values) value = centre + static_cast<float>(dice.between(-1000, 1000)) * 2e-4F;
+    writer.write(index, values.data());
+  }
+  return open_model(folder.path());
+}
+
+}  // namespace headrace

@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+from support import SMALL_MODEL, random_rows, write_rows
+from tiny_models import FAMILIES, save_tiny_model
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[3] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the real data files in ../shared/data")
+    return folder
+
+
+def _download(name):
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
+    except Exception as error:
+        pytest.skip(f"needs {name} from the Hugging Face Hub: {error}")
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    return _download(SMALL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return _download("openai-community/gpt2")
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """A tiny Llama of its own, which the test may damage."""
+    return save_tiny_model(FAMILIES["llama"], tmp_path / "tiny")
+
+
+@pytest.fixture
+def token_rows(tmp_path):
+    return write_rows(tmp_path / "rows.jsonl", random_rows(12))

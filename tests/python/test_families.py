@@ -1,0 +1,150 @@
+"""Every family against Transformers."""
+
+import json
+
+import pytest
+import reference
+import torch
+from support import random_rows, read_rows, run_cli, write_rows
+from tiny_models import FAMILIES, save_tiny_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import headrace
+from headrace.options import TrainOptions, make_options
+from headrace.training import finished_run
+
+RECIPE = {
+    "steps": 10,
+    "batch_tokens": 200,
+    "lr": 1e-3,
+    "schedule": "cosine",
+    "warmup": 2,
+    "weight_decay": 0.1,
+    "clip": 1.0,
+}
+
+
+def train_both(model, rows, tmp_path, recipe, **options):
+    """Returns both sides' metrics, and the reference's trained model."""
+    data = write_rows(tmp_path / "data.jsonl", rows)
+    headrace.train(model, data, out=tmp_path / "run", no_shuffle=True, **recipe, **options)
+    trained = reference.load(model)
+    expected = reference.train(trained, rows, **recipe)
+    return read_rows(tmp_path / "run" / "metrics.jsonl"), expected, trained
+
+
+def column(metrics, key):
+    return [line[key] for line in metrics]
+
+
+def assert_same_steps(actual, expected):
+    assert column(actual, "tokens") == column(expected, "tokens")
+    assert column(actual, "learning_rate") == pytest.approx(column(expected, "learning_rate"))
+    assert column(actual, "loss") == pytest.approx(column(expected, "loss"), abs=1e-4)
+    assert column(actual, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=1e-3)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_ten_fp32_steps_match_transformers(name, tmp_path):
+    model = save_tiny_model(FAMILIES[name], tmp_path / "source")
+    actual, expected, trained = train_both(
+        model, random_rows(30), tmp_path, RECIPE, precision="fp32", micro_batch_tokens=90
+    )
+    assert_same_steps(actual, expected)
+    assert max(column(expected, "grad_norm")) > RECIPE["clip"]
+
+    before = reference.load(model).state_dict()
+    exported = reference.load(tmp_path / "run" / "model").state_dict()
+    for key, wanted in trained.state_dict().items():
+        error, moved = exported[key] - wanted, wanted - before[key]
+        if key.endswith("c_attn.bias"):
+            # A key's bias cancels in the softmax, so Adam turns only rounding noise into its steps.
+            error = error.view(3, -1)[::2]
+        elif key.endswith("k_proj.bias"):
+            error = error * 0.1  # With rope, its slowest frequencies nearly cancel.
+        assert error.norm() < 2e-3 * moved.norm(), key
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"schedule": "linear", "warmup": 0, "clip": 0},
+        {"schedule": "constant", "warmup": 3, "weight_decay": 0.0, "clip": 0.05},
+    ],
+    ids=["linear-unclipped", "constant-clipped"],
+)
+def test_schedules_and_clipping_match_transformers(changes, tiny, tmp_path):
+    actual, expected, _ = train_both(
+        tiny, random_rows(30), tmp_path, RECIPE | changes, precision="fp32"
+    )
+    assert_same_steps(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen3", "gpt2"])
+def test_bf16_follows_the_fp32_loss(name, tmp_path):
+    model = save_tiny_model(FAMILIES[name], tmp_path / "source")
+    actual, expected, _ = train_both(model, random_rows(30), tmp_path, RECIPE)
+    assert column(actual, "loss") == pytest.approx(column(expected, "loss"), rel=2e-3)
+    assert column(actual, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=3e-2)
+
+
+def test_held_out_loss_is_that_of_the_source_and_of_the_export(tiny, token_rows, tmp_path):
+    rows = random_rows(9, seed=1)
+    options = {"eval_data": write_rows(tmp_path / "held.jsonl", rows), "precision": "fp32"}
+    summary = headrace.train(tiny, token_rows, out=tmp_path / "run", **RECIPE, **options)
+    with torch.no_grad():
+        before = reference.mean_loss(reference.load(tiny), rows)
+        after = reference.mean_loss(reference.load(summary["model"]), rows)
+    assert summary["eval_loss_before"] == pytest.approx(before, abs=1e-5)
+    assert summary["eval_loss"] == pytest.approx(after, abs=1e-5)
+    assert abs(after - before) > 1e-3
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "gpt2-untied"])
+def test_the_reloaded_export_gives_the_live_logits(name, precision, token_rows, tmp_path):
+    model = save_tiny_model(FAMILIES[name], tmp_path / "source")
+    ids = list(range(3, 43))
+
+    def live_logits(source, out, **recipe):
+        options = make_options(TrainOptions, recipe | {"out": out, "precision": precision})
+        with finished_run(source, token_rows, options) as (run, _):
+            return torch.frombuffer(bytearray(run.logits(ids)), dtype=torch.float32).view(40, -1)
+
+    live = live_logits(model, tmp_path / "run", **RECIPE)
+    export = tmp_path / "run" / "model"
+    assert torch.equal(live_logits(export, tmp_path / "again", lr=0), live)
+    with torch.no_grad():
+        reloaded = reference.load(export)(torch.tensor([ids])).logits[0]
+        source = reference.load(model)(torch.tensor([ids])).logits[0]
+    allowed = 1e-4 if precision == "fp32" else 0.1
+    assert (live - reloaded).abs().max() < allowed < (live - source).abs().max() / 2
+
+
+def tokenised(model, data):
+    return [json.loads(line) for line in run_cli("data", model, data, "--json").stdout.splitlines()]
+
+
+def test_the_small_model_follows_transformers_on_real_chats(small_model, shared, tmp_path):
+    rows = tokenised(small_model, shared / "finetune" / "openai_messages_train.jsonl")
+    recipe = RECIPE | {"batch_tokens": 512, "lr": 5e-5}
+    actual, expected, _ = train_both(small_model, rows, tmp_path, recipe)
+    assert column(actual, "loss") == pytest.approx(column(expected, "loss"), rel=0.01)
+
+
+def test_the_real_gpt2_checkpoint_matches_transformers(gpt2, tmp_path):
+    rows = random_rows(4, vocabulary=50257)
+    recipe = RECIPE | {"steps": 3, "batch_tokens": 70, "lr": 1e-5, "warmup": 0}
+    actual, expected, _ = train_both(gpt2, rows, tmp_path, recipe, precision="fp32")
+    assert_same_steps(actual, expected)
+    reference.load(tmp_path / "run" / "model")
+
+
+@pytest.mark.parametrize(
+    "name", ["llama3_1_8b", "llama3_2_1b", "mistral_7b", "qwen2.5_0.5b", "qwen3_0.6b", "qwen3_8b"]
+)
+def test_real_configs_give_the_parameter_count_of_transformers(name, shared):
+    path = shared / "configs" / f"{name}.json"
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(path.read_text())))
+    assert headrace._engine.ModelShape(path).parameters == model.num_parameters()

@@ -1,0 +1,80 @@
+"""Placement and splitting never change the answer, and budgets hold."""
+
+import json
+import os
+import re
+
+import pytest
+from support import random_rows, read_rows, run_cli, write_rows
+from tiny_models import FAMILIES, save_tiny_model
+
+RECIPE = ["--steps", 3, "--batch-tokens", 1200, "--micro-batch-tokens", 400, "--lr", 1e-3]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """Large enough that the smallest budget puts most of it on disk."""
+    folder = tmp_path_factory.mktemp("job")
+    sizes = {"hidden_size": 264, "intermediate_size": 700, "num_hidden_layers": 12}
+    model = save_tiny_model(FAMILIES["llama"], folder / "model", vocab_size=5000, **sizes)
+    return ["train", model, write_rows(folder / "data.jsonl", random_rows(40, 300)), *RECIPE]
+
+
+def outcome(job, out, *flags):
+    """The run's plan, and all that must not depend on it."""
+    result = run_cli(*job, "--out", out, *flags)
+    assert result.returncode == 0, result.stderr
+    steps = [(line["loss"], line["grad_norm"]) for line in read_rows(out / "metrics.jsonl")]
+    weights = (out / "model" / "model.safetensors").read_bytes()
+    return json.loads((out / "plan.json").read_text()), (steps, hash(weights))
+
+
+def smallest_budget(job, out, flag, *flags):
+    refusal = run_cli(*job, "--out", out, flag, "1KiB", *flags)
+    assert refusal.returncode == 2
+    return int(re.search(rf"smallest budget that works is {flag} (\d+)MiB", refusal.stderr)[1])
+
+
+@pytest.fixture(scope="module")
+def resident(job, tmp_path_factory):
+    plan, result = outcome(job, tmp_path_factory.mktemp("run"))
+    assert plan["disk_bytes"] == plan["recomputed_blocks"] == 0
+    return result
+
+
+@pytest.mark.parametrize("activations", ["spill", "recompute"])
+def test_the_disk_gives_the_same_bits_as_ram(activations, job, resident, tmp_path):
+    flags = ["--activations", activations]
+    budget = smallest_budget(job, tmp_path, "--ram", *flags) + 40
+    plan, result = outcome(job, tmp_path, "--ram", f"{budget}MiB", *flags)
+    assert plan["placement"]["optimizer"]["disk_bytes"] > 0
+    assert (plan["recomputed_blocks"] > 0) == (activations == "recompute")
+    assert result == resident
+
+
+def test_the_simulated_device_gives_the_same_bits_as_the_cpu(job, resident, tmp_path):
+    plan, result = outcome(job, tmp_path, "--device", "simulated", "--vram", "64MiB")
+    assert 0 < plan["vram_bytes"] <= 64 * 2**20
+    assert result == resident
+
+
+def test_the_number_of_threads_changes_no_bit(job, resident, tmp_path):
+    assert outcome(job, tmp_path, "--threads", 3)[1] == resident
+
+
+def test_the_smallest_budget_that_a_refusal_names_holds(job, tmp_path):
+    budget = smallest_budget(job, tmp_path, "--ram")
+    summary = json.loads(run_cli(*job, "--out", tmp_path, "--ram", f"{budget}MiB", "--json").stdout)
+    assert 0.7 * budget * 2**20 < summary["peak_ram_bytes"] <= budget * 2**20
+    assert sorted(os.listdir(tmp_path)) == ["metrics.jsonl", "model", "plan.json"]
+
+
+def test_memory_does_not_grow_with_the_data_file(tiny, tmp_path):
+    def peak(copies):
+        data = write_rows(tmp_path / "data.jsonl", random_rows(100, 250) * copies)
+        out = tmp_path / f"run{copies}"
+        result = run_cli("train", tiny, data, "--out", out, "--steps", 1, "--json")
+        return json.loads(result.stdout)["peak_ram_bytes"]
+
+    # The larger file's ids and labels alone take 30 MB.
+    assert peak(300) < peak(1) + 8 * 2**20

@@ -1,0 +1,86 @@
+"""Tiny models of every family with random weights, as Transformers saves them."""
+
+import json
+from dataclasses import dataclass, field
+
+import torch
+from support import VOCABULARY
+from transformers import AutoConfig, AutoModelForCausalLM
+
+# No size is a multiple of a vector's width.
+_LLAMA = {
+    "hidden_size": 60,
+    "intermediate_size": 83,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+_GPT2 = {"n_embd": 57, "n_head": 3, "n_layer": 2, "n_positions": 90}
+_NO_DROPOUT = {"embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0}
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    config: dict = field(default_factory=dict)
+    dtype: torch.dtype = torch.float32
+    sharded: bool = False
+    version_4: bool = False  # The config is rewritten as Transformers 4 wrote it.
+
+
+def _rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+_SHORT = {"original_max_position_embeddings": 64, "factor": 4.0}
+_LLAMA3 = _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_SHORT)
+_WINDOWS = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
+
+FAMILIES = {
+    "llama": Family("llama", {"tie_word_embeddings": True}),
+    "llama2-fp16-v4": Family(
+        "llama", {"num_key_value_heads": 6, "pad_token_id": 0}, torch.float16, True, True
+    ),
+    "llama-biases": Family("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 18}),
+    "llama-linear-rope": Family("llama", _rope("linear", factor=3.0), version_4=True),
+    "llama3-bf16-sharded": Family("llama", _LLAMA3, torch.bfloat16, True),
+    "llama3-v4": Family("llama", _LLAMA3, version_4=True),
+    "mistral-window": Family("mistral", {"sliding_window": 13}),
+    "mistral-no-window-v4": Family("mistral", {"sliding_window": None}, version_4=True),
+    "qwen2-windows": Family("qwen2", _WINDOWS | {"tie_word_embeddings": True}),
+    "qwen2-windows-v4": Family("qwen2", _WINDOWS, version_4=True),
+    "qwen2-yarn-v4": Family("qwen2", _rope("yarn", **_SHORT), version_4=True),
+    "qwen3": Family("qwen3", {"head_dim": 22}, torch.bfloat16),
+    "qwen3-yarn": Family("qwen3", {"head_dim": 32, **_rope("yarn", beta_fast=8.0, **_SHORT)}),
+    "gpt2": Family("gpt2", _NO_DROPOUT),
+    "gpt2-untied": Family("gpt2", _NO_DROPOUT | {"tie_word_embeddings": False, "n_inner": 77}),
+}
+
+
+def _as_version_4(config):
+    config["torch_dtype"] = config.pop("dtype")
+    config.pop("layer_types", None)
+    rope = config.pop("rope_parameters")
+    config["rope_theta"] = rope.pop("rope_theta")
+    if rope["rope_type"] in ("linear", "yarn"):
+        rope["type"] = rope.pop("rope_type")
+    config["rope_scaling"] = None if rope.get("rope_type") == "default" else rope
+    return config
+
+
+def save_tiny_model(family, folder, **overrides):
+    sizes = _GPT2 if family.model_type == "gpt2" else _LLAMA
+    tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
+    config = AutoConfig.for_model(family.model_type, **(sizes | tokens | family.config | overrides))
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    # The usual zeros and ones would hide a bias or a norm that is left out.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    model.to(family.dtype).save_pretrained(folder, max_shard_size="40KB" if family.sharded else "1GB")
+    if family.version_4:
+        path = folder / "config.json"
+        path.write_text(json.dumps(_as_version_4(json.loads(path.read_text()))))
+    return folder
