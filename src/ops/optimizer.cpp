@@ -1,5 +1,7 @@
 #include "ops/optimizer.h"
 
+#include <ATen/ops/arange.h>
+
 #include <cmath>
 
 #include "base/error.h"
@@ -12,15 +14,20 @@ void expect_flat(const char* argument, const Tensor& tensor, int64_t count, at::
   expect_rows("adamw", argument, tensor.unsqueeze(0), 1, count, type);
 }
 
+Tensor thresholds_of(const Tensor& weights) {
+  const Tensor hash = at::arange(weights.numel(), weights.options().dtype(at::kInt));
+  hash.mul_(cpu::kThresholdFirstFactor).bitwise_xor_(hash.bitwise_right_shift(cpu::kThresholdFold));
+  return hash.mul_(cpu::kThresholdSecondFactor).bitwise_right_shift_(16).bitwise_and_(0xffff);
+}
+
 void set_master(const Tensor& master, const Tensor& weights, const AdamWState& state) {
   if (!state.low.defined()) {
     weights.copy_(master);
     return;
   }
   const Tensor bits = master.view(at::kInt);
-  const Tensor high = bits.add(0x8000).bitwise_right_shift_(16);
-  weights.view(at::kShort).copy_(high);
-  state.low.copy_(high.bitwise_left_shift_(16).neg_().add_(bits));
+  weights.view(at::kShort).copy_(thresholds_of(weights).add_(bits).bitwise_right_shift_(16));
+  state.low.copy_(bits);
 }
 
 }  // namespace
@@ -48,7 +55,9 @@ void start_adamw(const Tensor& source, const Tensor& weights, const AdamWState& 
 
 Tensor master_weights(const Tensor& weights, const AdamWState& state) {
   if (!state.low.defined()) return weights.clone();
-  return weights.view(at::kShort).to(at::kInt).bitwise_left_shift_(16).add_(state.low).view(at::kFloat);
+  const Tensor thresholds = thresholds_of(weights);
+  const Tensor rest = thresholds.add(state.low).bitwise_and_(0xffff).sub_(thresholds);
+  return weights.view(at::kShort).to(at::kInt).bitwise_left_shift_(16).add_(rest).view(at::kFloat);
 }
 
 double round_gradient(const Tensor& sum, const Tensor& out) {

@@ -4,8 +4,11 @@
 
 // AdamW over flat slices of a parameter, as torch.optim.AdamW computes it.
 //
-// bf16 weights are the high halves of an exact fp32 master: high = (bits + 0x8000) >> 16, and the
-// low half is kept, read as signed. Rounding ties to even could not be undone.
+// A bf16 weight stands for an exact fp32 master: weight = (bits + threshold) >> 16, and the low half
+// of the bits is kept. The threshold is a hash of the weight's position in its slice, so it can be
+// undone. With one threshold for all, weights from a bf16 file would all stand still until their
+// masters had moved half a step, and training would run on stale weights. Spread thresholds make
+// the weights follow the masters on average, from the first update and into the export.
 namespace headrace {
 
 struct AdamWState {

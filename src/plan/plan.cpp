@@ -74,7 +74,7 @@ int64_t workspace_bytes(const Model& model, const Plan& plan) {
   const std::vector<std::vector<ParameterId>> firsts = first_uses(model);
   std::vector<bool> has_sink(model.parameters.size());
   int64_t sink_bytes = 0;
-  int64_t peak = Layout::kSliceValues * 3 * 4;  // Converting a slice while loading.
+  int64_t peak = Layout::kSliceValues * 4 * 4;  // Converting a slice while loading.
   for (int32_t stage = model.stage_count() - 1; stage >= 0; --stage) {
     for (const ParameterId id : model.stage(stage).parameters()) {
       if (!has_sink[id]) sink_bytes += model.parameters[id].size() * 4;

@@ -89,6 +89,11 @@ struct CrossEntropyArgs {
   float scale = 1;
 };
 
+// The hash behind a bf16 weight's rounding threshold: multiply its index, fold, multiply again.
+inline constexpr int32_t kThresholdFirstFactor = 0x2c1b3c6d;
+inline constexpr int32_t kThresholdFold = 15;
+inline constexpr int32_t kThresholdSecondFactor = 0x297a2d39;
+
 struct AdamWArgs {
   Matrix weights;   // [1, count]
   Matrix gradient;  // As weights.

@@ -34,17 +34,25 @@ inline double round_gradient(const Matrix& sum, const Matrix& out) {
   return std::accumulate(totals.begin(), totals.end(), 0.0);
 }
 
+HEADRACE_INLINE IntVec rounding_thresholds(IntVec index) {
+  const IntVec mixed = index * IntVec(kThresholdFirstFactor);
+  const IntVec hash = (mixed ^ (mixed >> IntVec(kThresholdFold))) * IntVec(kThresholdSecondFactor);
+  return (hash >> IntVec(16)) & IntVec(0xffff);
+}
+
 template <class T>
 void adamw_range(const AdamWArgs args, int64_t begin, int64_t end) {
   T* weights = row_of<T>(args.weights, 0);
   const T* gradient = row_of<T>(args.gradient, 0);
-  const IntVec half(16);
+  const IntVec lanes = IntVec::arange(0, 1);
   const Vec inverse_root_bias(1 / args.root_bias);
   for_each_vector(end - begin, [&](int64_t offset, int64_t count) {
     const int64_t at = begin + offset;
     Vec master = load(weights + at, count);
+    const IntVec threshold = rounding_thresholds(lanes + IntVec(static_cast<int32_t>(at)));
     if constexpr (std::is_same_v<T, Bf16>) {
-      master = as_floats(as_bits(master) + ((load_halves(args.low + at, count) << half) >> half));
+      const IntVec rest = (load_halves(args.low + at, count) + threshold) & IntVec(0xffff);
+      master = as_floats(as_bits(master) + rest - threshold);
     }
     const Vec g = load(gradient + at, count) * Vec(args.gradient_scale);
     Vec first = load(args.first_moment + at, count);
@@ -56,7 +64,7 @@ void adamw_range(const AdamWArgs args, int64_t begin, int64_t end) {
     store(args.first_moment + at, first, count);
     store(args.second_moment + at, second, count);
     if constexpr (std::is_same_v<T, Bf16>) {
-      store_halves(weights + at, (as_bits(master) + IntVec(0x8000)) >> half, count);
+      store_halves(weights + at, (as_bits(master) + threshold) >> IntVec(16), count);
       store_halves(args.low + at, as_bits(master), count);
     } else {
       store(weights + at, master, count);

@@ -33,10 +33,11 @@ auto with_type(DType dtype, const Body& body) {
 }
 
 // Calls body(offset, count) over [0, size): whole vectors, then the rest.
-template <class Body>
-HEADRACE_INLINE void for_each_vector(int64_t size, const Body& body) {
+// The count of a whole vector must reach the loads as a constant, hence the flattening.
+template <int64_t Span = kLanes, class Body>
+[[gnu::flatten]] inline void for_each_vector(int64_t size, const Body& body) {
   int64_t at = 0;
-  for (; at + kLanes <= size; at += kLanes) body(at, kLanes);
+  for (; at + Span <= size; at += Span) body(at, Span);
   if (at < size) body(at, size - at);
 }
 

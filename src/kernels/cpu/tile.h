@@ -122,10 +122,11 @@ void pack_rows(const T* from, int64_t stride, int64_t lines, int64_t depth, floa
   using Dot = DotFor<T>;
   constexpr int64_t kSpan = kLanes * Dot::kPerWord;
   for (int64_t line = 0; line < round_up(lines, kTileRows); ++line) {
-    for (int64_t at = 0; at < depth; at += kSpan) {
-      const Vec words = line < lines ? Dot::along_row(from + line * stride + at, std::min(kSpan, depth - at)) : Vec(0);
-      words.store(to + line * to_stride + at / Dot::kPerWord);
-    }
+    const T* row = from + line * stride;
+    float* words = to + line * to_stride;
+    for_each_vector<kSpan>(depth, [=](int64_t at, int64_t count) {
+      (line < lines ? Dot::along_row(row + at, count) : Vec(0)).store(words + at / Dot::kPerWord);
+    });
   }
 }
 
@@ -157,8 +158,7 @@ void pack_transposed(const T* from, int64_t stride, int64_t lines, int64_t depth
   const int64_t steps = ceil_div(depth, Dot::kPerWord);
   for (int64_t first = 0; first < lines; first += kLanes) {
     float* panel = to + round_down(first, width) * steps + first % width;
-    for (int64_t at = 0; at < depth; at += kSpan) {
-      const int64_t count = std::min(kSpan, depth - at);
+    for_each_vector<kSpan>(depth, [=](int64_t at, int64_t count) {
       alignas(64) float block[kLanes * kLanes];
       for (int64_t i = 0; i < kLanes; ++i) {
         const Vec words = first + i < lines ? Dot::along_row(from + (first + i) * stride + at, count) : Vec(0);
@@ -167,12 +167,12 @@ void pack_transposed(const T* from, int64_t stride, int64_t lines, int64_t depth
       float* target = panel + at / Dot::kPerWord * width;
       if (count == kSpan) {
         at::vec::transpose_mxn<float, kLanes, kLanes>(block, kLanes, target, width);
-        continue;
+        return;
       }
       for (int64_t step = 0; step < ceil_div(count, Dot::kPerWord); ++step) {
         for (int64_t i = 0; i < kLanes; ++i) target[step * width + i] = block[i * kLanes + step];
       }
-    }
+    });
   }
 }
 
