@@ -160,7 +160,7 @@ class Planner {
     plan.slots = size_slots(plan.layout.entries, schedules, machine_.shared_memory, tiling_.depth);
     plan.store = footprint_of(plan.layout.entries, plan.slots);
     plan.workspace_bytes = workspace_bytes(model_, plan);
-    plan.ram_bytes = machine_.baseline_bytes + kMarginBytes + machine_.threads * cpu::kThreadScratchBytes +
+    plan.ram_bytes = machine_.baseline_bytes + kMarginBytes + machine_.threads * cpu::kThreadScratchBytes + cpu::kSharedScratchBytes +
                      plan.store.ram_bytes + plan.workspace_bytes;
     return plan;
   }

@@ -18,6 +18,11 @@ float* thread_scratch() {
   return reinterpret_cast<float*>(region.get());
 }
 
+float* shared_scratch() {
+  thread_local const Region region = map_host_memory(kSharedScratchBytes);
+  return reinterpret_cast<float*>(region.get());
+}
+
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> kernels;
 #ifdef __x86_64__

@@ -6,17 +6,21 @@
 
 // out = a b + addend + bias, for operands in either orientation.
 //
-// A thread packs a block of b's columns that fills about half of its L2, and keeps it while strips
-// of a's rows stream past. Where a's rows already are words, they are not copied at all. The depth
-// is taken in one pass when it can be, so each output is finished, and rounded, in registers.
+// The threads pack a block of b's columns together, and share it in the last-level cache. Each then
+// packs a strip of a's rows into its own L2, and takes it past the block panel by panel. The depth
+// is taken in one pass when it can be, so each output is finished, and rounded, at once.
 namespace headrace::cpu::HEADRACE_ISA {
 
 inline constexpr int64_t kPanelWidth = kTileVectors * kLanes;
-inline constexpr int64_t kStripRows = 32;
+inline constexpr int64_t kPanelsPerTask = 8;
+// A strip is packed in groups of rows that fill whole vectors and whole tiles.
+inline constexpr int64_t kRowGroup = std::max(kLanes, kTileRows);
+inline constexpr int64_t kMaxStripRows = 96;
 // The depth of a pass when there must be several.
-inline constexpr int64_t kPassDepth = 512;
-inline constexpr int64_t kStripWords = kStripRows * (kMaxSinglePassDepth + 64);
+inline constexpr int64_t kPassDepth = 768;
 inline constexpr int64_t kLineBytes = 64;
+
+static_assert(kMaxStripRows * padded_row_words(kMaxSinglePassDepth) * 4 <= kThreadScratchBytes);
 
 // Asks for a strided range of memory a few cache lines at a time, between other work.
 class Prefetcher {
@@ -55,18 +59,20 @@ struct Epilogue {
   Matrix addend;
   Matrix bias;
 
-  void prefetch(int64_t row, int64_t rows, int64_t col) const {
-    for (const Matrix* matrix : {&out, &addend}) {
-      if (matrix->data == nullptr || (matrix == &addend && addend.data == out.data)) continue;
-      const int64_t size = size_of(matrix->dtype);
-      for (int64_t r = row; r < row + rows; ++r) {
-        const char* start = static_cast<char*>(matrix->data) + (r * matrix->row_stride + col) * size;
-        for (int64_t at = 0; at < kPanelWidth * size; at += kLineBytes) __builtin_prefetch(start + at, 1, 2);
+  HEADRACE_INLINE void prefetch(int64_t row, int64_t col) const {
+    const auto ask_for = [&](const Matrix& matrix) {
+      const int64_t size = size_of(matrix.dtype);
+      const char* start = static_cast<char*>(matrix.data) + (row * matrix.row_stride + col) * size;
+      for (int64_t r = 0; r < kTileRows; ++r, start += matrix.row_stride * size) {
+        // The line that a row starts in came with the panel before.
+        for (int64_t at = kPanelWidth * size - 1; at >= 0; at -= kLineBytes) __builtin_prefetch(start + at, 1);
       }
-    }
+    };
+    ask_for(out);
+    if (addend.data != nullptr && addend.data != out.data) ask_for(addend);
   }
 
-  void apply(float* tile, int64_t row, int64_t rows, int64_t col, int64_t cols) const {
+  HEADRACE_INLINE void apply(float* tile, int64_t row, int64_t rows, int64_t col, int64_t cols) const {
     const auto for_each = [&](const Matrix& matrix, int64_t stride, const auto& body) {
       if (matrix.data == nullptr) return;
       with_type(matrix.dtype, [&]<class T>(T) {
@@ -86,10 +92,15 @@ struct Epilogue {
     for_each(out, out.row_stride,
              [](const float* sum, auto* to, int64_t count) { store(to, load(sum), count); });
   }
+
+  // With constant sizes, all of the above unrolls.
+  [[gnu::flatten, gnu::noinline]] void apply_whole(float* __restrict tile, int64_t row, int64_t col) const {
+    apply(tile, row, kTileRows, col, kPanelWidth);
+  }
 };
 
 template <class Dot, int Vectors>
-[[gnu::noinline]] void multiply_panel(Left left, const float* panel, int64_t steps, float* tile) {
+[[gnu::noinline]] void multiply_panel(const Left& left, const float* panel, int64_t steps, float* tile) {
   multiply_tile<Dot, Vectors>(left, panel, kPanelWidth, steps, [tile](int r, int v, Vec sum) {
     sum.store(tile + r * kPanelWidth + v * kLanes);
   });
@@ -106,92 +117,112 @@ class GemmPass {
         first_(first),
         depth_(depth),
         steps_(ceil_div(depth, Dot::kPerWord)),
-        strips_(ceil_div(a_.rows, kStripRows)),
-        panels_(ceil_div(b_.cols, kPanelWidth)),
-        blocks_(count_blocks()) {}
+        strip_rows_(std::clamp(round_down(l2_cache_bytes() * 3 / 8 / (steps_ * 4), kRowGroup), kRowGroup, kMaxStripRows)) {}
 
   void run() const {
-    parallel_for(blocks_ * strips_, [this](int64_t task) { multiply(task / strips_, task % strips_ * kStripRows); });
+    const int64_t all_panels = ceil_div(b_.cols, kPanelWidth);
+    const int64_t blocks = ceil_div(all_panels, kSharedScratchBytes / (steps_ * kPanelWidth * 4));
+    for (int64_t index = 0; index < blocks; ++index) {
+      const int64_t col = all_panels * index / blocks * kPanelWidth;
+      const int64_t cols = std::min(all_panels * (index + 1) / blocks * kPanelWidth, b_.cols) - col;
+      const Block block{shared_scratch(), col, cols, ceil_div(cols, kPanelsPerTask * kPanelWidth)};
+      pack_block(block);
+      parallel_for(ceil_div(a_.rows, strip_rows_) * block.parts, [&](int64_t task) {
+        multiply(block, task / block.parts * strip_rows_, task % block.parts);
+      });
+    }
   }
 
  private:
   using Dot = DotFor<T>;
 
-  int64_t count_blocks() const {
-    const int64_t block_bytes = std::min(l2_cache_bytes() * 5 / 8, kThreadScratchBytes - kStripWords * 4);
-    const int64_t blocks = ceil_div(panels_, std::max<int64_t>(block_bytes / (steps_ * kPanelWidth * 4), 1));
-    // Threads that share a block each pack it, and threads on different blocks each read all of a.
-    // So the larger operand is the one to divide.
-    if (a_.rows >= b_.cols) return blocks;
-    return std::min(panels_, round_up(blocks, thread_count()));
-  }
+  struct Block {
+    float* panels;
+    int64_t col;
+    int64_t cols;
+    int64_t parts;  // A task is one strip by one of these.
+  };
 
   const T* a_at(int64_t row) const { return row_of<T>(a_, row) + first_ * a_.col_stride; }
 
-  const float* packed_block(int64_t col, int64_t cols) const {
-    thread_local std::pair<uint64_t, int64_t> held{0, 0};
-    float* block = thread_scratch() + kStripWords;
-    if (std::exchange(held, {id_, col}) == std::pair(id_, col)) return block;
-    const T* from = row_of<T>(b_, first_) + col * b_.col_stride;
+  // A task takes whole rows of b's memory, so that it reads long runs.
+  void pack_block(const Block& block) const {
+    constexpr int64_t kDepthPerTask = 32;
+    const T* from = row_of<T>(b_, first_) + block.col * b_.col_stride;
     if (b_.col_stride == 1) {
-      pack_interleaved(from, b_.row_stride, cols, depth_, block, kPanelWidth);
+      parallel_ranges(depth_, kDepthPerTask, [&](int64_t begin, int64_t end) {
+        pack_interleaved(from + begin * b_.row_stride, b_.row_stride, block.cols, end - begin,
+                         block.panels + begin / Dot::kPerWord * kPanelWidth, kPanelWidth, steps_);
+      });
     } else {
-      pack_transposed(from, b_.col_stride, cols, depth_, block, kPanelWidth);
+      parallel_ranges(block.cols, kPanelWidth, [&](int64_t begin, int64_t end) {
+        pack_transposed(from + begin * b_.col_stride, b_.col_stride, end - begin, depth_, block.panels + begin * steps_, kPanelWidth);
+      });
     }
-    return block;
+  }
+
+  // Into the thread's scratch memory, unless its last task left it there.
+  void pack_strip(int64_t row, int64_t rows) const {
+    thread_local std::pair<uint64_t, int64_t> held{0, 0};
+    if (std::exchange(held, {id_, row}) == std::pair(id_, row)) return;
+    if (a_.col_stride == 1) {
+      pack_rows(a_at(row), a_.row_stride, rows, depth_, thread_scratch(), padded_row_words(steps_));
+    } else {
+      pack_interleaved(a_at(row), a_.col_stride, rows, depth_, thread_scratch(), kRowGroup, steps_);
+    }
+  }
+
+  Left tile_of_strip(const float* strip, int64_t row) const {
+    if (a_.col_stride == 1) return Left{strip, padded_row_words(steps_), 1}.from_row(row);
+    return {strip + round_down(row, kRowGroup) * steps_ + row % kRowGroup, 1, kRowGroup};
   }
 
   Prefetcher prefetcher_for_strip(int64_t row, int64_t calls) const {
     constexpr auto kSize = static_cast<int64_t>(sizeof(T));
     if (row >= a_.rows) row = 0;
-    const int64_t rows = std::min(kStripRows, a_.rows - row);
+    const int64_t rows = std::min(strip_rows_, a_.rows - row);
     if (a_.col_stride == 1) return {a_at(row), rows, depth_ * kSize, a_.row_stride * kSize, calls};
     return {a_at(row), depth_, rows * kSize, a_.col_stride * kSize, calls};
   }
 
-  void multiply(int64_t block, int64_t strip_row) const {
-    const int64_t block_col = panels_ * block / blocks_ * kPanelWidth;
-    const int64_t block_cols = std::min(panels_ * (block + 1) / blocks_ * kPanelWidth, b_.cols) - block_col;
-    const int64_t strip_rows = std::min(kStripRows, a_.rows - strip_row);
-    const float* panels = packed_block(block_col, block_cols);
+  void multiply(const Block& block, int64_t strip_row, int64_t part) const {
+    static constexpr std::array kByWidth = {multiply_panel<Dot, 1>, multiply_panel<Dot, 2>, multiply_panel<Dot, 3>};
+    const int64_t strip_rows = std::min(strip_rows_, a_.rows - strip_row);
+    const int64_t panels = ceil_div(block.cols, kPanelWidth);
+    const int64_t begin = panels * part / block.parts;
+    const int64_t end = panels * (part + 1) / block.parts;
+    pack_strip(strip_row, strip_rows);
+    const float* strip = thread_scratch();
+    Prefetcher next_strip = prefetcher_for_strip(strip_row + strip_rows_, ceil_div(strip_rows, kTileRows) * (end - begin));
 
-    // A transposed strip is packed in groups of rows that fill whole vectors and whole tiles.
-    constexpr int64_t kGroup = std::max(kLanes, kTileRows);
-    float* buffer = thread_scratch();
-    const bool transposed = a_.col_stride != 1;
-    if (transposed) pack_interleaved(a_at(strip_row), a_.col_stride, strip_rows, depth_, buffer, kGroup);
-    Prefetcher next_strip = prefetcher_for_strip(
-        strip_row + kStripRows, ceil_div(strip_rows, kTileRows) * ceil_div(block_cols, kPanelWidth));
-
-    for (int64_t r = 0; r < strip_rows; r += kTileRows) {
-      const int64_t row = strip_row + r;
-      const int64_t rows = std::min(kTileRows, strip_rows - r);
-      const Left left = transposed ? Left{buffer + round_down(r, kGroup) * steps_ + r % kGroup, 1, kGroup}
-                                   : left_from_rows(a_at(row), a_.row_stride, rows, depth_, buffer);
-      for (int64_t c = 0; c < block_cols; c += kPanelWidth) {
-        const int64_t cols = std::min(kPanelWidth, block_cols - c);
-        next_strip.advance();
-        epilogue_.prefetch(row, rows, block_col + c);
+    for (int64_t c = begin * kPanelWidth; c < end * kPanelWidth; c += kPanelWidth) {
+      const int64_t col = block.col + c;
+      const int64_t cols = std::min(kPanelWidth, block.cols - c);
+      for (int64_t r = 0; r < strip_rows; r += kTileRows) {
+        const int64_t rows = std::min(kTileRows, strip_rows - r);
+        if (end == panels) next_strip.advance();
+        epilogue_.prefetch(strip_row + r, col);
         alignas(64) float tile[kTileRows * kPanelWidth];
-        static constexpr std::array kByWidth = {multiply_panel<Dot, 1>, multiply_panel<Dot, 2>, multiply_panel<Dot, 3>};
-        kByWidth[(cols - 1) / kLanes](left, panels + c * steps_, steps_, tile);
-        epilogue_.apply(tile, row, rows, block_col + c, cols);
+        kByWidth[(cols - 1) / kLanes](tile_of_strip(strip, r), block.panels + c * steps_, steps_, tile);
+        if (rows == kTileRows && cols == kPanelWidth) {
+          epilogue_.apply_whole(tile, strip_row + r, col);
+        } else {
+          epilogue_.apply(tile, strip_row + r, rows, col, cols);
+        }
       }
     }
   }
 
   static inline std::atomic<uint64_t> next_id{1};
 
-  const uint64_t id_ = next_id++;  // Tells a thread whether its packed block is of this pass.
+  const uint64_t id_ = next_id++;  // Tells a thread whether its packed strip is of this pass.
   const Matrix a_;
   const Matrix b_;
   const Epilogue epilogue_;
   const int64_t first_;
   const int64_t depth_;
   const int64_t steps_;
-  const int64_t strips_;
-  const int64_t panels_;
-  const int64_t blocks_;
+  const int64_t strip_rows_;
 };
 
 inline void gemm(const GemmArgs& args) {

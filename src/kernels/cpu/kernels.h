@@ -127,8 +127,9 @@ struct Kernels {
   double (*spin_multiply_add)(DType dtype, int64_t rounds);
 };
 
-// What each thread of the pool holds for packed operands, whatever the arguments.
+// What each thread of the pool, and the caller besides, hold for packed operands.
 inline constexpr int64_t kThreadScratchBytes = int64_t{2} << 20;
+inline constexpr int64_t kSharedScratchBytes = int64_t{4} << 20;
 
 // The builds that this CPU can run, fastest first. The last is the portable one.
 std::vector<const Kernels*> supported_kernels();

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numbers>
 
 #include "base/parallel.h"
 #include "base/sizes.h"
@@ -101,8 +102,20 @@ HEADRACE_INLINE void store(Bf16* to, Vec values, int64_t count = kLanes) {
 HEADRACE_INLINE Vec fmadd(Vec a, Vec b, Vec c) { return at::vec::fmadd(a, b, c); }
 // Cheaper than at::vec::maximum, as it makes no promise about NaN.
 HEADRACE_INLINE Vec larger(Vec a, Vec b) { return at::vec::clamp_min(a, b); }
-// Within 20 units in the last place, and 0 for minus infinity.
-HEADRACE_INLINE Vec exp(Vec x) { return x.exp_u20(); }
+
+// 2^n exp(r) with |r| <= ln(2) / 2, and a polynomial fitted to 1e-7 for the second factor. It has
+// under half the instructions of at::vec's. From -88 down it gives 0, and from 88 up exp(88).
+HEADRACE_INLINE Vec exp(Vec x) {
+  // Adding this leaves n, with the exponent's bias, in the last bits.
+  const Vec shifter(0x1.8p23F + 127);
+  x = at::vec::clamp(x, Vec(-88), Vec(88));
+  const Vec shifted = fmadd(x, Vec(std::numbers::log2e_v<float>), shifter);
+  const Vec r = fmadd(shifted - shifter, Vec(-std::numbers::ln2_v<float>), x);
+  Vec sum(0.00829028152F);
+  for (const float term : {0.0418981202F, 0.166676372F, 0.499991477F, 0.999999702F, 1.0F}) sum = fmadd(sum, r, Vec(term));
+  return sum * as_floats(as_bits(shifted) << IntVec(23));
+}
+
 HEADRACE_INLINE Vec sigmoid(Vec x) { return Vec(1) / (Vec(1) + exp(x.neg())); }
 
 HEADRACE_INLINE float sum_lanes(Vec values) {

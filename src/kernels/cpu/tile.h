@@ -114,6 +114,9 @@ HEADRACE_INLINE void multiply_tile(Left left, const float* right, int64_t right_
 
 // The packers read `lines` rows or columns of `depth` elements, and pad with zeros.
 
+// An odd number of cache lines, so that the rows of a tile do not compete for one set.
+constexpr int64_t padded_row_words(int64_t steps) { return round_up(steps, 32) + 16; }
+
 // From lines that are contiguous along the depth, to to[line][step]. Lines are padded to whole
 // tiles, and steps to whole vectors.
 template <class T>
@@ -131,19 +134,21 @@ void pack_rows(const T* from, int64_t stride, int64_t lines, int64_t depth, floa
 }
 
 // From lines that lie side by side, to panels of `width` lines: to[panel][step][line]. Lines are
-// padded to whole vectors.
+// padded to whole vectors. Where there are several panels, each has room for `panel_steps`.
 template <class T>
 void pack_interleaved(const T* from, int64_t stride, int64_t lines, int64_t depth, float* to,
-                      int64_t width) {
+                      int64_t width, int64_t panel_steps = 0) {
   using Dot = DotFor<T>;
-  const int64_t steps = ceil_div(depth, Dot::kPerWord);
-  for (int64_t step = 0; step < steps; ++step) {
-    const int64_t at = step * Dot::kPerWord;
+  // A few rows at a time, so that each panel gets whole cache lines.
+  constexpr int64_t kRun = 16;
+  for (int64_t begin = 0; begin < depth; begin += kRun) {
+    const int64_t end = std::min(begin + kRun, depth);
     for (int64_t first = 0; first < lines; first += width) {
-      float* panel = to + first * steps + step * width;
-      for_each_vector(std::min(width, lines - first), [&](int64_t line, int64_t count) {
-        Dot::across_rows(from + at * stride + first + line, stride, depth - at, count)
-            .store(panel + line);
+      for_each_vector(std::min(width, lines - first), [=](int64_t line, int64_t count) {
+        float* words = to + first * panel_steps + begin / Dot::kPerWord * width + line;
+        for (int64_t at = begin; at < end; at += Dot::kPerWord, words += width) {
+          Dot::across_rows(from + at * stride + first + line, stride, depth - at, count).store(words);
+        }
       });
     }
   }
@@ -192,8 +197,7 @@ Left left_from_rows(const T* from, int64_t stride, int64_t rows, int64_t depth, 
   if (rows_are_words<T>(stride, depth) && rows % kTileRows == 0) {
     return {reinterpret_cast<const float*>(from), stride / kPerWord, 1};
   }
-  // An odd number of cache lines, so that the rows of a tile do not compete for one set.
-  const int64_t buffer_stride = round_up(ceil_div(depth, kPerWord), 32) + 16;
+  const int64_t buffer_stride = padded_row_words(ceil_div(depth, kPerWord));
   pack_rows(from, stride, rows, depth, buffer, buffer_stride);
   return {buffer, buffer_stride, 1};
 }
