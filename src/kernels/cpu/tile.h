@@ -95,6 +95,7 @@ HEADRACE_INLINE void multiply_tile(Left left, const float* right, int64_t right_
 #pragma GCC unroll 32
   for (Vec& sum : sums) sum = Vec(0);
   const float* words = left.words;
+#pragma GCC unroll 4
   for (int64_t step = 0; step < steps; ++step, words += left.step_stride, right += right_stride) {
     Vec columns[Vectors];
 #pragma GCC unroll 4
