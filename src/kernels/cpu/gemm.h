@@ -100,8 +100,8 @@ struct Epilogue {
 };
 
 template <class Dot, int Vectors>
-[[gnu::noinline]] void multiply_panel(const Left& left, const float* panel, int64_t steps, float* tile) {
-  multiply_tile<Dot, Vectors>(left, panel, kPanelWidth, steps, [tile](int r, int v, Vec sum) {
+[[gnu::noinline]] void multiply_panel(const float* rows, const float* panel, int64_t steps, float* tile) {
+  multiply_tile<Dot, Vectors>({rows, 1, kTileRows}, panel, kPanelWidth, steps, [tile](int r, int v, Vec sum) {
     sum.store(tile + r * kPanelWidth + v * kLanes);
   });
 }
@@ -166,15 +166,10 @@ class GemmPass {
     thread_local std::pair<uint64_t, int64_t> held{0, 0};
     if (std::exchange(held, {id_, row}) == std::pair(id_, row)) return;
     if (a_.col_stride == 1) {
-      pack_rows(a_at(row), a_.row_stride, rows, depth_, thread_scratch(), padded_row_words(steps_));
+      pack_tiles_from_rows(a_at(row), a_.row_stride, rows, depth_, thread_scratch());
     } else {
-      pack_interleaved(a_at(row), a_.col_stride, rows, depth_, thread_scratch(), kRowGroup, steps_);
+      pack_tiles_from_columns(a_at(row), a_.col_stride, rows, depth_, thread_scratch());
     }
-  }
-
-  Left tile_of_strip(const float* strip, int64_t row) const {
-    if (a_.col_stride == 1) return Left{strip, padded_row_words(steps_), 1}.from_row(row);
-    return {strip + round_down(row, kRowGroup) * steps_ + row % kRowGroup, 1, kRowGroup};
   }
 
   Prefetcher prefetcher_for_strip(int64_t row, int64_t calls) const {
@@ -203,7 +198,7 @@ class GemmPass {
         if (end == panels) next_strip.advance();
         epilogue_.prefetch(strip_row + r, col);
         alignas(64) float tile[kTileRows * kPanelWidth];
-        kByWidth[(cols - 1) / kLanes](tile_of_strip(strip, r), block.panels + c * steps_, steps_, tile);
+        kByWidth[(cols - 1) / kLanes](strip + r * steps_, block.panels + c * steps_, steps_, tile);
         if (rows == kTileRows && cols == kPanelWidth) {
           epilogue_.apply_whole(tile, strip_row + r, col);
         } else {

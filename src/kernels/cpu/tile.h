@@ -95,7 +95,7 @@ HEADRACE_INLINE void multiply_tile(Left left, const float* right, int64_t right_
 #pragma GCC unroll 32
   for (Vec& sum : sums) sum = Vec(0);
   const float* words = left.words;
-#pragma GCC unroll 4
+#pragma GCC unroll 8
   for (int64_t step = 0; step < steps; ++step, words += left.step_stride, right += right_stride) {
     Vec columns[Vectors];
 #pragma GCC unroll 4
@@ -178,6 +178,52 @@ void pack_transposed(const T* from, int64_t stride, int64_t lines, int64_t depth
       for (int64_t step = 0; step < ceil_div(count, Dot::kPerWord); ++step) {
         for (int64_t i = 0; i < kLanes; ++i) target[step * width + i] = block[i * kLanes + step];
       }
+    });
+  }
+}
+
+// The two that follow make left operands as to[tile][step][row], which a tile reads in one stream.
+// They take a vector of lines at a time, which may be several tiles.
+static_assert(kLanes % kTileRows == 0 || kTileRows % kLanes == 0);
+
+HEADRACE_INLINE void store_in_tiles(const float* words, int64_t line, int64_t step, int64_t steps, float* to) {
+  constexpr int64_t kRun = std::min(kLanes, kTileRows);
+  for (int64_t i = 0; i < kLanes; i += kRun) {
+    float* tile = to + round_down(line + i, kTileRows) * steps + line % kTileRows;
+    std::memcpy(tile + step * kTileRows, words + i, kRun * sizeof(float));
+  }
+}
+
+template <class T>
+void pack_tiles_from_columns(const T* from, int64_t stride, int64_t lines, int64_t depth, float* to) {
+  using Dot = DotFor<T>;
+  const int64_t steps = ceil_div(depth, Dot::kPerWord);
+  for (int64_t begin = 0; begin < depth; begin += 16) {
+    const int64_t end = std::min(begin + 16, depth);
+    for_each_vector(lines, [=](int64_t line, int64_t count) {
+      for (int64_t at = begin; at < end; at += Dot::kPerWord) {
+        alignas(64) float words[kLanes];
+        Dot::across_rows(from + at * stride + line, stride, depth - at, count).store(words);
+        store_in_tiles(words, line, at / Dot::kPerWord, steps, to);
+      }
+    });
+  }
+}
+
+template <class T>
+void pack_tiles_from_rows(const T* from, int64_t stride, int64_t lines, int64_t depth, float* to) {
+  using Dot = DotFor<T>;
+  constexpr int64_t kSpan = kLanes * Dot::kPerWord;
+  const int64_t steps = ceil_div(depth, Dot::kPerWord);
+  for (int64_t line = 0; line < lines; line += kLanes) {
+    for_each_vector<kSpan>(depth, [=](int64_t at, int64_t count) {
+      alignas(64) float block[kLanes * kLanes];
+      alignas(64) float turned[kLanes * kLanes];
+      for (int64_t i = 0; i < kLanes; ++i) {
+        (line + i < lines ? Dot::along_row(from + (line + i) * stride + at, count) : Vec(0)).store(block + i * kLanes);
+      }
+      at::vec::transpose_mxn<float, kLanes, kLanes>(block, kLanes, turned, kLanes);
+      for (int64_t i = 0; i < ceil_div(count, Dot::kPerWord); ++i) store_in_tiles(turned + i * kLanes, line, at / Dot::kPerWord + i, steps, to);
     });
   }
 }
