@@ -12,7 +12,7 @@
 namespace headrace::cpu::HEADRACE_ISA {
 
 inline constexpr int64_t kPanelWidth = kTileVectors * kLanes;
-inline constexpr int64_t kPanelsPerTask = 8;
+inline constexpr int64_t kPanelsPerTask = 4;
 // A strip is packed in groups of rows that fill whole vectors and whole tiles.
 inline constexpr int64_t kRowGroup = std::max(kLanes, kTileRows);
 inline constexpr int64_t kMaxStripRows = 96;
@@ -20,38 +20,7 @@ inline constexpr int64_t kMaxStripRows = 96;
 inline constexpr int64_t kPassDepth = 768;
 inline constexpr int64_t kLineBytes = 64;
 
-static_assert(kMaxStripRows * padded_row_words(kMaxSinglePassDepth) * 4 <= kThreadScratchBytes);
-
-// Asks for a strided range of memory a few cache lines at a time, between other work.
-class Prefetcher {
- public:
-  Prefetcher(const void* start, int64_t rows, int64_t row_bytes, int64_t stride_bytes,
-             int64_t calls)
-      : row_(static_cast<const char*>(start)),
-        rows_(rows),
-        row_bytes_(row_bytes),
-        stride_bytes_(stride_bytes),
-        lines_per_call_(ceil_div(rows * ceil_div(row_bytes, kLineBytes), calls)) {}
-
-  void advance() {
-    for (int64_t i = 0; i < lines_per_call_ && rows_ > 0; ++i) {
-      __builtin_prefetch(row_ + at_, 0, 2);
-      at_ += kLineBytes;
-      if (at_ < row_bytes_) continue;
-      at_ = 0;
-      row_ += stride_bytes_;
-      --rows_;
-    }
-  }
-
- private:
-  const char* row_;
-  int64_t at_ = 0;
-  int64_t rows_;
-  int64_t row_bytes_;
-  int64_t stride_bytes_;
-  int64_t lines_per_call_;
-};
+static_assert(kMaxStripRows * kMaxSinglePassDepth * 4 <= kThreadScratchBytes);
 
 // What happens to a tile's sums in one pass.
 struct Epilogue {
@@ -172,14 +141,6 @@ class GemmPass {
     }
   }
 
-  Prefetcher prefetcher_for_strip(int64_t row, int64_t calls) const {
-    constexpr auto kSize = static_cast<int64_t>(sizeof(T));
-    if (row >= a_.rows) row = 0;
-    const int64_t rows = std::min(strip_rows_, a_.rows - row);
-    if (a_.col_stride == 1) return {a_at(row), rows, depth_ * kSize, a_.row_stride * kSize, calls};
-    return {a_at(row), depth_, rows * kSize, a_.col_stride * kSize, calls};
-  }
-
   void multiply(const Block& block, int64_t strip_row, int64_t part) const {
     static constexpr std::array kByWidth = {multiply_panel<Dot, 1>, multiply_panel<Dot, 2>, multiply_panel<Dot, 3>};
     const int64_t strip_rows = std::min(strip_rows_, a_.rows - strip_row);
@@ -188,14 +149,12 @@ class GemmPass {
     const int64_t end = panels * (part + 1) / block.parts;
     pack_strip(strip_row, strip_rows);
     const float* strip = thread_scratch();
-    Prefetcher next_strip = prefetcher_for_strip(strip_row + strip_rows_, ceil_div(strip_rows, kTileRows) * (end - begin));
 
     for (int64_t c = begin * kPanelWidth; c < end * kPanelWidth; c += kPanelWidth) {
       const int64_t col = block.col + c;
       const int64_t cols = std::min(kPanelWidth, block.cols - c);
       for (int64_t r = 0; r < strip_rows; r += kTileRows) {
         const int64_t rows = std::min(kTileRows, strip_rows - r);
-        if (end == panels) next_strip.advance();
         epilogue_.prefetch(strip_row + r, col);
         alignas(64) float tile[kTileRows * kPanelWidth];
         kByWidth[(cols - 1) / kLanes](strip + r * steps_, block.panels + c * steps_, steps_, tile);
