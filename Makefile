@@ -5,8 +5,14 @@ BUILD := build/dev
 BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv liburing-dev nlohmann-json3-dev \
                   libgtest-dev libgmock-dev
 SMALL_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+CHATS ?= $(firstword $(wildcard ../shared/data/finetune/openai_messages_train.jsonl) examples/tickets.jsonl)
+LLVM ?= 22
+CPP_FILES = $(shell find src tests benchmarks -name '*.cpp' -o -name '*.h')
+COMMA := ,
 
-.PHONY: build demo test sanitize lint format bench clean
+.DEFAULT_GOAL := build
+.NOTPARALLEL:
+.PHONY: build demo test sanitize lint format bench bench-kernels clean
 
 .venv/.made:
 	scripts/need-packages $(BUILD_PACKAGES)
@@ -20,6 +26,7 @@ SMALL_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 # An editable install: Python changes apply at once, C++ changes after `make build`.
 $(BUILD)/.installed: pyproject.toml .venv/.made
+	@echo "Compiling the engine. This takes a few minutes."
 	$(BIN)/pip install -q --disable-pip-version-check --no-build-isolation -e . \
 	  -C build-dir=$(BUILD) -C cmake.define.HEADRACE_TESTS=ON
 	touch $@
@@ -27,3 +34,48 @@ $(BUILD)/.installed: pyproject.toml .venv/.made
 build: $(BUILD)/.installed
 	cmake --build $(BUILD) --target _engine
 	cmake --install $(BUILD) --prefix "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')" >/dev/null
+
+demo: build
+	rm -rf runs/demo
+	$(BIN)/headrace train $(SMALL_MODEL) examples/tickets.jsonl --out runs/demo \
+	  --eval-data examples/tickets_held_out.jsonl --ram 1280MiB --batch-tokens 512 --lr 1e-4
+
+test: build .venv/.references
+	cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --output-on-failure
+	$(BIN)/pytest
+
+# The rooms from base to memory, under each sanitizer.
+sanitize: sanitize-thread sanitize-address,undefined
+
+sanitize-%: .venv/.made
+	cmake -S . -B build/$(subst $(COMMA),-,$*) -G Ninja -DHEADRACE_TESTS=ON -DHEADRACE_SANITIZE=$* \
+	  -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python >/dev/null
+	cmake --build build/$(subst $(COMMA),-,$*)
+	@# The sanitizers of older compilers crash under the address randomisation of newer kernels.
+	$$(setarch -R true 2>/dev/null && echo setarch -R) \
+	  ctest --test-dir build/$(subst $(COMMA),-,$*) --output-on-failure
+
+lint: $(BUILD)/.installed .venv/.references
+	scripts/need-packages clang-format-$(LLVM) clang-tidy-$(LLVM)
+	clang-format-$(LLVM) --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/python scripts/tidy.py clang-tidy-$(LLVM) $(BUILD)
+
+format: .venv/.references
+	scripts/need-packages clang-format-$(LLVM)
+	clang-format-$(LLVM) -i $(CPP_FILES)
+	$(BIN)/ruff check --quiet --fix-only .
+	$(BIN)/ruff format --quiet .
+
+bench: build .venv/.references
+	$(BIN)/python benchmarks/compare.py --chats $(CHATS) $(BENCH_FLAGS)
+
+bench-kernels: build
+	cmake --build $(BUILD) --target kernels_bench
+	$(BUILD)/benchmarks/kernels_bench
+
+clean:
+	rm -rf build

@@ -39,7 +39,9 @@ def run_process(side, arguments, environment=None):
     """Returns the lines of its output. Its peak memory is the kernel's count."""
     command = [sys.executable, *map(str, arguments), "--threads", str(THREADS)]
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
-        child = subprocess.Popen(command, stdout=out, stderr=errors, env=os.environ | (environment or {}))
+        child = subprocess.Popen(
+            command, stdout=out, stderr=errors, env=os.environ | (environment or {})
+        )
         _, child.returncode, usage = os.wait4(child.pid, 0)
         out.seek(0)
         errors.seek(0)
@@ -136,9 +138,13 @@ class Bench:
     def chats(self):
         """TRL takes 8 chats a step. Headrace gets the step size that also makes ten steps."""
         self.write_data(map(json.loads, self.options.chats.read_text().splitlines()[:80]))
-        rows = run_process(Side(), ["-m", "headrace", "data", self.options.model, self.data, "--json"])
+        rows = run_process(
+            Side(), ["-m", "headrace", "data", self.options.model, self.data, "--json"]
+        )
         lengths = [len(json.loads(row)["input_ids"]) for row in rows]
-        size = next(size for size in range(sum(lengths) // 10, 2**20) if count_steps(lengths, size) <= 10)
+        size = next(
+            size for size in range(sum(lengths) // 10, 2**20) if count_steps(lengths, size) <= 10
+        )
         sides = {"Headrace": Side()}
         for _ in range(self.options.rounds):
             # With loading and export, which holds the last update.
@@ -175,7 +181,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=works, nargs="+", default=works)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--chats", type=Path, default=HERE.parent / "examples" / "tickets.jsonl")
+    parser.add_argument("--chats", type=Path, required=True, help="JSONL of 80 or more")
     parser.add_argument("--rounds", type=int, default=2, help="turns that each side gets")
     parser.add_argument("--steps", type=int, default=3, help="timed in a turn, after one warm-up")
     options = parser.parse_args()

@@ -35,8 +35,10 @@ class Bench {
     const Matrix sink = random(out, in, DType::kF32);
     const double operations = 2.0 * static_cast<double>(rows * in * out);
     time(name + " forward", operations, [&] { kernels_.gemm({x, transposed(weight), y}); });
-    time(name + " input gradient", operations, [&] { kernels_.gemm({y, weight, d_x, {}, {}, d_x}); });
-    time(name + " weight gradient", operations, [&] { kernels_.gemm({transposed(y), x, sink, sink, {}, sink}); });
+    time(name + " input gradient", operations,
+         [&] { kernels_.gemm({y, weight, d_x, {}, {}, d_x}); });
+    time(name + " weight gradient", operations,
+         [&] { kernels_.gemm({transposed(y), x, sink, sink, {}, sink}); });
   }
 
   void attention(int64_t length) {
@@ -45,16 +47,24 @@ class Bench {
     const auto keys = [&] { return random(kTokens, kHidden / 3, dtype_); };
     std::vector<int64_t> starts;
     for (int64_t start = 0; start <= kTokens; start += length) starts.push_back(start);
-    const AttentionArgs args{queries(), keys(), keys(), queries(), random(kTokens, kHeads, DType::kF32), starts, kHeadDim, 0, 0.125F};
-    const AttentionGradients gradients{queries(), queries(), keys(), keys(), static_cast<float*>(random(kTokens, 2 * kHidden, DType::kF32).data)};
+    const AttentionArgs args{
+        queries(), keys(),   keys(), queries(), random(kTokens, kHeads, DType::kF32),
+        starts,    kHeadDim, 0,      0.125F};
+    const AttentionGradients gradients{
+        queries(), queries(), keys(), keys(),
+        static_cast<float*>(random(kTokens, 2 * kHidden, DType::kF32).data)};
     // Of one product over the causal half. The forward pass has two, and the backward pass five.
     const auto operations = static_cast<double>(kTokens * length * kHidden);
-    time(fmt::format("attention {} forward", length), 2 * operations, [&] { kernels_.attention(args); });
-    time(fmt::format("attention {} backward", length), 5 * operations, [&] { kernels_.attention_backward(args, gradients); });
+    time(fmt::format("attention {} forward", length), 2 * operations,
+         [&] { kernels_.attention(args); });
+    time(fmt::format("attention {} backward", length), 5 * operations,
+         [&] { kernels_.attention_backward(args, gradients); });
   }
 
  private:
-  static Matrix transposed(const Matrix& m) { return {m.data, m.dtype, m.cols, m.rows, 1, m.row_stride}; }
+  static Matrix transposed(const Matrix& m) {
+    return {m.data, m.dtype, m.cols, m.rows, 1, m.row_stride};
+  }
 
   static double seconds_of(const std::function<void()>& body) {
     const double start_seconds = now_seconds();
@@ -77,7 +87,8 @@ class Bench {
 
   double peak() const {
     double operations = 0;
-    const double seconds = seconds_of([&] { operations = kernels_.spin_multiply_add(dtype_, 50'000); });
+    const double seconds =
+        seconds_of([&] { operations = kernels_.spin_multiply_add(dtype_, 50'000); });
     return operations / seconds;
   }
 
@@ -85,10 +96,12 @@ class Bench {
     if (name.find(filter_) == std::string::npos) return;
     const double peak_before = peak();
     std::vector<double> seconds;
-    for (double total = 0; total < 0.4 || seconds.size() < 3;) total += seconds.emplace_back(seconds_of(body));
+    for (double total = 0; total < 0.4 || seconds.size() < 3;)
+      total += seconds.emplace_back(seconds_of(body));
     std::ranges::sort(seconds);
     const double rate = operations / seconds[seconds.size() / 2];
-    fmt::print("{:<28}{:6.0f} GFLOP/s {:4.0f}% of peak\n", name, rate / 1e9, 100 * rate / std::max(peak_before, peak()));
+    fmt::print("{:<28}{:6.0f} GFLOP/s {:4.0f}% of peak\n", name, rate / 1e9,
+               100 * rate / std::max(peak_before, peak()));
   }
 
   const Kernels& kernels_ = *supported_kernels().front();

@@ -20,15 +20,21 @@ def _dump(value: dict[str, Any]) -> bytes:
 def side_files(source: Path, precision: str, codec: Codec) -> dict[str, bytes]:
     """Call it after the data is read, when the codec knows which template and end tokens it used."""
     try:
-        files = {name: (source / name).read_bytes() for name in SIDE_FILES if (source / name).exists()}
+        files = {
+            name: (source / name).read_bytes() for name in SIDE_FILES if (source / name).exists()
+        }
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
 
     config = read_object(source / "config.json")
-    files["config.json"] = _dump(config | dict.fromkeys(["dtype", "torch_dtype"], _DTYPES[precision]))
+    files["config.json"] = _dump(
+        config | dict.fromkeys(["dtype", "torch_dtype"], _DTYPES[precision])
+    )
 
     generation = read_object(source / "generation_config.json")
-    generation = {key: config[key] for key in _TOKEN_KEYS if config.get(key) is not None} | generation
+    generation = {
+        key: config[key] for key in _TOKEN_KEYS if config.get(key) is not None
+    } | generation
     listed = generation.get("eos_token_id")
     ends = listed if isinstance(listed, list) else [] if listed is None else [listed]
     if missing := [token for token in sorted(codec.used_end_ids) if token not in ends]:

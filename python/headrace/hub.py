@@ -2,7 +2,10 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from headrace import _engine
 from headrace.errors import InputError
@@ -31,11 +34,17 @@ class ModelSource:
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
         self.folder = Path(os.path.expanduser(self.name))  # noqa: PTH111
-        self._on_hub = not self.folder.exists() and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name))
+        self._on_hub = not self.folder.exists() and bool(
+            re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name)
+        )
         if self._on_hub:
-            self.folder = self._download([*SIDE_FILES, INDEX])
+            self.folder = self._fetch_side_files()
         elif not self.folder.is_dir():
-            cause = "a file, but MODEL is the folder around it" if self.folder.exists() else "no such folder"
+            cause = (
+                "a file, but MODEL is the folder around it"
+                if self.folder.exists()
+                else "no such folder"
+            )
             raise InputError(f"{self.name}: {cause}")
         if not (self.folder / "config.json").exists():
             raise InputError(f"{self.name}: no config.json, so this is not a Hugging Face model")
@@ -43,16 +52,33 @@ class ModelSource:
 
     def fetch_weights(self) -> None:
         if self._on_hub:
+            from huggingface_hub import hf_hub_download
+
             shards = read_object(self.folder / INDEX).get("weight_map")
             names = {str(name) for name in shards.values()} if isinstance(shards, dict) else set()
-            # The snapshot's name is its commit, which keeps the weights and the config together.
-            self._download(sorted(names) or ["model.safetensors"], revision=self.folder.name)
+            for name in sorted(names) or ["model.safetensors"]:
+                # The snapshot's name is its commit, which keeps weights and config together.
+                with self._explaining_failures():
+                    hf_hub_download(self.name, name, revision=self.folder.name)
 
-    def _download(self, files: list[str], revision: str | None = None) -> Path:
-        from huggingface_hub import errors, snapshot_download
+    def _fetch_side_files(self) -> Path:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class Silent(tqdm):
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"disable": True})
+
+        with self._explaining_failures():
+            files = [*SIDE_FILES, INDEX]
+            return Path(snapshot_download(self.name, allow_patterns=files, tqdm_class=Silent))
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        from huggingface_hub import errors
 
         try:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=files))
+            yield
         except errors.GatedRepoError:
             raise InputError(
                 f"{self.name}: this model is gated\n"
@@ -63,9 +89,18 @@ class ModelSource:
                 f"{self.name}: no such folder, and no such model on the Hugging Face Hub\n"
                 "  If it is private, run `hf auth login`."
             ) from None
-        except Exception as error:  # The client's failures share no narrower base.
-            cause = (str(error.__cause__ or error).strip() or repr(error)).splitlines()[0]
+        except errors.EntryNotFoundError as error:
+            if isinstance(error, errors.LocalEntryNotFoundError):
+                raise self._failed(error) from None
             raise InputError(
-                f"{self.name}: no such folder, and the download from the Hugging Face Hub failed\n"
-                f"  {cause}"
+                f"{self.name}: this model has no weights in the safetensors format"
             ) from None
+        except Exception as error:  # The client's failures share no narrower base.
+            raise self._failed(error) from None
+
+    def _failed(self, error: Exception) -> InputError:
+        cause = (str(error.__cause__ or error).strip() or repr(error)).splitlines()[0]
+        return InputError(
+            f"{self.name}: no such folder, and the download from the Hugging Face Hub failed\n"
+            f"  {cause}"
+        )

@@ -71,7 +71,10 @@ _COUNT = _number(int, 1)
 @dataclass(frozen=True)
 class DataOptions:
     max_length: int | None = _option(
-        None, _number(int, 2), "N", "cut examples to this many tokens (default: the model's context)"
+        None,
+        _number(int, 2),
+        "N",
+        "cut examples to this many tokens (default: the model's context)",
     )
     chat_template: Path | None = _option(
         None, _path, "FILE", "a Jinja chat template to use in place of the model's"
@@ -104,7 +107,10 @@ class TrainOptions(DataOptions):
     eval_every: int | None = _option(None, _COUNT, "N", "also score them every N steps")
     precision: str = _choice(["bf16", "fp32"], "of weights, activations and the export")
     ram: int | None = _option(
-        None, _size, "SIZE", "cap on the memory of the whole process (default: most of what is free)"
+        None,
+        _size,
+        "SIZE",
+        "cap on the memory of the whole process (default: most of what is free)",
     )
     disk: Path | None = _option(None, _path, "DIR", "where scratch files go (default: RUN)")
     disk_size: int | None = _option(None, _size, "SIZE", "cap on the tensors kept there")

@@ -62,7 +62,9 @@ def _check_paths(files: list[Path], options: TrainOptions) -> None:
             raise InputError(f"{path}: no such file")
         for name in ("metrics.jsonl", "plan.json"):
             if options.out is not None and path.resolve() == (options.out / name).resolve():
-                raise InputError(f"{path}: the run would overwrite this file\n  Choose another --out.")
+                raise InputError(
+                    f"{path}: the run would overwrite this file\n  Choose another --out."
+                )
 
 
 def _check_trace(trace: Path | None, model: Path) -> None:
@@ -74,7 +76,9 @@ def _check_trace(trace: Path | None, model: Path) -> None:
     if trace.is_file() and trace.stat().st_size > 0:
         with trace.open("rb") as file:
             if not file.read(16).startswith(b'{"traceEvents"'):
-                raise InputError(f"--trace: {trace} exists and is not a trace, so it is not replaced")
+                raise InputError(
+                    f"--trace: {trace} exists and is not a trace, so it is not replaced"
+                )
 
 
 def _engine_options(options: TrainOptions) -> _engine.RunOptions:

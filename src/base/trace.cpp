@@ -30,7 +30,8 @@ std::unique_ptr<Sink> sink;
 
 std::string json_safe(std::string_view name) {
   std::string text(name);
-  std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~' || c == '"' || c == '\\'; }, '?');
+  std::ranges::replace_if(
+      text, [](char c) { return c < ' ' || c > '~' || c == '"' || c == '\\'; }, '?');
   return text;
 }
 
@@ -67,10 +68,11 @@ void trace_span(Track track, std::string_view name, double start_seconds, int64_
   const int64_t thread = (index + 1) * kRowsPerTrack + row;
   if (row == std::ssize(ends)) {
     ends.emplace_back();
-    sink->file << ",\n"
-               << fmt::format(
-                      R"({{"ph":"M","pid":1,"tid":{},"name":"thread_name","args":{{"name":"{}"}}}})",
-                      thread, track_name);
+    sink->file
+        << ",\n"
+        << fmt::format(
+               R"({{"ph":"M","pid":1,"tid":{},"name":"thread_name","args":{{"name":"{}"}}}})",
+               thread, track_name);
   }
   ends[row] = end_seconds;
   sink->file << ",\n"

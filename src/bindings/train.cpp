@@ -4,8 +4,14 @@
 namespace headrace {
 
 void bind_train(py::module_& module) {
-  py::enum_<Overflow>(module, "Overflow").value("auto", Overflow::kAuto).value("spill", Overflow::kSpill).value("recompute", Overflow::kRecompute);
-  py::enum_<Decay>(module, "Decay").value("constant", Decay::kConstant).value("linear", Decay::kLinear).value("cosine", Decay::kCosine);
+  py::enum_<Overflow>(module, "Overflow")
+      .value("auto", Overflow::kAuto)
+      .value("spill", Overflow::kSpill)
+      .value("recompute", Overflow::kRecompute);
+  py::enum_<Decay>(module, "Decay")
+      .value("constant", Decay::kConstant)
+      .value("linear", Decay::kLinear)
+      .value("cosine", Decay::kCosine);
 
   py::class_<Hyperparameters>(module, "Hyperparameters")
       .def_readwrite("weight_decay", &Hyperparameters::weight_decay)
@@ -53,12 +59,16 @@ void bind_train(py::module_& module) {
         return handle;
       }))
       .def("close", [](Handle& self) { self.run.reset(); })
-      .def("append", [](Handle& self, bool held_out, Ids ids, Ids labels) {
-        (held_out ? self.get().eval_data() : self.get().train_data()).append({std::move(ids), std::move(labels)});
-      })
-      .def("run", [](Handle& self, const std::map<std::string, std::string>& side_files, const EventHandler& on_event) {
-        return self.get().run(side_files, on_event);
-      }, py::call_guard<py::gil_scoped_release>())
+      .def("append",
+           [](Handle& self, bool held_out, Ids ids, Ids labels) {
+             (held_out ? self.get().eval_data() : self.get().train_data())
+                 .append({std::move(ids), std::move(labels)});
+           })
+      .def(
+          "run",
+          [](Handle& self, const std::map<std::string, std::string>& side_files,
+             const EventHandler& on_event) { return self.get().run(side_files, on_event); },
+          py::call_guard<py::gil_scoped_release>())
       .def("logits", [](Handle& self, const Ids& ids) {
         const Tensor logits = self.get().trainer().logits(ids);
         return py::bytes(static_cast<const char*>(logits.data_ptr()), logits.nbytes());

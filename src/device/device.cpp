@@ -21,7 +21,8 @@ class CpuDevice final : public Device {
 std::unique_ptr<Device> open_device(const std::string& name) {
   if (name == "auto" || name == "cpu") return std::make_unique<CpuDevice>();
   if (name == "simulated") return std::make_unique<SimulatedDevice>(SimulatedDevice::Options{});
-  refuse("device \"{}\" is not available\n  This build computes on the CPU: use auto or cpu.", name);
+  refuse("device \"{}\" is not available\n  This build computes on the CPU: use auto or cpu.",
+         name);
 }
 
 }  // namespace headrace

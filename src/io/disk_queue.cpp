@@ -59,7 +59,8 @@ void DiskQueue::enqueue(Request request) {
   ++open_requests_;
   for (int64_t begin = 0; begin < end; begin += kPieceBytes) {
     ++shared->open_pieces;
-    (shared->write ? writes_ : reads_).push_back({shared, begin, std::min(begin + kPieceBytes, end)});
+    (shared->write ? writes_ : reads_)
+        .push_back({shared, begin, std::min(begin + kPieceBytes, end)});
   }
   start_waiting_pieces();
 }

@@ -65,8 +65,9 @@ StoredTensor parse_tensor(const std::string& name, const Json& json,
                       .dtype = dtype_named(json["dtype"].get<std::string>())};
   if (tensor.dtype) {
     // In floating point, since a damaged shape can overflow an integer.
-    const double needed = std::accumulate(tensor.shape.begin(), tensor.shape.end(),
-                                          static_cast<double>(size_of(*tensor.dtype)), std::multiplies<double>());
+    const double needed =
+        std::accumulate(tensor.shape.begin(), tensor.shape.end(),
+                        static_cast<double>(size_of(*tensor.dtype)), std::multiplies<double>());
     if (needed != static_cast<double>(tensor.bytes)) {
       refuse("{}: tensor \"{}\" is {} {}, which takes {} bytes, but has {}", file->name(), name,
              tensor.type_name, tensor.shape, needed, tensor.bytes);
@@ -89,9 +90,10 @@ void check_coverage(const StoredTensors& tensors, const File& file, int64_t data
     end += bytes;
   }
   if (end != file.size_bytes()) {
-    refuse("{}: {}: the header describes {} bytes, but the file has {}\n  Download or copy it again.",
-           file.name(), end > file.size_bytes() ? "truncated" : "inconsistent", end,
-           file.size_bytes());
+    refuse(
+        "{}: {}: the header describes {} bytes, but the file has {}\n  Download or copy it again.",
+        file.name(), end > file.size_bytes() ? "truncated" : "inconsistent", end,
+        file.size_bytes());
   }
 }
 

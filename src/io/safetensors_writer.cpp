@@ -42,7 +42,8 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& folder,
     std::string text = headers[shard].dump();
     const int64_t length = round_up(std::ssize(text) + 8, kBlockBytes) - 8;
     text.resize(length, ' ');
-    const File& file = shards_.emplace_back(File::create(folder / shard_name(shard, headers.size())));
+    const File& file =
+        shards_.emplace_back(File::create(folder / shard_name(shard, headers.size())));
     file.write(0, &length, 8);
     file.write(8, text.data(), length);
     header_bytes_.push_back(8 + length);

@@ -197,7 +197,8 @@ void Pager::check_group(const std::vector<Use>& group) const {
       if (!needs_slot(entry.home, side_of(use), side)) continue;
       const auto& classes = store_.slots(side);
       const size_t index = slot_class(entry, side);
-      HEADRACE_CHECK(index < classes.size() && ++needed[std::pair(side, index)] <= classes[index].buffers.size(),
+      HEADRACE_CHECK(index < classes.size() &&
+                         ++needed[std::pair(side, index)] <= classes[index].buffers.size(),
                      "Pager: too few slots for the group that uses {}", entry.name);
     }
   }
@@ -230,7 +231,8 @@ bool Pager::can_evict(Part& part, Side side) {
 bool Pager::find_slot(const Booking& booking, Side side) {
   const auto next_use = [&](const Part& part) {
     const Booking* use = part.first;
-    while (use != nullptr && (use->position < cursor_ || !needs_slot(part.entry->home, use->side, side))) {
+    while (use != nullptr &&
+           (use->position < cursor_ || !needs_slot(part.entry->home, use->side, side))) {
       use = use->next;
     }
     return use != nullptr ? use->position : kNever;
@@ -254,7 +256,8 @@ bool Pager::find_slot(const Booking& booking, Side side) {
     best->last_compute = std::exchange(best->owner->frame(side), {}).last_compute;
   }
   best->owner = booking.part;
-  booking.part->frame(side) = {.data = best->data, .slot = best, .last_compute = best->last_compute};
+  booking.part->frame(side) = {
+      .data = best->data, .slot = best, .last_compute = best->last_compute};
   return true;
 }
 

@@ -15,7 +15,8 @@ void rotate(const Context& context, const Qkv& qkv, Rotation rotation) {
 
 }  // namespace
 
-AttentionBlock::AttentionBlock(Frame frame, const Spec& spec) : ResidualBlock(std::move(frame)), spec_(spec) {
+AttentionBlock::AttentionBlock(Frame frame, const Spec& spec)
+    : ResidualBlock(std::move(frame)), spec_(spec) {
   add_parameters(spec.q_norm);
   add_parameters(spec.k_norm);
 }
@@ -32,7 +33,8 @@ int64_t AttentionBlock::workspace_bytes(int64_t tokens, DType precision) const {
 }
 
 // The saved q and k are rotated already, unless a norm comes first. Its gradient needs them raw.
-Qkv AttentionBlock::attention_inputs(const Weights& weights, const Context& context, const Tensor& saved) const {
+Qkv AttentionBlock::attention_inputs(const Weights& weights, const Context& context,
+                                     const Tensor& saved) const {
   Qkv qkv = split_qkv(saved, q_width());
   if (!has_qk_norm()) return qkv;
   qkv.q = norm(qkv.q, weights[spec_.q_norm], frame().epsilon);
@@ -60,7 +62,8 @@ void AttentionBlock::backward(const Weights& weights, const Context& context,
   const Tensor d_attended = new_rows(d_hidden, q_width());
   linear_weight_gradient(d_hidden, weights[frame().out], attended.out);
   linear_input_gradient(d_hidden, weights[frame().out], d_attended);
-  context.attend_backward(spec_.shape, attention_inputs(weights, context, projected), attended, d_attended, d_qkv);
+  context.attend_backward(spec_.shape, attention_inputs(weights, context, projected), attended,
+                          d_attended, d_qkv);
   rotate(context, d_qkv, Rotation::kBackward);
   if (has_qk_norm()) {
     const Qkv raw = split_qkv(projected, q_width());

@@ -18,8 +18,10 @@ class AttentionBlock final : public ResidualBlock {
 
   std::vector<SavedTensor> saved() const override;
   int64_t workspace_bytes(int64_t tokens, DType precision) const override;
-  void forward(const Weights& weights, const Context& context, const Activations& activations, const Tensor& output) const override;
-  void backward(const Weights& weights, const Context& context, const Activations& activations, const Tensor& d_hidden) const override;
+  void forward(const Weights& weights, const Context& context, const Activations& activations,
+               const Tensor& output) const override;
+  void backward(const Weights& weights, const Context& context, const Activations& activations,
+                const Tensor& d_hidden) const override;
 
  private:
   int64_t q_width() const { return spec_.heads * spec_.shape.head_dim; }

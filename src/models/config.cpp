@@ -10,9 +10,13 @@
 namespace headrace {
 
 Config::Config(const Json& json, std::string source, std::string prefix)
-    : json_(std::make_shared<const Json>(json)), source_(std::move(source)), prefix_(std::move(prefix)) {}
+    : json_(std::make_shared<const Json>(json)),
+      source_(std::move(source)),
+      prefix_(std::move(prefix)) {}
 
-Config Config::read(const std::filesystem::path& path) { return {read_json_object(path), path, ""}; }
+Config Config::read(const std::filesystem::path& path) {
+  return {read_json_object(path), path, ""};
+}
 
 Config Config::parse(const std::string& text, const std::string& source) {
   return {parse_json_object(text, source), source, ""};
@@ -20,7 +24,9 @@ Config Config::parse(const std::string& text, const std::string& source) {
 
 bool Config::has(const std::string& key) const { return json_->contains(key) && !is_null(key); }
 
-bool Config::is_null(const std::string& key) const { return json_->contains(key) && json_->at(key).is_null(); }
+bool Config::is_null(const std::string& key) const {
+  return json_->contains(key) && json_->at(key).is_null();
+}
 
 void Config::reject(const std::string& key, const std::string& reason) const {
   constexpr size_t kShown = 60;
@@ -30,18 +36,21 @@ void Config::reject(const std::string& key, const std::string& reason) const {
 }
 
 template <class Valid>
-const Json* Config::find(const std::string& key, bool optional, const std::string& expected, const Valid& is_valid) const {
+const Json* Config::find(const std::string& key, bool optional, const std::string& expected,
+                         const Valid& is_valid) const {
   if (!has(key) && optional) return nullptr;
   if (!has(key) || !is_valid(json_->at(key))) reject(key, expected);
   return &json_->at(key);
 }
 
-int64_t Config::integer(const std::string& key, std::optional<int64_t> fallback, int64_t low, int64_t high) const {
-  const Json* value = find(key, fallback.has_value(), fmt::format("Expected a whole number from {} to {}.", low, high),
-                           [&](const Json& json) {
-                             return json.is_number_integer() && json.get<double>() >= static_cast<double>(low) &&
-                                    json.get<double>() <= static_cast<double>(high);
-                           });
+int64_t Config::integer(const std::string& key, std::optional<int64_t> fallback, int64_t low,
+                        int64_t high) const {
+  const Json* value =
+      find(key, fallback.has_value(),
+           fmt::format("Expected a whole number from {} to {}.", low, high), [&](const Json& json) {
+             return json.is_number_integer() && json.get<double>() >= static_cast<double>(low) &&
+                    json.get<double>() <= static_cast<double>(high);
+           });
   return value != nullptr ? value->get<int64_t>() : fallback.value_or(0);
 }
 
@@ -50,9 +59,10 @@ int64_t Config::count(const std::string& key, std::optional<int64_t> fallback, i
 }
 
 double Config::number(const std::string& key, std::optional<double> fallback) const {
-  const Json* value = find(key, fallback.has_value(), "Expected a positive number.", [&](const Json& json) {
-    return json.is_number() && (json > 0 || (json == 0 && fallback == 0.0));
-  });
+  const Json* value =
+      find(key, fallback.has_value(), "Expected a positive number.", [&](const Json& json) {
+        return json.is_number() && (json > 0 || (json == 0 && fallback == 0.0));
+      });
   return value != nullptr ? value->get<double>() : fallback.value_or(0);
 }
 
@@ -62,9 +72,10 @@ bool Config::flag(const std::string& key, bool fallback) const {
 }
 
 std::string Config::choice(const std::string& key, const std::vector<std::string>& allowed) const {
-  const Json* value = find(key, true, fmt::format("Supported: {}.", fmt::join(allowed, ", ")), [&](const Json& json) {
-    return json.is_string() && std::ranges::count(allowed, json.get<std::string>()) > 0;
-  });
+  const Json* value = find(
+      key, true, fmt::format("Supported: {}.", fmt::join(allowed, ", ")), [&](const Json& json) {
+        return json.is_string() && std::ranges::count(allowed, json.get<std::string>()) > 0;
+      });
   return value != nullptr ? value->get<std::string>() : allowed.front();
 }
 
@@ -89,7 +100,8 @@ std::vector<std::string> Config::keys() const {
 }
 
 void Config::require(const std::string& key, bool supported) const {
-  if (flag(key, supported) != supported) reject(key, fmt::format("Only {} is supported.", supported));
+  if (flag(key, supported) != supported)
+    reject(key, fmt::format("Only {} is supported.", supported));
 }
 
 }  // namespace headrace

@@ -23,8 +23,10 @@ class Config {
   bool is_null(const std::string& key) const;
 
   // Without a fallback, the key is required.
-  int64_t integer(const std::string& key, std::optional<int64_t> fallback, int64_t low, int64_t high) const;
-  int64_t count(const std::string& key, std::optional<int64_t> fallback = std::nullopt, int64_t high = kMaxCount) const;
+  int64_t integer(const std::string& key, std::optional<int64_t> fallback, int64_t low,
+                  int64_t high) const;
+  int64_t count(const std::string& key, std::optional<int64_t> fallback = std::nullopt,
+                int64_t high = kMaxCount) const;
   // Never negative, and above zero unless the fallback is zero.
   double number(const std::string& key, std::optional<double> fallback = std::nullopt) const;
   bool flag(const std::string& key, bool fallback) const;
@@ -43,7 +45,8 @@ class Config {
   Config(const nlohmann::json& json, std::string source, std::string prefix);
   // The value, after `is_valid` has passed it. Null if absent and `optional`.
   template <class Valid>
-  const nlohmann::json* find(const std::string& key, bool optional, const std::string& expected, const Valid& is_valid) const;
+  const nlohmann::json* find(const std::string& key, bool optional, const std::string& expected,
+                             const Valid& is_valid) const;
 
   std::shared_ptr<const nlohmann::json> json_;
   std::string source_;

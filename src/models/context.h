@@ -18,9 +18,11 @@ class Context {
   // Absent if the model has no rope.
   const Tensor& rope_table() const { return rope_table_; }
 
-  virtual void attend(const AttentionShape& shape, const Qkv& qkv, const Attended& attended) const = 0;
-  virtual void attend_backward(const AttentionShape& shape, const Qkv& qkv, const Attended& attended,
-                               const Tensor& d_out, const Qkv& d_qkv) const = 0;
+  virtual void attend(const AttentionShape& shape, const Qkv& qkv,
+                      const Attended& attended) const = 0;
+  virtual void attend_backward(const AttentionShape& shape, const Qkv& qkv,
+                               const Attended& attended, const Tensor& d_out,
+                               const Qkv& d_qkv) const = 0;
 
  protected:
   Context(std::span<const int64_t> ids, std::span<const int64_t> positions, const Rope& rope);
@@ -37,7 +39,8 @@ class PackedContext final : public Context {
   // `starts` holds the first token of each sequence, and then the number of tokens.
   PackedContext(std::span<const int64_t> ids, std::vector<int64_t> starts, const Rope& rope);
 
-  void attend(const AttentionShape& shape, const Qkv& qkv, const Attended& attended) const override {
+  void attend(const AttentionShape& shape, const Qkv& qkv,
+              const Attended& attended) const override {
     attention(shape, starts_, qkv, attended);
   }
   void attend_backward(const AttentionShape& shape, const Qkv& qkv, const Attended& attended,

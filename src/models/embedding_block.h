@@ -14,11 +14,14 @@ class EmbeddingBlock final : public Block {
     std::optional<int64_t> padding_id;
   };
 
-  explicit EmbeddingBlock(const Spec& spec) : Block("embedding", {{spec.tokens}, {spec.positions}}), spec_(spec) {}
+  explicit EmbeddingBlock(const Spec& spec)
+      : Block("embedding", {{spec.tokens}, {spec.positions}}), spec_(spec) {}
 
   int64_t workspace_bytes(int64_t tokens, DType precision) const override;
-  void forward(const Weights& weights, const Context& context, const Activations& activations, const Tensor& output) const override;
-  void backward(const Weights& weights, const Context& context, const Activations& activations, const Tensor& d_hidden) const override;
+  void forward(const Weights& weights, const Context& context, const Activations& activations,
+               const Tensor& output) const override;
+  void backward(const Weights& weights, const Context& context, const Activations& activations,
+                const Tensor& d_hidden) const override;
 
  private:
   Spec spec_;

@@ -13,7 +13,8 @@ void build_gpt2(const Config& config, Model& model) {
   const int64_t heads = config.count("n_head");
   const auto epsilon = static_cast<float>(config.number("layer_norm_epsilon", 1e-5));
   if (hidden % heads != 0 || hidden / heads > cpu::kMaxHeadDim) {
-    config.reject("n_head", fmt::format("Expected to divide n_embd into heads of at most {}.", cpu::kMaxHeadDim));
+    config.reject("n_head", fmt::format("Expected to divide n_embd into heads of at most {}.",
+                                        cpu::kMaxHeadDim));
   }
   config.choice("activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"});
   config.require("scale_attn_weights", true);
@@ -38,14 +39,18 @@ void build_gpt2(const Config& config, Model& model) {
           .hidden = hidden,
           .norm = model.add_affine(prefix + norm, {hidden}, hidden),
           .epsilon = epsilon,
-          .in = {{model.add_affine(prefix + module + in, {hidden, projected}, projected, true), projected}},
+          .in = {{model.add_affine(prefix + module + in, {hidden, projected}, projected, true),
+                  projected}},
           .out = model.add_affine(prefix + module + "c_proj", {mixed, hidden}, hidden, true)};
     };
     model.blocks.push_back(std::make_unique<AttentionBlock>(
-        frame("attention", "ln_1", "attn.", "c_attn", 3 * hidden, hidden), AttentionBlock::Spec{heads, {hidden / heads}}));
-    model.blocks.push_back(std::make_unique<MlpBlock>(frame("mlp", "ln_2", "mlp.", "c_fc", inner, inner), Activation::kGelu));
+        frame("attention", "ln_1", "attn.", "c_attn", 3 * hidden, hidden),
+        AttentionBlock::Spec{heads, {hidden / heads}}));
+    model.blocks.push_back(std::make_unique<MlpBlock>(
+        frame("mlp", "ln_2", "mlp.", "c_fc", inner, inner), Activation::kGelu));
   }
-  model.add_head(model.add_affine("transformer.ln_f", {hidden}, hidden), epsilon, embedding.tokens, config.flag("tie_word_embeddings", true));
+  model.add_head(model.add_affine("transformer.ln_f", {hidden}, hidden), epsilon, embedding.tokens,
+                 config.flag("tie_word_embeddings", true));
 }
 
 }  // namespace headrace

@@ -14,7 +14,8 @@ int64_t padded_width(int64_t vocabulary) { return round_up(vocabulary, 64) + 32;
 }  // namespace
 
 int64_t Head::workspace_bytes(int64_t tokens, DType precision) const {
-  return tokens * (padded_width(spec_.vocabulary) * 4 + spec_.hidden * (2 * size_of(precision) + 4)) +
+  return tokens *
+             (padded_width(spec_.vocabulary) * 4 + spec_.hidden * (2 * size_of(precision) + 4)) +
          norm_workspace_bytes(tokens, spec_.hidden);
 }
 
@@ -31,12 +32,17 @@ Tensor Head::loss(const Weights& weights, const Tensor& input, const Targets& ta
   const int64_t count = targets.rows.numel();
   const int64_t chunks = ceil_div(count, chunk_rows);
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-    const auto part = [&](const Tensor& all) { return all.slice(0, count * chunk / chunks, count * (chunk + 1) / chunks); };
+    const auto part = [&](const Tensor& all) {
+      return all.slice(0, count * chunk / chunks, count * (chunk + 1) / chunks);
+    };
     const Tensor rows = input.index_select(0, part(targets.rows));
     const Tensor normed = norm(rows, weights[spec_.norm], spec_.epsilon);
-    const Tensor logits = new_rows(rows, padded_width(spec_.vocabulary), DType::kF32).narrow(1, 0, spec_.vocabulary);
+    const Tensor logits =
+        new_rows(rows, padded_width(spec_.vocabulary), DType::kF32).narrow(1, 0, spec_.vocabulary);
     linear(normed, projection, logits);
-    const CrossEntropy result = cross_entropy(logits, part(targets.ids), training ? std::optional(input.scalar_type()) : std::nullopt, scale);
+    const CrossEntropy result =
+        cross_entropy(logits, part(targets.ids),
+                      training ? std::optional(input.scalar_type()) : std::nullopt, scale);
     total.add_(result.losses.sum(at::kDouble));
     if (!training) continue;
 

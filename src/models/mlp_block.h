@@ -7,12 +7,15 @@ namespace headrace {
 
 class MlpBlock final : public ResidualBlock {
  public:
-  MlpBlock(Frame frame, Activation activation) : ResidualBlock(std::move(frame)), activation_(activation) {}
+  MlpBlock(Frame frame, Activation activation)
+      : ResidualBlock(std::move(frame)), activation_(activation) {}
 
   std::vector<SavedTensor> saved() const override { return {{"projected", projected_width()}}; }
   int64_t workspace_bytes(int64_t tokens, DType precision) const override;
-  void forward(const Weights& weights, const Context& context, const Activations& activations, const Tensor& output) const override;
-  void backward(const Weights& weights, const Context& context, const Activations& activations, const Tensor& d_hidden) const override;
+  void forward(const Weights& weights, const Context& context, const Activations& activations,
+               const Tensor& output) const override;
+  void backward(const Weights& weights, const Context& context, const Activations& activations,
+                const Tensor& d_hidden) const override;
 
  private:
   int64_t inner_width() const { return projected_width() / inputs_per_output(activation_); }

@@ -25,10 +25,12 @@ constexpr std::array kFamilies = {
 void check_source(const Parameter& parameter) {
   const StoredTensor& source = parameter.source;
   if (!source.dtype) {
-    refuse("{}: tensor \"{}\" has type {}\n  Supported: BF16, F16, F32.", source.file->name(), parameter.name, source.type_name);
+    refuse("{}: tensor \"{}\" has type {}\n  Supported: BF16, F16, F32.", source.file->name(),
+           parameter.name, source.type_name);
   }
   if (source.shape != parameter.shape) {
-    refuse("{}: tensor \"{}\" has shape {}, but config.json implies {}", source.file->name(), parameter.name, source.shape, parameter.shape);
+    refuse("{}: tensor \"{}\" has shape {}, but config.json implies {}", source.file->name(),
+           parameter.name, source.shape, parameter.shape);
   }
 }
 
@@ -50,7 +52,8 @@ ParameterId Model::add_parameter(std::string name, Shape shape, bool transposed)
   return static_cast<ParameterId>(parameters.size() - 1);
 }
 
-AffineIds Model::add_affine(const std::string& name, Shape shape, int64_t bias_size, bool transposed) {
+AffineIds Model::add_affine(const std::string& name, Shape shape, int64_t bias_size,
+                            bool transposed) {
   return {add_parameter(name + ".weight", std::move(shape), transposed),
           bias_size > 0 ? add_parameter(name + ".bias", {bias_size}) : kNoParameter};
 }
@@ -61,24 +64,29 @@ void Model::add_head(AffineIds norm, float epsilon, ParameterId embedding, bool 
   head = std::make_unique<Head>(Head::Spec{hidden, vocabulary, norm, epsilon, projection});
 }
 
-void Model::note_dropout(const Config& config, const std::vector<std::string>& keys, double fallback) {
+void Model::note_dropout(const Config& config, const std::vector<std::string>& keys,
+                         double fallback) {
   std::vector<std::string> set;
   for (const std::string& key : keys) {
     const double rate = config.has(key) ? config.number(key, 0) : fallback;
     if (rate > 0) set.push_back(fmt::format("{} {}", key, rate));
   }
-  if (!set.empty()) notes.push_back(fmt::format("training applies no dropout, though config.json has {}", fmt::join(set, ", ")));
+  if (!set.empty())
+    notes.push_back(fmt::format("training applies no dropout, though config.json has {}",
+                                fmt::join(set, ", ")));
 }
 
 Model build_model(const Config& config) {
   std::vector<std::string> types;
   types.reserve(kFamilies.size());
   for (const Family& family : kFamilies) types.emplace_back(family.model_type);
-  if (!config.has("model_type")) config.reject("model_type", fmt::format("Supported: {}.", fmt::join(types, ", ")));
+  if (!config.has("model_type"))
+    config.reject("model_type", fmt::format("Supported: {}.", fmt::join(types, ", ")));
   Model model;
   model.family = config.choice("model_type", types);
   if (config.has("quantization_config")) {
-    config.reject("quantization_config", "Quantised checkpoints are not supported. Use the bf16 release.");
+    config.reject("quantization_config",
+                  "Quantised checkpoints are not supported. Use the bf16 release.");
   }
   for (const std::string& name : config.strings("architectures")) {
     if (!name.ends_with("ForCausalLM") && !name.ends_with("Model")) {
@@ -101,18 +109,23 @@ void attach_weights(Model& model, StoredTensors tensors, const std::string& sour
       // A tied pair may be saved under either name, or under both.
       auto twin = tensors.extract(kHeadName);
       if (found && twin && !same_contents(found.mapped(), twin.mapped())) {
-        refuse("{}: {} differs from {}, but config.json ties them\n  Set \"tie_word_embeddings\" to false.", source, kHeadName, parameter.name);
+        refuse(
+            "{}: {} differs from {}, but config.json ties them\n  Set \"tie_word_embeddings\" to "
+            "false.",
+            source, kHeadName, parameter.name);
       }
       if (!found) found = std::move(twin);
     }
-    if (!found) refuse("{}: tensor \"{}\" is missing, though config.json implies it", source, parameter.name);
+    if (!found)
+      refuse("{}: tensor \"{}\" is missing, though config.json implies it", source, parameter.name);
     parameter.source = std::move(found.mapped());
     check_source(parameter);
   }
   for (const auto& [name, tensor] : tensors) {
     const auto matches = [&](const std::string& suffix) { return name.ends_with(suffix); };
     if (std::ranges::none_of(model.ignored_suffixes, matches)) {
-      refuse("{}: tensor \"{}\" has no place in the model that config.json describes", tensor.file->name(), name);
+      refuse("{}: tensor \"{}\" has no place in the model that config.json describes",
+             tensor.file->name(), name);
     }
   }
 }

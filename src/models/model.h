@@ -46,7 +46,8 @@ struct Model {
   // For the families' builders.
   ParameterId add_parameter(std::string name, Shape shape, bool transposed = false);
   // Adds NAME.weight, and NAME.bias unless `bias_size` is 0.
-  AffineIds add_affine(const std::string& name, Shape shape, int64_t bias_size = 0, bool transposed = false);
+  AffineIds add_affine(const std::string& name, Shape shape, int64_t bias_size = 0,
+                       bool transposed = false);
   void add_head(AffineIds norm, float epsilon, ParameterId embedding, bool tied);
   void note_dropout(const Config& config, const std::vector<std::string>& keys, double fallback);
 };

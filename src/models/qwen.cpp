@@ -15,7 +15,8 @@ LlamaVariant qwen_variant(const Config& config) {
   for (int64_t layer = 0; layer < layers; ++layer) {
     const bool sliding = types.empty() ? layer >= first_sliding : types[layer] != "full_attention";
     if (sliding && !types.empty() && (types[layer] != "sliding_attention" || window == 0)) {
-      config.reject("layer_types", "Supported: full_attention, and sliding_attention with use_sliding_window.");
+      config.reject("layer_types",
+                    "Supported: full_attention, and sliding_attention with use_sliding_window.");
     }
     variant.windows.push_back(sliding ? window : 0);
   }

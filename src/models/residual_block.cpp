@@ -5,14 +5,16 @@
 
 namespace headrace {
 
-ResidualBlock::ResidualBlock(Frame frame) : Block(frame.name, {frame.norm, frame.out}), frame_(std::move(frame)) {
+ResidualBlock::ResidualBlock(Frame frame)
+    : Block(frame.name, {frame.norm, frame.out}), frame_(std::move(frame)) {
   for (const Projection& projection : frame_.in) {
     add_parameters(projection.ids);
     projected_width_ += projection.width;
   }
 }
 
-void ResidualBlock::project_in(const Weights& weights, const Tensor& input, const Tensor& projected) const {
+void ResidualBlock::project_in(const Weights& weights, const Tensor& input,
+                               const Tensor& projected) const {
   const Tensor normed = norm(input, weights[frame_.norm], frame_.epsilon);
   int64_t column = 0;
   for (const auto& [ids, width] : frame_.in) {
@@ -35,10 +37,12 @@ void ResidualBlock::project_in_backward(const Weights& weights, const Tensor& in
   norm_backward(input, weights[frame_.norm], frame_.epsilon, d_normed, d_hidden, d_hidden);
 }
 
-int64_t ResidualBlock::frame_workspace_bytes(int64_t tokens, DType precision, int64_t mixed_width) const {
+int64_t ResidualBlock::frame_workspace_bytes(int64_t tokens, DType precision,
+                                             int64_t mixed_width) const {
   int64_t widest = mixed_width;
   for (const Projection& projection : frame_.in) widest = std::max(widest, projection.width);
-  return tokens * frame_.hidden * (size_of(precision) + 4) + norm_workspace_bytes(tokens, frame_.hidden) +
+  return tokens * frame_.hidden * (size_of(precision) + 4) +
+         norm_workspace_bytes(tokens, frame_.hidden) +
          linear_workspace_bytes(tokens, widest, frame_.hidden);
 }
 

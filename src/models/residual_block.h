@@ -31,7 +31,8 @@ class ResidualBlock : public Block {
 
   void project_in(const Weights& weights, const Tensor& input, const Tensor& projected) const;
   // Adds what flows through the block to `d_hidden`, which holds what flows around it.
-  void project_in_backward(const Weights& weights, const Tensor& input, const Tensor& d_projected, const Tensor& d_hidden) const;
+  void project_in_backward(const Weights& weights, const Tensor& input, const Tensor& d_projected,
+                           const Tensor& d_hidden) const;
   // For those two, and for the products with `out`, whose input has `mixed_width` columns.
   int64_t frame_workspace_bytes(int64_t tokens, DType precision, int64_t mixed_width) const;
 

@@ -43,10 +43,13 @@ Blend yarn_blend(const Config& scaling, double trained_positions, double theta, 
 }
 
 double yarn_factor(const Config& scaling, double stretch) {
-  const auto magnitude = [&](double weight) { return stretch <= 1 ? 1 : 1 + 0.1 * weight * std::log(stretch); };
+  const auto magnitude = [&](double weight) {
+    return stretch <= 1 ? 1 : 1 + 0.1 * weight * std::log(stretch);
+  };
   const double own = scaling.number("mscale", 0);
   const double all = scaling.number("mscale_all_dim", 0);
-  return scaling.number("attention_factor", own > 0 && all > 0 ? magnitude(own) / magnitude(all) : magnitude(1));
+  return scaling.number("attention_factor",
+                        own > 0 && all > 0 ? magnitude(own) / magnitude(all) : magnitude(1));
 }
 
 }  // namespace
@@ -58,13 +61,16 @@ Rope read_rope(const Config& config, int64_t head_dim, int64_t max_positions) {
     if (scaling.has(key)) scaling.reject(key, "Rope settings per layer type are not supported.");
   }
   for (const Config* level : {&config, &scaling}) {
-    if (level->number("partial_rotary_factor", 1) != 1) level->reject("partial_rotary_factor", "Only 1 is supported.");
+    if (level->number("partial_rotary_factor", 1) != 1)
+      level->reject("partial_rotary_factor", "Only 1 is supported.");
   }
   config.require("rope_interleaved", false);
   const double theta = scaling.number("rope_theta", config.number("rope_theta", 10000));
-  const std::string type = scaling.choice(scaling.has("rope_type") ? "rope_type" : "type", {"default", "linear", "llama3", "yarn"});
+  const std::string type = scaling.choice(scaling.has("rope_type") ? "rope_type" : "type",
+                                          {"default", "linear", "llama3", "yarn"});
   const std::string trained_key = "original_max_position_embeddings";
-  const auto trained = static_cast<double>(config.count(trained_key, scaling.count(trained_key, max_positions)));
+  const auto trained =
+      static_cast<double>(config.count(trained_key, scaling.count(trained_key, max_positions)));
 
   Rope rope{.max_positions = max_positions};
   double stretch = 1;
@@ -82,8 +88,10 @@ Rope read_rope(const Config& config, int64_t head_dim, int64_t max_positions) {
   }
   for (int64_t i = 0; i < head_dim / 2; ++i) {
     // In fp32, as Transformers has it: a position multiplies any difference.
-    const double frequency = 1 / std::pow(static_cast<float>(theta), static_cast<float>(2 * i) / static_cast<float>(head_dim));
-    rope.frequencies.push_back(static_cast<float>(std::lerp(frequency, frequency / stretch, blend(i, frequency))));
+    const double frequency = 1 / std::pow(static_cast<float>(theta),
+                                          static_cast<float>(2 * i) / static_cast<float>(head_dim));
+    rope.frequencies.push_back(
+        static_cast<float>(std::lerp(frequency, frequency / stretch, blend(i, frequency))));
   }
   return rope;
 }

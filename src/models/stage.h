@@ -23,7 +23,9 @@ class Weights {
  public:
   void set(ParameterId id, Weight weight) { weights_[id] = std::move(weight); }
 
-  Weight operator[](ParameterId id) const { return id == kNoParameter ? Weight() : weights_.at(id); }
+  Weight operator[](ParameterId id) const {
+    return id == kNoParameter ? Weight() : weights_.at(id);
+  }
   Affine operator[](AffineIds ids) const { return {(*this)[ids.weight], (*this)[ids.bias]}; }
 
  private:

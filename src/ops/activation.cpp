@@ -12,7 +12,8 @@ namespace headrace {
 namespace {
 
 // With d_out and d_x absent, the forward pass alone.
-void run(Activation kind, const Tensor& x, const Tensor& out, const Tensor& d_out, const Tensor& d_x) {
+void run(Activation kind, const Tensor& x, const Tensor& out, const Tensor& d_out,
+         const Tensor& d_x) {
   expect_rows("activate", "the result", out, x.size(0), out.size(1), x.scalar_type());
   expect_rows("activate", "x", x, x.size(0), out.size(1) * inputs_per_output(kind));
   if (const cpu::Kernels* kernels = kernels_for(x)) {
@@ -29,7 +30,8 @@ void run(Activation kind, const Tensor& x, const Tensor& out, const Tensor& d_ou
   }
   const std::vector<Tensor> gate_up = input.chunk(2, 1);
   const Tensor silu = at::silu(gate_up[0]);
-  if (d_y.defined()) d_x.copy_(at::cat({at::silu_backward(d_y.mul(gate_up[1]), gate_up[0]), d_y.mul(silu)}, 1));
+  if (d_y.defined())
+    d_x.copy_(at::cat({at::silu_backward(d_y.mul(gate_up[1]), gate_up[0]), d_y.mul(silu)}, 1));
   out.copy_(silu.mul(gate_up[1]));
 }
 

@@ -10,7 +10,9 @@
 namespace headrace {
 namespace {
 
-float scale_of(const AttentionShape& shape) { return 1 / std::sqrt(static_cast<float>(shape.head_dim)); }
+float scale_of(const AttentionShape& shape) {
+  return 1 / std::sqrt(static_cast<float>(shape.head_dim));
+}
 
 void check(const AttentionShape& shape, std::span<const int64_t> starts, const Qkv& qkv,
            const Tensor& like_q, const Tensor& lse) {
@@ -20,7 +22,8 @@ void check(const AttentionShape& shape, std::span<const int64_t> starts, const Q
   const int64_t heads = lse.size(1);
   const int64_t kv_heads = qkv.k.size(1) / shape.head_dim;
   HEADRACE_CHECK(kv_heads > 0 && heads % kv_heads == 0 && shape.head_dim <= cpu::kMaxHeadDim,
-                 "attention: cannot share {} key heads of size {} among {} heads", kv_heads, shape.head_dim, heads);
+                 "attention: cannot share {} key heads of size {} among {} heads", kv_heads,
+                 shape.head_dim, heads);
   const at::ScalarType type = like_q.scalar_type();
   expect_rows("attention", "q", qkv.q, tokens, heads * shape.head_dim, type);
   expect_rows("attention", "k", qkv.k, tokens, kv_heads * shape.head_dim, type);
@@ -31,8 +34,9 @@ void check(const AttentionShape& shape, std::span<const int64_t> starts, const Q
 
 cpu::AttentionArgs kernel_args(const AttentionShape& shape, std::span<const int64_t> starts,
                                const Qkv& qkv, const Attended& attended) {
-  return {to_matrix(qkv.q), to_matrix(qkv.k), to_matrix(qkv.v), to_matrix(attended.out),
-          to_matrix(attended.lse), starts, shape.head_dim, shape.window, scale_of(shape)};
+  return {to_matrix(qkv.q),        to_matrix(qkv.k), to_matrix(qkv.v), to_matrix(attended.out),
+          to_matrix(attended.lse), starts,           shape.head_dim,   shape.window,
+          scale_of(shape)};
 }
 
 // The reference's view of one sequence, as fp32 [kv_heads, heads of the group, length, width].
@@ -42,7 +46,10 @@ class Sequence {
       : shape_(shape), kv_heads_(qkv.k.size(1) / shape.head_dim), begin_(begin), end_(end) {}
 
   Tensor read(const Tensor& rows) const {
-    return rows.slice(0, begin_, end_).to(at::kFloat).reshape({end_ - begin_, kv_heads_, -1, shape_.head_dim}).permute({1, 2, 0, 3});
+    return rows.slice(0, begin_, end_)
+        .to(at::kFloat)
+        .reshape({end_ - begin_, kv_heads_, -1, shape_.head_dim})
+        .permute({1, 2, 0, 3});
   }
 
   void write(const Tensor& rows, const Tensor& heads) const {
@@ -52,7 +59,10 @@ class Sequence {
   Tensor scores(const Qkv& qkv) const {
     const Tensor seen = qkv.q.new_ones({end_ - begin_, end_ - begin_}, at::kBool).tril_();
     if (shape_.window > 0) seen.triu_(1 - shape_.window);
-    return read(qkv.q).matmul(read(qkv.k).mT()).mul_(scale_of(shape_)).masked_fill_(seen.logical_not(), -INFINITY);
+    return read(qkv.q)
+        .matmul(read(qkv.k).mT())
+        .mul_(scale_of(shape_))
+        .masked_fill_(seen.logical_not(), -INFINITY);
   }
 
  private:
@@ -85,15 +95,18 @@ void attention(const AttentionShape& shape, std::span<const int64_t> starts, con
   }
 }
 
-void attention_backward(const AttentionShape& shape, std::span<const int64_t> starts, const Qkv& qkv,
-                        const Attended& attended, const Tensor& d_out, const Qkv& d_qkv) {
+void attention_backward(const AttentionShape& shape, std::span<const int64_t> starts,
+                        const Qkv& qkv, const Attended& attended, const Tensor& d_out,
+                        const Qkv& d_qkv) {
   check(shape, starts, qkv, attended.out, attended.lse);
   check(shape, starts, d_qkv, d_out, attended.lse);
   if (const cpu::Kernels* kernels = kernels_for(qkv.q)) {
-    const int64_t bytes = attention_workspace_bytes(starts.back(), attended.lse.size(1), shape.head_dim);
+    const int64_t bytes =
+        attention_workspace_bytes(starts.back(), attended.lse.size(1), shape.head_dim);
     const Tensor scratch = d_out.new_empty({bytes / 4}, at::kFloat);
     kernels->attention_backward(kernel_args(shape, starts, qkv, attended),
-                                {to_matrix(d_out), to_matrix(d_qkv.q), to_matrix(d_qkv.k), to_matrix(d_qkv.v), scratch.data_ptr<float>()});
+                                {to_matrix(d_out), to_matrix(d_qkv.q), to_matrix(d_qkv.k),
+                                 to_matrix(d_qkv.v), scratch.data_ptr<float>()});
     return;
   }
   for (size_t i = 1; i < starts.size(); ++i) {
@@ -101,7 +114,8 @@ void attention_backward(const AttentionShape& shape, std::span<const int64_t> st
     const Tensor weights = sequence.scores(qkv).softmax(-1);
     const Tensor d_y = sequence.read(d_out);
     const Tensor d_weights = d_y.matmul(sequence.read(qkv.v).mT());
-    const Tensor d_scores = d_weights.sub(d_weights.mul(weights).sum(-1, true)).mul_(weights).mul_(scale_of(shape));
+    const Tensor d_scores =
+        d_weights.sub(d_weights.mul(weights).sum(-1, true)).mul_(weights).mul_(scale_of(shape));
     sequence.write(d_qkv.q, d_scores.matmul(sequence.read(qkv.k)));
     sequence.write(d_qkv.k, d_scores.mT().matmul(sequence.read(qkv.q)).sum(1, true));
     sequence.write(d_qkv.v, weights.mT().matmul(d_y).sum(1, true));

@@ -28,8 +28,9 @@ Qkv split_qkv(const Tensor& joined, int64_t q_width);
 void attention(const AttentionShape& shape, std::span<const int64_t> starts, const Qkv& qkv,
                const Attended& attended);
 
-void attention_backward(const AttentionShape& shape, std::span<const int64_t> starts, const Qkv& qkv,
-                        const Attended& attended, const Tensor& d_out, const Qkv& d_qkv);
+void attention_backward(const AttentionShape& shape, std::span<const int64_t> starts,
+                        const Qkv& qkv, const Attended& attended, const Tensor& d_out,
+                        const Qkv& d_qkv);
 
 int64_t attention_workspace_bytes(int64_t tokens, int64_t heads, int64_t head_dim);
 

@@ -11,6 +11,7 @@ struct CrossEntropy {
 
 // Destroys the fp32 logits. With a `gradient_type` it also returns their gradient.
 CrossEntropy cross_entropy(const Tensor& logits, const Tensor& targets,
-                           std::optional<at::ScalarType> gradient_type = std::nullopt, float scale = 1);
+                           std::optional<at::ScalarType> gradient_type = std::nullopt,
+                           float scale = 1);
 
 }  // namespace headrace

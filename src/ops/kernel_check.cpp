@@ -83,7 +83,9 @@ Results try_attention(Arguments& make) {
   const int64_t heads = kv_heads * make.between(1, 3);
   std::vector<int64_t> starts{0};
   for (int64_t i = make.between(1, 3); i > 0; --i) starts.push_back(starts.back() + make.size());
-  const auto vectors = [&](int64_t count) { return make.matrix(starts.back(), count * shape.head_dim); };
+  const auto vectors = [&](int64_t count) {
+    return make.matrix(starts.back(), count * shape.head_dim);
+  };
   const Qkv qkv{vectors(heads), vectors(kv_heads), vectors(kv_heads)};
   const Qkv d_qkv{vectors(heads), vectors(kv_heads), vectors(kv_heads)};
   const Attended attended{vectors(heads), make.matrix(starts.back(), heads, DType::kF32)};
@@ -138,7 +140,8 @@ Results try_cross_entropy(Arguments& make) {
   std::vector<int64_t> targets(make.size());
   for (int64_t& target : targets) target = make.between(0, vocabulary - 1);
   const Tensor logits = make.matrix(std::ssize(targets), vocabulary, DType::kF32).mul_(8).sub_(100);
-  const CrossEntropy result = cross_entropy(logits, to_tensor(targets), scalar_type(make.dtype()), 0.25F);
+  const CrossEntropy result =
+      cross_entropy(logits, to_tensor(targets), scalar_type(make.dtype()), 0.25F);
   return {result.losses, result.d_logits};
 }
 
@@ -147,12 +150,14 @@ Results try_optimizer(Arguments& make) {
   const Tensor weights = make.vector(count);
   const Tensor gradient = make.vector(count);
   const Tensor bytes = at::empty({count * adamw_state_bytes(make.dtype())}, at::kByte);
-  const AdamWState state = view_adamw_state({static_cast<std::byte*>(bytes.data_ptr()), bytes.nbytes()}, make.dtype());
+  const AdamWState state =
+      view_adamw_state({static_cast<std::byte*>(bytes.data_ptr()), bytes.nbytes()}, make.dtype());
   const Tensor start = make.vector(count, DType::kF32);
   start_adamw(start, weights, state);
   const double squares = round_gradient(make.vector(count, DType::kF32), gradient);
   for (int64_t step = 1; step <= 2; ++step) {
-    adamw({.step = step, .learning_rate = 0.25, .weight_decay = 0.5, .gradient_scale = 0.5}, gradient, weights, state);
+    adamw({.step = step, .learning_rate = 0.25, .weight_decay = 0.5, .gradient_scale = 0.5},
+          gradient, weights, state);
   }
   return {master_weights(weights, state), state.first_moment.clone(), state.second_moment.clone(),
           start.new_full({1}, squares), gradient};
@@ -189,10 +194,12 @@ std::string find_kernel_mismatch(const cpu::Kernels& kernels, const KernelTrial&
       const Results actual = run_with(&kernels, operation, {trial, dtype});
       for (size_t i = 0; i < expected.size(); ++i) {
         if (!expected[i].defined()) continue;
-        const bool coarse = expected[i].scalar_type() != at::kFloat || (dtype != DType::kF32 && operation.rounds_inside);
+        const bool coarse = expected[i].scalar_type() != at::kFloat ||
+                            (dtype != DType::kF32 && operation.rounds_inside);
         const Tensor wanted = expected[i].to(at::kFloat);
         const auto error = actual[i].to(at::kFloat).sub(wanted).abs().max().item<double>();
-        const double allowed = (coarse ? 0x1p-6 : 2e-5) * (wanted.abs().max().item<double>() + 0.01);
+        const double allowed =
+            (coarse ? 0x1p-6 : 2e-5) * (wanted.abs().max().item<double>() + 0.01);
         if (error <= allowed) continue;
         return fmt::format("result {} of {} in {} is off by {:.3g}, where {:.3g} is allowed", i,
                            operation.name, c10::toString(scalar_type(dtype)), error, allowed);

@@ -33,7 +33,8 @@ KernelChoice choose_kernels(const std::vector<const cpu::Kernels*>& candidates) 
       choice.kernels = kernels;
       break;
     }
-    choice.warnings.push_back(fmt::format("the {} kernels are not used, because {}", kernels->name, mismatch));
+    choice.warnings.push_back(
+        fmt::format("the {} kernels are not used, because {}", kernels->name, mismatch));
   }
   return choice;
 }
@@ -48,7 +49,8 @@ const cpu::Kernels* kernels_for(const Tensor& tensor) {
   return scoped_kernels ? *scoped_kernels : default_kernels().kernels;
 }
 
-KernelScope::KernelScope(const cpu::Kernels* kernels) : outer_(std::exchange(scoped_kernels, kernels)) {}
+KernelScope::KernelScope(const cpu::Kernels* kernels)
+    : outer_(std::exchange(scoped_kernels, kernels)) {}
 
 KernelScope::~KernelScope() { scoped_kernels = outer_; }
 

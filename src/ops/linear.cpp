@@ -9,7 +9,9 @@ namespace {
 // out = a b + addend + bias
 void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend,
               const Tensor& bias = {}) {
-  const auto has_unit_stride = [](const Tensor& t) { return t.dim() == 2 && (t.stride(0) == 1 || t.stride(1) == 1); };
+  const auto has_unit_stride = [](const Tensor& t) {
+    return t.dim() == 2 && (t.stride(0) == 1 || t.stride(1) == 1);
+  };
   HEADRACE_CHECK(has_unit_stride(a) && has_unit_stride(b) && a.size(1) == b.size(0) &&
                      a.dtype() == b.dtype() && a.numel() > 0 && b.numel() > 0,
                  "linear: cannot multiply {} {} by {} {}", a.toString(), c10::str(a.sizes()),
@@ -21,7 +23,8 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor&
   if (const cpu::Kernels* kernels = kernels_for(a)) {
     const bool direct = out.scalar_type() == at::kFloat || a.size(1) <= cpu::kMaxSinglePassDepth;
     const Tensor partial = direct ? out : new_rows(out, out.size(1), DType::kF32);
-    kernels->gemm({to_matrix(a), to_matrix(b), to_matrix(out), to_matrix(addend), to_matrix(bias), to_matrix(partial)});
+    kernels->gemm({to_matrix(a), to_matrix(b), to_matrix(out), to_matrix(addend), to_matrix(bias),
+                   to_matrix(partial)});
     return;
   }
   const Tensor sum = a.to(at::kFloat).mm(b.to(at::kFloat));
@@ -31,7 +34,9 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor&
 }
 
 // [out, in]
-Tensor matrix_of(const Weight& weight) { return weight.transposed ? weight.value.t() : weight.value; }
+Tensor matrix_of(const Weight& weight) {
+  return weight.transposed ? weight.value.t() : weight.value;
+}
 
 }  // namespace
 
@@ -39,7 +44,8 @@ void linear(const Tensor& x, const Affine& affine, const Tensor& out, const Tens
   multiply(x, matrix_of(affine.weight).t(), out, addend, affine.bias.value);
 }
 
-void linear_input_gradient(const Tensor& d_out, const Affine& affine, const Tensor& d_x, const Tensor& addend) {
+void linear_input_gradient(const Tensor& d_out, const Affine& affine, const Tensor& d_x,
+                           const Tensor& addend) {
   multiply(d_out, matrix_of(affine.weight), d_x, addend);
 }
 

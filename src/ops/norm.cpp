@@ -10,9 +10,11 @@ namespace {
 void check(const Tensor& x, const Affine& affine, std::initializer_list<Tensor> like_x) {
   const int64_t width = affine.weight.value.numel();
   HEADRACE_CHECK(x.dim() == 2 && x.size(1) % width == 0,
-                 "norm: expected rows of a multiple of {} values, got {}", width, c10::str(x.sizes()));
+                 "norm: expected rows of a multiple of {} values, got {}", width,
+                 c10::str(x.sizes()));
   for (const Tensor& vector : {affine.weight.value, affine.bias.value}) {
-    if (vector.defined()) expect_rows("norm", "a parameter", vector.unsqueeze(0), 1, width, x.scalar_type());
+    if (vector.defined())
+      expect_rows("norm", "a parameter", vector.unsqueeze(0), 1, width, x.scalar_type());
   }
   for (const Tensor& tensor : like_x) {
     expect_rows("norm", "an activation", tensor, x.size(0), x.size(1), x.scalar_type());
@@ -58,9 +60,11 @@ void norm_backward(const Tensor& x, const Affine& affine, float epsilon, const T
   check(x, affine, {x, d_x, addend});
   expect_rows("norm", "d_out", d_out, x.size(0), x.size(1));
   if (const cpu::Kernels* kernels = kernels_for(x)) {
-    const Tensor sums = x.new_empty({ceil_div(x.size(0), cpu::kNormRowsPerSum), 2, affine.weight.value.numel()}, at::kFloat);
-    kernels->norm_backward(kernel_args(x, affine, epsilon),
-                           {to_matrix(d_out), to_matrix(addend), to_matrix(d_x), sums.data_ptr<float>()});
+    const Tensor sums = x.new_empty(
+        {ceil_div(x.size(0), cpu::kNormRowsPerSum), 2, affine.weight.value.numel()}, at::kFloat);
+    kernels->norm_backward(
+        kernel_args(x, affine, epsilon),
+        {to_matrix(d_out), to_matrix(addend), to_matrix(d_x), sums.data_ptr<float>()});
     add_to_sink(affine.weight, sums.select(1, 0));
     add_to_sink(affine.bias, sums.select(1, 1));
     return;

@@ -70,7 +70,8 @@ double round_gradient(const Tensor& sum, const Tensor& out) {
   return sum.square().sum().item<double>();
 }
 
-void adamw(const AdamWStep& step, const Tensor& gradient, const Tensor& weights, const AdamWState& state) {
+void adamw(const AdamWStep& step, const Tensor& gradient, const Tensor& weights,
+           const AdamWState& state) {
   const int64_t count = state.first_moment.numel();
   const at::ScalarType type = state.low.defined() ? at::kBFloat16 : at::kFloat;
   expect_flat("the weights", weights, count, type);
@@ -80,19 +81,20 @@ void adamw(const AdamWStep& step, const Tensor& gradient, const Tensor& weights,
   const double root_bias = std::sqrt(1 - std::pow(step.beta2, step.step));
 
   if (const cpu::Kernels* kernels = kernels_for(weights)) {
-    kernels->adamw({.weights = to_matrix(weights),
-                    .gradient = to_matrix(gradient),
-                    .low = state.low.defined() ? static_cast<uint16_t*>(state.low.data_ptr()) : nullptr,
-                    .first_moment = state.first_moment.data_ptr<float>(),
-                    .second_moment = state.second_moment.data_ptr<float>(),
-                    .gradient_scale = static_cast<float>(step.gradient_scale),
-                    .decay_factor = static_cast<float>(decay_factor),
-                    .step_size = static_cast<float>(step_size),
-                    .root_bias = static_cast<float>(root_bias),
-                    .beta2 = static_cast<float>(step.beta2),
-                    .one_minus_beta1 = static_cast<float>(1 - step.beta1),
-                    .one_minus_beta2 = static_cast<float>(1 - step.beta2),
-                    .epsilon = static_cast<float>(step.epsilon)});
+    kernels->adamw(
+        {.weights = to_matrix(weights),
+         .gradient = to_matrix(gradient),
+         .low = state.low.defined() ? static_cast<uint16_t*>(state.low.data_ptr()) : nullptr,
+         .first_moment = state.first_moment.data_ptr<float>(),
+         .second_moment = state.second_moment.data_ptr<float>(),
+         .gradient_scale = static_cast<float>(step.gradient_scale),
+         .decay_factor = static_cast<float>(decay_factor),
+         .step_size = static_cast<float>(step_size),
+         .root_bias = static_cast<float>(root_bias),
+         .beta2 = static_cast<float>(step.beta2),
+         .one_minus_beta1 = static_cast<float>(1 - step.beta1),
+         .one_minus_beta2 = static_cast<float>(1 - step.beta2),
+         .epsilon = static_cast<float>(step.epsilon)});
     return;
   }
   const Tensor g = gradient.to(at::kFloat).mul(step.gradient_scale);

@@ -4,11 +4,11 @@
 
 // AdamW over flat slices of a parameter, as torch.optim.AdamW computes it.
 //
-// A bf16 weight stands for an exact fp32 master: weight = (bits + threshold) >> 16, and the low half
-// of the bits is kept. The threshold is a hash of the weight's position in its slice, so it can be
-// undone. With one threshold for all, weights from a bf16 file would all stand still until their
-// masters had moved half a step, and training would run on stale weights. Spread thresholds make
-// the weights follow the masters on average, from the first update and into the export.
+// A bf16 weight stands for an exact fp32 master: weight = (bits + threshold) >> 16, and the low
+// half of the bits is kept. The threshold is a hash of the weight's position in its slice, so it
+// can be undone. With one threshold for all, weights from a bf16 file would all stand still until
+// their masters had moved half a step, and training would run on stale weights. Spread thresholds
+// make the weights follow the masters on average, from the first update and into the export.
 namespace headrace {
 
 struct AdamWState {
@@ -41,6 +41,7 @@ Tensor master_weights(const Tensor& weights, const AdamWState& state);
 // Rounds a finished fp32 gradient into `out`, and returns the sum of its squares.
 double round_gradient(const Tensor& sum, const Tensor& out);
 
-void adamw(const AdamWStep& step, const Tensor& gradient, const Tensor& weights, const AdamWState& state);
+void adamw(const AdamWStep& step, const Tensor& gradient, const Tensor& weights,
+           const AdamWState& state);
 
 }  // namespace headrace

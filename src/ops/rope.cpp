@@ -10,7 +10,8 @@ namespace headrace {
 
 Tensor rope_table(const Tensor& positions, std::span<const float> frequencies, float factor) {
   const Tensor table = new_rows(positions, 2 * std::ssize(frequencies), DType::kF32);
-  const Tensor rates = at::tensor(at::ArrayRef<float>(frequencies.data(), frequencies.size()), table.options());
+  const Tensor rates =
+      at::tensor(at::ArrayRef<float>(frequencies.data(), frequencies.size()), table.options());
   // The angles are rounded to fp32, as those were with which the models were trained.
   const Tensor angles = positions.to(at::kFloat).outer(rates);
   table.narrow(1, 0, rates.size(0)).copy_(angles.cos());
@@ -27,11 +28,15 @@ void rope(const Tensor& x, const Tensor& table, Rotation rotation) {
     kernels->rope(to_matrix(x), to_matrix(table), rotation == Rotation::kBackward);
     return;
   }
-  const std::vector<Tensor> halves = x.to(at::kFloat).reshape({x.size(0), -1, head_dim}).chunk(2, 2);
+  const std::vector<Tensor> halves =
+      x.to(at::kFloat).reshape({x.size(0), -1, head_dim}).chunk(2, 2);
   const std::vector<Tensor> angles = table.unsqueeze(1).chunk(2, 2);
   const Tensor& cos = angles[0];
   const Tensor sin = rotation == Rotation::kBackward ? angles[1].neg() : angles[1];
-  x.copy_(at::cat({halves[0].mul(cos).sub(halves[1].mul(sin)), halves[1].mul(cos).add(halves[0].mul(sin))}, 2).flatten(1));
+  x.copy_(at::cat({halves[0].mul(cos).sub(halves[1].mul(sin)),
+                   halves[1].mul(cos).add(halves[0].mul(sin))},
+                  2)
+              .flatten(1));
 }
 
 }  // namespace headrace

@@ -13,7 +13,8 @@ at::ScalarType scalar_type(DType dtype) {
 }
 
 Tensor view_bytes(std::span<std::byte> bytes, at::IntArrayRef shape, DType dtype) {
-  return at::from_blob(bytes.data(), {std::ssize(bytes) / size_of(dtype)}, scalar_type(dtype)).view(shape);
+  return at::from_blob(bytes.data(), {std::ssize(bytes) / size_of(dtype)}, scalar_type(dtype))
+      .view(shape);
 }
 
 Tensor new_rows(const Tensor& like, int64_t cols, std::optional<DType> dtype) {
@@ -27,9 +28,10 @@ Tensor to_tensor(std::span<const int64_t> values) {
 cpu::Matrix to_matrix(const Tensor& tensor) {
   if (!tensor.defined()) return {};
   const at::ScalarType type = tensor.scalar_type();
-  HEADRACE_CHECK(tensor.is_cpu() && tensor.dim() <= 2 && (type == at::kFloat || type == at::kBFloat16),
-                 "a CPU kernel expected an fp32 or bf16 matrix, got {} of {} dimensions",
-                 tensor.toString(), tensor.dim());
+  HEADRACE_CHECK(
+      tensor.is_cpu() && tensor.dim() <= 2 && (type == at::kFloat || type == at::kBFloat16),
+      "a CPU kernel expected an fp32 or bf16 matrix, got {} of {} dimensions", tensor.toString(),
+      tensor.dim());
   const bool vector = tensor.dim() == 1;
   return {.data = tensor.data_ptr(),
           .dtype = type == at::kFloat ? DType::kF32 : DType::kBF16,

@@ -9,7 +9,8 @@
 
 // Operations work on matrices with a row per token, and write into tensors that the caller gives
 // them. An undefined tensor stands for an absent argument. Each operation checks its arguments,
-// then runs a tuned kernel or else its reference in plain ATen. Both compute in fp32 and round once.
+// then runs a tuned kernel or else its reference in plain ATen. Both compute in fp32 and round
+// once.
 namespace headrace {
 
 using Tensor = at::Tensor;

@@ -14,7 +14,8 @@ namespace headrace {
 
 struct Workspace::Pool {
   // Only address space is reserved. The budget decides how much of it is ever touched.
-  Pool(Budget& charged, int64_t bytes) : budget(charged), arena(map_host_memory(bytes), bytes, 64) {}
+  Pool(Budget& charged, int64_t bytes)
+      : budget(charged), arena(map_host_memory(bytes), bytes, 64) {}
 
   Budget& budget;
   Arena arena;
@@ -35,7 +36,8 @@ class Allocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    void* data = active_pool && bytes > 0 ? take(static_cast<int64_t>(bytes)) : c10::alloc_cpu(bytes);
+    void* data =
+        active_pool && bytes > 0 ? take(static_cast<int64_t>(bytes)) : c10::alloc_cpu(bytes);
     return {data, data, &release, c10::Device(c10::kCPU)};
   }
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
@@ -90,11 +92,13 @@ class Allocator final : public c10::Allocator {
 }  // namespace
 
 Workspace::Workspace(Budget& budget)
-    : pool_(std::make_shared<Pool>(budget, std::min(budget.free_bytes(), available_ram_bytes()) + kGiB)) {}
+    : pool_(std::make_shared<Pool>(budget,
+                                   std::min(budget.free_bytes(), available_ram_bytes()) + kGiB)) {}
 
 int64_t Workspace::high_water_bytes() const { return pool_->charged_bytes; }
 
-Workspace::Scope::Scope(Workspace& workspace) : outer_(std::exchange(active_pool, workspace.pool_)) {
+Workspace::Scope::Scope(Workspace& workspace)
+    : outer_(std::exchange(active_pool, workspace.pool_)) {
   Allocator::instance().open_scope();
 }
 

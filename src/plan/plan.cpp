@@ -30,11 +30,14 @@ struct Tiling {
 
 // Best first. The last takes the least memory.
 std::vector<Tiling> tilings_for(const Job& job) {
-  const auto bounded = [&](int64_t tokens) { return std::clamp(tokens, job.longest_example, job.step_tokens); };
+  const auto bounded = [&](int64_t tokens) {
+    return std::clamp(tokens, job.longest_example, job.step_tokens);
+  };
   std::vector<Tiling> tilings;
   for (int64_t shrink = 1; kHeadChunkRows / shrink >= kMinHeadChunkRows; shrink *= 2) {
     const int64_t tokens = bounded(job.micro_batch_tokens.value_or(kMicroBatchTokens / shrink));
-    for (const int64_t depth : {6, 3, 2}) tilings.push_back({tokens, std::min(tokens, kHeadChunkRows / shrink), depth});
+    for (const int64_t depth : {6, 3, 2})
+      tilings.push_back({tokens, std::min(tokens, kHeadChunkRows / shrink), depth});
   }
   tilings.push_back(tilings.back());
   tilings.back().depth = 1;
@@ -48,11 +51,13 @@ struct Unit {
 };
 
 // Those that save the most traffic by staying in memory come first. Weights move three or four
-// times a step, and the rest twice. Among parameters small ones come first, as each costs a request.
+// times a step, and the rest twice. Among parameters small ones come first, as each costs a
+// request.
 std::vector<Unit> units_by_value(const Model& model, const Layout& layout) {
   std::vector<ParameterId> by_size(model.parameters.size());
   std::iota(by_size.begin(), by_size.end(), 0);
-  std::ranges::stable_sort(by_size, {}, [&](ParameterId id) { return model.parameters[id].size(); });
+  std::ranges::stable_sort(by_size, {},
+                           [&](ParameterId id) { return model.parameters[id].size(); });
   std::vector<Unit> units{{{layout.d_hidden}, true}};
   const auto add_parameters = [&](EntryId Layout::ParameterEntries::* kind) {
     for (const ParameterId id : by_size) units.push_back({{layout.parameters[id].*kind}});
@@ -63,7 +68,8 @@ std::vector<Unit> units_by_value(const Model& model, const Layout& layout) {
   }
   add_parameters(&Layout::ParameterEntries::gradient);
   // The last stages' activations are wanted again soonest.
-  for (const Layout::StageEntries& stage : layout.stages | std::views::reverse) units.push_back({stage.saved, true});
+  for (const Layout::StageEntries& stage : layout.stages | std::views::reverse)
+    units.push_back({stage.saved, true});
   add_parameters(&Layout::ParameterEntries::state);
   return units;
 }
@@ -81,9 +87,11 @@ int64_t workspace_bytes(const Model& model, const Plan& plan) {
       has_sink[id] = true;
     }
     const bool head = stage == std::ssize(model.blocks);
-    int64_t bytes = model.stage(stage).workspace_bytes(head ? plan.head_chunk_rows : shape.micro_batch_tokens, shape.precision);
+    int64_t bytes = model.stage(stage).workspace_bytes(
+        head ? plan.head_chunk_rows : shape.micro_batch_tokens, shape.precision);
     // Evaluation and recomputation hold a block's inner activations as temporaries.
-    for (const SavedTensor& saved : head ? std::vector<SavedTensor>() : model.blocks[stage]->saved()) {
+    for (const SavedTensor& saved :
+         head ? std::vector<SavedTensor>() : model.blocks[stage]->saved()) {
       bytes += shape.micro_batch_tokens * saved.width * size_of(saved.dtype(shape.precision));
     }
     peak = std::max(peak, sink_bytes + bytes);
@@ -96,7 +104,8 @@ int64_t workspace_bytes(const Model& model, const Plan& plan) {
 
 class Planner {
  public:
-  Planner(const Model& model, const Job& job, const Machine& machine, const Tiling& tiling, bool spill)
+  Planner(const Model& model, const Job& job, const Machine& machine, const Tiling& tiling,
+          bool spill)
       : model_(model),
         machine_(machine),
         tiling_(tiling),
@@ -107,13 +116,15 @@ class Planner {
 
   // The plan that keeps the least in memory. For a tiny model that is the one with no slots.
   Plan smallest() const {
-    return std::min(place(0, 0), place(0, units_.size()), [](const Plan& a, const Plan& b) { return a.ram_bytes < b.ram_bytes; });
+    return std::min(place(0, 0), place(0, units_.size()),
+                    [](const Plan& a, const Plan& b) { return a.ram_bytes < b.ram_bytes; });
   }
 
   std::optional<Plan> fit(const Budgets& budgets) const {
-    const std::optional<size_t> on_device = machine_.shared_memory ? 0 : most_units([&](size_t count) {
-      return place(count, 0).store.device_bytes <= budgets.vram_bytes;
-    });
+    const std::optional<size_t> on_device =
+        machine_.shared_memory ? 0 : most_units([&](size_t count) {
+          return place(count, 0).store.device_bytes <= budgets.vram_bytes;
+        });
     if (!on_device) return std::nullopt;
     const std::optional<size_t> in_ram = most_units([&](size_t count) {
       const Plan plan = place(*on_device, count);
@@ -142,25 +153,29 @@ class Planner {
     for (size_t i = 0; i < units_.size(); ++i) {
       const Home host_home = i < in_ram ? Home::kRam : Home::kDisk;
       for (const EntryId id : units_[i].entries) {
-        homes[full_.entries[id].name] = units_[i].activations && i < on_device ? Home::kDevice : host_home;
+        homes[full_.entries[id].name] =
+            units_[i].activations && i < on_device ? Home::kDevice : host_home;
       }
     }
     Plan plan{.shape = shape_, .head_chunk_rows = tiling_.head_chunk_rows};
     for (int32_t stage = 0; stage < model_.stage_count() && !spill_; ++stage) {
       const std::vector<EntryId>& saved = full_.stages[stage].saved;
-      if (!saved.empty() && homes[full_.entries[saved[0]].name] == Home::kDisk) plan.recomputed_stages = stage + 1;
+      if (!saved.empty() && homes[full_.entries[saved[0]].name] == Home::kDisk)
+        plan.recomputed_stages = stage + 1;
     }
     plan.layout = make_layout(model_, shape_, plan.recomputed_stages);
     for (Entry& entry : plan.layout.entries) {
       if (entry.home != Home::kSource) entry.home = homes[entry.name];
     }
     // Every other schedule's groups are parts of these.
-    const std::array schedules = {parameter_schedule(plan.layout, Task::Kind::kLoad),
-                                  pass_schedule(model_, plan.layout, {.backward = true, .update = true})};
+    const std::array schedules = {
+        parameter_schedule(plan.layout, Task::Kind::kLoad),
+        pass_schedule(model_, plan.layout, {.backward = true, .update = true})};
     plan.slots = size_slots(plan.layout.entries, schedules, machine_.shared_memory, tiling_.depth);
     plan.store = footprint_of(plan.layout.entries, plan.slots);
     plan.workspace_bytes = workspace_bytes(model_, plan);
-    plan.ram_bytes = machine_.baseline_bytes + kMarginBytes + machine_.threads * cpu::kThreadScratchBytes + cpu::kSharedScratchBytes +
+    plan.ram_bytes = machine_.baseline_bytes + kMarginBytes +
+                     machine_.threads * cpu::kThreadScratchBytes + cpu::kSharedScratchBytes +
                      plan.store.ram_bytes + plan.workspace_bytes;
     return plan;
   }
@@ -193,13 +208,17 @@ Plan make_plan(const Model& model, const Job& job, const Machine& machine, const
 
   const auto advice = [](int64_t bytes) { return ceil_div(bytes + kAdviceSlackBytes, kMiB); };
   if (least_disk_bytes) {
-    refuse("too little disk: this run needs {}MiB of scratch space, but {}\n  Free some, choose another folder with --disk, or raise --ram.",
-           advice(*least_disk_bytes), budgets.disk_limit);
+    refuse(
+        "too little disk: this run needs {}MiB of scratch space, but {}\n  Free some, choose "
+        "another folder with --disk, or raise --ram.",
+        advice(*least_disk_bytes), budgets.disk_limit);
   }
   const Plan smallest = Planner(model, job, machine, tilings.back(), spills.back()).smallest();
   if (smallest.store.device_bytes > budgets.vram_bytes) {
-    refuse("{} of device memory is too little for this run\n  The smallest budget that works is --vram {}MiB.",
-           format_size(budgets.vram_bytes), advice(smallest.store.device_bytes));
+    refuse(
+        "{} of device memory is too little for this run\n  The smallest budget that works is "
+        "--vram {}MiB.",
+        format_size(budgets.vram_bytes), advice(smallest.store.device_bytes));
   }
   refuse("{} of RAM is too little for this run\n  The smallest budget that works is --ram {}MiB.",
          format_size(budgets.ram_bytes), advice(smallest.ram_bytes));

@@ -15,7 +15,8 @@ class Builder {
   void add_parameter_tasks(Kind kind, ParameterId id) {
     const Layout::ParameterEntries& own = layout_.parameters[id];
     if (kind == Kind::kFinishGradient) return add({kind, id}, {{own.gradient, 0, Access::kWrite}});
-    if (kind == Kind::kExport) return add({kind, id}, {{own.weights, 0, Access::kRead, Side::kHost}});
+    if (kind == Kind::kExport)
+      return add({kind, id}, {{own.weights, 0, Access::kRead, Side::kHost}});
     const int32_t slices = layout_.entries[own.state].max_parts;
     for (int32_t slice = 0; slice < slices; ++slice) {
       std::vector<Use> uses;
@@ -38,10 +39,13 @@ class Builder {
     const bool needed_again = kind == Kind::kForward && pass.backward;
     for (int32_t part = 0; part < pass.micro_batches; ++part) {
       std::vector<Use> uses;
-      for (const ParameterId id : model.stage(stage).parameters()) uses.push_back({layout_.parameters[id].weights});
-      if (own.input) uses.push_back({*own.input, part, needed_again ? Access::kRead : Access::kConsume});
+      for (const ParameterId id : model.stage(stage).parameters())
+        uses.push_back({layout_.parameters[id].weights});
+      if (own.input)
+        uses.push_back({*own.input, part, needed_again ? Access::kRead : Access::kConsume});
       for (const EntryId saved : own.saved) {
-        if (pass.backward) uses.push_back({saved, part, needed_again ? Access::kWrite : Access::kConsume});
+        if (pass.backward)
+          uses.push_back({saved, part, needed_again ? Access::kWrite : Access::kConsume});
       }
       if (kind == Kind::kForward) {
         uses.push_back({layout_.stages[stage + 1].input.value_or(0), part, Access::kWrite});
@@ -102,7 +106,8 @@ Schedule pass_schedule(const Model& model, const Layout& layout, const Pass& pas
 
 Schedule parameter_schedule(const Layout& layout, Kind kind) {
   Builder builder(layout);
-  for (ParameterId id = 0; id < std::ssize(layout.parameters); ++id) builder.add_parameter_tasks(kind, id);
+  for (ParameterId id = 0; id < std::ssize(layout.parameters); ++id)
+    builder.add_parameter_tasks(kind, id);
   return builder.take();
 }
 

@@ -8,14 +8,18 @@
 namespace headrace {
 
 Dataset::Dataset(const std::filesystem::path& scratch_folder, int64_t vocabulary)
-    : records_(File::scratch(scratch_folder)), offsets_(File::scratch(scratch_folder)), vocabulary_(vocabulary) {}
+    : records_(File::scratch(scratch_folder)),
+      offsets_(File::scratch(scratch_folder)),
+      vocabulary_(vocabulary) {}
 
 void Dataset::append(const Example& example) {
   const int64_t length = std::ssize(example.ids);
   const auto is_token = [this](int32_t id) { return id >= 0 && id < vocabulary_; };
   const auto is_label = [&](int32_t id) { return id == kIgnoredLabel || is_token(id); };
-  if (std::ssize(example.labels) != length) refuse("example {}: {} labels for {} ids", size_, example.labels.size(), length);
-  if (!std::ranges::all_of(example.ids, is_token) || !std::ranges::all_of(example.labels, is_label)) {
+  if (std::ssize(example.labels) != length)
+    refuse("example {}: {} labels for {} ids", size_, example.labels.size(), length);
+  if (!std::ranges::all_of(example.ids, is_token) ||
+      !std::ranges::all_of(example.labels, is_label)) {
     refuse("example {}: an id is outside the vocabulary of {}", size_, vocabulary_);
   }
   if (length < 2 || std::none_of(example.labels.begin() + 1, example.labels.end(), is_token)) {
@@ -55,7 +59,8 @@ std::vector<int64_t> BatchCursor::advance() {
   const int64_t epoch = taken_ / size;
   std::vector<int64_t> indices;
   for (int64_t tokens = 0; taken_ / size == epoch; ++taken_) {
-    const int64_t index = seed_ ? permute(taken_ % size, size, random_bits(*seed_, epoch)) : taken_ % size;
+    const int64_t index =
+        seed_ ? permute(taken_ % size, size, random_bits(*seed_, epoch)) : taken_ % size;
     tokens += dataset_.length(index);
     if (tokens > batch_tokens_ && !indices.empty()) break;
     indices.push_back(index);

@@ -58,7 +58,9 @@ class BatchCursor {
   Batch read_next();
 
   // Passes over the data so far, with the fraction of the present one.
-  double epochs() const { return static_cast<double>(taken_) / static_cast<double>(dataset_.size()); }
+  double epochs() const {
+    return static_cast<double>(taken_) / static_cast<double>(dataset_.size());
+  }
 
  private:
   const Dataset& dataset_;

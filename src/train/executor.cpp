@@ -17,7 +17,8 @@ Executor::Executor(const Model& model, const Plan& plan, const Resources& resour
     : model_(model),
       plan_(plan),
       on_task_(resources.on_task),
-      store_(plan.layout.entries, plan.slots, resources.device, resources.ram, resources.vram, resources.scratch_folder),
+      store_(plan.layout.entries, plan.slots, resources.device, resources.ram, resources.vram,
+             resources.scratch_folder),
       workspace_(resources.ram),
       pager_(store_, resources.device, disk_) {}
 
@@ -40,16 +41,19 @@ void Executor::divide_activations(std::span<const int64_t> micro_batch_tokens) {
   for (EntryId id = 0; id < std::ssize(plan_.layout.entries); ++id) {
     if (plan_.layout.purposes[id] != Purpose::kActivations) continue;
     const int64_t token_bytes = plan_.layout.entries[id].bytes / plan_.shape.step_tokens;
-    std::ranges::transform(micro_batch_tokens, part_bytes.begin(), [&](int64_t tokens) { return tokens * token_bytes; });
+    std::ranges::transform(micro_batch_tokens, part_bytes.begin(),
+                           [&](int64_t tokens) { return tokens * token_bytes; });
     pager_.divide(id, part_bytes);
   }
 }
 
 std::string Executor::describe(const Task& task) const {
-  constexpr std::array kVerbs = {"load", "update", "finish gradient", "export", "forward", "loss", "backward"};
+  constexpr std::array kVerbs = {"load",    "update", "finish gradient", "export",
+                                 "forward", "loss",   "backward"};
   const bool of_stage = task.kind >= Task::Kind::kForward;
-  return fmt::format("{} {}", kVerbs[static_cast<size_t>(task.kind)],
-                     of_stage ? model_.stage(task.subject).name() : model_.parameters[task.subject].name);
+  return fmt::format(
+      "{} {}", kVerbs[static_cast<size_t>(task.kind)],
+      of_stage ? model_.stage(task.subject).name() : model_.parameters[task.subject].name);
 }
 
 }  // namespace headrace

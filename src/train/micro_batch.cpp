@@ -24,13 +24,15 @@ MicroBatch pack(std::span<const Example> examples, const Rope& rope) {
 
 }  // namespace
 
-std::vector<MicroBatch> pack_micro_batches(const Batch& batch, int64_t max_tokens, const Rope& rope) {
+std::vector<MicroBatch> pack_micro_batches(const Batch& batch, int64_t max_tokens,
+                                           const Rope& rope) {
   std::vector<int64_t> lengths;
   for (const Example& example : batch) lengths.push_back(std::ssize(example.ids));
   const std::vector<size_t> firsts = split_micro_batches(lengths, max_tokens);
   std::vector<MicroBatch> packed;
   for (size_t i = 1; i < firsts.size(); ++i) {
-    packed.push_back(pack(std::span(batch).subspan(firsts[i - 1], firsts[i] - firsts[i - 1]), rope));
+    packed.push_back(
+        pack(std::span(batch).subspan(firsts[i - 1], firsts[i] - firsts[i - 1]), rope));
   }
   return packed;
 }

@@ -13,6 +13,7 @@ struct MicroBatch {
   int64_t tokens() const { return context.ids().numel(); }
 };
 
-std::vector<MicroBatch> pack_micro_batches(const Batch& batch, int64_t max_tokens, const Rope& rope);
+std::vector<MicroBatch> pack_micro_batches(const Batch& batch, int64_t max_tokens,
+                                           const Rope& rope);
 
 }  // namespace headrace

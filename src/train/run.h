@@ -52,7 +52,8 @@ class TrainingRun {
 
   // Plans, loads, trains and exports. `side_files` are written beside the weights, by name.
   // Returns a summary as JSON.
-  std::string run(const std::map<std::string, std::string>& side_files, const EventHandler& on_event);
+  std::string run(const std::map<std::string, std::string>& side_files,
+                  const EventHandler& on_event);
 
   // The trained model, after run().
   Trainer& trainer();

@@ -23,7 +23,8 @@ bool make_folder(const fs::path& path) {
 }
 
 fs::path cache_folder() {
-  if (const char* cache = std::getenv("XDG_CACHE_HOME"); cache != nullptr && *cache != '\0') return fs::path(cache) / "headrace";
+  if (const char* cache = std::getenv("XDG_CACHE_HOME"); cache != nullptr && *cache != '\0')
+    return fs::path(cache) / "headrace";
   const char* home = std::getenv("HOME");
   return home != nullptr ? fs::path(home) / ".cache" / "headrace" : fs::path("/var/tmp");
 }
@@ -31,21 +32,29 @@ fs::path cache_folder() {
 fs::path choose_scratch(const fs::path& run, const std::optional<fs::path>& wanted) {
   const fs::path folder = wanted.value_or(volume_of(run).in_memory ? cache_folder() : run);
   if (volume_of(folder).in_memory) {
-    refuse("{}: this folder is in RAM (tmpfs), so it cannot hold scratch files\n  Name a folder on an SSD with --disk.", folder.string());
+    refuse(
+        "{}: this folder is in RAM (tmpfs), so it cannot hold scratch files\n  Name a folder on an "
+        "SSD with --disk.",
+        folder.string());
   }
   return folder;
 }
 
 }  // namespace
 
-RunFolder::RunFolder(fs::path path, const std::optional<fs::path>& scratch, const fs::path& source_model)
+RunFolder::RunFolder(fs::path path, const std::optional<fs::path>& scratch,
+                     const fs::path& source_model)
     : path_(std::move(path)), scratch_(choose_scratch(path_, scratch)) {
   std::error_code missing;
   if (equivalent(path_, source_model, missing)) {
-    refuse("{}: this is the source model, which is never written\n  Choose another --out.", path_.string());
+    refuse("{}: this is the source model, which is never written\n  Choose another --out.",
+           path_.string());
   }
   if (exists(symlink_status(model(), missing))) {
-    refuse("{}: a model is already there, and is never overwritten\n  Choose another --out, or move it away.", model().string());
+    refuse(
+        "{}: a model is already there, and is never overwritten\n  Choose another --out, or move "
+        "it away.",
+        model().string());
   }
   if (scratch_ != path_) make_folder(scratch_);
   made_ = make_folder(path_);

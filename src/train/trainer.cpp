@@ -11,8 +11,13 @@ namespace headrace {
 
 using Kind = Task::Kind;
 
-Trainer::Trainer(const Model& model, const Plan& plan, const Resources& resources, const Hyperparameters& hyperparameters)
-    : model_(model), plan_(plan), layout_(plan.layout), hyperparameters_(hyperparameters), executor_(model, plan, resources) {
+Trainer::Trainer(const Model& model, const Plan& plan, const Resources& resources,
+                 const Hyperparameters& hyperparameters)
+    : model_(model),
+      plan_(plan),
+      layout_(plan.layout),
+      hyperparameters_(hyperparameters),
+      executor_(model, plan, resources) {
   executor_.run(parameter_schedule(layout_, Kind::kLoad), std::bind_front(&Trainer::load, this));
 }
 
@@ -22,7 +27,9 @@ StepResult Trainer::step(const Batch& batch, double learning_rate) {
   const bool finite = std::isfinite(norm) && std::isfinite(totals.loss.sum);
   if (finite) {
     const double clip = hyperparameters_.clip;
-    pending_ = {.step = ++updates_, .learning_rate = learning_rate, .gradient_scale = clip > 0 ? std::min(1.0, clip / (norm + 1e-6)) : 1};
+    pending_ = {.step = ++updates_,
+                .learning_rate = learning_rate,
+                .gradient_scale = clip > 0 ? std::min(1.0, clip / (norm + 1e-6)) : 1};
   } else {
     for (const auto& entries : layout_.parameters) executor_.pager().discard(entries.gradient);
   }
@@ -39,9 +46,11 @@ Tensor Trainer::logits(const std::vector<int32_t>& ids) {
 
 Tensor Trainer::pending_gradient(ParameterId id) {
   HEADRACE_CHECK(pending_, "Trainer::pending_gradient: no update is pending");
-  const std::vector<Use> uses = {{layout_.parameters.at(id).gradient, 0, Access::kRead, Side::kHost}};
+  const std::vector<Use> uses = {
+      {layout_.parameters.at(id).gradient, 0, Access::kRead, Side::kHost}};
   executor_.pager().schedule({&uses, 1});
-  return view_bytes(executor_.pager().next()[0], model_.parameters[id].shape, plan_.shape.precision).clone();
+  return view_bytes(executor_.pager().next()[0], model_.parameters[id].shape, plan_.shape.precision)
+      .clone();
 }
 
 Trainer::Totals Trainer::run_pass(const Batch& batch, bool with_backward, const Tensor& logits) {
@@ -62,24 +71,32 @@ Trainer::Totals Trainer::run_pass(const Batch& batch, bool with_backward, const 
     const Tensor input = hidden_rows(layout_.stages[task.subject].input, buffers);
     if (logits.defined()) return model_.head->logits(weights, input, logits);
     // Dividing by the labels of the whole step makes the gradient the same for any split.
-    totals.loss.sum += model_.head->loss(weights, input, micro_batches[task.part].targets, plan_.head_chunk_rows,
-                                         hidden_rows(layout_.d_hidden, buffers), 1 / static_cast<float>(totals.loss.labels)).item<double>();
+    totals.loss.sum += model_.head
+                           ->loss(weights, input, micro_batches[task.part].targets,
+                                  plan_.head_chunk_rows, hidden_rows(layout_.d_hidden, buffers),
+                                  1 / static_cast<float>(totals.loss.labels))
+                           .item<double>();
   };
   const Pass pass{static_cast<int32_t>(sizes.size()), with_backward, pending_.has_value()};
-  executor_.run(pass_schedule(model_, layout_, pass), [&](const Task& task, const Buffers& buffers) {
-    if (task.kind == Kind::kUpdate) update(task, buffers);
-    if (task.kind == Kind::kForward) forward(task, buffers, micro_batches[task.part].context);
-    if (task.kind == Kind::kHead) head(task, buffers);
-    if (task.kind == Kind::kBackward) backward(task, buffers, micro_batches[task.part].context);
-    if (task.kind == Kind::kFinishGradient) totals.gradient_squares += finish_gradient(task, buffers);
-  });
+  executor_.run(pass_schedule(model_, layout_, pass),
+                [&](const Task& task, const Buffers& buffers) {
+                  if (task.kind == Kind::kUpdate) update(task, buffers);
+                  if (task.kind == Kind::kForward)
+                    forward(task, buffers, micro_batches[task.part].context);
+                  if (task.kind == Kind::kHead) head(task, buffers);
+                  if (task.kind == Kind::kBackward)
+                    backward(task, buffers, micro_batches[task.part].context);
+                  if (task.kind == Kind::kFinishGradient)
+                    totals.gradient_squares += finish_gradient(task, buffers);
+                });
   pending_.reset();
   return totals;
 }
 
 void Trainer::settle() {
   if (!pending_) return;
-  executor_.run(parameter_schedule(layout_, Kind::kUpdate), std::bind_front(&Trainer::update, this));
+  executor_.run(parameter_schedule(layout_, Kind::kUpdate),
+                std::bind_front(&Trainer::update, this));
   pending_.reset();
 }
 
@@ -87,11 +104,13 @@ void Trainer::export_weights(const std::filesystem::path& folder) {
   settle();
   std::vector<SafetensorsWriter::Tensor> tensors;
   tensors.reserve(model_.parameters.size());
-  for (const Parameter& parameter : model_.parameters) tensors.push_back({parameter.name, parameter.shape});
+  for (const Parameter& parameter : model_.parameters)
+    tensors.push_back({parameter.name, parameter.shape});
   const SafetensorsWriter writer(folder, tensors, plan_.shape.precision);
-  executor_.run(parameter_schedule(layout_, Kind::kExport), [&](const Task& task, const Buffers& buffers) {
-    writer.write(task.subject, buffers[layout_.parameters[task.subject].weights].data());
-  });
+  executor_.run(
+      parameter_schedule(layout_, Kind::kExport), [&](const Task& task, const Buffers& buffers) {
+        writer.write(task.subject, buffers[layout_.parameters[task.subject].weights].data());
+      });
 }
 
 // The tasks.
@@ -99,25 +118,30 @@ void Trainer::export_weights(const std::filesystem::path& folder) {
 void Trainer::load(const Task& task, const Buffers& buffers) {
   const Parameter& parameter = model_.parameters[task.subject];
   const Layout::ParameterEntries& own = layout_.parameters[task.subject];
-  const Tensor source = view_bytes(buffers[own.source], {-1}, parameter.source.dtype.value_or(DType::kBF16));
+  const Tensor source =
+      view_bytes(buffers[own.source], {-1}, parameter.source.dtype.value_or(DType::kBF16));
   if (!std::isfinite(source.abs().max().item<double>())) {
-    refuse("{}: tensor \"{}\" holds NaN or infinite values", parameter.source.file->name(), parameter.name);
+    refuse("{}: tensor \"{}\" holds NaN or infinite values", parameter.source.file->name(),
+           parameter.name);
   }
-  start_adamw(source, slice_of(own.weights, task, buffers), view_adamw_state(buffers[own.state], plan_.shape.precision));
+  start_adamw(source, slice_of(own.weights, task, buffers),
+              view_adamw_state(buffers[own.state], plan_.shape.precision));
 }
 
 void Trainer::update(const Task& task, const Buffers& buffers) {
   const Layout::ParameterEntries& own = layout_.parameters[task.subject];
   AdamWStep step = pending_.value_or(AdamWStep());
-  if (model_.parameters[task.subject].shape.size() > 1) step.weight_decay = hyperparameters_.weight_decay;
+  if (model_.parameters[task.subject].shape.size() > 1)
+    step.weight_decay = hyperparameters_.weight_decay;
   adamw(step, slice_of(own.gradient, task, buffers), slice_of(own.weights, task, buffers),
         view_adamw_state(buffers[own.state], plan_.shape.precision));
 }
 
 void Trainer::forward(const Task& task, const Buffers& buffers, const Context& context) {
-  model_.blocks[task.subject]->forward(weights_of(task.subject, buffers, false), context,
-                                       activations_of(task.subject, buffers, context),
-                                       hidden_rows(layout_.stages[task.subject + 1].input, buffers));
+  model_.blocks[task.subject]->forward(
+      weights_of(task.subject, buffers, false), context,
+      activations_of(task.subject, buffers, context),
+      hidden_rows(layout_.stages[task.subject + 1].input, buffers));
 }
 
 void Trainer::backward(const Task& task, const Buffers& buffers, const Context& context) {
@@ -130,7 +154,8 @@ void Trainer::backward(const Task& task, const Buffers& buffers, const Context& 
 
 double Trainer::finish_gradient(const Task& task, const Buffers& buffers) {
   GradientSink sink = std::move(sinks_.extract(task.subject).mapped());
-  const Tensor gradient = view_bytes(buffers[layout_.parameters[task.subject].gradient], {-1}, plan_.shape.precision);
+  const Tensor gradient =
+      view_bytes(buffers[layout_.parameters[task.subject].gradient], {-1}, plan_.shape.precision);
   return round_gradient(sink.for_adding().flatten(), gradient);
 }
 
@@ -140,10 +165,13 @@ Weights Trainer::weights_of(int32_t stage, const Buffers& buffers, bool with_sin
   Weights weights;
   for (const ParameterId id : model_.stage(stage).parameters()) {
     const Parameter& parameter = model_.parameters[id];
-    Weight weight{view_bytes(buffers[layout_.parameters[id].weights], parameter.shape, plan_.shape.precision), parameter.transposed};
+    Weight weight{
+        view_bytes(buffers[layout_.parameters[id].weights], parameter.shape, plan_.shape.precision),
+        parameter.transposed};
     if (with_sinks) {
       weight.gradient = &sinks_[id];
-      if (!weight.gradient->sum.defined()) weight.gradient->sum = weight.value.new_empty(parameter.shape, at::kFloat);
+      if (!weight.gradient->sum.defined())
+        weight.gradient->sum = weight.value.new_empty(parameter.shape, at::kFloat);
     }
     weights.set(id, std::move(weight));
   }
@@ -151,15 +179,17 @@ Weights Trainer::weights_of(int32_t stage, const Buffers& buffers, bool with_sin
 }
 
 // An inner activation that the task has no entry for is a temporary.
-Activations Trainer::activations_of(int32_t stage, const Buffers& buffers, const Context& context) const {
+Activations Trainer::activations_of(int32_t stage, const Buffers& buffers,
+                                    const Context& context) const {
   const Layout::StageEntries& own = layout_.stages[stage];
   const std::vector<SavedTensor> saved = model_.blocks[stage]->saved();
   Activations activations{.input = hidden_rows(own.input, buffers)};
   for (size_t i = 0; i < saved.size(); ++i) {
     const DType dtype = saved[i].dtype(plan_.shape.precision);
     const bool stored = !own.saved.empty() && !buffers[own.saved[i]].empty();
-    activations.saved.push_back(stored ? view_bytes(buffers[own.saved[i]], {-1, saved[i].width}, dtype)
-                                       : new_rows(context.ids(), saved[i].width, dtype));
+    activations.saved.push_back(stored
+                                    ? view_bytes(buffers[own.saved[i]], {-1, saved[i].width}, dtype)
+                                    : new_rows(context.ids(), saved[i].width, dtype));
   }
   return activations;
 }
@@ -171,7 +201,8 @@ Tensor Trainer::hidden_rows(std::optional<EntryId> id, const Buffers& buffers) c
 
 Tensor Trainer::slice_of(EntryId id, const Task& task, const Buffers& buffers) const {
   const int64_t first = task.part * Layout::kSliceValues;
-  return view_bytes(buffers[id], {-1}, plan_.shape.precision).slice(0, first, first + Layout::kSliceValues);
+  return view_bytes(buffers[id], {-1}, plan_.shape.precision)
+      .slice(0, first, first + Layout::kSliceValues);
 }
 
 }  // namespace headrace

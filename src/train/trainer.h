@@ -34,7 +34,8 @@ struct StepResult {
 class Trainer {
  public:
   // Reads the model's weights. Throws InputError if one is not finite.
-  Trainer(const Model& model, const Plan& plan, const Resources& resources, const Hyperparameters& hyperparameters);
+  Trainer(const Model& model, const Plan& plan, const Resources& resources,
+          const Hyperparameters& hyperparameters);
 
   // The batch must be within the plan's shape, and have a label.
   StepResult step(const Batch& batch, double learning_rate);

@@ -8,11 +8,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
+from headrace.cli import main
 from safetensors.torch import load_file, save_file
 from support import edit_json, random_rows, run_cli, write_rows
 from tiny_models import FAMILIES, save_tiny_model
-
-from headrace.cli import main
 
 GOOD_LINE = '{"input_ids": [1, 2, 3]}\n'
 
@@ -162,7 +161,13 @@ def test_an_unknown_key_in_a_config_file(tmp_path, refusal):
 def test_too_little_disk(tmp_path):
     sizes = {"hidden_size": 600, "intermediate_size": 2000, "num_hidden_layers": 8}
     model = save_tiny_model(FAMILIES["llama"], tmp_path / "model", **sizes)
-    job = ["train", model, write_rows(tmp_path / "d.jsonl", random_rows(3)), "--out", tmp_path / "r"]
+    job = [
+        "train",
+        model,
+        write_rows(tmp_path / "d.jsonl", random_rows(3)),
+        "--out",
+        tmp_path / "r",
+    ]
     budget = run_cli(*job, "--ram", "1MiB").stderr.split()[-1].rstrip(".")
     result = run_cli(*job, "--ram", budget, "--disk-size", "1MiB")
     assert result.returncode == 2

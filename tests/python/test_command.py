@@ -8,10 +8,9 @@ import subprocess
 import sys
 import time
 
+import headrace
 import pytest
 from support import command, random_rows, read_rows, run_cli, write_rows
-
-import headrace
 
 
 def losses(run):
@@ -53,7 +52,7 @@ def test_flags_win_over_the_config_file(tiny, token_rows, tmp_path):
 
 def test_a_terminal_gets_a_progress_bar(tiny, token_rows, tmp_path):
     master, slave = pty.openpty()
-    arguments = command("train", tiny, token_rows, "--out", tmp_path / "run", "--steps", 300)
+    arguments = command("train", tiny, token_rows, "--out", tmp_path / "run", "--steps", 100)
     shown = b""
     with subprocess.Popen(arguments, stderr=slave, env=os.environ | {"TERM": "xterm"}):
         os.close(slave)
@@ -61,7 +60,7 @@ def test_a_terminal_gets_a_progress_bar(tiny, token_rows, tmp_path):
             while True:
                 shown += os.read(master, 65536)
     os.close(master)
-    for part in ["━", "/300", "loss", "tokens/s", "left", "MiB"]:
+    for part in ["━", "/100", "loss", "tokens/s", "left", "MiB"]:
         assert part in shown.decode()
 
 

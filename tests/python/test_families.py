@@ -2,16 +2,15 @@
 
 import json
 
+import headrace
 import pytest
 import reference
 import torch
+from headrace.options import TrainOptions, make_options
+from headrace.training import finished_run
 from support import random_rows, read_rows, run_cli, write_rows
 from tiny_models import FAMILIES, save_tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
-
-import headrace
-from headrace.options import TrainOptions, make_options
-from headrace.training import finished_run
 
 RECIPE = {
     "steps": 10,
@@ -127,7 +126,7 @@ def tokenised(model, data):
 
 def test_the_small_model_follows_transformers_on_real_chats(small_model, shared, tmp_path):
     rows = tokenised(small_model, shared / "finetune" / "openai_messages_train.jsonl")
-    recipe = RECIPE | {"batch_tokens": 512, "lr": 5e-5}
+    recipe = RECIPE | {"batch_tokens": 600, "lr": 2e-5, "schedule": "linear", "warmup": 0}
     actual, expected, _ = train_both(small_model, rows, tmp_path, recipe)
     assert column(actual, "loss") == pytest.approx(column(expected, "loss"), rel=0.01)
 
@@ -146,5 +145,7 @@ def test_the_real_gpt2_checkpoint_matches_transformers(gpt2, tmp_path):
 def test_real_configs_give_the_parameter_count_of_transformers(name, shared):
     path = shared / "configs" / f"{name}.json"
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(path.read_text())))
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**json.loads(path.read_text()))
+        )
     assert headrace._engine.ModelShape(path).parameters == model.num_parameters()

@@ -5,14 +5,13 @@ import re
 from importlib.resources import files
 
 import pytest
+from headrace.data.messages import clean_messages
+from headrace.errors import InputError
+from headrace.text.codec import Codec
 from support import read_rows, run_cli, write_rows
 from tiny_models import FAMILIES, save_tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-from headrace.data.messages import clean_messages
-from headrace.errors import InputError
-from headrace.text.codec import Codec
 
 TRL_TEMPLATES = files("trl") / "chat_templates"
 
@@ -163,7 +162,12 @@ def test_real_chats_get_the_ids_and_masks_of_trl(small_model, shared):
 
 def test_each_kind_of_row_trains_what_it_should(small_model, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(small_model)
-    skipped = [say("user", "A"), say("assistant", "B", weight=0), say("human", "C"), say("gpt", "D")]
+    skipped = [
+        say("user", "A"),
+        say("assistant", "B", weight=0),
+        say("human", "C"),
+        say("gpt", "D"),
+    ]
     rows = [
         {"prompt": "Two and two?", "completion": "Four."},
         {"prompt": CHATS["thinking"][:3], "completion": [say("assistant", "Last.")]},

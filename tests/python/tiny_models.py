@@ -79,7 +79,9 @@ def save_tiny_model(family, folder, **overrides):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
-    model.to(family.dtype).save_pretrained(folder, max_shard_size="40KB" if family.sharded else "1GB")
+    model.to(family.dtype).save_pretrained(
+        folder, max_shard_size="40KB" if family.sharded else "1GB"
+    )
     if family.version_4:
         path = folder / "config.json"
         path.write_text(json.dumps(_as_version_4(json.loads(path.read_text()))))

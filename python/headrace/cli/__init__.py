@@ -20,11 +20,16 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}\n  See `{self.prog} --help`.")
 
 
-def _add_arguments(parser: argparse.ArgumentParser, shown: type[DataOptions], json_help: str) -> None:
+def _add_arguments(
+    parser: argparse.ArgumentParser, shown: type[DataOptions], json_help: str
+) -> None:
     """Every command takes every option, so one config or command line serves all, but lists its own."""
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face folder or Hub id")
     parser.add_argument(
-        "data", metavar="DATA", type=Path, help="JSONL of messages, prompt/completion, text or token rows"
+        "data",
+        metavar="DATA",
+        type=Path,
+        help="JSONL of messages, prompt/completion, text or token rows",
     )
     own = {field.name for field in dataclasses.fields(shown)}
     for field in sorted(dataclasses.fields(TrainOptions), key=lambda field: field.name != "out"):
@@ -37,18 +42,24 @@ def _add_arguments(parser: argparse.ArgumentParser, shown: type[DataOptions], js
             parser.add_argument(flag_of(field.name), metavar=metavar, help=text)
         else:
             parser.add_argument(flag_of(field.name), action="store_true", default=None, help=text)
-    parser.add_argument("--config", metavar="FILE", help="YAML with any of these options; flags win")
+    parser.add_argument(
+        "--config", metavar="FILE", help="YAML with any of these options; flags win"
+    )
     parser.add_argument("--json", action="store_true", help=json_help)
 
 
 def _make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="headrace", description="Fine-tune models bigger than your memory.", allow_abbrev=False)
+    parser = _Parser(
+        prog="headrace", description="Fine-tune models bigger than your memory.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"headrace {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
     def add(name: str, text: str, usage: str) -> argparse.ArgumentParser:
         usage = f"headrace {name} MODEL DATA {usage}"
-        return commands.add_parser(name, help=text, description=text, usage=usage, allow_abbrev=False)
+        return commands.add_parser(
+            name, help=text, description=text, usage=usage, allow_abbrev=False
+        )
 
     command = add("train", "fine-tune every weight of a model", "--out RUN [options]")
     _add_arguments(command, TrainOptions, "print the result as JSON")
@@ -56,7 +67,9 @@ def _make_parser() -> argparse.ArgumentParser:
 
     command = add("data", "show which tokens of a data file are trained", "[options]")
     _add_arguments(command, DataOptions, "print every example as a row of ids and labels")
-    command.add_argument("--show", type=int, default=3, metavar="N", help="examples to show (default: 3)")
+    command.add_argument(
+        "--show", type=int, default=3, metavar="N", help="examples to show (default: 3)"
+    )
     command.set_defaults(run=data.run)
     return parser
 
@@ -66,7 +79,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = vars(_make_parser().parse_args(argv))
         if arguments["config"] and read_config(Path(arguments["config"])).get("json"):
             arguments["json"] = True
-        arguments.pop("run")(arguments.pop("model"), arguments.pop("data"), arguments.pop("json"), arguments)
+        arguments.pop("run")(
+            arguments.pop("model"), arguments.pop("data"), arguments.pop("json"), arguments
+        )
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has seen enough, as `head` does. Python's own last flush must not fail too.

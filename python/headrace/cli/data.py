@@ -18,7 +18,9 @@ def _marked_text(example: Example, codec: Codec) -> Text:
     """Brackets as well as colour, so that the marks survive a pipe."""
     text = Text()
     tokens = enumerate(zip(example.ids, example.labels, strict=True))
-    for trained, run in itertools.groupby(tokens, lambda item: item[0] > 0 and item[1][1] != IGNORED):
+    for trained, run in itertools.groupby(
+        tokens, lambda item: item[0] > 0 and item[1][1] != IGNORED
+    ):
         ids = [token for _, (token, _) in run]
         if codec.has_tokenizer:
             piece = printable(codec.tokenizer.decode(ids, skip_special_tokens=False))
@@ -37,7 +39,9 @@ def run(model: str, data: Path, as_json: bool, options: dict[str, Any]) -> None:
         if as_json:
             print(json.dumps({"input_ids": example.ids, "labels": example.labels}))
         elif reader.counts.examples <= shown:
-            console.print(printable(f"{data}:{reader.counts.line}: {len(example.ids):,} tokens"), style="bold")
+            console.print(
+                printable(f"{data}:{reader.counts.line}: {len(example.ids):,} tokens"), style="bold"
+            )
             console.print(_marked_text(example, reader.codec), end="\n\n")
     if not as_json:
         console.print("Tokens in ⟦brackets⟧ are trained.")

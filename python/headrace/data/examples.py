@@ -87,7 +87,9 @@ class ExampleReader:
         if "messages" in row:
             return self._chat(row, [], clean_messages(row["messages"], "messages"))
         if "prompt" in row and "completion" in row:
-            return self._chat(row, _side(row, "prompt", "user"), _side(row, "completion", "assistant"))
+            return self._chat(
+                row, _side(row, "prompt", "user"), _side(row, "completion", "assistant")
+            )
         if "text" not in row:
             raise InputError(
                 f"cannot tell what this row is from its keys {show(list(row))}\n"
@@ -113,12 +115,16 @@ class ExampleReader:
         for kind, values in (("token id", example.ids), ("label", labels)):
             for value in (min(values, default=0), max(values, default=0)):
                 if not 0 <= value < self._vocabulary:
-                    raise InputError(f"{kind} {value} is outside the model's vocabulary of {self._vocabulary}")
+                    raise InputError(
+                        f"{kind} {value} is outside the model's vocabulary of {self._vocabulary}"
+                    )
 
 
 def _side(row: dict[str, Any], key: str, role: str) -> list[Message]:
     value = row[key]
-    return clean_messages(value if isinstance(value, list) else [{"role": role, "content": value}], key)
+    return clean_messages(
+        value if isinstance(value, list) else [{"role": role, "content": value}], key
+    )
 
 
 def _token_row(row: dict[str, Any]) -> Example:

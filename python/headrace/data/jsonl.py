@@ -20,9 +20,13 @@ def read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             if not line:
                 return
             if len(line) > MAX_TEXT_CHARACTERS:
-                raise InputError(f"{path}:{number}: the line is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters")
+                raise InputError(
+                    f"{path}:{number}: the line is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters"
+                )
             if "\0" in line or not is_unicode(line):
-                raise InputError(f"{path}:{number}: not UTF-8 text\n  Save it as uncompressed JSONL in UTF-8.")
+                raise InputError(
+                    f"{path}:{number}: not UTF-8 text\n  Save it as uncompressed JSONL in UTF-8."
+                )
             # Joining files leaves their byte-order marks inside, and DOS ends one with Ctrl-Z.
             line = line.lstrip("\ufeff").rstrip().removesuffix("\x1a")
             if line.lstrip().startswith("[") or line.strip() == "{":

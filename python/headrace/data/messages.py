@@ -61,7 +61,9 @@ def _message(raw: Any) -> Message:
     # Tables write null for every field that only other rows have.
     message = {key: value for key, value in raw.items() if value is not None}
     if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = [
+            _tool_call(call) for call in (calls if isinstance(calls, list) else [calls])
+        ]
     elif "content" not in message:
         raise InputError(f'a message of the {role} has no "content"')
     if message.get("weight", 1) not in (0, 1):

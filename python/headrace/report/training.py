@@ -86,18 +86,25 @@ class TrainingReport:
         self._bar.update(self._task, figures="")
         size = f"{plan['parameters'] / 1e6:,.1f}M parameters"
         self._line("model", f"{self._model_name} ({plan['family']}, {size}, {plan['precision']})")
-        self._line("device", f"{event['device']}, {event['threads']} threads, {event['kernels']} kernels")
+        self._line(
+            "device", f"{event['device']}, {event['threads']} threads, {event['kernels']} kernels"
+        )
         self._line("steps", f"{self._steps:,} of up to {plan['step_tokens']:,} tokens")
         for purpose in ("weights", "gradients", "optimizer", "activations"):
             sizes = plan["placement"][purpose]
-            parts = [f"{format_size(sizes[key])} {home}" for key, home in _HOMES.items() if sizes[key]]
+            parts = [
+                f"{format_size(sizes[key])} {home}" for key, home in _HOMES.items() if sizes[key]
+            ]
             if purpose == "activations" and plan["recomputed_blocks"]:
                 parts.append(f"{plan['recomputed_blocks']} of {plan['blocks']} blocks recomputed")
             self._line(purpose, ", ".join(parts))
         memory = f"up to {format_size(plan['ram_bytes'])} of {format_size(event['ram_limit_bytes'])} allowed"
         self._line("memory", memory)
         if plan["disk_bytes"]:
-            self._line("scratch", f"{format_size(plan['disk_bytes'])} in {event['scratch']}, rewritten each step")
+            self._line(
+                "scratch",
+                f"{format_size(plan['disk_bytes'])} in {event['scratch']}, rewritten each step",
+            )
         for note in event["notes"]:
             self._line("note", note)
 
@@ -107,7 +114,9 @@ class TrainingReport:
             completed = (self._step + event["fraction"]) / self._steps
         else:
             description, completed = _PHASES[event["phase"]], event["fraction"]
-        self._bar.update(self._task, description=description, completed=completed, refresh=self._due(0.1))
+        self._bar.update(
+            self._task, description=description, completed=completed, refresh=self._due(0.1)
+        )
 
     def _on_eval(self, event: dict[str, Any]) -> None:
         when = f"after step {event['step']}" if event["step"] else "before training"
@@ -122,11 +131,17 @@ class TrainingReport:
             f"{_duration(left)} left  {format_size(event['peak_ram_bytes'])}"
         )
         self._bar.update(self._task, figures=figures)
-        rare = self._step in (1, self._steps) or event["seconds"] > _LOG_SECONDS / 2 or self._step % 100 == 0
+        rare = (
+            self._step in (1, self._steps)
+            or event["seconds"] > _LOG_SECONDS / 2
+            or self._step % 100 == 0
+        )
         if self._bar.disable and rare:
             self._line(f"step {self._step}/{self._steps} ", figures)
         if event.get("skipped"):
-            self._line("warning", f"step {self._step} was skipped: its loss or gradient is not finite")
+            self._line(
+                "warning", f"step {self._step} was skipped: its loss or gradient is not finite"
+            )
         if "eval_loss" in event and self._step < self._steps:
             self._on_eval(event)
 

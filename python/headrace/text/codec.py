@@ -92,7 +92,9 @@ class Codec:
             return read_text(path), str(path)
         stated = self._settings.get("chat_template")
         if isinstance(stated, list):
-            named = {item.get("name"): item.get("template") for item in stated if isinstance(item, dict)}
+            named = {
+                item.get("name"): item.get("template") for item in stated if isinstance(item, dict)
+            }
             stated = (with_tools and named.get("tool_use")) or named.get("default")
         if stated and isinstance(stated, str):
             return stated, str(self._folder / "tokenizer_config.json")
@@ -139,7 +141,11 @@ class Codec:
         return Example(ids, list(ids))
 
     def encode_chat(
-        self, messages: Sequence[Message], tools: list[Any] | None, trained: Collection[int], max_tokens: int
+        self,
+        messages: Sequence[Message],
+        tools: list[Any] | None,
+        trained: Collection[int],
+        max_tokens: int,
     ) -> Example:
         """Labels the turns of the assistant's messages whose indices are in `trained`."""
         chat = self._finder(bool(tools)).find(messages, tools)

@@ -72,7 +72,9 @@ class ChatTemplate:
         try:
             self._template = environment.from_string(source, {**special_tokens, **helpers})
         except jinja2.TemplateSyntaxError as error:
-            raise InputError(f"{origin}: line {error.lineno} of the chat template: {error.message}") from None
+            raise InputError(
+                f"{origin}: line {error.lineno} of the chat template: {error.message}"
+            ) from None
 
     def render(
         self,

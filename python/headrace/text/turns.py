@@ -82,7 +82,9 @@ class TurnFinder:
                 if not found:
                     raise InputError(f"{self.template.origin}: {error}") from None
                 continue
-            places = sorted((rest.find(token), -len(token), token) for token in self._special if token in rest)
+            places = sorted(
+                (rest.find(token), -len(token), token) for token in self._special if token in rest
+            )
             if probe[-1] is not calling:
                 found |= {token: None for at, _, token in places[:1] if not rest[:at].strip()}
             elif places and not any(token in rest for token in found):
@@ -111,15 +113,23 @@ class TurnFinder:
             if not ends or start in starts[:order]:
                 raise InputError(f"cannot find the end of message {index + 1}'s turn" + _ADVICE)
             turns[index] = (start, ends[-1].end())
-        omitted = [i for i, m in enumerate(messages) if m["content"].strip() and i not in marks and i not in turns]
+        omitted = [
+            i
+            for i, m in enumerate(messages)
+            if m["content"].strip() and i not in marks and i not in turns
+        ]
         return RenderedChat(text, turns, bool(omitted))
 
-    def _declared_turns(self, messages: Sequence[Message], tools: list[Any] | None, text: str) -> list[Span]:
+    def _declared_turns(
+        self, messages: Sequence[Message], tools: list[Any] | None, text: str
+    ) -> list[Span]:
         """The template's {% generation %} blocks, each with an end token that directly follows."""
         if "endgeneration" not in self.template.source:
             return []
         spans: list[Span] = []
-        for block in _GENERATION.finditer(self.template.render(messages, tools, mark_generation=True)):
+        for block in _GENERATION.finditer(
+            self.template.render(messages, tools, mark_generation=True)
+        ):
             start = block.start() - 2 * len(spans)
             end = start + len(block[1])
             trailing = self._end.match(text, end)
@@ -128,7 +138,9 @@ class TurnFinder:
             spans.append((start, trailing.end() if trailing else end))
         return spans
 
-    def _turn_start(self, before: Sequence[Message], tools: list[Any] | None, text: str, marks: dict[int, int]) -> int:
+    def _turn_start(
+        self, before: Sequence[Message], tools: list[Any] | None, text: str, marks: dict[int, int]
+    ) -> int:
         if not before:
             return self._opening_turn_start(text)
         prompt, prompt_marks = _find_marks(self.template.render(before, tools, prompt=True))

@@ -52,7 +52,8 @@ inline void gelu(const ActivationArgs& args) {
       const Vec result = value * open;
       if (d_out != nullptr) {
         const Vec slope = fmadd(square, Vec(3 * kCubic), Vec(kLinear));
-        store(d_x + at, load(d_out + at, count) * fmadd(result * (Vec(1) - open), slope, open), count);
+        store(d_x + at, load(d_out + at, count) * fmadd(result * (Vec(1) - open), slope, open),
+              count);
       }
       store(out + at, result, count);
     });

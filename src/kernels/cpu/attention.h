@@ -31,15 +31,17 @@ template <class Dot, bool Add>
                                       int64_t out_stride, int64_t rows, int64_t cols) {
   const auto tile = [&]<int Vectors>(int64_t row, int64_t col) {
     float* corner = out + row * out_stride + col;
-    multiply_tile<Dot, Vectors>(left.from_row(row), right + col, cols, steps, [&](int r, int v, Vec sum) {
-      float* to = corner + r * out_stride + v * kLanes;
-      if (!Add || row + r < rows) store(to, Add ? sum + load(to) : sum);
-    });
+    multiply_tile<Dot, Vectors>(left.from_row(row), right + col, cols, steps,
+                                [&](int r, int v, Vec sum) {
+                                  float* to = corner + r * out_stride + v * kLanes;
+                                  if (!Add || row + r < rows) store(to, Add ? sum + load(to) : sum);
+                                });
   };
   for (int64_t row = 0; row < rows; row += kTileRows) {
     int64_t col = 0;
     // A tile of one vector has too few sums to hide their latency, so four are taken as two twos.
-    for (; cols - col >= 3 * kLanes && cols - col != 4 * kLanes; col += 3 * kLanes) tile.template operator()<3>(row, col);
+    for (; cols - col >= 3 * kLanes && cols - col != 4 * kLanes; col += 3 * kLanes)
+      tile.template operator()<3>(row, col);
     for (; col + 2 * kLanes <= cols; col += 2 * kLanes) tile.template operator()<2>(row, col);
     if (col < cols) tile.template operator()<1>(row, col);
   }
@@ -164,7 +166,8 @@ void attend_block(const Head<T>& head, int64_t query) {
       for (int64_t step = 0; step < rows / Dot::kPerWord; ++step) {
         Vec weights[Dot::kPerWord];
         for (int64_t i = 0; i < Dot::kPerWord; ++i) {
-          weights[i] = exp(at::vec::fmsub(load(column + (step * Dot::kPerWord + i) * kQueryBlock), scale, maximum));
+          weights[i] = exp(at::vec::fmsub(load(column + (step * Dot::kPerWord + i) * kQueryBlock),
+                                          scale, maximum));
           total = total + weights[i];
         }
         store(column + step * kQueryBlock, Dot::join(weights));
@@ -180,7 +183,8 @@ void attend_block(const Head<T>& head, int64_t query) {
     head.add_weighted_rows(scores, args.v, key, keys, queries, buffer, out);
   }
   for (int64_t i = 0; i < queries; ++i) {
-    scale_row(out + i * head.padded_dim, 1 / totals[i], head.query_row(args.out, query + i), head.dim);
+    scale_row(out + i * head.padded_dim, 1 / totals[i], head.query_row(args.out, query + i),
+              head.dim);
     head.lse(query + i) = maxima[i] + std::log(totals[i]);
   }
 }

@@ -39,8 +39,10 @@ void attend_block_backward(const Head<T>& head, const AttentionGradients& gradie
   const Matrix& d_out = gradients.d_out;
   head.pack_queries(args.q, query, queries, q_by_dim);
   head.pack_queries(d_out, query, queries, d_out_by_dim);
-  pack_interleaved(head.query_row(args.q, query), args.q.row_stride, head.dim, queries, q_by_query, dim);
-  pack_interleaved(head.query_row(d_out, query), d_out.row_stride, head.dim, queries, d_out_by_query, dim);
+  pack_interleaved(head.query_row(args.q, query), args.q.row_stride, head.dim, queries, q_by_query,
+                   dim);
+  pack_interleaved(head.query_row(d_out, query), d_out.row_stride, head.dim, queries,
+                   d_out_by_query, dim);
   std::fill_n(d_q, kQueryBlock * dim, 0.0F);
 
   alignas(64) float lse[kQueryBlock] = {};
@@ -79,8 +81,10 @@ void attend_block_backward(const Head<T>& head, const AttentionGradients& gradie
       }
     }
     float* share = shares + key * 2 * dim;
-    multiply_block<Dot, true>({d_scores, kRowWords, 1}, q_by_query, query_steps, share, 2 * dim, keys, dim);
-    multiply_block<Dot, true>({weights, kRowWords, 1}, d_out_by_query, query_steps, share + dim, 2 * dim, keys, dim);
+    multiply_block<Dot, true>({d_scores, kRowWords, 1}, q_by_query, query_steps, share, 2 * dim,
+                              keys, dim);
+    multiply_block<Dot, true>({weights, kRowWords, 1}, d_out_by_query, query_steps, share + dim,
+                              2 * dim, keys, dim);
     head.add_weighted_rows(scores, args.k, key, keys, queries, buffer, d_q);
   }
   for (int64_t i = 0; i < queries; ++i) {
@@ -89,7 +93,8 @@ void attend_block_backward(const Head<T>& head, const AttentionGradients& gradie
 }
 
 template <class T>
-void sum_head_shares(const AttentionArgs& args, const AttentionGradients& gradients, int64_t token) {
+void sum_head_shares(const AttentionArgs& args, const AttentionGradients& gradients,
+                     int64_t token) {
   const int64_t group = args.q.cols / args.k.cols;
   const int64_t dim = args.head_dim;
   for (int64_t kv_head = 0; kv_head < args.k.cols / dim; ++kv_head) {

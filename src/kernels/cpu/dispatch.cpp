@@ -6,10 +6,18 @@ namespace headrace::cpu {
 
 // One definition each in a build of table.cpp.
 // NOLINTBEGIN(misc-use-internal-linkage)
-namespace portable { extern const Kernels kKernels; }
-namespace avx2 { extern const Kernels kKernels; }
-namespace avx512 { extern const Kernels kKernels; }
-namespace avx512_bf16 { extern const Kernels kKernels; }
+namespace portable {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace avx512_bf16 {
+extern const Kernels kKernels;
+}
 // NOLINTEND(misc-use-internal-linkage)
 
 float* thread_scratch() {

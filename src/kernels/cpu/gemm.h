@@ -34,14 +34,16 @@ struct Epilogue {
       const char* start = static_cast<char*>(matrix.data) + (row * matrix.row_stride + col) * size;
       for (int64_t r = 0; r < kTileRows; ++r, start += matrix.row_stride * size) {
         // The line that a row starts in came with the panel before.
-        for (int64_t at = kPanelWidth * size - 1; at >= 0; at -= kLineBytes) __builtin_prefetch(start + at, 1);
+        for (int64_t at = kPanelWidth * size - 1; at >= 0; at -= kLineBytes)
+          __builtin_prefetch(start + at, 1);
       }
     };
     ask_for(out);
     if (addend.data != nullptr && addend.data != out.data) ask_for(addend);
   }
 
-  HEADRACE_INLINE void apply(float* tile, int64_t row, int64_t rows, int64_t col, int64_t cols) const {
+  HEADRACE_INLINE void apply(float* tile, int64_t row, int64_t rows, int64_t col,
+                             int64_t cols) const {
     const auto for_each = [&](const Matrix& matrix, int64_t stride, const auto& body) {
       if (matrix.data == nullptr) return;
       with_type(matrix.dtype, [&]<class T>(T) {
@@ -63,16 +65,18 @@ struct Epilogue {
   }
 
   // With constant sizes, all of the above unrolls.
-  [[gnu::flatten, gnu::noinline]] void apply_whole(float* __restrict tile, int64_t row, int64_t col) const {
+  [[gnu::flatten, gnu::noinline]] void apply_whole(float* __restrict tile, int64_t row,
+                                                   int64_t col) const {
     apply(tile, row, kTileRows, col, kPanelWidth);
   }
 };
 
 template <class Dot, int Vectors>
-[[gnu::noinline]] void multiply_panel(const float* rows, const float* panel, int64_t steps, float* tile) {
-  multiply_tile<Dot, Vectors>({rows, 1, kTileRows}, panel, kPanelWidth, steps, [tile](int r, int v, Vec sum) {
-    sum.store(tile + r * kPanelWidth + v * kLanes);
-  });
+[[gnu::noinline]] void multiply_panel(const float* rows, const float* panel, int64_t steps,
+                                      float* tile) {
+  multiply_tile<Dot, Vectors>(
+      {rows, 1, kTileRows}, panel, kPanelWidth, steps,
+      [tile](int r, int v, Vec sum) { sum.store(tile + r * kPanelWidth + v * kLanes); });
 }
 
 // One pass over the output: the part [first, first + depth) of the summed dimension.
@@ -86,7 +90,8 @@ class GemmPass {
         first_(first),
         depth_(depth),
         steps_(ceil_div(depth, Dot::kPerWord)),
-        strip_rows_(std::clamp(round_down(l2_cache_bytes() * 3 / 8 / (steps_ * 4), kRowGroup), kRowGroup, kMaxStripRows)) {}
+        strip_rows_(std::clamp(round_down(l2_cache_bytes() * 3 / 8 / (steps_ * 4), kRowGroup),
+                               kRowGroup, kMaxStripRows)) {}
 
   void run() const {
     const int64_t all_panels = ceil_div(b_.cols, kPanelWidth);
@@ -125,7 +130,8 @@ class GemmPass {
       });
     } else {
       parallel_ranges(block.cols, kPanelWidth, [&](int64_t begin, int64_t end) {
-        pack_transposed(from + begin * b_.col_stride, b_.col_stride, end - begin, depth_, block.panels + begin * steps_, kPanelWidth);
+        pack_transposed(from + begin * b_.col_stride, b_.col_stride, end - begin, depth_,
+                        block.panels + begin * steps_, kPanelWidth);
       });
     }
   }
@@ -142,7 +148,8 @@ class GemmPass {
   }
 
   void multiply(const Block& block, int64_t strip_row, int64_t part) const {
-    static constexpr std::array kByWidth = {multiply_panel<Dot, 1>, multiply_panel<Dot, 2>, multiply_panel<Dot, 3>};
+    static constexpr std::array kByWidth = {multiply_panel<Dot, 1>, multiply_panel<Dot, 2>,
+                                            multiply_panel<Dot, 3>};
     const int64_t strip_rows = std::min(strip_rows_, a_.rows - strip_row);
     const int64_t panels = ceil_div(block.cols, kPanelWidth);
     const int64_t begin = panels * part / block.parts;

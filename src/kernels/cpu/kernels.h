@@ -6,9 +6,9 @@
 
 #include "base/dtype.h"
 
-// The tuned CPU loops, over raw pointers. Each is compiled once per instruction set, and runs on the
-// process's thread pool. Results do not depend on the number of threads. Arguments are trusted: the
-// operations in ops/ check them, and say what each one computes.
+// The tuned CPU loops, over raw pointers. Each is compiled once per instruction set, and runs on
+// the process's thread pool. Results do not depend on the number of threads. Arguments are trusted:
+// the operations in ops/ check them, and say what each one computes.
 namespace headrace::cpu {
 
 // A strided view, with strides in elements. A null `data` marks an absent argument. Unless stated,
@@ -39,11 +39,11 @@ inline constexpr int64_t kMaxHeadDim = 512;
 inline constexpr int64_t kAttentionPadding = 16;
 
 struct AttentionArgs {
-  Matrix q;    // [tokens, heads * head_dim]
-  Matrix k;    // [tokens, kv_heads * head_dim]
-  Matrix v;    // As k.
-  Matrix out;  // As q.
-  Matrix lse;  // fp32 [tokens, heads]
+  Matrix q;                         // [tokens, heads * head_dim]
+  Matrix k;                         // [tokens, kv_heads * head_dim]
+  Matrix v;                         // As k.
+  Matrix out;                       // As q.
+  Matrix lse;                       // fp32 [tokens, heads]
   std::span<const int64_t> starts;  // Of each sequence, and then the number of tokens.
   int64_t head_dim = 0;
   int64_t window = 0;
@@ -95,8 +95,8 @@ inline constexpr int32_t kThresholdFold = 15;
 inline constexpr int32_t kThresholdSecondFactor = 0x297a2d39;
 
 struct AdamWArgs {
-  Matrix weights;   // [1, count]
-  Matrix gradient;  // As weights.
+  Matrix weights;           // [1, count]
+  Matrix gradient;          // As weights.
   uint16_t* low = nullptr;  // With bf16 weights, the rest of the fp32 master.
   float* first_moment = nullptr;
   float* second_moment = nullptr;
@@ -129,7 +129,7 @@ struct Kernels {
 
 // What each thread of the pool, and the caller besides, hold for packed operands.
 inline constexpr int64_t kThreadScratchBytes = int64_t{2} << 20;
-inline constexpr int64_t kSharedScratchBytes = int64_t{4} << 20;
+inline constexpr int64_t kSharedScratchBytes = int64_t{2} << 20;
 
 // The builds that this CPU can run, fastest first. The last is the portable one.
 std::vector<const Kernels*> supported_kernels();

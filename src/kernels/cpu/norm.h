@@ -79,7 +79,8 @@ void norm_vector_backward(const NormArgs& args, const NormGradients& gradients, 
   });
   const Vec mean_along(sum_lanes(along) / static_cast<float>(width));
   const Vec mean(centred ? sum_lanes(total) / static_cast<float>(width) : 0.0F);
-  const T* addend = gradients.addend.data != nullptr ? row_of<T>(gradients.addend, row) + col : nullptr;
+  const T* addend =
+      gradients.addend.data != nullptr ? row_of<T>(gradients.addend, row) + col : nullptr;
   T* d_x = row_of<T>(gradients.d_x, row) + col;
   for_each_vector(width, [&](int64_t at, int64_t count) {
     const Vec d_unit = load(d_out + at, count) * load(weight + at, count);

@@ -64,7 +64,8 @@ HEADRACE_INLINE void store_halves(uint16_t* to, IntVec lanes, int64_t count = kL
   _mm256_mask_storeu_epi16(to, (1U << count) - 1, _mm512_cvtepi32_epi16(lanes));
 #elif defined(CPU_CAPABILITY_AVX2)
   const __m256i low = lanes & IntVec(0xffff);
-  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+  const __m128i halves =
+      _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
   std::memcpy(to, &halves, count * sizeof(uint16_t));
 #else
   int32_t values[kLanes];
@@ -91,7 +92,8 @@ HEADRACE_INLINE void store(float* to, Vec values, int64_t count = kLanes) {
 // Rounds to nearest, ties to even.
 HEADRACE_INLINE void store(Bf16* to, Vec values, int64_t count = kLanes) {
 #ifdef __AVX512BF16__
-  _mm256_mask_storeu_epi16(to, (1U << count) - 1, std::bit_cast<__m256i>(_mm512_cvtneps_pbh(values)));
+  _mm256_mask_storeu_epi16(to, (1U << count) - 1,
+                           std::bit_cast<__m256i>(_mm512_cvtneps_pbh(values)));
 #else
   const IntVec bits = as_bits(values);
   const IntVec odd = (bits >> IntVec(16)) & IntVec(1);
@@ -112,7 +114,8 @@ HEADRACE_INLINE Vec exp(Vec x) {
   const Vec shifted = fmadd(x, Vec(std::numbers::log2e_v<float>), shifter);
   const Vec r = fmadd(shifted - shifter, Vec(-std::numbers::ln2_v<float>), x);
   Vec sum(0.00829028152F);
-  for (const float term : {0.0418981202F, 0.166676372F, 0.499991477F, 0.999999702F, 1.0F}) sum = fmadd(sum, r, Vec(term));
+  for (const float term : {0.0418981202F, 0.166676372F, 0.499991477F, 0.999999702F, 1.0F})
+    sum = fmadd(sum, r, Vec(term));
   return sum * as_floats(as_bits(shifted) << IntVec(23));
 }
 

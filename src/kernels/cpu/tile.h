@@ -48,7 +48,8 @@ struct Bf16Dot {
   static constexpr int64_t kPerWord = 2;
 
   HEADRACE_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) {
-    return _mm512_dpbf16_ps(sum, std::bit_cast<__m512bh>(__m512(a)), std::bit_cast<__m512bh>(__m512(b)));
+    return _mm512_dpbf16_ps(sum, std::bit_cast<__m512bh>(__m512(a)),
+                            std::bit_cast<__m512bh>(__m512(b)));
   }
 
   HEADRACE_INLINE static Vec along_row(const Bf16* from, int64_t count) {
@@ -148,7 +149,8 @@ void pack_interleaved(const T* from, int64_t stride, int64_t lines, int64_t dept
       for_each_vector(std::min(width, lines - first), [=](int64_t line, int64_t count) {
         float* words = to + first * panel_steps + begin / Dot::kPerWord * width + line;
         for (int64_t at = begin; at < end; at += Dot::kPerWord, words += width) {
-          Dot::across_rows(from + at * stride + first + line, stride, depth - at, count).store(words);
+          Dot::across_rows(from + at * stride + first + line, stride, depth - at, count)
+              .store(words);
         }
       });
     }
@@ -167,7 +169,8 @@ void pack_transposed(const T* from, int64_t stride, int64_t lines, int64_t depth
     for_each_vector<kSpan>(depth, [=](int64_t at, int64_t count) {
       alignas(64) float block[kLanes * kLanes];
       for (int64_t i = 0; i < kLanes; ++i) {
-        const Vec words = first + i < lines ? Dot::along_row(from + (first + i) * stride + at, count) : Vec(0);
+        const Vec words =
+            first + i < lines ? Dot::along_row(from + (first + i) * stride + at, count) : Vec(0);
         words.store(block + i * kLanes);
       }
       float* target = panel + at / Dot::kPerWord * width;
@@ -186,7 +189,8 @@ void pack_transposed(const T* from, int64_t stride, int64_t lines, int64_t depth
 // They take a vector of lines at a time, which may be several tiles.
 static_assert(kLanes % kTileRows == 0 || kTileRows % kLanes == 0);
 
-HEADRACE_INLINE void store_in_tiles(const float* words, int64_t line, int64_t step, int64_t steps, float* to) {
+HEADRACE_INLINE void store_in_tiles(const float* words, int64_t line, int64_t step, int64_t steps,
+                                    float* to) {
   constexpr int64_t kRun = std::min(kLanes, kTileRows);
   for (int64_t i = 0; i < kLanes; i += kRun) {
     float* tile = to + round_down(line + i, kTileRows) * steps + line % kTileRows;
@@ -195,7 +199,8 @@ HEADRACE_INLINE void store_in_tiles(const float* words, int64_t line, int64_t st
 }
 
 template <class T>
-void pack_tiles_from_columns(const T* from, int64_t stride, int64_t lines, int64_t depth, float* to) {
+void pack_tiles_from_columns(const T* from, int64_t stride, int64_t lines, int64_t depth,
+                             float* to) {
   using Dot = DotFor<T>;
   const int64_t steps = ceil_div(depth, Dot::kPerWord);
   for (int64_t begin = 0; begin < depth; begin += 16) {
@@ -220,10 +225,12 @@ void pack_tiles_from_rows(const T* from, int64_t stride, int64_t lines, int64_t 
       alignas(64) float block[kLanes * kLanes];
       alignas(64) float turned[kLanes * kLanes];
       for (int64_t i = 0; i < kLanes; ++i) {
-        (line + i < lines ? Dot::along_row(from + (line + i) * stride + at, count) : Vec(0)).store(block + i * kLanes);
+        (line + i < lines ? Dot::along_row(from + (line + i) * stride + at, count) : Vec(0))
+            .store(block + i * kLanes);
       }
       at::vec::transpose_mxn<float, kLanes, kLanes>(block, kLanes, turned, kLanes);
-      for (int64_t i = 0; i < ceil_div(count, Dot::kPerWord); ++i) store_in_tiles(turned + i * kLanes, line, at / Dot::kPerWord + i, steps, to);
+      for (int64_t i = 0; i < ceil_div(count, Dot::kPerWord); ++i)
+        store_in_tiles(turned + i * kLanes, line, at / Dot::kPerWord + i, steps, to);
     });
   }
 }

@@ -34,13 +34,16 @@ void await(const std::function<void(Completion)>& start) {
 class DiskQueueTest : public testing::Test {
  protected:
   std::string read(DiskQueue& queue, const File& file, int64_t offset, int64_t bytes) {
-    await([&](Completion done) { queue.read(file, offset, buffer_.get(), bytes, std::move(done)); });
+    await(
+        [&](Completion done) { queue.read(file, offset, buffer_.get(), bytes, std::move(done)); });
     return {reinterpret_cast<const char*>(buffer_.get()), static_cast<size_t>(bytes)};
   }
 
   void write(DiskQueue& queue) {
     std::memcpy(buffer_.get(), contents_.data(), kFileBytes);
-    await([&](Completion done) { queue.write(scratch_, kBlockBytes, buffer_.get(), kFileBytes, std::move(done)); });
+    await([&](Completion done) {
+      queue.write(scratch_, kBlockBytes, buffer_.get(), kFileBytes, std::move(done));
+    });
     std::memset(buffer_.get(), 0, kFileBytes);
   }
 
@@ -87,7 +90,8 @@ TEST_F(DiskQueueTest, AFullDiskReachesTheCaller) {
 
 TEST_F(DiskQueueTest, AReadPastTheEndNamesTheFile) {
   DiskQueue queue;
-  EXPECT_THAT([&] { read(queue, source_, kFileBytes - 10, 11); }, throws<Error>("source: cannot read"));
+  EXPECT_THAT([&] { read(queue, source_, kFileBytes - 10, 11); },
+              throws<Error>("source: cannot read"));
 }
 
 TEST_F(DiskQueueTest, AReadOvertakesWaitingWrites) {

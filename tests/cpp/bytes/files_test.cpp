@@ -8,11 +8,13 @@ namespace {
 
 std::string safetensors(const std::string& header, int64_t data_bytes) {
   const uint64_t length = header.size();
-  return std::string(reinterpret_cast<const char*>(&length), 8) + header + std::string(data_bytes, 'x');
+  return std::string(reinterpret_cast<const char*>(&length), 8) + header +
+         std::string(data_bytes, 'x');
 }
 
 std::string tensor(const std::string& name, const std::string& shape, int begin, int end) {
-  return fmt::format(R"("{}":{{"dtype":"F32","shape":{},"data_offsets":[{},{}]}})", name, shape, begin, end);
+  return fmt::format(R"("{}":{{"dtype":"F32","shape":{},"data_offsets":[{},{}]}})", name, shape,
+                     begin, end);
 }
 
 TEST(Safetensors, WhatIsWrittenIsReadBackWithAndWithoutShards) {
@@ -58,12 +60,14 @@ TEST(Safetensors, AFileThatContradictsItselfIsRefused) {
 
 TEST(Safetensors, ADamagedHeaderIsRefusedOrStaysInsideTheFile) {
   const TempFolder folder;
-  const std::string good = safetensors("{" + tensor("a", "[2]", 0, 8) + "," + tensor("b", "[1,3]", 8, 20) + "}", 20);
+  const std::string good =
+      safetensors("{" + tensor("a", "[2]", 0, 8) + "," + tensor("b", "[1,3]", 8, 20) + "}", 20);
   const std::string letters = "0123456789-.,:[]{}\"e\xff";
   Dice dice(0);
   for (int trial = 0; trial < 1000; ++trial) {
     std::string bytes = good;
-    bytes[dice.between(0, std::ssize(good) - 21)] = letters[dice.between(0, std::ssize(letters) - 1)];
+    bytes[dice.between(0, std::ssize(good) - 21)] =
+        letters[dice.between(0, std::ssize(letters) - 1)];
     try {
       for (const auto& [name, found] : read_safetensors(folder.write("file", bytes))) {
         EXPECT_LE(found.offset + found.bytes, std::ssize(bytes));

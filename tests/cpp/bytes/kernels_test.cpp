@@ -22,13 +22,16 @@ class Buffer {
         matrix_{bytes_.data(), dtype, rows, cols, transposed ? 1 : cols, transposed ? rows : 1} {
     for (int64_t i = 0; i < rows * cols; ++i) {
       const auto value = static_cast<float>(dice.between(-2, 2));
-      std::memcpy(&bytes_[i * size_of(dtype)], reinterpret_cast<const char*>(&value) + 4 - size_of(dtype), size_of(dtype));
+      std::memcpy(&bytes_[i * size_of(dtype)],
+                  reinterpret_cast<const char*>(&value) + 4 - size_of(dtype), size_of(dtype));
     }
   }
 
   const Matrix& operator*() const { return matrix_; }
   template <class T = float>
-  T* data() const { return static_cast<T*>(matrix_.data); }
+  T* data() const {
+    return static_cast<T*>(matrix_.data);
+  }
   const std::vector<char>& bytes() const { return bytes_; }
 
   float at(int64_t row, int64_t col) const {
@@ -42,7 +45,8 @@ class Buffer {
   Matrix matrix_;
 };
 
-void for_each_trial(uint64_t trials, const std::function<void(const Kernels&, DType, uint64_t)>& body) {
+void for_each_trial(uint64_t trials,
+                    const std::function<void(const Kernels&, DType, uint64_t)>& body) {
   for (const Kernels* kernels : supported_kernels()) {
     for (uint64_t seed = 0; seed < trials; ++seed) {
       SCOPED_TRACE(fmt::format("{} kernels, seed {}", kernels->name, seed));
@@ -85,14 +89,25 @@ std::vector<char> run_the_rest(const Kernels& kernels, DType dtype, uint64_t see
   const auto floats = [&](int64_t count) { return make(1, count, DType::kF32).data(); };
 
   const std::array<int64_t, 3> starts = {0, dice.between(1, rows - 1), rows};
-  const AttentionArgs attention{vectors(2), vectors(1), vectors(1), vectors(2), *make(rows, 2, DType::kF32), starts, dim, dice.between(0, 1) * 37, 0.1F};
+  const AttentionArgs attention{vectors(2),
+                                vectors(1),
+                                vectors(1),
+                                vectors(2),
+                                *make(rows, 2, DType::kF32),
+                                starts,
+                                dim,
+                                dice.between(0, 1) * 37,
+                                0.1F};
   kernels.attention(attention);
   std::vector<float> scratch(4 * rows * round_up(dim, kAttentionPadding));
-  kernels.attention_backward(attention, {vectors(2), vectors(2), vectors(1), vectors(1), scratch.data()});
+  kernels.attention_backward(attention,
+                             {vectors(2), vectors(2), vectors(1), vectors(1), scratch.data()});
 
-  const NormArgs norm{vectors(2), *make(1, dim, dtype), dice.flip() ? *make(1, dim, dtype) : Matrix(), 0.1F};
+  const NormArgs norm{vectors(2), *make(1, dim, dtype),
+                      dice.flip() ? *make(1, dim, dtype) : Matrix(), 0.1F};
   kernels.norm(norm, vectors(2));
-  kernels.norm_backward(norm, {vectors(2), vectors(2), vectors(2), floats(ceil_div(rows, kNormRowsPerSum) * 2 * dim)});
+  kernels.norm_backward(norm, {vectors(2), vectors(2), vectors(2),
+                               floats(ceil_div(rows, kNormRowsPerSum) * 2 * dim)});
   kernels.rope(vectors(3), *make(rows, dim, DType::kF32), false);
   kernels.swiglu({vectors(6), vectors(3), vectors(3), vectors(6)});
   kernels.gelu({vectors(3), vectors(3), vectors(3), vectors(3)});
@@ -102,11 +117,18 @@ std::vector<char> run_the_rest(const Kernels& kernels, DType dtype, uint64_t see
   const int64_t count = 3 * rows * dim + 1;
   const Matrix gradient = *make(1, count, dtype);
   *floats(1) = static_cast<float>(kernels.round_gradient(*make(1, count, DType::kF32), gradient));
-  kernels.adamw({.weights = *make(1, count, dtype), .gradient = gradient, .low = make(1, count, DType::kBF16).data<uint16_t>(),
-                 .first_moment = floats(count), .second_moment = floats(count), .step_size = 0.1F, .one_minus_beta2 = 1, .epsilon = 1});
+  kernels.adamw({.weights = *make(1, count, dtype),
+                 .gradient = gradient,
+                 .low = make(1, count, DType::kBF16).data<uint16_t>(),
+                 .first_moment = floats(count),
+                 .second_moment = floats(count),
+                 .step_size = 0.1F,
+                 .one_minus_beta2 = 1,
+                 .epsilon = 1});
 
   std::vector<char> all;
-  for (const Buffer& buffer : buffers) all.insert(all.end(), buffer.bytes().begin(), buffer.bytes().end());
+  for (const Buffer& buffer : buffers)
+    all.insert(all.end(), buffer.bytes().begin(), buffer.bytes().end());
   return all;
 }
 

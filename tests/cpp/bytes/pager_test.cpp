@@ -22,8 +22,11 @@ Slots slots_of(int64_t host, int64_t device) {
 }
 
 struct Rig {
-  Rig(std::vector<Entry> entries, const Slots& slots, Device& device, std::unique_ptr<DiskBackend> backend = make_disk_backend())
-      : store(std::move(entries), slots, device, ram, vram, folder.path()), disk(std::move(backend)), pager(store, device, disk) {}
+  Rig(std::vector<Entry> entries, const Slots& slots, Device& device,
+      std::unique_ptr<DiskBackend> backend = make_disk_backend())
+      : store(std::move(entries), slots, device, ram, vram, folder.path()),
+        disk(std::move(backend)),
+        pager(store, device, disk) {}
 
   // Takes every group in turn, and touches nothing.
   void run(const Groups& groups) {
@@ -55,7 +58,8 @@ class RandomJob {
  public:
   RandomJob(uint64_t seed, bool with_device) : dice_(seed) {
     const std::string source = dice_.bytes(8 * kSlotBytes);
-    const auto file = std::make_shared<const File>(File::open(folder_.write("source", source), File::Caching::kDirect));
+    const auto file = std::make_shared<const File>(
+        File::open(folder_.write("source", source), File::Caching::kDirect));
     for (EntryId id = 0; id < 8; ++id) {
       Entry entry{.name = fmt::format("entry {}", id),
                   .home = static_cast<Home>(dice_.between(with_device ? 0 : 1, 3)),
@@ -65,7 +69,8 @@ class RandomJob {
                   .source_offset = dice_.between(0, kSlotBytes)};
       entry.bytes = entry.part_bytes * entry.max_parts;
       for (int32_t part = 0; part < entry.max_parts && entry.home == Home::kSource; ++part) {
-        contents_[{id, part}] = source.substr(entry.source_offset + part * entry.part_bytes, entry.part_bytes);
+        contents_[{id, part}] =
+            source.substr(entry.source_offset + part * entry.part_bytes, entry.part_bytes);
       }
       entries.push_back(entry);
     }
@@ -75,13 +80,15 @@ class RandomJob {
   void add_group() {
     std::vector<Use>& group = groups.emplace_back();
     for (int64_t count = dice_.between(1, kMaxGroup); count > 0; --count) {
-      Use use{.entry = static_cast<EntryId>(dice_.between(0, 7)), .side = dice_.flip() ? Side::kHost : Side::kDevice};
+      Use use{.entry = static_cast<EntryId>(dice_.between(0, 7)),
+              .side = dice_.flip() ? Side::kHost : Side::kDevice};
       if (std::ranges::count(group, use.entry, &Use::entry) > 0) continue;
       const Entry& entry = entries[use.entry];
       use.part = static_cast<int32_t>(dice_.between(0, entry.max_parts - 1));
       std::string& held = contents_[{use.entry, use.part}];
       const bool fixed = entry.home == Home::kSource;
-      use.access = held.empty() ? Access::kWrite : static_cast<Access>(dice_.between(0, fixed ? 1 : 3));
+      use.access =
+          held.empty() ? Access::kWrite : static_cast<Access>(dice_.between(0, fixed ? 1 : 3));
       const bool changes = use.access == Access::kWrite || use.access == Access::kUpdate;
       before.push_back(use.access == Access::kWrite ? "" : held);
       after.push_back(changes ? dice_.bytes(entry.part_bytes) : "");
@@ -126,7 +133,9 @@ void expect_latest_contents(uint64_t seed, bool simulate) {
       const Lease lease = rig.pager.next();
       for (size_t i = 0; i < job.groups[taken].size(); ++i, ++position) {
         const auto compute = [&job, &wrong, position, data = lease[i].data()] {
-          wrong += std::memcmp(data, job.before[position].data(), job.before[position].size()) != 0 ? 1 : 0;
+          wrong += std::memcmp(data, job.before[position].data(), job.before[position].size()) != 0
+                       ? 1
+                       : 0;
           std::memcpy(data, job.after[position].data(), job.after[position].size());
         };
         if (simulate && job.groups[taken][i].side == Side::kDevice) {
@@ -152,7 +161,8 @@ TEST(Pager, ReadsAheadAsFarAsItHasSlots) {
   const auto cpu = open_device("cpu");
   const TempFolder folder;
   std::vector<Entry> entries = {{"source", Home::kSource, 10 * kBlockBytes, kBlockBytes, 10}};
-  entries[0].source = std::make_shared<const File>(File::open(folder.write("source", std::string(10 * kBlockBytes, 'x'))));
+  entries[0].source = std::make_shared<const File>(
+      File::open(folder.write("source", std::string(10 * kBlockBytes, 'x'))));
   Rig rig(entries, slots_of(4, 0), *cpu);
   rig.pager.schedule(scan(10, Access::kRead));
   EXPECT_EQ(rig.pager.counters().disk_read_bytes, 4 * kBlockBytes);
@@ -185,7 +195,8 @@ TEST(Pager, WhatIsConsumedFromItsSlotNeverReachesTheDisk) {
 
 TEST(Pager, ADiskErrorReachesTheCaller) {
   const auto cpu = open_device("cpu");
-  Rig rig(on_disk(4), slots_of(1, 0), *cpu, std::make_unique<FaultyDisk>([](DiskCall&) { return -EIO; }));
+  Rig rig(on_disk(4), slots_of(1, 0), *cpu,
+          std::make_unique<FaultyDisk>([](DiskCall&) { return -EIO; }));
   EXPECT_THAT([&] { rig.run(scan(4, Access::kWrite)); }, throws<Error>("Input/output error"));
 }
 

@@ -35,7 +35,9 @@ TEST(BatchCursor, EachEpochTakesEveryExampleOnceInFullStepsAndANewOrder) {
 TEST(Dataset, RefusesWhatCannotBeTrained) {
   const TempFolder folder;
   Dataset dataset(folder.path(), 10);
-  const auto appending = [&](const Example& example) { return [&dataset, example] { dataset.append(example); }; };
+  const auto appending = [&](const Example& example) {
+    return [&dataset, example] { dataset.append(example); };
+  };
   EXPECT_THAT(appending({{1, 10}, {1, 1}}), throws("outside the vocabulary"));
   EXPECT_THAT(appending({{1, 2}, {1, kIgnoredLabel}}), throws("no trainable token"));
   EXPECT_THAT(appending({{1, 2}, {1}}), throws("1 labels for 2 ids"));

@@ -43,6 +43,17 @@ TEST_P(EveryBuild, Bf16WeightsCarryTheExactFp32Master) {
   EXPECT_NEAR(master.sub(start).abs().mean().item<double>(), 50e-5, 1e-5);
 }
 
+TEST_P(EveryBuild, Bf16WeightsFollowUpdatesFarBelowTheirLastPlaceOnAverage) {
+  constexpr int64_t kCount = 1 << 18;
+  const KernelScope scope(GetParam());
+  std::vector<std::byte> bytes(kCount * adamw_state_bytes(DType::kBF16));
+  const AdamWState state = view_adamw_state(bytes, DType::kBF16);
+  const Tensor weights = at::empty({kCount}, at::kBFloat16);
+  start_adamw(weights.new_full({kCount}, 0.75), weights, state);
+  adamw({.learning_rate = 1e-4}, weights.new_ones({kCount}), weights, state);
+  EXPECT_NEAR(weights.mean(at::kDouble).item<double>(), 0.75 - 1e-4, 5e-6);
+}
+
 TEST(KernelChoice, TheFastestBuildPassesItsCheck) {
   EXPECT_EQ(choose_kernels(cpu::supported_kernels()).kernels, cpu::supported_kernels().front());
 }

@@ -17,7 +17,8 @@ const Model& one_billion() {
 }
 
 Plan plan_for(int64_t ram_bytes, int64_t disk_bytes = 1000 * kGiB) {
-  return make_plan(one_billion(), {.step_tokens = 8192, .longest_example = 1000}, {.threads = 8, .baseline_bytes = 300 * kMiB},
+  return make_plan(one_billion(), {.step_tokens = 8192, .longest_example = 1000},
+                   {.threads = 8, .baseline_bytes = 300 * kMiB},
                    {.ram_bytes = ram_bytes, .disk_bytes = disk_bytes});
 }
 
@@ -50,7 +51,8 @@ TEST(Plan, TheBudgetThatARefusalNamesWorksAndIsTight) {
   } catch (const InputError& error) {
     message = error.what();
   }
-  const int64_t named = parse_size(message.substr(message.rfind(' '), message.size() - message.rfind(' ') - 1));
+  const int64_t named =
+      parse_size(message.substr(message.rfind(' '), message.size() - message.rfind(' ') - 1));
   EXPECT_LE(plan_for(named).ram_bytes, named);
   EXPECT_THROW(plan_for(named - 16 * kMiB), InputError);
 }
@@ -60,13 +62,16 @@ TEST(MicroBatches, KeepToTheLimitAndToTheCountThatTheLayoutAllows) {
   for (int trial = 0; trial < 5000; ++trial) {
     const int64_t limit = dice.between(1, 40);
     std::vector<int64_t> lengths(dice.between(1, 30));
-    for (int64_t& length : lengths) length = dice.between(1, dice.flip() ? limit : dice.between(1, limit));
+    for (int64_t& length : lengths)
+      length = dice.between(1, dice.flip() ? limit : dice.between(1, limit));
     const std::vector<size_t> firsts = split_micro_batches(lengths, limit);
-    const StepShape shape{.step_tokens = std::reduce(lengths.begin(), lengths.end()), .micro_batch_tokens = limit};
+    const StepShape shape{.step_tokens = std::reduce(lengths.begin(), lengths.end()),
+                          .micro_batch_tokens = limit};
     ASSERT_LE(std::ssize(firsts) - 1, shape.max_micro_batches());
     ASSERT_EQ(firsts.back(), lengths.size());
     for (size_t i = 1; i < firsts.size(); ++i) {
-      const int64_t tokens = std::reduce(lengths.data() + firsts[i - 1], lengths.data() + firsts[i]);
+      const int64_t tokens =
+          std::reduce(lengths.data() + firsts[i - 1], lengths.data() + firsts[i]);
       ASSERT_TRUE(tokens > 0 && tokens <= limit);
     }
   }

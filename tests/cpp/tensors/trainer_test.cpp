@@ -28,8 +28,10 @@ Batch random_batch(uint64_t seed, int64_t length = 0) {
 // A trainer with all that it needs.
 struct Session {
   Session(const Model& model, Plan chosen, std::unique_ptr<Device> on = open_device("cpu"))
-      : plan(std::move(chosen)), device(std::move(on)),
-        trainer(model, plan, {*device, ram, vram, folder.path()}, {.weight_decay = 0.1, .clip = 1}) {}
+      : plan(std::move(chosen)),
+        device(std::move(on)),
+        trainer(model, plan, {*device, ram, vram, folder.path()},
+                {.weight_decay = 0.1, .clip = 1}) {}
 
   // The losses and norms of three steps with an evaluation between them, and then the export.
   std::pair<std::vector<double>, std::string> outcome() {
@@ -55,7 +57,8 @@ struct Session {
 class TrainerTest : public testing::TestWithParam<const char*> {
  protected:
   Plan resident(DType precision, int64_t micro_batch_tokens) const {
-    return make_plan(model_, {precision, kExamples * kLongest, 2, micro_batch_tokens}, {}, {.ram_bytes = kGiB});
+    return make_plan(model_, {precision, kExamples * kLongest, 2, micro_batch_tokens}, {},
+                     {.ram_bytes = kGiB});
   }
 
   // Any entry anywhere, some stages recomputed, and few slots.
@@ -64,16 +67,19 @@ class TrainerTest : public testing::TestWithParam<const char*> {
     plan.recomputed_stages = static_cast<int32_t>(dice.between(0, model_.stage_count() - 1));
     plan.layout = make_layout(model_, plan.shape, plan.recomputed_stages);
     for (Entry& entry : plan.layout.entries) {
-      if (entry.home != Home::kSource) entry.home = static_cast<Home>(dice.between(simulated ? 0 : 1, 2));
+      if (entry.home != Home::kSource)
+        entry.home = static_cast<Home>(dice.between(simulated ? 0 : 1, 2));
     }
-    const std::array schedules = {parameter_schedule(plan.layout, Task::Kind::kLoad),
-                                  pass_schedule(model_, plan.layout, {.backward = true, .update = true})};
+    const std::array schedules = {
+        parameter_schedule(plan.layout, Task::Kind::kLoad),
+        pass_schedule(model_, plan.layout, {.backward = true, .update = true})};
     plan.slots = size_slots(plan.layout.entries, schedules, !simulated, dice.between(1, 3));
     return plan;
   }
 
   // Every parameter's gradient of the mean loss, end to end.
-  Tensor gradient_of(const Batch& batch, int64_t micro_batch_tokens, int64_t head_chunk_rows) const {
+  Tensor gradient_of(const Batch& batch, int64_t micro_batch_tokens,
+                     int64_t head_chunk_rows) const {
     Plan plan = resident(DType::kF32, micro_batch_tokens);
     plan.head_chunk_rows = head_chunk_rows;
     Session session(model_, plan);
@@ -91,9 +97,10 @@ class TrainerTest : public testing::TestWithParam<const char*> {
   Model model_ = make_tiny_model(GetParam(), folder_);
 };
 
-INSTANTIATE_TEST_SUITE_P(Families, TrainerTest, testing::ValuesIn(kTinyConfigs), [](const auto& config) {
-  return build_model(Config::parse(config.param, "config")).family;
-});
+INSTANTIATE_TEST_SUITE_P(Families, TrainerTest, testing::ValuesIn(kTinyConfigs),
+                         [](const auto& config) {
+                           return build_model(Config::parse(config.param, "config")).family;
+                         });
 
 double relative_error(const Tensor& actual, const Tensor& expected) {
   return actual.sub(expected).abs().max().item<double>() / expected.abs().max().item<double>();
@@ -113,7 +120,8 @@ TEST_P(TrainerTest, PackedEqualsUnpacked) {
   const Tensor sum = packed.new_zeros(packed.sizes());
   int64_t labels = 0;
   for (const Example& example : batch) {
-    const auto own = std::count_if(example.labels.begin() + 1, example.labels.end(), [](int32_t id) { return id != kIgnoredLabel; });
+    const auto own = std::count_if(example.labels.begin() + 1, example.labels.end(),
+                                   [](int32_t id) { return id != kIgnoredLabel; });
     sum.add_(gradient_of({example}, kLongest, 512), own);
     labels += own;
   }
@@ -128,7 +136,8 @@ TEST_P(TrainerTest, RamDiskAndTheSimulatedDeviceGiveTheSameBits) {
     for (uint64_t trial = 0; trial < 8; ++trial) {
       const bool simulated = trial % 2 == 1;
       std::unique_ptr<Device> device = open_device("cpu");
-      if (simulated) device = std::make_unique<SimulatedDevice>(SimulatedDevice::Options{.seed = trial});
+      if (simulated)
+        device = std::make_unique<SimulatedDevice>(SimulatedDevice::Options{.seed = trial});
       Session session(model_, scattered(precision, simulated, dice), std::move(device));
       const auto [figures, weights] = session.outcome();
       EXPECT_EQ(figures, expected.first) << "trial " << trial;
@@ -142,7 +151,8 @@ TEST_P(TrainerTest, RamDiskAndTheSimulatedDeviceGiveTheSameBits) {
 TEST_P(TrainerTest, TemporariesStayInsideThePlan) {
   for (const DType precision : {DType::kBF16, DType::kF32}) {
     constexpr int64_t kLength = 500;
-    Plan plan = make_plan(model_, {precision, kExamples * kLength, kLength, kExamples * kLength}, {}, {.ram_bytes = kGiB});
+    Plan plan = make_plan(model_, {precision, kExamples * kLength, kLength, kExamples * kLength},
+                          {}, {.ram_bytes = kGiB});
     plan.recomputed_stages = model_.stage_count() - 1;
     plan.layout = make_layout(model_, plan.shape, plan.recomputed_stages);
     Session session(model_, plan);
@@ -160,7 +170,8 @@ TEST_P(TrainerTest, AStepThatIsNotFiniteIsSkipped) {
   session.folder.write("config.json", GetParam());
   // Loading refuses weights that are not finite.
   const Model exported = open_model(session.folder.path());
-  EXPECT_NO_THROW(Session(exported, make_plan(exported, {DType::kBF16, 2, 2}, {}, {.ram_bytes = kGiB})));
+  EXPECT_NO_THROW(
+      Session(exported, make_plan(exported, {DType::kBF16, 2, 2}, {}, {.ram_bytes = kGiB})));
 }
 
 }  // namespace

@@ -1,0 +1,50 @@
+"""Runs clang-tidy on every C++ file of a build. Usage: tidy.py CLANG_TIDY BUILD_FOLDER
+
+Nearly all of clang-tidy's time goes to the headers of torch and of the standard library. So the
+files of each target are checked as one unit, which reads those headers once.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+
+def units(build: Path) -> dict[tuple[str, tuple[str, ...]], list[str]]:
+    """The source files, by target and flags."""
+    found = defaultdict(list)
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        if "cmake_pch" in entry["file"]:
+            continue
+        # clang cannot read GCC's precompiled header.
+        command = re.sub(r"-Winvalid-pch|-include \S+|-Werror| -o .*", "", entry["command"])
+        target = re.findall(r"CMakeFiles/(\w+)\.dir", entry["command"])[-1]
+        found[target, tuple(shlex.split(command)[1:])].append(entry["file"])
+    return found
+
+
+def main() -> int:
+    program, build = sys.argv[1], Path(sys.argv[2])
+
+    def check(unit: tuple[tuple[str, tuple[str, ...]], list[str]]) -> int:
+        (target, flags), files = unit
+        joined = build / f"tidy_{target}.cpp"
+        joined.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in files))
+        command = [program, "--quiet", "--config-file=.clang-tidy", joined, "--", *flags]
+        result = subprocess.run(command, capture_output=True, text=True)
+        print(
+            result.stdout + result.stderr if result.returncode else f"{target}: clean", flush=True
+        )
+        return result.returncode
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return int(any(list(pool.map(check, units(build).items()))))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
