@@ -58,7 +58,7 @@ sanitize-%: .venv/.made
 
 lint: $(BUILD)/.installed .venv/.references
 	scripts/need-packages clang-format-$(LLVM) clang-tidy-$(LLVM)
-	clang-format-$(LLVM) --dry-run --Werror $(CPP_FILES)
+	@clang-format-$(LLVM) --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
@@ -66,7 +66,7 @@ lint: $(BUILD)/.installed .venv/.references
 
 format: .venv/.references
 	scripts/need-packages clang-format-$(LLVM)
-	clang-format-$(LLVM) -i $(CPP_FILES)
+	@clang-format-$(LLVM) -i $(CPP_FILES)
 	$(BIN)/ruff check --quiet --fix-only .
 	$(BIN)/ruff format --quiet .
 

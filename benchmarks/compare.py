@@ -182,7 +182,7 @@ def main():
     parser.add_argument("--only", choices=works, nargs="+", default=works)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--chats", type=Path, required=True, help="JSONL of 80 or more")
-    parser.add_argument("--rounds", type=int, default=2, help="turns that each side gets")
+    parser.add_argument("--rounds", type=int, default=1, help="turns that each side gets")
     parser.add_argument("--steps", type=int, default=3, help="timed in a turn, after one warm-up")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)

@@ -96,8 +96,9 @@ class Bench {
     if (name.find(filter_) == std::string::npos) return;
     const double peak_before = peak();
     std::vector<double> seconds;
-    for (double total = 0; total < 0.4 || seconds.size() < 3;)
+    for (double total = 0; total < 0.4 || seconds.size() < 3;) {
       total += seconds.emplace_back(seconds_of(body));
+    }
     std::ranges::sort(seconds);
     const double rate = operations / seconds[seconds.size() / 2];
     fmt::print("{:<28}{:6.0f} GFLOP/s {:4.0f}% of peak\n", name, rate / 1e9,
@@ -110,18 +111,20 @@ class Bench {
   std::vector<Region> regions_;
 };
 
-}  // namespace
-}  // namespace headrace::cpu
-
-int main(int count, char** arguments) {
-  using namespace headrace;
-  const bool fp32 = count > 1 && std::string(arguments[1]) == "fp32";
-  cpu::Bench bench(fp32 ? DType::kF32 : DType::kBF16, count > 2 ? arguments[2] : "");
-  bench.projection("query", cpu::kTokens, cpu::kHidden, cpu::kHidden);
-  bench.projection("key", cpu::kTokens, cpu::kHidden, 192);
-  bench.projection("up", cpu::kTokens, cpu::kHidden, 1536);
-  bench.projection("down", cpu::kTokens, 1536, cpu::kHidden);
-  bench.projection("head", 512, cpu::kHidden, 49152);
+void run(std::span<char*> arguments) {
+  const bool fp32 = !arguments.empty() && std::string(arguments[0]) == "fp32";
+  Bench bench(fp32 ? DType::kF32 : DType::kBF16, arguments.size() > 1 ? arguments[1] : "");
+  bench.projection("query", kTokens, kHidden, kHidden);
+  bench.projection("key", kTokens, kHidden, 192);
+  bench.projection("up", kTokens, kHidden, 1536);
+  bench.projection("down", kTokens, 1536, kHidden);
+  bench.projection("head", 512, kHidden, 49152);
   bench.attention(128);
   bench.attention(512);
 }
+
+}  // namespace
+}  // namespace headrace::cpu
+
+// NOLINTNEXTLINE(bugprone-exception-escape): the runtime prints it, which is enough here.
+int main(int count, char** arguments) { headrace::cpu::run({arguments + 1, arguments + count}); }

@@ -18,7 +18,7 @@ def _dump(value: dict[str, Any]) -> bytes:
 
 
 def side_files(source: Path, precision: str, codec: Codec) -> dict[str, bytes]:
-    """Call it after the data is read, when the codec knows which template and end tokens it used."""
+    """For after the data is read, when the codec knows the template and end tokens it used."""
     try:
         files = {
             name: (source / name).read_bytes() for name in SIDE_FILES if (source / name).exists()

@@ -67,7 +67,7 @@ class ModelSource:
 
         class Silent(tqdm):
             def __init__(self, *arguments: Any, **options: Any) -> None:
-                super().__init__(*arguments, **options | {"disable": True})
+                super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
         with self._explaining_failures():
             files = [*SIDE_FILES, INDEX]
@@ -82,7 +82,7 @@ class ModelSource:
         except errors.GatedRepoError:
             raise InputError(
                 f"{self.name}: this model is gated\n"
-                f"  Accept its terms at https://huggingface.co/{self.name}, then run `hf auth login`."
+                "  Accept its terms on its page at the Hugging Face Hub, then run `hf auth login`."
             ) from None
         except errors.RepositoryNotFoundError:
             raise InputError(

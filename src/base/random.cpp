@@ -1,6 +1,7 @@
 #include "base/random.h"
 
 #include <bit>
+#include <utility>
 
 namespace headrace {
 namespace {
@@ -31,7 +32,7 @@ int64_t permute(int64_t index, int64_t count, uint64_t seed) {
       const uint64_t noise = random_bits(seed, low * kRounds + round) & mask;
       value = (low << half_bits) | ((value >> half_bits) ^ noise);
     }
-  } while (value >= static_cast<uint64_t>(count));
+  } while (std::cmp_greater_equal(value, count));
   return static_cast<int64_t>(value);
 }
 

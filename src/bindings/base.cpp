@@ -8,13 +8,13 @@ namespace headrace {
 namespace {
 
 // The exception classes are Python's own, since the front raises them too.
-void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+void translate(std::exception_ptr thrown) {
   const auto raise = [](const char* type, const std::string& message) {
     const py::object text = py::bytes(message).attr("decode")("utf-8", "backslashreplace");
     py::set_error(py::module_::import("headrace.errors").attr(type), text);
   };
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const InputError& error) {
     raise("InputError", error.what());
   } catch (const Error& error) {

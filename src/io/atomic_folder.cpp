@@ -17,8 +17,9 @@ void sync_path(const std::filesystem::path& path) {
   const int code = descriptor < 0 || fsync(descriptor) != 0 ? errno : 0;
   if (descriptor >= 0) close(descriptor);
   // EINVAL comes from file systems that have no such thing as flushing a folder.
-  if (code != 0 && code != EINVAL)
+  if (code != 0 && code != EINVAL) {
     fail("{}: cannot flush: {}", path.string(), describe_errno(code));
+  }
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cstdlib>
 #include <system_error>
+#include <utility>
 
 #include "base/error.h"
 #include "base/sizes.h"
@@ -109,7 +110,7 @@ Volume volume_of(const std::filesystem::path& folder) {
   }
   return {.id = status.st_dev,
           .free_bytes = static_cast<int64_t>(system.f_bavail * system.f_frsize),
-          .in_memory = system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC};
+          .in_memory = system.f_type == TMPFS_MAGIC || std::cmp_equal(system.f_type, RAMFS_MAGIC)};
 }
 
 }  // namespace headrace

@@ -8,8 +8,9 @@ namespace headrace {
 
 Json parse_json_object(const std::string& text, const std::string& source) {
   const auto limit_depth = [&](int depth, Json::parse_event_t, const Json&) {
-    if (depth > kMaxJsonDepth)
+    if (depth > kMaxJsonDepth) {
       refuse("{}: JSON nested deeper than {} levels", source, kMaxJsonDepth);
+    }
     return true;
   };
   try {

@@ -65,9 +65,8 @@ StoredTensor parse_tensor(const std::string& name, const Json& json,
                       .dtype = dtype_named(json["dtype"].get<std::string>())};
   if (tensor.dtype) {
     // In floating point, since a damaged shape can overflow an integer.
-    const double needed =
-        std::accumulate(tensor.shape.begin(), tensor.shape.end(),
-                        static_cast<double>(size_of(*tensor.dtype)), std::multiplies<double>());
+    auto needed = static_cast<double>(size_of(*tensor.dtype));
+    for (const int64_t extent : tensor.shape) needed *= static_cast<double>(extent);
     if (needed != static_cast<double>(tensor.bytes)) {
       refuse("{}: tensor \"{}\" is {} {}, which takes {} bytes, but has {}", file->name(), name,
              tensor.type_name, tensor.shape, needed, tensor.bytes);

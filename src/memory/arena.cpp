@@ -28,8 +28,9 @@ std::byte* Arena::allocate(int64_t bytes) {
 void Arena::free(std::byte* data) {
   auto range = taken_.extract(data - region_.get());
   HEADRACE_CHECK(!range.empty(), "Arena::free: not a range of this arena");
-  if (const auto after = gaps_.extract(range.key() + range.mapped()))
+  if (const auto after = gaps_.extract(range.key() + range.mapped())) {
     range.mapped() += after.mapped();
+  }
   const auto gap = gaps_.insert(std::move(range)).position;
   if (gap == gaps_.begin()) return;
   if (const auto before = std::prev(gap); before->first + before->second == gap->first) {

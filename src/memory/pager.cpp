@@ -109,7 +109,7 @@ Lease Pager::next() {
   return {*this, std::move(buffers)};
 }
 
-void Pager::release() {
+void Pager::release() noexcept try {
   const EventPtr compute = device_.record();
   const std::scoped_lock lock(mutex_);
   std::vector<Part*> released;
@@ -129,6 +129,9 @@ void Pager::release() {
   // The cursor goes first: a part that it pins again need not be written home in between.
   advance_cursor();
   for (Part* part : released) move_if_needed(*part);
+} catch (...) {
+  const std::scoped_lock lock(mutex_);
+  if (!error_) error_ = std::current_exception();
 }
 
 void Pager::divide(EntryId id, std::span<const int64_t> part_bytes) {

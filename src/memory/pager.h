@@ -125,7 +125,7 @@ class Pager {
   void move_if_needed(Part& part);
   void start_transfer(Part& part, bool to_file, Side side);
   static bool has_arrived(const Booking& booking);
-  void release();
+  void release() noexcept;
 
   Store& store_;
   Device& device_;

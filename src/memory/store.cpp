@@ -15,11 +15,11 @@ Store::Store(std::vector<Entry> entries, const Slots& slots, Device& device, Bud
   ram.charge(size.ram_bytes, "tensors");
   vram.charge(size.device_bytes, "tensors");
   if (size.disk_bytes > 0) {
-    scratch_.emplace(File::scratch(scratch_folder, File::Caching::kDirect));
+    scratch_ = std::make_unique<const File>(File::scratch(scratch_folder, File::Caching::kDirect));
     scratch_->preallocate(size.disk_bytes);
   }
-  arenas_[0].emplace(device.allocate_host(size.ram_bytes), size.ram_bytes, kBlockBytes);
-  arenas_[1].emplace(device.allocate(size.device_bytes), size.device_bytes, kBlockBytes);
+  arenas_.emplace_back(device.allocate_host(size.ram_bytes), size.ram_bytes, kBlockBytes);
+  arenas_.emplace_back(device.allocate(size.device_bytes), size.device_bytes, kBlockBytes);
 
   int64_t scratch_offset = 0;
   for (EntryId id = 0; id < std::ssize(entries_); ++id) {
@@ -29,10 +29,10 @@ Store::Store(std::vector<Entry> entries, const Slots& slots, Device& device, Bud
     if (entry.home == Home::kSource) {
       extent = {.file = entry.source.get(), .offset = entry.source_offset};
     } else if (entry.home == Home::kDisk) {
-      extent = {.file = &*scratch_, .offset = scratch_offset};
+      extent = {.file = scratch_.get(), .offset = scratch_offset};
       scratch_offset += entry.extent_bytes();
     } else {
-      extent.data = arenas_[entry.home == Home::kDevice ? 1 : 0]->allocate(entry.extent_bytes());
+      extent.data = arenas_[entry.home == Home::kDevice ? 1 : 0].allocate(entry.extent_bytes());
     }
     std::vector<int64_t> part_bytes(entry.bytes / entry.part_bytes, entry.part_bytes);
     if (entry.bytes % entry.part_bytes != 0) part_bytes.push_back(entry.bytes % entry.part_bytes);
@@ -42,7 +42,7 @@ Store::Store(std::vector<Entry> entries, const Slots& slots, Device& device, Bud
   for (size_t side = 0; side < slots.size(); ++side) {
     for (const SlotClass& group : slots[side]) {
       std::vector<std::byte*> buffers(group.count);
-      std::ranges::generate(buffers, [&] { return arenas_[side]->allocate(group.bytes); });
+      std::ranges::generate(buffers, [&] { return arenas_[side].allocate(group.bytes); });
       slots_[side].push_back({group.bytes, std::move(buffers)});
     }
   }

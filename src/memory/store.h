@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
 
 #include "device/device.h"
 #include "memory/arena.h"
@@ -45,8 +44,8 @@ class Store {
 
  private:
   std::vector<Entry> entries_;
-  std::array<std::optional<Arena>, 2> arenas_;  // By Side.
-  std::optional<File> scratch_;
+  std::vector<Arena> arenas_;  // By Side.
+  std::unique_ptr<const File> scratch_;
   std::vector<Place> extents_;
   std::vector<std::vector<Place>> parts_;
   std::array<std::vector<SlotBuffers>, 2> slots_;

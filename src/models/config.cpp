@@ -100,8 +100,9 @@ std::vector<std::string> Config::keys() const {
 }
 
 void Config::require(const std::string& key, bool supported) const {
-  if (flag(key, supported) != supported)
+  if (flag(key, supported) != supported) {
     reject(key, fmt::format("Only {} is supported.", supported));
+  }
 }
 
 }  // namespace headrace

@@ -19,8 +19,9 @@ std::vector<int64_t> restarting_positions(const std::vector<int64_t>& starts) {
 
 Context::Context(std::span<const int64_t> ids, std::span<const int64_t> positions, const Rope& rope)
     : ids_(to_tensor(ids)), positions_(to_tensor(positions)) {
-  if (!rope.frequencies.empty())
+  if (!rope.frequencies.empty()) {
     rope_table_ = headrace::rope_table(positions_, rope.frequencies, rope.factor);
+  }
 }
 
 PackedContext::PackedContext(std::span<const int64_t> ids, std::vector<int64_t> starts,

@@ -12,8 +12,9 @@ void EmbeddingBlock::forward(const Weights& weights, const Context& context,
                              const Activations& /*activations*/, const Tensor& output) const {
   if (!output.defined()) return;
   output.copy_(embed(weights[spec_.tokens], context.ids()));
-  if (spec_.positions != kNoParameter)
+  if (spec_.positions != kNoParameter) {
     output.add_(embed(weights[spec_.positions], context.positions()));
+  }
 }
 
 void EmbeddingBlock::backward(const Weights& weights, const Context& context,

@@ -21,8 +21,9 @@ void build_llama_variant(const Config& config, const LlamaVariant& variant, Mode
   const int64_t head_dim = config.count(
       "head_dim", variant.default_head_dim > 0 ? variant.default_head_dim : hidden / heads);
   const auto epsilon = static_cast<float>(config.number("rms_norm_eps", 1e-6));
-  if (heads % kv_heads != 0)
+  if (heads % kv_heads != 0) {
     config.reject("num_key_value_heads", fmt::format("Expected a divisor of the {} heads.", heads));
+  }
   if (head_dim % 2 != 0 || head_dim > cpu::kMaxHeadDim) {
     config.reject(config.has("head_dim") ? "head_dim" : "num_attention_heads",
                   fmt::format("A head's size must be even and at most {}, but is {}.",

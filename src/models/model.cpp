@@ -71,17 +71,19 @@ void Model::note_dropout(const Config& config, const std::vector<std::string>& k
     const double rate = config.has(key) ? config.number(key, 0) : fallback;
     if (rate > 0) set.push_back(fmt::format("{} {}", key, rate));
   }
-  if (!set.empty())
+  if (!set.empty()) {
     notes.push_back(fmt::format("training applies no dropout, though config.json has {}",
                                 fmt::join(set, ", ")));
+  }
 }
 
 Model build_model(const Config& config) {
   std::vector<std::string> types;
   types.reserve(kFamilies.size());
   for (const Family& family : kFamilies) types.emplace_back(family.model_type);
-  if (!config.has("model_type"))
+  if (!config.has("model_type")) {
     config.reject("model_type", fmt::format("Supported: {}.", fmt::join(types, ", ")));
+  }
   Model model;
   model.family = config.choice("model_type", types);
   if (config.has("quantization_config")) {
@@ -116,8 +118,9 @@ void attach_weights(Model& model, StoredTensors tensors, const std::string& sour
       }
       if (!found) found = std::move(twin);
     }
-    if (!found)
+    if (!found) {
       refuse("{}: tensor \"{}\" is missing, though config.json implies it", source, parameter.name);
+    }
     parameter.source = std::move(found.mapped());
     check_source(parameter);
   }

@@ -61,8 +61,9 @@ Rope read_rope(const Config& config, int64_t head_dim, int64_t max_positions) {
     if (scaling.has(key)) scaling.reject(key, "Rope settings per layer type are not supported.");
   }
   for (const Config* level : {&config, &scaling}) {
-    if (level->number("partial_rotary_factor", 1) != 1)
+    if (level->number("partial_rotary_factor", 1) != 1) {
       level->reject("partial_rotary_factor", "Only 1 is supported.");
+    }
   }
   config.require("rope_interleaved", false);
   const double theta = scaling.number("rope_theta", config.number("rope_theta", 10000));

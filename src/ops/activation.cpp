@@ -30,8 +30,9 @@ void run(Activation kind, const Tensor& x, const Tensor& out, const Tensor& d_ou
   }
   const std::vector<Tensor> gate_up = input.chunk(2, 1);
   const Tensor silu = at::silu(gate_up[0]);
-  if (d_y.defined())
+  if (d_y.defined()) {
     d_x.copy_(at::cat({at::silu_backward(d_y.mul(gate_up[1]), gate_up[0]), d_y.mul(silu)}, 1));
+  }
   out.copy_(silu.mul(gate_up[1]));
 }
 

@@ -13,8 +13,9 @@ void check(const Tensor& x, const Affine& affine, std::initializer_list<Tensor> 
                  "norm: expected rows of a multiple of {} values, got {}", width,
                  c10::str(x.sizes()));
   for (const Tensor& vector : {affine.weight.value, affine.bias.value}) {
-    if (vector.defined())
+    if (vector.defined()) {
       expect_rows("norm", "a parameter", vector.unsqueeze(0), 1, width, x.scalar_type());
+    }
   }
   for (const Tensor& tensor : like_x) {
     expect_rows("norm", "an activation", tensor, x.size(0), x.size(1), x.scalar_type());

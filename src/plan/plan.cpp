@@ -36,8 +36,9 @@ std::vector<Tiling> tilings_for(const Job& job) {
   std::vector<Tiling> tilings;
   for (int64_t shrink = 1; kHeadChunkRows / shrink >= kMinHeadChunkRows; shrink *= 2) {
     const int64_t tokens = bounded(job.micro_batch_tokens.value_or(kMicroBatchTokens / shrink));
-    for (const int64_t depth : {6, 3, 2})
+    for (const int64_t depth : {6, 3, 2}) {
       tilings.push_back({tokens, std::min(tokens, kHeadChunkRows / shrink), depth});
+    }
   }
   tilings.push_back(tilings.back());
   tilings.back().depth = 1;
@@ -68,8 +69,9 @@ std::vector<Unit> units_by_value(const Model& model, const Layout& layout) {
   }
   add_parameters(&Layout::ParameterEntries::gradient);
   // The last stages' activations are wanted again soonest.
-  for (const Layout::StageEntries& stage : layout.stages | std::views::reverse)
+  for (const Layout::StageEntries& stage : layout.stages | std::views::reverse) {
     units.push_back({stage.saved, true});
+  }
   add_parameters(&Layout::ParameterEntries::state);
   return units;
 }
@@ -160,8 +162,9 @@ class Planner {
     Plan plan{.shape = shape_, .head_chunk_rows = tiling_.head_chunk_rows};
     for (int32_t stage = 0; stage < model_.stage_count() && !spill_; ++stage) {
       const std::vector<EntryId>& saved = full_.stages[stage].saved;
-      if (!saved.empty() && homes[full_.entries[saved[0]].name] == Home::kDisk)
+      if (!saved.empty() && homes[full_.entries[saved[0]].name] == Home::kDisk) {
         plan.recomputed_stages = stage + 1;
+      }
     }
     plan.layout = make_layout(model_, shape_, plan.recomputed_stages);
     for (Entry& entry : plan.layout.entries) {

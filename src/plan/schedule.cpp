@@ -14,9 +14,17 @@ class Builder {
   // The optimizer runs on the host, where its state lives.
   void add_parameter_tasks(Kind kind, ParameterId id) {
     const Layout::ParameterEntries& own = layout_.parameters[id];
-    if (kind == Kind::kFinishGradient) return add({kind, id}, {{own.gradient, 0, Access::kWrite}});
-    if (kind == Kind::kExport)
-      return add({kind, id}, {{own.weights, 0, Access::kRead, Side::kHost}});
+    if (kind == Kind::kFinishGradient) {
+      add({kind, id}, {{own.gradient, 0, Access::kWrite}});
+    } else if (kind == Kind::kExport) {
+      add({kind, id}, {{own.weights, 0, Access::kRead, Side::kHost}});
+    } else {
+      add_slice_tasks(kind, id);
+    }
+  }
+
+  void add_slice_tasks(Kind kind, ParameterId id) {
+    const Layout::ParameterEntries& own = layout_.parameters[id];
     const int32_t slices = layout_.entries[own.state].max_parts;
     for (int32_t slice = 0; slice < slices; ++slice) {
       std::vector<Use> uses;
@@ -39,13 +47,16 @@ class Builder {
     const bool needed_again = kind == Kind::kForward && pass.backward;
     for (int32_t part = 0; part < pass.micro_batches; ++part) {
       std::vector<Use> uses;
-      for (const ParameterId id : model.stage(stage).parameters())
+      for (const ParameterId id : model.stage(stage).parameters()) {
         uses.push_back({layout_.parameters[id].weights});
-      if (own.input)
+      }
+      if (own.input) {
         uses.push_back({*own.input, part, needed_again ? Access::kRead : Access::kConsume});
+      }
       for (const EntryId saved : own.saved) {
-        if (pass.backward)
+        if (pass.backward) {
           uses.push_back({saved, part, needed_again ? Access::kWrite : Access::kConsume});
+        }
       }
       if (kind == Kind::kForward) {
         uses.push_back({layout_.stages[stage + 1].input.value_or(0), part, Access::kWrite});
@@ -106,8 +117,9 @@ Schedule pass_schedule(const Model& model, const Layout& layout, const Pass& pas
 
 Schedule parameter_schedule(const Layout& layout, Kind kind) {
   Builder builder(layout);
-  for (ParameterId id = 0; id < std::ssize(layout.parameters); ++id)
+  for (ParameterId id = 0; id < std::ssize(layout.parameters); ++id) {
     builder.add_parameter_tasks(kind, id);
+  }
   return builder.take();
 }
 

@@ -16,8 +16,9 @@ std::vector<SlotClass> size_side(const std::vector<Entry>& entries,
       for (const std::vector<Use>& group : schedule.uses) {
         paged.clear();
         for (const Use& use : group) {
-          if (needs_slot(entries[use.entry].home, shared_memory ? Side::kHost : use.side, side))
+          if (needs_slot(entries[use.entry].home, shared_memory ? Side::kHost : use.side, side)) {
             paged.push_back(use.entry);
+          }
         }
         body(paged);
       }
@@ -27,8 +28,9 @@ std::vector<SlotClass> size_side(const std::vector<Entry>& entries,
   for_each_group(
       [&](const std::vector<EntryId>& paged) { paged_entries.insert(paged.begin(), paged.end()); });
   std::map<int64_t, int64_t, std::greater<>> parts_by_size;
-  for (const EntryId id : paged_entries)
+  for (const EntryId id : paged_entries) {
     parts_by_size[entries[id].slot_bytes()] += entries[id].max_parts;
+  }
 
   // A class takes the sizes down to half of its own, so a slot is never half empty and there are
   // few classes. For now the count is that of the parts.
@@ -49,8 +51,9 @@ std::vector<SlotClass> size_side(const std::vector<Entry>& entries,
       most[index] = std::max(most[index], ++needed[index]);
     }
   });
-  for (size_t i = 0; i < classes.size(); ++i)
+  for (size_t i = 0; i < classes.size(); ++i) {
     classes[i].count = std::min(classes[i].count, most[i] * depth);
+  }
   return classes;
 }
 

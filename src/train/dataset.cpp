@@ -16,8 +16,9 @@ void Dataset::append(const Example& example) {
   const int64_t length = std::ssize(example.ids);
   const auto is_token = [this](int32_t id) { return id >= 0 && id < vocabulary_; };
   const auto is_label = [&](int32_t id) { return id == kIgnoredLabel || is_token(id); };
-  if (std::ssize(example.labels) != length)
+  if (std::ssize(example.labels) != length) {
     refuse("example {}: {} labels for {} ids", size_, example.labels.size(), length);
+  }
   if (!std::ranges::all_of(example.ids, is_token) ||
       !std::ranges::all_of(example.labels, is_label)) {
     refuse("example {}: an id is outside the vocabulary of {}", size_, vocabulary_);

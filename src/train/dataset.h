@@ -1,7 +1,8 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
-#include <span>
+#include <optional>
 #include <vector>
 
 #include "io/file.h"

@@ -49,8 +49,9 @@ class TrainingRun::Reporter {
   }
 
   void progress(double fraction) {
-    if (now_seconds() - sent_seconds_ >= 0.1)
+    if (now_seconds() - sent_seconds_ >= 0.1) {
       send("progress", {{"phase", phase_}, {"fraction", fraction}});
+    }
   }
 
   Json summary;
@@ -80,8 +81,9 @@ std::string TrainingRun::run(const std::map<std::string, std::string>& side_file
   const double start_seconds = now_seconds();
   const int64_t longest = std::max(train_data_.longest(), eval_data_.longest());
   if (train_data_.size() == 0) refuse("there is no example to train on");
-  if (longest > model_.max_positions)
+  if (longest > model_.max_positions) {
     refuse("an example has {} tokens, but the model takes {}", longest, model_.max_positions);
+  }
   std::optional<TraceFile> trace;
   if (options_.trace) trace.emplace(*options_.trace);
 
@@ -167,8 +169,9 @@ int64_t TrainingRun::count_steps() const {
   if (options_.steps && !options_.epochs) return *options_.steps;
   BatchCursor cursor(train_data_, options_.batch_tokens, options_.shuffle_seed);
   int64_t steps = 0;
-  for (; cursor.epochs() < options_.epochs.value_or(1) && steps != options_.steps; ++steps)
+  for (; cursor.epochs() < options_.epochs.value_or(1) && steps != options_.steps; ++steps) {
     cursor.advance();
+  }
   return steps;
 }
 

@@ -23,8 +23,9 @@ bool make_folder(const fs::path& path) {
 }
 
 fs::path cache_folder() {
-  if (const char* cache = std::getenv("XDG_CACHE_HOME"); cache != nullptr && *cache != '\0')
+  if (const char* cache = std::getenv("XDG_CACHE_HOME"); cache != nullptr && *cache != '\0') {
     return fs::path(cache) / "headrace";
+  }
   const char* home = std::getenv("HOME");
   return home != nullptr ? fs::path(home) / ".cache" / "headrace" : fs::path("/var/tmp");
 }

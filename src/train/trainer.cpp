@@ -66,29 +66,26 @@ Trainer::Totals Trainer::run_pass(const Batch& batch, bool with_backward, const 
   }
   executor_.divide_activations(sizes);
 
-  const auto head = [&](const Task& task, const Buffers& buffers) {
-    const Weights weights = weights_of(task.subject, buffers, with_backward);
-    const Tensor input = hidden_rows(layout_.stages[task.subject].input, buffers);
-    if (logits.defined()) return model_.head->logits(weights, input, logits);
-    // Dividing by the labels of the whole step makes the gradient the same for any split.
-    totals.loss.sum += model_.head
-                           ->loss(weights, input, micro_batches[task.part].targets,
-                                  plan_.head_chunk_rows, hidden_rows(layout_.d_hidden, buffers),
-                                  1 / static_cast<float>(totals.loss.labels))
-                           .item<double>();
+  // Dividing by the labels of the whole step makes the gradient the same for any split.
+  const float scale = 1 / static_cast<float>(totals.loss.labels);
+  const auto run_task = [&](const Task& task, const Buffers& buffers) {
+    if (task.kind == Kind::kUpdate) {
+      update(task, buffers);
+    } else if (task.kind == Kind::kForward) {
+      forward(task, buffers, micro_batches[task.part].context);
+    } else if (task.kind == Kind::kBackward) {
+      backward(task, buffers, micro_batches[task.part].context);
+    } else if (task.kind == Kind::kFinishGradient) {
+      totals.gradient_squares += finish_gradient(task, buffers);
+    } else if (logits.defined()) {
+      model_.head->logits(weights_of(task.subject, buffers, false),
+                          hidden_rows(layout_.stages[task.subject].input, buffers), logits);
+    } else {
+      totals.loss.sum += loss(task, buffers, micro_batches[task.part].targets, scale);
+    }
   };
   const Pass pass{static_cast<int32_t>(sizes.size()), with_backward, pending_.has_value()};
-  executor_.run(pass_schedule(model_, layout_, pass),
-                [&](const Task& task, const Buffers& buffers) {
-                  if (task.kind == Kind::kUpdate) update(task, buffers);
-                  if (task.kind == Kind::kForward)
-                    forward(task, buffers, micro_batches[task.part].context);
-                  if (task.kind == Kind::kHead) head(task, buffers);
-                  if (task.kind == Kind::kBackward)
-                    backward(task, buffers, micro_batches[task.part].context);
-                  if (task.kind == Kind::kFinishGradient)
-                    totals.gradient_squares += finish_gradient(task, buffers);
-                });
+  executor_.run(pass_schedule(model_, layout_, pass), run_task);
   pending_.reset();
   return totals;
 }
@@ -104,8 +101,9 @@ void Trainer::export_weights(const std::filesystem::path& folder) {
   settle();
   std::vector<SafetensorsWriter::Tensor> tensors;
   tensors.reserve(model_.parameters.size());
-  for (const Parameter& parameter : model_.parameters)
+  for (const Parameter& parameter : model_.parameters) {
     tensors.push_back({parameter.name, parameter.shape});
+  }
   const SafetensorsWriter writer(folder, tensors, plan_.shape.precision);
   executor_.run(
       parameter_schedule(layout_, Kind::kExport), [&](const Task& task, const Buffers& buffers) {
@@ -131,8 +129,9 @@ void Trainer::load(const Task& task, const Buffers& buffers) {
 void Trainer::update(const Task& task, const Buffers& buffers) {
   const Layout::ParameterEntries& own = layout_.parameters[task.subject];
   AdamWStep step = pending_.value_or(AdamWStep());
-  if (model_.parameters[task.subject].shape.size() > 1)
+  if (model_.parameters[task.subject].shape.size() > 1) {
     step.weight_decay = hyperparameters_.weight_decay;
+  }
   adamw(step, slice_of(own.gradient, task, buffers), slice_of(own.weights, task, buffers),
         view_adamw_state(buffers[own.state], plan_.shape.precision));
 }
@@ -142,6 +141,16 @@ void Trainer::forward(const Task& task, const Buffers& buffers, const Context& c
       weights_of(task.subject, buffers, false), context,
       activations_of(task.subject, buffers, context),
       hidden_rows(layout_.stages[task.subject + 1].input, buffers));
+}
+
+double Trainer::loss(const Task& task, const Buffers& buffers, const Targets& targets,
+                     float scale) {
+  const Tensor input = hidden_rows(layout_.stages[task.subject].input, buffers);
+  const Tensor d_hidden = hidden_rows(layout_.d_hidden, buffers);
+  const Weights weights = weights_of(task.subject, buffers, d_hidden.defined());
+  const Tensor sum =
+      model_.head->loss(weights, input, targets, plan_.head_chunk_rows, d_hidden, scale);
+  return sum.item<double>();
 }
 
 void Trainer::backward(const Task& task, const Buffers& buffers, const Context& context) {
@@ -170,8 +179,9 @@ Weights Trainer::weights_of(int32_t stage, const Buffers& buffers, bool with_sin
         parameter.transposed};
     if (with_sinks) {
       weight.gradient = &sinks_[id];
-      if (!weight.gradient->sum.defined())
+      if (!weight.gradient->sum.defined()) {
         weight.gradient->sum = weight.value.new_empty(parameter.shape, at::kFloat);
+      }
     }
     weights.set(id, std::move(weight));
   }

@@ -59,12 +59,13 @@ class Trainer {
   };
 
   // With `logits`, the head fills that and computes no loss.
-  Totals run_pass(const Batch& batch, bool backward, const Tensor& logits = {});
+  Totals run_pass(const Batch& batch, bool with_backward, const Tensor& logits = {});
   void settle();
 
   void load(const Task& task, const Buffers& buffers);
   void update(const Task& task, const Buffers& buffers);
   void forward(const Task& task, const Buffers& buffers, const Context& context);
+  double loss(const Task& task, const Buffers& buffers, const Targets& targets, float scale);
   void backward(const Task& task, const Buffers& buffers, const Context& context);
   double finish_gradient(const Task& task, const Buffers& buffers);
 

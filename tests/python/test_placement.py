@@ -1,7 +1,6 @@
 """Placement and splitting never change the answer, and budgets hold."""
 
 import json
-import os
 import re
 
 import pytest
@@ -66,7 +65,11 @@ def test_the_smallest_budget_that_a_refusal_names_holds(job, tmp_path):
     budget = smallest_budget(job, tmp_path, "--ram")
     summary = json.loads(run_cli(*job, "--out", tmp_path, "--ram", f"{budget}MiB", "--json").stdout)
     assert 0.7 * budget * 2**20 < summary["peak_ram_bytes"] <= budget * 2**20
-    assert sorted(os.listdir(tmp_path)) == ["metrics.jsonl", "model", "plan.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "metrics.jsonl",
+        "model",
+        "plan.json",
+    ]
 
 
 def test_memory_does_not_grow_with_the_data_file(tiny, tmp_path):

@@ -23,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 def _add_arguments(
     parser: argparse.ArgumentParser, shown: type[DataOptions], json_help: str
 ) -> None:
-    """Every command takes every option, so one config or command line serves all, but lists its own."""
+    """A command lists its own options, but takes all, so that one command line serves each."""
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face folder or Hub id")
     parser.add_argument(
         "data",

@@ -21,7 +21,7 @@ def read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 return
             if len(line) > MAX_TEXT_CHARACTERS:
                 raise InputError(
-                    f"{path}:{number}: the line is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters"
+                    f"{path}:{number}: over the limit of {MAX_TEXT_CHARACTERS:,} characters a line"
                 )
             if "\0" in line or not is_unicode(line):
                 raise InputError(

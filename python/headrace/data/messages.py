@@ -28,7 +28,7 @@ def show(value: Any) -> str:
 def _content(value: Any) -> str:
     if isinstance(value, str):
         return value
-    parts = value if isinstance(value, list) else [None]
+    parts: list[Any] = value if isinstance(value, list) else [None]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise InputError(f'"content" must be text, but is {show(value)}')
     return "".join(part["text"] for part in parts)

@@ -98,8 +98,8 @@ class TrainingReport:
             if purpose == "activations" and plan["recomputed_blocks"]:
                 parts.append(f"{plan['recomputed_blocks']} of {plan['blocks']} blocks recomputed")
             self._line(purpose, ", ".join(parts))
-        memory = f"up to {format_size(plan['ram_bytes'])} of {format_size(event['ram_limit_bytes'])} allowed"
-        self._line("memory", memory)
+        planned, limit = format_size(plan["ram_bytes"]), format_size(event["ram_limit_bytes"])
+        self._line("memory", f"up to {planned} of {limit} allowed")
         if plan["disk_bytes"]:
             self._line(
                 "scratch",

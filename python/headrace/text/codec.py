@@ -28,7 +28,7 @@ class Example:
 
 
 class Codec:
-    """A model's tokenizer and chat template. Each is loaded at first use: token rows need neither."""
+    """A model's tokenizer and chat template. Each loads at first use: token rows need neither."""
 
     def __init__(self, folder: Path, template_file: Path | None = None) -> None:
         self._folder = folder
@@ -50,7 +50,8 @@ class Codec:
         if not self.has_tokenizer:
             raise InputError(
                 f"text needs a tokenizer, but {self._folder} has no tokenizer.json\n"
-                "  Transformers writes it: AutoTokenizer.from_pretrained(MODEL).save_pretrained(MODEL)"
+                "  Transformers writes it: "
+                "AutoTokenizer.from_pretrained(MODEL).save_pretrained(MODEL)"
             )
         try:
             tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
@@ -109,16 +110,17 @@ class Codec:
 
     def _finder(self, with_tools: bool) -> TurnFinder:
         if with_tools not in self._finders:
-            added = [token.content for token in self.tokenizer.get_added_tokens_decoder().values()]
+            tokens = self.tokenizer.get_added_tokens_decoder()
+            added = {token.content: number for number, token in tokens.items()}
             template = ChatTemplate(*self._template_source(with_tools), self._named_tokens)
             finder = TurnFinder(template, [token for token in added if token.strip()])
             # A token that only closes earlier turns, or parts of one, must not stop generation.
-            self.used_end_ids.add(self.tokenizer.token_to_id(finder.end_tokens[0]))
+            self.used_end_ids.add(added[finder.end_tokens[0]])
             self._finders[with_tools] = finder
         return self._finders[with_tools]
 
     def _encode(self, text: str, max_tokens: int) -> "Encoding":
-        """Somewhat more than `max_tokens`, without the memory that all of a huge text would take."""
+        """Somewhat more than `max_tokens`, without the memory that a whole huge text takes."""
         if not is_unicode(text):
             raise InputError("the text has half of a surrogate pair, which is no character")
         characters = 16 * (max_tokens + 64)

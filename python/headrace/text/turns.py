@@ -69,11 +69,11 @@ class TurnFinder:
 
     def _probe_end_tokens(self) -> list[str]:
         """The special tokens that follow a last answer, an earlier answer and a tool call."""
-        question = {"role": "user", "content": "Q"}
-        answer = {"role": "assistant", "content": "ANSWER"}
+        question: Message = {"role": "user", "content": "Q"}
+        answer: Message = {"role": "assistant", "content": "ANSWER"}
         function = {"name": "f", "arguments": {"ANSWER": 1}}
         call = {"id": "call00001", "type": "function", "function": function}
-        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
         found: dict[str, None] = {}
         for probe in ([question, answer], [question, answer, question], [question, calling]):
             try:

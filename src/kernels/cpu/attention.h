@@ -40,8 +40,9 @@ template <class Dot, bool Add>
   for (int64_t row = 0; row < rows; row += kTileRows) {
     int64_t col = 0;
     // A tile of one vector has too few sums to hide their latency, so four are taken as two twos.
-    for (; cols - col >= 3 * kLanes && cols - col != 4 * kLanes; col += 3 * kLanes)
+    for (; cols - col >= 3 * kLanes && cols - col != 4 * kLanes; col += 3 * kLanes) {
       tile.template operator()<3>(row, col);
+    }
     for (; col + 2 * kLanes <= cols; col += 2 * kLanes) tile.template operator()<2>(row, col);
     if (col < cols) tile.template operator()<1>(row, col);
   }

@@ -18,7 +18,7 @@ template <class T>
 void attend_block_backward(const Head<T>& head, const AttentionGradients& gradients, int64_t query,
                            float* shares) {
   using Dot = DotFor<T>;
-  using Element = typename Dot::Element;
+  using Element = Dot::Element;
   const AttentionArgs& args = head.args;
   const int64_t queries = std::min(kQueryBlock, head.length - query);
   const int64_t query_steps = ceil_div(queries, Dot::kPerWord);

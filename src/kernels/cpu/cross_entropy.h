@@ -11,7 +11,7 @@ namespace headrace::cpu::HEADRACE_ISA {
 inline void cross_entropy(const CrossEntropyArgs& args) {
   const int64_t size = args.logits.cols;
   parallel_for(args.logits.rows, [&](int64_t row) {
-    float* logits = row_of<float>(args.logits, row);
+    auto* logits = row_of<float>(args.logits, row);
     const int64_t target = args.targets[row];
     const float target_logit = logits[target];
 

@@ -34,8 +34,9 @@ struct Epilogue {
       const char* start = static_cast<char*>(matrix.data) + (row * matrix.row_stride + col) * size;
       for (int64_t r = 0; r < kTileRows; ++r, start += matrix.row_stride * size) {
         // The line that a row starts in came with the panel before.
-        for (int64_t at = kPanelWidth * size - 1; at >= 0; at -= kLineBytes)
+        for (int64_t at = kPanelWidth * size - 1; at >= 0; at -= kLineBytes) {
           __builtin_prefetch(start + at, 1);
+        }
       }
     };
     ask_for(out);

@@ -114,8 +114,9 @@ HEADRACE_INLINE Vec exp(Vec x) {
   const Vec shifted = fmadd(x, Vec(std::numbers::log2e_v<float>), shifter);
   const Vec r = fmadd(shifted - shifter, Vec(-std::numbers::ln2_v<float>), x);
   Vec sum(0.00829028152F);
-  for (const float term : {0.0418981202F, 0.166676372F, 0.499991477F, 0.999999702F, 1.0F})
+  for (const float term : {0.0418981202F, 0.166676372F, 0.499991477F, 0.999999702F, 1.0F}) {
     sum = fmadd(sum, r, Vec(term));
+  }
   return sum * as_floats(as_bits(shifted) << IntVec(23));
 }
 

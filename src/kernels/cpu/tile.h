@@ -229,8 +229,9 @@ void pack_tiles_from_rows(const T* from, int64_t stride, int64_t lines, int64_t 
             .store(block + i * kLanes);
       }
       at::vec::transpose_mxn<float, kLanes, kLanes>(block, kLanes, turned, kLanes);
-      for (int64_t i = 0; i < ceil_div(count, Dot::kPerWord); ++i)
+      for (int64_t i = 0; i < ceil_div(count, Dot::kPerWord); ++i) {
         store_in_tiles(turned + i * kLanes, line, at / Dot::kPerWord + i, steps, to);
+      }
     });
   }
 }

@@ -127,8 +127,9 @@ std::vector<char> run_the_rest(const Kernels& kernels, DType dtype, uint64_t see
                  .epsilon = 1});
 
   std::vector<char> all;
-  for (const Buffer& buffer : buffers)
+  for (const Buffer& buffer : buffers) {
     all.insert(all.end(), buffer.bytes().begin(), buffer.bytes().end());
+  }
   return all;
 }
 

@@ -62,8 +62,9 @@ TEST(MicroBatches, KeepToTheLimitAndToTheCountThatTheLayoutAllows) {
   for (int trial = 0; trial < 5000; ++trial) {
     const int64_t limit = dice.between(1, 40);
     std::vector<int64_t> lengths(dice.between(1, 30));
-    for (int64_t& length : lengths)
+    for (int64_t& length : lengths) {
       length = dice.between(1, dice.flip() ? limit : dice.between(1, limit));
+    }
     const std::vector<size_t> firsts = split_micro_batches(lengths, limit);
     const StepShape shape{.step_tokens = std::reduce(lengths.begin(), lengths.end()),
                           .micro_batch_tokens = limit};

@@ -23,15 +23,17 @@ inline Model make_tiny_model(const std::string& config, const TempFolder& folder
   const Model shape = build_model(Config::read(folder.write("config.json", config)));
   std::vector<SafetensorsWriter::Tensor> tensors;
   tensors.reserve(shape.parameters.size());
-  for (const Parameter& parameter : shape.parameters)
+  for (const Parameter& parameter : shape.parameters) {
     tensors.push_back({parameter.name, parameter.shape});
+  }
   const SafetensorsWriter writer(folder.path(), tensors, DType::kF32);
   Dice dice(0);
   for (int64_t index = 0; index < std::ssize(tensors); ++index) {
     const float centre = tensors[index].shape.size() == 1 ? 0.5F : 0;
     std::vector<float> values(element_count(tensors[index].shape));
-    for (float& value : values)
+    for (float& value : values) {
       value = centre + static_cast<float>(dice.between(-1000, 1000)) * 2e-4F;
+    }
     writer.write(index, values.data());
   }
   return open_model(folder.path());

@@ -67,8 +67,9 @@ class TrainerTest : public testing::TestWithParam<const char*> {
     plan.recomputed_stages = static_cast<int32_t>(dice.between(0, model_.stage_count() - 1));
     plan.layout = make_layout(model_, plan.shape, plan.recomputed_stages);
     for (Entry& entry : plan.layout.entries) {
-      if (entry.home != Home::kSource)
+      if (entry.home != Home::kSource) {
         entry.home = static_cast<Home>(dice.between(simulated ? 0 : 1, 2));
+      }
     }
     const std::array schedules = {
         parameter_schedule(plan.layout, Task::Kind::kLoad),
@@ -136,8 +137,9 @@ TEST_P(TrainerTest, RamDiskAndTheSimulatedDeviceGiveTheSameBits) {
     for (uint64_t trial = 0; trial < 8; ++trial) {
       const bool simulated = trial % 2 == 1;
       std::unique_ptr<Device> device = open_device("cpu");
-      if (simulated)
+      if (simulated) {
         device = std::make_unique<SimulatedDevice>(SimulatedDevice::Options{.seed = trial});
+      }
       Session session(model_, scattered(precision, simulated, dice), std::move(device));
       const auto [figures, weights] = session.outcome();
       EXPECT_EQ(figures, expected.first) << "trial " << trial;
