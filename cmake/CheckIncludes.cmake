@@ -1,4 +1,5 @@
 # Fails if one of FILES includes a room outside ROOMS, or tensors without ATEN.
+cmake_minimum_required(VERSION 3.25)
 foreach(file IN LISTS FILES)
   file(STRINGS ${file} lines REGEX "^#include")
   foreach(line IN LISTS lines)

@@ -15,6 +15,9 @@ from headrace.files import read_text
 
 Parser = Callable[[Any], Any]
 
+# These belong to the command line alone.
+DISPLAY_FLAGS = {"json": bool, "show": int}
+
 
 def _number(kind: type, low: float, high: float = 2**40) -> Parser:
     def parse(value: Any) -> Any:
@@ -50,6 +53,12 @@ def _switch(value: Any) -> bool:
     return value
 
 
+def _no_checkpoints(value: Any) -> int:
+    if str(value) != "0":
+        raise InputError("this version writes no checkpoints, so only 0 is accepted")
+    return 0
+
+
 def _option(default: Any, parse: Parser, metavar: str | None, text: str | None) -> Any:
     """Without a `metavar` it is a switch, and without a `text` it is left out of --help."""
     metadata = {"parse": parse, "metavar": metavar, "help": text}
@@ -79,6 +88,12 @@ class DataOptions:
     chat_template: Path | None = _option(
         None, _path, "FILE", "a Jinja chat template to use in place of the model's"
     )
+    ram: int | None = _option(
+        None,
+        _size,
+        "SIZE",
+        "cap on the memory of the whole process (default: most of what is free)",
+    )
 
 
 @dataclass(frozen=True)
@@ -106,12 +121,6 @@ class TrainOptions(DataOptions):
     )
     eval_every: int | None = _option(None, _COUNT, "N", "also score them every N steps")
     precision: str = _choice(["bf16", "fp32"], "of weights, activations and the export")
-    ram: int | None = _option(
-        None,
-        _size,
-        "SIZE",
-        "cap on the memory of the whole process (default: most of what is free)",
-    )
     disk: Path | None = _option(None, _path, "DIR", "where scratch files go (default: RUN)")
     disk_size: int | None = _option(None, _size, "SIZE", "cap on the tensors kept there")
     activations: str = _choice(
@@ -128,7 +137,7 @@ class TrainOptions(DataOptions):
     # These have one useful value, or serve the simulated device alone.
     vram: int | None = _option(None, _size, "SIZE", None)
     optimizer: str = _choice(["adamw"], None)
-    save_every: int = _option(0, _number(int, 0, 0), "N", None)
+    save_every: int = _option(0, _no_checkpoints, "N", None)
 
 
 Options = TypeVar("Options", bound=DataOptions)
@@ -179,7 +188,7 @@ def make_options(kind: type[Options], given: Mapping[str, Any]) -> Options:
     values = {}
     if (config := given.pop("config", None)) is not None:
         stored = read_config(_path(config))
-        stored.pop("json", None)  # The command line's own.
+        stored = {key: value for key, value in stored.items() if key not in DISPLAY_FLAGS}
         values = _parse_all(stored, lambda key: f"{config}: {key}")
     values |= _parse_all(given, flag_of)
     own = {field.name for field in dataclasses.fields(kind)}

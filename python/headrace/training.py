@@ -25,6 +25,9 @@ def train(model: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
     error. Returns what `--json` prints. Raises InputError for bad input, before the first step,
     and Error for a failure while running.
     """
+    for name, value in (("model", model), ("data", data)):
+        if not isinstance(value, str | os.PathLike):
+            raise InputError(f"{name}: expected a path, got a {type(value).__name__}")
     with finished_run(model, Path(data), make_options(TrainOptions, options)) as (_, summary):
         return summary
 
@@ -36,9 +39,11 @@ def finished_run(
     """Trains and exports, then yields the live run and its summary."""
     engine_options = _engine_options(options)
     files = [path for path in (data, options.eval_data) if path is not None]
-    _check_paths(files, options)
+    for path in files:
+        if not path.exists():
+            raise InputError(f"{path}: no such file")
     source = ModelSource(model)
-    _check_trace(options.trace, source.folder)
+    _check_paths(files, source.folder, options)
     reader = ExampleReader(source, options)
     source.fetch_weights()
     engine_options.model = source.folder
@@ -56,29 +61,23 @@ def finished_run(
         yield run, summary
 
 
-def _check_paths(files: list[Path], options: TrainOptions) -> None:
-    for path in files:
-        if not path.exists():
-            raise InputError(f"{path}: no such file")
-        for name in ("metrics.jsonl", "plan.json"):
-            if options.out is not None and path.resolve() == (options.out / name).resolve():
-                raise InputError(
-                    f"{path}: the run would overwrite this file\n  Choose another --out."
-                )
-
-
-def _check_trace(trace: Path | None, model: Path) -> None:
-    """An earlier trace may be replaced, but nothing else."""
-    if trace is None:
-        return
-    if trace.parent.resolve() == model.resolve():
-        raise InputError(f"--trace: {trace} is in the source model, which is never written")
-    if trace.is_file() and trace.stat().st_size > 0:
+def _check_paths(files: list[Path], model: Path, options: TrainOptions) -> None:
+    """What the run writes must stay clear of what it reads. Only an earlier trace is replaced."""
+    for flag, path in (
+        ("--out", options.out),
+        ("--disk", options.disk),
+        ("--trace", options.trace),
+    ):
+        if path is not None and path.resolve().is_relative_to(model.resolve()):
+            raise InputError(f"{flag}: {path} is in the source model, which is never written")
+    written = [(options.out or Path()) / name for name in ("metrics.jsonl", "plan.json", "model")]
+    for path in filter(None, [*files, options.trace]):
+        if path.resolve() in [own.resolve() for own in written]:
+            raise InputError(f"{path}: the run writes there itself\n  Choose another --out.")
+    if (trace := options.trace) and trace.is_file() and trace.stat().st_size > 0:
         with trace.open("rb") as file:
             if not file.read(16).startswith(b'{"traceEvents"'):
-                raise InputError(
-                    f"--trace: {trace} exists and is not a trace, so it is not replaced"
-                )
+                raise InputError(f"--trace: {trace} exists and is not a trace, so it is kept")
 
 
 def _engine_options(options: TrainOptions) -> _engine.RunOptions:

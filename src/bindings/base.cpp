@@ -31,6 +31,7 @@ void bind_base(py::module_& module) {
   py::enum_<DType>(module, "Precision").value("bf16", DType::kBF16).value("fp32", DType::kF32);
   module.def("parse_size", parse_size);
   module.def("format_size", format_size);
+  module.def("resident_bytes", resident_bytes);
   module.def("usable_cores", usable_cores);
 }
 

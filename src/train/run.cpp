@@ -110,6 +110,7 @@ std::string TrainingRun::run(const std::map<std::string, std::string>& side_file
   Reporter reporter(on_event);
   std::vector<std::string> notes = model_.notes;
   notes.insert(notes.end(), kernels.warnings.begin(), kernels.warnings.end());
+  if (options_.warmup_steps >= steps) notes.emplace_back("the run ends before its warm-up does");
   const std::string plan_text = plan_json(plan_, model_);
   reporter.send("plan", {{"plan", Json::parse(plan_text)},
                          {"device", device_->name()},

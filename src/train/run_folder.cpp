@@ -52,10 +52,8 @@ RunFolder::RunFolder(fs::path path, const std::optional<fs::path>& scratch,
            path_.string());
   }
   if (exists(symlink_status(model(), missing))) {
-    refuse(
-        "{}: a model is already there, and is never overwritten\n  Choose another --out, or move "
-        "it away.",
-        model().string());
+    refuse("{}: a model is already there, and is never overwritten\n  Choose another --out.",
+           model().string());
   }
   if (scratch_ != path_) make_folder(scratch_);
   made_ = make_folder(path_);

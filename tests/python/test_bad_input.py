@@ -113,6 +113,7 @@ def test_a_broken_config(tiny, refusal):
         ('{"messages": "\\u001b[2J"}', '"messages" must be a list of messages, but is "\\u001b'),
         ('{"text": "a"}', "text needs a tokenizer"),
         ('{"text": ' + "[" * 100_000, "the JSON is nested too deeply"),
+        ('{"prompt": "a", "completion": "b", "label": false}', '"label" is false'),
         ("[1, 2]", "expected JSONL"),
         ('{"text": "\udce9"}', "not UTF-8"),
     ],
@@ -145,6 +146,7 @@ def test_no_trainable_token(tmp_path, refusal):
         (["--device", "tpu"], 'device "tpu" is not available'),
         (["--eval-every", "2"], "--eval-every needs --eval-data"),
         (["--eval-data", "absent.jsonl"], "absent.jsonl: no such file"),
+        (["--save-every", "5"], "writes no checkpoints"),
         (["--stepz", "2"], "unrecognized arguments: --stepz"),
     ],
 )
@@ -156,6 +158,11 @@ def test_an_unknown_key_in_a_config_file(tmp_path, refusal):
     (tmp_path / "run.yaml").write_text("batch_token: 5\n")
     message = refusal("--config", tmp_path / "run.yaml")
     assert message == "run.yaml: batch_token: unknown option\n  Did you mean batch-tokens?\n"
+
+
+def test_a_broken_template_is_refused_even_if_no_row_needs_it(tmp_path, refusal):
+    (tmp_path / "t.jinja").write_text("ok\n{% for")
+    assert refusal("--chat-template", tmp_path / "t.jinja").startswith("t.jinja: line 2")
 
 
 def test_too_little_disk(tmp_path):
@@ -176,7 +183,9 @@ def test_too_little_disk(tmp_path):
 
 
 def test_nothing_of_the_user_is_overwritten(tiny, token_rows, tmp_path, refusal):
-    assert "this is the source model" in refusal("--out", tiny)
+    assert "is in the source model" in refusal("--out", tiny)
+    assert "is in the source model" in refusal("--disk", tiny / "scratch")
+    assert "the run writes there itself" in refusal("--trace", tmp_path / "run" / "model")
     assert "is in the source model" in refusal("--trace", tiny / "config.json")
     assert "is not a trace" in refusal("--trace", token_rows)
     tiny.rename(tmp_path / "model")

@@ -105,8 +105,9 @@ def test_data_marks_the_trained_tokens_and_counts_what_it_cuts(tiny, tmp_path):
         lambda text: text.encode("utf-16"),
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: ("\n" + text.replace("\n", " \n\n")).rstrip().encode(),
+        lambda text: text.replace("]", ".0]").encode(),
     ],
-    ids=["windows", "utf-16", "carriage returns", "blank lines"],
+    ids=["windows", "utf-16", "carriage returns", "blank lines", "decimal points"],
 )
 def test_files_as_editors_save_them_give_the_same_rows(save, tiny, tmp_path):
     rows = random_rows(3)

@@ -40,6 +40,7 @@ CHATS = {
         say("user", "Answer één 🙂"),
         say("assistant", "Question one?"),
     ],
+    "a tag first": [say("user", "Question one?"), say("assistant", "<thing>One</thing>")],
     "thinking": [
         say("user", "Question one?"),
         say("assistant", "Answer one."),
@@ -140,6 +141,37 @@ def test_real_templates_train_each_answer_and_its_end_token(name, chat, shared, 
         assert not any(other in piece for other in others)
 
 
+@pytest.mark.parametrize("name", REAL_TEMPLATES)
+def test_a_blank_message_is_never_trained(name, shared, tmp_path):
+    end, _ = REAL_TEMPLATES[name]
+    template = (shared / "chat_templates" / f"{name}.jinja").read_text()
+    tokenizer = byte_tokenizer(template, tmp_path, end if end == "</s>" else "<eos>")
+    blank = [say("system", ""), say("user", "Q"), say("assistant", "A1"), say("user", "")]
+    example = Codec(tmp_path).encode_chat([*blank, say("assistant", "A2")], None, [2, 4], 10**5)
+    first, _ = trained_pieces(tokenizer, example.labels)
+    assert SPECIAL.fullmatch(first.partition("A1")[2].rstrip("\n"))
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "left_out"),
+    [
+        ("smollm2", {"messages": CHATS["one turn"], "tools": TOOLS}, "the tools"),
+        ("smollm2", {"messages": CHATS["thinking"]}, "reasoning"),
+        ("qwen3", {"messages": CHATS["thinking"], "tools": TOOLS}, ""),
+    ],
+)
+def test_what_a_template_leaves_out_is_noticed(name, row, left_out, tmp_path):
+    byte_tokenizer((TRL_TEMPLATES / f"{name}_training.jinja").read_text(), tmp_path, "</s>")
+    example = Codec(tmp_path).encode_chat(row["messages"], row.get("tools"), range(9), 10**5)
+    assert example.left_out == left_out
+
+
+def test_the_older_form_of_a_tool_call_reads_as_the_newer():
+    function = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    older = clean_messages([say("assistant", "A", function_call=function)], "messages")
+    assert older[0]["tool_calls"] == [{"type": "function", "function": CALL["function"]}]
+
+
 def cli_rows(model, data, *flags):
     result = run_cli("data", model, data, "--json", *flags)
     assert result.returncode == 0, result.stderr
@@ -174,6 +206,7 @@ def test_each_kind_of_row_trains_what_it_should(small_model, tmp_path):
         {"messages": skipped},
         {"text": "Plain text."},
         {"input_ids": tokenizer.encode("Own ids")},
+        {"input_ids": tokenizer.encode("one two three"), "completion_mask": [0, 0, 1]},
     ]
     actual = cli_rows(small_model, write_rows(tmp_path / "rows.jsonl", rows))
     assert [trained_pieces(tokenizer, row["labels"]) for row in actual] == [
@@ -182,6 +215,7 @@ def test_each_kind_of_row_trains_what_it_should(small_model, tmp_path):
         ["D<|im_end|>\n"],
         ["Plain text.<|im_end|>"],
         ["Own ids"],
+        [" three"],
     ]
 
 

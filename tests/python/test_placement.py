@@ -81,3 +81,12 @@ def test_memory_does_not_grow_with_the_data_file(tiny, tmp_path):
 
     # The larger file's ids and labels alone take 30 MB.
     assert peak(300) < peak(1) + 8 * 2**20
+
+
+def test_a_huge_row_is_read_within_the_budget_that_its_refusal_names(tiny, tmp_path):
+    data = write_rows(tmp_path / "data.jsonl", [{"input_ids": [1, 2] * 10**6}])
+    job = ["train", tiny, data, "--out", tmp_path / "run", "--json"]
+    refusal = run_cli(*job, "--ram", "250MiB").stderr
+    budget = int(re.search(r"data.jsonl:1: a row of .*\n.*--ram (\d+)MiB", refusal)[1])
+    peak = json.loads(run_cli(*job, "--ram", f"{budget}MiB").stdout)["peak_ram_bytes"]
+    assert 250 * 2**20 < peak <= budget * 2**20

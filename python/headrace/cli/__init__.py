@@ -6,12 +6,12 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from headrace import __version__
 from headrace.cli import data, train
 from headrace.errors import Error, InputError
-from headrace.options import DataOptions, TrainOptions, flag_of, read_config
+from headrace.options import DISPLAY_FLAGS, DataOptions, TrainOptions, flag_of, read_config
 from headrace.report.console import printable
 
 
@@ -45,7 +45,7 @@ def _add_arguments(
     parser.add_argument(
         "--config", metavar="FILE", help="YAML with any of these options; flags win"
     )
-    parser.add_argument("--json", action="store_true", help=json_help)
+    parser.add_argument("--json", action="store_true", default=None, help=json_help)
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -67,18 +67,24 @@ def _make_parser() -> argparse.ArgumentParser:
 
     command = add("data", "show which tokens of a data file are trained", "[options]")
     _add_arguments(command, DataOptions, "print every example as a row of ids and labels")
-    command.add_argument(
-        "--show", type=int, default=3, metavar="N", help="examples to show (default: 3)"
-    )
+    command.add_argument("--show", type=int, metavar="N", help="examples to show (default: 3)")
     command.set_defaults(run=data.run)
     return parser
+
+
+def _read_display_flags(arguments: dict[str, Any]) -> None:
+    stored = read_config(Path(arguments["config"])) if arguments["config"] else {}
+    for name, kind in DISPLAY_FLAGS.items():
+        if not isinstance(stored.get(name), kind | None):
+            raise InputError(f"{arguments['config']}: {name}: cannot be {stored[name]!r}")
+        if name in arguments and arguments[name] is None:
+            arguments[name] = stored.get(name)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = vars(_make_parser().parse_args(argv))
-        if arguments["config"] and read_config(Path(arguments["config"])).get("json"):
-            arguments["json"] = True
+        _read_display_flags(arguments)
         arguments.pop("run")(
             arguments.pop("model"), arguments.pop("data"), arguments.pop("json"), arguments
         )

@@ -31,10 +31,10 @@ def _marked_text(example: Example, codec: Codec) -> Text:
 
 
 def run(model: str, data: Path, as_json: bool, options: dict[str, Any]) -> None:
-    shown = options.pop("show")
+    shown = 3 if (asked := options.pop("show")) is None else asked
     parsed = make_options(DataOptions, options)
     reader = ExampleReader(ModelSource(model), parsed)
-    console = make_console(stderr=as_json)
+    console = make_console(stderr=bool(as_json))
     for example in reader.read(data):
         if as_json:
             print(json.dumps({"input_ids": example.ids, "labels": example.labels}))

@@ -5,13 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from headrace.data.jsonl import read_rows
+from headrace._engine import resident_bytes
+from headrace.data.jsonl import read_lines
 from headrace.data.messages import clean_messages, clean_tools, show
 from headrace.errors import InputError
+from headrace.files import parse_object
 from headrace.hub import ModelSource
 from headrace.options import DataOptions
-from headrace.text.codec import IGNORED, Codec, Example
+from headrace.text.codec import CHARACTERS_PER_TOKEN, IGNORED, Codec, Example
 from headrace.text.template import Message
+
+# The tokenizer may not be loaded yet when a row is weighed.
+_TOKENIZER_BYTES = 64 * 2**20
 
 
 @dataclass
@@ -46,6 +51,7 @@ class ExampleReader:
     def __init__(self, source: ModelSource, options: DataOptions) -> None:
         self.codec = Codec(source.folder, options.chat_template)
         self.counts = Counts(Path())
+        self._ram = options.ram
         self._vocabulary = source.shape.vocabulary
         # A limit above the model's context is no limit.
         self._max_length = min(options.max_length or 2**62, source.shape.max_positions)
@@ -53,7 +59,9 @@ class ExampleReader:
     def read(self, path: Path) -> Iterator[Example]:
         """Yields the examples that have something to train on, and keeps `counts` up to date."""
         counts = self.counts = Counts(path)
-        for counts.line, row in read_rows(path):
+        for counts.line, line in read_lines(path):
+            self._check_room(len(line))
+            row = parse_object(line, path, counts.line)
             try:
                 example = self._encode(row)
                 self._check_ids(example)
@@ -69,8 +77,8 @@ class ExampleReader:
                 continue
             if was_cut:
                 counts.record(f"row cut to {self._max_length:,} tokens")
-            if example.omits_message:
-                counts.record("the chat template leaves out a message of this row")
+            if example.left_out:
+                counts.record(f"the chat template leaves out {example.left_out} of this row")
             counts.examples += 1
             counts.tokens += len(example.ids)
             counts.labels += labels
@@ -80,8 +88,22 @@ class ExampleReader:
             first = next(iter(counts.warnings()), f"{path}: the file is empty")
             raise InputError(f"{first}\n  No trainable token is left in the file.")
 
+    def _check_room(self, characters: int) -> None:
+        """A row passes through several copies, and tokenising its start takes more still."""
+        if self._ram is None or characters < 2**16:
+            return
+        tokenised = min(characters, CHARACTERS_PER_TOKEN * self._max_length)
+        needed = resident_bytes() + 40 * characters + 200 * tokenised + _TOKENIZER_BYTES
+        if needed > self._ram:
+            raise InputError(
+                f"{self.counts.path}:{self.counts.line}: a row of {characters:,} characters cannot "
+                f"be read within --ram\n  Shorten it, or use --ram {needed // 2**20 + 32}MiB."
+            )
+
     def _encode(self, row: dict[str, Any]) -> Example:
         row = {key: value for key, value in row.items() if value is not None}
+        if row.get("label") is False:
+            raise InputError('"label" is false, so this answer must not be learned\n  Remove it.')
         if "input_ids" in row:
             return _token_row(row)
         if "messages" in row:
@@ -107,7 +129,7 @@ class ExampleReader:
         }
         if not trained:
             return Example([], [])
-        tools = clean_tools(row.get("tools"))
+        tools = clean_tools(row.get("tools", row.get("functions")))
         return self.codec.encode_chat(context + rest, tools, trained, self._max_length)
 
     def _check_ids(self, example: Example) -> None:
@@ -127,16 +149,22 @@ def _side(row: dict[str, Any], key: str, role: str) -> list[Message]:
     )
 
 
+def _is_whole(value: Any) -> bool:
+    """Tables write 5.0 once a column has held a missing value."""
+    return type(value) is int or (type(value) is float and value.is_integer())
+
+
 def _token_row(row: dict[str, Any]) -> Example:
     ids = row["input_ids"]
+    masks = [key for key in ("completion_mask", "assistant_masks") if key in row]
     columns = {"input_ids": ids, "labels": row.get("labels", ids)}
-    if "attention_mask" in row:
-        columns["attention_mask"] = row["attention_mask"]
+    columns |= {key: row[key] for key in ("attention_mask", *masks) if key in row}
     for key, values in columns.items():
-        if not isinstance(values, list) or not all(type(value) is int for value in values):
+        if not isinstance(values, list) or not all(map(_is_whole, values)):
             raise InputError(f'"{key}" must be a list of whole numbers, but is {show(values)}')
         if len(values) != len(ids):
             raise InputError(f'"{key}" has {len(values)} entries, but "input_ids" has {len(ids)}')
     # Examples are packed, so padding is simply left out.
     kept = [i for i, real in enumerate(columns.get("attention_mask", [1] * len(ids))) if real]
-    return Example([ids[i] for i in kept], [columns["labels"][i] for i in kept])
+    labels = [columns["labels"][i] if all(row[key][i] for key in masks) else IGNORED for i in kept]
+    return Example([int(ids[i]) for i in kept], list(map(int, labels)))

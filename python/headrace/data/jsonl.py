@@ -3,14 +3,13 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from headrace.errors import InputError
-from headrace.files import MAX_TEXT_CHARACTERS, is_unicode, open_text, parse_object
+from headrace.files import MAX_TEXT_CHARACTERS, is_unicode, open_text
 
 
-def read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields each row with its line number. Blank lines are passed over."""
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yields each line that should hold a row, with its number. Blank lines are passed over."""
     with open_text(path) as file:
         for number in itertools.count(1):
             try:
@@ -35,4 +34,4 @@ def read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                     "  For a JSON list: jq -c '.[]' FILE > data.jsonl"
                 )
             if line:
-                yield number, parse_object(line, path, number)
+                yield number, line

@@ -16,6 +16,7 @@ _ROLES = {
     "assistant": "assistant",
     "gpt": "assistant",
     "tool": "tool",
+    "function": "tool",
 }
 
 
@@ -60,7 +61,7 @@ def _message(raw: Any) -> Message:
         )
     # Tables write null for every field that only other rows have.
     message = {key: value for key, value in raw.items() if value is not None}
-    if calls := message.pop("tool_calls", None):
+    if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
         message["tool_calls"] = [
             _tool_call(call) for call in (calls if isinstance(calls, list) else [calls])
         ]

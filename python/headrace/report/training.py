@@ -51,8 +51,10 @@ class TrainingReport:
         self._bar.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._stop()
+        if kind is KeyboardInterrupt:
+            self._line("stopping", "freeing memory and scratch files")
 
     def _stop(self) -> None:
         if not self._bar.disable:

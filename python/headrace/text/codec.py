@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 from headrace.errors import InputError
 from headrace.files import is_unicode, read_object, read_text
 from headrace.text.template import DEFAULT_TEMPLATE, ChatTemplate, Message
-from headrace.text.turns import TurnFinder
+from headrace.text.turns import RenderedChat, TurnFinder
 
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
 
 IGNORED = -100
+# Well above what real text has.
+CHARACTERS_PER_TOKEN = 16
 
 
 @dataclass
@@ -24,7 +26,22 @@ class Example:
 
     ids: list[int]
     labels: list[int]
-    omits_message: bool = False
+    left_out: str = ""  # What the chat template did not render.
+
+
+def _left_out(chat: RenderedChat, messages: Sequence[Message], tools: list[Any]) -> str:
+    if chat.omits_message:
+        return "a message"
+    functions = [tool.get("function", tool) for tool in tools if isinstance(tool, dict)]
+    names = [function.get("name") for function in functions if isinstance(function, dict)]
+    if any(isinstance(name, str) and name not in chat.text for name in names):
+        return "the tools"
+    for index, (start, end) in chat.turns.items():
+        inline = messages[index]["content"].rpartition("</think>")[0].replace("<think>", "", 1)
+        reasoning = str(messages[index].get("reasoning_content", inline))
+        if reasoning.strip() not in chat.text[start:end]:
+            return "reasoning"
+    return ""
 
 
 class Codec:
@@ -33,6 +50,9 @@ class Codec:
     def __init__(self, folder: Path, template_file: Path | None = None) -> None:
         self._folder = folder
         self._own_template = template_file and (read_text(template_file), str(template_file))
+        if self._own_template:
+            # Even unused, it goes into the export.
+            ChatTemplate(*self._own_template, {})
         self._finders: dict[bool, TurnFinder] = {}
         self._framing: tuple[list[int], list[int]] = ([], [])
         self.used_end_ids: set[int] = set()
@@ -123,7 +143,7 @@ class Codec:
         """Somewhat more than `max_tokens`, without the memory that a whole huge text takes."""
         if not is_unicode(text):
             raise InputError("the text has half of a surrogate pair, which is no character")
-        characters = 16 * (max_tokens + 64)
+        characters = CHARACTERS_PER_TOKEN * (max_tokens + 64)
         while True:
             encoding = self.tokenizer.encode(text[:characters], add_special_tokens=False)
             if characters >= len(text) or len(encoding) > max_tokens + 64:
@@ -165,4 +185,4 @@ class Codec:
         for token, (first, last) in zip(encoding.ids, encoding.offsets, strict=True):
             turn = bisect_right(ends, first)
             labels.append(token if turn < len(spans) and last > spans[turn][0] else IGNORED)
-        return Example(encoding.ids, labels, chat.omits_message)
+        return Example(encoding.ids, labels, _left_out(chat, messages, tools or []))

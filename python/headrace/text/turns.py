@@ -20,6 +20,7 @@ Span = tuple[int, int]
 
 _MARK = re.compile("\U0010fff2([0-9]+)\U0010fff3")
 _GENERATION = re.compile(f"{GENERATION_OPEN}(.*?){GENERATION_CLOSE}", re.DOTALL)
+_OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 _ADVICE = "\n  Give --chat-template a template that has {% generation %} marks."
 
 
@@ -97,14 +98,7 @@ class TurnFinder:
         if (spans := self._declared_turns(messages, tools, text)) and len(spans) == len(answers):
             return RenderedChat(text, dict(zip(answers, spans, strict=True)), False)
 
-        for even_blank in (True, False):
-            marked = [_with_mark(message, i, even_blank) for i, message in enumerate(messages)]
-            plain, marks = _find_marks(self.template.render(marked, tools))
-            if plain == text:
-                break
-        else:
-            raise InputError("cannot tell which tokens are the assistant's" + _ADVICE)
-
+        marked, marks = self._mark(messages, tools, text)
         starts = [self._turn_start(marked[:i], tools, text, marks) for i in answers]
         turns = {}
         for order, (index, start) in enumerate(zip(answers, starts, strict=True)):
@@ -119,6 +113,22 @@ class TurnFinder:
             if m["content"].strip() and i not in marks and i not in turns
         ]
         return RenderedChat(text, turns, bool(omitted))
+
+    def _mark(
+        self, messages: Sequence[Message], tools: list[Any] | None, text: str
+    ) -> tuple[list[Message], dict[int, int]]:
+        """The messages with marks, and their places in `text`.
+
+        A template may treat a blank message differently once it holds a mark. Such a message can
+        go without one only before the first answer, where no turn's end depends on it.
+        """
+        first_answer = [message["role"] for message in messages].index("assistant")
+        for spared in (0, first_answer):
+            marked = [_with_mark(message, i, i >= spared) for i, message in enumerate(messages)]
+            plain, marks = _find_marks(self.template.render(marked, tools))
+            if plain == text:
+                return marked, marks
+        raise InputError("cannot tell which tokens are the assistant's" + _ADVICE)
 
     def _declared_turns(
         self, messages: Sequence[Message], tools: list[Any] | None, text: str
@@ -149,6 +159,8 @@ class TurnFinder:
         # A prompt may go further than the finished turn does, as by opening a reasoning block.
         tail = prompt[at_prompt:]
         shared = _shared_length(tail, text[at_text : at_text + len(tail)])
+        if shared < len(tail) and (tag := _OPEN_TAG.search(tail, 0, shared)):
+            shared = tag.start()  # The answer only happens to begin as that tag does.
         if self._end.search(tail, shared):
             raise InputError(f"cannot find the start of message {len(before) + 1}'s turn" + _ADVICE)
         return at_text + shared

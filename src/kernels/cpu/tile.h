@@ -18,6 +18,13 @@ inline constexpr int64_t kTileRows = 2;
 #endif
 inline constexpr int kTileVectors = 3;
 
+// With a check on every access, the unrolled loop takes minutes to compile.
+#ifdef __SANITIZE_ADDRESS__
+inline constexpr int kUnrolledSteps = 1;
+#else
+inline constexpr int kUnrolledSteps = 8;
+#endif
+
 // Multiplies in fp32, widening bf16 while it is packed.
 struct Fp32Dot {
   using Element = float;
@@ -96,7 +103,7 @@ HEADRACE_INLINE void multiply_tile(Left left, const float* right, int64_t right_
 #pragma GCC unroll 32
   for (Vec& sum : sums) sum = Vec(0);
   const float* words = left.words;
-#pragma GCC unroll 8
+#pragma GCC unroll kUnrolledSteps
   for (int64_t step = 0; step < steps; ++step, words += left.step_stride, right += right_stride) {
     Vec columns[Vectors];
 #pragma GCC unroll 4
