@@ -19,16 +19,15 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # Only the kernels gain from -O3, and they ask for it themselves.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
-if(HEADRACE_TESTS)
-  add_compile_options(-Werror)
-endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${HEADRACE_TESTS})
 if(HEADRACE_SANITIZE)
   add_compile_options(-fsanitize=${HEADRACE_SANITIZE} -fno-sanitize-recover=all -g1 -O1)
   add_link_options(-fsanitize=${HEADRACE_SANITIZE})
 endif()
 
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Rooms.cmake)
 add_subdirectory(src)
 

@@ -7,12 +7,12 @@ BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv liburing-dev nl
 SMALL_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CHATS ?= $(firstword $(wildcard ../shared/data/finetune/openai_messages_train.jsonl) examples/tickets.jsonl)
 LLVM ?= 22
-CPP_FILES = $(shell find src tests benchmarks -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find src tests benchmarks -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 COMMA := ,
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build demo test sanitize lint format bench bench-budgets bench-kernels clean
+.PHONY: build demo test sanitize lint format bench bench-budgets bench-kernels bench-overlap clean
 
 .venv/.made:
 	scripts/need-packages $(BUILD_PACKAGES)
@@ -42,7 +42,7 @@ demo: build
 
 test: build .venv/.references
 	cmake --build $(BUILD)
-	ctest --test-dir $(BUILD) --output-on-failure
+	ctest --test-dir $(BUILD) --parallel 2 --output-on-failure
 	$(BIN)/pytest
 
 # The rooms from base to memory, under each sanitizer.
@@ -79,6 +79,10 @@ bench-budgets: build .venv/.references
 bench-kernels: build
 	cmake --build $(BUILD) --target kernels_bench
 	$(BUILD)/benchmarks/kernels_bench
+
+bench-overlap: build
+	cmake --build $(BUILD) --target overlap_bench
+	$(BUILD)/benchmarks/overlap_bench python/headrace/hardware $(BUILD)
 
 clean:
 	rm -rf build

@@ -20,7 +20,8 @@ def units(build: Path) -> dict[tuple[str, tuple[str, ...]], list[str]]:
     """The source files, by target and flags."""
     found = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        if "cmake_pch" in entry["file"]:
+        # The CUDA kernels are checked where the tests compile them as C++.
+        if "cmake_pch" in entry["file"] or entry["file"].endswith(".cu"):
             continue
         # clang cannot read GCC's precompiled header.
         command = re.sub(r"-Winvalid-pch|-include \S+|-Werror| -o .*", "", entry["command"])

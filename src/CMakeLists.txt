@@ -1,7 +1,7 @@
 add_room(base LINK torch_headers xxhash_headers Threads::Threads)
 add_room(io LINK uring nlohmann_json::nlohmann_json)
-add_room(device LINK ${CMAKE_DL_LIBS})
-add_room(kernels EXCLUDE cpu/table.cpp LINK torch_cpu)
+add_room(device LINK torch_cpu ${CMAKE_DL_LIBS})
+add_room(kernels EXCLUDE cpu/table.cpp cuda/absent.cpp cuda/torch_allocator.cpp)
 add_room(memory)
 
 # One build of the CPU kernels per instruction set. The portable one comes first, so that where
@@ -36,7 +36,20 @@ if(HEADRACE_SANITIZE)
   return()
 endif()
 
-add_room(ops ATEN)
+# Apart from the room, so that tests can put other kernels in their place.
+add_library(headrace_cuda_absent OBJECT kernels/cuda/absent.cpp)
+target_link_libraries(headrace_cuda_absent PRIVATE headrace_base)
+if(HEADRACE_HAS_CUDA)
+  add_library(headrace_cuda STATIC kernels/cuda/table.cu kernels/cuda/torch_allocator.cpp)
+  target_link_libraries(headrace_cuda PRIVATE headrace_base)
+  target_include_directories(headrace_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(headrace_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo;--threads=0>")
+  target_link_options(headrace_cuda INTERFACE LINKER:--exclude-libs,libcudart_static.a)
+else()
+  add_library(headrace_cuda STATIC $<TARGET_OBJECTS:headrace_cuda_absent>)
+endif()
+
+add_room(ops ATEN LINK headrace_cuda)
 add_room(models ATEN)
 add_room(plan ATEN)
 add_room(train ATEN)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import importlib
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -147,7 +148,9 @@ class Options:
         "cap on the memory of the whole process (default: most of what is free)",
         "train plan data export",
     )
-    vram: int | None = _option(None, _size, "SIZE", "cap on the memory of its GPU", "plan")
+    vram: int | None = _option(
+        None, _size, "SIZE", "cap on what it takes of the GPU (default: 90% of what is free)"
+    )
     disk: Path | None = _option(
         None, _path, "DIR", "where scratch files go (default: RUN)", "train plan doctor"
     )
@@ -158,7 +161,9 @@ class Options:
     micro_batch_tokens: int | None = _option(
         None, _COUNT, "N", "tokens that pass through a stage at once (default: planned)"
     )
-    device: str = _option("auto", _word, "auto|cpu", "where to compute", "train plan doctor")
+    device: str = _option(
+        "auto", _word, "auto|cpu|cuda[:N]", "where to compute", "train plan doctor"
+    )
     threads: int | None = _option(
         None,
         _number(int, 1, 1024),
@@ -179,6 +184,9 @@ class Options:
 
     def for_engine(self) -> _engine.RunOptions:
         """All but the model."""
+        if self.device.startswith("npu"):
+            # That backend is a Python package, which torch loads as it is imported.
+            importlib.import_module("torch")
         run = _engine.RunOptions()
         if self.out is not None:
             run.out = self.out

@@ -15,8 +15,8 @@
 namespace headrace {
 namespace {
 
-constexpr std::array kTrackNames = {"compute",  "wait",      "upload",
-                                    "download", "disk read", "disk write"};
+constexpr std::array kTrackNames = {"compute",   "wait",       "upload", "download",
+                                    "disk read", "disk write", "host"};
 constexpr int64_t kRowsPerTrack = 1000;
 
 struct Sink {
@@ -56,15 +56,25 @@ TraceFile::~TraceFile() {
   sink.reset();
 }
 
+bool TraceFile::is_open() {
+  const std::scoped_lock lock(sink_mutex);
+  return sink != nullptr;
+}
+
 bool TraceFile::has_failed() {
   const std::scoped_lock lock(sink_mutex);
   return sink && !sink->file.flush();
 }
 
 void trace_span(Track track, std::string_view name, double start_seconds, int64_t bytes) {
+  trace_span(track, name, {start_seconds, now_seconds()}, bytes);
+}
+
+void trace_span(Track track, std::string_view name, Interval interval, int64_t bytes) {
   const std::scoped_lock lock(sink_mutex);
   if (!sink) return;
-  const double end_seconds = now_seconds();
+  const double start_seconds = interval.start;
+  const double end_seconds = interval.end;
   const auto index = static_cast<int64_t>(track);
   const char* track_name = kTrackNames[index];
   std::vector<double>& ends = sink->row_ends[index];

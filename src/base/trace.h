@@ -14,6 +14,7 @@ class TraceFile {
   explicit TraceFile(const std::filesystem::path& path);
   ~TraceFile();
 
+  static bool is_open();
   // Whether a write to the open trace has failed, as on a full disk.
   static bool has_failed();
 
@@ -21,10 +22,18 @@ class TraceFile {
   TraceFile& operator=(const TraceFile&) = delete;
 };
 
-enum class Track : uint8_t { kCompute, kWait, kUpload, kDownload, kDiskRead, kDiskWrite };
+enum class Track : uint8_t { kCompute, kWait, kUpload, kDownload, kDiskRead, kDiskWrite, kHost };
 
-// Records a span from `start_seconds` (of now_seconds) until now. Spans of a track may overlap, and
-// are then laid out in several rows. Thread-safe, and nearly free without a TraceFile.
+// In seconds of now_seconds.
+struct Interval {
+  double start = 0;
+  double end = 0;
+};
+
+// Spans of a track may overlap, and are then laid out in several rows. Thread-safe, and nearly free
+// without a TraceFile.
+void trace_span(Track track, std::string_view name, Interval interval, int64_t bytes = 0);
+// For a span that ends now.
 void trace_span(Track track, std::string_view name, double start_seconds, int64_t bytes = 0);
 
 }  // namespace headrace

@@ -2,9 +2,10 @@
 
 #include <chrono>
 #include <cstring>
-#include <latch>
+#include <future>
 
 #include "base/random.h"
+#include "base/system.h"
 
 namespace headrace {
 namespace {
@@ -12,51 +13,89 @@ namespace {
 // All ones is a NaN in fp32, bf16 and fp16.
 constexpr int kPoison = 0xff;
 
-struct StreamEvent final : Event {
-  void wait() const override { passed.wait(); }
-  std::latch passed{1};
-};
-
 void sleep_seconds(double seconds) {
   std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
 }
 
+struct ThreadEvent final : Event {
+  void wait() const override {
+    if (!unheeded) seconds.get();
+  }
+  double seconds_since(const Event& earlier) const override {
+    return unheeded ? 0 : seconds.get() - static_cast<const ThreadEvent&>(earlier).seconds.get();
+  }
+
+  std::shared_future<double> seconds;  // When it passed, or else its stream's failure.
+  bool unheeded = false;
+};
+
+class ThreadStream final : public Stream {
+ public:
+  ThreadStream(const SimulatedDevice::Options& options, Lane lane)
+      : options_(options), lane_(lane) {}
+
+  void run(std::function<void()> work) override {
+    const uint64_t bits = random_bits(options_.seed, 3 * draws_++ + static_cast<uint64_t>(lane_));
+    post([work = std::move(work),
+          delay = static_cast<double>(bits) * 0x1p-64 * options_.max_delay_seconds] {
+      sleep_seconds(delay);
+      work();
+    });
+  }
+
+  void copy(std::byte* to, const std::byte* from, int64_t bytes) override {
+    run([to, from, bytes, seconds = static_cast<double>(bytes) / options_.link_bytes_per_second] {
+      std::memset(to, kPoison, bytes);
+      sleep_seconds(seconds);
+      std::memcpy(to, from, bytes);
+    });
+  }
+
+  void wait_for(const EventPtr& event) override {
+    if (options_.heedless == lane_) return;
+    post([event] { static_cast<const ThreadEvent&>(*event).seconds.get(); });
+  }
+
+  EventPtr record() override {
+    const auto passing = std::make_shared<std::promise<double>>();
+    auto event = std::make_shared<ThreadEvent>();
+    event->seconds = passing->get_future();
+    event->unheeded = options_.unheeded == lane_;
+    thread_.post([this, passing] {
+      failure_ ? passing->set_exception(failure_) : passing->set_value(now_seconds());
+    });
+    return event;
+  }
+
+ private:
+  // As on a GPU, nothing runs after a failure.
+  void post(std::function<void()> job) {
+    thread_.post([this, job = std::move(job)] {
+      try {
+        if (!failure_) job();
+      } catch (...) {
+        failure_ = std::current_exception();
+      }
+    });
+  }
+
+  SimulatedDevice::Options options_;
+  Lane lane_;
+  uint64_t draws_ = 0;
+  std::exception_ptr failure_;  // The thread's own.
+  Workers thread_{1};
+};
+
 }  // namespace
+
+SimulatedDevice::SimulatedDevice(const Options& options)
+    : StreamDevice([&](Lane lane) { return std::make_unique<ThreadStream>(options, lane); }),
+      memory_bytes_(options.memory_bytes) {}
 
 Region SimulatedDevice::allocate(int64_t bytes) {
   Region region = map_host_memory(bytes);
   if (region) std::memset(region.get(), kPoison, bytes);
   return region;
-}
-
-EventPtr SimulatedDevice::record() {
-  auto event = std::make_shared<StreamEvent>();
-  compute_.post([event] { event->passed.count_down(); });
-  return event;
-}
-
-void SimulatedDevice::launch(std::function<void()> kernel) {
-  compute_.post([kernel = std::move(kernel), delay = next_delay_seconds()] {
-    sleep_seconds(delay);
-    kernel();
-  });
-}
-
-void SimulatedDevice::enqueue(Workers& queue, Copy copy) {
-  const double seconds =
-      next_delay_seconds() + static_cast<double>(copy.bytes) / options_.link_bytes_per_second;
-  queue.post([copy = std::move(copy), seconds] {
-    if (copy.after) copy.after->wait();
-    std::memset(copy.to, kPoison, copy.bytes);
-    sleep_seconds(seconds);
-    std::memcpy(copy.to, copy.from, copy.bytes);
-    copy.done(nullptr);
-  });
-}
-
-double SimulatedDevice::next_delay_seconds() {
-  const auto fraction = static_cast<double>(random_bits(options_.seed, draws_++)) * 0x1p-64;
-  return fraction * options_.max_delay_seconds;
 }
 
 }  // namespace headrace

@@ -19,6 +19,7 @@ class Budget {
   // Throws Error, and charges nothing, if the bytes do not fit.
   void charge(int64_t bytes, std::string_view purpose);
 
+  int64_t limit_bytes() const { return limit_bytes_; }
   int64_t free_bytes() const { return limit_bytes_ - used_bytes_; }
 
  private:

@@ -19,6 +19,8 @@ enum class Home : uint8_t {
   kNone,    // It is never used, as whoever needs it computes it again.
 };
 
+constexpr bool is_memory(Home home) { return home == Home::kDevice || home == Home::kRam; }
+
 // The memory in which a use wants its bytes. On a CPU both mean the host.
 enum class Side : uint8_t { kHost, kDevice };
 

@@ -18,8 +18,11 @@ constexpr bool changes(Access access) {
 
 // A part that is still being written home can be read meanwhile, but not changed.
 bool has_arrived(const PageTable::Booking& booking) {
-  if (changes(booking.access) && booking.part->moving) return false;
-  return booking.access == Access::kWrite || booking.part->frame(booking.side).current;
+  const PageTable::Part& part = *booking.part;
+  const bool follows = booking.follows_upload();
+  if (changes(booking.access) && part.moving && !follows) return false;
+  return booking.access == Access::kWrite || part.frame(booking.side).current ||
+         (follows && !part.dropped);
 }
 
 }  // namespace
@@ -181,11 +184,12 @@ bool PageTable::is_home(EntryId id) {
 
 // The background's side.
 
-void PageTable::finish(Part& part, Route route, bool succeeded) {
+void PageTable::finish(Part& part, bool succeeded) {
+  const Route route = part.route;
   bool& filled = route == Route::kWrite
                      ? part.file_current
                      : part.frame(route == Route::kUpload ? Side::kDevice : Side::kHost).current;
-  filled = !std::exchange(part.dropped, false) && succeeded;
+  if (!std::exchange(part.dropped, false)) filled = succeeded;
   part.moving = false;
   move_if_needed(part);
   advance_cursor();
@@ -258,7 +262,8 @@ void PageTable::move_if_needed(Part& part) {
   if (part.moving || part.leased || halted_) return;
   const auto start = [&](Route route) {
     part.moving = true;
-    start_(part, route);
+    part.route = route;
+    start_(part);
   };
   const Frame& host = part.frame(Side::kHost);
   const Frame& device = part.frame(Side::kDevice);

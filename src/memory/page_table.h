@@ -43,8 +43,9 @@ class PageTable {
     std::array<Frame, 2> frames;  // By Side.
     bool file_current = false;
     bool leased = false;
-    bool moving = false;   // A part has one transfer at a time.
-    bool dropped = false;  // Its contents were dropped under that transfer.
+    bool moving = false;         // A part has one transfer at a time.
+    bool dropped = false;        // Its contents were dropped under that transfer.
+    Route route = Route::kRead;  // Of that transfer.
     Booking* first = nullptr;
     Booking* last = nullptr;
 
@@ -63,11 +64,16 @@ class PageTable {
     int64_t position = 0;
     int64_t group_end = 0;    // The position after its group's last use.
     Booking* next = nullptr;  // Of the same part.
+
+    // Such a use can be taken at once. It is the device that then waits for the upload.
+    bool follows_upload() const {
+      return side == Side::kDevice && part->moving && part->route == Route::kUpload;
+    }
   };
 
   using Group = std::ranges::subrange<std::deque<Booking>::const_iterator>;
-  // Starts a transfer. Its end is to be told to finish(), but not from inside this call.
-  using Start = std::function<void(Part&, Route)>;
+  // Starts a part's transfer. Its end is to be told to finish(), but not from inside this call.
+  using Start = std::function<void(Part&)>;
 
   // `entries` must outlive the table. They start empty, in their first parts.
   PageTable(std::span<const Entry> entries, const Slots& slots, bool shared_memory, Start start);
@@ -77,7 +83,7 @@ class PageTable {
   void schedule(std::span<const std::vector<Use>> groups);
   // The oldest scheduled group.
   Group front() const;
-  // The first use of that group whose bytes are not there yet, or null.
+  // The first use of that group whose bytes are not there or on their way up yet, or null.
   const Booking* late_use() const;
   // Begin and end the use of that group.
   void take();
@@ -85,7 +91,7 @@ class PageTable {
   // Forgets every scheduled group. What was changed still goes home.
   void cancel();
 
-  void finish(Part& part, Route route, bool succeeded);
+  void finish(Part& part, bool succeeded);
   // Starts no transfer from now on. The first error is kept.
   void halt(const std::exception_ptr& error);
   const std::exception_ptr& error() const { return error_; }

@@ -25,7 +25,7 @@ Pager::~Pager() {
   std::unique_lock lock(mutex_);
   table_.halt(nullptr);
   changed_.wait(lock, [this] { return transfers_ == 0; });
-  if (const EventPtr end = device_.record()) end->wait();
+  device_.drain_quietly();
 }
 
 Pager::Counters Pager::counters() const {
@@ -58,20 +58,23 @@ Lease Pager::next() {
     trace_span(Track::kWait, store_.entries()[late->part->entry].name, start_seconds);
     if (table_.error()) std::rethrow_exception(table_.error());
   }
-  table_.take();
   std::vector<std::span<std::byte>> buffers;
   for (const PageTable::Booking& booking : table_.front()) {
     const Part& part = *booking.part;
+    if (booking.follows_upload()) device_.wait_for(uploads_.at(&part));
     buffers.emplace_back(buffer_of(part, booking.side), store_.parts(part.entry)[part.index].bytes);
   }
+  table_.take();
   return {*this, std::move(buffers)};
 }
 
 void Pager::release() noexcept try {
-  const EventPtr compute = device_.record();
   const std::scoped_lock lock(mutex_);
+  EventPtr compute;
   for (const PageTable::Booking& booking : table_.front()) {
-    if (booking.side == Side::kDevice) last_compute(*booking.part) = compute;
+    if (booking.side != Side::kDevice) continue;
+    if (!compute) compute = device_.record();
+    last_compute(*booking.part) = compute;
   }
   table_.release();
 } catch (...) {
@@ -160,18 +163,20 @@ EventPtr& Pager::last_compute(const Part& part) {
                                     : slot_events_[part.frame(Side::kDevice).slot];
 }
 
-void Pager::start_transfer(Part& part, Route route) {
+void Pager::start_transfer(Part& part) {
+  const Route route = part.route;
   const Store::Place place = store_.parts(part.entry)[part.index];
   const auto begin = [&](Track track, int64_t& counter) -> Completion {
     ++transfers_;
     counter += place.bytes;
-    return [this, &part, route, track, bytes = place.bytes,
+    return [this, &part, track, bytes = place.bytes,
             start = now_seconds()](const std::exception_ptr& error) {
       trace_span(track, store_.entries()[part.entry].name, start, bytes);
       const std::scoped_lock lock(mutex_);
       if (error) table_.halt(error);
       --transfers_;
-      table_.finish(part, route, !error);
+      uploads_.erase(&part);
+      table_.finish(part, !error);
       changed_.notify_all();
     };
   };
@@ -186,8 +191,9 @@ void Pager::start_transfer(Part& part, Route route) {
       disk_.write(*place.file, place.offset, host, place.bytes, done);
     });
   } else if (route == Route::kUpload) {
-    device_.upload({buffer_of(part, Side::kDevice), host, place.bytes, last_compute(part),
-                    begin(Track::kUpload, counters_.upload_bytes)});
+    uploads_[&part] =
+        device_.upload({buffer_of(part, Side::kDevice), host, place.bytes, last_compute(part),
+                        begin(Track::kUpload, counters_.upload_bytes)});
   } else {
     device_.download({host, buffer_of(part, Side::kDevice), place.bytes, last_compute(part),
                       begin(Track::kDownload, counters_.download_bytes)});

@@ -15,7 +15,8 @@ namespace headrace {
 class Pager;
 
 // The buffers of one group of uses, in the group's order. They are the holder's until the lease
-// ends; compute that was queued on the device by then may still be running.
+// ends. Those on the device are for its compute stream alone: their uploads may still be under way
+// at the start, and the compute at the end.
 class Lease {
  public:
   ~Lease();
@@ -49,7 +50,7 @@ struct FileRange {
 // flipped bit is a DiskError, and never reaches the caller as data.
 //
 // One thread calls the methods; transfers end on others. After a transfer fails, every later wait
-// throws its error. The destructor waits for transfers in flight, and starts no more.
+// throws its error. The destructor waits for transfers and compute in flight, and starts no more.
 class Pager {
  public:
   struct Counters {
@@ -67,7 +68,7 @@ class Pager {
 
   // Appends groups to the schedule. A group names a part at most once.
   void schedule(std::span<const std::vector<Use>> groups);
-  // Waits until all of the oldest scheduled group has arrived.
+  // Waits until the oldest scheduled group has its slots, and all of it has been read from files.
   Lease next();
   // Forgets the groups that were not taken yet. No lease may be held.
   void cancel();
@@ -97,7 +98,7 @@ class Pager {
   bool all_home(std::span<const EntryId> ids);
   std::byte* buffer_of(const Part& part, Side side) const;
   EventPtr& last_compute(const Part& part);
-  void start_transfer(Part& part, Route route);
+  void start_transfer(Part& part);
   void read_checked(const Part& part, Completion done);
 
   Store& store_;
@@ -111,6 +112,7 @@ class Pager {
   // The last compute on each device slot, and on each entry that lives on the device.
   std::map<int32_t, EventPtr> slot_events_;
   std::map<EntryId, EventPtr> home_events_;
+  std::map<const Part*, EventPtr> uploads_;  // The ends of those under way.
   int transfers_ = 0;
   Counters counters_;
   Workers hashers_{2};

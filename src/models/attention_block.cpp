@@ -25,11 +25,11 @@ std::vector<SavedTensor> AttentionBlock::saved() const {
   return {{"qkv", projected_width()}, {"attended", q_width()}, {"lse", spec_.heads, true}};
 }
 
-int64_t AttentionBlock::workspace_bytes(int64_t tokens, DType precision) const {
+int64_t AttentionBlock::workspace_bytes(int64_t tokens, const Method& method) const {
   const int64_t columns = q_width() + projected_width() * (has_qk_norm() ? 2 : 1);
-  return tokens * columns * size_of(precision) +
-         attention_workspace_bytes(tokens, spec_.heads, spec_.shape.head_dim) +
-         frame_workspace_bytes(tokens, precision, q_width());
+  return tokens * columns * size_of(method.precision) + tokens * spec_.heads * kNormFacts * 4 +
+         attention_workspace_bytes(tokens, spec_.heads, spec_.shape.head_dim, method) +
+         frame_workspace_bytes(tokens, method, q_width());
 }
 
 BlockWork AttentionBlock::work(const Rows& rows) const {

@@ -17,7 +17,7 @@ class AttentionBlock final : public ResidualBlock {
   AttentionBlock(Frame frame, const Spec& spec);
 
   std::vector<SavedTensor> saved() const override;
-  int64_t workspace_bytes(int64_t tokens, DType precision) const override;
+  int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   BlockWork work(const Rows& rows) const override;
   void forward(const Weights& weights, const Context& context, const Activations& activations,
                const Tensor& output) const override;

@@ -17,15 +17,19 @@ std::vector<int64_t> restarting_positions(const std::vector<int64_t>& starts) {
 
 }  // namespace
 
-Context::Context(std::span<const int64_t> ids, std::span<const int64_t> positions, const Rope& rope)
-    : ids_(to_tensor(ids)), positions_(to_tensor(positions)) {
-  if (!rope.frequencies.empty()) {
+Context::Context(std::span<const int64_t> ids, std::span<const int64_t> positions, const Rope& rope,
+                 c10::Device device)
+    : ids_(ids, device), positions_(to_tensor(positions, device)) {
+  if (rope.frequencies.empty()) {
+    learned_positions_.emplace(positions, device);
+  } else {
     rope_table_ = headrace::rope_table(positions_, rope.frequencies, rope.factor);
   }
 }
 
 PackedContext::PackedContext(std::span<const int64_t> ids, std::vector<int64_t> starts,
-                             const Rope& rope)
-    : Context(ids, restarting_positions(starts), rope), starts_(std::move(starts)) {}
+                             const Rope& rope, c10::Device device)
+    : Context(ids, restarting_positions(starts), rope, device),
+      sequences_(std::move(starts), device) {}
 
 }  // namespace headrace

@@ -4,6 +4,7 @@
 
 #include "models/rope_config.h"
 #include "ops/attention.h"
+#include "ops/embedding.h"
 
 namespace headrace {
 
@@ -13,8 +14,10 @@ class Context {
  public:
   virtual ~Context() = default;
 
-  const Tensor& ids() const { return ids_; }
+  const Lookup& ids() const { return ids_; }
   const Tensor& positions() const { return positions_; }
+  // Absent if the model has a rope.
+  const std::optional<Lookup>& learned_positions() const { return learned_positions_; }
   // Absent if the model has no rope.
   const Tensor& rope_table() const { return rope_table_; }
 
@@ -25,11 +28,13 @@ class Context {
                                const Qkv& d_qkv) const = 0;
 
  protected:
-  Context(std::span<const int64_t> ids, std::span<const int64_t> positions, const Rope& rope);
+  Context(std::span<const int64_t> ids, std::span<const int64_t> positions, const Rope& rope,
+          c10::Device device);
 
  private:
-  Tensor ids_;
+  Lookup ids_;
   Tensor positions_;
+  std::optional<Lookup> learned_positions_;
   Tensor rope_table_;
 };
 
@@ -37,19 +42,20 @@ class Context {
 class PackedContext final : public Context {
  public:
   // `starts` holds the first token of each sequence, and then the number of tokens.
-  PackedContext(std::span<const int64_t> ids, std::vector<int64_t> starts, const Rope& rope);
+  PackedContext(std::span<const int64_t> ids, std::vector<int64_t> starts, const Rope& rope,
+                c10::Device device);
 
   void attend(const AttentionShape& shape, const Qkv& qkv,
               const Attended& attended) const override {
-    attention(shape, starts_, qkv, attended);
+    attention(shape, sequences_, qkv, attended);
   }
   void attend_backward(const AttentionShape& shape, const Qkv& qkv, const Attended& attended,
                        const Tensor& d_out, const Qkv& d_qkv) const override {
-    attention_backward(shape, starts_, qkv, attended, d_out, d_qkv);
+    attention_backward(shape, sequences_, qkv, attended, d_out, d_qkv);
   }
 
  private:
-  std::vector<int64_t> starts_;
+  Sequences sequences_;
 };
 
 }  // namespace headrace

@@ -4,8 +4,8 @@
 
 namespace headrace {
 
-int64_t EmbeddingBlock::workspace_bytes(int64_t tokens, DType precision) const {
-  return tokens * (spec_.hidden * (4 + size_of(precision)) + 32);
+int64_t EmbeddingBlock::workspace_bytes(int64_t tokens, const Method& method) const {
+  return tokens * (spec_.hidden * (4 + size_of(method.precision)) + 32);
 }
 
 BlockWork EmbeddingBlock::work(const Rows& rows) const {
@@ -30,8 +30,9 @@ void EmbeddingBlock::backward(const Weights& weights, const Context& context,
     if (!weights.has(tile.id)) continue;
     embed_backward({weights[tile.id], tile.first_id}, context.ids(), d_hidden, spec_.padding_id);
   }
-  if (weights.has(table().back().id)) {
-    embed_backward({weights[spec_.positions]}, context.positions(), d_hidden);
+  const std::optional<Lookup>& positions = context.learned_positions();
+  if (positions && weights.has(table().back().id)) {
+    embed_backward({weights[spec_.positions]}, *positions, d_hidden);
   }
 }
 

@@ -17,7 +17,7 @@ class EmbeddingBlock final : public Block {
   explicit EmbeddingBlock(const Spec& spec)
       : Block("embedding", {{spec.positions}}, spec.tokens), spec_(spec) {}
 
-  int64_t workspace_bytes(int64_t tokens, DType precision) const override;
+  int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   // Of one tile's call.
   BlockWork work(const Rows& rows) const override;
   void forward(const Weights& weights, const Context& context, const Activations& activations,

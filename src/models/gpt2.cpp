@@ -12,9 +12,9 @@ void build_gpt2(const Config& config, Model& model) {
   const int64_t layers = config.count("n_layer", {}, kMaxLayers);
   const int64_t heads = config.count("n_head");
   const auto epsilon = static_cast<float>(config.number("layer_norm_epsilon", 1e-5));
-  if (hidden % heads != 0 || hidden / heads > cpu::kMaxHeadDim) {
-    config.reject("n_head", fmt::format("Expected to divide n_embd into heads of at most {}.",
-                                        cpu::kMaxHeadDim));
+  if (hidden % heads != 0 || hidden / heads > kMaxHeadDim) {
+    config.reject("n_head",
+                  fmt::format("Expected to divide n_embd into heads of at most {}.", kMaxHeadDim));
   }
   config.choice("activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"});
   config.require("scale_attn_weights", true);

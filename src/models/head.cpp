@@ -14,15 +14,19 @@ int64_t padded_width(const Tile& tile) { return round_up(tile.rows, 64) + 32; }
 
 }  // namespace
 
-int64_t Head::workspace_bytes(int64_t targets, std::span<const Tile> tiles, DType precision) const {
-  const int64_t rows = std::min(targets, kChunkRows);
-  int64_t row_bytes = spec_.hidden * (2 * size_of(precision) + 4) + 64;
+int64_t Head::workspace_bytes(int64_t rows, std::span<const Tile> tiles,
+                              const Method& method) const {
+  int64_t row_bytes = spec_.hidden * (2 * size_of(method.precision) + 4) + 64;
   for (const Tile& tile : tiles) row_bytes += padded_width(tile) * 4;
-  return rows * row_bytes + norm_workspace_bytes(rows, spec_.hidden);
+  return rows * row_bytes + norm_workspace_bytes(rows, spec_.hidden) +
+         std::max(method.references
+                      ? linear_workspace_bytes(rows, tiles[0].rows, spec_.hidden, method)
+                      : 0,
+                  method.reference_bytes(rows * std::max(tiles[0].rows, spec_.hidden)));
 }
 
 Work Head::work(int64_t targets, std::span<const Tile> tiles, const HeadPass& pass) const {
-  const int64_t chunks = ceil_div(targets, kChunkRows);
+  const int64_t chunks = ceil_div(targets, pass.chunk_rows);
   const int64_t rows = targets / chunks;
   Work chunk = Work::sweep(rows * spec_.hidden * 4, 4);
   for (const Tile& tile : tiles) {
@@ -48,7 +52,7 @@ Tensor Head::run(const Weights& weights, const Tensor& input, const Targets& tar
   if (pass.backward && weights.has(table().front().id)) pass.d_hidden.zero_();
   Tensor total = input.new_zeros({}, at::kDouble);
   const int64_t count = targets.rows.numel();
-  const int64_t chunks = ceil_div(count, kChunkRows);
+  const int64_t chunks = ceil_div(count, pass.chunk_rows);
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
     const auto part = [&](const Tensor& all) {
       return all.slice(0, count * chunk / chunks, count * (chunk + 1) / chunks);

@@ -19,6 +19,7 @@ struct HeadPass {
   // `d_hidden`. Unless this call also scores, it computes their logits again.
   bool backward = false;
   float scale = 1;
+  int64_t chunk_rows = 0;
   Tensor d_hidden;
   // These carry a row for each target from one call to the next. A call that gets every tile needs
   // neither.
@@ -32,8 +33,6 @@ struct HeadPass {
 // with every tile and two sweeps with one tile each do the same sums in the same order.
 class Head final : public Stage {
  public:
-  static constexpr int64_t kChunkRows = 512;
-
   struct Spec {
     int64_t hidden = 0;
     AffineIds norm;
@@ -42,8 +41,8 @@ class Head final : public Stage {
 
   Head(const Spec& spec, Table table) : Stage("head", {spec.norm}, std::move(table)), spec_(spec) {}
 
-  // For a call on this many targets, with these tiles.
-  int64_t workspace_bytes(int64_t targets, std::span<const Tile> tiles, DType precision) const;
+  // For a chunk of this many rows, and for a call on this many targets, with these tiles.
+  int64_t workspace_bytes(int64_t rows, std::span<const Tile> tiles, const Method& method) const;
   Work work(int64_t targets, std::span<const Tile> tiles, const HeadPass& pass) const;
 
   // Fills the columns of the tiles at hand, in fp32 [tokens, vocabulary].

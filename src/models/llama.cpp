@@ -24,10 +24,10 @@ void build_llama_variant(const Config& config, const LlamaVariant& variant, Mode
   if (heads % kv_heads != 0) {
     config.reject("num_key_value_heads", fmt::format("Expected a divisor of the {} heads.", heads));
   }
-  if (head_dim % 2 != 0 || head_dim > cpu::kMaxHeadDim) {
+  if (head_dim % 2 != 0 || head_dim > kMaxHeadDim) {
     config.reject(config.has("head_dim") ? "head_dim" : "num_attention_heads",
-                  fmt::format("A head's size must be even and at most {}, but is {}.",
-                              cpu::kMaxHeadDim, head_dim));
+                  fmt::format("A head's size must be even and at most {}, but is {}.", kMaxHeadDim,
+                              head_dim));
   }
   config.choice("hidden_act", {"silu", "swish"});
   config.require("is_causal", true);

@@ -4,9 +4,9 @@
 
 namespace headrace {
 
-int64_t MlpBlock::workspace_bytes(int64_t tokens, DType precision) const {
-  return tokens * (inner_width() + projected_width()) * size_of(precision) +
-         frame_workspace_bytes(tokens, precision, inner_width());
+int64_t MlpBlock::workspace_bytes(int64_t tokens, const Method& method) const {
+  return tokens * (inner_width() + projected_width()) * size_of(method.precision) +
+         frame_workspace_bytes(tokens, method, inner_width());
 }
 
 BlockWork MlpBlock::work(const Rows& rows) const {

@@ -37,13 +37,14 @@ void ResidualBlock::project_in_backward(const Weights& weights, const Tensor& in
   norm_backward(input, weights[frame_.norm], frame_.epsilon, d_normed, d_hidden, d_hidden);
 }
 
-int64_t ResidualBlock::frame_workspace_bytes(int64_t tokens, DType precision,
+int64_t ResidualBlock::frame_workspace_bytes(int64_t tokens, const Method& method,
                                              int64_t mixed_width) const {
   int64_t widest = mixed_width;
   for (const Projection& projection : frame_.in) widest = std::max(widest, projection.width);
-  return tokens * frame_.hidden * (size_of(precision) + 4) +
+  return tokens * frame_.hidden * (size_of(method.precision) + 4) +
          norm_workspace_bytes(tokens, frame_.hidden) +
-         linear_workspace_bytes(tokens, widest, frame_.hidden);
+         std::max(linear_workspace_bytes(tokens, widest, frame_.hidden, method),
+                  method.reference_bytes(tokens * std::max(projected_width_, frame_.hidden)));
 }
 
 BlockWork ResidualBlock::frame_work(int64_t tokens, int64_t mixed_width) const {

@@ -34,7 +34,7 @@ class ResidualBlock : public Block {
   void project_in_backward(const Weights& weights, const Tensor& input, const Tensor& d_projected,
                            const Tensor& d_hidden) const;
   // For those two, and for the products with `out`, whose input has `mixed_width` columns.
-  int64_t frame_workspace_bytes(int64_t tokens, DType precision, int64_t mixed_width) const;
+  int64_t frame_workspace_bytes(int64_t tokens, const Method& method, int64_t mixed_width) const;
   BlockWork frame_work(int64_t tokens, int64_t mixed_width) const;
 
  private:

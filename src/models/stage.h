@@ -98,8 +98,8 @@ class Block : public Stage {
   // Whether it treats each row alone and ignores the context, so that it may be given any rows.
   virtual bool is_row_wise() const { return false; }
 
-  // An upper bound on the temporaries of any one call on `tokens` rows, with the tuned kernels.
-  virtual int64_t workspace_bytes(int64_t tokens, DType precision) const = 0;
+  // An upper bound on the temporaries of any one call on `tokens` rows.
+  virtual int64_t workspace_bytes(int64_t tokens, const Method& method) const = 0;
   virtual BlockWork work(const Rows& rows) const = 0;
 
   // Fills the saved tensors and `output`. Without an output it stops once the saved tensors are

@@ -16,7 +16,8 @@ void run(Activation kind, const Tensor& x, const Tensor& out, const Tensor& d_ou
          const Tensor& d_x) {
   expect_rows("activate", "the result", out, x.size(0), out.size(1), x.scalar_type());
   expect_rows("activate", "x", x, x.size(0), out.size(1) * inputs_per_output(kind));
-  if (const cpu::Kernels* kernels = kernels_for(x)) {
+  const Operation operation = kind == Activation::kSwiGlu ? Operation::kSwiGlu : Operation::kGelu;
+  if (const Kernels* kernels = kernels_for(operation, {x, out, d_out, d_x})) {
     const auto kernel = kind == Activation::kSwiGlu ? kernels->swiglu : kernels->gelu;
     kernel({to_matrix(x), to_matrix(out), to_matrix(d_out), to_matrix(d_x)});
     return;

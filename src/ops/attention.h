@@ -1,14 +1,43 @@
 #pragma once
 
+#include <cmath>
+
+#include "ops/operation.h"
 #include "ops/tensor.h"
 
-// Causal attention within packed sequences, scaled by 1 / sqrt(head_dim). `starts` holds the first
-// row of each sequence, and then the number of rows. Consecutive query heads share a key head.
+// Causal attention within packed sequences. Consecutive query heads share a key head.
 namespace headrace {
 
 struct AttentionShape {
   int64_t head_dim = 0;
   int64_t window = 0;  // A query sees this many keys, its own included. 0 is all.
+
+  float scale() const { return 1 / std::sqrt(static_cast<float>(head_dim)); }
+};
+
+// Sequences laid end to end.
+class Sequences {
+ public:
+  // Flash attention pads each sequence of a call with 128 rows of scratch, so calls take few.
+  static constexpr int64_t kMaxGroup = 128;
+
+  struct Group {
+    int64_t begin = 0;  // Its rows.
+    int64_t end = 0;
+    int64_t longest = 0;
+    Tensor starts;  // int32 on the device, counted from `begin`.
+  };
+
+  // `starts` holds the first row of each sequence, and then the number of rows.
+  Sequences(std::vector<int64_t> starts, c10::Device device);
+
+  const std::vector<int64_t>& starts() const { return starts_; }
+  // There are none on a CPU.
+  const std::vector<Group>& groups() const { return groups_; }
+
+ private:
+  std::vector<int64_t> starts_;
+  std::vector<Group> groups_;
 };
 
 struct Qkv {
@@ -25,13 +54,13 @@ struct Attended {
 // Views of rows that hold q, k and v side by side.
 Qkv split_qkv(const Tensor& joined, int64_t q_width);
 
-void attention(const AttentionShape& shape, std::span<const int64_t> starts, const Qkv& qkv,
+void attention(const AttentionShape& shape, const Sequences& sequences, const Qkv& qkv,
                const Attended& attended);
 
-void attention_backward(const AttentionShape& shape, std::span<const int64_t> starts,
-                        const Qkv& qkv, const Attended& attended, const Tensor& d_out,
-                        const Qkv& d_qkv);
+void attention_backward(const AttentionShape& shape, const Sequences& sequences, const Qkv& qkv,
+                        const Attended& attended, const Tensor& d_out, const Qkv& d_qkv);
 
-int64_t attention_workspace_bytes(int64_t tokens, int64_t heads, int64_t head_dim);
+int64_t attention_workspace_bytes(int64_t tokens, int64_t heads, int64_t head_dim,
+                                  const Method& method);
 
 }  // namespace headrace

@@ -17,7 +17,7 @@ void check_tile(const LogitTile& tile, const Tensor& targets, const Tensor& tota
   expect_rows("cross_entropy", "the totals", totals, rows, kSoftmaxTotals, at::kFloat);
 }
 
-cpu::SoftmaxArgs softmax_args(const LogitTile& tile, const Tensor& targets, const Tensor& totals) {
+SoftmaxArgs softmax_args(const LogitTile& tile, const Tensor& targets, const Tensor& totals) {
   return {to_matrix(tile.logits), targets.data_ptr<int64_t>(), tile.first_id, to_matrix(totals)};
 }
 
@@ -30,7 +30,8 @@ Tensor target_mask(const LogitTile& tile, const Tensor& targets) {
 
 void add_to_softmax_totals(const LogitTile& tile, const Tensor& targets, const Tensor& totals) {
   check_tile(tile, targets, totals);
-  if (const cpu::Kernels* kernels = kernels_for(totals)) {
+  if (const Kernels* kernels =
+          kernels_for(Operation::kCrossEntropy, {totals, targets, tile.logits})) {
     kernels->softmax_totals(softmax_args(tile, targets, totals));
     return;
   }
@@ -56,7 +57,8 @@ Tensor softmax_gradient(const LogitTile& tile, const Tensor& targets, const Tens
                         at::ScalarType type, float scale) {
   check_tile(tile, targets, totals);
   Tensor d_logits = tile.logits.view(type).narrow(1, 0, tile.logits.size(1));
-  if (const cpu::Kernels* kernels = kernels_for(totals)) {
+  if (const Kernels* kernels =
+          kernels_for(Operation::kCrossEntropy, {totals, targets, tile.logits})) {
     kernels->softmax_gradient(softmax_args(tile, targets, totals), to_matrix(d_logits), scale);
     return d_logits;
   }

@@ -1,28 +1,43 @@
 #include "ops/embedding.h"
 
+#include <algorithm>
+#include <numeric>
+
 namespace headrace {
-namespace {
 
-Tensor is_in_tile(const TableTile& tile, const Tensor& ids) {
-  return ids.ge(tile.first_id).logical_and_(ids.lt(tile.first_id + tile.weight.value.size(0)));
+Lookup::Lookup(std::span<const int64_t> ids, c10::Device device) {
+  std::vector<int64_t> rows(ids.size());
+  std::iota(rows.begin(), rows.end(), 0);
+  std::ranges::stable_sort(rows, {}, [&](int64_t row) { return ids[row]; });
+  std::vector<int64_t> sorted(ids.size());
+  std::ranges::transform(rows, sorted.begin(), [&](int64_t row) { return ids[row]; });
+  sorted_.assign(sorted.begin(), sorted.end());
+  all_ = {to_tensor(rows, device), to_tensor(sorted, device)};
 }
 
-}  // namespace
-
-void embed(const TableTile& tile, const Tensor& ids, const Tensor& out) {
-  const Tensor rows = is_in_tile(tile, ids).nonzero().squeeze(1);
-  const Tensor own_ids = ids.index_select(0, rows).sub_(tile.first_id);
-  out.index_copy_(0, rows, tile.weight.value.index_select(0, own_ids));
+Lookup::Range Lookup::between(int64_t low, int64_t high) const {
+  const int64_t begin = std::ranges::lower_bound(sorted_, low) - sorted_.begin();
+  const int64_t end = std::ranges::lower_bound(sorted_, high) - sorted_.begin();
+  return {all_.rows.slice(0, begin, end), all_.ids.slice(0, begin, end)};
 }
 
-void embed_backward(const TableTile& tile, const Tensor& ids, const Tensor& d_out,
+void embed(const TableTile& tile, const Lookup& lookup, const Tensor& out) {
+  const auto [rows, ids] = lookup.between(tile.first_id, tile.first_id + tile.weight.value.size(0));
+  out.index_copy_(0, rows, tile.weight.value.index_select(0, ids.sub(tile.first_id)));
+}
+
+void embed_backward(const TableTile& tile, const Lookup& lookup, const Tensor& d_out,
                     std::optional<int64_t> frozen_id) {
   if (tile.weight.gradient == nullptr) return;
-  const Tensor wanted = is_in_tile(tile, ids);
-  if (frozen_id) wanted.logical_and_(ids.ne(*frozen_id));
-  const Tensor rows = wanted.nonzero().squeeze(1);
-  tile.weight.gradient->for_adding().index_add_(0, ids.index_select(0, rows).sub_(tile.first_id),
-                                                d_out.index_select(0, rows).to(at::kFloat));
+  const Tensor& sum = tile.weight.gradient->for_adding();
+  const int64_t end = tile.first_id + sum.size(0);
+  const auto add = [&](int64_t low, int64_t high) {
+    const auto [rows, ids] = lookup.between(std::max(low, tile.first_id), std::min(high, end));
+    if (rows.numel() == 0) return;
+    sum.index_add_(0, ids.sub(tile.first_id), d_out.index_select(0, rows).to(at::kFloat));
+  };
+  add(0, frozen_id.value_or(end));
+  add(frozen_id.value_or(end) + 1, end);
 }
 
 }  // namespace headrace

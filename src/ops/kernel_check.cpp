@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/random.h"
+#include "base/sizes.h"
 #include "ops/activation.h"
 #include "ops/attention.h"
 #include "ops/cross_entropy.h"
@@ -23,27 +24,33 @@ using Results = std::vector<Tensor>;
 // Seeded arguments. Two of these, made alike, give the same ones in the same order.
 class Arguments {
  public:
-  Arguments(const KernelTrial& trial, DType dtype) : trial_(trial), dtype_(dtype) {}
+  Arguments(const KernelTrial& trial, DType dtype, c10::Device device)
+      : trial_(trial), dtype_(dtype), device_(device) {}
 
   DType dtype() const { return dtype_; }
+  c10::Device device() const { return device_; }
   int64_t between(int64_t low, int64_t high) {
     return low + static_cast<int64_t>(random_bits(trial_.seed, draws_++) % (high - low + 1));
   }
   bool flip() { return between(0, 1) == 1; }
   int64_t size() { return between(1, trial_.max_size); }
+  int64_t rounded(int64_t size) const { return round_up(size, trial_.multiple); }
+  int64_t width() { return rounded(size()); }
 
   Tensor vector(int64_t size, std::optional<DType> dtype = std::nullopt) {
     const Tensor values = at::empty({size}, at::kFloat);
     for (float& value : std::span(values.data_ptr<float>(), size)) {
       value = static_cast<float>(between(-(1 << 20), 1 << 20)) * 0x1p-19F;
     }
-    return values.to(scalar_type(dtype.value_or(dtype_)));
+    return values.to(scalar_type(dtype.value_or(dtype_))).to(device_);
   }
 
   // Often a slice of wider rows, whose other columns are NaN and must never be read.
   Tensor matrix(int64_t rows, int64_t cols, std::optional<DType> dtype = std::nullopt) {
     const Tensor values = vector(rows * cols, dtype).view({rows, cols});
-    return values.new_full({rows, cols + between(0, 2)}, NAN).narrow(1, 0, cols).copy_(values);
+    return values.new_full({rows, cols + rounded(between(0, 2))}, NAN)
+        .narrow(1, 0, cols)
+        .copy_(values);
   }
 
   Weight weight(const Tensor& value, GradientSink& sink) {
@@ -54,13 +61,14 @@ class Arguments {
  private:
   KernelTrial trial_;
   DType dtype_;
+  c10::Device device_;
   uint64_t draws_ = 0;
 };
 
 Results try_linear(Arguments& make) {
   const int64_t rows = make.size();
-  const int64_t in = make.size() + (make.between(0, 3) == 0 ? cpu::kMaxSinglePassDepth : 0);
-  const int64_t out = make.size();
+  const int64_t in = make.width() + (make.between(0, 3) == 0 ? kMaxSinglePassDepth : 0);
+  const int64_t out = make.width();
   const bool transposed = make.flip();
   std::array<GradientSink, 2> sinks;
   Affine affine{make.weight(transposed ? make.matrix(in, out) : make.matrix(out, in), sinks[0])};
@@ -77,7 +85,8 @@ Results try_linear(Arguments& make) {
 }
 
 Results try_attention(Arguments& make) {
-  AttentionShape shape{.head_dim = make.between(1, std::min<int64_t>(make.size(), 160))};
+  AttentionShape shape{.head_dim =
+                           make.rounded(make.between(1, std::min<int64_t>(make.size(), 160)))};
   shape.window = make.flip() ? make.size() : 0;
   const int64_t kv_heads = make.between(1, 2);
   const int64_t heads = kv_heads * make.between(1, 3);
@@ -89,8 +98,9 @@ Results try_attention(Arguments& make) {
   const Qkv qkv{vectors(heads), vectors(kv_heads), vectors(kv_heads)};
   const Qkv d_qkv{vectors(heads), vectors(kv_heads), vectors(kv_heads)};
   const Attended attended{vectors(heads), make.matrix(starts.back(), heads, DType::kF32)};
-  attention(shape, starts, qkv, attended);
-  attention_backward(shape, starts, qkv, attended, vectors(heads), d_qkv);
+  const Sequences sequences(starts, make.device());
+  attention(shape, sequences, qkv, attended);
+  attention_backward(shape, sequences, qkv, attended, vectors(heads), d_qkv);
   // Joined, since a query that sees one key has a gradient of zero, which sets no scale for errors.
   const Tensor gradients = new_rows(qkv.q, (heads + 2 * kv_heads) * shape.head_dim);
   const Qkv joined = split_qkv(gradients, heads * shape.head_dim);
@@ -102,7 +112,7 @@ Results try_attention(Arguments& make) {
 
 Results try_norm(Arguments& make) {
   const int64_t rows = make.size();
-  const int64_t width = make.size() + 2;
+  const int64_t width = make.rounded(make.size() + 2);
   const int64_t cols = width * make.between(1, 3);
   std::array<GradientSink, 2> sinks;
   Affine affine{make.weight(make.vector(width), sinks[0])};
@@ -117,7 +127,7 @@ Results try_norm(Arguments& make) {
 
 Results try_rope(Arguments& make) {
   const int64_t rows = make.size();
-  const int64_t head_dim = 2 * make.size();
+  const int64_t head_dim = 2 * make.width();
   const Tensor x = make.matrix(rows, head_dim * make.between(1, 3));
   const Tensor table = make.matrix(rows, head_dim, DType::kF32);
   rope(x, table, make.flip() ? Rotation::kForward : Rotation::kBackward);
@@ -127,7 +137,7 @@ Results try_rope(Arguments& make) {
 template <Activation Kind>
 Results try_activation(Arguments& make) {
   const int64_t rows = make.size();
-  const int64_t width = make.size();
+  const int64_t width = make.width();
   const Tensor x = make.matrix(rows, width * inputs_per_output(Kind)).mul_(4);
   const Tensor y = activate(Kind, x);
   const Tensor d_y = make.matrix(rows, width);
@@ -136,12 +146,12 @@ Results try_activation(Arguments& make) {
 }
 
 Results try_cross_entropy(Arguments& make) {
-  const int64_t vocabulary = 8 * make.size() + make.between(0, 7);
+  const int64_t vocabulary = 8 * make.size() + make.rounded(make.between(0, 7));
   std::vector<int64_t> targets(make.size());
   for (int64_t& target : targets) target = make.between(0, vocabulary - 1);
   const Tensor logits = make.matrix(std::ssize(targets), vocabulary, DType::kF32).mul_(8).sub_(100);
-  const Tensor ids = to_tensor(targets);
-  const int64_t cut = make.between(1, vocabulary - 1);
+  const Tensor ids = to_tensor(targets, make.device());
+  const int64_t cut = std::min(make.rounded(make.between(1, vocabulary)), vocabulary - 1);
   const std::array tiles = {LogitTile{logits.slice(1, 0, cut)},
                             LogitTile{logits.slice(1, cut), cut}};
   const Tensor totals = make.matrix(std::ssize(targets), kSoftmaxTotals, DType::kF32);
@@ -155,23 +165,26 @@ Results try_cross_entropy(Arguments& make) {
   return {sum_of_losses(totals).to(at::kFloat), totals.select(1, 1), d_logits};
 }
 
+Results try_round_gradient(Arguments& make) {
+  const int64_t count = make.size() * make.width();
+  const Tensor gradient = make.vector(count);
+  return {round_gradient(make.vector(count, DType::kF32), gradient).to(at::kFloat), gradient};
+}
+
 template <Moments Kind>
 Results try_optimizer(Arguments& make) {
-  const int64_t count = make.size() * make.size();
+  const int64_t count = make.size() * make.width();
   const Tensor weights = make.vector(count);
-  const Tensor gradient = make.vector(count);
   const StateFormat format{make.dtype(), Kind};
-  std::vector<std::byte> bytes(format.bytes(count));
-  const AdamWState state = view_adamw_state(bytes, count, format);
+  const Tensor bytes = weights.new_zeros({format.bytes(count)}, at::kByte);
+  const AdamWState state = view_adamw_state(
+      {static_cast<std::byte*>(bytes.data_ptr()), bytes.nbytes()}, count, format, make.device());
   load_weights(make.vector(count, DType::kF32), weights, state);
-  double squares = 0;
   for (int64_t step = 1; step <= 2; ++step) {
-    squares = round_gradient(make.vector(count, DType::kF32), gradient);
-    adamw({step, 0.25, 0.5, 0.5, random_bits(count, step)}, gradient, weights, state);
+    adamw({step, 0.25, 0.5, 0.5, random_bits(count, step)}, make.vector(count), weights, state);
   }
   const auto [first, second] = read_moments(state);
-  return {master_weights(weights, state), first, second.mul(1000), first.new_full({1}, squares),
-          gradient};
+  return {master_weights(weights, state), first, second.mul(1000)};
 }
 
 enum class Rounding : uint8_t {
@@ -181,45 +194,50 @@ enum class Rounding : uint8_t {
   kStochastic,
 };
 
-struct Operation {
+struct Trial {
   const char* name;
   Results (*run)(Arguments&);
   Rounding rounding = Rounding::kOnce;
 };
 
-constexpr std::array kOperations = {
-    Operation{"linear", try_linear},
-    Operation{"attention", try_attention, Rounding::kInside},
-    Operation{"norm", try_norm},
-    Operation{"rope", try_rope},
-    Operation{"swiglu", try_activation<Activation::kSwiGlu>},
-    Operation{"gelu", try_activation<Activation::kGelu>},
-    Operation{"cross-entropy", try_cross_entropy},
-    Operation{"adamw", try_optimizer<Moments::kF32>},
-    Operation{"adamw-bf16", try_optimizer<Moments::kBF16>, Rounding::kStochastic},
-    Operation{"adamw-8bit", try_optimizer<Moments::kByte>, Rounding::kStochastic},
+// By Operation.
+constexpr std::array<Trial, kOperationCount> kTrials = {
+    Trial{"linear", try_linear},
+    Trial{"attention", try_attention, Rounding::kInside},
+    Trial{"norm", try_norm},
+    Trial{"rope", try_rope},
+    Trial{"swiglu", try_activation<Activation::kSwiGlu>},
+    Trial{"gelu", try_activation<Activation::kGelu>},
+    Trial{"cross-entropy", try_cross_entropy},
+    Trial{"gradient-cast", try_round_gradient},
+    Trial{"adamw", try_optimizer<Moments::kF32>},
+    Trial{"adamw-bf16", try_optimizer<Moments::kBF16>, Rounding::kStochastic},
+    Trial{"adamw-8bit", try_optimizer<Moments::kByte>, Rounding::kStochastic},
 };
 
-Results run_with(const cpu::Kernels* kernels, const Operation& operation, Arguments arguments) {
-  const KernelScope scope(kernels);
+Results run_reference(const Trial& operation, Arguments arguments) {
+  const KernelScope scope(nullptr);
   return operation.run(arguments);
 }
 
-std::string find_mismatch(const cpu::Kernels& kernels, const Operation& operation,
-                          const KernelTrial& trial) {
+std::string find_mismatch(const Trial& operation, c10::Device device, const KernelTrial& trial) {
+  // Tensor cores cut their sums off where a CPU rounds them.
+  const double fine_error = device.is_cpu() ? 2e-5 : 1e-4;
   for (const DType dtype : {DType::kF32, DType::kBF16}) {
-    const Results expected = run_with(nullptr, operation, {trial, dtype});
-    const Results actual = run_with(&kernels, operation, {trial, dtype});
+    const Results expected = run_reference(operation, {trial, dtype, c10::kCPU});
+    Arguments arguments(trial, dtype, device);
+    const Results actual = operation.run(arguments);
     for (size_t i = 0; i < expected.size(); ++i) {
       if (!expected[i].defined()) continue;
       const bool coarse = expected[i].scalar_type() != at::kFloat ||
                           (dtype != DType::kF32 && operation.rounding == Rounding::kInside);
       const Tensor wanted = expected[i].to(at::kFloat);
-      const Tensor errors = actual[i].to(at::kFloat).sub(wanted).abs();
+      const Tensor errors = actual[i].cpu().to(at::kFloat).sub(wanted).abs();
       const auto error =
           (operation.rounding == Rounding::kStochastic ? errors.mean() : errors.max())
               .item<double>();
-      const double allowed = (coarse ? 0x1p-6 : 2e-5) * (wanted.abs().max().item<double>() + 0.01);
+      const double allowed =
+          (coarse ? 0x1p-6 : fine_error) * (wanted.abs().max().item<double>() + 0.01);
       if (error <= allowed) continue;
       return fmt::format("result {} of {} in {} is off by {:.3g}, where {:.3g} is allowed", i,
                          operation.name, c10::toString(scalar_type(dtype)), error, allowed);
@@ -230,16 +248,33 @@ std::string find_mismatch(const cpu::Kernels& kernels, const Operation& operatio
 
 }  // namespace
 
-std::vector<KernelStatus> check_kernels(const cpu::Kernels& kernels, const KernelTrial& trial) {
+const char* name_of(Operation operation) { return kTrials[static_cast<size_t>(operation)].name; }
+
+KernelStatus check_operation(Operation operation, c10::Device device, const KernelTrial& trial) {
+  std::string mismatch;
+  try {
+    mismatch = find_mismatch(kTrials[static_cast<size_t>(operation)], device, trial);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error& error) {
+    mismatch = "it failed: " + first_line(error.what_without_backtrace());
+  } catch (const DeviceError& error) {
+    mismatch = fmt::format("it failed: {}", error.what());
+  }
+  return {name_of(operation), mismatch.empty() ? "ok" : "mismatch", mismatch};
+}
+
+std::vector<KernelStatus> check_kernels(const Kernels& kernels, const KernelTrial& trial) {
+  const KernelScope scope(&kernels);
   std::vector<KernelStatus> statuses;
-  statuses.reserve(kOperations.size());
-  for (const Operation& operation : kOperations) {
-    statuses.push_back({operation.name, find_mismatch(kernels, operation, trial)});
+  statuses.reserve(kOperationCount);
+  for (size_t index = 0; index < kOperationCount; ++index) {
+    statuses.push_back(check_operation(static_cast<Operation>(index), c10::kCPU, trial));
   }
   return statuses;
 }
 
-std::string find_kernel_mismatch(const cpu::Kernels& kernels, const KernelTrial& trial) {
+std::string find_kernel_mismatch(const Kernels& kernels, const KernelTrial& trial) {
   for (const KernelStatus& status : check_kernels(kernels, trial)) {
     if (!status.mismatch.empty()) return status.mismatch;
   }

@@ -3,20 +3,20 @@
 #include <cstdlib>
 
 #include "base/error.h"
-#include "ops/kernel_check.h"
+#include "ops/gpu_kernels.h"
 
 namespace headrace {
 namespace {
 
-thread_local std::optional<const cpu::Kernels*> scoped_kernels;
+thread_local std::optional<const Kernels*> scoped_kernels;
 
-std::vector<const cpu::Kernels*> allowed_kernels() {
+std::vector<const Kernels*> allowed_kernels() {
   const char* variable = std::getenv("HEADRACE_KERNELS");
   const std::string wanted = variable != nullptr ? variable : "";
   if (wanted.empty()) return cpu::supported_kernels();
   if (wanted == "reference") return {};
   std::string names;
-  for (const cpu::Kernels* kernels : cpu::supported_kernels()) {
+  for (const Kernels* kernels : cpu::supported_kernels()) {
     if (wanted == kernels->name) return {kernels};
     names += fmt::format("{}, ", kernels->name);
   }
@@ -25,9 +25,9 @@ std::vector<const cpu::Kernels*> allowed_kernels() {
 
 }  // namespace
 
-KernelChoice choose_kernels(const std::vector<const cpu::Kernels*>& candidates) {
+KernelChoice choose_kernels(const std::vector<const Kernels*>& candidates) {
   KernelChoice choice;
-  for (const cpu::Kernels* kernels : candidates) {
+  for (const Kernels* kernels : candidates) {
     const std::string mismatch = find_kernel_mismatch(*kernels, {});
     if (mismatch.empty()) {
       choice.kernels = kernels;
@@ -44,25 +44,36 @@ const KernelChoice& default_kernels() {
   return choice;
 }
 
-const cpu::Kernels* kernels_named(const std::string& name) {
-  const cpu::Kernels* usual = default_kernels().kernels;
-  for (const cpu::Kernels* kernels : allowed_kernels()) {
+const Kernels* kernels_named(const std::string& name) {
+  const Kernels* usual = default_kernels().kernels;
+  for (const Kernels* kernels : allowed_kernels()) {
     if (kernels == usual || name != kernels->name) continue;
     if (find_kernel_mismatch(*kernels, {}).empty()) return kernels;
   }
   return usual;
 }
 
-const cpu::Kernels* kernels_in_use() {
+const Kernels* kernels_in_use() {
   return scoped_kernels ? *scoped_kernels : default_kernels().kernels;
 }
 
-const cpu::Kernels* kernels_for(const Tensor& tensor) {
-  return tensor.is_cpu() ? kernels_in_use() : nullptr;
+bool references_are_asked_for() { return allowed_kernels().empty(); }
+
+bool runs_references(c10::Device device) {
+  return device.is_cpu() ? kernels_in_use() == nullptr : !gpu_kernels(device).tuned.all();
 }
 
-KernelScope::KernelScope(const cpu::Kernels* kernels)
-    : outer_(std::exchange(scoped_kernels, kernels)) {}
+const Kernels* kernels_for(Operation operation, std::initializer_list<Tensor> tensors) {
+  const c10::Device device = tensors.begin()->device();
+  for (const Tensor& tensor : tensors) {
+    HEADRACE_CHECK(!tensor.defined() || tensor.device() == device,
+                   "{}: expected every tensor on {}, got one on {}", name_of(operation),
+                   device.str(), tensor.device().str());
+  }
+  return device.is_cpu() ? kernels_in_use() : gpu_kernels_for(device, operation);
+}
+
+KernelScope::KernelScope(const Kernels* kernels) : outer_(std::exchange(scoped_kernels, kernels)) {}
 
 KernelScope::~KernelScope() { scoped_kernels = outer_; }
 

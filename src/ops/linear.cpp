@@ -1,10 +1,32 @@
 #include "ops/linear.h"
 
+#include <ATen/Context.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/mm.h>
+
 #include "base/error.h"
 #include "ops/kernel_choice.h"
 
 namespace headrace {
 namespace {
+
+// cuBLAS sums in fp32, and adds the result to what is there. ATen hands it strided and transposed
+// operands as they lie.
+void multiply_on_gpu(const Tensor& a, const Tensor& b, Tensor out, const Tensor& addend,
+                     const Tensor& bias) {
+  const at::NoTF32Guard exact;
+  if (addend.defined() && !addend.is_set_to(out)) out.copy_(addend);
+  if (bias.defined()) addend.defined() ? out.add_(bias) : out.copy_(bias);
+  const bool widens = out.dtype() != a.dtype();
+  if (!addend.defined() && !bias.defined()) {
+    widens ? at::mm_out(out, a, b, at::kFloat) : at::mm_out(out, a, b);
+  } else if (out.size(0) == 1) {
+    // addmm takes one row for a bias, and has cuBLASLt read it in the operands' type.
+    out.add_(widens ? at::mm(a, b, at::kFloat) : a.mm(b));
+  } else {
+    widens ? at::addmm_out(out, out, a, b, at::kFloat) : out.addmm_(a, b);
+  }
+}
 
 // out = a b + addend + bias
 void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend,
@@ -20,8 +42,12 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor&
   expect_rows("linear", "the addend", addend, a.size(0), b.size(1));
   if (bias.defined()) expect_rows("linear", "the bias", bias.unsqueeze(0), 1, b.size(1));
 
-  if (const cpu::Kernels* kernels = kernels_for(a)) {
-    const bool direct = out.scalar_type() == at::kFloat || a.size(1) <= cpu::kMaxSinglePassDepth;
+  if (const Kernels* kernels = kernels_for(Operation::kLinear, {a, b, out, addend, bias})) {
+    if (!a.is_cpu()) {
+      multiply_on_gpu(a, b, out, addend, bias);
+      return;
+    }
+    const bool direct = out.scalar_type() == at::kFloat || a.size(1) <= kMaxSinglePassDepth;
     const Tensor partial = direct ? out : new_rows(out, out.size(1), DType::kF32);
     kernels->gemm({to_matrix(a), to_matrix(b), to_matrix(out), to_matrix(addend), to_matrix(bias),
                    to_matrix(partial)});
@@ -60,8 +86,9 @@ void linear_weight_gradient(const Tensor& d_out, const Affine& affine, const Ten
   }
 }
 
-int64_t linear_workspace_bytes(int64_t rows, int64_t cols, int64_t depth) {
-  return depth > cpu::kMaxSinglePassDepth ? rows * cols * 4 : 0;
+int64_t linear_workspace_bytes(int64_t rows, int64_t cols, int64_t depth, const Method& method) {
+  if (method.references) return (rows * cols + (rows + cols) * depth) * 4;
+  return depth > kMaxSinglePassDepth && !method.on_gpu ? rows * cols * 4 : 0;
 }
 
 }  // namespace headrace

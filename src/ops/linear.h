@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/operation.h"
 #include "ops/weight.h"
 
 // The three products of a projection. Results may be fp32 whatever the operands' type, and an
@@ -17,6 +18,6 @@ void linear_input_gradient(const Tensor& d_out, const Affine& affine, const Tens
 void linear_weight_gradient(const Tensor& d_out, const Affine& affine, const Tensor& x);
 
 // The temporary of a product that sums `depth` terms into bf16 [rows, cols].
-int64_t linear_workspace_bytes(int64_t rows, int64_t cols, int64_t depth);
+int64_t linear_workspace_bytes(int64_t rows, int64_t cols, int64_t depth, const Method& method);
 
 }  // namespace headrace

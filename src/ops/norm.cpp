@@ -22,7 +22,7 @@ void check(const Tensor& x, const Affine& affine, std::initializer_list<Tensor> 
   }
 }
 
-cpu::NormArgs kernel_args(const Tensor& x, const Affine& affine, float epsilon) {
+NormArgs kernel_args(const Tensor& x, const Affine& affine, float epsilon) {
   return {to_matrix(x), to_matrix(affine.weight.value), to_matrix(affine.bias.value), epsilon};
 }
 
@@ -47,7 +47,8 @@ void add_to_sink(const Weight& weight, const Tensor& terms) {
 Tensor norm(const Tensor& x, const Affine& affine, float epsilon, Tensor out) {
   if (!out.defined()) out = new_rows(x, x.size(1));
   check(x, affine, {x, out});
-  if (const cpu::Kernels* kernels = kernels_for(x)) {
+  if (const Kernels* kernels =
+          kernels_for(Operation::kNorm, {x, affine.weight.value, affine.bias.value, out})) {
     kernels->norm(kernel_args(x, affine, epsilon), to_matrix(out));
     return out;
   }
@@ -60,12 +61,14 @@ void norm_backward(const Tensor& x, const Affine& affine, float epsilon, const T
                    const Tensor& d_x, const Tensor& addend) {
   check(x, affine, {x, d_x, addend});
   expect_rows("norm", "d_out", d_out, x.size(0), x.size(1));
-  if (const cpu::Kernels* kernels = kernels_for(x)) {
-    const Tensor sums = x.new_empty(
-        {ceil_div(x.size(0), cpu::kNormRowsPerSum), 2, affine.weight.value.numel()}, at::kFloat);
-    kernels->norm_backward(
-        kernel_args(x, affine, epsilon),
-        {to_matrix(d_out), to_matrix(addend), to_matrix(d_x), sums.data_ptr<float>()});
+  if (const Kernels* kernels = kernels_for(
+          Operation::kNorm, {x, affine.weight.value, affine.bias.value, d_out, d_x, addend})) {
+    const int64_t width = affine.weight.value.numel();
+    const Tensor facts = x.new_empty({x.is_cpu() ? 0 : x.numel() / width, kNormFacts}, at::kFloat);
+    const Tensor sums = x.new_empty({ceil_div(x.size(0), kNormRowsPerSum), 2, width}, at::kFloat);
+    kernels->norm_backward(kernel_args(x, affine, epsilon),
+                           {to_matrix(d_out), to_matrix(addend), to_matrix(d_x),
+                            sums.data_ptr<float>(), facts.data_ptr<float>()});
     add_to_sink(affine.weight, sums.select(1, 0));
     add_to_sink(affine.bias, sums.select(1, 1));
     return;
@@ -82,7 +85,7 @@ void norm_backward(const Tensor& x, const Affine& affine, float epsilon, const T
 }
 
 int64_t norm_workspace_bytes(int64_t rows, int64_t width) {
-  return (ceil_div(rows, cpu::kNormRowsPerSum) * 2 + 1) * width * 4;
+  return (ceil_div(rows, kNormRowsPerSum) * 2 + 1) * width * 4 + rows * kNormFacts * 4;
 }
 
 }  // namespace headrace

@@ -22,14 +22,16 @@ void load_weights(const Tensor& source, const Tensor& weights, const AdamWState&
   }
 }
 
-double round_gradient(const Tensor& sum, const Tensor& out) {
+Tensor round_gradient(const Tensor& sum, const Tensor& out) {
   expect_flat("the sum", sum, out.numel(), at::kFloat);
   expect_flat("the gradient", out, out.numel(), out.scalar_type());
-  if (const cpu::Kernels* kernels = kernels_for(sum)) {
-    return kernels->round_gradient(to_matrix(sum), to_matrix(out));
+  if (const Kernels* kernels = kernels_for(Operation::kRoundGradient, {sum, out})) {
+    const Tensor squares = sum.new_zeros({kSquareSums}, at::kDouble);
+    kernels->round_gradient(to_matrix(sum), to_matrix(out), squares.data_ptr<double>());
+    return squares.sum();
   }
   out.copy_(sum);
-  return sum.square().sum().item<double>();
+  return sum.square().sum().to(at::kDouble);
 }
 
 void adamw(const AdamWStep& step, const Tensor& gradient, const Tensor& weights,
@@ -44,7 +46,9 @@ void adamw(const AdamWStep& step, const Tensor& gradient, const Tensor& weights,
   const auto weight_key = static_cast<int32_t>(step.noise);
   const auto moment_key = static_cast<int32_t>(step.noise >> 32);
 
-  if (const cpu::Kernels* kernels = kernels_for(weights)) {
+  const auto operation =
+      static_cast<Operation>(static_cast<int>(Operation::kAdamW) + static_cast<int>(state.moments));
+  if (const Kernels* kernels = kernels_for(operation, {weights, gradient, state.first_moment})) {
     kernels->adamw(
         {.weights = to_matrix(weights),
          .gradient = to_matrix(gradient),

@@ -20,8 +20,8 @@ struct AdamWStep {
 // too. The moments are left alone.
 void load_weights(const Tensor& source, const Tensor& weights, const AdamWState& state);
 
-// Rounds a finished fp32 gradient into `out`, and returns the sum of its squares.
-double round_gradient(const Tensor& sum, const Tensor& out);
+// Rounds a finished fp32 gradient into `out`, and returns the sum of its squares as a double.
+Tensor round_gradient(const Tensor& sum, const Tensor& out);
 
 void adamw(const AdamWStep& step, const Tensor& gradient, const Tensor& weights,
            const AdamWState& state);

@@ -1,7 +1,7 @@
 #include "ops/optimizer_state.h"
 
 #include <ATen/ops/arange.h>
-#include <ATen/ops/from_blob.h>
+#include <c10/util/accumulate.h>
 
 #include <array>
 
@@ -21,16 +21,16 @@ Tensor low_half(const Tensor& bits) { return bits.bitwise_and(0xffff); }
 Tensor high_half(const Tensor& bits) { return bits.bitwise_right_shift(16).bitwise_and_(0xffff); }
 
 Tensor thresholds_of(const Tensor& weights) {
-  const Tensor hash = indices_of(weights).mul_(cpu::kThresholdFirstFactor);
-  hash.bitwise_xor_(hash.bitwise_right_shift(cpu::kThresholdFold));
-  return high_half(hash.mul_(cpu::kThresholdSecondFactor));
+  const Tensor hash = indices_of(weights).mul_(kThresholdFirstFactor);
+  hash.bitwise_xor_(hash.bitwise_right_shift(kThresholdFold));
+  return high_half(hash.mul_(kThresholdSecondFactor));
 }
 
 Tensor noise_for(const Tensor& values, int32_t key) {
   Tensor bits = indices_of(values).add_(key);
-  for (const int32_t factor : cpu::kNoiseFactors) {
+  for (const int32_t factor : kNoiseFactors) {
     bits.mul_(factor).bitwise_xor_(
-        bits.bitwise_right_shift(cpu::kNoiseFold).bitwise_and_((1 << (32 - cpu::kNoiseFold)) - 1));
+        bits.bitwise_right_shift(kNoiseFold).bitwise_and_((1 << (32 - kNoiseFold)) - 1));
   }
   return bits;
 }
@@ -41,34 +41,31 @@ void round_at(const Tensor& random, const Tensor& values, const Tensor& out) {
 
 // Each value's scale, from its block's.
 Tensor spread(const Tensor& scales, int64_t count) {
-  return scales.unsqueeze(1).expand({-1, cpu::kMomentBlock}).flatten().narrow(0, 0, count);
+  return scales.unsqueeze(1).expand({-1, kMomentBlock}).flatten().narrow(0, 0, count);
 }
 
 Tensor from_codes(const Tensor& codes, int32_t top) {
-  return codes.to(at::kInt)
-      .add_(cpu::kByteOne - top)
-      .bitwise_left_shift_(cpu::kByteShift)
-      .view(at::kFloat);
+  return codes.to(at::kInt).add_(kByteOne - top).bitwise_left_shift_(kByteShift).view(at::kFloat);
 }
 
 // Also sets the scales.
 Tensor to_codes(const Tensor& magnitudes, const Tensor& scales, const Tensor& random, int32_t top) {
-  const Tensor padded = magnitudes.new_zeros({scales.numel(), cpu::kMomentBlock});
+  const Tensor padded = magnitudes.new_zeros({scales.numel(), kMomentBlock});
   padded.flatten().narrow(0, 0, magnitudes.numel()).copy_(magnitudes);
   scales.copy_(padded.amax(1));
   const Tensor factors = scales.reciprocal().masked_fill_(scales.eq(0), 0);
   return magnitudes.mul(spread(factors, magnitudes.numel()))
       .view(at::kInt)
-      .add_(random.bitwise_left_shift(cpu::kByteShift - 16))
-      .bitwise_right_shift_(cpu::kByteShift)
-      .sub_(cpu::kByteOne - top)
+      .add_(random.bitwise_left_shift(kByteShift - 16))
+      .bitwise_right_shift_(kByteShift)
+      .sub_(kByteOne - top)
       .clamp_(0, top);
 }
 
 }  // namespace
 
 int64_t StateFormat::bytes(int64_t count) const {
-  if (moments == Moments::kByte) return 8 * ceil_div(count, cpu::kMomentBlock) + 2 * count;
+  if (moments == Moments::kByte) return 8 * ceil_div(count, kMomentBlock) + 2 * count;
   return count * ((moments == Moments::kF32 ? 8 : 4) + (keeps_low_halves() ? 2 : 0));
 }
 
@@ -80,18 +77,20 @@ const char* name_of(DType precision) {
   return std::array{"fp32", "bf16", "fp16"}[static_cast<size_t>(precision)];
 }
 
-AdamWState view_adamw_state(std::span<std::byte> bytes, int64_t count, const StateFormat& format) {
+AdamWState view_adamw_state(std::span<std::byte> bytes, int64_t count, const StateFormat& format,
+                            c10::Device device) {
   HEADRACE_CHECK(std::ssize(bytes) == format.bytes(count),
                  "adamw: expected {} bytes of state for {} weights, got {}", format.bytes(count),
                  count, bytes.size());
   const auto take = [&](at::IntArrayRef shape, at::ScalarType type) {
-    Tensor view = at::from_blob(bytes.data(), shape, type);
+    Tensor view =
+        view_memory(bytes.data(), c10::multiply_integers(shape), type, device).view(shape);
     bytes = bytes.subspan(view.nbytes());
     return view;
   };
   AdamWState state{format.moments};
   if (format.moments == Moments::kByte) {
-    state.scales = take({ceil_div(count, cpu::kMomentBlock), 2}, at::kFloat);
+    state.scales = take({ceil_div(count, kMomentBlock), 2}, at::kFloat);
   }
   state.first_moment = take({count}, kMomentTypes[static_cast<size_t>(format.moments)]);
   state.second_moment = take({count}, state.first_moment.scalar_type());

@@ -14,8 +14,6 @@
 // each is right on average however small its change.
 namespace headrace {
 
-using Moments = cpu::Moments;
-
 struct StateFormat {
   DType precision = DType::kBF16;  // Of the weights.
   Moments moments = Moments::kF32;
@@ -38,7 +36,8 @@ struct AdamWState {
   Tensor low;  // int16, if the format keeps it.
 };
 
-AdamWState view_adamw_state(std::span<std::byte> bytes, int64_t count, const StateFormat& format);
+AdamWState view_adamw_state(std::span<std::byte> bytes, int64_t count, const StateFormat& format,
+                            c10::Device device = c10::kCPU);
 
 // What the stored bits stand for, in fp32.
 Tensor master_weights(const Tensor& weights, const AdamWState& state);

@@ -24,7 +24,7 @@ void rope(const Tensor& x, const Tensor& table, Rotation rotation) {
   HEADRACE_CHECK(head_dim % 2 == 0, "rope: expected an even head size, got {}", head_dim);
   expect_rows("rope", "the table", table, x.size(0), head_dim, at::kFloat);
   expect_rows("rope", "x", x, x.size(0), x.size(1) / head_dim * head_dim);
-  if (const cpu::Kernels* kernels = kernels_for(x)) {
+  if (const Kernels* kernels = kernels_for(Operation::kRope, {x, table})) {
     kernels->rope(to_matrix(x), to_matrix(table), rotation == Rotation::kBackward);
     return;
   }

@@ -12,8 +12,18 @@ at::ScalarType scalar_type(DType dtype) {
   return dtype == DType::kBF16 ? at::kBFloat16 : at::kHalf;
 }
 
-Tensor view_bytes(std::span<std::byte> bytes, at::IntArrayRef shape, DType dtype) {
-  return at::from_blob(bytes.data(), {std::ssize(bytes) / size_of(dtype)}, scalar_type(dtype))
+Tensor view_memory(std::byte* data, int64_t count, at::ScalarType type, c10::Device device) {
+  const std::array sizes = {count};
+  // With a target, ATen does not ask the driver where the memory is.
+  return at::for_blob(data, sizes)
+      .options(at::dtype(type).device(device))
+      .target_device(device)
+      .make_tensor();
+}
+
+Tensor view_bytes(std::span<std::byte> bytes, at::IntArrayRef shape, DType dtype,
+                  c10::Device device) {
+  return view_memory(bytes.data(), std::ssize(bytes) / size_of(dtype), scalar_type(dtype), device)
       .view(shape);
 }
 
@@ -21,17 +31,16 @@ Tensor new_rows(const Tensor& like, int64_t cols, std::optional<DType> dtype) {
   return like.new_empty({like.size(0), cols}, dtype ? scalar_type(*dtype) : like.scalar_type());
 }
 
-Tensor to_tensor(std::span<const int64_t> values) {
-  return at::tensor(at::IntArrayRef(values.data(), values.size()), at::kLong);
+Tensor to_tensor(std::span<const int64_t> values, c10::Device device) {
+  return at::tensor(at::IntArrayRef(values.data(), values.size()), at::kLong).to(device);
 }
 
-cpu::Matrix to_matrix(const Tensor& tensor) {
+Matrix to_matrix(const Tensor& tensor) {
   if (!tensor.defined()) return {};
   const at::ScalarType type = tensor.scalar_type();
-  HEADRACE_CHECK(
-      tensor.is_cpu() && tensor.dim() <= 2 && (type == at::kFloat || type == at::kBFloat16),
-      "a CPU kernel expected an fp32 or bf16 matrix, got {} of {} dimensions", tensor.toString(),
-      tensor.dim());
+  HEADRACE_CHECK(tensor.dim() <= 2 && (type == at::kFloat || type == at::kBFloat16),
+                 "a kernel expected an fp32 or bf16 matrix, got {} of {} dimensions",
+                 tensor.toString(), tensor.dim());
   const bool vector = tensor.dim() == 1;
   return {.data = tensor.data_ptr(),
           .dtype = type == at::kFloat ? DType::kF32 : DType::kBF16,

@@ -5,29 +5,31 @@
 #include <span>
 
 #include "base/dtype.h"
-#include "kernels/cpu/kernels.h"
+#include "kernels/kernels.h"
 
 // Operations work on matrices with a row per token, and write into tensors that the caller gives
 // them. An undefined tensor stands for an absent argument. Each operation checks its arguments,
 // then runs a tuned kernel or else its reference in plain ATen. Both compute in fp32 and round
-// once.
+// once, though a GPU's libraries may round more often. None waits for its device.
 namespace headrace {
 
 using Tensor = at::Tensor;
 
 at::ScalarType scalar_type(DType dtype);
 
-// A host tensor over memory that someone else owns. One extent of `shape` may be -1.
-Tensor view_bytes(std::span<std::byte> bytes, at::IntArrayRef shape, DType dtype);
+// Tensors over memory that someone else owns. One extent of `shape` may be -1.
+Tensor view_memory(std::byte* data, int64_t count, at::ScalarType type, c10::Device device);
+Tensor view_bytes(std::span<std::byte> bytes, at::IntArrayRef shape, DType dtype,
+                  c10::Device device = c10::kCPU);
 
 // An uninitialised matrix with the rows and device of `like`, and its type unless one is given.
 Tensor new_rows(const Tensor& like, int64_t cols, std::optional<DType> dtype = std::nullopt);
 
-// A copy on the host.
-Tensor to_tensor(std::span<const int64_t> values);
+// A copy. It waits for the device, so it has no place inside a pass.
+Tensor to_tensor(std::span<const int64_t> values, c10::Device device);
 
 // The kernels' view of a vector or matrix.
-cpu::Matrix to_matrix(const Tensor& tensor);
+Matrix to_matrix(const Tensor& tensor);
 
 // Throws unless `tensor` is absent, or a matrix of this shape whose rows are contiguous.
 void expect_rows(const char* operation, const char* argument, const Tensor& tensor, int64_t rows,

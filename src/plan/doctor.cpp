@@ -2,12 +2,14 @@
 
 #include <sys/sysmacros.h>
 
+#include "base/error.h"
 #include "base/parallel.h"
 #include "base/system.h"
+#include "device/cuda_driver.h"
 #include "device/gpu_health.h"
 #include "io/disk_backend.h"
 #include "io/file.h"
-#include "ops/kernel_check.h"
+#include "ops/gpu_kernels.h"
 #include "ops/kernel_choice.h"
 #include "plan/profile.h"
 
@@ -18,6 +20,13 @@ class Findings {
  public:
   void add_if(bool holds, const char* rate, const std::string& cause, const std::string& remedy) {
     if (holds) json.push_back({{"rate", rate}, {"cause", cause}, {"remedy", remedy}});
+  }
+
+  // From a message whose second line is its remedy.
+  void add(const char* rate, const std::string& message) {
+    const size_t end = message.find("\n  ");
+    add_if(true, rate, message.substr(0, end),
+           end != std::string::npos ? message.substr(end + 3) : "Report it, with this output.");
   }
 
   Json json = Json::array();
@@ -45,7 +54,7 @@ void examine_processor(const Hardware& hardware, double peak_flops, Findings& fi
   findings.add_if(threads <= usable && share < 0.85, "compute",
                   fmt::format("other processes take {:.0f}% of the cores' time", 100 * (1 - share)),
                   "Stop them, and run this again to renew the profile.");
-  const cpu::Kernels* best = cpu::supported_kernels().front();
+  const Kernels* best = cpu::supported_kernels().front();
   findings.add_if(kernels_in_use() != best, "compute",
                   fmt::format("the {} kernels run, though this CPU has {}",
                               name_of(kernels_in_use()), best->name),
@@ -87,9 +96,30 @@ void examine_disk(const Hardware::Disk& disk, const std::filesystem::path& folde
                   "An NVMe drive is several times faster. Name a folder on one with --disk.");
 }
 
-Json kernels_json() {
+// Returns the device's entry, after it has tried what a run would ask of the driver.
+Json examine_gpu(Device& device, Findings& findings) {
+  Json json = {{"name", device.name()},
+               {"model", device.model()},
+               {"usable", true},
+               {"memory_bytes", device.memory_bytes()},
+               {"reserved_bytes", device.reserved_bytes()}};
+  if (!is_nvidia(device.torch_device())) return json;
+  const std::optional<int64_t> limit = page_lock_limit_bytes();
+  json["page_lock_limit_bytes"] = limit ? Json(*limit) : Json();
+  int64_t bytes = std::min(kGiB, available_ram_bytes() / 4);
+  try {
+    device.allocate_host(bytes);
+  } catch (const InputError& error) {
+    findings.add("link", error.what());
+    bytes = 0;
+  }
+  json["page_locked_bytes"] = bytes;
+  return json;
+}
+
+Json kernels_json(const Device& device) {
   Json json = Json::array();
-  const cpu::Kernels* used = kernels_in_use();
+  const Kernels* used = kernels_in_use();
   for (const KernelStatus& status :
        check_kernels(used != nullptr ? *used : *cpu::supported_kernels().front(), {})) {
     const char* verdict = used != nullptr ? "ok" : "unused";
@@ -98,6 +128,14 @@ Json kernels_json() {
                     {"build", name_of(used)},
                     {"status", status.mismatch.empty() ? verdict : "mismatch"}});
   }
+  const c10::Device where = device.torch_device();
+  if (where.is_cpu()) return json;
+  for (const KernelStatus& status : gpu_kernels(where).statuses) {
+    json.push_back({{"name", status.operation},
+                    {"device", device.name()},
+                    {"build", c10::DeviceTypeName(where.type(), /*lower_case=*/true)},
+                    {"status", status.status}});
+  }
   return json;
 }
 
@@ -105,32 +143,44 @@ Json kernels_json() {
 
 Json examine_machine(Device& device, const std::filesystem::path& scratch_folder) {
   Hardware hardware = describe_machine(device, scratch_folder);
-  profile_machine(device, {scratch_folder, {DType::kBF16, DType::kF32}, ProbeSize::kLarge, true},
-                  hardware);
+  try {
+    profile_machine(device, {scratch_folder, {DType::kBF16, DType::kF32}, ProbeSize::kLarge, true},
+                    hardware);
+  } catch (const InputError&) {
+    // The link comes last, and examine_gpu reports a refused page-lock.
+    hardware.origin = "probed, but for the link";
+  }
   const double peak_flops = probe_peak_flops(DType::kBF16);
   Findings findings;
   examine_processor(hardware, peak_flops, findings);
-  for (const std::string& warning : default_kernels().warnings) {
-    findings.add_if(true, "compute", warning, "Report it, with this output.");
-  }
+  for (const std::string& warning : default_kernels().warnings) findings.add("compute", warning);
+  for (const std::string& warning : device.warnings) findings.add("gpu", warning);
   examine_disk(hardware.disk, scratch_folder, findings);
 
   Json devices = {{{"name", "cpu"},
-                   {"model", hardware.name},
+                   {"model", processor_name()},
                    {"usable", true},
                    {"threads", thread_count()},
                    {"peak_flops", peak_flops}}};
+  if (!device.shares_host_memory()) devices.push_back(examine_gpu(device, findings));
+  constexpr double kSlowLinkBytesPerSecond = 9e9;
+  findings.add_if(
+      hardware.device.is_gpu && hardware.link.bytes_per_second < kSlowLinkBytesPerSecond, "link",
+      "the link is slower than 16 lanes of PCIe 3.0",
+      "Put the card in a slot with 16 lanes. `nvidia-smi -q` shows its link's width.");
   GpuHealth health;
   for (const GpuHealth::Gpu& gpu : health.gpus()) {
-    devices.push_back(
-        {{"name", fmt::format("gpu {}", gpu.index)}, {"model", gpu.name}, {"usable", false}});
+    if (!hardware.device.is_gpu) {
+      devices.push_back(
+          {{"name", fmt::format("gpu {}", gpu.index)}, {"model", gpu.name}, {"usable", false}});
+    }
     findings.add_if(gpu.uncorrected_errors > 0, "gpu",
                     fmt::format("GPU {} has had {} uncorrected ECC errors since its driver loaded",
                                 gpu.index, gpu.uncorrected_errors),
                     "Reset it, and replace it if they return.");
   }
   return {{"devices", devices},
-          {"kernels", kernels_json()},
+          {"kernels", kernels_json(device)},
           {"hardware", to_json(hardware)},
           {"scratch", scratch_folder.string()},
           {"findings", findings.json}};

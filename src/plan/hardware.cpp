@@ -11,6 +11,7 @@ namespace headrace {
 namespace {
 
 constexpr int64_t kHardwareVersion = 1;
+constexpr int64_t kUsualReservedBytes = 768 * kMiB;
 
 Config with_keys(Config config, const std::vector<std::string>& known) {
   for (const std::string& key : config.keys()) {
@@ -68,9 +69,12 @@ void HardwareFile::apply_to(Hardware& hardware) const {
   hardware.name = file.text("name", std::filesystem::path(source_).filename());
   hardware.origin = file.text("origin", is_complete() ? "a file" : "a file, and probes");
   if (file.has("device")) {
-    const Config device = with_keys(file.object("device"), {"memory", "bf16", "fp32"});
+    const Config device = with_keys(file.object("device"), {"memory", "reserved", "bf16", "fp32"});
     hardware.device = {device.size("memory", 0), read_rates(device.object("bf16")),
                        read_rates(device.object("fp32"))};
+    hardware.device.is_gpu = !hardware.shares_memory();
+    if (hardware.device.is_gpu)
+      hardware.device.reserved_bytes = device.size("reserved", kUsualReservedBytes);
   }
   if (file.has("link") || (file.has("device") && !hardware.shares_memory())) {
     hardware.link = {
@@ -121,6 +125,7 @@ Json to_json(const Hardware& hardware) {
         {"endurance", hardware.disk.endurance_bytes}}}};
   if (!hardware.shares_memory()) {
     json["device"]["memory"] = hardware.device.memory_bytes;
+    if (hardware.device.is_gpu) json["device"]["reserved"] = hardware.device.reserved_bytes;
     json["link"] = {{"bytes_per_second", hardware.link.bytes_per_second}};
   }
   if (hardware.remote.memory_bytes > 0) {

@@ -33,6 +33,9 @@ struct Hardware {
     int64_t memory_bytes = 0;  // 0: it computes in the host's memory.
     Rates bf16;
     Rates fp32;
+    int64_t reserved_bytes = 0;  // Of its memory, what the driver and the libraries take.
+    bool is_gpu = false;         // The simulated device has memory, but the CPU's kernels.
+    bool runs_references = false;
   };
   struct Host {
     int64_t memory_bytes = 0;

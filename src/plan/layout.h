@@ -21,7 +21,12 @@ struct StepShape {
   // The head takes all tiles at once. Otherwise it sweeps them twice, for one more product.
   bool whole_head = true;
   double labelled_share = 1;  // At most, of any micro-batch.
+  bool on_gpu = false;
+  bool references = false;
 
+  Method method() const { return {format.precision, on_gpu, references}; }
+  // Each chunk of the head reads and writes the fp32 gradient of the whole vocabulary.
+  int64_t head_chunk_rows() const { return std::max<int64_t>(chunk_tokens / 4, 512); }
   // A micro-batch holds whole examples.
   int64_t micro_batch_tokens() const { return std::max(chunk_tokens, longest_example); }
   // The most that split_micro_batches makes of a step.
@@ -49,6 +54,7 @@ struct Layout {
     std::optional<EntryId> sink;
     // The state starts as zeros, so it is neither written nor read before the first update.
     bool starts_blank = false;
+    Side update_side = Side::kHost;
   };
 
   // Each has a part per micro-batch.

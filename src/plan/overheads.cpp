@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "base/sizes.h"
+#include "kernels/cpu/kernels.h"
 
 namespace headrace {
 namespace {
@@ -15,18 +16,38 @@ constexpr int64_t kMarginBytes = 8 * kMiB;
 // A use in the schedule with its booking, and a part in the Store and the page table.
 constexpr int64_t kUseBytes = 80;
 constexpr int64_t kPartBytes = 160;
+// cuBLAS and ATen load a kernel when it is first used, and the driver keeps a copy in RAM.
+constexpr int64_t kGpuLibraryBytes = 384 * kMiB;
+// torch keeps tensors of under a megabyte in blocks of their own, and rounds each block up.
+constexpr int64_t kSmallTensorBytes = 64 * kMiB;
+
+// Ids, positions, targets and the rope table, with the gaps that making them leaves.
+int64_t context_bytes(const Model& model, const Layout& layout) {
+  return layout.shape.step_tokens * (96 + 16 * std::ssize(model.rope.frequencies));
+}
+
+int64_t largest_slice(const Model& model, const Layout& layout) {
+  int64_t largest = 0;
+  for (const Parameter& parameter : model.parameters) largest = std::max(largest, parameter.size());
+  return std::min(largest, layout.slice_values);
+}
+
+int64_t update_bytes(const Model& model, const Layout& layout) {
+  return layout.shape.method().reference_bytes(2 * largest_slice(model, layout));
+}
 
 int64_t visit_workspace_bytes(const Model& model, const Layout& layout,
                               const Layout::Visit& visit) {
   const StepShape& shape = layout.shape;
-  const DType precision = shape.format.precision;
   if (layout.is_head(visit.stage)) {
     const double targets = shape.labelled_share * static_cast<double>(shape.micro_batch_tokens());
-    return model.head->workspace_bytes(std::llround(targets) + 1, visit.tiles, precision);
+    return model.head->workspace_bytes(
+        std::min<int64_t>(std::llround(targets) + 1, shape.head_chunk_rows()), visit.tiles,
+        shape.method());
   }
   const Block& block = *model.blocks[visit.stage];
   const int64_t rows = block.is_row_wise() ? shape.chunk_tokens : shape.micro_batch_tokens();
-  int64_t bytes = block.workspace_bytes(rows, precision);
+  int64_t bytes = block.workspace_bytes(rows, shape.method());
   // Evaluation holds these as temporaries too, but in the room that it does not need for backward.
   if (layout.is_recomputed(visit.stage)) {
     for (const EntryId id : layout.stages[visit.stage].saved) {
@@ -44,23 +65,32 @@ int64_t workspace_bytes(const Model& model, const Layout& layout) {
     return layout.parameters[id].sink ? 0 : model.parameters[id].size() * 4;
   };
   int64_t sink_bytes = 0;
-  int64_t peak = 0;
+  int64_t peak = update_bytes(model, layout);
   for (const Layout::Visit& visit : layout.visits | std::views::reverse) {
     for (const ParameterId id : visit.parameters) {
       if (!has_sink[id]) sink_bytes += own_sink_bytes(id);
       has_sink[id] = true;
     }
     peak = std::max(peak, sink_bytes + visit_workspace_bytes(model, layout, visit));
-    for (const ParameterId id : visit.firsts) {
-      sink_bytes -= own_sink_bytes(id);
-      // Checking a slice while loading, and splitting it into halves.
-      const int64_t values = std::min(model.parameters[id].size(), layout.slice_values);
-      peak = std::max(peak, values * (layout.parameters[id].starts_blank ? 4 : 16));
-    }
+    for (const ParameterId id : visit.firsts) sink_bytes -= own_sink_bytes(id);
   }
-  // Ids, positions, targets and the rope table, with the gaps that making them leaves.
-  const int64_t context_bytes = 64 + 16 * std::ssize(model.rope.frequencies);
-  return peak + layout.shape.step_tokens * context_bytes + kMiB;
+  // torch's allocator takes the best fit and not the lowest, which leaves more gaps.
+  if (layout.shape.on_gpu) peak += peak / 8;
+  return peak + context_bytes(model, layout) + kMiB;
+}
+
+int64_t host_workspace_bytes(const Model& model, const Layout& layout) {
+  int64_t peak = std::max(update_bytes(model, layout), layout.shape.micro_batch_tokens() * 16);
+  for (size_t id = 0; id < model.parameters.size(); ++id) {
+    // Checking a slice while loading, and splitting it into halves.
+    const int64_t values = std::min(model.parameters[id].size(), layout.slice_values);
+    peak = std::max(peak, values * (layout.parameters[id].starts_blank ? 4 : 16));
+  }
+  return peak + kMiB;
+}
+
+int64_t gpu_growth_bytes(const Model& model, const Layout& layout) {
+  return layout.shape.on_gpu ? kSmallTensorBytes + context_bytes(model, layout) : 0;
 }
 
 int64_t growth_bytes(const Layout& layout, int threads) {
@@ -70,9 +100,11 @@ int64_t growth_bytes(const Layout& layout, int threads) {
   for (const Layout::Visit& visit : layout.visits) {
     uses += (std::ssize(visit.parameters) + 2) * 2 * layout.shape.max_micro_batches();
   }
-  const int64_t batch_bytes = layout.shape.step_tokens * 8 + layout.shape.micro_batch_tokens() * 64;
+  const int64_t batch_bytes =
+      layout.shape.step_tokens * 16 + layout.shape.micro_batch_tokens() * 64;
   return kMarginBytes + threads * cpu::kThreadScratchBytes + cpu::kSharedScratchBytes +
-         parts * kPartBytes + uses * kUseBytes + batch_bytes;
+         parts * kPartBytes + uses * kUseBytes + batch_bytes +
+         (layout.shape.on_gpu ? kGpuLibraryBytes : 0);
 }
 
 }  // namespace headrace

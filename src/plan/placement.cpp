@@ -13,6 +13,10 @@ namespace {
 // A request costs as much as this many bytes, so entries under it are worth the most in memory.
 constexpr int64_t kSmallEntryBytes = 64 * kKiB;
 
+double spread_key(size_t index) {
+  return std::fmod(static_cast<double>(index) * std::numbers::phi, 1);
+}
+
 // Orders a list so that every prefix is spread evenly over it, starting with its first item. The
 // traffic of what is left out is then spread evenly over the step.
 template <class Item>
@@ -20,8 +24,7 @@ void spread_evenly(std::vector<Item>& items) {
   std::vector<std::pair<double, Item>> keyed;
   keyed.reserve(items.size());
   for (Item& item : items) {
-    keyed.emplace_back(std::fmod(static_cast<double>(keyed.size()) * std::numbers::phi, 1),
-                       std::move(item));
+    keyed.emplace_back(spread_key(keyed.size()), std::move(item));
   }
   std::ranges::sort(keyed, {}, &std::pair<double, Item>::first);
   for (size_t i = 0; i < items.size(); ++i) items[i] = std::move(keyed[i].second);
@@ -57,11 +60,17 @@ std::optional<Plan> Placer::fit(const Policy& policy) {
         return place(policy, count, 0).vram_bytes <= budgets_.vram_bytes;
       });
   if (!on_device) return std::nullopt;
+  // Loading and saving what lives on the device takes slots in RAM, which may not be there.
+  std::optional<Plan> plan = fit_ram(policy, *on_device);
+  return plan || *on_device == 0 ? plan : fit_ram(policy, 0);
+}
+
+std::optional<Plan> Placer::fit_ram(const Policy& policy, size_t on_device) {
   const std::optional<size_t> in_ram = most_that_fit(units_.size(), [&](size_t count) {
-    const Plan& plan = place(policy, *on_device, count);
+    const Plan& plan = place(policy, on_device, count);
     return plan.ram_bytes <= budgets_.ram_bytes && plan.vram_bytes <= budgets_.vram_bytes;
   });
-  return in_ram ? std::optional(place(policy, *on_device, *in_ram)) : std::nullopt;
+  return in_ram ? std::optional(place(policy, on_device, *in_ram)) : std::nullopt;
 }
 
 // For a tiny model, the smallest plan is the one that needs no slots.
@@ -100,8 +109,10 @@ void Placer::rank_units(const Policy& policy) {
   using Own = Layout::ParameterEntries;
   const auto embedding_parameters = static_cast<ParameterId>(model_.blocks[0]->table().size());
   units_.clear();
-  const auto add = [&](std::optional<EntryId> id) {
-    if (id) units_.push_back(unit_of({*id}));
+  const auto add = [&](std::optional<EntryId> id, ParameterId parameter = kNoParameter) {
+    if (!id) return;
+    Unit& unit = units_.emplace_back(unit_of({*id}));
+    unit.parameter = parameter;
   };
   const auto add_all = [&](const std::vector<Unit>& more) {
     units_.insert(units_.end(), more.begin(), more.end());
@@ -110,7 +121,7 @@ void Placer::rank_units(const Policy& policy) {
     std::vector<ParameterId> ids(end - begin);
     std::iota(ids.begin(), ids.end(), begin);
     spread_evenly(ids);
-    for (const ParameterId id : ids) add(layout.parameters[id].*kind);
+    for (const ParameterId id : ids) add(layout.parameters[id].*kind, id);
   };
   const auto parameters = static_cast<ParameterId>(layout.parameters.size());
 
@@ -119,6 +130,7 @@ void Placer::rank_units(const Policy& policy) {
   add(layout.head_gradient);
   add(layout.stages[1].input);
   add(layout.stages.back().input);
+  for (Unit& unit : units_) unit.is_hot = true;
   add_parameters(&Own::weights, 0, parameters);
   add_parameters(&Own::gradient, 0, embedding_parameters);
   if (policy.priority == Priority::kEmbeddingState) {
@@ -139,31 +151,55 @@ void Placer::rank_units(const Policy& policy) {
   }
   add_parameters(&Own::state, embedding_parameters, parameters);
   if (policy.priority == Priority::kState) add_all(saved);
-  std::ranges::stable_partition(units_, [&](const Unit& unit) {
-    return unit.bytes < kSmallEntryBytes &&
-           layout.purposes[unit.entries[0]] != Purpose::kActivations;
+  const auto rest = std::ranges::stable_partition(units_, [&](const Unit& unit) {
+    return unit.bytes < kSmallEntryBytes && unit.parameter != kNoParameter;
   });
+  for (Unit& unit : std::span(units_.begin(), rest.begin())) unit.is_hot = true;
+  rank_for_device(policy.residents);
+}
+
+void Placer::rank_for_device(Residents residents) {
+  // The tiers of weights and gradients, of state, of inputs, and of inner activations.
+  constexpr std::array<std::array<int, 4>, 4> kTiers = {
+      {{1, 1, 2, 3}, {3, 3, 2, 1}, {3, 3, 1, 2}, {1, 4, 2, 3}}};
+  const auto embedding_parameters = std::ssize(model_.blocks[0]->table());
+  const auto key_of = [&](const Unit* unit) -> std::pair<int, double> {
+    const auto [weights, state, inputs, inner] = kTiers[static_cast<size_t>(residents)];
+    if (unit->is_hot) return {0, 0};
+    if (unit->parameter == kNoParameter) {
+      return {unit->recompute_seconds > 0 ? inner : inputs, -unit->recompute_seconds};
+    }
+    const bool is_state = plan_.layout.purposes[unit->entries[0]] == Purpose::kOptimizer;
+    return {is_state ? state : weights,
+            spread_key(unit->parameter) - (unit->parameter < embedding_parameters ? 1 : 0)};
+  };
+  std::vector<Unit*> order;
+  order.reserve(units_.size());
+  for (Unit& unit : units_) order.push_back(&unit);
+  std::ranges::stable_sort(order, {}, key_of);
+  for (size_t rank = 0; rank < order.size(); ++rank) order[rank]->device_rank = rank;
 }
 
 const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram) {
   Layout& layout = plan_.layout;
-  const auto memory_for = [&](size_t index) -> std::optional<Home> {
-    if (index < on_device && layout.purposes[units_[index].entries[0]] == Purpose::kActivations) {
-      return Home::kDevice;
-    }
-    return index < in_ram ? std::optional(Home::kRam) : std::nullopt;
+  const bool shared = hardware_.shares_memory();
+  const auto is_at_hand = [&](size_t index) {
+    return shared ? index < in_ram : units_[index].device_rank < on_device;
   };
   double spill_bytes = 0;
   for (size_t i = 0; i < units_.size(); ++i) {
-    if (memory_for(i) || units_[i].recompute_seconds == 0) continue;
+    if (is_at_hand(i) || units_[i].recompute_seconds == 0) continue;
     spill_bytes += policy.spilled_share * static_cast<double>(units_[i].bytes);
   }
   int64_t remote_bytes = policy.uses_remote ? hardware_.remote.memory_bytes : 0;
-  const auto home_beyond_memory = [&](const Unit& unit) {
+  const auto home_of = [&](size_t index) {
+    const Unit& unit = units_[index];
+    if (is_at_hand(index)) return shared ? Home::kRam : Home::kDevice;
     if (unit.recompute_seconds > 0) {
       if (spill_bytes < static_cast<double>(unit.bytes) / 2) return Home::kNone;
       spill_bytes -= static_cast<double>(unit.bytes);
     }
+    if (index < in_ram) return Home::kRam;
     int64_t bytes = 0;
     for (const EntryId id : unit.entries) bytes += layout.entries[id].extent_bytes();
     if (bytes > remote_bytes) return Home::kDisk;
@@ -171,12 +207,16 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
     return Home::kRemote;
   };
   for (size_t i = 0; i < units_.size(); ++i) {
-    const std::optional<Home> memory = memory_for(i);
-    const Home home = memory ? *memory : home_beyond_memory(units_[i]);
+    const Home home = home_of(i);
     for (const EntryId id : units_[i].entries) layout.entries[id].home = home;
   }
+  for (Layout::ParameterEntries& own : layout.parameters) {
+    const bool there = layout.entries[own.weights].home == Home::kDevice ||
+                       layout.entries[own.state].home == Home::kDevice;
+    own.update_side = there || policy.updates_all_on_device ? Side::kDevice : Side::kHost;
+  }
   plan_.depths = policy.depths;
-  plan_.slots = sizer_.size(layout.entries, policy.depths);
+  plan_.slots = sizer_.size(layout, policy.depths);
   count_bytes();
   return plan_;
 }
@@ -186,10 +226,13 @@ void Placer::count_bytes() {
   plan_.workspace_bytes = workspace_bytes(model_, plan_.layout);
   plan_.process_bytes =
       budgets_.baseline_bytes + growth_bytes(plan_.layout, hardware_.host.threads);
-  const bool shared = hardware_.shares_memory();
+  plan_.driver_bytes = hardware_.device.reserved_bytes + gpu_growth_bytes(model_, plan_.layout);
+  // On a CPU the two workspaces are one.
+  const int64_t on_device = hardware_.shares_memory() ? 0 : plan_.workspace_bytes;
   plan_.ram_bytes =
-      plan_.process_bytes + plan_.store.ram_bytes + (shared ? plan_.workspace_bytes : 0);
-  plan_.vram_bytes = plan_.store.device_bytes + (shared ? 0 : plan_.workspace_bytes);
+      plan_.process_bytes + plan_.store.ram_bytes +
+      std::max(host_workspace_bytes(model_, plan_.layout), plan_.workspace_bytes - on_device);
+  plan_.vram_bytes = plan_.driver_bytes + plan_.store.device_bytes + on_device;
 }
 
 }  // namespace headrace

@@ -12,12 +12,24 @@ enum class Priority : uint8_t {
   kEmbeddingState,
 };
 
+// What the device's spare memory is given to first.
+enum class Residents : uint8_t {
+  kParameters,  // Each with its gradient and state, so that it never crosses the link.
+  kInner,       // Inner activations, so that they are not recomputed.
+  kInputs,      // Of the stages, which leaves the most RAM for state.
+  kWeights,     // With their gradients, while their state streams past.
+};
+
 struct Policy {
   Priority priority = Priority::kEmbeddingState;
-  // Of the inner activations that memory cannot hold. The rest are recomputed.
+  // Of the inner activations that the device's memory cannot hold, which for a CPU is the RAM. The
+  // rest are recomputed.
   double spilled_share = 1;
   Depths depths;
   bool uses_remote = true;
+  Residents residents = Residents::kParameters;
+  // Otherwise only the parameters whose weights or state live there are.
+  bool updates_all_on_device = false;
 };
 
 // Gives homes to the entries of one layout. It ranks them by what they are worth in memory, and
@@ -37,13 +49,18 @@ class Placer {
     std::vector<EntryId> entries;
     int64_t bytes = 0;
     double recompute_seconds = 0;  // For each byte. Only inner activations have any.
+    ParameterId parameter = kNoParameter;
+    bool is_hot = false;  // Small, or touched by every tile or block.
+    size_t device_rank = 0;
   };
 
   Unit unit_of(std::vector<EntryId> entries) const;
   std::vector<Unit> saved_units() const;
   void rank_units(const Policy& policy);
-  // Activations among the first `on_device` units live there. The rest of the first `in_ram` live
-  // in RAM, and what remains beyond it.
+  void rank_for_device(Residents residents);
+  std::optional<Plan> fit_ram(const Policy& policy, size_t on_device);
+  // The first `on_device` units of the device's ranking live there. The rest of the first `in_ram`
+  // live in RAM, and what remains beyond it.
   const Plan& place(const Policy& policy, size_t on_device, size_t in_ram);
   void count_bytes();
 

@@ -24,9 +24,21 @@ constexpr std::array kSliceDepths = {16, 4, 48};
 constexpr std::array kSpilledShares = {1.0, 0.0, 0.5, 0.2, 0.8};
 constexpr std::array kPriorities = {Priority::kEmbeddingState, Priority::kActivations,
                                     Priority::kState};
+constexpr std::array kResidents = {Residents::kParameters, Residents::kInner, Residents::kInputs,
+                                   Residents::kWeights};
 
 // For each choice, the index of its option.
-enum Choice : uint8_t { kHead, kShare, kSlices, kTasks, kPriority, kRemote, kChoices };
+enum Choice : uint8_t {
+  kHead,
+  kResident,
+  kUpdateSide,
+  kShare,
+  kSlices,
+  kTasks,
+  kPriority,
+  kRemote,
+  kChoices
+};
 using Point = std::array<size_t, kChoices>;
 
 std::vector<int64_t> chunk_sizes(const Job& job, const Hardware& hardware) {
@@ -95,6 +107,8 @@ class Search {
   size_t options_of(size_t choice) const {
     const bool free = job_.overflow == Overflow::kAuto;
     return std::array<size_t, kChoices>{2,
+                                        hardware_.shares_memory() ? 1 : kResidents.size(),
+                                        hardware_.shares_memory() ? 1U : 2U,
                                         free ? kSpilledShares.size() : 1,
                                         kSliceDepths.size(),
                                         kTaskDepths.size(),
@@ -102,13 +116,17 @@ class Search {
                                         hardware_.remote.memory_bytes > 0 ? 2U : 1U}[choice];
   }
 
-  // In the order of less and less memory, and then less disk.
+  // In the order of less and less memory, and then less disk. A GPU recomputes faster than its link
+  // carries, so there that comes first.
   std::vector<Point> starts() const {
     std::vector<Point> points;
-    for (size_t share = 0; share < std::min<size_t>(options_of(kShare), 2); ++share) {
+    const size_t shares = std::min<size_t>(options_of(kShare), 2);
+    for (size_t turn = 0; turn < shares; ++turn) {
+      const size_t share = hardware_.shares_memory() ? turn : shares - 1 - turn;
       for (const auto [slices, tasks] : {std::array<size_t, 2>{0, 0}, {1, 1}, {1, 3}}) {
         // Recomputed activations take no scratch space, so state has more use for the memory.
-        for (const size_t head : {0, 1}) points.push_back({head, share, slices, tasks, 2 * share});
+        for (const size_t head : {0, 1})
+          points.push_back({head, 0, 0, share, slices, tasks, 2 * share});
       }
     }
     return points;
@@ -118,7 +136,9 @@ class Search {
     Policy policy{kPriorities[point[kPriority]],
                   kSpilledShares[point[kShare]],
                   {kTaskDepths[point[kTasks]], kSliceDepths[point[kSlices]]},
-                  point[kRemote] == 0};
+                  point[kRemote] == 0,
+                  kResidents[point[kResident]],
+                  point[kUpdateSide] == 1};
     if (job_.overflow == Overflow::kAuto) return policy;
     policy.priority = job_.overflow == Overflow::kKeep ? Priority::kActivations : Priority::kState;
     policy.spilled_share = job_.overflow == Overflow::kRecompute ? 0 : 1;
@@ -126,9 +146,14 @@ class Search {
   }
 
   Placer& placer_at(const Point& point) {
-    const StepShape shape{
-        job_.format, job_.step_tokens(), job_.longest_example(),
-        chunk_,      point[kHead] == 0,  std::max(job_.data.densest, job_.held_out.densest)};
+    const StepShape shape{job_.format,
+                          job_.step_tokens(),
+                          job_.longest_example(),
+                          chunk_,
+                          point[kHead] == 0,
+                          std::max(job_.data.densest, job_.held_out.densest),
+                          hardware_.device.is_gpu,
+                          hardware_.device.runs_references};
     return placers_.try_emplace(point[kHead], model_, job_, hardware_, budgets_, shape)
         .first->second;
   }
@@ -144,6 +169,9 @@ class Search {
     std::vector<int64_t> homes;
     for (const Entry& entry : plan->layout.entries) {
       homes.push_back(static_cast<int64_t>(entry.home));
+    }
+    for (const Layout::ParameterEntries& own : plan->layout.parameters) {
+      homes.push_back(static_cast<int64_t>(own.update_side));
     }
     for (const auto& classes : plan->slots) {
       for (const SlotClass& group : classes) homes.push_back(group.count);

@@ -14,6 +14,7 @@ struct Plan {
   Footprint store;              // Of the entries and the slots.
   int64_t workspace_bytes = 0;  // Temporaries, where the device computes.
   int64_t process_bytes = 0;    // The interpreter, libraries, stacks and tables.
+  int64_t driver_bytes = 0;     // A GPU's context and libraries, and small tensors.
   int64_t ram_bytes = 0;        // The peak of the whole process.
   int64_t vram_bytes = 0;
   Prediction prediction;

@@ -24,8 +24,8 @@ Json placement_json(const Plan& plan) {
   for (size_t i = 0; i < kPurposes.size(); ++i) json[kPurposes[i]] = tiers_json(by_purpose[i]);
   json["buffers"] = tiers_json(footprint_of({}, plan.slots));
   json["temporaries"] = tiers_json({plan.ram_bytes - plan.store.ram_bytes - plan.process_bytes,
-                                    plan.vram_bytes - plan.store.device_bytes});
-  json["process"] = tiers_json({plan.process_bytes});
+                                    plan.vram_bytes - plan.store.device_bytes - plan.driver_bytes});
+  json["process"] = tiers_json({plan.process_bytes, plan.driver_bytes});
   return json;
 }
 
@@ -39,10 +39,16 @@ Json to_json(const Plan& plan, const Model& model) {
     if (stage.saved.empty()) continue;
     activations.push_back(kFates[static_cast<size_t>(layout.entries[stage.saved[0]].home)]);
   }
+  int64_t updated_on_device = 0;
+  for (size_t id = 0; id < layout.parameters.size(); ++id) {
+    if (layout.parameters[id].update_side == Side::kDevice)
+      updated_on_device += model.parameters[id].size();
+  }
   const Prediction& step = plan.prediction;
   return {{"version", 1},
           {"family", model.family},
           {"parameters", model.parameter_count()},
+          {"parameters_updated_on_device", updated_on_device},
           {"precision", name_of(layout.shape.format.precision)},
           {"optimizer", name_of(layout.shape.format.moments)},
           {"step_tokens", layout.shape.step_tokens},

@@ -11,11 +11,13 @@ namespace headrace {
 enum class ProbeSize : uint8_t { kSmall, kLarge };
 
 inline constexpr int64_t kLargeProbeBytes = 64 * kMiB;
+inline constexpr int64_t kLargeGpuProbeBytes = 4 * kGiB;
 
-Rates probe_rates(DType precision, ProbeSize size);
+Rates probe_rates(Device& device, DType precision, ProbeSize size);
 // FLOP/s of the multiply-adds that products are made of, with nothing else running.
 double probe_peak_flops(DType precision);
 double probe_host_bytes_per_second(ProbeSize size);
+// The slower direction. Throws InputError if memory cannot be page-locked.
 Hardware::Link probe_link(Device& device);
 // Writes at most 1 GiB, and a quarter of what is free. Throws Error if the disk fails.
 Hardware::Disk probe_disk(const std::filesystem::path& folder);

@@ -49,8 +49,11 @@ bool write_cached(const std::string& key, const Figures& figures) {
 }  // namespace
 
 Hardware describe_machine(const Device& device, const std::filesystem::path& scratch_folder) {
-  Hardware hardware{.name = processor_name()};
+  Hardware hardware{.name = device.model()};
   hardware.device.memory_bytes = device.memory_bytes();
+  hardware.device.reserved_bytes = device.reserved_bytes();
+  hardware.device.is_gpu = !device.torch_device().is_cpu();
+  hardware.device.runs_references = runs_references(device.torch_device());
   hardware.host.memory_bytes = resident_bytes() + available_ram_bytes();
   hardware.host.threads = thread_count();
   hardware.disk.bytes = volume_of(scratch_folder).free_bytes;
@@ -69,19 +72,19 @@ void profile_machine(Device& device, const ProfileRequest& request, Hardware& ha
   };
   const std::string processor = fmt::format("{}, {} threads, {} kernels", processor_name(),
                                             thread_count(), name_of(kernels_in_use()));
+  const std::string computer =
+      device.torch_device().is_cpu()
+          ? processor
+          : device.model() + (runs_references(device.torch_device()) ? ", references" : "");
   for (const DType precision : request.precisions) {
     Rates& rates = precision == DType::kF32 ? hardware.device.fp32 : hardware.device.bf16;
-    obtain(fmt::format("{}, {}", processor, name_of(precision)), request.size,
+    obtain(fmt::format("{}, {}", computer, name_of(precision)), request.size,
            {&rates.product_flops, &rates.attention_flops, &rates.values_per_second,
             &rates.call_seconds},
-           [&] { rates = probe_rates(precision, request.size); });
+           [&] { rates = probe_rates(device, precision, request.size); });
   }
   obtain(processor + ", memory", request.size, {&hardware.host.bytes_per_second},
          [&] { hardware.host.bytes_per_second = probe_host_bytes_per_second(request.size); });
-  if (!device.shares_host_memory()) {
-    obtain("link to " + device.name(), ProbeSize::kLarge, {&hardware.link.bytes_per_second},
-           [&] { hardware.link = probe_link(device); });
-  }
   Hardware::Disk& disk = hardware.disk;
   obtain(fmt::format("{}, disk {}", processor_name(), volume_of(request.scratch_folder).id),
          ProbeSize::kLarge,
@@ -92,6 +95,11 @@ void profile_machine(Device& device, const ProfileRequest& request, Hardware& ha
            disk = probe_disk(request.scratch_folder);
            disk.bytes = bytes;
          });
+  if (!device.shares_host_memory()) {
+    obtain(fmt::format("{}, link to {}, {}", processor_name(), device.name(), device.model()),
+           ProbeSize::kLarge, {&hardware.link.bytes_per_second},
+           [&] { hardware.link = probe_link(device); });
+  }
 }
 
 }  // namespace headrace

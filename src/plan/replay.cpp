@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <queue>
 
 #include "base/error.h"
@@ -38,11 +39,10 @@ std::vector<int64_t> typical_micro_batches(const Job& job, const StepShape& shap
 // The transfers of a step, and the clock.
 class Timelines {
  public:
-  enum Name : uint8_t { kUp, kDown, kDisk, kRemoteIn, kRemoteOut, kCount };
+  enum Name : uint8_t { kDisk, kRemoteIn, kRemoteOut, kCount };
 
   struct Transfer {
     PageTable::Part* part = nullptr;
-    Route route = Route::kRead;
     Name channel = kDisk;
     double seconds = 0;          // For which it still needs its channel.
     double latency_seconds = 0;  // After that. The channel is free meanwhile.
@@ -51,13 +51,12 @@ class Timelines {
   double now() const { return now_; }
   double busy_seconds(Name name) const { return channels_[name].busy_seconds; }
 
-  void start(const Transfer& transfer, double not_before) {
-    if (not_before > now_) {
-      timers_.emplace(not_before, transfer);
-      return;
-    }
+  // For a transfer whose end is known already.
+  void end_at(double seconds, PageTable::Part& part) { timers_.emplace(seconds, &part); }
+
+  void start(const Transfer& transfer) {
     Channel& channel = channels_[transfer.channel];
-    (transfer.route == Route::kWrite ? channel.writes : channel.reads).push_back(transfer);
+    (transfer.part->route == Route::kWrite ? channel.writes : channel.reads).push_back(transfer);
     channel.busy_seconds += transfer.seconds;
   }
 
@@ -81,16 +80,13 @@ class Timelines {
     now_ = until;
     if (next > limit) return false;
     if (ending != nullptr) {
-      Transfer transfer = ending->queue().front();
+      end_at(now_ + ending->queue().front().latency_seconds, *ending->queue().front().part);
       ending->queue().pop_front();
-      transfer.channel = kCount;
-      timers_.emplace(now_ + transfer.latency_seconds, transfer);
       return true;
     }
-    const Transfer transfer = timers_.top().second;
+    PageTable::Part& part = *timers_.top().second;
     timers_.pop();
-    transfer.channel == kCount ? table.finish(*transfer.part, transfer.route, true)
-                               : start(transfer, now_);
+    table.finish(part, true);
     return true;
   }
 
@@ -104,8 +100,8 @@ class Timelines {
     std::deque<Transfer>& queue() { return reads.empty() ? writes : reads; }
   };
 
-  // When a transfer joins its channel, or with kCount, when it ends.
-  using Timer = std::pair<double, Transfer>;
+  // When a part's transfer ends.
+  using Timer = std::pair<double, PageTable::Part*>;
   struct IsLater {
     bool operator()(const Timer& a, const Timer& b) const { return a.first > b.first; }
   };
@@ -113,6 +109,18 @@ class Timelines {
   double now_ = 0;
   std::array<Channel, kCount> channels_;
   std::priority_queue<Timer, std::vector<Timer>, IsLater> timers_;
+};
+
+// One of a device's streams. It works in order, so what waits holds up all that is behind it.
+struct StreamClock {
+  double free_at = 0;
+  double busy_seconds = 0;
+
+  // Returns when the work ends.
+  double queue(double not_before, double seconds) {
+    busy_seconds += seconds;
+    return free_at = std::max(free_at, not_before) + seconds;
+  }
 };
 
 class Replay {
@@ -126,7 +134,8 @@ class Replay {
         rates_(hardware.rates(job.format.precision)),
         micro_batches_(typical_micro_batches(job, layout.shape)),
         table_(layout.entries, slots, hardware.shares_memory(),
-               std::bind_front(&Replay::start_transfer, this)) {
+               std::bind_front(&Replay::start_transfer, this)),
+        home_ready_(layout.entries.size()) {
     for (const SlotClass& group : slots[1]) slot_ready_.resize(slot_ready_.size() + group.count);
     for (EntryId id = 0; id < std::ssize(layout.entries); ++id) {
       if (layout.purposes[id] == Purpose::kActivations) table_.reset(id, micro_batches_.size());
@@ -150,16 +159,16 @@ class Replay {
     }
     for (const int64_t tokens : micro_batches_) result_.tokens += tokens;
     result_.disk_seconds = clock_.busy_seconds(Timelines::kDisk);
-    result_.link_seconds =
-        std::max(clock_.busy_seconds(Timelines::kUp), clock_.busy_seconds(Timelines::kDown));
+    result_.link_seconds = std::max(uploads_.busy_seconds, downloads_.busy_seconds);
     result_.remote_seconds = std::max(clock_.busy_seconds(Timelines::kRemoteIn),
                                       clock_.busy_seconds(Timelines::kRemoteOut));
     // Writes that are under way at the end go on into the next step.
-    result_.step_seconds = std::max({clock_.now(), device_free_, result_.disk_seconds,
+    result_.step_seconds = std::max({clock_.now(), compute_.free_at, result_.disk_seconds,
                                      result_.link_seconds, result_.remote_seconds});
-    result_.wait_seconds = std::max(result_.step_seconds - result_.compute_seconds -
-                                        (hardware_.shares_memory() ? result_.update_seconds : 0),
-                                    0.0);
+    const double busy_seconds = hardware_.shares_memory()
+                                    ? result_.compute_seconds + result_.update_seconds
+                                    : compute_.busy_seconds;
+    result_.wait_seconds = std::max(result_.step_seconds - busy_seconds, 0.0);
     return result_;
   }
 
@@ -167,26 +176,36 @@ class Replay {
   // A device of its own takes work from a queue, while the host goes on.
   void perform(const Task& task) {
     const bool update = task.kind == Task::Kind::kUpdate;
+    const bool on_host = table_.front().front().side == Side::kHost;
     const double seconds = kCallsPerTask * rates_.call_seconds +
-                           (update ? update_seconds(task) : rates_.seconds(work_of(task)));
+                           (update ? update_seconds(task, on_host) : rates_.seconds(work_of(task)));
     (update ? result_.update_seconds : result_.compute_seconds) += seconds;
-    if (update || hardware_.shares_memory()) {
+    if (on_host) {
       const double end = clock_.now() + seconds + std::exchange(owed_seconds_, 0);
       while (clock_.advance(table_, end)) {
       }
       return;
     }
-    device_free_ = std::max(device_free_, clock_.now()) + seconds;
+    double start = clock_.now();
     for (const PageTable::Booking& booking : table_.front()) {
-      const int32_t slot = booking.part->frame(Side::kDevice).slot;
-      if (slot != PageTable::kNoSlot) slot_ready_[slot] = device_free_;
+      if (booking.follows_upload()) start = std::max(start, upload_ends_.at(booking.part));
     }
+    const double end = compute_.queue(start, seconds);
+    for (const PageTable::Booking& booking : table_.front()) last_compute(*booking.part) = end;
   }
 
-  double update_seconds(const Task& task) const {
+  double& last_compute(const PageTable::Part& part) {
+    return part.home == Home::kDevice ? home_ready_[part.entry]
+                                      : slot_ready_[part.frame(Side::kDevice).slot];
+  }
+
+  double update_seconds(const Task& task, bool on_host) const {
     const int64_t left = model_.parameters[task.subject].size() - task.part * layout_.slice_values;
-    return Hardware::kUpdateBytes * static_cast<double>(std::min(left, layout_.slice_values)) /
-           hardware_.host.bytes_per_second;
+    const double bytes =
+        Hardware::kUpdateBytes * static_cast<double>(std::min(left, layout_.slice_values));
+    const auto value_bytes = static_cast<double>(size_of(job_.format.precision));
+    return bytes /
+           (on_host ? hardware_.host.bytes_per_second : rates_.values_per_second * value_bytes);
   }
 
   Work work_of(const Task& task) {
@@ -199,7 +218,8 @@ class Replay {
           static_cast<double>(job_.data.labels) / static_cast<double>(job_.data.tokens);
       const int64_t targets = std::max<int64_t>(std::llround(labelled * tokens), 1);
       if (!forward) {
-        result_.recompute_seconds += rates_.seconds(model_.head->work(targets, visit.tiles, {}));
+        result_.recompute_seconds += rates_.seconds(model_.head->work(
+            targets, visit.tiles, {.chunk_rows = layout_.shape.head_chunk_rows()}));
       }
       return model_.head->work(targets, visit.tiles, head_pass(layout_, task, true));
     }
@@ -222,17 +242,20 @@ class Replay {
     return std::min(entry.part_bytes, entry.bytes - part.index * entry.part_bytes);
   }
 
-  void start_transfer(PageTable::Part& part, Route route) {
+  void start_transfer(PageTable::Part& part) {
+    const Route route = part.route;
     const int64_t bytes = bytes_of(part);
-    const auto start = [&](Timelines::Name channel, double rate, double latency, double ready = 0) {
-      clock_.start({&part, route, channel, static_cast<double>(bytes) / rate, latency}, ready);
+    const auto start = [&](Timelines::Name channel, double rate, double latency) {
+      clock_.start({&part, channel, static_cast<double>(bytes) / rate, latency});
     };
     const bool write = route == Route::kWrite;
     if (route == Route::kUpload || route == Route::kDownload) {
-      const int32_t slot = part.frame(Side::kDevice).slot;
-      start(route == Route::kUpload ? Timelines::kUp : Timelines::kDown,
-            hardware_.link.bytes_per_second, rates_.call_seconds,
-            slot != PageTable::kNoSlot ? slot_ready_[slot] : device_free_);
+      const double end = (route == Route::kUpload ? uploads_ : downloads_)
+                             .queue(std::max(clock_.now(), last_compute(part)),
+                                    rates_.call_seconds + static_cast<double>(bytes) /
+                                                              hardware_.link.bytes_per_second);
+      if (route == Route::kUpload) upload_ends_[&part] = end;
+      clock_.end_at(end, part);
     } else if (part.home == Home::kRemote) {
       start(write ? Timelines::kRemoteOut : Timelines::kRemoteIn, hardware_.remote.bytes_per_second,
             hardware_.remote.latency_seconds);
@@ -254,9 +277,14 @@ class Replay {
   std::vector<int64_t> micro_batches_;
   PageTable table_;
   Timelines clock_;
-  double device_free_ = 0;
-  double owed_seconds_ = 0;         // What transfers take from the cores. Waiting pays it off too.
-  std::vector<double> slot_ready_;  // When the device's last compute on each of its slots ends.
+  StreamClock compute_;
+  StreamClock uploads_;
+  StreamClock downloads_;
+  std::map<const PageTable::Part*, double> upload_ends_;
+  double owed_seconds_ = 0;  // What transfers take from the cores. Waiting pays it off too.
+  // When the device's last compute ends on each of its slots, and on each entry that lives there.
+  std::vector<double> slot_ready_;
+  std::vector<double> home_ready_;
   Prediction result_;
 };
 

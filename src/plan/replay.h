@@ -10,7 +10,7 @@ namespace headrace {
 struct Prediction {
   int64_t tokens = 0;
   double step_seconds = 0;
-  // How long each timeline is busy. On a CPU the first two are one timeline.
+  // How long each timeline is busy. The update shares that of compute where it runs on the device.
   double compute_seconds = 0;
   double update_seconds = 0;
   double link_seconds = 0;  // In the busier direction, as is the remote tier's.

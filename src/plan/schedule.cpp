@@ -33,7 +33,6 @@ class Builder {
   }
 
  private:
-  // The optimizer runs on the host, where its state lives.
   std::vector<Use> parameter_uses(const Task& task) const {
     const Layout::ParameterEntries& own = layout_.parameters[task.subject];
     const int32_t slice = task.part;
@@ -60,7 +59,7 @@ class Builder {
     } else {
       uses = {{own.weights}};
     }
-    for (Use& use : uses) use.side = Side::kHost;
+    for (Use& use : uses) use.side = task.kind == Kind::kUpdate ? own.update_side : Side::kHost;
     return uses;
   }
 
@@ -117,7 +116,7 @@ class Builder {
 // Spreads the dues of a pass between its visits, so that their transfers hide behind compute.
 //
 // The update runs one visit ahead. State that is on disk is saved while the update has it at hand.
-// What is in RAM stays unchanged for the whole pass, so its save is spread over most of that.
+// What is in memory stays unchanged for the whole pass, so its save is spread over most of that.
 class DueQueue {
  public:
   DueQueue(const Layout& layout, const Pass& pass, Builder& builder)
@@ -158,8 +157,8 @@ class DueQueue {
 
  private:
   bool is_resident(ParameterId id) const {
-    return layout_.entries[layout_.parameters[id].state].home == Home::kRam &&
-           layout_.entries[layout_.parameters[id].weights].home == Home::kRam;
+    return is_memory(layout_.entries[layout_.parameters[id].state].home) &&
+           is_memory(layout_.entries[layout_.parameters[id].weights].home);
   }
 
   void add_front(std::deque<Task>& tasks) {
@@ -180,7 +179,9 @@ class DueQueue {
 
 HeadPass head_pass(const Layout& layout, const Task& task, bool backward) {
   const bool forward = task.kind == Kind::kForward;
-  return {.score = forward, .backward = !forward || (backward && layout.shape.whole_head)};
+  return {.score = forward,
+          .backward = !forward || (backward && layout.shape.whole_head),
+          .chunk_rows = layout.shape.head_chunk_rows()};
 }
 
 Schedule pass_schedule(const Layout& layout, const Pass& pass) {

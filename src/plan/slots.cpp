@@ -27,7 +27,8 @@ std::vector<SlotClass> make_classes(
 
 }  // namespace
 
-SlotSizer::SlotSizer(const Layout& layout, bool shared_memory) : purposes_(layout.purposes) {
+SlotSizer::SlotSizer(const Layout& layout, bool shared_memory)
+    : purposes_(layout.purposes), shared_memory_(shared_memory) {
   // Every other schedule's groups are parts of these.
   for (Schedule schedule :
        {parameter_schedule(layout, Task::Kind::kLoad),
@@ -37,13 +38,19 @@ SlotSizer::SlotSizer(const Layout& layout, bool shared_memory) : purposes_(layou
       if (task.part > 0) continue;
       for (Use& use : schedule.uses[i]) use.side = shared_memory ? Side::kHost : use.side;
       demands_.push_back({std::move(schedule.uses[i]),
-                          !task.is_visit() || layout.visits[task.subject].tiles.size() <= 1});
+                          !task.is_visit() || layout.visits[task.subject].tiles.size() <= 1,
+                          task.kind == Task::Kind::kUpdate ? task.subject : kNoParameter});
     }
   }
 }
 
-Slots SlotSizer::size(const std::vector<Entry>& entries, const Depths& depths) const {
-  return {size_side(entries, depths, Side::kHost), size_side(entries, depths, Side::kDevice)};
+Slots SlotSizer::size(const Layout& layout, const Depths& depths) {
+  for (Demand& demand : demands_) {
+    if (demand.updated == kNoParameter || shared_memory_) continue;
+    for (Use& use : demand.uses) use.side = layout.parameters[demand.updated].update_side;
+  }
+  return {size_side(layout.entries, depths, Side::kHost),
+          size_side(layout.entries, depths, Side::kDevice)};
 }
 
 std::vector<SlotClass> SlotSizer::size_side(const std::vector<Entry>& entries, const Depths& depths,

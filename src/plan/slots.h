@@ -16,13 +16,15 @@ class SlotSizer {
   // Nothing in `layout` is recomputed yet.
   SlotSizer(const Layout& layout, bool shared_memory);
 
-  // For that layout's entries with other homes. A class never has more slots than parts.
-  Slots size(const std::vector<Entry>& entries, const Depths& depths) const;
+  // For that layout with other homes and sides of the update. A class never has more slots than
+  // parts.
+  Slots size(const Layout& layout, const Depths& depths);
 
  private:
   struct Demand {
     std::vector<Use> uses;
     bool repeats = true;  // Reading ahead means holding several like it.
+    ParameterId updated = kNoParameter;
   };
 
   std::vector<SlotClass> size_side(const std::vector<Entry>& entries, const Depths& depths,
@@ -30,6 +32,7 @@ class SlotSizer {
 
   std::vector<Demand> demands_;
   std::vector<Purpose> purposes_;
+  bool shared_memory_;
 };
 
 }  // namespace headrace

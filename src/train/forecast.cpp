@@ -44,6 +44,7 @@ class Forecaster {
     json.update({{"batch_tokens", job().batch_tokens},
                  {"example_tokens", job().data.example_tokens()},
                  {"ram_limit_bytes", budgets().ram_bytes},
+                 {"vram_limit_bytes", budgets().vram_bytes},
                  {"advice", {{"change", advice.change}, {"speed_up", advice.speed_up}}},
                  {"hardware", {{"name", hardware().name}, {"origin", hardware().origin}}},
                  {"fits", fits_},
@@ -81,26 +82,45 @@ class Forecaster {
       // A cap above what the machine has cannot make room.
       ram_bytes = std::min(ram_bytes, baseline + room);
     }
-    budgets() = {std::max<int64_t>(ram_bytes, 0),
-                 options_.vram_bytes.value_or(hardware().device.memory_bytes / 10 * 9),
-                 disk.scratch_budget(), baseline};
+    budgets() = {std::max<int64_t>(ram_bytes, 0), vram_budget(), disk.scratch_budget(), baseline};
+  }
+
+  int64_t vram_budget() {
+    const int64_t room = hardware().device.memory_bytes;
+    const int64_t wanted = options_.vram_bytes.value_or(room / 10 * 9);
+    if (hardware().shares_memory()) {
+      if (options_.vram_bytes) notes_.emplace_back("--vram does nothing, as the CPU computes");
+      return 0;
+    }
+    if (wanted <= room) return wanted;
+    const std::string excess =
+        fmt::format("--vram is more than the {} that the device can give", format_size(room));
+    if (prospect_.is_inquiry) {
+      fall_short(excess);
+      return wanted;
+    }
+    notes_.push_back(excess);
+    return room / 100 * 99;
   }
 
   // A probe must not take more memory than the run will.
   void probe(const Plan& smallest) {
     const bool large = prospect_.is_inquiry ||
                        smallest.ram_bytes - budgets().baseline_bytes >= kLargeProbeBytes + 8 * kMiB;
+    const bool roomy =
+        prospect_.device.torch_device().is_cpu() ||
+        budgets().vram_bytes - prospect_.device.reserved_bytes() >= kLargeGpuProbeBytes;
     try {
       profile_machine(prospect_.device,
                       {prospect_.scratch_folder,
                        {options_.format.precision},
-                       large ? ProbeSize::kLarge : ProbeSize::kSmall,
+                       large && roomy ? ProbeSize::kLarge : ProbeSize::kSmall,
                        false,
                        prospect_.before_probe},
                       hardware());
     } catch (const Error& error) {
       warnings_.push_back(
-          fmt::format("the disk's rates are assumed, as its probe failed: {}", error.what()));
+          fmt::format("some rates are assumed, as a probe failed: {}", error.what()));
     }
   }
 
@@ -206,7 +226,7 @@ class Forecaster {
   Scenario scenario_{&model_};
   bool fits_ = true;
   std::vector<std::string> notes_ = model_.notes;
-  std::vector<std::string> warnings_;
+  std::vector<std::string> warnings_ = prospect_.device.warnings;
 };
 
 }  // namespace

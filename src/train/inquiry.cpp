@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "ops/open_device.h"
 #include "plan/doctor.h"
 #include "train/compute_scope.h"
 #include "train/run_folder.h"

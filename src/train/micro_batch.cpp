@@ -5,7 +5,7 @@
 namespace headrace {
 namespace {
 
-MicroBatch pack(std::span<const Example> examples, const Rope& rope) {
+MicroBatch pack(std::span<const Example> examples, const Rope& rope, c10::Device device) {
   std::vector<int64_t> ids;
   std::vector<int64_t> starts{0};
   std::vector<int64_t> rows;
@@ -19,20 +19,21 @@ MicroBatch pack(std::span<const Example> examples, const Rope& rope) {
     ids.insert(ids.end(), example.ids.begin(), example.ids.end());
     starts.push_back(std::ssize(ids));
   }
-  return {PackedContext(ids, std::move(starts), rope), {to_tensor(rows), to_tensor(targets)}};
+  return {PackedContext(ids, std::move(starts), rope, device),
+          {to_tensor(rows, device), to_tensor(targets, device)}};
 }
 
 }  // namespace
 
-std::vector<MicroBatch> pack_micro_batches(const Batch& batch, int64_t max_tokens,
-                                           const Rope& rope) {
+std::vector<MicroBatch> pack_micro_batches(const Batch& batch, int64_t max_tokens, const Rope& rope,
+                                           c10::Device device) {
   std::vector<int64_t> lengths;
   for (const Example& example : batch) lengths.push_back(std::ssize(example.ids));
   const std::vector<size_t> firsts = split_micro_batches(lengths, max_tokens);
   std::vector<MicroBatch> packed;
   for (size_t i = 1; i < firsts.size(); ++i) {
     packed.push_back(
-        pack(std::span(batch).subspan(firsts[i - 1], firsts[i] - firsts[i - 1]), rope));
+        pack(std::span(batch).subspan(firsts[i - 1], firsts[i] - firsts[i - 1]), rope, device));
   }
   return packed;
 }

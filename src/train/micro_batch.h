@@ -10,10 +10,10 @@ struct MicroBatch {
   PackedContext context;
   Targets targets;
 
-  int64_t tokens() const { return context.ids().numel(); }
+  int64_t tokens() const { return context.ids().size(); }
 };
 
-std::vector<MicroBatch> pack_micro_batches(const Batch& batch, int64_t max_tokens,
-                                           const Rope& rope);
+std::vector<MicroBatch> pack_micro_batches(const Batch& batch, int64_t max_tokens, const Rope& rope,
+                                           c10::Device device);
 
 }  // namespace headrace

@@ -15,7 +15,8 @@ PassRunner::PassRunner(const Model& model, const Layout& layout,
       micro_batches_(std::move(micro_batches)),
       backward_(backward),
       logits_(std::move(logits)),
-      squares_(model.parameters.size()) {
+      sums_(micro_batches_.at(0).targets.ids.new_zeros({1 + std::ssize(model.parameters)},
+                                                       at::kDouble)) {
   for (const MicroBatch& part : micro_batches_) loss_.labels += part.targets.rows.numel();
 }
 
@@ -25,8 +26,11 @@ std::vector<int64_t> PassRunner::micro_batch_tokens() const {
   return sizes;
 }
 
-double PassRunner::gradient_norm() const {
-  return std::sqrt(std::accumulate(squares_.begin(), squares_.end(), 0.0));
+void PassRunner::fetch_results() {
+  const Tensor host = sums_.cpu();
+  const std::span sums(host.data_ptr<double>(), host.numel());
+  loss_.sum = sums[0];
+  gradient_norm_ = std::sqrt(std::accumulate(sums.begin() + 1, sums.end(), 0.0));
 }
 
 void PassRunner::perform(const Task& task, const Buffers& buffers) {
@@ -48,7 +52,7 @@ void PassRunner::run_block(const Task& task, const Buffers& buffers) {
   const bool forward = task.kind == Task::Kind::kForward;
   const Weights weights = weights_of(visit, buffers, !forward);
   const std::vector<SavedTensor> saved = block.saved();
-  const int64_t tokens = context.ids().numel();
+  const int64_t tokens = context.ids().size();
   const int64_t chunks = block.is_row_wise() ? ceil_div(tokens, layout_.shape.chunk_tokens) : 1;
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
     const auto part = [&](const Tensor& all) {
@@ -88,13 +92,13 @@ void PassRunner::run_head(const Task& task, const Buffers& buffers) {
   pass.d_hidden = rows_of(layout_.d_hidden, buffers, precision_);
   pass.totals = rows_of(layout_.head_totals, buffers, DType::kF32);
   pass.d_normed = rows_of(layout_.head_gradient, buffers, DType::kF32);
-  loss_.sum +=
-      model_.head->run(weights, input, micro_batches_[task.part].targets, pass).item<double>();
+  sums_[0].add_(model_.head->run(weights, input, micro_batches_[task.part].targets, pass));
 }
 
 void PassRunner::finish_gradient(ParameterId id, const Buffers& buffers) {
-  const Tensor gradient = view_bytes(buffers[layout_.parameters[id].gradient], {-1}, precision_);
-  squares_[id] = round_gradient(sink_of(id, buffers, gradient).for_adding().flatten(), gradient);
+  const Tensor gradient = buffers.view(layout_.parameters[id].gradient, {-1}, precision_);
+  sums_[1 + id].copy_(
+      round_gradient(sink_of(id, buffers, gradient).for_adding().flatten(), gradient));
   sinks_.erase(id);
 }
 
@@ -103,7 +107,7 @@ Weights PassRunner::weights_of(const Layout::Visit& visit, const Buffers& buffer
   Weights weights;
   for (const ParameterId id : visit.parameters) {
     const Parameter& parameter = model_.parameters[id];
-    Weight weight{view_bytes(buffers[layout_.parameters[id].weights], parameter.shape, precision_),
+    Weight weight{buffers.view(layout_.parameters[id].weights, parameter.shape, precision_),
                   parameter.transposed};
     if (with_sinks) weight.gradient = &sink_of(id, buffers, weight.value);
     weights.set(id, std::move(weight));
@@ -116,7 +120,7 @@ GradientSink& PassRunner::sink_of(ParameterId id, const Buffers& buffers, const 
   GradientSink& sink = sinks_[id];
   const Shape& shape = model_.parameters[id].shape;
   if (layout_.parameters[id].sink) {
-    sink.sum = view_bytes(buffers[layout_.parameters[id].sink], shape, DType::kF32);
+    sink.sum = buffers.view(layout_.parameters[id].sink, shape, DType::kF32);
   } else if (!sink.sum.defined()) {
     sink.sum = like.new_empty(shape, at::kFloat);
   }
@@ -125,7 +129,7 @@ GradientSink& PassRunner::sink_of(ParameterId id, const Buffers& buffers, const 
 
 Tensor PassRunner::rows_of(std::optional<EntryId> id, const Buffers& buffers, DType dtype) const {
   if (!id || buffers[id].empty()) return {};
-  return view_bytes(buffers[id], {-1, layout_.token_bytes(*id) / size_of(dtype)}, dtype);
+  return buffers.view(id, {-1, layout_.token_bytes(*id) / size_of(dtype)}, dtype);
 }
 
 }  // namespace headrace

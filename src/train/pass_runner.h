@@ -13,7 +13,7 @@ struct Loss {
 };
 
 // Carries out the visits of one pass over a batch, and finishes its gradients. It turns leased
-// bytes into tensors for the stages.
+// bytes into tensors for the stages. Its sums stay on the device until the pass has ended.
 class PassRunner {
  public:
   // With `logits`, the head fills that and computes no loss.
@@ -23,8 +23,10 @@ class PassRunner {
   std::vector<int64_t> micro_batch_tokens() const;
   void perform(const Task& task, const Buffers& buffers);
 
+  // Waits for the device, and brings the two results below to the host.
+  void fetch_results();
   const Loss& loss() const { return loss_; }
-  double gradient_norm() const;
+  double gradient_norm() const { return gradient_norm_; }
 
  private:
   void run_block(const Task& task, const Buffers& buffers);
@@ -44,7 +46,10 @@ class PassRunner {
   Tensor logits_;
   Loss loss_;
   std::map<ParameterId, GradientSink> sinks_;
-  std::vector<double> squares_;  // Of each parameter, so that no order of tasks changes their sum.
+  // In double: the losses, and then each parameter's squares, so that no order of tasks changes
+  // their sum.
+  Tensor sums_;
+  double gradient_norm_ = 0;
 };
 
 }  // namespace headrace

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "base/trace.h"
+#include "ops/open_device.h"
 #include "train/compute_scope.h"
 #include "train/recipe.h"
 
@@ -140,7 +141,7 @@ void TrainingRun::load(const Checkpoint* checkpoint, Reporter& reporter) {
   const Budgets& limits = forecast_.scenario.budgets;
   const Resources resources{*device_,
                             ram_.emplace("RAM", limits.ram_bytes, limits.baseline_bytes),
-                            vram_.emplace("VRAM", limits.vram_bytes),
+                            vram_.emplace("VRAM", limits.vram_bytes, device_->reserved_bytes()),
                             folder_.scratch(),
                             [this](double fraction) { return on_task_ && on_task_(fraction); },
                             options_.make_disk};
@@ -168,6 +169,10 @@ void TrainingRun::plan(const Checkpoint* checkpoint, Reporter& reporter) {
       notes.push_back(fmt::format(
           "the checkpoint's {} kernels are not used, so sums round differently", recorded));
     }
+    if (const std::string before = arithmetic.value("device", "cpu"); before != device_->name()) {
+      notes.push_back(
+          fmt::format("the checkpoint is from {}, so sums may round differently", before));
+    }
   }
   const bool is_first = forecast_.json.is_null();
   forecast_ = make_forecast(prospect);
@@ -180,6 +185,7 @@ void TrainingRun::plan(const Checkpoint* checkpoint, Reporter& reporter) {
   if (!is_first) return;
   reporter.send("plan", {{"plan", forecast_.json},
                          {"device", device_->name()},
+                         {"device_model", device_->model()},
                          {"kernels", name_of(kernels_in_use())},
                          {"threads", thread_count()},
                          {"scratch", folder_.scratch().string()}});

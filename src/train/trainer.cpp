@@ -54,9 +54,10 @@ StepResult Trainer::step(const Batch& batch, double learning_rate) {
 Loss Trainer::evaluate(const Batch& batch) { return run_pass(batch, false).loss(); }
 
 Tensor Trainer::logits(const std::vector<int32_t>& ids) {
-  Tensor out = at::empty({std::ssize(ids), model_.vocabulary}, at::kFloat);
+  const Tensor out = at::empty({std::ssize(ids), model_.vocabulary},
+                               at::dtype(at::kFloat).device(executor_.device().torch_device()));
   run_pass({{ids, ids}}, false, out);
-  return out;
+  return out.cpu();
 }
 
 Tensor Trainer::pending_gradient(ParameterId id) {
@@ -69,12 +70,15 @@ Tensor Trainer::pending_gradient(ParameterId id) {
 }
 
 PassRunner Trainer::run_pass(const Batch& batch, bool with_backward, const Tensor& logits) {
-  PassRunner pass = [&]() -> PassRunner {
-    const Workspace::Scope scope(executor_.workspace());
-    return {model_, layout_,
-            pack_micro_batches(batch, layout_.shape.micro_batch_tokens(), model_.rope),
-            with_backward, logits};
-  }();
+  std::unique_ptr<PassRunner> runner;
+  executor_.run_on_device("pack", [&] {
+    runner = std::make_unique<PassRunner>(
+        model_, layout_,
+        pack_micro_batches(batch, layout_.shape.micro_batch_tokens(), model_.rope,
+                           executor_.device().torch_device()),
+        with_backward, logits);
+  });
+  PassRunner& pass = *runner;
   const std::vector<int64_t> sizes = pass.micro_batch_tokens();
   executor_.divide_activations(sizes);
   run_or_stop(pass_schedule(layout_, {static_cast<int32_t>(sizes.size()), with_backward, dues_}),
@@ -83,7 +87,8 @@ PassRunner Trainer::run_pass(const Batch& batch, bool with_backward, const Tenso
                 due ? perform(task, buffers) : pass.perform(task, buffers);
               });
   dues_ = {};
-  return pass;
+  executor_.run_on_device("results", [&] { pass.fetch_results(); });
+  return std::move(pass);
 }
 
 // A stop gives up the pass, but not the dues that are spread through it.
@@ -159,7 +164,7 @@ void Trainer::perform(const Task& task, const Buffers& buffers) {
   } else if (task.kind == Kind::kLoad) {
     load(task, buffers, view_bytes(weights, {-1}, format_.precision));
   } else {
-    update(task, buffers, view_bytes(weights, {-1}, format_.precision));
+    update(task, buffers, view_bytes(weights, {-1}, format_.precision, buffers.device()));
   }
 }
 
@@ -186,10 +191,14 @@ void Trainer::update(const Task& task, const Buffers& buffers, const Tensor& wei
   }
   step.noise = random_bits(random_bits(random_bits(hyperparameters_.seed, step.step), task.subject),
                            task.part);
-  if (own.starts_blank && dues_.first_update) std::ranges::fill(buffers[own.state], std::byte{0});
-  const Tensor gradient = view_bytes(buffers[own.gradient], {-1}, format_.precision)
+  const std::span<std::byte> state = buffers[own.state];
+  if (own.starts_blank && dues_.first_update) {
+    view_memory(state.data(), std::ssize(state), at::kByte, buffers.device()).zero_();
+  }
+  const Tensor gradient = buffers.view(own.gradient, {-1}, format_.precision)
                               .narrow(0, task.part * layout_.slice_values, weights.numel());
-  adamw(step, gradient, weights, view_adamw_state(buffers[own.state], weights.numel(), format_));
+  adamw(step, gradient, weights,
+        view_adamw_state(state, weights.numel(), format_, buffers.device()));
 }
 
 }  // namespace headrace

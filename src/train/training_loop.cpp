@@ -96,6 +96,7 @@ void TrainingLoop::finish_step() {
                {"disk_read_bytes", moved_.disk_read_bytes - moved.disk_read_bytes},
                {"disk_written_bytes", moved_.disk_write_bytes - moved.disk_write_bytes},
                {"peak_ram_bytes", peak_resident_bytes()}});
+  add_device_peak(line);
   metrics_.append(to_text(line) + "\n");
   line["tokens_per_second"] = summary()["tokens_per_second"];
   parts_.reporter.send("step", line);
@@ -110,7 +111,7 @@ void TrainingLoop::finish_step() {
 // The clock and the totals so far.
 Vitals TrainingLoop::counters_now() {
   return {.seconds = now_seconds(),
-          .wait_seconds = parts_.trainer.executor().pager().counters().wait_seconds,
+          .wait_seconds = parts_.trainer.executor().wait_seconds(),
           .saving = checkpointer_.is_saving(),
           .used = process_usage()};
 }
@@ -157,6 +158,7 @@ void TrainingLoop::begin_save() {
                        {"recipe", parts_.recipe},
                        {"arithmetic",
                         {{"micro_batch_tokens", parts_.scenario.plan.layout.shape.chunk_tokens},
+                         {"device", parts_.trainer.executor().device().name()},
                          {"kernels", name_of(kernels_in_use())},
                          {"threads", parts_.scenario.hardware.host.threads}}},
                        {"progress", progress_},
@@ -183,7 +185,13 @@ Json TrainingLoop::summary() const {
        {"tokens_per_second", static_cast<double>(progress_.tokens) / progress_.step_seconds},
        {"seconds", earlier_seconds_ + now_seconds() - parts_.start_seconds},
        {"peak_ram_bytes", peak_resident_bytes()}});
+  add_device_peak(summary);
   return summary;
+}
+
+void TrainingLoop::add_device_peak(Json& json) const {
+  const int64_t bytes = parts_.trainer.executor().device().peak_bytes();
+  if (bytes > 0) json["peak_vram_bytes"] = bytes;
 }
 
 }  // namespace headrace

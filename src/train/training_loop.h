@@ -61,6 +61,7 @@ class TrainingLoop {
   Vitals counters_now();
   double held_out_loss();
   void begin_save();
+  void add_device_peak(Json& json) const;
 
   Parts parts_;
   Progress progress_;

@@ -14,10 +14,43 @@ if(NOT HEADRACE_SANITIZE)
   target_link_libraries(tensors_tests PRIVATE headrace_train GTest::gmock_main)
   use_aten_header(tensors_tests)
   add_test(NAME tensors COMMAND tensors_tests)
-  set_tests_properties(tensors PROPERTIES ENVIRONMENT XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/cache)
+  set_tests_properties(tensors PROPERTIES ENVIRONMENT
+                       "XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/cache;HEADRACE_DEVICE=cpu")
 
   # The Python tests load this in place of the driver's library.
   add_library(fake_nvml SHARED fake_nvml.cpp)
   set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
                         CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY fake_nvml)
+endif()
+
+if(HEADRACE_HAS_CUDA)
+  # One suite, for a real card and for the stand-in.
+  file(GLOB sources CONFIGURE_DEPENDS gpu/*.cpp)
+  add_library(gpu_suite OBJECT ${sources})
+  target_include_directories(gpu_suite PUBLIC .)
+  target_link_libraries(gpu_suite PUBLIC headrace_train GTest::gmock_main)
+  use_aten_header(gpu_suite)
+  add_executable(gpu_tests)
+  target_link_libraries(gpu_tests PRIVATE gpu_suite)
+  add_test(NAME gpu COMMAND gpu_tests)
+  set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "needs a GPU")
+
+  add_library(stand_in SHARED stand_in/blas.cpp stand_in/driver.cpp stand_in/operators.cpp stand_in/runtime.cpp)
+  set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                        CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY stand_in)
+  target_include_directories(stand_in PRIVATE .)
+  target_include_directories(stand_in SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(stand_in PRIVATE torch_cpu)
+
+  # The stand-in comes first, so that its functions hide NVIDIA's.
+  add_library(emulated_kernels OBJECT stand_in/own_kernels.cpp)
+  target_include_directories(emulated_kernels PRIVATE .)
+  target_link_libraries(emulated_kernels PRIVATE headrace_base)
+  target_compile_options(emulated_kernels PRIVATE -fno-strict-aliasing
+                         -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error)
+  add_executable(stand_in_tests stand_in/calls_test.cpp $<TARGET_OBJECTS:emulated_kernels>)
+  target_link_libraries(stand_in_tests PRIVATE stand_in gpu_suite)
+  use_aten_header(stand_in_tests)
+  add_test(NAME stand_in COMMAND stand_in_tests)
+  set_tests_properties(stand_in PROPERTIES ENVIRONMENT HEADRACE_NEED_GPU=1)
 endif()

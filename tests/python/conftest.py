@@ -8,6 +8,28 @@ from tiny_models import FAMILIES, save_tiny_model
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=6, help="how many runs the kill test kills")
+    parser.addoption("--device", default="cpu", help="for the tests that are marked any_device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def on_the_cpu():
+    """Most tests expect the CPU's exact bits, even on a machine with a GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HEADRACE_DEVICE", "cpu")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def on_the_chosen_device(request, monkeypatch):
+    """There, a kernel that falls back to its reference fails the test."""
+    if request.node.get_closest_marker("any_device") is None:
+        yield
+        return
+    monkeypatch.setenv("HEADRACE_DEVICE", request.config.getoption("--device"))
+    folder = request.getfixturevalue("tmp_path")
+    yield
+    for plan in folder.rglob("plan.json"):
+        assert "slower reference" not in plan.read_text()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -44,6 +44,7 @@ def assert_same_steps(actual, expected):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.any_device
 def test_ten_fp32_steps_match_transformers(name, tmp_path):
     model = save_tiny_model(FAMILIES[name], tmp_path / "source")
     actual, expected, trained = train_both(
@@ -72,6 +73,7 @@ def test_ten_fp32_steps_match_transformers(name, tmp_path):
     ],
     ids=["linear-unclipped", "constant-clipped"],
 )
+@pytest.mark.any_device
 def test_schedules_and_clipping_match_transformers(changes, tiny, tmp_path):
     actual, expected, _ = train_both(
         tiny, random_rows(30), tmp_path, RECIPE | changes, precision="fp32"
@@ -79,7 +81,8 @@ def test_schedules_and_clipping_match_transformers(changes, tiny, tmp_path):
     assert_same_steps(actual, expected)
 
 
-@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen3", "gpt2"])
+@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen3", "qwen3-yarn", "gpt2"])
+@pytest.mark.any_device
 def test_bf16_follows_the_fp32_loss(name, tmp_path):
     model = save_tiny_model(FAMILIES[name], tmp_path / "source")
     actual, expected, _ = train_both(model, random_rows(30), tmp_path, RECIPE)
@@ -88,6 +91,7 @@ def test_bf16_follows_the_fp32_loss(name, tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw-bf16", "adamw-8bit"])
+@pytest.mark.any_device
 def test_lean_optimizers_follow_torch_adamw(optimizer, tiny, tmp_path):
     recipe = RECIPE | {"steps": 30, "lr": 3e-3}
     actual, expected, _ = train_both(tiny, random_rows(10), tmp_path, recipe, optimizer=optimizer)
@@ -95,11 +99,13 @@ def test_lean_optimizers_follow_torch_adamw(optimizer, tiny, tmp_path):
     assert expected[-1]["loss"] < 0.7 * expected[0]["loss"]
 
 
+@pytest.mark.any_device
 def test_an_mlp_in_chunks_matches_transformers(tiny, tmp_path):
     options = {"precision": "fp32", "micro_batch_tokens": 11}
     assert_same_steps(*train_both(tiny, random_rows(30), tmp_path, RECIPE, **options)[:2])
 
 
+@pytest.mark.any_device
 def test_held_out_loss_is_that_of_the_source_and_of_the_export(tiny, token_rows, tmp_path):
     rows = random_rows(9, seed=1)
     options = {"eval_data": write_rows(tmp_path / "held.jsonl", rows), "precision": "fp32"}
@@ -114,6 +120,7 @@ def test_held_out_loss_is_that_of_the_source_and_of_the_export(tiny, token_rows,
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "gpt2-untied"])
+@pytest.mark.any_device
 def test_the_reloaded_export_gives_the_live_logits(name, precision, token_rows, tmp_path):
     model = save_tiny_model(FAMILIES[name], tmp_path / "source")
     ids = list(range(3, 43))

@@ -22,7 +22,7 @@ def _rate_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
     speed = format_rate(host["bytes_per_second"])
     lines.append(("memory", f"{_engine.format_size(host['memory'])} free, {speed} in the update"))
     if "link" in hardware:
-        lines.append(("link", format_rate(hardware["link"]["bytes_per_second"])))
+        lines.append(("link", format_rate(hardware["link"]["bytes_per_second"]) + " each way"))
     text = (
         f"{_engine.format_size(disk['size'])} free in {report['scratch']}, reads "
         f"{format_rate(disk['read_bytes_per_second'])}, writes "
@@ -33,6 +33,30 @@ def _rate_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
     return [*lines, ("disk", text)]
 
 
+def _device_lines(device: dict[str, Any], kernels: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    size = _engine.format_size
+    if not device["usable"]:
+        return [(device["name"], f"{device['model']}, not in use")]
+    if device["name"] == "cpu":
+        facts = f"{device['threads']} threads, peak {device['peak_flops'] / 1e9:,.0f} GFLOP/s"
+    else:
+        facts = f"{size(device['memory_bytes'] - device['reserved_bytes'])} free"
+    lines = [(device["name"], f"{device['model']}, {facts}")]
+    own = [kernel for kernel in kernels if kernel["device"] == device["name"]]
+    groups = [
+        f"{status}: {', '.join(kernel['name'] for kernel in own if kernel['status'] == status)}"
+        for status in dict.fromkeys(kernel["status"] for kernel in own)
+    ]
+    if own:
+        lines.append(("kernels", f"{own[0]['build']}, " + "\n  ".join(groups)))
+    if "page_locked_bytes" in device:
+        limit, locked = device["page_lock_limit_bytes"], device["page_locked_bytes"]
+        trial = f"the driver locked a trial of {size(locked)}" if locked else "a trial was refused"
+        allowed = "unlimited" if limit is None else size(limit)
+        lines.append(("page locks", f"`ulimit -l` is {allowed}, and {trial}"))
+    return lines
+
+
 def run(options: Options) -> None:
     print_line(make_console(stderr=True), "probing", "this takes a few seconds")
     report = json.loads(_engine.run_doctor(options.for_engine()))
@@ -41,14 +65,8 @@ def run(options: Options) -> None:
         return
     console = make_console(stderr=False)
     for device in report["devices"]:
-        facts = "not used: this build computes on the CPU"
-        if device["usable"]:
-            facts = f"{device['threads']} threads, peak {device['peak_flops'] / 1e9:,.0f} GFLOP/s"
-        print_line(console, device["name"], f"{device['model']}, {facts}")
-    kernels = report["kernels"]
-    odd = [f"{each['name']} {each['status']}" for each in kernels if each["status"] != "ok"]
-    verdict = ", ".join(odd) or f"all {len(kernels)} agree with their references"
-    print_line(console, "kernels", f"{kernels[0]['build']}: {verdict}")
+        for label, text in _device_lines(device, report["kernels"]):
+            print_line(console, label, text)
     for label, text in _rate_lines(report):
         print_line(console, label, text)
     for finding in report["findings"]:

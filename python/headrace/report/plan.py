@@ -24,7 +24,7 @@ _FATES = {
 }
 _LIMITS = {
     "compute": "compute",
-    "update": "the optimizer's update in RAM",
+    "update": "the optimizer's update",
     "link": "the link to the device",
     "disk": "the disk",
     "remote": "remote memory",
@@ -54,6 +54,9 @@ def placement_lines(plan: Plan, scratch: str) -> Lines:
         lines.append(("blocks", describe_blocks(plan)))
     planned, limit = format_size(plan["ram_bytes"]), format_size(plan["ram_limit_bytes"])
     lines.append(("memory", f"up to {planned} of {limit} allowed"))
+    if plan["vram_bytes"]:
+        planned, limit = format_size(plan["vram_bytes"]), format_size(plan["vram_limit_bytes"])
+        lines.append(("GPU memory", f"up to {planned} of {limit} allowed"))
     if plan["disk_bytes"]:
         lines.append(("scratch", f"{format_size(plan['disk_bytes'])} in {scratch}"))
     return lines
@@ -73,6 +76,9 @@ def prediction_lines(plan: Plan) -> Lines:
     )
     advice = plan["advice"]
     lines = [("step", step), ("faster", f"{advice['change']} would give {advice['speed_up']:.2f}x")]
+    if plan["vram_bytes"]:
+        share = plan["parameters_updated_on_device"] / plan["parameters"]
+        lines.insert(0, ("update", f"{share:.0%} on the device, {1 - share:.0%} on the host"))
     if plan["checkpoints_on_disk"]:
         text = (
             f"{format_size(plan['checkpoint_bytes'])} about every "

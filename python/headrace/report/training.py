@@ -47,9 +47,10 @@ class TrainingReport(ProgressReport):
         plan = event["plan"]
         self._steps = plan["updates"]
         self.line("model", describe_model(self._model_name, plan))
-        self.line(
-            "device", f"{event['device']}, {event['threads']} threads, {event['kernels']} kernels"
-        )
+        host = f"{event['threads']} threads, {event['kernels']} kernels"
+        if event["device"] != "cpu":
+            host = f"{event['device_model']}; on the host {host}"
+        self.line("device", f"{event['device']}, {host}")
         for label, text in placement_lines(plan, event["scratch"]) + prediction_lines(plan):
             self.line(label, text)
 
@@ -119,11 +120,14 @@ class TrainingReport(ProgressReport):
 
     def finish(self, summary: dict[str, Any]) -> None:
         self.stop()
+        peak = format_size(summary["peak_ram_bytes"])
+        if "peak_vram_bytes" in summary:
+            peak += f", and {format_size(summary['peak_vram_bytes'])} on the GPU"
         self.line(
             "trained",
             f"{summary['tokens']:,} tokens in {format_duration(summary['seconds'])}, "
             f"{summary['tokens_per_second']:,.0f} tokens/s, last loss {_number(summary['loss'])}, "
-            f"peak memory {format_size(summary['peak_ram_bytes'])}",
+            f"peak memory {peak}",
         )
         if "eval_loss" in summary:
             before = summary.get("eval_loss_before")

@@ -41,17 +41,15 @@ inline void swiglu(const ActivationArgs& args) {
 
 // The tanh form, with (1 + tanh(z)) / 2 written as sigmoid(2z).
 inline void gelu(const ActivationArgs& args) {
-  constexpr float kLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
-  constexpr float kCubic = kLinear * 0.044715F;
   const int64_t width = args.out.cols;
   for_each_activation_row(args, [width]<class T>(const T* x, T* out, const T* d_out, T* d_x) {
     for_each_vector(width, [&](int64_t at, int64_t count) {
       const Vec value = load(x + at, count);
       const Vec square = value * value;
-      const Vec open = sigmoid(value * fmadd(square, Vec(kCubic), Vec(kLinear)));
+      const Vec open = sigmoid(value * fmadd(square, Vec(kGeluCubic), Vec(kGeluLinear)));
       const Vec result = value * open;
       if (d_out != nullptr) {
-        const Vec slope = fmadd(square, Vec(3 * kCubic), Vec(kLinear));
+        const Vec slope = fmadd(square, Vec(3 * kGeluCubic), Vec(kGeluLinear));
         store(d_x + at, load(d_out + at, count) * fmadd(result * (Vec(1) - open), slope, open),
               count);
       }

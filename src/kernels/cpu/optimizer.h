@@ -1,19 +1,14 @@
 #pragma once
 
-#include <array>
-#include <numeric>
-
 #include "kernels/cpu/simd.h"
 
 namespace headrace::cpu::HEADRACE_ISA {
 
 inline constexpr int64_t kElementsPerTask = 16384;
 
-inline double round_gradient(const Matrix& sum, const Matrix& out) {
-  constexpr int64_t kMaxTasks = 1024;
+inline void round_gradient(const Matrix& sum, const Matrix& out, double* totals) {
   constexpr int64_t kRun = 4096;  // Squares leave fp32 after this many, before they lose digits.
-  std::array<double, kMaxTasks> totals{};
-  const int64_t grain = round_up(ceil_div(sum.cols, kMaxTasks), kElementsPerTask);
+  const int64_t grain = round_up(ceil_div(sum.cols, kSquareSums), kElementsPerTask);
   with_type(out.dtype, [&]<class T>(T) {
     parallel_ranges(sum.cols, grain, [&](int64_t begin, int64_t end) {
       double total = 0;
@@ -31,7 +26,6 @@ inline double round_gradient(const Matrix& sum, const Matrix& out) {
       totals[begin / grain] = total;
     });
   });
-  return std::accumulate(totals.begin(), totals.end(), 0.0);
 }
 
 HEADRACE_INLINE IntVec rounding_thresholds(IntVec index) {

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstring>
 #include <deque>
+#include <numeric>
 
 #include "base/parallel.h"
 #include "base/sizes.h"
@@ -119,7 +120,9 @@ std::vector<char> run_the_rest(const Kernels& kernels, DType dtype, uint64_t see
 
   const int64_t count = 3 * rows * dim + 1;
   const Matrix gradient = *make(1, count, dtype);
-  *floats(1) = static_cast<float>(kernels.round_gradient(*make(1, count, DType::kF32), gradient));
+  std::vector<double> squares(kSquareSums);
+  kernels.round_gradient(*make(1, count, DType::kF32), gradient, squares.data());
+  *floats(1) = static_cast<float>(std::reduce(squares.begin(), squares.end()));
   for (const Moments moments : {Moments::kF32, Moments::kBF16, Moments::kByte}) {
     const bool lean = moments != Moments::kF32;
     const int64_t halves = moments == Moments::kByte ? ceil_div(count, 2) : count * (lean ? 1 : 2);

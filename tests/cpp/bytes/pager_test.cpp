@@ -110,56 +110,101 @@ class RandomJob {
   std::map<std::pair<EntryId, int32_t>, std::string> contents_;
 };
 
-// On the simulated device, compute is queued and runs after its lease has ended.
-void expect_latest_contents(uint64_t seed, bool simulate) {
+// On the simulated device, compute is queued and runs after its lease has ended. It counts as wrong
+// until it has run.
+int count_wrong_uses(uint64_t seed, bool simulate, SimulatedDevice::Options options = {}) {
   RandomJob job(seed, simulate);
   for (int i = 0; i < 120; ++i) job.add_group();
-  const auto cpu = open_device("cpu");
-  SimulatedDevice simulated({.max_delay_seconds = 50e-6, .seed = seed});
+  const auto cpu = make_cpu_device();
+  options.seed = seed;
+  SimulatedDevice simulated(options);
   Dice dice(~seed);
   const Slots slots = slots_of(RandomJob::kMaxGroup + dice.between(0, 1) * dice.between(0, 8),
                                RandomJob::kMaxGroup + dice.between(0, 1) * dice.between(0, 8));
-  std::atomic<int> wrong = 0;
-  {
-    Rig rig(job.entries, slots, simulate ? simulated : *cpu);
-    for (const auto& [id, range] : job.ranges) rig.pager.attach(id, range);
-    size_t scheduled = 0;
-    size_t position = 0;
-    for (size_t taken = 0; taken < job.groups.size(); ++taken) {
-      if (scheduled == taken || dice.between(0, 9) == 0) {
-        const size_t count = std::min<size_t>(dice.between(1, 20), job.groups.size() - scheduled);
-        rig.pager.schedule(std::span(job.groups).subspan(scheduled, count));
-        scheduled += count;
-      }
-      const Lease lease = rig.pager.next();
-      for (size_t i = 0; i < job.groups[taken].size(); ++i, ++position) {
-        const auto compute = [&job, &wrong, position, data = lease[i].data()] {
-          wrong += std::memcmp(data, job.before[position].data(), job.before[position].size()) != 0
-                       ? 1
-                       : 0;
-          std::memcpy(data, job.after[position].data(), job.after[position].size());
-        };
-        if (simulate && job.groups[taken][i].side == Side::kDevice) {
-          simulated.launch(compute);
-        } else {
-          compute();
-        }
-      }
+  std::atomic<int> wrong = static_cast<int>(job.before.size());
+  Rig rig(job.entries, slots, simulate ? simulated : *cpu);
+  for (const auto& [id, range] : job.ranges) rig.pager.attach(id, range);
+  size_t scheduled = 0;
+  size_t position = 0;
+  for (size_t taken = 0; taken < job.groups.size(); ++taken) {
+    if (scheduled == taken || dice.between(0, 9) == 0) {
+      const size_t count = std::min<size_t>(dice.between(1, 20), job.groups.size() - scheduled);
+      rig.pager.schedule(std::span(job.groups).subspan(scheduled, count));
+      scheduled += count;
+    }
+    const Lease lease = rig.pager.next();
+    for (size_t i = 0; i < job.groups[taken].size(); ++i, ++position) {
+      const auto compute = [&job, &wrong, position, data = lease[i].data()] {
+        wrong -= std::memcmp(data, job.before[position].data(), job.before[position].size()) == 0
+                     ? 1
+                     : 0;
+        std::memcpy(data, job.after[position].data(), job.after[position].size());
+      };
+      const bool queued = simulate && job.groups[taken][i].side == Side::kDevice;
+      (queued ? simulated : *cpu).launch("compute", compute);
     }
   }
-  EXPECT_EQ(wrong, 0) << "seed " << seed;
+  simulated.drain();
+  const int count = wrong;
+  // Even a broken device must be idle before its memory goes. Its copies do wait for compute.
+  std::latch idle(1);
+  simulated.launch("end", [&] { idle.count_down(); });
+  idle.wait();
+  return count;
 }
 
 TEST(Pager, EveryUseSeesTheLatestContentsOnTheCpu) {
-  for (uint64_t seed = 0; seed < 40; ++seed) expect_latest_contents(seed, false);
+  for (uint64_t seed = 0; seed < 40; ++seed) EXPECT_EQ(count_wrong_uses(seed, false), 0) << seed;
 }
 
 TEST(Pager, EveryUseSeesTheLatestContentsOnTheSimulatedDevice) {
-  for (uint64_t seed = 0; seed < 80; ++seed) expect_latest_contents(seed, true);
+  for (uint64_t seed = 0; seed < 80; ++seed) EXPECT_EQ(count_wrong_uses(seed, true), 0) << seed;
+}
+
+// There are six: each stream waits for events, and the host for those of each stream. A broken
+// device races by design, so it runs in a child process, which may go wrong in any way.
+TEST(PagerDeathTest, ThatTestFailsIfAnyOneWaitIsLeftOut) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto try_seeds = [](const SimulatedDevice::Options& options) {
+    for (uint64_t seed = 0; seed < 80; ++seed) {
+      if (count_wrong_uses(seed, true, options) > 0) std::_Exit(1);
+    }
+  };
+  for (const Lane lane : {Lane::kCompute, Lane::kUpload, Lane::kDownload}) {
+    EXPECT_DEATH(try_seeds({.heedless = lane}), "") << static_cast<int>(lane);
+    EXPECT_DEATH(try_seeds({.unheeded = lane}), "") << static_cast<int>(lane);
+  }
+}
+
+TEST(Pager, ALeaseDoesNotWaitForItsUpload) {
+  SimulatedDevice device({});
+  Rig rig({{"weights", Home::kRam, kSlotBytes, kSlotBytes},
+           {"other", Home::kRam, kSlotBytes, kSlotBytes}},
+          slots_of(0, 1), device);
+  rig.run({{{0, 0, Access::kWrite, Side::kHost}, {1, 0, Access::kWrite, Side::kHost}}});
+  rig.run({{{0}}});
+  rig.pager.discard(0);
+  std::latch released(1);
+  device.launch("hold", [&] { released.wait(); });
+  rig.run({{{0, 0, Access::kWrite}}, {{0, 0, Access::kConsume}}});
+  // The one slot is still in use, so this upload cannot start.
+  rig.run({{{1}}, {{1, 0, Access::kUpdate}}});
+  EXPECT_EQ(rig.pager.counters().upload_bytes, 2 * kSlotBytes);
+  released.count_down();
+  device.drain();
+}
+
+TEST(Pager, AFailureOfTheDeviceReachesTheCallerAndNoResultComesHome) {
+  SimulatedDevice device({});
+  Rig rig({{"result", Home::kRam, kSlotBytes, kSlotBytes}}, slots_of(0, 1), device);
+  device.launch("fault", [] { fail("a fault"); });
+  rig.run(scan(1, Access::kWrite));
+  EXPECT_THAT([&] { rig.run({{{0, 0, Access::kRead, Side::kHost}}}); }, throws<Error>("a fault"));
+  EXPECT_THAT([&] { device.drain(); }, throws<Error>("a fault"));
 }
 
 TEST(Pager, ReadsAheadAsFarAsItHasSlots) {
-  const auto cpu = open_device("cpu");
+  const auto cpu = make_cpu_device();
   const TempFolder folder;
   Rig rig({{"source", Home::kFile, 10 * kBlockBytes, kBlockBytes, 10}}, slots_of(4, 0), *cpu);
   rig.pager.attach(0, {std::make_shared<const File>(
@@ -171,7 +216,7 @@ TEST(Pager, ReadsAheadAsFarAsItHasSlots) {
 }
 
 TEST(Pager, APartThatIsStillBeingWrittenIsServedFromMemory) {
-  const auto cpu = open_device("cpu");
+  const auto cpu = make_cpu_device();
   std::latch served(1);
   Rig rig(on_disk(1), slots_of(1, 0), *cpu, std::make_unique<FaultyDisk>([&](DiskCall&) {
             served.wait();
@@ -187,21 +232,21 @@ TEST(Pager, APartThatIsStillBeingWrittenIsServedFromMemory) {
 }
 
 TEST(Pager, WhatIsConsumedFromItsSlotNeverReachesTheDisk) {
-  const auto cpu = open_device("cpu");
+  const auto cpu = make_cpu_device();
   Rig rig(on_disk(1), slots_of(1, 0), *cpu);
   rig.run({{{0, 0, Access::kWrite}}, {{0, 0, Access::kUpdate}}, {{0, 0, Access::kConsume}}});
   EXPECT_EQ(rig.pager.counters().disk_write_bytes, 0);
 }
 
 TEST(Pager, ADiskErrorReachesTheCaller) {
-  const auto cpu = open_device("cpu");
+  const auto cpu = make_cpu_device();
   Rig rig(on_disk(4), slots_of(1, 0), *cpu,
           std::make_unique<FaultyDisk>([](DiskCall&) { return -EIO; }));
   EXPECT_THAT([&] { rig.run(scan(4, Access::kWrite)); }, throws<Error>("Input/output error"));
 }
 
 TEST(Pager, AWriteThatIsLostIsFoundWhenItIsReadBack) {
-  const auto cpu = open_device("cpu");
+  const auto cpu = make_cpu_device();
   int writes = 0;
   Rig rig(on_disk(4), slots_of(1, 0), *cpu, std::make_unique<FaultyDisk>([&](DiskCall& call) {
             return call.write && ++writes == 2 ? std::optional(call.bytes) : std::nullopt;
@@ -212,7 +257,7 @@ TEST(Pager, AWriteThatIsLostIsFoundWhenItIsReadBack) {
 }
 
 TEST(Pager, WhatWasWrittenSurvivesACancelledSchedule) {
-  const auto cpu = open_device("cpu");
+  const auto cpu = make_cpu_device();
   for (int taken = 0; taken <= 6; ++taken) {
     Rig rig(on_disk(6), slots_of(3, 0), *cpu);
     rig.pager.schedule(scan(6, Access::kWrite));
@@ -229,7 +274,7 @@ TEST(Pager, WhatWasWrittenSurvivesACancelledSchedule) {
 }
 
 TEST(Pager, AScheduleThatCannotBeServedIsAnErrorAndNoHang) {
-  const auto cpu = open_device("cpu");
+  const auto cpu = make_cpu_device();
   Rig rig(on_disk(2), slots_of(1, 0), *cpu);
   const Groups too_wide = {{{0, 0, Access::kWrite}, {0, 1, Access::kWrite}}};
   EXPECT_THAT([&] { rig.run(too_wide); }, throws<Error>("too few slots"));
@@ -237,7 +282,7 @@ TEST(Pager, AScheduleThatCannotBeServedIsAnErrorAndNoHang) {
 }
 
 TEST(Store, ChargesExactlyItsFootprint) {
-  const auto cpu = open_device("cpu");
+  const auto cpu = make_cpu_device();
   const Rig rig({{"resident", Home::kRam, 5000, 5000}}, slots_of(3, 0), *cpu);
   EXPECT_EQ(kGiB - rig.ram.free_bytes(), 2 * kBlockBytes + 3 * kSlotBytes);
 }

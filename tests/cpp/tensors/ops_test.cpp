@@ -10,7 +10,7 @@
 namespace headrace {
 namespace {
 
-class EveryBuild : public testing::TestWithParam<const cpu::Kernels*> {};
+class EveryBuild : public testing::TestWithParam<const Kernels*> {};
 
 INSTANTIATE_TEST_SUITE_P(Cpu, EveryBuild, testing::ValuesIn(cpu::supported_kernels()),
                          [](const auto& build) { return build.param->name; });
@@ -83,9 +83,9 @@ TEST(KernelChoice, TheFastestBuildPassesItsCheck) {
 }
 
 TEST(KernelChoice, ABuildThatComputesWronglyIsPassedOver) {
-  const cpu::Kernels* portable = cpu::supported_kernels().back();
-  cpu::Kernels broken = *portable;
-  broken.rope = [](const cpu::Matrix&, const cpu::Matrix&, bool) {};
+  const Kernels* portable = cpu::supported_kernels().back();
+  Kernels broken = *portable;
+  broken.rope = [](const Matrix&, const Matrix&, bool) {};
   const KernelChoice choice = choose_kernels({&broken, portable});
   EXPECT_EQ(choice.kernels, portable);
   EXPECT_THAT(choice.warnings, testing::ElementsAre(testing::HasSubstr("of rope")));

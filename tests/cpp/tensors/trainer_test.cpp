@@ -2,74 +2,14 @@
 
 #include <cmath>
 
-#include "base/sizes.h"
 #include "device/simulated_device.h"
+#include "ops/kernel_choice.h"
 #include "plan/overheads.h"
-#include "tensors/tiny_model.h"
+#include "tensors/session.h"
 #include "train/checkpoint.h"
 
 namespace headrace {
 namespace {
-
-constexpr std::array kFormats = {
-    StateFormat{DType::kBF16, Moments::kF32}, StateFormat{DType::kF32, Moments::kF32},
-    StateFormat{DType::kBF16, Moments::kBF16}, StateFormat{DType::kBF16, Moments::kByte}};
-
-using Outcome = std::pair<std::vector<double>, std::string>;
-
-// A trainer with all that it needs.
-struct Session {
-  Session(const Model& model, Plan chosen, std::unique_ptr<Device> on = open_device("cpu"),
-          const Origin& origin = {})
-      : plan(std::move(chosen)),
-        device(std::move(on)),
-        trainer(
-            model, plan,
-            {*device, ram, vram, folder.path(), [this](double) { return --tasks_to_stop == 0; }},
-            {.weight_decay = 0.1, .clip = 1}, origin) {}
-
-  // Three steps, with an evaluation after the second.
-  std::vector<double> advance(uint64_t stage) {
-    if (stage == 2) return {trainer.evaluate(random_batch(stage)).sum};
-    const StepResult result = trainer.step(random_batch(stage), 1e-2);
-    return {result.loss.sum, result.gradient_norm};
-  }
-
-  // The losses and norms from a stage on, and then the export. What is stopped is done again.
-  Outcome outcome(uint64_t stage = 0) {
-    std::vector<double> figures;
-    while (stage < 4) {
-      try {
-        std::ranges::copy(advance(stage), std::back_inserter(figures));
-        ++stage;
-      } catch (const Stopped&) {
-        ++stops;
-      }
-    }
-    tasks_to_stop = 0;
-    trainer.export_weights(folder.path());
-    return {figures, contents_of(folder.path() / "model.safetensors")};
-  }
-
-  TempFolder folder;
-  Plan plan;
-  std::unique_ptr<Device> device;
-  Budget ram{"RAM", kGiB};
-  Budget vram{"VRAM", kGiB};
-  int64_t tasks_to_stop = 0;
-  int stops = 0;
-  Trainer trainer;
-};
-
-Plan resident_plan(const Model& model, const StepShape& shape) {
-  Plan plan{make_layout(model, shape, true)};
-  plan.slots = SlotSizer(plan.layout, true).size(plan.layout.entries, {});
-  return plan;
-}
-
-void recompute(Layout& layout, size_t stage) {
-  for (const EntryId id : layout.stages[stage].saved) layout.entries[id].home = Home::kNone;
-}
 
 class TrainerTest : public testing::TestWithParam<const char*> {
  protected:
@@ -79,23 +19,12 @@ class TrainerTest : public testing::TestWithParam<const char*> {
                          {format, kExamples * kLongest, kLongest, chunk_tokens, whole_head});
   }
 
-  // Any entry anywhere, any stage recomputed, either head, and few slots.
   Session scattered(const StateFormat& format, bool simulated, Dice& dice,
                     const Origin& origin = {}, int64_t chunk_tokens = 150) const {
-    Plan plan = resident(format, chunk_tokens, dice.flip());
-    const SlotSizer sizer(plan.layout, !simulated);
-    for (Entry& entry : plan.layout.entries) {
-      if (entry.home != Home::kFile) {
-        entry.home = static_cast<Home>(dice.between(simulated ? 0 : 1, 2));
-      }
-    }
-    for (size_t stage = 0; stage < plan.layout.stages.size(); ++stage) {
-      if (dice.flip()) recompute(plan.layout, stage);
-    }
-    plan.slots = sizer.size(plan.layout.entries, {dice.between(1, 3), dice.between(1, 4)});
+    Plan plan = scatter(resident(format, chunk_tokens, dice.flip()), simulated, dice);
     const SimulatedDevice::Options delays{.seed = static_cast<uint64_t>(dice.between(0, 99))};
     return {model_, std::move(plan),
-            simulated ? std::make_unique<SimulatedDevice>(delays) : open_device("cpu"), origin};
+            simulated ? std::make_unique<SimulatedDevice>(delays) : make_cpu_device(), origin};
   }
 
   // Every parameter's gradient of the mean loss, end to end.
@@ -214,20 +143,26 @@ TEST_P(TrainerTest, TemporariesStayInsideThePlan) {
   constexpr int64_t kLength = 500;
   Batch batch = random_batch(0, kLength);
   for (Example& example : batch) example.labels = example.ids;
-  for (const DType precision : {DType::kBF16, DType::kF32}) {
+  for (const auto& [precision, references] :
+       {std::pair{DType::kBF16, false}, {DType::kF32, false}, {DType::kBF16, true}}) {
+    const KernelScope kernels(references ? nullptr : kernels_in_use());
     for (const int64_t chunk_tokens : {kExamples * kLength, int64_t{128}}) {
-      Plan plan = resident_plan(
-          model_,
-          {{precision}, kExamples * kLength, kLength, chunk_tokens, chunk_tokens > kLength});
+      Plan plan = resident_plan(model_, {.format = {precision},
+                                         .step_tokens = kExamples * kLength,
+                                         .longest_example = kLength,
+                                         .chunk_tokens = chunk_tokens,
+                                         .whole_head = chunk_tokens > kLength,
+                                         .references = references});
       for (size_t stage = 0; stage < plan.layout.stages.size(); ++stage) {
         recompute(plan.layout, stage);
       }
-      const int64_t planned = workspace_bytes(model_, plan.layout);
+      const int64_t planned =
+          std::max(workspace_bytes(model_, plan.layout), host_workspace_bytes(model_, plan.layout));
       Session session(model_, plan);
-      session.trainer.step(batch, 1e-3);
+      for (int step = 0; step < 2; ++step) session.trainer.step(batch, 1e-3);
       const int64_t used = session.trainer.executor().workspace().high_water_bytes();
       EXPECT_LE(used, planned);
-      EXPECT_GT(used, planned / 3);
+      EXPECT_GT(used, references ? 0 : planned / 3);
     }
   }
 }

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <stdexcept>
+
+// Apart from error.h, so that nvcc need not read fmt.
+namespace headrace {
+
+// A failure while running: a full disk, a broken invariant. The command exits with status 1.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// A failure that may not happen again, so a restart is worth trying. The status is 1 too.
+class TransientError : public Error {
+ public:
+  using Error::Error;
+};
+
+// What a kernel's launch reports. The device adds which card it was, and what to do.
+class DeviceError : public Error {
+ public:
+  using Error::Error;
+};
+
+// Something the user can mend: a bad file, option or budget. The command exits with status 2.
+class InputError : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace headrace

@@ -1,0 +1,27 @@
+#pragma once
+
+// Whoever includes this has declared launch(kernel, blocks, arguments...), which runs `blocks`
+// blocks of kThreads threads.
+
+#include "kernels/cuda/activation.h"
+#include "kernels/cuda/cross_entropy.h"
+#include "kernels/cuda/norm.h"
+#include "kernels/cuda/optimizer.h"
+#include "kernels/cuda/rope.h"
+
+namespace headrace::cuda {
+
+constexpr Kernels kKernels = {
+    .name = "cuda",
+    .norm = norm,
+    .norm_backward = norm_backward,
+    .rope = rope,
+    .swiglu = swiglu,
+    .gelu = gelu,
+    .softmax_totals = softmax_totals,
+    .softmax_gradient = softmax_gradient,
+    .round_gradient = round_gradient,
+    .adamw = adamw,
+};
+
+}  // namespace headrace::cuda

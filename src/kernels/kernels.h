@@ -1,0 +1,163 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "base/dtype.h"
+
+// The tuned loops, over raw pointers, as a table that each instruction set and CUDA fill in.
+// Arguments are trusted: the operations in ops/ check them, and say what each one computes.
+namespace headrace {
+
+// A strided view, with strides in elements. A null `data` marks an absent argument. Unless stated,
+// `col_stride` is 1 and the type is fp32 or bf16.
+struct Matrix {
+  void* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t row_stride = 0;
+  int64_t col_stride = 1;
+};
+
+// A product deeper than this is summed in several passes over its output.
+inline constexpr int64_t kMaxSinglePassDepth = 1536;
+
+struct GemmArgs {
+  Matrix a;  // [m, k], with either stride 1.
+  Matrix b;  // [k, n], with either stride 1, of a's type.
+  Matrix out;
+  Matrix addend;   // [m, n]. May be `out`.
+  Matrix bias;     // [1, n]
+  Matrix partial;  // fp32 [m, n] for the sums between passes, if there are several. May be `out`.
+};
+
+inline constexpr int64_t kMaxHeadDim = 512;
+// Attention pads head vectors to multiples of this, which suits every vector width.
+inline constexpr int64_t kAttentionPadding = 16;
+
+struct AttentionArgs {
+  Matrix q;                         // [tokens, heads * head_dim]
+  Matrix k;                         // [tokens, kv_heads * head_dim]
+  Matrix v;                         // As k.
+  Matrix out;                       // As q.
+  Matrix lse;                       // fp32 [tokens, heads]
+  std::span<const int64_t> starts;  // Of each sequence, and then the number of tokens.
+  int64_t head_dim = 0;
+  int64_t window = 0;
+  float scale = 1;
+};
+
+struct AttentionGradients {
+  Matrix d_out, d_q, d_k, d_v;
+  // fp32 [heads, tokens, 2, padded head_dim]
+  float* scratch = nullptr;
+};
+
+// A row holds one or more vectors of the weight's width, each normalised alone.
+struct NormArgs {
+  Matrix x;
+  Matrix weight;  // [1, width]
+  Matrix bias;    // Present for LayerNorm, which also subtracts the mean.
+  float epsilon = 0;
+};
+
+inline constexpr int64_t kNormRowsPerSum = 64;
+inline constexpr int64_t kNormFacts = 4;
+
+struct NormGradients {
+  Matrix d_out;   // fp32, or of x's type.
+  Matrix addend;  // Added to d_x. May be d_x.
+  Matrix d_x;     // May be d_out.
+  // [ceil(rows / kNormRowsPerSum), 2, width]: partial sums for the weight and the bias.
+  float* sums = nullptr;
+  float* facts = nullptr;  // Scratch on a GPU: [vectors, kNormFacts].
+};
+
+// GELU's tanh form is x sigmoid(kGeluLinear x + kGeluCubic x^3).
+inline constexpr float kGeluLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
+inline constexpr float kGeluCubic = kGeluLinear * 0.044715F;
+
+struct ActivationArgs {
+  Matrix x;      // [rows, 2 * width] as gate then up for SwiGLU, or [rows, width] for GELU.
+  Matrix out;    // [rows, width]
+  Matrix d_out;  // With d_x, for the backward pass. May be `out`.
+  Matrix d_x;
+};
+
+// One tile of the vocabulary.
+struct SoftmaxArgs {
+  Matrix logits;  // fp32 [rows, tile]
+  const int64_t* targets = nullptr;
+  int64_t first_id = 0;
+  Matrix
+      totals;  // fp32 [rows, 3]: the largest logit, the sum of exp(logit - largest), the target's.
+};
+
+inline constexpr int64_t kSquareSums = 1024;
+
+// The hash behind a bf16 weight's rounding threshold: multiply its index, fold, multiply again.
+inline constexpr int32_t kThresholdFirstFactor = 0x2c1b3c6d;
+inline constexpr int32_t kThresholdFold = 15;
+inline constexpr int32_t kThresholdSecondFactor = 0x297a2d39;
+
+// The random bits of stochastic rounding: a weight's index plus a key, through two rounds of
+// multiplying and folding.
+inline constexpr int32_t kNoiseFactors[] = {0x21f0aaad, 0x735a2d97};
+inline constexpr int32_t kNoiseFold = 15;
+
+enum class Moments : uint8_t {
+  kF32,
+  kBF16,
+  // A byte is a float with three bits of fraction, as a share of the largest magnitude in its
+  // block. The first moment's top bit is its sign.
+  kByte,
+};
+
+inline constexpr int64_t kMomentBlock = 256;
+inline constexpr int32_t kByteShift = 20;  // The bits of an fp32 that a byte leaves out.
+inline constexpr int32_t kByteOne = 0x3f800000 >> kByteShift;
+
+struct AdamWArgs {
+  Matrix weights;   // [1, count]
+  Matrix gradient;  // As weights.
+  // With bf16 weights, the rest of the fp32 master. Without it they are rounded stochastically.
+  uint16_t* low = nullptr;
+  Moments moments = Moments::kF32;
+  void* first_moment = nullptr;
+  void* second_moment = nullptr;
+  float* scales = nullptr;  // For Moments::kByte: [blocks, 2].
+  int32_t weight_key = 0, moment_key = 0;
+  float gradient_scale = 1;
+  float decay_factor = 1;  // 1 - learning rate * weight decay
+  float step_size = 0;     // learning rate / (1 - beta1^t)
+  float root_bias = 1;     // sqrt(1 - beta2^t)
+  float beta2 = 0, one_minus_beta1 = 0, one_minus_beta2 = 0, epsilon = 0;
+};
+
+struct Kernels {
+  const char* name;
+  // CUDA leaves these three to its libraries.
+  void (*gemm)(const GemmArgs&);
+  void (*attention)(const AttentionArgs&);
+  void (*attention_backward)(const AttentionArgs&, const AttentionGradients&);
+  void (*norm)(const NormArgs&, const Matrix& out);
+  void (*norm_backward)(const NormArgs&, const NormGradients&);
+  // In place. `table` is fp32 [tokens, head_dim]: cosines, then sines.
+  void (*rope)(const Matrix& x, const Matrix& table, bool inverse);
+  void (*swiglu)(const ActivationArgs&);
+  void (*gelu)(const ActivationArgs&);
+  // Adds the tile to the totals, which the tile at id 0 starts afresh.
+  void (*softmax_totals)(const SoftmaxArgs&);
+  // From the totals of all tiles. A row of `d_logits` may start where that row of the logits does.
+  void (*softmax_gradient)(const SoftmaxArgs&, const Matrix& d_logits, float scale);
+  // Rounds fp32 [1, count] into `out`, and puts the squares from before into kSquareSums partial
+  // sums, which come in as zeros.
+  void (*round_gradient)(const Matrix& sum, const Matrix& out, double* squares);
+  void (*adamw)(const AdamWArgs&);
+  // Runs nothing but the multiply-adds that gemm uses for `dtype`, on every thread, and returns
+  // the floating-point operations done. Timing it gives the machine's ceiling.
+  double (*spin_multiply_add)(DType dtype, int64_t rounds);
+};
+
+}  // namespace headrace

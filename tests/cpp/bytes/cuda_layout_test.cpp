@@ -1,0 +1,51 @@
+// The index arithmetic of the CUDA kernels.
+
+#include "kernels/cuda/layout.h"
+
+#include "support.h"
+
+namespace headrace::cuda {
+namespace {
+
+TEST(CudaLayout, RunsAndStripsCoverEveryValueOnce) {
+  Dice dice(0);
+  for (int trial = 0; trial < 100; ++trial) {
+    const int64_t width = dice.between(1, 300);
+    const Vectors vectors{dice.between(1, 140), dice.between(1, 3), width, width};
+    const int64_t cols = vectors.per_row * width;
+    std::vector<int> visits(vectors.rows * cols);
+    for (int64_t thread = 0; thread < blocks_for_runs(vectors) * kThreads; ++thread) {
+      const auto [place, first, length] = share_of(vectors, thread);
+      for (int i = 0; i < length; ++i) ++visits.at(place.row * cols + place.col + i);
+    }
+    ASSERT_THAT(visits, testing::Each(1));
+    for (unsigned block = 0; block < blocks_for_strips(vectors); ++block) {
+      const Strip strip = strip_of(vectors, block);
+      for (int64_t vector = strip.begin_vector; vector < strip.end_vector; ++vector) {
+        const Place start = vectors.start(vector);
+        ASSERT_EQ(start.row / kNormRowsPerSum, strip.sum);
+        for (int64_t at = strip.first; at < std::min(width, strip.first + kStripWidth); ++at) {
+          ++visits.at(start.row * cols + start.col + at);
+        }
+      }
+    }
+    ASSERT_THAT(visits, testing::Each(2));
+  }
+}
+
+// A million rows of a 7B model's MLP have more threads than 2^31, and more values than 2^34.
+TEST(CudaLayout, ReachesTheLastValueOfATensorPastTwoToThe32) {
+  const Vectors vectors{1 << 20, 1, 18944};
+  const int64_t blocks = blocks_for_runs(vectors);
+  ASSERT_LE(blocks, kMaxBlocks);
+  const auto [place, first, length] = share_of(vectors, thread_number(blocks - 1, kThreads - 1));
+  const Matrix matrix{nullptr, DType::kBF16, vectors.rows, vectors.width, vectors.width};
+  EXPECT_EQ(offset_bytes(matrix, place + length), int64_t{2 * 18944} << 20);
+  EXPECT_EQ(share_of(vectors, thread_number(blocks, 0)).length, 0);
+  EXPECT_EQ(thread_number(kMaxBlocks, 0), kMaxBlocks << 8);
+  const Vectors heads{int64_t{1} << 27, 64, 128, 128};
+  EXPECT_EQ(strip_of(heads, blocks_for_strips(heads) - 1).end_vector, int64_t{1} << 33);
+}
+
+}  // namespace
+}  // namespace headrace::cuda

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "ops/open_device.h"
+#include "tensors/session.h"
+
+namespace headrace {
+
+// These sizes take flash attention and the kernels' wide accesses, which kTinyConfigs do not.
+inline constexpr const char* kAlignedConfig =
+    R"({"model_type": "qwen2", "vocab_size": 304, "hidden_size": 64, "intermediate_size": 168,
+        "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+        "use_sliding_window": true, "sliding_window": 21, "max_window_layers": 1})";
+
+// Skips without a card, unless HEADRACE_NEED_GPU is set. A kernel that falls back is a failure.
+class OnCard : public testing::Test {
+ protected:
+  void SetUp() override {
+    try {
+      ASSERT_THAT(open_device("cuda")->warnings, testing::IsEmpty());
+    } catch (const InputError& error) {
+      ASSERT_EQ(std::getenv("HEADRACE_NEED_GPU"), nullptr) << error.what();
+      GTEST_SKIP() << "needs a GPU: " << error.what();
+    }
+  }
+
+  static Session scattered(const Model& model, const StateFormat& format, Dice& dice,
+                           const Origin& origin = {}) {
+    const StepShape shape{format, kExamples * kLongest, kLongest, 150, dice.flip()};
+    return {model, scatter(resident_plan(model, shape), true, dice), open_device("cuda"), origin};
+  }
+
+  const c10::Device card_{c10::kCUDA, 0};
+  TempFolder folder_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,72 @@
+#include <ATen/ops/empty.h>
+
+#include "gpu/on_card.h"
+#include "plan/profile.h"
+#include "train/checkpoint.h"
+
+namespace headrace {
+namespace {
+
+using CudaTraining = OnCard;
+
+Session on_cpu(const Model& model, const StateFormat& format, const Origin& origin = {}) {
+  return {model, resident_plan(model, {format, kExamples * kLongest, kLongest, 150}),
+          make_cpu_device(), origin};
+}
+
+void expect_close(const std::vector<double>& actual, const std::vector<double>& expected,
+                  const StateFormat& format) {
+  ASSERT_EQ(actual.size(), expected.size());
+  for (size_t i = 0; i < actual.size(); ++i) {
+    EXPECT_NEAR(actual[i] / expected[i], 1, format.precision == DType::kF32 ? 1e-4 : 2e-2)
+        << name_of(format.precision) << " " << name_of(format.moments) << ", figure " << i;
+  }
+}
+
+TEST_F(CudaTraining, AnyPlacementGivesTheLossesAndNormsOfTheCpu) {
+  Dice dice(0);
+  const auto compare = [&](const char* config, const StateFormat& format) {
+    const TempFolder folder;
+    const Model model = make_tiny_model(config, folder);
+    Session actual = scattered(model, format, dice);
+    Session expected = on_cpu(model, format);
+    for (uint64_t seed = 0; seed < 3; ++seed) {
+      Batch batch = random_batch(seed);
+      batch.resize(config == kAlignedConfig ? 6 : 2);
+      expect_close(actual.step(batch), expected.step(batch), format);
+    }
+  };
+  for (const char* config : kTinyConfigs) compare(config, {DType::kF32});
+  for (const StateFormat& format : kFormats) compare(kAlignedConfig, format);
+}
+
+TEST_F(CudaTraining, ItsCheckpointGoesOnOnTheCpuAndOnTheCard) {
+  const Model model = make_tiny_model(kAlignedConfig, folder_);
+  Dice dice(1);
+  Session first = scattered(model, {}, dice);
+  first.advance(0);
+  first.trainer.begin_save(create_records(first.folder.path(), model, {}));
+  const Outcome expected = first.outcome(1);
+  describe_checkpoint(first.folder.path(), {{"step", 1}}, model, {}, first.trainer.finish_save(),
+                      {});
+  const Origin origin{Checkpoint(first.folder.path()).records(model), 1};
+  expect_close(on_cpu(model, {}, origin).outcome(1).first, expected.first, {});
+  expect_close(scattered(model, {}, dice, origin).outcome(1).first, expected.first, {});
+}
+
+TEST_F(CudaTraining, TheBudgetIsACapAndPassingItIsOneMessage) {
+  const std::unique_ptr<Device> device = open_device("cuda");
+  const auto take = [&](int64_t bytes) {
+    device->launch("take", [&] { at::empty({bytes}, at::dtype(at::kByte).device(card_)); });
+  };
+  {
+    const auto claim = device->claim_workspace(200 * kMiB, device->reserved_bytes() + 256 * kMiB);
+    take(200 * kMiB);
+    EXPECT_THAT([&] { take(300 * kMiB); }, throws<Error>("cuda:0 is out of memory"));
+    EXPECT_LE(device->peak_bytes(), device->reserved_bytes() + 256 * kMiB);
+  }
+  EXPECT_NO_THROW(take(300 * kMiB));
+}
+
+}  // namespace
+}  // namespace headrace
