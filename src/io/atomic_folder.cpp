@@ -51,6 +51,22 @@ void remove_atomically(const std::filesystem::path& folder) {
   if (error) fail_on_disk(folder, "remove this folder", error.value());
 }
 
+void replace_file(const std::filesystem::path& path, std::string_view text) {
+  const std::filesystem::path staging = unfinished_name(path);
+  const File file = File::reopen(staging);
+  try {
+    file.truncate(0);
+    file.append(text);
+    file.sync();
+    if (std::rename(staging.c_str(), path.c_str()) != 0) fail_on_disk(path, "replace", errno);
+  } catch (const Error&) {
+    std::error_code ignored;
+    remove(staging, ignored);
+    throw;
+  }
+  sync_path(absolute(path).parent_path());
+}
+
 void remove_unfinished(const std::filesystem::path& parent,
                        const std::function<bool(std::string_view)>& is_ours) {
   std::error_code ignored;

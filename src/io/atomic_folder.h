@@ -35,7 +35,10 @@ class AtomicFolder {
 // Takes the folder's name away first, so that a kill cannot leave half of it there.
 void remove_atomically(const std::filesystem::path& folder);
 
-// Removes what kills left in `parent`, of the above and of replace_file, where `is_ours` accepts
+// Replaces a small file, so that it is always either the old one or the new one, whole.
+void replace_file(const std::filesystem::path& path, std::string_view text);
+
+// Removes what kills left in `parent`, of all the above, where `is_ours` accepts
 // the name that it was to get.
 void remove_unfinished(const std::filesystem::path& parent,
                        const std::function<bool(std::string_view)>& is_ours);

@@ -136,22 +136,6 @@ void sync_path(const std::filesystem::path& path) {
   if (code != 0 && code != EINVAL) fail_on_disk(path, "flush", code);
 }
 
-void replace_file(const std::filesystem::path& path, std::string_view text) {
-  const std::filesystem::path staging =
-      path.parent_path() / ("." + path.filename().string() + ".partial");
-  const File file = File::reopen(staging);
-  try {
-    file.truncate(0);
-    file.append(text);
-    file.sync();
-    if (std::rename(staging.c_str(), path.c_str()) != 0) fail_on_disk(path, "replace", errno);
-  } catch (const Error&) {
-    unlink(staging.c_str());
-    throw;
-  }
-  sync_path(absolute(path).parent_path());
-}
-
 std::filesystem::path cache_folder() {
   if (const char* cache = std::getenv("XDG_CACHE_HOME"); cache != nullptr && *cache != '\0') {
     return std::filesystem::path(cache) / "headrace";

@@ -68,9 +68,6 @@ class DiskError : public TransientError {
 // Throws for an errno: Error if there is no room, which a restart cannot mend, and else DiskError.
 [[noreturn]] void fail_on_disk(const std::string& name, const std::string& action, int code);
 
-// Replaces a small file, so that it is always either the old one or the new one, whole.
-void replace_file(const std::filesystem::path& path, std::string_view text);
-
 // Flushes a file, or the entries of a folder.
 void sync_path(const std::filesystem::path& path);
 

@@ -5,6 +5,7 @@
 #include "base/checksum.h"
 #include "base/parallel.h"
 #include "base/system.h"
+#include "io/atomic_folder.h"
 #include "io/file.h"
 #include "ops/kernel_choice.h"
 #include "ops/optimizer_state.h"
