@@ -101,8 +101,9 @@ CudaCard find_cuda_card(int index) {
   int count = 0;
   int result = call_driver("cuInit", 0U);
   if (result == kSuccess) result = call_driver("cuDeviceGetCount", &count);
-  if (result != kSuccess || count == 0)
+  if (result != kSuccess || count == 0) {
     return failed_start(result == kSuccess ? kNoDevice : result);
+  }
   int device = 0;
   if (index >= count || call_driver("cuDeviceGet", &device, index) != kSuccess) {
     return {.obstacle = fmt::format("there is no GPU {}\n  The last one is --device cuda:{}.",

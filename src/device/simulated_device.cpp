@@ -45,8 +45,9 @@ class ThreadStream final : public Stream {
 
   void copy(std::byte* to, const std::byte* from, int64_t bytes) override {
     run([to, from, bytes, seconds = static_cast<double>(bytes) / options_.link_bytes_per_second] {
+      const double end_seconds = now_seconds() + seconds;
       std::memset(to, kPoison, bytes);
-      sleep_seconds(seconds);
+      sleep_seconds(end_seconds - now_seconds());
       std::memcpy(to, from, bytes);
     });
   }

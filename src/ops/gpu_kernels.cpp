@@ -13,8 +13,9 @@
 namespace headrace {
 namespace {
 
-// Sizes that take the wide accesses and flash attention, and sizes that take neither.
-constexpr std::array kFirstTrials = {KernelTrial{.seed = 1, .max_size = 320, .multiple = 8},
+// Sizes that take the wide accesses and flash attention, and sizes that take neither. The first
+// seed gives attention a window, shared keys and several sequences.
+constexpr std::array kFirstTrials = {KernelTrial{.seed = 27, .max_size = 320, .multiple = 8},
                                      KernelTrial{}};
 
 thread_local const GpuKernels* kernels_on_trial = nullptr;

@@ -23,7 +23,8 @@ namespace {
 constexpr int64_t kMostContextBytes = kGiB;
 constexpr int64_t kLateKernelBytes = 128 * kMiB;
 
-// Runs `body`, and turns a failure of the device into one message.
+// Runs `body` with the device current, as a thread that calls CUDA without one makes a context on
+// the first card. It turns a failure into one message.
 template <class Body>
 auto explained(c10::Device where, const Body& body) {
   const auto failure = [&](const std::string& cause) {
@@ -33,6 +34,7 @@ auto explained(c10::Device where, const Body& body) {
         where.str(), first_line(cause)));
   };
   try {
+    const c10::DeviceGuard guard(where);
     return body();
   } catch (const c10::OutOfMemoryError&) {
     fail(
@@ -46,12 +48,26 @@ auto explained(c10::Device where, const Body& body) {
   }
 }
 
+// For cleaning up, where a failure has been reported already.
+template <class Body>
+void quietly(c10::Device where, const Body& body) noexcept {
+  try {
+    explained(where, body);
+  } catch (...) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
 class TorchEvent final : public Event {
  public:
   TorchEvent(c10::Stream stream, c10::EventFlag flag)
       : where_(stream.device()), event_(stream.device_type(), flag) {
     event_.record(stream);
   }
+  ~TorchEvent() override {
+    quietly(where_, [this] { const c10::Event destroyed = std::move(event_); });
+  }
+  TorchEvent(const TorchEvent&) = delete;
+  TorchEvent& operator=(const TorchEvent&) = delete;
 
   // The driver's own wait would spin, on a core that the update needs.
   void wait() const override {
@@ -139,10 +155,7 @@ class TorchDevice final : public StreamDevice {
   }
 
   ~TorchDevice() override {
-    try {
-      allocator_.emptyCache();
-    } catch (...) {  // NOLINT(bugprone-empty-catch): a failure has been reported already.
-    }
+    quietly(where_, [this] { allocator_.emptyCache(); });
   }
   TorchDevice(const TorchDevice&) = delete;
   TorchDevice& operator=(const TorchDevice&) = delete;
@@ -157,7 +170,6 @@ class TorchDevice final : public StreamDevice {
   // What is cached goes first: the block must not be cut from a larger one, or come on top of it.
   Region allocate(int64_t bytes) override {
     return explained(where_, [&]() -> Region {
-      const c10::DeviceGuard guard(where_);
       allocator_.emptyCache();
       const auto block = std::make_shared<c10::DataPtr>(allocator_.allocate(bytes));
       return {block, static_cast<std::byte*>(block->get())};
@@ -180,11 +192,8 @@ class TorchDevice final : public StreamDevice {
     const double before = explained(where_, [&] {
       return cuda::limit_torch_allocator(where_.index(), std::clamp(share, 0.0, 1.0));
     });
-    return {nullptr, [card = where_.index(), before](void*) {
-              try {
-                cuda::limit_torch_allocator(card, before);
-              } catch (...) {  // NOLINT(bugprone-empty-catch): as in the destructor.
-              }
+    return {nullptr, [where = where_, before](void*) {
+              quietly(where, [&] { cuda::limit_torch_allocator(where.index(), before); });
             }};
   }
 
@@ -223,7 +232,6 @@ class TorchDevice final : public StreamDevice {
 std::unique_ptr<Device> make_torch_device(c10::Device where, std::string model) {
   return explained(where, [&]() -> std::unique_ptr<Device> {
     at::globalContext().lazyInitDevice(where.type());
-    const c10::DeviceGuard guard(where);
     return std::make_unique<TorchDevice>(where, std::move(model));
   });
 }

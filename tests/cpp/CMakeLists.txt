@@ -53,4 +53,16 @@ if(HEADRACE_HAS_CUDA)
   use_aten_header(stand_in_tests)
   add_test(NAME stand_in COMMAND stand_in_tests)
   set_tests_properties(stand_in PROPERTIES ENVIRONMENT HEADRACE_NEED_GPU=1)
+
+  # A build without nvcc differs in one library. These make that library, and link the engine with it.
+  add_test(NAME builds_without_nvcc COMMAND ${CMAKE_CTEST_COMMAND}
+           --build-and-test ${PROJECT_SOURCE_DIR} without_nvcc --build-generator ${CMAKE_GENERATOR}
+           --build-noclean --build-target headrace_cuda
+           --build-options -DHEADRACE_CUDA=OFF -DPython_EXECUTABLE=${Python_EXECUTABLE}
+                           "-DCMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH}")
+  add_executable(without_nvcc_tests stand_in/without_nvcc_test.cpp $<TARGET_OBJECTS:headrace_cuda_absent>)
+  target_include_directories(without_nvcc_tests PRIVATE .)
+  target_link_libraries(without_nvcc_tests PRIVATE stand_in headrace_train GTest::gmock_main)
+  use_aten_header(without_nvcc_tests)
+  add_test(NAME runs_without_nvcc COMMAND without_nvcc_tests)
 endif()

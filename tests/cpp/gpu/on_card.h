@@ -25,8 +25,8 @@ class OnCard : public testing::Test {
 
   static Session scattered(const Model& model, const StateFormat& format, Dice& dice,
                            const Origin& origin = {}) {
-    const StepShape shape{format, kExamples * kLongest, kLongest, 150, dice.flip()};
-    return {model, scatter(resident_plan(model, shape), true, dice), open_device("cuda"), origin};
+    const StepShape shape{format, kExamples * kLongest, kLongest, 150};
+    return {model, scatter(model, shape, true, dice), open_device("cuda"), origin};
   }
 
   const c10::Device card_{c10::kCUDA, 0};
