@@ -1,7 +1,6 @@
 #include "plan/advice.h"
 
 #include <cmath>
-#include <functional>
 
 namespace headrace {
 namespace {
@@ -13,13 +12,6 @@ constexpr int64_t kAnyBytes = int64_t{1} << 60;
 // The share of a step whose time does not grow with its tokens, or is spent waiting.
 double held_up_share(const Prediction& step) {
   return 1 - step.compute_seconds / step.step_seconds;
-}
-
-bool replan(Scenario& scenario) {
-  std::optional<Plan> plan =
-      find_plan(*scenario.model, scenario.job, scenario.hardware, scenario.budgets);
-  if (plan) scenario.plan = std::move(*plan);
-  return plan.has_value();
 }
 
 double speed_up(const Scenario& before, const Scenario& after) {
@@ -121,7 +113,15 @@ Advice best_hardware(const Scenario& base) {
 
 }  // namespace
 
-void grow_batch(Scenario& scenario, int64_t least_steps) {
+bool replan(Scenario& scenario) {
+  std::optional<Plan> plan =
+      find_plan(*scenario.model, scenario.job, scenario.hardware, scenario.budgets);
+  if (plan) scenario.plan = std::move(*plan);
+  return plan.has_value();
+}
+
+void grow_batch(Scenario& scenario, int64_t least_steps,
+                const std::function<bool(Scenario&)>& plan_again) {
   const int64_t most = std::min(kMostBatchTokens, scenario.job.data.tokens / least_steps);
   // A step costs at least its compute, so a batch that cannot hide the rest is passed over.
   for (Prediction step = scenario.plan.prediction; held_up_share(step) > kWorthwhileGain;) {
@@ -134,7 +134,7 @@ void grow_batch(Scenario& scenario, int64_t least_steps) {
                                      static_cast<double>(step.tokens) * busiest) {
       tokens *= 2;
     }
-    while (tokens > scenario.job.batch_tokens && tokens <= most && !replan(larger)) tokens /= 2;
+    while (tokens > scenario.job.batch_tokens && tokens <= most && !plan_again(larger)) tokens /= 2;
     if (tokens > most || tokens == scenario.job.batch_tokens) return;
     const bool unchanged = larger.plan.prediction.tokens == step.tokens;
     if (!unchanged && speed_up(scenario, larger) < 1 + kWorthwhileGain) return;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "plan/plan.h"
 
 // Questions that are answered by planning a job several times.
@@ -16,9 +18,13 @@ struct Scenario {
 
 inline constexpr int64_t kLeastBatchTokens = 4096;
 
+// Gives the scenario its fastest plan. False if none fits.
+bool replan(Scenario& scenario);
+
 // Doubles the batch, and plans again, for as long as transfers or the update hold the device up and
 // doubling helps. The batch stays small enough for `least_steps` in an epoch.
-void grow_batch(Scenario& scenario, int64_t least_steps);
+void grow_batch(Scenario& scenario, int64_t least_steps,
+                const std::function<bool(Scenario&)>& plan_again = replan);
 
 struct Advice {
   std::string change;  // Flags, or words for a change of hardware.

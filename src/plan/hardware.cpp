@@ -73,8 +73,9 @@ void HardwareFile::apply_to(Hardware& hardware) const {
     hardware.device = {device.size("memory", 0), read_rates(device.object("bf16")),
                        read_rates(device.object("fp32"))};
     hardware.device.is_gpu = !hardware.shares_memory();
-    if (hardware.device.is_gpu)
+    if (hardware.device.is_gpu) {
       hardware.device.reserved_bytes = device.size("reserved", kUsualReservedBytes);
+    }
   }
   if (file.has("link") || (file.has("device") && !hardware.shares_memory())) {
     hardware.link = {

@@ -1,6 +1,7 @@
 #include "plan/layout.h"
 
 #include <bit>
+#include <map>
 #include <numeric>
 
 #include "base/sizes.h"
@@ -102,15 +103,28 @@ Layout make_layout(const Model& model, const StepShape& shape, bool saves) {
                      {std::move(name), Home::kRam, shape.step_tokens * token_bytes,
                       shape.micro_batch_tokens() * token_bytes, shape.max_micro_batches()});
   };
+  std::map<std::pair<std::string, int64_t>, EntryId> shared;
+  const auto add_of_stage = [&](bool is_shared, const std::string& stage, const std::string& what,
+                                int64_t width, DType dtype) {
+    if (!is_shared) return add_activation(stage + " " + what, width, dtype);
+    const auto [found, is_new] = shared.try_emplace({what, width});
+    if (is_new) found->second = add_activation("rebuilt " + what, width, dtype);
+    return found->second;
+  };
   const DType precision = shape.format.precision;
   for (int32_t index = 0; index < model.stage_count(); ++index) {
     const std::string& name = model.stage(index).name();
     Layout::StageEntries& stage = layout.stages.emplace_back();
-    if (index > 0) stage.input = add_activation(name + " input", model.hidden, precision);
+    if (index > 0) {
+      stage.input =
+          add_of_stage(layout.follows_rebuilt(index), name, "input", model.hidden, precision);
+    }
     if (index == std::ssize(model.blocks)) continue;
+    stage.is_rebuilt =
+        shape.halves_inputs && index % 2 == 1 && index + 1 < std::ssize(model.blocks);
     for (const SavedTensor& saved : model.blocks[index]->saved()) {
       stage.saved.push_back(
-          add_activation(name + " " + saved.name, saved.width, saved.dtype(precision)));
+          add_of_stage(stage.is_rebuilt, name, saved.name, saved.width, saved.dtype(precision)));
     }
   }
   layout.d_hidden = add_activation("hidden gradient", model.hidden, precision);

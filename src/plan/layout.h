@@ -23,6 +23,9 @@ struct StepShape {
   double labelled_share = 1;  // At most, of any micro-batch.
   bool on_gpu = false;
   bool references = false;
+  // Only every other block's input is kept. The backward pass first runs that block's forward pass
+  // again, which rebuilds its inner activations and the next block's input.
+  bool halves_inputs = false;
 
   Method method() const { return {format.precision, on_gpu, references}; }
   // Each chunk of the head reads and writes the fp32 gradient of the whole vocabulary.
@@ -61,6 +64,8 @@ struct Layout {
   struct StageEntries {
     std::optional<EntryId> input;  // The first stage has none.
     std::vector<EntryId> saved;    // At Home::kNone if they are recomputed.
+    // Its saved entries and the next stage's input are shared with other such stages.
+    bool is_rebuilt = false;
   };
 
   // A stage with some of its tiles. All micro-batches pass through one visit before the next.
@@ -87,6 +92,7 @@ struct Layout {
   bool is_recomputed(int32_t stage) const {
     return !stages[stage].saved.empty() && entries[stages[stage].saved[0]].home == Home::kNone;
   }
+  bool follows_rebuilt(int32_t stage) const { return stage > 0 && stages[stage - 1].is_rebuilt; }
   bool is_head(int32_t stage) const { return stage + 1 == std::ssize(stages); }
   int64_t token_bytes(EntryId activation) const {
     return entries[activation].bytes / shape.step_tokens;

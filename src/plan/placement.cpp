@@ -92,7 +92,7 @@ std::vector<Placer::Unit> Placer::saved_units() const {
   const Rows rows{layout.shape.step_tokens, job_.data.example_tokens()};
   std::vector<Unit> units;
   for (auto stage = std::ssize(model_.blocks) - 1; stage >= 0; --stage) {
-    if (layout.stages[stage].saved.empty()) continue;
+    if (layout.stages[stage].saved.empty() || layout.stages[stage].is_rebuilt) continue;
     Unit& unit = units.emplace_back(unit_of(layout.stages[stage].saved));
     const Work work = model_.blocks[stage]->work(rows).recompute;
     unit.recompute_seconds =
@@ -109,8 +109,10 @@ void Placer::rank_units(const Policy& policy) {
   using Own = Layout::ParameterEntries;
   const auto embedding_parameters = static_cast<ParameterId>(model_.blocks[0]->table().size());
   units_.clear();
+  std::vector<bool> listed(layout.entries.size());
   const auto add = [&](std::optional<EntryId> id, ParameterId parameter = kNoParameter) {
-    if (!id) return;
+    if (!id || listed[*id]) return;
+    listed[*id] = true;
     Unit& unit = units_.emplace_back(unit_of({*id}));
     unit.parameter = parameter;
   };
@@ -130,6 +132,11 @@ void Placer::rank_units(const Policy& policy) {
   add(layout.head_gradient);
   add(layout.stages[1].input);
   add(layout.stages.back().input);
+  for (size_t stage = 0; stage < layout.stages.size(); ++stage) {
+    if (!layout.stages[stage].is_rebuilt) continue;
+    add(layout.stages[stage + 1].input);
+    for (const EntryId id : layout.stages[stage].saved) add(id);
+  }
   for (Unit& unit : units_) unit.is_hot = true;
   add_parameters(&Own::weights, 0, parameters);
   add_parameters(&Own::gradient, 0, embedding_parameters);

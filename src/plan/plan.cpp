@@ -30,6 +30,7 @@ constexpr std::array kResidents = {Residents::kParameters, Residents::kInner, Re
 // For each choice, the index of its option.
 enum Choice : uint8_t {
   kHead,
+  kInputs,
   kResident,
   kUpdateSide,
   kShare,
@@ -84,7 +85,7 @@ class Search {
   Plan smallest() {
     std::optional<Plan> least;
     for (const Point& point : starts()) {
-      if (kTaskDepths[point[kTasks]] > 1) continue;
+      if (kTaskDepths[point[kTasks]] > 1 || point[kInputs] > 0) continue;
       Plan plan = placer_at(point).smallest(policy_at(point));
       if (!least || plan.ram_bytes + plan.vram_bytes < least->ram_bytes + least->vram_bytes) {
         least = std::move(plan);
@@ -107,6 +108,7 @@ class Search {
   size_t options_of(size_t choice) const {
     const bool free = job_.overflow == Overflow::kAuto;
     return std::array<size_t, kChoices>{2,
+                                        free || job_.overflow == Overflow::kRecompute ? 2U : 1U,
                                         hardware_.shares_memory() ? 1 : kResidents.size(),
                                         hardware_.shares_memory() ? 1U : 2U,
                                         free ? kSpilledShares.size() : 1,
@@ -125,9 +127,16 @@ class Search {
       const size_t share = hardware_.shares_memory() ? turn : shares - 1 - turn;
       for (const auto [slices, tasks] : {std::array<size_t, 2>{0, 0}, {1, 1}, {1, 3}}) {
         // Recomputed activations take no scratch space, so state has more use for the memory.
-        for (const size_t head : {0, 1})
-          points.push_back({head, 0, 0, share, slices, tasks, 2 * share});
+        for (const size_t head : {0, 1}) {
+          points.push_back({head, 0, 0, 0, share, slices, tasks, 2 * share});
+        }
       }
+    }
+    // The least disk of all.
+    for (size_t i = 0, count = points.size(); i < count && options_of(kInputs) > 1; ++i) {
+      if (policy_at(points[i]).spilled_share > 0) continue;
+      points.push_back(points[i]);
+      points.back()[kInputs] = 1;
     }
     return points;
   }
@@ -153,8 +162,10 @@ class Search {
                           point[kHead] == 0,
                           std::max(job_.data.densest, job_.held_out.densest),
                           hardware_.device.is_gpu,
-                          hardware_.device.runs_references};
-    return placers_.try_emplace(point[kHead], model_, job_, hardware_, budgets_, shape)
+                          hardware_.device.runs_references,
+                          point[kInputs] == 1};
+    return placers_
+        .try_emplace({point[kHead], point[kInputs]}, model_, job_, hardware_, budgets_, shape)
         .first->second;
   }
 
@@ -192,7 +203,7 @@ class Search {
   const Hardware& hardware_;
   const Budgets& budgets_;
   int64_t chunk_;
-  std::map<size_t, Placer> placers_;
+  std::map<std::pair<size_t, size_t>, Placer> placers_;
   std::set<Point> seen_points_;
   std::set<std::vector<int64_t>> seen_plans_;
   std::optional<Plan> best_;

@@ -37,12 +37,15 @@ Json to_json(const Plan& plan, const Model& model) {
   Json activations = Json::array();
   for (const Layout::StageEntries& stage : layout.stages) {
     if (stage.saved.empty()) continue;
-    activations.push_back(kFates[static_cast<size_t>(layout.entries[stage.saved[0]].home)]);
+    activations.push_back(stage.is_rebuilt
+                              ? "recomputed"
+                              : kFates[static_cast<size_t>(layout.entries[stage.saved[0]].home)]);
   }
   int64_t updated_on_device = 0;
   for (size_t id = 0; id < layout.parameters.size(); ++id) {
-    if (layout.parameters[id].update_side == Side::kDevice)
+    if (layout.parameters[id].update_side == Side::kDevice) {
       updated_on_device += model.parameters[id].size();
+    }
   }
   const Prediction& step = plan.prediction;
   return {{"version", 1},
@@ -55,6 +58,7 @@ Json to_json(const Plan& plan, const Model& model) {
           {"micro_batch_tokens", layout.shape.chunk_tokens},
           {"vocabulary_tiles", model.head->table().size()},
           {"head_passes", layout.shape.whole_head ? 1 : 2},
+          {"inputs_kept_per_layer", layout.shape.halves_inputs ? 1 : 2},
           {"read_ahead", {{"tasks", plan.depths.tasks}, {"slices", plan.depths.slices}}},
           {"blocks", activations.size()},
           {"recomputed_blocks", std::count(activations.begin(), activations.end(), "recomputed")},

@@ -30,8 +30,9 @@ double seconds_of(double seconds, c10::Device device, const Body& body) {
   const int batch = device.is_cpu() ? 1 : 8;
   const auto run = [&](int calls) {
     for (int call = 0; call < calls; ++call) body();
-    if (!device.is_cpu())
+    if (!device.is_cpu()) {
       c10::impl::getDeviceGuardImpl(device.type())->getStream(device).synchronize();
+    }
   };
   run(1);
   const double start_seconds = now_seconds();

@@ -229,6 +229,10 @@ class Replay {
         block.work({tokens / chunks, std::min(job_.data.example_tokens(), tokens)});
     const auto all = [&](const Work& work) { return work * static_cast<double>(chunks); };
     if (forward) return all(each.forward);
+    if (task.kind == Task::Kind::kRebuild) {
+      result_.recompute_seconds += rates_.seconds(all(each.forward));
+      return all(each.forward);
+    }
     if (!layout_.is_recomputed(visit.stage)) return all(each.backward);
     result_.recompute_seconds += rates_.seconds(all(each.recompute));
     return all(each.recompute + each.backward);

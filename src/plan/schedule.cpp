@@ -73,7 +73,7 @@ class Builder {
     const bool first = !is_of_stage(task.subject - 1);
     const bool last = !is_of_stage(task.subject + 1);
     const bool head = layout_.is_head(visit.stage);
-    const bool forward = task.kind == Kind::kForward;
+    const bool forward = task.kind != Kind::kBackward;
     const bool backward = head ? head_pass(layout_, task, pass_.backward).backward : !forward;
     // Whether no later task of the pass reads what the stage's forward pass had or made.
     const bool spent = pass_.backward ? backward && first : last;
@@ -89,8 +89,9 @@ class Builder {
     const auto use = [&](std::optional<EntryId> id, Access access) {
       if (id) uses.push_back({*id, task.part, access});
     };
-    use(own.input, reading);
-    if (pass_.backward && !layout_.is_recomputed(visit.stage)) {
+    use(own.input, layout_.follows_rebuilt(visit.stage) ? Access::kConsume : reading);
+    const bool saves_later = own.is_rebuilt && task.kind == Kind::kForward;
+    if (pass_.backward && !layout_.is_recomputed(visit.stage) && !saves_later) {
       for (const EntryId saved : own.saved) use(saved, forward ? Access::kWrite : reading);
     }
     if (head) {
@@ -200,6 +201,11 @@ Schedule pass_schedule(const Layout& layout, const Pass& pass) {
   }
   for (int32_t index = visits - 1; index >= 0 && pass.backward; --index) {
     const bool done = index == visits - 1 && layout.shape.whole_head;
+    if (layout.follows_rebuilt(layout.visits[index].stage)) {
+      for (int32_t part = 0; part < pass.micro_batches; ++part) {
+        builder.add({Kind::kRebuild, index - 1, part});
+      }
+    }
     for (int32_t part = 0; part < pass.micro_batches && !done; ++part) {
       builder.add({Kind::kBackward, index, part});
       dues.add_saves_behind(layout.visits[index]);

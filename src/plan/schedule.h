@@ -18,6 +18,7 @@ struct Task {
     kExport,
     // The subject is a visit, and the part a micro-batch.
     kForward,
+    kRebuild,
     kBackward,
   };
 

@@ -115,8 +115,8 @@ DiskTimes Executor::take_scratch_times() {
 }
 
 std::string Executor::describe(const Task& task) const {
-  constexpr std::array kVerbs = {"load",   "restore", "update",  "save", "finish gradient",
-                                 "export", "forward", "backward"};
+  constexpr std::array kVerbs = {"load",   "restore", "update",  "save",    "finish gradient",
+                                 "export", "forward", "rebuild", "backward"};
   return fmt::format("{} {}", kVerbs[static_cast<size_t>(task.kind)],
                      task.is_visit() ? model_.stage(layout_.visits[task.subject].stage).name()
                                      : model_.parameters[task.subject].label());

@@ -49,7 +49,7 @@ void PassRunner::run_block(const Task& task, const Buffers& buffers) {
   const Layout::StageEntries& own = layout_.stages[visit.stage];
   const Block& block = *model_.blocks[visit.stage];
   const Context& context = micro_batches_[task.part].context;
-  const bool forward = task.kind == Task::Kind::kForward;
+  const bool forward = task.kind != Task::Kind::kBackward;
   const Weights weights = weights_of(visit, buffers, !forward);
   const std::vector<SavedTensor> saved = block.saved();
   const int64_t tokens = context.ids().size();

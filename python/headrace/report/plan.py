@@ -41,7 +41,8 @@ def describe_blocks(plan: Plan) -> str:
     fates: Counter[str] = Counter(plan["block_activations"])
     text = ", ".join(f"{fates[fate]} {words}" for fate, words in _FATES.items() if fates[fate])
     tiled = f"; the head in {plan['vocabulary_tiles']} tiles" if plan["head_passes"] > 1 else ""
-    return f"activations of {text}{tiled}"
+    halved = "; one input kept for each layer" if plan["inputs_kept_per_layer"] == 1 else ""
+    return f"activations of {text}{halved}{tiled}"
 
 
 def placement_lines(plan: Plan, scratch: str) -> Lines:

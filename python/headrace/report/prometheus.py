@@ -24,6 +24,7 @@ _GAUGES = {
         "seconds": ("step_seconds", "The last step's time."),
         "tokens_per_second": ("tokens_per_second", "The mean speed of the run."),
         "peak_ram_bytes": ("peak_ram_bytes", "The peak of resident memory."),
+        "peak_vram_bytes": ("peak_vram_bytes", "The peak of the device's own memory."),
     },
     "save": {
         "step": ("checkpoint_step", "The step of the last checkpoint."),

@@ -122,6 +122,57 @@ TEST(Plan, RemoteMemoryIsUsedOnlyWhereItIsFaster) {
   EXPECT_EQ(plan_for(budgets_of(2 * kGiB), hardware).store.remote_bytes, 0);
 }
 
+Hardware with_gpu(double host_bytes_per_second = 6e10, double link_bytes_per_second = 25e9) {
+  Hardware hardware = workstation();
+  hardware.device = {24 * kGiB, {132e12, 99e12, 4e11, 8e-6}, {}, 768 * kMiB, true};
+  hardware.link = {link_bytes_per_second};
+  hardware.host.bytes_per_second = host_bytes_per_second;
+  return hardware;
+}
+
+Json gpu_plan(int64_t vram_bytes, const Hardware& hardware = with_gpu(), const Job& job = job_of(),
+              int64_t ram_bytes = 60 * kGiB) {
+  Budgets budgets = budgets_of(ram_bytes);
+  budgets.vram_bytes = vram_bytes;
+  return to_json(plan_for(budgets, hardware, job), one_billion());
+}
+
+TEST(GpuPlan, SpareMemoryHoldsEverythingAndNothingCrossesTheLink) {
+  const Json plan = gpu_plan(40 * kGiB);
+  for (const char* purpose : {"weights", "gradients", "optimizer", "activations"}) {
+    EXPECT_EQ(plan["placement"][purpose]["ram_bytes"], 0) << purpose;
+  }
+  EXPECT_EQ(plan["busy_seconds"]["link"], 0);
+  EXPECT_EQ(plan["parameters_updated_on_device"], plan["parameters"]);
+}
+
+TEST(GpuPlan, StaysInsideEachBudgetAndMoreMemoryIsNeverSlower) {
+  double seconds = INFINITY;
+  for (int64_t budget = 3 * kGiB; budget < 20 * kGiB; budget += budget / 2) {
+    const Json plan = gpu_plan(budget);
+    EXPECT_LE(plan["vram_bytes"], budget);
+    EXPECT_GT(plan["vram_bytes"], budget / 5 * 4);
+    EXPECT_LT(plan["step_seconds"], 1.02 * std::exchange(seconds, plan["step_seconds"]));
+  }
+}
+
+TEST(GpuPlan, TheUpdateRunsOnTheFasterSide) {
+  const auto share_on_device = [](const Hardware& hardware) {
+    const Json plan = gpu_plan(4 * kGiB, hardware);
+    return plan["parameters_updated_on_device"].get<double>() / plan["parameters"].get<double>();
+  };
+  EXPECT_EQ(share_on_device(with_gpu(1e10, 1e11)), 1);
+  EXPECT_LT(share_on_device(with_gpu(2e11, 1e10)), 0.3);
+}
+
+TEST(GpuPlan, ALargeBatchKeepsOneInputALayerOnlyWhereThatSparesTheDisk) {
+  const auto kept = [](int64_t ram_bytes) {
+    return gpu_plan(8 * kGiB, with_gpu(), job_of(1 << 17), ram_bytes)["inputs_kept_per_layer"];
+  };
+  EXPECT_EQ(kept(60 * kGiB), 2);
+  EXPECT_EQ(kept(8 * kGiB), 1);
+}
+
 TEST(Advice, TheBatchGrowsToHideASlowDiskAsFarAsTheDataAllows) {
   const auto grown = [](double disk_bytes_per_second, int64_t examples) {
     Scenario scenario{&one_billion(), job_of(kLeastBatchTokens), workstation(disk_bytes_per_second),

@@ -71,11 +71,15 @@ inline Plan resident_plan(const Model& model, const StepShape& shape) {
 }
 
 inline void recompute(Layout& layout, size_t stage) {
+  if (layout.stages[stage].is_rebuilt) return;
   for (const EntryId id : layout.stages[stage].saved) layout.entries[id].home = Home::kNone;
 }
 
-// Any entry anywhere, any update on either side, any stage recomputed, and few slots.
-inline Plan scatter(Plan plan, bool with_device, Dice& dice) {
+// Any entry anywhere, any update on either side, any stage recomputed, either head, and few slots.
+inline Plan scatter(const Model& model, StepShape shape, bool with_device, Dice& dice) {
+  shape.whole_head = dice.flip();
+  shape.halves_inputs = dice.flip();
+  Plan plan = resident_plan(model, shape);
   SlotSizer sizer(plan.layout, !with_device);
   for (Entry& entry : plan.layout.entries) {
     if (entry.home != Home::kFile) {

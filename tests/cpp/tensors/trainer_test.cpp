@@ -13,15 +13,13 @@ namespace {
 
 class TrainerTest : public testing::TestWithParam<const char*> {
  protected:
-  Plan resident(const StateFormat& format, int64_t chunk_tokens = 150,
-                bool whole_head = true) const {
-    return resident_plan(model_,
-                         {format, kExamples * kLongest, kLongest, chunk_tokens, whole_head});
+  Plan resident(const StateFormat& format, int64_t chunk_tokens = 150) const {
+    return resident_plan(model_, {format, kExamples * kLongest, kLongest, chunk_tokens});
   }
 
   Session scattered(const StateFormat& format, bool simulated, Dice& dice,
                     const Origin& origin = {}, int64_t chunk_tokens = 150) const {
-    Plan plan = scatter(resident(format, chunk_tokens, dice.flip()), simulated, dice);
+    Plan plan = scatter(model_, resident(format, chunk_tokens).layout.shape, simulated, dice);
     const SimulatedDevice::Options delays{.seed = static_cast<uint64_t>(dice.between(0, 99))};
     return {model_, std::move(plan),
             simulated ? std::make_unique<SimulatedDevice>(delays) : make_cpu_device(), origin};
@@ -152,7 +150,8 @@ TEST_P(TrainerTest, TemporariesStayInsideThePlan) {
                                          .longest_example = kLength,
                                          .chunk_tokens = chunk_tokens,
                                          .whole_head = chunk_tokens > kLength,
-                                         .references = references});
+                                         .references = references,
+                                         .halves_inputs = precision == DType::kF32});
       for (size_t stage = 0; stage < plan.layout.stages.size(); ++stage) {
         recompute(plan.layout, stage);
       }
