@@ -1,2 +1,6 @@
 add_executable(kernels_bench EXCLUDE_FROM_ALL kernels.cpp)
 target_link_libraries(kernels_bench PRIVATE headrace_kernels)
+
+add_executable(overlap_bench EXCLUDE_FROM_ALL overlap.cpp)
+target_link_libraries(overlap_bench PRIVATE headrace_train)
+use_aten_header(overlap_bench)

@@ -13,6 +13,16 @@ def _shape(base, hidden, inner, layers, heads, **more):
 
 
 SHAPES = {
+    "Qwen2.5-7B": _shape(
+        _QWEN,
+        3584,
+        18944,
+        28,
+        28,
+        num_key_value_heads=4,
+        vocab_size=152064,
+        max_position_embeddings=131072,
+    ),
     "Qwen2.5-1.5B": _shape(_QWEN, 1536, 8960, 28, 12, tie_word_embeddings=True),
     "Qwen2.5-0.5B": _shape(_QWEN, 896, 4864, 24, 14, tie_word_embeddings=True),
     "SmolLM2-135M": _shape(_LLAMA, 576, 1536, 30, 9, num_key_value_heads=3, vocab_size=49152),

@@ -74,7 +74,9 @@ def steps_done(run):
 def running(*arguments, **options):
     """The command as a process, which is killed if it outlasts the block."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command(*arguments), **pipes, **options) as process:
+    # Under nohup, or as a shell's background job, it would inherit ignored signals.
+    words = ["env", "--default-signal=INT,HUP", *command(*arguments)]
+    with subprocess.Popen(words, **pipes, **options) as process:
         try:
             yield process
         finally:
