@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
+#include <c10/util/ScopeExit.h>
 
 #include "base/error.h"
 #include "ops/kernel_choice.h"
@@ -15,6 +16,14 @@ namespace {
 void multiply_on_gpu(const Tensor& a, const Tensor& b, Tensor out, const Tensor& addend,
                      const Tensor& bias) {
   const at::NoTF32Guard exact;
+  // By default the parts of a long sum may be added in bf16.
+  using Reduction = at::CuBLASReductionOption;
+  const auto restore = c10::make_scope_exit([was = at::globalContext().allowBF16ReductionCuBLAS()] {
+    at::globalContext().setAllowBF16ReductionCuBLAS(
+        was == Reduction::AllowReducedPrecisionWithSplitK,
+        was != Reduction::DisallowReducedPrecisionDisallowSplitK);
+  });
+  at::globalContext().setAllowBF16ReductionCuBLAS(false);
   if (addend.defined() && !addend.is_set_to(out)) out.copy_(addend);
   if (bias.defined()) addend.defined() ? out.add_(bias) : out.copy_(bias);
   const bool widens = out.dtype() != a.dtype();

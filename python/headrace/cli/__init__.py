@@ -27,7 +27,7 @@ class _Parser(argparse.ArgumentParser):
 def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
     """A command lists its own options, but takes all, so that one command line serves each."""
     for field in dataclasses.fields(Options):
-        text, metavar = field.metadata["help"], field.metadata["metavar"]
+        text, metavar = field.metadata["help"].replace("%", "%%"), field.metadata["metavar"]
         if command not in field.metadata["commands"]:
             text = argparse.SUPPRESS
         elif metavar and field.default is not None:
