@@ -52,6 +52,7 @@ endif()
 add_room(ops ATEN LINK headrace_cuda)
 add_room(models ATEN)
 add_room(plan ATEN)
+add_room(infer ATEN)
 add_room(train ATEN)
 
 if(HEADRACE_PYTHON)

@@ -48,5 +48,7 @@ PYBIND11_MODULE(_engine, module) {
   headrace::bind_base(module);
   headrace::bind_kernels(module);
   headrace::bind_models(module);
+  headrace::bind_plan(module);
+  headrace::bind_infer(module);
   headrace::bind_train(module);
 }

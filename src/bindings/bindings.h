@@ -13,6 +13,8 @@ namespace py = pybind11;
 void bind_base(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_models(py::module_& module);
+void bind_plan(py::module_& module);
+void bind_infer(py::module_& module);
 void bind_train(py::module_& module);
 
 }  // namespace headrace

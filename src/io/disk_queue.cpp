@@ -30,6 +30,7 @@ struct DiskQueue::Request {
   std::exception_ptr error = nullptr;
 
   int64_t skew() const { return offset % kBlockBytes; }
+  std::byte* blocks() const { return data - reinterpret_cast<uintptr_t>(data) % kBlockBytes; }
 };
 
 DiskQueue::DiskQueue(std::unique_ptr<DiskBackend> backend) : backend_(std::move(backend)) {}
@@ -102,7 +103,7 @@ void DiskQueue::start_waiting_pieces() {
     backend_->start({.descriptor = request.file->descriptor(),
                      .write = write,
                      .offset = request.offset - request.skew() + piece.begin,
-                     .data = request.data + piece.begin,
+                     .data = request.blocks() + piece.begin,
                      .bytes = round_up(piece.end - piece.begin, kBlockBytes),
                      .done = [this, piece](int64_t result) { finish(piece, result); }});
   }
@@ -141,8 +142,8 @@ void DiskQueue::finish(Piece piece, int64_t result) {
   if (request.open_pieces != 0) return;
 
   lock.unlock();
-  if (!request.error && request.skew() != 0) {
-    std::memmove(request.data, request.data + request.skew(), request.bytes);
+  if (!request.error && request.data != request.blocks() + request.skew()) {
+    std::memmove(request.data, request.blocks() + request.skew(), request.bytes);
   }
   request.done(request.error);
   lock.lock();

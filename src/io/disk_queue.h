@@ -29,7 +29,8 @@ class DiskQueue {
   // The room that `data` needs: transfers cover whole blocks.
   static int64_t buffer_bytes(int64_t offset, int64_t bytes);
 
-  // Leaves the range at the start of `data`, which is block-aligned. `offset` need not be.
+  // Leaves the range at `data`, which is block-aligned, though `offset` need not be. If `data` is
+  // instead as far into a block as `offset` is, that whole block is used, and nothing is moved.
   void read(const File& file, int64_t offset, std::byte* data, int64_t bytes, Completion done);
   // The same, but it waits, and throws the error.
   void read_now(const File& file, int64_t offset, std::byte* data, int64_t bytes);

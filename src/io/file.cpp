@@ -79,6 +79,12 @@ File File::reopen(const std::filesystem::path& path) {
   return {::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666), path, Caching::kBuffered};
 }
 
+File File::reopen_private(const std::filesystem::path& path, Caching caching) {
+  File file(::open(path.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600), path, caching);
+  fchmod(file.descriptor_, 0600);
+  return file;
+}
+
 File File::scratch(const std::filesystem::path& folder, Caching caching) {
   std::string name = "scratch file in " + folder.string();
   int descriptor = ::open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
@@ -98,13 +104,13 @@ int64_t File::size_bytes() const {
 
 bool File::is_direct() const { return (fcntl(descriptor_, F_GETFL) & O_DIRECT) != 0; }
 
-void File::preallocate(int64_t bytes) const {
+void File::preallocate(int64_t bytes, int64_t offset) const {
   int code = EINTR;
-  while (code == EINTR) code = fallocate(descriptor_, 0, 0, bytes) == 0 ? 0 : errno;
+  while (code == EINTR) code = fallocate(descriptor_, 0, offset, bytes - offset) == 0 ? 0 : errno;
   if (code == EOPNOTSUPP) {
     truncate(bytes);
   } else if (code != 0) {
-    fail_on_disk(name_, "reserve " + format_size(bytes), code);
+    fail_on_disk(name_, "reserve " + format_size(bytes - offset), code);
   }
 }
 

@@ -22,6 +22,8 @@ class File {
   static File create(const std::filesystem::path& path, Caching caching = Caching::kBuffered);
   // For reading and writing. It is made if it is missing.
   static File reopen(const std::filesystem::path& path);
+  // The same for a file that its owner alone may use. It must not be a link.
+  static File reopen_private(const std::filesystem::path& path, Caching caching);
   // A file in `folder` that has no name. No other process can open it, and the system frees it
   // when this one ends, however it ends.
   static File scratch(const std::filesystem::path& folder, Caching caching = Caching::kBuffered);
@@ -37,8 +39,8 @@ class File {
   // False if the file system refused Caching::kDirect.
   bool is_direct() const;
 
-  // Claims disk space now, so that writes below `bytes` cannot run out of it.
-  void preallocate(int64_t bytes) const;
+  // Claims disk space now, so that writes from `offset` up to `bytes` cannot run out of it.
+  void preallocate(int64_t bytes, int64_t offset = 0) const;
   void read(int64_t offset, void* data, int64_t bytes) const;
   void write(int64_t offset, const void* data, int64_t bytes) const;
   void append(std::string_view text) const;

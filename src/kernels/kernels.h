@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "base/dtype.h"
+#include "kernels/strips.h"
 
 // The tuned loops, over raw pointers, as a table that each instruction set and CUDA fill in.
 // Arguments are trusted: the operations in ops/ check them, and say what each one computes.
@@ -30,7 +30,11 @@ struct GemmArgs {
   Matrix addend;   // [m, n]. May be `out`.
   Matrix bias;     // [1, n]
   Matrix partial;  // fp32 [m, n] for the sums between passes, if there are several. May be `out`.
+  bool b_in_strips = false;  // Its strides then mean nothing.
 };
+
+// CUDA's own product takes this many rows, where `a` and the columns of `b` are contiguous.
+inline constexpr int kGpuFewRows = 4;
 
 inline constexpr int64_t kMaxHeadDim = 512;
 // Attention pads head vectors to multiples of this, which suits every vector width.
@@ -52,6 +56,29 @@ struct AttentionGradients {
   Matrix d_out, d_q, d_k, d_v;
   // fp32 [heads, tokens, 2, padded head_dim]
   float* scratch = nullptr;
+};
+
+// Where a token stands in the KV cache.
+struct PagedRow {
+  int32_t table = 0;  // Where its sequence's blocks start in the tables.
+  int32_t position = 0;
+  int32_t block = 0;  // That its key and value go to, or -1.
+};
+
+inline constexpr int64_t kGpuPagedHeadDim = 256;
+
+// The rows of a sequence are neighbours, in the order of their positions.
+struct PagedArgs {
+  Matrix q, k, v, out;  // As for attention.
+  Matrix blocks;        // One layer of the cache, with a row for each block.
+  const PagedRow* rows = nullptr;
+  const int32_t* tables = nullptr;
+  int64_t head_dim = 0;
+  int64_t window = 0;
+  float scale = 1;
+  // On a GPU: among how many tasks a row's keys are shared, and their scratch memory.
+  int64_t splits = 1;
+  float* partials = nullptr;  // [tokens, heads, splits, head_dim + 2]
 };
 
 // A row holds one or more vectors of the weight's width, each normalised alone.
@@ -137,10 +164,13 @@ struct AdamWArgs {
 
 struct Kernels {
   const char* name;
-  // CUDA leaves these three to its libraries.
   void (*gemm)(const GemmArgs&);
+  // CUDA has no use for the first of these three, and leaves the others to flash attention.
+  void (*pack_strips)(const Matrix& b, void* strips);
   void (*attention)(const AttentionArgs&);
   void (*attention_backward)(const AttentionArgs&, const AttentionGradients&);
+  void (*paged_store)(const PagedArgs&);
+  void (*paged_attention)(const PagedArgs&);
   void (*norm)(const NormArgs&, const Matrix& out);
   void (*norm_backward)(const NormArgs&, const NormGradients&);
   // In place. `table` is fp32 [tokens, head_dim]: cosines, then sines.

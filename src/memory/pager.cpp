@@ -4,6 +4,7 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "base/sizes.h"
 #include "base/system.h"
 #include "base/trace.h"
 
@@ -154,8 +155,11 @@ std::vector<uint64_t> Pager::checksums(EntryId id) const {
 
 std::byte* Pager::buffer_of(const Part& part, Side side) const {
   const int32_t slot = part.frame(side).slot;
-  return slot != PageTable::kNoSlot ? store_.slot(side, slot)
-                                    : store_.parts(part.entry)[part.index].data;
+  const Store::Place& place = store_.parts(part.entry)[part.index];
+  if (slot == PageTable::kNoSlot) return place.data;
+  // A range of a file stays where the read leaves it, unless its values would be misaligned there.
+  const bool stays = side == Side::kHost && place.offset % sizeof(float) == 0;
+  return store_.slot(side, slot) + (stays ? place.offset % kBlockBytes : 0);
 }
 
 EventPtr& Pager::last_compute(const Part& part) {

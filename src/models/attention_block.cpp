@@ -32,6 +32,16 @@ int64_t AttentionBlock::workspace_bytes(int64_t tokens, const Method& method) co
          frame_workspace_bytes(tokens, method, q_width());
 }
 
+int64_t AttentionBlock::forward_workspace_bytes(int64_t tokens, const Method& method) const {
+  return (has_qk_norm() ? tokens * projected_width() * size_of(method.precision) : 0) +
+         frame_workspace_bytes(tokens, method, q_width());
+}
+
+std::optional<CacheShape> AttentionBlock::cache_shape() const {
+  const int64_t head_dim = spec_.shape.head_dim;
+  return CacheShape{spec_.heads, (projected_width() - q_width()) / 2 / head_dim, head_dim};
+}
+
 BlockWork AttentionBlock::work(const Rows& rows) const {
   const int64_t window = spec_.shape.window;
   const int64_t keys = window > 0 && window < rows.example_tokens

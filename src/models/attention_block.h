@@ -18,6 +18,8 @@ class AttentionBlock final : public ResidualBlock {
 
   std::vector<SavedTensor> saved() const override;
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
+  int64_t forward_workspace_bytes(int64_t tokens, const Method& method) const override;
+  std::optional<CacheShape> cache_shape() const override;
   BlockWork work(const Rows& rows) const override;
   void forward(const Weights& weights, const Context& context, const Activations& activations,
                const Tensor& output) const override;

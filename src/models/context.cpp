@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "base/error.h"
 #include "ops/rope.h"
 
 namespace headrace {
@@ -11,6 +12,14 @@ std::vector<int64_t> restarting_positions(const std::vector<int64_t>& starts) {
   std::vector<int64_t> positions(starts.back());
   for (size_t i = 1; i < starts.size(); ++i) {
     std::iota(positions.begin() + starts[i - 1], positions.begin() + starts[i], 0);
+  }
+  return positions;
+}
+
+std::vector<int64_t> positions_of(std::span<const TokenRun> runs) {
+  std::vector<int64_t> positions;
+  for (const TokenRun& run : runs) {
+    for (int64_t i = 0; i < run.tokens; ++i) positions.push_back(run.position + i);
   }
   return positions;
 }
@@ -31,5 +40,15 @@ PackedContext::PackedContext(std::span<const int64_t> ids, std::vector<int64_t> 
                              const Rope& rope, c10::Device device)
     : Context(ids, restarting_positions(starts), rope, device),
       sequences_(std::move(starts), device) {}
+
+CachedContext::CachedContext(std::span<const int64_t> ids, std::span<const TokenRun> runs,
+                             const Rope& rope, c10::Device device)
+    : Context(ids, positions_of(runs), rope, device), rows_(runs, device) {}
+
+void CachedContext::attend_backward(const AttentionShape& /*shape*/, const Qkv& /*qkv*/,
+                                    const Attended& /*attended*/, const Tensor& /*d_out*/,
+                                    const Qkv& /*d_qkv*/) const {
+  fail("no gradient flows through the KV cache");
+}
 
 }  // namespace headrace

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "models/rope_config.h"
-#include "ops/attention.h"
 #include "ops/embedding.h"
+#include "ops/paged_attention.h"
 
 namespace headrace {
 
@@ -56,6 +56,28 @@ class PackedContext final : public Context {
 
  private:
   Sequences sequences_;
+};
+
+// The new tokens of some sequences, whose earlier ones are in the KV cache.
+class CachedContext final : public Context {
+ public:
+  CachedContext(std::span<const int64_t> ids, std::span<const TokenRun> runs, const Rope& rope,
+                c10::Device device);
+
+  // The layer of the cache that the next stage attends to.
+  void use_blocks(Tensor blocks) { blocks_ = std::move(blocks); }
+
+  // It leaves the logsumexp alone.
+  void attend(const AttentionShape& shape, const Qkv& qkv,
+              const Attended& attended) const override {
+    paged_attention(shape, rows_, blocks_, qkv, attended.out);
+  }
+  void attend_backward(const AttentionShape& shape, const Qkv& qkv, const Attended& attended,
+                       const Tensor& d_out, const Qkv& d_qkv) const override;
+
+ private:
+  PagedRows rows_;
+  Tensor blocks_;
 };
 
 }  // namespace headrace

@@ -9,6 +9,11 @@ int64_t MlpBlock::workspace_bytes(int64_t tokens, const Method& method) const {
          frame_workspace_bytes(tokens, method, inner_width());
 }
 
+int64_t MlpBlock::forward_workspace_bytes(int64_t tokens, const Method& method) const {
+  return tokens * inner_width() * size_of(method.precision) +
+         frame_workspace_bytes(tokens, method, inner_width());
+}
+
 BlockWork MlpBlock::work(const Rows& rows) const {
   const Work activating = Work::sweep(rows.tokens * (projected_width() + inner_width()));
   BlockWork work = frame_work(rows.tokens, inner_width());

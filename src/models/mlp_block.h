@@ -13,6 +13,7 @@ class MlpBlock final : public ResidualBlock {
   std::vector<SavedTensor> saved() const override { return {{"projected", projected_width()}}; }
   bool is_row_wise() const override { return true; }
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
+  int64_t forward_workspace_bytes(int64_t tokens, const Method& method) const override;
   BlockWork work(const Rows& rows) const override;
   void forward(const Weights& weights, const Context& context, const Activations& activations,
                const Tensor& output) const override;

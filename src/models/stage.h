@@ -6,6 +6,7 @@
 
 #include "models/context.h"
 #include "models/work.h"
+#include "ops/paged_attention.h"
 #include "ops/weight.h"
 
 namespace headrace {
@@ -97,9 +98,15 @@ class Block : public Stage {
   virtual std::vector<SavedTensor> saved() const { return {}; }
   // Whether it treats each row alone and ignores the context, so that it may be given any rows.
   virtual bool is_row_wise() const { return false; }
+  // What inference keeps of each token for it, if anything.
+  virtual std::optional<CacheShape> cache_shape() const { return std::nullopt; }
 
   // An upper bound on the temporaries of any one call on `tokens` rows.
   virtual int64_t workspace_bytes(int64_t tokens, const Method& method) const = 0;
+  // The same for the forward pass alone, apart from what its context does.
+  virtual int64_t forward_workspace_bytes(int64_t tokens, const Method& method) const {
+    return workspace_bytes(tokens, method);
+  }
   virtual BlockWork work(const Rows& rows) const = 0;
 
   // Fills the saved tensors and `output`. Without an output it stops once the saved tensors are

@@ -55,13 +55,14 @@ class Sequence {
         begin_(begin),
         length_(end - begin),
         q_(read(qkv.q)),
-        k_(read(qkv.k)),
-        v_(read(qkv.v)) {}
+        earlier_(qkv.k.size(0) - qkv.q.size(0)),
+        k_(read(qkv.k, earlier_)),
+        v_(read(qkv.v, earlier_)) {}
 
-  Tensor read(const Tensor& rows) const {
-    return rows.narrow(0, begin_, length_)
+  Tensor read(const Tensor& rows, int64_t more = 0) const {
+    return rows.narrow(0, begin_, length_ + more)
         .to(at::kFloat)
-        .reshape({length_, kv_heads_, -1, shape_.head_dim})
+        .reshape({length_ + more, kv_heads_, -1, shape_.head_dim})
         .permute({1, 2, 0, 3});
   }
 
@@ -73,12 +74,12 @@ class Sequence {
   // Calls body(first, scores, q, k, v) for some queries at a time, with the keys up to their last.
   template <class Body>
   void for_each_block(const Body& body) const {
-    const int64_t step = queries_at_once(length_, q_.size(0) * q_.size(1));
+    const int64_t step = queries_at_once(k_.size(2), q_.size(0) * q_.size(1));
     for (int64_t first = 0; first < length_; first += step) {
-      const int64_t end = std::min(first + step, length_);
-      const Tensor seen = q_.new_ones({end - first, end}, at::kBool).tril_(first);
-      if (shape_.window > 0) seen.triu_(first + 1 - shape_.window);
-      const Tensor q = q_.slice(2, first, end);
+      const Tensor q = q_.slice(2, first, first + step);
+      const int64_t end = earlier_ + first + q.size(2);
+      const Tensor seen = q_.new_ones({q.size(2), end}, at::kBool).tril_(earlier_ + first);
+      if (shape_.window > 0) seen.triu_(earlier_ + first + 1 - shape_.window);
       const Tensor k = k_.slice(2, 0, end);
       body(first, q.matmul(k.mT()).mul_(shape_.scale()).masked_fill_(seen.logical_not(), -INFINITY),
            q, k, v_.slice(2, 0, end));
@@ -93,6 +94,7 @@ class Sequence {
   int64_t begin_;
   int64_t length_;
   Tensor q_;
+  int64_t earlier_;  // Keys before the first query.
   Tensor k_;
   Tensor v_;
 };
@@ -182,6 +184,14 @@ void attention_backward(const AttentionShape& shape, const Sequences& sequences,
     sequence.write(d_qkv.k, d_k);
     sequence.write(d_qkv.v, d_v);
   }
+}
+
+void attention_of_last(const AttentionShape& shape, const Qkv& qkv, const Tensor& out) {
+  const Sequence sequence(shape, qkv, 0, qkv.q.size(0));
+  sequence.for_each_block(
+      [&](int64_t first, const Tensor& scores, const Tensor&, const Tensor&, const Tensor& v) {
+        sequence.write(out, scores.softmax(-1).matmul(v), first);
+      });
 }
 
 int64_t attention_workspace_bytes(int64_t tokens, int64_t heads, int64_t head_dim,

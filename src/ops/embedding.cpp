@@ -1,5 +1,7 @@
 #include "ops/embedding.h"
 
+#include <ATen/core/List.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -22,8 +24,17 @@ Lookup::Range Lookup::between(int64_t low, int64_t high) const {
 }
 
 void embed(const TableTile& tile, const Lookup& lookup, const Tensor& out) {
-  const auto [rows, ids] = lookup.between(tile.first_id, tile.first_id + tile.weight.value.size(0));
-  out.index_copy_(0, rows, tile.weight.value.index_select(0, ids.sub(tile.first_id)));
+  const auto [rows, ids] = lookup.between(tile.first_id, tile.first_id + tile.weight.rows());
+  const Tensor& table = tile.weight.value;
+  const Tensor own = ids.sub(tile.first_id);
+  if (!tile.weight.in_strips) {
+    out.index_copy_(0, rows, table.index_select(0, own));
+    return;
+  }
+  const c10::List<std::optional<Tensor>> places(
+      {own.floor_divide(kStripColumns), own.remainder(kStripColumns)});
+  out.index_copy_(0, rows,
+                  table.transpose(1, 2).index(places).flatten(1).narrow(1, 0, out.size(1)));
 }
 
 void embed_backward(const TableTile& tile, const Lookup& lookup, const Tensor& d_out,

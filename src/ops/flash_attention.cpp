@@ -32,6 +32,17 @@ class FlashCall {
     return shape_.window > 0 && shape_.window < longest() ? shape_.window - 1 : -1;
   }
 
+  // The result and its logsumexp. The mask puts the last query beside the last key.
+  std::pair<Tensor, Tensor> forward(const Tensor& q, const Tensor& q_starts, int64_t longest_q,
+                                    const Qkv& qkv) const {
+    const auto results = at::_flash_attention_forward(
+        q, heads(qkv.k), heads(qkv.v), q_starts, group_.starts, longest_q, longest(),
+        /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false,
+        std::optional<double>(shape_.scale()), std::optional(window_left()),
+        /*window_size_right=*/std::optional<int64_t>(0));
+    return {std::get<0>(results), std::get<1>(results)};
+  }
+
  private:
   const AttentionShape& shape_;
   const Sequences::Group& group_;
@@ -47,14 +58,17 @@ void flash_attention(const AttentionShape& shape, const Sequences& sequences, co
                      const Attended& attended) {
   for (const Sequences::Group& group : sequences.groups()) {
     const FlashCall call(shape, group);
-    const auto results = at::_flash_attention_forward(
-        call.heads(qkv.q), call.heads(qkv.k), call.heads(qkv.v), group.starts, group.starts,
-        call.longest(), call.longest(), /*dropout_p=*/0, /*is_causal=*/true,
-        /*return_debug_mask=*/false, std::optional<double>(shape.scale()),
-        std::optional(call.window_left()), /*window_size_right=*/std::optional<int64_t>(0));
-    call.rows(attended.out).copy_(std::get<0>(results).flatten(1));
-    call.rows(attended.lse).copy_(std::get<1>(results).t());
+    const auto [out, lse] = call.forward(call.heads(qkv.q), group.starts, call.longest(), qkv);
+    call.rows(attended.out).copy_(out.flatten(1));
+    call.rows(attended.lse).copy_(lse.t());
   }
+}
+
+void flash_attention_of_last(const AttentionShape& shape, const Tensor& starts, const Qkv& qkv,
+                             const Tensor& out) {
+  const Sequences::Group keys{0, qkv.k.size(0), qkv.k.size(0), starts[1]};
+  const FlashCall call(shape, keys);
+  out.copy_(call.forward(call.heads(qkv.q), starts[0], qkv.q.size(0), qkv).first.flatten(1));
 }
 
 void flash_attention_backward(const AttentionShape& shape, const Sequences& sequences,

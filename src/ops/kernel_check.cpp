@@ -14,7 +14,9 @@
 #include "ops/linear.h"
 #include "ops/norm.h"
 #include "ops/optimizer.h"
+#include "ops/paged_attention.h"
 #include "ops/rope.h"
+#include "ops/strips.h"
 
 namespace headrace {
 namespace {
@@ -108,6 +110,60 @@ Results try_attention(Arguments& make) {
   joined.k.copy_(d_qkv.k);
   joined.v.copy_(d_qkv.v);
   return {attended.out, attended.lse, gradients};
+}
+
+Results try_few_rows(Arguments& make) {
+  const int64_t in = make.width() + (make.between(0, 3) == 0 ? kMaxSinglePassDepth : 0);
+  const int64_t out = make.width();
+  const Affine plain{{make.matrix(out, in)}, {make.flip() ? make.vector(out) : Tensor()}};
+  Affine packed = plain;
+  if (make.device().is_cpu()) {
+    const Tensor& matrix = plain.weight.value;
+    packed.weight = {.value = matrix.new_empty(shape_in_strips(out, in, matrix.scalar_type())),
+                     .in_strips = {{out, in}}};
+    write_strips(in % 2 == 0 ? matrix : matrix.t().contiguous().t(), packed.weight.value);
+  }
+  Results results;
+  for (const int64_t rows : {make.between(1, kGpuFewRows), make.size()}) {
+    const Tensor x = make.matrix(rows, in);
+    for (const Affine& affine : {plain, packed}) {
+      const Tensor y = make.matrix(rows, out, make.flip() ? DType::kF32 : make.dtype());
+      linear(x, affine, results.emplace_back(y), make.flip() ? y : Tensor());
+    }
+  }
+  return results;
+}
+
+// Two steps, of which the second has single tokens beside a longer run.
+Results try_paged_attention(Arguments& make) {
+  AttentionShape shape{make.rounded(make.between(1, std::min<int64_t>(make.size(), 160)))};
+  shape.window = make.flip() ? make.size() : 0;
+  CacheShape cache{0, make.between(1, 2), shape.head_dim};
+  cache.heads = cache.kv_heads * (make.between(0, 7) == 0 ? 9 : make.between(1, 3));
+  std::vector<TokenRun> runs(make.between(1, 3));
+  for (TokenRun& run : runs) run.tokens = make.size();
+  const int64_t more = make.size();
+  const int64_t each =
+      ceil_div(std::ranges::max(runs, {}, &TokenRun::tokens).tokens + more, kBlockTokens);
+  std::vector<int32_t> tables(each * runs.size());
+  for (int64_t i = 0; i < std::ssize(tables); ++i) {
+    tables[i] = static_cast<int32_t>(permute(i, std::ssize(tables), more));
+  }
+  const Tensor blocks = make.vector(1).new_full({std::ssize(tables), cache.block_values()}, NAN);
+  Results results;
+  for (int step = 0; step < 2; ++step) {
+    int64_t tokens = 0;
+    for (size_t i = 0; i < runs.size(); ++i) {
+      runs[i].blocks = std::span(tables).subspan(i * each, each);
+      if (step == 1) runs[i].position = std::exchange(runs[i].tokens, i == 1 ? more : 1);
+      tokens += runs[i].tokens;
+    }
+    const auto vectors = [&](int64_t count) { return make.matrix(tokens, count * shape.head_dim); };
+    const Qkv qkv{vectors(cache.heads), vectors(cache.kv_heads), vectors(cache.kv_heads)};
+    paged_attention(shape, PagedRows(runs, make.device()), blocks, qkv,
+                    results.emplace_back(vectors(cache.heads)));
+  }
+  return results;
 }
 
 Results try_norm(Arguments& make) {
@@ -204,6 +260,8 @@ struct Trial {
 constexpr std::array<Trial, kOperationCount> kTrials = {
     Trial{"linear", try_linear},
     Trial{"attention", try_attention, Rounding::kInside},
+    Trial{"few-rows", try_few_rows},
+    Trial{"paged-attention", try_paged_attention, Rounding::kInside},
     Trial{"norm", try_norm},
     Trial{"rope", try_rope},
     Trial{"swiglu", try_activation<Activation::kSwiGlu>},

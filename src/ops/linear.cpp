@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "ops/kernel_choice.h"
+#include "ops/strips.h"
 
 namespace headrace {
 namespace {
@@ -37,6 +38,22 @@ void multiply_on_gpu(const Tensor& a, const Tensor& b, Tensor out, const Tensor&
   }
 }
 
+void check_result(const Tensor& a, int64_t cols, const Tensor& out, const Tensor& addend,
+                  const Tensor& bias) {
+  expect_rows("linear", "the result", out, a.size(0), cols);
+  expect_rows("linear", "the addend", addend, a.size(0), cols);
+  HEADRACE_CHECK(!bias.defined() || (bias.numel() == cols && bias.is_contiguous()),
+                 "linear: expected a bias of {} values, got {}", cols, c10::str(bias.sizes()));
+}
+
+void run_kernel(const Kernels& kernels, GemmArgs args, const Tensor& out) {
+  const bool direct =
+      out.scalar_type() == at::kFloat || args.a.cols <= kMaxSinglePassDepth || !out.is_cpu();
+  const Tensor partial = direct ? out : new_rows(out, out.size(1), DType::kF32);
+  args.partial = to_matrix(partial);
+  kernels.gemm(args);
+}
+
 // out = a b + addend + bias
 void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend,
               const Tensor& bias = {}) {
@@ -47,19 +64,19 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor&
                      a.dtype() == b.dtype() && a.numel() > 0 && b.numel() > 0,
                  "linear: cannot multiply {} {} by {} {}", a.toString(), c10::str(a.sizes()),
                  b.toString(), c10::str(b.sizes()));
-  expect_rows("linear", "the result", out, a.size(0), b.size(1));
-  expect_rows("linear", "the addend", addend, a.size(0), b.size(1));
-  if (bias.defined()) expect_rows("linear", "the bias", bias.unsqueeze(0), 1, b.size(1));
+  check_result(a, b.size(1), out, addend, bias);
 
-  if (const Kernels* kernels = kernels_for(Operation::kLinear, {a, b, out, addend, bias})) {
-    if (!a.is_cpu()) {
-      multiply_on_gpu(a, b, out, addend, bias);
-      return;
-    }
-    const bool direct = out.scalar_type() == at::kFloat || a.size(1) <= kMaxSinglePassDepth;
-    const Tensor partial = direct ? out : new_rows(out, out.size(1), DType::kF32);
-    kernels->gemm({to_matrix(a), to_matrix(b), to_matrix(out), to_matrix(addend), to_matrix(bias),
-                   to_matrix(partial)});
+  const bool few = a.size(0) <= kGpuFewRows && a.stride(1) == 1 && b.stride(0) == 1;
+  const Kernels* kernels =
+      a.is_cpu() || few ? kernels_for(Operation::kFewRows, {a, b, out, addend, bias}) : nullptr;
+  if (kernels != nullptr) {
+    run_kernel(*kernels,
+               {to_matrix(a), to_matrix(b), to_matrix(out), to_matrix(addend), to_matrix(bias)},
+               out);
+    return;
+  }
+  if (kernels_for(Operation::kLinear, {a, b, out, addend, bias}) != nullptr) {
+    multiply_on_gpu(a, b, out, addend, bias);
     return;
   }
   const Tensor sum = a.to(at::kFloat).mm(b.to(at::kFloat));
@@ -70,13 +87,29 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor&
 
 // [out, in]
 Tensor matrix_of(const Weight& weight) {
-  return weight.transposed ? weight.value.t() : weight.value;
+  if (!weight.in_strips) return weight.transposed ? weight.value.t() : weight.value;
+  return read_strips(weight.value).narrow(0, 0, weight.rows()).narrow(1, 0, (*weight.in_strips)[1]);
 }
 
 }  // namespace
 
 void linear(const Tensor& x, const Affine& affine, const Tensor& out, const Tensor& addend) {
-  multiply(x, matrix_of(affine.weight).t(), out, addend, affine.bias.value);
+  const auto& [weight, bias] = affine;
+  const Kernels* kernels =
+      weight.in_strips && x.is_cpu()
+          ? kernels_for(Operation::kFewRows, {x, weight.value, out, addend, bias.value})
+          : nullptr;
+  if (kernels == nullptr || !weight.in_strips) {
+    multiply(x, matrix_of(weight).t(), out, addend, bias.value);
+    return;
+  }
+  const auto [cols, depth] = *weight.in_strips;
+  expect_rows("linear", "x", x, x.size(0), depth, weight.value.scalar_type());
+  check_result(x, cols, out, addend, bias.value);
+  const Matrix a = to_matrix(x);
+  const Matrix b{weight.value.data_ptr(), a.dtype, depth, cols};
+  run_kernel(*kernels, {a, b, to_matrix(out), to_matrix(addend), to_matrix(bias.value), {}, true},
+             out);
 }
 
 void linear_input_gradient(const Tensor& d_out, const Affine& affine, const Tensor& d_x,

@@ -11,6 +11,8 @@ namespace headrace {
 enum class Operation : uint8_t {
   kLinear,
   kAttention,
+  kFewRows,
+  kPagedAttention,
   kNorm,
   kRope,
   kSwiGlu,

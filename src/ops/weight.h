@@ -20,6 +20,10 @@ struct Weight {
   Tensor value;
   bool transposed = false;           // A matrix stored as [in, out].
   GradientSink* gradient = nullptr;  // Null if no gradient is wanted.
+  // If present, `value` is in strips, and this is the matrix's [out, in]. For inference on a CPU.
+  std::optional<std::array<int64_t, 2>> in_strips;
+
+  int64_t rows() const { return in_strips ? (*in_strips)[0] : value.size(0); }
 };
 
 // The parameters of a projection or a norm. The bias may be absent.

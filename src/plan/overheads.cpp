@@ -21,11 +21,6 @@ constexpr int64_t kGpuLibraryBytes = 384 * kMiB;
 // torch keeps tensors of under a megabyte in blocks of their own, and rounds each block up.
 constexpr int64_t kSmallTensorBytes = 64 * kMiB;
 
-// Ids, positions, targets and the rope table, with the gaps that making them leaves.
-int64_t context_bytes(const Model& model, const Layout& layout) {
-  return layout.shape.step_tokens * (96 + 16 * std::ssize(model.rope.frequencies));
-}
-
 int64_t largest_slice(const Model& model, const Layout& layout) {
   int64_t largest = 0;
   for (const Parameter& parameter : model.parameters) largest = std::max(largest, parameter.size());
@@ -76,7 +71,7 @@ int64_t workspace_bytes(const Model& model, const Layout& layout) {
   }
   // torch's allocator takes the best fit and not the lowest, which leaves more gaps.
   if (layout.shape.on_gpu) peak += peak / 8;
-  return peak + context_bytes(model, layout) + kMiB;
+  return peak + context_bytes(model, layout.shape.step_tokens) + kMiB;
 }
 
 int64_t host_workspace_bytes(const Model& model, const Layout& layout) {
@@ -89,22 +84,28 @@ int64_t host_workspace_bytes(const Model& model, const Layout& layout) {
   return peak + kMiB;
 }
 
-int64_t gpu_growth_bytes(const Model& model, const Layout& layout) {
-  return layout.shape.on_gpu ? kSmallTensorBytes + context_bytes(model, layout) : 0;
-}
-
 int64_t growth_bytes(const Layout& layout, int threads) {
-  int64_t parts = 0;
-  for (const Entry& entry : layout.entries) parts += entry.max_parts;
-  int64_t uses = parts * 2;
+  int64_t uses = 0;
   for (const Layout::Visit& visit : layout.visits) {
     uses += (std::ssize(visit.parameters) + 2) * 2 * layout.shape.max_micro_batches();
   }
-  const int64_t batch_bytes =
-      layout.shape.step_tokens * 16 + layout.shape.micro_batch_tokens() * 64;
+  return growth_bytes(layout.entries, uses, threads, layout.shape.on_gpu) +
+         layout.shape.step_tokens * 16 + layout.shape.micro_batch_tokens() * 64;
+}
+
+int64_t growth_bytes(std::span<const Entry> entries, int64_t uses, int threads, bool on_gpu) {
+  int64_t parts = 0;
+  for (const Entry& entry : entries) parts += entry.max_parts;
   return kMarginBytes + threads * cpu::kThreadScratchBytes + cpu::kSharedScratchBytes +
-         parts * kPartBytes + uses * kUseBytes + batch_bytes +
-         (layout.shape.on_gpu ? kGpuLibraryBytes : 0);
+         parts * kPartBytes + (uses + 2 * parts) * kUseBytes + (on_gpu ? kGpuLibraryBytes : 0);
+}
+
+int64_t gpu_growth_bytes(const Model& model, int64_t tokens) {
+  return kSmallTensorBytes + context_bytes(model, tokens);
+}
+
+int64_t context_bytes(const Model& model, int64_t tokens) {
+  return tokens * (96 + 16 * std::ssize(model.rope.frequencies));
 }
 
 }  // namespace headrace

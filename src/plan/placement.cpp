@@ -233,7 +233,9 @@ void Placer::count_bytes() {
   plan_.workspace_bytes = workspace_bytes(model_, plan_.layout);
   plan_.process_bytes =
       budgets_.baseline_bytes + growth_bytes(plan_.layout, hardware_.host.threads);
-  plan_.driver_bytes = hardware_.device.reserved_bytes + gpu_growth_bytes(model_, plan_.layout);
+  plan_.driver_bytes =
+      hardware_.device.reserved_bytes +
+      (plan_.layout.shape.on_gpu ? gpu_growth_bytes(model_, plan_.layout.shape.step_tokens) : 0);
   // On a CPU the two workspaces are one.
   const int64_t on_device = hardware_.shares_memory() ? 0 : plan_.workspace_bytes;
   plan_.ram_bytes =

@@ -240,21 +240,6 @@ Plan smallest_plan(const Model& model, const Job& job, const Hardware& hardware,
   return std::move(least).value_or(Plan());
 }
 
-int64_t advised_mib(int64_t bytes) { return ceil_div(bytes, kMiB) + 4; }
-
-void check_memory(const Plan& smallest, const Budgets& budgets) {
-  if (smallest.vram_bytes > budgets.vram_bytes) {
-    refuse(
-        "{} of device memory is too little for this run\n  The smallest budget that works is "
-        "--vram {}MiB.",
-        format_size(budgets.vram_bytes), advised_mib(smallest.vram_bytes));
-  }
-  if (smallest.ram_bytes > budgets.ram_bytes) {
-    refuse("{} of RAM is too little for this run\n  The smallest budget that works is --ram {}MiB.",
-           format_size(budgets.ram_bytes), advised_mib(smallest.ram_bytes));
-  }
-}
-
 int64_t least_scratch_bytes(const Model& model, const Job& job, const Hardware& hardware,
                             const Budgets& budgets) {
   int64_t least = INT64_MAX;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "plan/machine.h"
 #include "plan/replay.h"
 #include "plan/slots.h"
 
@@ -32,18 +33,12 @@ std::optional<Plan> find_plan(const Model& model, const Job& job, const Hardware
 Plan smallest_plan(const Model& model, const Job& job, const Hardware& hardware,
                    const Budgets& budgets);
 
-// Throws InputError, naming the smallest budget that works, unless that plan fits in memory.
-void check_memory(const Plan& smallest, const Budgets& budgets);
-
 // The least scratch space of any plan that fits in memory, of which there must be one.
 int64_t least_scratch_bytes(const Model& model, const Job& job, const Hardware& hardware,
                             const Budgets& budgets);
 
-// A size to advise, in MiB. The process's size at start varies a little, and advice must work next
-// time too.
-int64_t advised_mib(int64_t bytes);
-
 // Bytes by tier and purpose, the choices, and the prediction.
 Json to_json(const Plan& plan, const Model& model);
+Json to_json(const Footprint& bytes);
 
 }  // namespace headrace

@@ -5,13 +5,6 @@
 namespace headrace {
 namespace {
 
-Json tiers_json(const Footprint& bytes) {
-  return {{"vram_bytes", bytes.device_bytes},
-          {"ram_bytes", bytes.ram_bytes},
-          {"disk_bytes", bytes.disk_bytes},
-          {"remote_bytes", bytes.remote_bytes}};
-}
-
 // Its rows add up to the plan's totals.
 Json placement_json(const Plan& plan) {
   constexpr std::array kPurposes = {"weights", "gradients", "optimizer", "activations"};
@@ -21,15 +14,23 @@ Json placement_json(const Plan& plan) {
     by_purpose[static_cast<size_t>(plan.layout.purposes[id])].add(entry.home, entry.extent_bytes());
   }
   Json json;
-  for (size_t i = 0; i < kPurposes.size(); ++i) json[kPurposes[i]] = tiers_json(by_purpose[i]);
-  json["buffers"] = tiers_json(footprint_of({}, plan.slots));
-  json["temporaries"] = tiers_json({plan.ram_bytes - plan.store.ram_bytes - plan.process_bytes,
-                                    plan.vram_bytes - plan.store.device_bytes - plan.driver_bytes});
-  json["process"] = tiers_json({plan.process_bytes, plan.driver_bytes});
+  for (size_t i = 0; i < kPurposes.size(); ++i) json[kPurposes[i]] = to_json(by_purpose[i]);
+  json["buffers"] = to_json(footprint_of({}, plan.slots));
+  json["temporaries"] =
+      to_json(Footprint{plan.ram_bytes - plan.store.ram_bytes - plan.process_bytes,
+                        plan.vram_bytes - plan.store.device_bytes - plan.driver_bytes});
+  json["process"] = to_json(Footprint{plan.process_bytes, plan.driver_bytes});
   return json;
 }
 
 }  // namespace
+
+Json to_json(const Footprint& bytes) {
+  return {{"vram_bytes", bytes.device_bytes},
+          {"ram_bytes", bytes.ram_bytes},
+          {"disk_bytes", bytes.disk_bytes},
+          {"remote_bytes", bytes.remote_bytes}};
+}
 
 Json to_json(const Plan& plan, const Model& model) {
   constexpr std::array kFates = {"device", "ram", "disk", "", "remote", "recomputed"};

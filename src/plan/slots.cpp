@@ -27,6 +27,9 @@ std::vector<SlotClass> make_classes(
 
 }  // namespace
 
+SlotSizer::SlotSizer(std::vector<Demand> demands, std::vector<Purpose> purposes, bool shared_memory)
+    : demands_(std::move(demands)), purposes_(std::move(purposes)), shared_memory_(shared_memory) {}
+
 SlotSizer::SlotSizer(const Layout& layout, bool shared_memory)
     : purposes_(layout.purposes), shared_memory_(shared_memory) {
   // Every other schedule's groups are parts of these.
@@ -36,7 +39,6 @@ SlotSizer::SlotSizer(const Layout& layout, bool shared_memory)
     for (size_t i = 0; i < schedule.tasks.size(); ++i) {
       const Task& task = schedule.tasks[i];
       if (task.part > 0) continue;
-      for (Use& use : schedule.uses[i]) use.side = shared_memory ? Side::kHost : use.side;
       demands_.push_back({std::move(schedule.uses[i]),
                           !task.is_visit() || layout.visits[task.subject].tiles.size() <= 1,
                           task.kind == Task::Kind::kUpdate ? task.subject : kNoParameter});
@@ -46,17 +48,21 @@ SlotSizer::SlotSizer(const Layout& layout, bool shared_memory)
 
 Slots SlotSizer::size(const Layout& layout, const Depths& depths) {
   for (Demand& demand : demands_) {
-    if (demand.updated == kNoParameter || shared_memory_) continue;
+    if (demand.updated == kNoParameter) continue;
     for (Use& use : demand.uses) use.side = layout.parameters[demand.updated].update_side;
   }
   return {size_side(layout.entries, depths, Side::kHost),
           size_side(layout.entries, depths, Side::kDevice)};
 }
 
+Slots SlotSizer::size(const std::vector<Entry>& entries, int64_t depth) const {
+  return {size_side(entries, {depth}, Side::kHost), size_side(entries, {depth}, Side::kDevice)};
+}
+
 std::vector<SlotClass> SlotSizer::size_side(const std::vector<Entry>& entries, const Depths& depths,
                                             Side side) const {
   const auto is_paged = [&](const Use& use) {
-    return needs_slot(entries[use.entry].home, use.side, side);
+    return needs_slot(entries[use.entry].home, shared_memory_ ? Side::kHost : use.side, side);
   };
   std::vector<bool> seen(entries.size());
   std::map<int64_t, int64_t, std::greater<>> parts_by_size;

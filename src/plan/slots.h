@@ -13,20 +13,24 @@ struct Depths {
 // Sizes the slots of a layout for any choice of homes.
 class SlotSizer {
  public:
-  // Nothing in `layout` is recomputed yet.
-  SlotSizer(const Layout& layout, bool shared_memory);
-
-  // For that layout with other homes and sides of the update. A class never has more slots than
-  // parts.
-  Slots size(const Layout& layout, const Depths& depths);
-
- private:
   struct Demand {
     std::vector<Use> uses;
     bool repeats = true;  // Reading ahead means holding several like it.
     ParameterId updated = kNoParameter;
   };
 
+  // `purposes` is by entry.
+  SlotSizer(std::vector<Demand> demands, std::vector<Purpose> purposes, bool shared_memory);
+  // Nothing in `layout` is recomputed yet.
+  SlotSizer(const Layout& layout, bool shared_memory);
+
+  // For that layout with other homes and sides of the update. A class never has more slots than
+  // parts.
+  Slots size(const Layout& layout, const Depths& depths);
+  // Where no optimizer runs.
+  Slots size(const std::vector<Entry>& entries, int64_t depth) const;
+
+ private:
   std::vector<SlotClass> size_side(const std::vector<Entry>& entries, const Depths& depths,
                                    Side side) const;
 

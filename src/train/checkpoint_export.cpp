@@ -53,7 +53,7 @@ void write_model(const Checkpoint& checkpoint, const CheckpointExport& request) 
 
   const int64_t slice = slice_values_of(model);
   const int64_t ram_bytes = resident_bytes() + record_bytes(slice, format) + 8 * kMiB;
-  check_memory({.ram_bytes = ram_bytes}, {request.ram_bytes.value_or(ram_bytes)});
+  check_memory(ram_bytes, 0, {request.ram_bytes.value_or(ram_bytes)});
 
   AtomicFolder folder(request.out);
   WeightsWriter writer(folder.path(), model, format.precision);

@@ -4,7 +4,6 @@
 
 #include <cmath>
 
-#include "base/system.h"
 #include "plan/profile.h"
 #include "train/checkpointer.h"
 #include "train/disk_needs.h"
@@ -31,9 +30,10 @@ class Forecaster {
     const DiskNeeds disk(
         prospect_, file && file->has("disk") ? std::optional(hardware().disk.bytes) : std::nullopt);
     set_job();
-    set_budgets(disk);
+    budgets() = choose_budgets(options_, hardware(), disk.bytes_in_ram(), remarks_);
+    budgets().disk_bytes = disk.scratch_budget();
     const Plan smallest = smallest_plan(model_, job(), hardware(), budgets());
-    check_memory(smallest, budgets());
+    check_memory(smallest.ram_bytes, smallest.vram_bytes, budgets());
     if (!file || !file->is_complete()) probe(smallest);
     if (file) file->apply_to(hardware());
     choose_plan(disk);
@@ -43,13 +43,8 @@ class Forecaster {
     const Advice advice = best_change(scenario_);
     json.update({{"batch_tokens", job().batch_tokens},
                  {"example_tokens", job().data.example_tokens()},
-                 {"ram_limit_bytes", budgets().ram_bytes},
-                 {"vram_limit_bytes", budgets().vram_bytes},
-                 {"advice", {{"change", advice.change}, {"speed_up", advice.speed_up}}},
-                 {"hardware", {{"name", hardware().name}, {"origin", hardware().origin}}},
-                 {"fits", fits_},
-                 {"notes", notes_},
-                 {"warnings", warnings_}});
+                 {"advice", {{"change", advice.change}, {"speed_up", advice.speed_up}}}});
+    json.update(to_json(budgets(), hardware(), remarks_));
     malloc_trim(0);
     return {std::move(scenario_), std::move(json)};
   }
@@ -69,40 +64,6 @@ class Forecaster {
              options_.saves() || prospect_.steps_done > 0};
   }
 
-  void set_budgets(const DiskNeeds& disk) {
-    malloc_trim(0);
-    const int64_t baseline = resident_bytes() + options_.reserved_ram_bytes;
-    const int64_t room =
-        hardware().host.memory_bytes + options_.reserved_ram_bytes - disk.bytes_in_ram() - baseline;
-    int64_t ram_bytes = options_.ram_bytes.value_or(baseline + room / 8 * 7);
-    if (ram_bytes > baseline + room && prospect_.is_inquiry) {
-      fall_short(fmt::format("--ram is more than the {} that the machine can give",
-                             format_size(std::max<int64_t>(baseline + room, 0))));
-    } else {
-      // A cap above what the machine has cannot make room.
-      ram_bytes = std::min(ram_bytes, baseline + room);
-    }
-    budgets() = {std::max<int64_t>(ram_bytes, 0), vram_budget(), disk.scratch_budget(), baseline};
-  }
-
-  int64_t vram_budget() {
-    const int64_t room = hardware().device.memory_bytes;
-    const int64_t wanted = options_.vram_bytes.value_or(room / 10 * 9);
-    if (hardware().shares_memory()) {
-      if (options_.vram_bytes) notes_.emplace_back("--vram does nothing, as the CPU computes");
-      return 0;
-    }
-    if (wanted <= room) return wanted;
-    const std::string excess =
-        fmt::format("--vram is more than the {} that the device can give", format_size(room));
-    if (prospect_.is_inquiry) {
-      fall_short(excess);
-      return wanted;
-    }
-    notes_.push_back(excess);
-    return room / 100 * 99;
-  }
-
   // A probe must not take more memory than the run will.
   void probe(const Plan& smallest) {
     const bool large = prospect_.is_inquiry ||
@@ -119,7 +80,7 @@ class Forecaster {
                        prospect_.before_probe},
                       hardware());
     } catch (const Error& error) {
-      warnings_.push_back(
+      remarks_.warnings.push_back(
           fmt::format("some rates are assumed, as a probe failed: {}", error.what()));
     }
   }
@@ -142,14 +103,14 @@ class Forecaster {
       if (!prospect_.is_inquiry || options_.disk_bytes.value_or(least) < least) {
         refuse("{}", shortage);
       }
-      fall_short(shortage);
+      remarks_.fall_short(shortage);
       budgets().disk_bytes = options_.disk_bytes.value_or(INT64_MAX);
       plan = find_preferred_plan();
     }
     scenario_.plan = std::move(plan).value_or(Plan());
     const int64_t chunk_tokens = scenario_.plan.layout.shape.chunk_tokens;
     if (prospect_.micro_batch_tokens.value_or(chunk_tokens) != chunk_tokens) {
-      notes_.push_back(fmt::format(
+      remarks_.notes.push_back(fmt::format(
           "micro-batches have {} tokens, and not the checkpoint's {}, so sums round differently",
           chunk_tokens, prospect_.micro_batch_tokens.value_or(0)));
     }
@@ -161,7 +122,7 @@ class Forecaster {
     const bool hidden = step.wait_seconds < 0.1 * step.step_seconds;
     const char* reason =
         job().batch_tokens == kLeastBatchTokens ? "enough here" : "to hide transfers";
-    notes_.push_back(fmt::format(
+    remarks_.notes.push_back(fmt::format(
         "the plan chose --batch-tokens {} ({}). That choice changes the result: give the flag to "
         "fix it",
         job().batch_tokens,
@@ -207,7 +168,7 @@ class Forecaster {
     }
     const auto endurance = static_cast<double>(hardware().disk.endurance_bytes);
     if (written > kHeavyWear * endurance) {
-      warnings_.push_back(
+      remarks_.warnings.push_back(
           fmt::format("heavy SSD wear: {} {:.1f} TB, or {:.0f}% of the life of a drive rated for "
                       "{:.0f} TB\n  A "
                       "larger --batch-tokens or --ram, or a leaner --optimizer, writes less.",
@@ -215,18 +176,11 @@ class Forecaster {
     }
   }
 
-  void fall_short(std::string cause) {
-    fits_ = false;
-    warnings_.push_back(std::move(cause));
-  }
-
   const Prospect& prospect_;
   const RunOptions& options_;
   const Model& model_;
   Scenario scenario_{&model_};
-  bool fits_ = true;
-  std::vector<std::string> notes_ = model_.notes;
-  std::vector<std::string> warnings_ = prospect_.device.warnings;
+  Remarks remarks_{prospect_.is_inquiry, true, model_.notes, prospect_.device.warnings};
 };
 
 }  // namespace

@@ -23,7 +23,6 @@ struct Prospect {
   int64_t steps_done = 0;
   int64_t stored_bytes = 0;  // What its checkpoints take already.
 
-  // An inquiry may ask about more than the machine has, and then gets a warning for a refusal.
   bool is_inquiry = false;
   std::optional<std::filesystem::path> hardware_file;
   std::function<void()> before_probe = nullptr;

@@ -1,27 +1,13 @@
 #include "train/inquiry.h"
 
-#include <unistd.h>
-
 #include "ops/open_device.h"
+#include "plan/compute_scope.h"
 #include "plan/doctor.h"
-#include "train/compute_scope.h"
-#include "train/run_folder.h"
 
 namespace headrace {
 namespace {
 
 constexpr int64_t kUsualExampleTokens = 2048;
-
-// A folder that exists, on the disk that would take a run's scratch files.
-std::filesystem::path stand_in_for_scratch(const RunOptions& options) {
-  std::filesystem::path folder =
-      absolute(choose_scratch(options.out.empty() ? "." : options.out, options.disk));
-  std::error_code ignored;
-  while (!exists(folder, ignored) && folder.has_relative_path()) folder = folder.parent_path();
-  if (options.disk || access(folder.c_str(), W_OK) == 0) return folder.lexically_normal();
-  create_directories(cache_folder(), ignored);
-  return cache_folder();
-}
 
 }  // namespace
 
@@ -29,7 +15,7 @@ PlanInquiry::PlanInquiry(RunOptions options)
     : options_(std::move(options)),
       device_(open_device(options_.device)),
       model_(build_model(Config::read(options_.model))),
-      scratch_folder_(stand_in_for_scratch(options_)),
+      scratch_folder_(stand_in_for_scratch(options_.out, options_.disk)),
       train_data_(scratch_folder_, model_.vocabulary),
       eval_data_(scratch_folder_, model_.vocabulary) {
   if (options_.out.empty()) options_.out = scratch_folder_;
@@ -60,7 +46,8 @@ std::string PlanInquiry::answer(std::optional<int64_t> example_tokens,
 
 std::string run_doctor(const RunOptions& options) {
   const ComputeScope scope(options.threads);
-  return to_text(examine_machine(*open_device(options.device), stand_in_for_scratch(options)));
+  return to_text(examine_machine(*open_device(options.device),
+                                 stand_in_for_scratch(options.out, options.disk)));
 }
 
 }  // namespace headrace

@@ -1,10 +1,6 @@
 #pragma once
 
-#include <filesystem>
-#include <functional>
-
-#include "io/disk_backend.h"
-#include "plan/job.h"
+#include "plan/machine.h"
 #include "train/learning_rate.h"
 
 namespace headrace {
@@ -15,21 +11,8 @@ struct Hyperparameters {
   uint64_t seed = 0;        // Of the order of examples, and of stochastic rounding.
 };
 
-using DiskFactory = std::function<std::unique_ptr<DiskBackend>()>;
-
-// Values are taken as valid. What is absent is chosen by the engine.
-struct RunOptions {
-  std::filesystem::path model;
+struct RunOptions : MachineOptions {
   std::filesystem::path out;
-
-  std::string device = "auto";
-  std::optional<int> threads;
-  std::optional<int64_t> ram_bytes;
-  int64_t reserved_ram_bytes = 0;  // Of that, what another process holds on the run's behalf.
-  std::optional<int64_t> vram_bytes;
-  std::optional<int64_t> disk_bytes;
-  std::optional<std::filesystem::path> disk;
-  std::optional<std::filesystem::path> trace;
   StateFormat format;
   std::optional<int64_t> micro_batch_tokens;
   Overflow overflow = Overflow::kAuto;
@@ -47,8 +30,6 @@ struct RunOptions {
 
   std::optional<int64_t> save_every;  // 0: never.
   std::optional<int64_t> keep_checkpoints;
-
-  DiskFactory make_disk = make_disk_backend;  // Tests put their faults here.
 
   bool saves() const { return save_every != 0; }
   int64_t kept_checkpoints() const { return keep_checkpoints.value_or(2); }

@@ -5,7 +5,7 @@
 
 #include "base/trace.h"
 #include "ops/open_device.h"
-#include "train/compute_scope.h"
+#include "plan/compute_scope.h"
 #include "train/recipe.h"
 
 namespace headrace {

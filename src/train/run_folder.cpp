@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "io/atomic_folder.h"
+#include "plan/machine.h"
 
 namespace headrace {
 namespace {
@@ -24,17 +25,6 @@ bool make_folder(const fs::path& path) {
 }
 
 }  // namespace
-
-fs::path choose_scratch(const fs::path& run, const std::optional<fs::path>& wanted) {
-  const fs::path folder = wanted.value_or(volume_of(run).in_memory ? cache_folder() : run);
-  if (volume_of(folder).in_memory) {
-    refuse(
-        "{}: this folder is in RAM (tmpfs), so it cannot hold scratch files\n  Name a folder on an "
-        "SSD with --disk.",
-        folder.string());
-  }
-  return folder;
-}
 
 RunFolder::RunFolder(fs::path path, const std::optional<fs::path>& scratch,
                      const fs::path& source_model)

@@ -10,11 +10,6 @@
 
 namespace headrace {
 
-// The folder for a run's scratch files: `wanted`, or else the run's own, or if that is on a tmpfs,
-// the user's cache folder. Throws InputError if that is on a tmpfs.
-std::filesystem::path choose_scratch(const std::filesystem::path& run,
-                                     const std::optional<std::filesystem::path>& wanted);
-
 // The folder that a run writes to, and the one that takes its scratch files.
 //
 // The constructor makes both, locks the first, and removes what a killed run left unfinished. It

@@ -12,10 +12,13 @@ if(NOT HEADRACE_SANITIZE)
   add_executable(tensors_tests ${sources})
   target_include_directories(tensors_tests PRIVATE .)
   target_link_libraries(tensors_tests PRIVATE headrace_train GTest::gmock_main)
+  set_source_files_properties(tensors/kv_cache_test.cpp PROPERTIES COMPILE_DEFINITIONS
+                              HEADRACE_SHARED="${PROJECT_SOURCE_DIR}/../shared")
   use_aten_header(tensors_tests)
   add_test(NAME tensors COMMAND tensors_tests)
+  # Suites run side by side, where ATen's idle threads would spin on each other's cores.
   set_tests_properties(tensors PROPERTIES ENVIRONMENT
-                       "XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/cache;HEADRACE_DEVICE=cpu")
+                       "XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/cache;HEADRACE_DEVICE=cpu;OMP_NUM_THREADS=1")
 
   # The Python tests load this in place of the driver's library.
   add_library(fake_nvml SHARED fake_nvml.cpp)
@@ -52,7 +55,7 @@ if(HEADRACE_HAS_CUDA)
   target_link_libraries(stand_in_tests PRIVATE stand_in gpu_suite)
   use_aten_header(stand_in_tests)
   add_test(NAME stand_in COMMAND stand_in_tests)
-  set_tests_properties(stand_in PROPERTIES ENVIRONMENT HEADRACE_NEED_GPU=1)
+  set_tests_properties(stand_in PROPERTIES ENVIRONMENT "HEADRACE_NEED_GPU=1;OMP_NUM_THREADS=1")
 
   # A build without nvcc differs in one library. These make that library, and link the engine with it.
   add_test(NAME builds_without_nvcc COMMAND ${CMAKE_CTEST_COMMAND}

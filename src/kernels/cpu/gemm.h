@@ -2,25 +2,34 @@
 
 #include "base/system.h"
 #include "kernels/cpu/scratch.h"
-#include "kernels/cpu/tile.h"
+#include "kernels/cpu/strip_tile.h"
 
 // out = a b + addend + bias, for operands in either orientation.
 //
 // The threads pack a block of b's columns together, and share it in the last-level cache. Each then
-// packs a strip of a's rows into its own L2, and takes it past the block panel by panel. The depth
+// packs a band of a's rows into its own L2, and takes it past the block panel by panel. The depth
 // is taken in one pass when it can be, so each output is finished, and rounded, at once.
 namespace headrace::cpu::HEADRACE_ISA {
 
 inline constexpr int64_t kPanelWidth = kTileVectors * kLanes;
 inline constexpr int64_t kPanelsPerTask = 4;
-// A strip is packed in groups of rows that fill whole vectors and whole tiles.
+// A band is packed in groups of rows that fill whole vectors and whole tiles.
 inline constexpr int64_t kRowGroup = std::max(kLanes, kTileRows);
-inline constexpr int64_t kMaxStripRows = 96;
+inline constexpr int64_t kMaxBandRows = 96;
 // The depth of a pass when there must be several.
 inline constexpr int64_t kPassDepth = 768;
-inline constexpr int64_t kLineBytes = 64;
 
-static_assert(kMaxStripRows * kMaxSinglePassDepth * 4 <= kThreadScratchBytes);
+static_assert(kMaxBandRows * kMaxSinglePassDepth * 4 <= kThreadScratchBytes);
+
+inline int64_t pass_depth(int64_t depth) {
+  const int64_t passes = depth <= kMaxSinglePassDepth ? 1 : ceil_div(depth, kPassDepth);
+  return round_up(ceil_div(depth, passes), 32);
+}
+
+// A part of the output.
+struct Corner {
+  int64_t row, rows, col, cols;
+};
 
 // What happens to a tile's sums in one pass.
 struct Epilogue {
@@ -43,32 +52,47 @@ struct Epilogue {
     if (addend.data != nullptr && addend.data != out.data) ask_for(addend);
   }
 
-  HEADRACE_INLINE void apply(float* tile, int64_t row, int64_t rows, int64_t col,
-                             int64_t cols) const {
-    const auto for_each = [&](const Matrix& matrix, int64_t stride, const auto& body) {
-      if (matrix.data == nullptr) return;
-      with_type(matrix.dtype, [&]<class T>(T) {
-        T* start = static_cast<T*>(matrix.data) + row * stride + col;
-        for (int64_t r = 0; r < rows; ++r) {
-          for_each_vector(cols, [&](int64_t at, int64_t count) {
-            body(tile + r * kPanelWidth + at, start + r * stride + at, count);
-          });
-        }
-      });
-    };
-    const auto add = [](float* sum, const auto* from, int64_t count) {
+  // The rows of `sums` are Stride apart.
+  template <int64_t Stride>
+  HEADRACE_INLINE void add(float* sums, const Corner& corner) const {
+    const auto add_to = [](float* sum, const auto* from, int64_t count) {
       store(sum, load(sum) + load(from, count));
     };
-    for_each(bias, 0, add);
-    for_each(addend, addend.row_stride, add);
-    for_each(out, out.row_stride,
-             [](const float* sum, auto* to, int64_t count) { store(to, load(sum), count); });
+    for_each<Stride>(sums, corner, bias, 0, add_to);
+    for_each<Stride>(sums, corner, addend, addend.row_stride, add_to);
+  }
+
+  template <int64_t Stride>
+  HEADRACE_INLINE void write(float* sums, const Corner& corner) const {
+    for_each<Stride>(
+        sums, corner, out, out.row_stride,
+        [](const float* sum, auto* to, int64_t count) { store(to, load(sum), count); });
+  }
+
+  HEADRACE_INLINE void apply(float* tile, const Corner& corner) const {
+    add<kPanelWidth>(tile, corner);
+    write<kPanelWidth>(tile, corner);
   }
 
   // With constant sizes, all of the above unrolls.
   [[gnu::flatten, gnu::noinline]] void apply_whole(float* __restrict tile, int64_t row,
                                                    int64_t col) const {
-    apply(tile, row, kTileRows, col, kPanelWidth);
+    apply(tile, {row, kTileRows, col, kPanelWidth});
+  }
+
+ private:
+  template <int64_t Stride, class Body>
+  HEADRACE_INLINE static void for_each(float* sums, Corner corner, const Matrix& matrix,
+                                       int64_t stride, const Body& body) {
+    if (matrix.data == nullptr) return;
+    with_type(matrix.dtype, [&]<class T>(T) {
+      T* start = static_cast<T*>(matrix.data) + corner.row * stride + corner.col;
+      for (int64_t r = 0; r < corner.rows; ++r) {
+        for_each_vector(corner.cols, [&](int64_t at, int64_t count) {
+          body(sums + r * Stride + at, start + r * stride + at, count);
+        });
+      }
+    });
   }
 };
 
@@ -87,12 +111,13 @@ class GemmPass {
   GemmPass(const GemmArgs& args, const Epilogue& epilogue, int64_t first, int64_t depth)
       : a_(args.a),
         b_(args.b),
+        b_in_strips_(args.b_in_strips),
         epilogue_(epilogue),
         first_(first),
         depth_(depth),
         steps_(ceil_div(depth, Dot::kPerWord)),
-        strip_rows_(std::clamp(round_down(l2_cache_bytes() * 3 / 8 / (steps_ * 4), kRowGroup),
-                               kRowGroup, kMaxStripRows)) {}
+        band_rows_(std::clamp(round_down(l2_cache_bytes() * 3 / 8 / (steps_ * 4), kRowGroup),
+                              kRowGroup, kMaxBandRows)) {}
 
   void run() const {
     const int64_t all_panels = ceil_div(b_.cols, kPanelWidth);
@@ -102,8 +127,8 @@ class GemmPass {
       const int64_t cols = std::min(all_panels * (index + 1) / blocks * kPanelWidth, b_.cols) - col;
       const Block block{shared_scratch(), col, cols, ceil_div(cols, kPanelsPerTask * kPanelWidth)};
       pack_block(block);
-      parallel_for(ceil_div(a_.rows, strip_rows_) * block.parts, [&](int64_t task) {
-        multiply(block, task / block.parts * strip_rows_, task % block.parts);
+      parallel_for(ceil_div(a_.rows, band_rows_) * block.parts, [&](int64_t task) {
+        multiply(block, task / block.parts * band_rows_, task % block.parts);
       });
     }
   }
@@ -115,7 +140,7 @@ class GemmPass {
     float* panels;
     int64_t col;
     int64_t cols;
-    int64_t parts;  // A task is one strip by one of these.
+    int64_t parts;  // A task is one band by one of these.
   };
 
   const T* a_at(int64_t row) const { return row_of<T>(a_, row) + first_ * a_.col_stride; }
@@ -124,7 +149,11 @@ class GemmPass {
   void pack_block(const Block& block) const {
     constexpr int64_t kDepthPerTask = 32;
     const T* from = row_of<T>(b_, first_) + block.col * b_.col_stride;
-    if (b_.col_stride == 1) {
+    if (b_in_strips_) {
+      parallel_ranges(block.cols, kPanelWidth, [&](int64_t begin, int64_t end) {
+        widen_strips(block.col + begin, end - begin, block.panels + begin * steps_);
+      });
+    } else if (b_.col_stride == 1) {
       parallel_ranges(depth_, kDepthPerTask, [&](int64_t begin, int64_t end) {
         pack_interleaved(from + begin * b_.row_stride, b_.row_stride, block.cols, end - begin,
                          block.panels + begin / Dot::kPerWord * kPanelWidth, kPanelWidth, steps_);
@@ -137,8 +166,25 @@ class GemmPass {
     }
   }
 
+  void widen_strips(int64_t col, int64_t cols, float* panel) const {
+    constexpr int64_t kStepsPerLine = sizeof(float) / sizeof(T) / Dot::kPerWord;
+    const float* lines[kTileVectors];
+    for (int64_t v = 0; v < kTileVectors; ++v) {
+      lines[v] = reinterpret_cast<const float*>(
+          static_cast<const T*>(b_.data) +
+          index_in_strips(col + (v * kLanes < cols ? v * kLanes : 0), first_,
+                          padded_for_strips(b_.rows), b_.dtype));
+    }
+    for (int64_t step = 0; step < steps_; ++step, panel += kPanelWidth) {
+      for (int64_t v = 0; v < kTileVectors; ++v) {
+        const Vec words = Vec::loadu(lines[v] + step / kStepsPerLine * kStripColumns);
+        (kStepsPerLine == 1 ? words : half_of(words, step % 2)).store(panel + v * kLanes);
+      }
+    }
+  }
+
   // Into the thread's scratch memory, unless its last task left it there.
-  void pack_strip(int64_t row, int64_t rows) const {
+  void pack_band(int64_t row, int64_t rows) const {
     thread_local std::pair<uint64_t, int64_t> held{0, 0};
     if (std::exchange(held, {id_, row}) == std::pair(id_, row)) return;
     if (a_.col_stride == 1) {
@@ -148,28 +194,28 @@ class GemmPass {
     }
   }
 
-  void multiply(const Block& block, int64_t strip_row, int64_t part) const {
+  void multiply(const Block& block, int64_t band_row, int64_t part) const {
     static constexpr std::array kByWidth = {multiply_panel<Dot, 1>, multiply_panel<Dot, 2>,
                                             multiply_panel<Dot, 3>};
-    const int64_t strip_rows = std::min(strip_rows_, a_.rows - strip_row);
+    const int64_t band_rows = std::min(band_rows_, a_.rows - band_row);
     const int64_t panels = ceil_div(block.cols, kPanelWidth);
     const int64_t begin = panels * part / block.parts;
     const int64_t end = panels * (part + 1) / block.parts;
-    pack_strip(strip_row, strip_rows);
-    const float* strip = thread_scratch();
+    pack_band(band_row, band_rows);
+    const float* band = thread_scratch();
 
     for (int64_t c = begin * kPanelWidth; c < end * kPanelWidth; c += kPanelWidth) {
       const int64_t col = block.col + c;
       const int64_t cols = std::min(kPanelWidth, block.cols - c);
-      for (int64_t r = 0; r < strip_rows; r += kTileRows) {
-        const int64_t rows = std::min(kTileRows, strip_rows - r);
-        epilogue_.prefetch(strip_row + r, col);
+      for (int64_t r = 0; r < band_rows; r += kTileRows) {
+        const int64_t rows = std::min(kTileRows, band_rows - r);
+        epilogue_.prefetch(band_row + r, col);
         alignas(64) float tile[kTileRows * kPanelWidth];
-        kByWidth[(cols - 1) / kLanes](strip + r * steps_, block.panels + c * steps_, steps_, tile);
+        kByWidth[(cols - 1) / kLanes](band + r * steps_, block.panels + c * steps_, steps_, tile);
         if (rows == kTileRows && cols == kPanelWidth) {
-          epilogue_.apply_whole(tile, strip_row + r, col);
+          epilogue_.apply_whole(tile, band_row + r, col);
         } else {
-          epilogue_.apply(tile, strip_row + r, rows, col, cols);
+          epilogue_.apply(tile, {band_row + r, rows, col, cols});
         }
       }
     }
@@ -177,27 +223,27 @@ class GemmPass {
 
   static inline std::atomic<uint64_t> next_id{1};
 
-  const uint64_t id_ = next_id++;  // Tells a thread whether its packed strip is of this pass.
+  const uint64_t id_ = next_id++;  // Tells a thread whether its packed band is of this pass.
   const Matrix a_;
   const Matrix b_;
+  const bool b_in_strips_;
   const Epilogue epilogue_;
   const int64_t first_;
   const int64_t depth_;
   const int64_t steps_;
-  const int64_t strip_rows_;
+  const int64_t band_rows_;
 };
 
 inline void gemm(const GemmArgs& args) {
   const int64_t depth = args.a.cols;
-  const int64_t passes = depth <= kMaxSinglePassDepth ? 1 : ceil_div(depth, kPassDepth);
-  const int64_t pass_depth = round_up(ceil_div(depth, passes), 32);
-  for (int64_t first = 0; first < depth; first += pass_depth) {
-    const bool last = first + pass_depth >= depth;
+  const int64_t step = pass_depth(depth);
+  for (int64_t first = 0; first < depth; first += step) {
+    const bool last = first + step >= depth;
     const Epilogue epilogue{.out = last ? args.out : args.partial,
                             .addend = first == 0 ? args.addend : args.partial,
                             .bias = first == 0 ? args.bias : Matrix{}};
     with_type(args.a.dtype, [&]<class T>(T) {
-      GemmPass<T>(args, epilogue, first, std::min(pass_depth, depth - first)).run();
+      GemmPass<T>(args, epilogue, first, std::min(step, depth - first)).run();
     });
   }
 }

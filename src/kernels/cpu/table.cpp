@@ -4,18 +4,22 @@
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/attention_backward.h"
 #include "kernels/cpu/cross_entropy.h"
-#include "kernels/cpu/gemm.h"
+#include "kernels/cpu/few_rows.h"
 #include "kernels/cpu/norm.h"
 #include "kernels/cpu/optimizer.h"
+#include "kernels/cpu/paged_attention.h"
 #include "kernels/cpu/rope.h"
 
 namespace headrace::cpu::HEADRACE_ISA {
 
 extern const Kernels kKernels = {
     .name = C10_STRINGIZE(HEADRACE_ISA),
-    .gemm = gemm,
+    .gemm = multiply_matrices,
+    .pack_strips = pack_strips,
     .attention = attention,
     .attention_backward = attention_backward,
+    .paged_store = paged_store,
+    .paged_attention = paged_attention,
     .norm = norm,
     .norm_backward = norm_backward,
     .rope = rope,

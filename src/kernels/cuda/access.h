@@ -1,15 +1,18 @@
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <type_traits>
 
 #include "kernels/cuda/layout.h"
 
+// A loop that nvcc unrolls, so that the arrays that it indexes stay in registers.
 #ifdef __CUDACC__
-#define HEADRACE_EACH_OF_RUN(i) _Pragma("unroll") for (int i = 0; i < kRun; ++i)
+#define HEADRACE_EACH_OF(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #else
-#define HEADRACE_EACH_OF_RUN(i) for (int i = 0; (i) < kRun; ++(i))
+#define HEADRACE_EACH_OF(i, count) for (int i = 0; (i) < (count); ++(i))
 #endif
+#define HEADRACE_EACH_OF_RUN(i) HEADRACE_EACH_OF(i, kRun)
 
 // Loads, stores and reductions. Types and alignment are tested at run time, which costs a kernel
 // that waits for memory nothing, and leaves one form of each kernel to check.

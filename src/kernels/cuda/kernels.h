@@ -3,7 +3,7 @@
 #include "kernels/kernels.h"
 
 // The engine's own CUDA kernels, and the one other thing that takes a toolkit to compile. Products
-// and attention are not among them: those go to cuBLAS and flash attention, through ATen.
+// and attention of many rows are not among them: those go to cuBLAS and flash attention.
 namespace headrace::cuda {
 
 // Null in a build without nvcc. A call queues its kernels for the thread's current card, and

@@ -4,12 +4,6 @@
 
 #include "kernels/kernels.h"
 
-#ifdef __CUDACC__
-#define HEADRACE_ANYWHERE __host__ __device__ __forceinline__
-#else
-#define HEADRACE_ANYWHERE inline
-#endif
-
 // Which thread takes which values. All index arithmetic is here, in 64 bits, where CPU tests can
 // run it at sizes that they could never allocate.
 //

@@ -5,14 +5,19 @@
 
 #include "kernels/cuda/activation.h"
 #include "kernels/cuda/cross_entropy.h"
+#include "kernels/cuda/few_rows.h"
 #include "kernels/cuda/norm.h"
 #include "kernels/cuda/optimizer.h"
+#include "kernels/cuda/paged_attention.h"
 #include "kernels/cuda/rope.h"
 
 namespace headrace::cuda {
 
 constexpr Kernels kKernels = {
     .name = "cuda",
+    .gemm = few_rows,
+    .paged_store = paged_store,
+    .paged_attention = paged_attention,
     .norm = norm,
     .norm_backward = norm_backward,
     .rope = rope,

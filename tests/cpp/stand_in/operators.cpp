@@ -32,8 +32,9 @@ c10::IValue on_cpu(const c10::IValue& value) {
 // One sequence of a call to flash attention, which rounds what it multiplies to bf16.
 class FlashSequence {
  public:
-  FlashSequence(int64_t begin, int64_t end, int64_t heads)
-      : begin_(begin), end_(end), heads_(heads) {}
+  // The queries are the last of the tokens. Only a call's one sequence may have fewer of them.
+  FlashSequence(int64_t begin, int64_t end, int64_t queries, int64_t heads)
+      : begin_(begin), end_(end), queries_(queries), heads_(heads) {}
 
   // [tokens, heads, width] as [heads, length, width], which can be written.
   Tensor own(const c10::IValue& all) const {
@@ -51,8 +52,9 @@ class FlashSequence {
     return all.toTensor().slice(1, begin_, end_).unsqueeze(2);
   }
   Tensor scores(const c10::IValue& q, const c10::IValue& k, double scale, int64_t left) const {
-    const Tensor seen = q.toTensor().new_ones({end_ - begin_, end_ - begin_}, at::kBool).tril_();
-    if (left >= 0) seen.triu_(-left);
+    const int64_t earlier = end_ - begin_ - queries_;
+    const Tensor seen = q.toTensor().new_ones({queries_, end_ - begin_}, at::kBool).tril_(earlier);
+    if (left >= 0) seen.triu_(earlier - left);
     return read(q).bmm(read(k).mT()).mul_(scale).masked_fill_(seen.logical_not(), -INFINITY);
   }
   static Tensor rounded(const Tensor& values) { return values.to(at::kBFloat16).to(at::kFloat); }
@@ -60,6 +62,7 @@ class FlashSequence {
  private:
   int64_t begin_;
   int64_t end_;
+  int64_t queries_;
   int64_t heads_;
 };
 
@@ -68,14 +71,16 @@ void compute_flash(const c10::FunctionSchema& schema, const Stack& arguments,
   const auto get = [&](const char* name) -> const c10::IValue& {
     return arguments.at(schema.argumentIndexWithName(name).value_or(-1));
   };
-  const Tensor starts = get("cum_seq_q").toTensor();
+  const Tensor starts = get("cum_seq_k").toTensor();
+  const Tensor q_starts = get("cum_seq_q").toTensor();
   const double scale = get("scale").toDouble();
-  TORCH_CHECK(get("is_causal").toBool() && starts.equal(get("cum_seq_k").toTensor()));
+  TORCH_CHECK(get("is_causal").toBool() && (starts.numel() == 2 || starts.equal(q_starts)));
   for (int64_t i = 1; i < starts.numel(); ++i) {
     const auto begin = starts[i - 1].item<int64_t>();
     const auto end = starts[i].item<int64_t>();
-    TORCH_CHECK(end - begin <= std::min(get("max_q").toInt(), get("max_k").toInt()));
-    const FlashSequence sequence(begin, end, get("query").toTensor().size(1));
+    const int64_t queries = q_starts[i].item<int64_t>() - begin;
+    TORCH_CHECK(queries <= get("max_q").toInt() && end - begin <= get("max_k").toInt());
+    const FlashSequence sequence(begin, end, queries, get("query").toTensor().size(1));
     const Tensor scores =
         sequence.scores(get("query"), get("key"), scale, get("window_size_left").toInt());
     const Tensor v = sequence.read(get("value"));

@@ -33,14 +33,12 @@ class TinyJob {
 
   // Returns the events of one kind.
   std::vector<Json> run(const std::filesystem::path& out, const std::string& kind = "") const {
-    RunOptions options{.model = source_.path(),
-                       .out = out,
-                       .micro_batch_tokens = 128,
-                       .steps = 4,
-                       .batch_tokens = 100,
-                       .learning_rate = 1e-2,
-                       .save_every = 1,
-                       .make_disk = make_thread_backend};
+    RunOptions options{{.model = source_.path(), .make_disk = make_thread_backend}, out};
+    options.micro_batch_tokens = 128;
+    options.steps = 4;
+    options.batch_tokens = 100;
+    options.learning_rate = 1e-2;
+    options.save_every = 1;
     std::vector<Json> events;
     const auto attempt = [&] {
       TrainingRun run(options);

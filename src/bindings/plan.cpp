@@ -1,0 +1,19 @@
+#include "bindings/bindings.h"
+#include "plan/machine.h"
+
+namespace headrace {
+
+void bind_plan(py::module_& module) {
+  py::class_<MachineOptions>(module, "MachineOptions")
+      .def_readwrite("model", &MachineOptions::model)
+      .def_readwrite("device", &MachineOptions::device)
+      .def_readwrite("threads", &MachineOptions::threads)
+      .def_readwrite("ram_bytes", &MachineOptions::ram_bytes)
+      .def_readwrite("reserved_ram_bytes", &MachineOptions::reserved_ram_bytes)
+      .def_readwrite("vram_bytes", &MachineOptions::vram_bytes)
+      .def_readwrite("disk_bytes", &MachineOptions::disk_bytes)
+      .def_readwrite("disk", &MachineOptions::disk)
+      .def_readwrite("trace", &MachineOptions::trace);
+}
+
+}  // namespace headrace

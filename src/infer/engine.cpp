@@ -1,0 +1,256 @@
+#include "infer/engine.h"
+
+#include <algorithm>
+
+#include "base/checksum.h"
+#include "base/parallel.h"
+#include "base/system.h"
+#include "infer/ram_tier.h"
+#include "infer/sampler.h"
+
+namespace headrace {
+namespace {
+
+// A shorter step says more about the weights' trip from memory than about its tokens.
+constexpr int64_t kTimedPrefillTokens = 2 * kBlockTokens;
+// A pool in the host's memory is touched as it fills. This much is made ready for the first prompt.
+constexpr int64_t kReadyBlocks = 256;
+
+BlockPool make_pool(const ServingPlan& plan, const Resources& resources) {
+  const int64_t bytes = plan.blocks * plan.cache.block_bytes();
+  const bool on_host = resources.device.shares_host_memory();
+  (on_host ? resources.ram : resources.vram).charge(bytes, "the KV cache");
+  BlockPool pool{plan.cache, plan.blocks, resources.device.allocate(bytes)};
+  for (int64_t layer = 0; on_host && layer < plan.cache.layers; ++layer) {
+    std::fill_n(pool.at(layer, 0), std::min(kReadyBlocks, plan.blocks) * plan.cache.layer_bytes,
+                std::byte{0});
+  }
+  return pool;
+}
+
+Output failure(const Sequence& sequence, std::string cause) {
+  return {sequence.id, {}, sequence.cached_tokens.value_or(0), Finish::kFailed, std::move(cause)};
+}
+
+}  // namespace
+
+Engine::Engine(const Model& model, const ServingPlan& plan, const Resources& resources,
+               const CacheOptions& options, Guide guide)
+    : model_(model),
+      plan_(plan),
+      guide_(std::move(guide)),
+      // The pool comes first: on a GPU, what is allocated later would free the workspace.
+      pool_(make_pool(plan, resources)),
+      runner_(model, plan, resources, options.site.has_value()),
+      identity_(fmt::format("{} {} {}", to_hex(runner_.weights_hash()), name_of(plan.precision),
+                            options.config)),
+      cache_(plan.blocks, plan.cache, make_tiers(resources, options), options.always_loads),
+      scheduler_(cache_, plan.step_tokens, plan.sequences) {}
+
+std::vector<std::unique_ptr<Tier>> Engine::make_tiers(const Resources& resources,
+                                                      const CacheOptions& options) {
+  std::vector<std::unique_ptr<Tier>> tiers;
+  BlockPool in_ram = pool_;
+  if (!resources.device.shares_host_memory()) {
+    const int64_t bytes = plan_.ram_blocks * plan_.cache.block_bytes();
+    resources.ram.charge(bytes, "the KV cache");
+    in_ram = {plan_.cache, plan_.ram_blocks, resources.device.allocate_host(bytes)};
+    tiers.push_back(std::make_unique<RamTier>(resources.device, pool_, in_ram));
+  }
+  if (options.site) {
+    tiers.push_back(std::make_unique<DiskTier>(*options.site, in_ram, runner_.runtime().disk()));
+  }
+  return tiers;
+}
+
+void Engine::check(const Request& request) const {
+  const int64_t length = std::ssize(request.prompt);
+  if (length == 0) refuse("the prompt is empty");
+  if (length + std::min<int64_t>(request.max_tokens, 1) > plan_.context_tokens) {
+    refuse("the prompt has {} tokens, which leaves no room in the context of {}", length,
+           plan_.context_tokens);
+  }
+  const auto check_id = [&](TokenId id) {
+    if (id >= 0 && id < model_.vocabulary) return;
+    refuse("token {} is outside the model's vocabulary of {}", id, model_.vocabulary);
+  };
+  std::ranges::for_each(request.prompt, check_id);
+  std::ranges::for_each(request.sampling.logit_bias | std::views::keys, check_id);
+  if (request.max_tokens < 0 || request.logprobs.value_or(0) < 0) refuse("a count is negative");
+  if (request.is_guided && !guide_) refuse("a request is guided, but the engine has no guide");
+}
+
+void Engine::add(RequestId id, Request request) {
+  check(request);
+  Sequence sequence{.id = id, .tokens = std::exchange(request.prompt, {})};
+  sequence.prompt_tokens = sequence.length();
+  sequence.max_length =
+      sequence.length() + std::min(request.max_tokens, plan_.context_tokens - sequence.length());
+  sequence.told = request.scores_prompt && request.logprobs ? 1 : sequence.length();
+  sequence.chain.root = root_key(identity_, request.cache_salt);
+  sequence.request = std::move(request);
+  scheduler_.add(std::move(sequence));
+}
+
+std::vector<Output> Engine::step() {
+  std::vector<Output> outputs;
+  scheduler_.admit();
+  consult_guide(outputs);
+  const std::vector<Piece> pieces = scheduler_.fill();
+  const std::span<float> logits = compute(pieces);
+  std::vector<RequestId> spoiled = finish_restores();
+  std::vector<std::optional<Token>> tokens = sample(pieces, logits);
+
+  std::span<std::optional<Token>> rest = tokens;
+  for (const Piece& piece : pieces) {
+    const auto own = std::exchange(rest, rest.subspan(piece.logit_rows)).first(piece.logit_rows);
+    if (std::ranges::count(spoiled, piece.sequence->id) == 0)
+      outputs.push_back(advance(piece, own));
+  }
+  for (const RequestId id : spoiled) scheduler_.set_back(id);
+  std::erase_if(outputs, [](const Output& output) {
+    return output.tokens.empty() && output.finish == Finish::kNotYet;
+  });
+  for (const Output& output : outputs) {
+    if (output.finish != Finish::kNotYet) scheduler_.remove(output.id);
+  }
+  cache_.sink(pieces.empty());
+  return outputs;
+}
+
+void Engine::consult_guide(std::vector<Output>& outputs) {
+  std::vector<Sequence*> asking;
+  std::vector<GuideQuery> queries;
+  for (Sequence& sequence : scheduler_.running()) {
+    if (!sequence.request.is_guided || sequence.guided == sequence.length()) continue;
+    asking.push_back(&sequence);
+    queries.push_back(
+        {sequence.id, sequence.guided > 0 ? std::optional(sequence.tokens.back()) : std::nullopt});
+  }
+  if (queries.empty()) return;
+  std::vector<GuideAnswer> answers = guide_(queries);
+  for (size_t i = 0; i < asking.size(); ++i) {
+    Sequence& sequence = *asking[i];
+    GuideAnswer& answer = answers.at(i);
+    const auto is_unknown = [&](TokenId id) { return id < 0 || id >= model_.vocabulary; };
+    if (std::ranges::any_of(answer.forced, is_unknown)) answer.error = "it forces an unknown token";
+    if (!answer.error.empty()) {
+      outputs.push_back(failure(sequence, std::move(answer.error)));
+      scheduler_.remove(sequence.id);
+      continue;
+    }
+    answer.forced.resize(
+        std::min<size_t>(answer.forced.size(), sequence.max_length - sequence.length()));
+    std::ranges::copy(answer.forced, std::back_inserter(sequence.tokens));
+    sequence.guided = sequence.length();
+    sequence.allowed = std::move(answer.allowed);
+  }
+}
+
+std::span<float> Engine::compute(std::span<const Piece> pieces) {
+  if (pieces.empty()) return {};
+  StepRows rows;
+  for (const auto& [sequence, tokens, logit_rows] : pieces) {
+    const auto first = sequence->tokens.begin() + sequence->computed;
+    rows.ids.insert(rows.ids.end(), first, first + tokens);
+    rows.runs.push_back(
+        {sequence->chain.slots, sequence->computed, tokens, sequence->chain.full * kBlockTokens});
+    for (int64_t back = logit_rows; back > 0; --back) {
+      rows.logit_rows.push_back(std::ssize(rows.ids) - back);
+    }
+  }
+  const double start_seconds = now_seconds();
+  const std::span<float> logits =
+      runner_.run(rows, pool_, std::bind_front(&PrefixCache::await, &cache_));
+  if (std::ssize(rows.ids) >= kTimedPrefillTokens) {
+    cache_.note_prefill(std::ssize(rows.ids), now_seconds() - start_seconds);
+  }
+  ++steps_;
+  return logits;
+}
+
+// Returns the sequences that were given a damaged block.
+std::vector<RequestId> Engine::finish_restores() {
+  std::vector<RequestId> spoiled;
+  for (Sequence& sequence : scheduler_.running()) {
+    if (!cache_.finish_restore(sequence.chain)) {
+      spoiled.push_back(sequence.id);
+    } else if (!sequence.cached_tokens) {
+      sequence.cached_tokens = sequence.computed;
+      prompt_tokens_ += sequence.prompt_tokens;
+      cached_tokens_ += sequence.computed;
+    }
+  }
+  return spoiled;
+}
+
+// For each row, the token that follows it: a known one, or else a drawn one.
+std::vector<std::optional<Token>> Engine::sample(std::span<const Piece> pieces,
+                                                 std::span<float> logits) const {
+  std::vector<std::pair<const Sequence*, int64_t>> places;
+  for (const auto& [sequence, tokens, logit_rows] : pieces) {
+    for (int64_t back = logit_rows; back > 0; --back) {
+      places.emplace_back(sequence, sequence->computed + tokens - back + 1);
+    }
+  }
+  std::vector<std::optional<Token>> tokens(places.size());
+  parallel_for(std::ssize(places), [&](int64_t i) {
+    const auto& [sequence, place] = places[i];
+    LogitRow row(logits.subspan(i * model_.vocabulary, model_.vocabulary));
+    if (!row.is_finite()) return;
+    if (const std::optional<int64_t> likeliest = sequence->request.logprobs) row.score(*likeliest);
+    const std::optional<TokenId> id = place < sequence->length()
+                                          ? sequence->tokens[place]
+                                          : row.sample(sequence->request.sampling, sequence->tokens,
+                                                       sequence->prompt_tokens, sequence->allowed);
+    if (id) tokens[i] = row.token(*id);
+  });
+  return tokens;
+}
+
+Output Engine::advance(const Piece& piece, std::span<std::optional<Token>> tokens) {
+  Sequence& sequence = *piece.sequence;
+  Output output{sequence.id, {}, sequence.cached_tokens.value_or(0)};
+  const int64_t answered = std::max(sequence.told, sequence.prompt_tokens);
+  sequence.computed += piece.tokens;
+  // Forced tokens that need no score have no row of their own.
+  for (; !sequence.request.logprobs && sequence.told < sequence.length(); ++sequence.told) {
+    output.tokens.push_back({sequence.tokens[sequence.told]});
+  }
+  for (std::optional<Token>& token : tokens) {
+    if (sequence.told == sequence.max_length) break;
+    if (!token)
+      return failure(sequence,
+                     "no token can follow: the logits are not finite, or none is allowed");
+    if (sequence.told++ == sequence.length()) {
+      sequence.tokens.push_back(token->id);
+      if (std::ranges::count(sequence.request.end_ids, token->id) > 0) {
+        output.finish = Finish::kEndToken;
+      }
+    }
+    output.tokens.push_back(std::move(*token));
+  }
+  cache_.publish(sequence.chain, std::span(sequence.tokens).first(sequence.computed));
+  output_tokens_ += std::max<int64_t>(sequence.told - answered, 0);
+  // A request for no tokens still has its prompt computed, which fills the cache.
+  if (output.finish == Finish::kNotYet && sequence.told == sequence.max_length && !tokens.empty()) {
+    output.finish = Finish::kLength;
+  }
+  return output;
+}
+
+bool Engine::write_behind(bool wait) {
+  cache_.sink(wait);
+  return cache_.is_sinking();
+}
+
+Json Engine::statistics() {
+  const Pager::Counters pager = runner_.runtime().pager().counters();
+  return {{"running", scheduler_.running_count()},     {"waiting", scheduler_.waiting_count()},
+          {"preemptions", scheduler_.preemptions()},   {"steps", steps_},
+          {"prompt_tokens", prompt_tokens_},           {"cached_tokens", cached_tokens_},
+          {"output_tokens", output_tokens_},           {"weight_read_bytes", pager.disk_read_bytes},
+          {"weight_wait_seconds", pager.wait_seconds}, {"cache", cache_.statistics()}};
+}
+
+}  // namespace headrace

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "infer/disk_tier.h"
+#include "infer/model_runner.h"
+#include "infer/scheduler.h"
+
+namespace headrace {
+
+struct CacheOptions {
+  std::optional<DiskCacheSite> site;
+  std::string config;  // The model's settings, for the keys of a lasting cache.
+  bool always_loads = false;
+};
+
+// Generates for many requests at once. On a CPU, a request's tokens and log-probabilities have the
+// same bits whatever else runs, and wherever the weights and its blocks are.
+//
+// For one thread, but for check(). The model, the plan and the resources must outlive it. After
+// step() has thrown, it can only be destroyed.
+class Engine {
+ public:
+  Engine(const Model& model, const ServingPlan& plan, const Resources& resources,
+         const CacheOptions& options = {}, Guide guide = nullptr);
+
+  // Throws InputError for a request that cannot be served.
+  void check(const Request& request) const;
+  void add(RequestId id, Request request);
+  // No output follows.
+  void cancel(RequestId id) { scheduler_.remove(id); }
+
+  bool has_requests() const { return scheduler_.running_count() + scheduler_.waiting_count() > 0; }
+  std::vector<Output> step();
+
+  // Between requests: moves new blocks on towards the lowest tier, and returns whether some are
+  // left. With `wait`, it first waits for the writes that are under way.
+  bool write_behind(bool wait);
+
+  Json statistics();
+
+ private:
+  std::vector<std::unique_ptr<Tier>> make_tiers(const Resources& resources,
+                                                const CacheOptions& options);
+  void consult_guide(std::vector<Output>& outputs);
+  std::span<float> compute(std::span<const Piece> pieces);
+  std::vector<RequestId> finish_restores();
+  std::vector<std::optional<Token>> sample(std::span<const Piece> pieces,
+                                           std::span<float> logits) const;
+  Output advance(const Piece& piece, std::span<std::optional<Token>> tokens);
+
+  const Model& model_;
+  const ServingPlan& plan_;
+  Guide guide_;
+  BlockPool pool_;
+  ModelRunner runner_;
+  std::string identity_;
+  PrefixCache cache_;
+  Scheduler scheduler_;
+  int64_t steps_ = 0;
+  int64_t prompt_tokens_ = 0;
+  int64_t cached_tokens_ = 0;
+  int64_t output_tokens_ = 0;
+};
+
+}  // namespace headrace

@@ -1,0 +1,214 @@
+#include "infer/model_runner.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "base/checksum.h"
+#include "base/random.h"
+#include "ops/strips.h"
+
+namespace headrace {
+
+// What lasts from one task of a step to the next, on the device's side.
+struct ModelRunner::Pass {
+  std::optional<CachedContext> context;
+  Tensor hidden;
+  Tensor logit_rows;
+  Tensor logits;
+};
+
+ModelRunner::ModelRunner(const Model& model, const ServingPlan& plan, const Resources& resources,
+                         bool hashes)
+    : model_(model),
+      plan_(plan),
+      runtime_(plan.entries, plan.slots, plan.workspace_bytes, resources),
+      views_(model.parameters.size()) {
+  const int64_t logit_bytes = round_up(plan.sequences * model.vocabulary * 4, kBlockBytes);
+  resources.ram.charge(logit_bytes, "logits");
+  logits_ = resources.device.allocate_host(logit_bytes);
+  for (int32_t stage = 0; stage < std::ssize(model.blocks); ++stage) {
+    if (!model.blocks[stage]->is_row_wise()) last_mixing_stage_ = stage;
+  }
+  load(resources.on_task, hashes);
+}
+
+// Loading.
+
+void ModelRunner::load(const std::function<bool(double)>& on_task, bool hashes) {
+  std::vector<ParameterId> subjects;
+  std::vector<std::vector<Use>> groups;
+  for (ParameterId id = 0; id < std::ssize(plan_.parameters); ++id) {
+    const ServingPlan::ParameterEntries& own = plan_.parameters[id];
+    const FileRange source{model_.parameters[id].source.file, model_.parameters[id].source.offset};
+    const bool in_place = plan_.entries[own.weights].home == Home::kFile;
+    runtime_.pager().attach(own.source, source);
+    if (in_place) runtime_.pager().attach(own.weights, source);
+    const int32_t slices = in_place && !hashes ? 0 : plan_.entries[own.source].max_parts;
+    for (int32_t slice = 0; slice < slices; ++slice) {
+      subjects.push_back(id);
+      groups.push_back(plan_.load_uses(id, slice));
+    }
+  }
+  runtime_.finish_after([&] {
+    runtime_.pager().schedule(groups);
+    for (size_t i = 0; i < groups.size(); ++i) {
+      const ParameterId id = subjects[i];
+      const Use& source = groups[i][0];
+      runtime_.start("load " + model_.parameters[id].label(), groups[i],
+                     [&](const Buffers& buffers) {
+                       if (hashes) hash_slice(id, source.part, buffers[source.entry]);
+                       if (groups[i].size() > 1) load_slice(id, source.part, buffers);
+                     });
+      if (on_task) on_task(static_cast<double>(i + 1) / static_cast<double>(groups.size()));
+    }
+  });
+}
+
+void ModelRunner::load_slice(ParameterId id, int32_t slice, const Buffers& buffers) const {
+  const Parameter& parameter = model_.parameters[id];
+  const ServingPlan::ParameterEntries& own = plan_.parameters[id];
+  Shape shape = parameter.shape;
+  shape[0] = -1;
+  const Tensor source =
+      view_bytes(buffers[own.source], shape, parameter.source.dtype.value_or(DType::kBF16));
+  const Tensor all = weight_in(id, buffers[own.weights], c10::kCPU).value;
+  const int64_t first = slice * own.slice_rows;
+  if (!own.in_strips) {
+    all.narrow(0, first, source.size(0)).copy_(source);
+    return;
+  }
+  const Tensor matrix = (parameter.transposed ? source.t() : source).to(all.scalar_type());
+  write_strips(matrix,
+               all.narrow(0, first / kStripColumns, ceil_div(matrix.size(0), kStripColumns)));
+}
+
+// A sum over rows, so that neither slices nor tiles nor shards change it.
+void ModelRunner::hash_slice(ParameterId id, int32_t slice, std::span<const std::byte> bytes) {
+  const Parameter& parameter = model_.parameters[id];
+  const int64_t rows = parameter.shape.size() == 1 ? 1 : parameter.shape[0];
+  const int64_t row_bytes = parameter.source.bytes / rows;
+  uint64_t place = checksum(parameter.name + parameter.source.type_name) + parameter.first_row +
+                   slice * plan_.parameters[id].slice_rows;
+  for (int64_t at = 0; at < std::ssize(bytes); at += row_bytes) {
+    weights_hash_ += random_bits(checksum(&bytes[at], row_bytes), place++);
+  }
+}
+
+Weight ModelRunner::weight_in(ParameterId id, std::span<std::byte> bytes,
+                              c10::Device device) const {
+  const Parameter& parameter = model_.parameters[id];
+  if (!plan_.parameters[id].in_strips) {
+    return {view_bytes(bytes, parameter.shape, plan_.precision, device), parameter.transposed};
+  }
+  const int64_t out = parameter.shape[parameter.transposed ? 1 : 0];
+  const int64_t in = parameter.size() / out;
+  return {.value = view_bytes(bytes, shape_in_strips(out, in, scalar_type(plan_.precision)),
+                              plan_.precision, device),
+          .in_strips = {{out, in}}};
+}
+
+// A step.
+
+std::span<float> ModelRunner::run(const StepRows& rows, const BlockPool& pool,
+                                  const std::function<void(int64_t)>& await) {
+  Pass pass;
+  const int64_t logit_rows = std::ssize(rows.logit_rows);
+  runtime_.finish_after([&] {
+    const std::vector<const ServingPlan::Visit*> visits = schedule(rows);
+    runtime_.launch("pack", [&] { begin(rows, pass); });
+    int64_t layer = 0;
+    for (const ServingPlan::Visit* visit : visits) {
+      std::span<std::byte> blocks;
+      if (!visit->tile && model_.blocks[visit->stage]->cache_shape()) {
+        await(layer);
+        blocks = std::span(pool.at(layer++, 0), pool.slots * pool.layout.layer_bytes);
+      }
+      runtime_.start(model_.stage(visit->stage).name(), visit->uses,
+                     [&, visit, blocks](const Buffers& buffers) {
+                       if (pass.context && !blocks.empty()) {
+                         pass.context->use_blocks(view_bytes(blocks, {pool.slots, -1},
+                                                             plan_.precision, buffers.device()));
+                       }
+                       perform(*visit, buffers, pass);
+                     });
+    }
+    if (runtime_.device().shares_host_memory() || logit_rows == 0) return;
+    runtime_.launch("logits", [&] { host_logits(logit_rows).copy_(pass.logits); });
+  });
+  return {reinterpret_cast<float*>(logits_.get()),
+          static_cast<size_t>(logit_rows * model_.vocabulary)};
+}
+
+std::vector<const ServingPlan::Visit*> ModelRunner::schedule(const StepRows& rows) {
+  const auto is_needed = [&](const ServingPlan::Visit& visit) {
+    if (visit.stage > 0 || !visit.tile) {
+      return visit.stage <= last_mixing_stage_ || !rows.logit_rows.empty();
+    }
+    const int64_t end = visit.tile->first_id + visit.tile->rows;
+    // Learned positions are added with the last tile.
+    return (end == model_.vocabulary && visit.parameters.size() > 1) ||
+           std::ranges::any_of(rows.ids,
+                               [&](int64_t id) { return id >= visit.tile->first_id && id < end; });
+  };
+  std::vector<const ServingPlan::Visit*> visits;
+  std::vector<std::vector<Use>> groups;
+  for (const ServingPlan::Visit& visit : plan_.visits) {
+    if (!is_needed(visit)) continue;
+    visits.push_back(&visit);
+    groups.push_back(visit.uses);
+  }
+  // The next step's layers are known already, so the pager reads on while this one is sampled.
+  for (const ServingPlan::Visit& visit : plan_.visits) {
+    if (plan_.streams && !visit.tile) groups.push_back(visit.uses);
+  }
+  runtime_.pager().cancel();
+  runtime_.pager().schedule(groups);
+  return visits;
+}
+
+Tensor ModelRunner::host_logits(int64_t rows) const {
+  return view_memory(logits_.get(), rows * model_.vocabulary, at::kFloat, c10::kCPU)
+      .view({rows, model_.vocabulary});
+}
+
+void ModelRunner::begin(const StepRows& rows, Pass& pass) const {
+  const c10::Device device = runtime_.device().torch_device();
+  pass.context.emplace(rows.ids, rows.runs, model_.rope, device);
+  pass.hidden = at::empty({std::ssize(rows.ids), model_.hidden},
+                          at::dtype(scalar_type(plan_.precision)).device(device));
+  pass.logit_rows = to_tensor(rows.logit_rows, device);
+  pass.logits = runtime_.device().shares_host_memory()
+                    ? host_logits(std::ssize(rows.logit_rows))
+                    : new_rows(pass.logit_rows, model_.vocabulary, DType::kF32);
+}
+
+Weights ModelRunner::weights_of(const ServingPlan::Visit& visit, const Buffers& buffers) {
+  Weights weights;
+  for (const ParameterId id : visit.parameters) {
+    const std::span<std::byte> bytes = buffers[plan_.parameters[id].weights];
+    if (!views_[id].value.defined() || views_[id].value.data_ptr() != bytes.data()) {
+      views_[id] = weight_in(id, bytes, buffers.device());
+    }
+    weights.set(id, views_[id]);
+  }
+  return weights;
+}
+
+void ModelRunner::perform(const ServingPlan::Visit& visit, const Buffers& buffers, Pass& pass) {
+  const Weights weights = weights_of(visit, buffers);
+  if (visit.stage == std::ssize(model_.blocks) || !pass.context) {
+    model_.head->logits(weights, pass.hidden, pass.logits);
+    return;
+  }
+  const Block& block = *model_.blocks[visit.stage];
+  Activations activations{pass.hidden};
+  for (const SavedTensor& saved : block.saved()) {
+    activations.saved.push_back(new_rows(pass.hidden, saved.width, saved.dtype(plan_.precision)));
+  }
+  block.forward(weights, *pass.context, activations, pass.hidden);
+  // From here on, a row matters to no other.
+  if (visit.stage == last_mixing_stage_) pass.hidden = pass.hidden.index_select(0, pass.logit_rows);
+}
+
+}  // namespace headrace

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "infer/tier.h"
+#include "plan/runtime.h"
+
+namespace headrace {
+
+// The rows of one step.
+struct StepRows {
+  std::vector<int64_t> ids;
+  std::vector<TokenRun> runs;
+  std::vector<int64_t> logit_rows;
+};
+
+// Holds a model's weights as a plan says, and takes rows through its stages. The model, the plan
+// and the resources must outlive it. After it has thrown, it can only be destroyed.
+class ModelRunner {
+ public:
+  // Loads the weights that are not used in place. Resources::on_task is told the progress, and may
+  // throw. With `hashes`, every weight is read.
+  ModelRunner(const Model& model, const ServingPlan& plan, const Resources& resources, bool hashes);
+
+  // It depends on the tensors' names and bytes alone. 0 without `hashes`.
+  uint64_t weights_hash() const { return weights_hash_; }
+
+  // Returns fp32 [logit rows, vocabulary] on the host, which the next call overwrites. It calls
+  // `await` before each layer of the pool is used.
+  std::span<float> run(const StepRows& rows, const BlockPool& pool,
+                       const std::function<void(int64_t)>& await);
+
+  Runtime& runtime() { return runtime_; }
+
+ private:
+  struct Pass;
+
+  void load(const std::function<bool(double)>& on_task, bool hashes);
+  void load_slice(ParameterId id, int32_t slice, const Buffers& buffers) const;
+  void hash_slice(ParameterId id, int32_t slice, std::span<const std::byte> bytes);
+  Weight weight_in(ParameterId id, std::span<std::byte> bytes, c10::Device device) const;
+  Weights weights_of(const ServingPlan::Visit& visit, const Buffers& buffers);
+  std::vector<const ServingPlan::Visit*> schedule(const StepRows& rows);
+  void begin(const StepRows& rows, Pass& pass) const;
+  void perform(const ServingPlan::Visit& visit, const Buffers& buffers, Pass& pass);
+  Tensor host_logits(int64_t rows) const;
+
+  const Model& model_;
+  const ServingPlan& plan_;
+  Runtime runtime_;
+  Region logits_;
+  std::vector<Weight> views_;  // Each is used again while its parameter stays where it is.
+  int32_t last_mixing_stage_ = 0;
+  uint64_t weights_hash_ = 0;
+};
+
+}  // namespace headrace

@@ -1,0 +1,265 @@
+#include "infer/prefix_cache.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace headrace {
+namespace {
+
+constexpr int64_t kMostWritingBytes = 256 * kMiB;
+
+BlockTokens tokens_of_block(std::span<const TokenId> tokens, int64_t block) {
+  BlockTokens own;
+  std::ranges::copy(tokens.subspan(block * kBlockTokens, kBlockTokens), own.begin());
+  return own;
+}
+
+void extend_keys(Chain& chain, std::span<const TokenId> tokens) {
+  for (int64_t block = std::ssize(chain.keys); block < std::ssize(tokens) / kBlockTokens; ++block) {
+    chain.keys.push_back(
+        next_key(block == 0 ? chain.root : chain.keys.back(), tokens_of_block(tokens, block)));
+  }
+}
+
+}  // namespace
+
+PrefixCache::PrefixCache(int64_t slots, const CacheLayout& layout,
+                         std::vector<std::unique_ptr<Tier>> tiers, bool always_loads)
+    : layout_(layout),
+      always_loads_(always_loads),
+      pool_(slots),
+      tiers_(std::move(tiers)),
+      counters_(tiers_.size()),
+      choice_(tiers_.size()) {
+  for (size_t tier = 0; tier < tiers_.size(); ++tier) {
+    writes_.emplace_back(level(tier), *tiers_[tier],
+                         ceil_div(kMostWritingBytes, layout.block_bytes()));
+  }
+}
+
+// Admission.
+
+PrefixCache::Admission PrefixCache::admit(Chain& chain, const Demand& demand) {
+  extend_keys(chain, demand.tokens);
+  const int64_t sought = std::min(ceil_div(demand.reusable, kBlockTokens), std::ssize(chain.keys));
+  std::vector<Hit> hits = find_hits(chain, sought);
+  if (std::ssize(hits) < sought && promises_.contains(chain.keys[hits.size()])) {
+    return Admission::kPromised;
+  }
+  // Only blocks that another sequence holds take nothing more of the pool. Those that a write holds
+  // look the same, so the room is counted again once they are pinned.
+  const int64_t blocks = ceil_div(std::ssize(demand.tokens), kBlockTokens);
+  const auto is_held = [&](const Hit& hit) {
+    return hit.level == 0 && pool_.is_pinned(hit.move.slot);
+  };
+  const auto wanted = [&] { return blocks - std::ranges::count_if(hits, is_held) + demand.spare; };
+  if (!make_room(wanted())) return Admission::kNoRoom;
+  keep_worthwhile(hits, demand.tokens);
+  if (!make_room(wanted()) || pool_.available() < wanted()) return Admission::kNoRoom;
+
+  for (const Hit& hit : hits) level(hit.level).pin(hit.move.slot);
+  const std::vector<Slot> fresh = pool_.take(blocks - std::ranges::count(hits, 0, &Hit::level));
+  auto next = fresh.begin();
+  for (const Hit& hit : hits) chain.slots.push_back(hit.level == 0 ? hit.move.slot : *next++);
+  chain.slots.insert(chain.slots.end(), next, fresh.end());
+  chain.full = std::ssize(hits);
+  chain.promised = std::ssize(chain.keys);
+  for (int64_t block = chain.full; block < chain.promised; ++block) ++promises_[chain.keys[block]];
+  start_restore(chain, std::move(hits));
+  return Admission::kAdmitted;
+}
+
+// Up to the first block that is nowhere, or that another chain is loading.
+std::vector<PrefixCache::Hit> PrefixCache::find_hits(const Chain& chain, int64_t blocks) {
+  std::vector<Hit> hits;
+  for (int64_t block = 0; block == std::ssize(hits) && block < blocks; ++block) {
+    const BlockKey& key = chain.keys[block];
+    for (size_t number = 0; number <= tiers_.size(); ++number) {
+      if (number == 1 && promises_.contains(key)) break;
+      if (const std::optional<Slot> slot = level(number).find(key)) {
+        hits.push_back({number, {.key = key, .slot = *slot}});
+        break;
+      }
+    }
+  }
+  return hits;
+}
+
+void PrefixCache::keep_worthwhile(std::vector<Hit>& hits, std::span<const TokenId> tokens) {
+  const auto cut_at = [&](size_t block) { hits.resize(std::min(block, hits.size())); };
+  for (size_t tier = tiers_.size(); tier-- > 0;) {
+    const auto is_here = [&](const Hit& hit) { return hit.level == tier + 1; };
+    const auto first = std::ranges::find_if(hits, is_here);
+    if (first != hits.end() && !always_loads_ && !choice_.loads_from(tier)) {
+      counters_[tier].passed_over += std::ranges::count_if(hits, is_here);
+      cut_at(first - hits.begin());
+    }
+    // A block from further down needs a slot here on its way, and one from here keeps its own.
+    int64_t room = tier + 1 < tiers_.size() ? level(tier + 1).available() : INT64_MAX;
+    for (size_t block = 0; block < hits.size(); ++block) {
+      BlockMove& move = hits[block].move;
+      move.tokens = tokens_of_block(tokens, block);
+      if (is_here(hits[block]) && !tiers_[tier]->vouch(move)) {
+        level(tier + 1).pin(move.slot);
+        drop_damaged(tier, move.slot);
+        level(tier + 1).unpin(move.slot);
+        cut_at(block);
+      } else if (hits[block].level > tier && --room < 0) {
+        cut_at(block);
+      }
+    }
+  }
+}
+
+bool PrefixCache::make_room(int64_t slots) {
+  const int64_t lacking = slots - pool_.available();
+  if (lacking > 0 && !writes_.empty() && lacking <= writes_[0].in_flight()) {
+    finish_writes(0, true);
+  }
+  return pool_.available() >= slots;
+}
+
+bool PrefixCache::grow(Chain& chain, int64_t tokens) {
+  const int64_t more = ceil_div(tokens, kBlockTokens) - std::ssize(chain.slots);
+  if (more <= 0) return true;
+  if (!make_room(more)) return false;
+  std::ranges::copy(pool_.take(more), std::back_inserter(chain.slots));
+  return true;
+}
+
+// Restoring.
+
+void PrefixCache::start_restore(Chain& chain, std::vector<Hit> hits) {
+  std::vector<std::vector<BlockMove>> moves(tiers_.size());
+  std::vector<Slot> above = chain.slots;
+  for (size_t tier = 0; tier < tiers_.size(); ++tier) {
+    const auto passes = [&](const Hit& hit) { return hit.level > tier + 1; };
+    const std::vector<Slot> fresh = level(tier + 1).take(std::ranges::count_if(hits, passes));
+    auto next = fresh.begin();
+    for (size_t block = 0; block < hits.size(); ++block) {
+      if (hits[block].level <= tier) continue;
+      BlockMove& move = moves[tier].emplace_back(hits[block].move);
+      if (passes(hits[block])) move.slot = *next++;
+      move.above = std::exchange(above[block], move.slot);
+    }
+  }
+  if (moves.empty() || moves[0].empty()) return;
+  for (const BlockMove& move : moves[0]) ++promises_[move.key];
+  restores_.try_emplace(&chain, tiers_, std::move(moves), layout_.layers);
+}
+
+void PrefixCache::await(int64_t layer) {
+  for (Restore& restore : restores_ | std::views::values) restore.await(layer);
+}
+
+bool PrefixCache::finish_restore(Chain& chain) {
+  const auto found = restores_.find(&chain);
+  if (found == restores_.end()) return true;
+  const double seconds = found->second.await_all();
+  const std::vector<std::vector<BlockMove>>& moves = found->second.moves();
+  bool whole = true;
+  int64_t counted = 0;
+  for (size_t tier = tiers_.size(); tier-- > 0;) {
+    whole = whole && std::ranges::none_of(moves[tier], &BlockMove::failed);
+    for (const BlockMove& move : moves[tier] | std::views::reverse) {
+      if (whole) level(tier).publish(move.above, move.key);
+      if (move.failed) drop_damaged(tier, move.slot);
+      if (whole && tier + 1 < tiers_.size()) writes_[tier + 1].add(move.key, move.tokens);
+      level(tier + 1).unpin(move.slot);
+    }
+    const int64_t own = std::ssize(moves[tier]) - counted;
+    // The deepest tier sets the pace.
+    if (own > 0 && counted == 0) {
+      choice_.note_load(tier, seconds / static_cast<double>(own));
+      counters_[tier].seconds += seconds;
+    }
+    counters_[tier].blocks += own;
+    counted += own;
+  }
+  for (const BlockMove& move : moves[0]) {
+    if (--promises_[move.key] == 0) promises_.erase(move.key);
+  }
+  restores_.erase(found);
+  return whole;
+}
+
+void PrefixCache::drop_damaged(size_t tier, Slot slot) {
+  level(tier + 1).forget(slot);
+  tiers_[tier]->note_damage(slot);
+  ++counters_[tier].damaged;
+}
+
+// Giving back.
+
+void PrefixCache::withdraw_promises(Chain& chain, int64_t end) {
+  for (; chain.full < end; ++chain.full) {
+    if (chain.full >= chain.promised) continue;
+    if (--promises_[chain.keys[chain.full]] == 0) promises_.erase(chain.keys[chain.full]);
+  }
+}
+
+void PrefixCache::publish(Chain& chain, std::span<const TokenId> computed) {
+  extend_keys(chain, computed);
+  const int64_t end = std::ssize(computed) / kBlockTokens;
+  for (int64_t block = chain.full; block < end; ++block) {
+    pool_.publish(chain.slots[block], chain.keys[block]);
+    if (!writes_.empty()) writes_[0].add(chain.keys[block], tokens_of_block(computed, block));
+  }
+  withdraw_promises(chain, end);
+}
+
+void PrefixCache::release(Chain& chain) {
+  finish_restore(chain);
+  for (const Slot slot : chain.slots | std::views::reverse) pool_.unpin(slot);
+  for (size_t number = 0; number <= tiers_.size(); ++number) {
+    std::vector<Slot> used;
+    for (const BlockKey& key : std::span(chain.keys).first(chain.full) | std::views::reverse) {
+      if (const std::optional<Slot> slot = level(number).find(key)) {
+        level(number).pin(*slot);
+        level(number).unpin(used.emplace_back(*slot));
+      }
+    }
+    if (number > 0 && !used.empty()) tiers_[number - 1]->note_use(used);
+  }
+  withdraw_promises(chain, chain.promised);
+  chain.slots.clear();
+  chain.full = chain.promised = 0;
+}
+
+void PrefixCache::finish_writes(size_t tier, bool wait) {
+  writes_[tier].finish(wait, tier + 1 < writes_.size() ? &writes_[tier + 1] : nullptr);
+}
+
+void PrefixCache::sink(bool wait) {
+  for (size_t tier = 0; tier < writes_.size(); ++tier) {
+    finish_writes(tier, wait);
+    writes_[tier].start();
+  }
+}
+
+bool PrefixCache::is_sinking() const {
+  return !std::ranges::all_of(writes_, &WriteBehind::is_idle);
+}
+
+void PrefixCache::note_prefill(int64_t tokens, double seconds) {
+  choice_.note_compute(seconds * kBlockTokens / static_cast<double>(tokens));
+}
+
+Json PrefixCache::statistics() const {
+  Json tiers = Json::object();
+  for (size_t tier = 0; tier < tiers_.size(); ++tier) {
+    const Counters& counters = counters_[tier];
+    tiers[tiers_[tier]->name()] = {{"blocks", tiers_[tier]->index().keyed()},
+                                   {"loaded_bytes", counters.blocks * layout_.block_bytes()},
+                                   {"load_seconds", counters.seconds},
+                                   {"damaged_blocks", counters.damaged},
+                                   {"recomputed_blocks", counters.passed_over},
+                                   {"trouble", tiers_[tier]->trouble()}};
+  }
+  return {{"blocks", pool_.slots()},
+          {"blocks_in_use", pool_.slots() - pool_.available()},
+          {"is_writing", is_sinking()},
+          {"tiers", tiers}};
+}
+
+}  // namespace headrace

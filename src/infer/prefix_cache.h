@@ -1,0 +1,92 @@
+#pragma once
+
+#include "infer/restore.h"
+#include "infer/restore_choice.h"
+#include "infer/write_behind.h"
+
+namespace headrace {
+
+// The blocks of one sequence. The cache fills it in.
+struct Chain {
+  BlockKey root;
+  std::vector<BlockKey> keys;  // Of its full blocks, as far as they have been needed.
+  std::vector<Slot> slots;     // In the pool. Empty unless it is admitted.
+  int64_t full = 0;            // The leading blocks that hold all their tokens, or are arriving.
+  int64_t promised = 0;        // Others wait for its blocks up to here, and do not compute them.
+};
+
+// The KV cache's bookkeeping: the pool that the device computes on, and the tiers below it. Full
+// blocks are shared by their keys, and sink through the tiers behind the caller. A sequence gives
+// its blocks up from the last to the first, so a prefix outlasts what follows it.
+//
+// For one thread, and between steps, but for await().
+class PrefixCache {
+ public:
+  enum class Admission : uint8_t { kAdmitted, kNoRoom, kPromised };
+
+  struct Demand {
+    std::span<const TokenId> tokens;
+    int64_t reusable = 0;  // Only blocks that start before this token are looked for.
+    int64_t spare = 0;     // Slots that must be left over.
+  };
+
+  PrefixCache(int64_t slots, const CacheLayout& layout, std::vector<std::unique_ptr<Tier>> tiers,
+              bool always_loads);
+
+  // Gives the chain a slot for every token, or none. What is found in a tier starts to load.
+  Admission admit(Chain& chain, const Demand& demand);
+  // Returns false, and changes nothing, if there is no room.
+  bool grow(Chain& chain, int64_t tokens);
+  // Offers the full blocks of these tokens, which have been computed, to others.
+  void publish(Chain& chain, std::span<const TokenId> computed);
+  void release(Chain& chain);
+
+  // Waits until this layer of every chain has arrived.
+  void await(int64_t layer);
+  // Waits for all of it. Returns false if a block failed its check, and is gone from the cache:
+  // the chain must then be released, and whatever was computed from it dropped.
+  bool finish_restore(Chain& chain);
+
+  // Takes the next writes in hand. It is called when no restore is under way.
+  void sink(bool wait);
+  bool is_sinking() const;
+  void note_prefill(int64_t tokens, double seconds);
+
+  const BlockIndex& pool() const { return pool_; }
+  Json statistics() const;
+
+ private:
+  // Level 0 is the pool, and level n is tier n - 1.
+  struct Hit {
+    size_t level = 0;
+    BlockMove move;
+  };
+
+  struct Counters {
+    int64_t blocks = 0;  // That were loaded from a tier.
+    double seconds = 0;
+    int64_t damaged = 0;
+    int64_t passed_over = 0;
+  };
+
+  BlockIndex& level(size_t number) { return number == 0 ? pool_ : tiers_[number - 1]->index(); }
+  std::vector<Hit> find_hits(const Chain& chain, int64_t blocks);
+  void keep_worthwhile(std::vector<Hit>& hits, std::span<const TokenId> tokens);
+  void start_restore(Chain& chain, std::vector<Hit> hits);
+  bool make_room(int64_t slots);
+  void finish_writes(size_t tier, bool wait);
+  void drop_damaged(size_t tier, Slot slot);
+  void withdraw_promises(Chain& chain, int64_t end);
+
+  CacheLayout layout_;
+  bool always_loads_;
+  BlockIndex pool_;
+  std::vector<std::unique_ptr<Tier>> tiers_;
+  std::vector<Counters> counters_;
+  RestoreChoice choice_;
+  std::unordered_map<BlockKey, int, BlockKey::Hash> promises_;
+  std::deque<WriteBehind> writes_;
+  std::unordered_map<const Chain*, Restore> restores_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,195 @@
+#include "infer/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "base/random.h"
+#include "base/sizes.h"
+#include "ops/tensor.h"
+
+namespace headrace {
+namespace {
+
+constexpr int64_t kLogitRun = 256;
+// Colder than this, dividing by the temperature could overflow.
+constexpr float kGreedyTemperature = 1e-5F;
+
+using Weighted = std::pair<TokenId, float>;
+
+bool ranks_higher(const Weighted& a, const Weighted& b) {
+  return a.second != b.second ? a.second > b.second : a.first < b.first;
+}
+
+// Folds side by side, which the compiler turns into vector instructions.
+template <class Total, class Combine>
+Total fold(std::span<const float> values, Total start, Combine combine) {
+  constexpr size_t kSideBySide = 16;
+  std::array<Total, kSideBySide> lanes;
+  lanes.fill(start);
+  size_t at = 0;
+  for (; at + kSideBySide <= values.size(); at += kSideBySide) {
+    for (size_t i = 0; i < kSideBySide; ++i) lanes[i] = combine(lanes[i], values[at + i]);
+  }
+  for (; at < values.size(); ++at) start = combine(start, values[at]);
+  return std::accumulate(lanes.begin(), lanes.end(), start, combine);
+}
+
+float largest_of(std::span<const float> values) {
+  return fold(values, -INFINITY,
+              [](float most, float value) { return value > most ? value : most; });
+}
+
+// Turns each value into exp((value - largest) / temperature), and returns their sum.
+double exponentiate(std::span<float> values, float largest, float temperature) {
+  view_bytes(std::as_writable_bytes(values), {-1}, DType::kF32)
+      .sub_(largest)
+      .div_(temperature)
+      .exp_();
+  return fold(values, 0.0, std::plus());
+}
+
+double total_weight(std::span<const Weighted> candidates) {
+  double total = 0;
+  for (const Weighted& candidate : candidates) total += candidate.second;
+  return total;
+}
+
+// Keeps the fewest of the heaviest that weigh `wanted` together, without sorting them.
+void keep_nucleus(std::vector<Weighted>& candidates, double wanted) {
+  auto first = candidates.begin();
+  auto end = candidates.end();
+  while (end - first > 1) {
+    const auto middle = first + (end - first) / 2;
+    std::nth_element(first, middle, end, ranks_higher);
+    const double heavier = total_weight({first, middle});
+    if (heavier >= wanted) {
+      end = middle;
+    } else {
+      wanted -= heavier;
+      first = middle;
+    }
+  }
+  candidates.erase(end, candidates.end());
+}
+
+}  // namespace
+
+LogitRow::LogitRow(std::span<float> logits) : logits_(logits) { find_maxima(); }
+
+bool LogitRow::is_finite() const { return std::isfinite(largest_); }
+
+void LogitRow::find_maxima() {
+  maxima_.clear();
+  for (size_t first = 0; first < logits_.size(); first += kLogitRun) {
+    maxima_.push_back(
+        largest_of(logits_.subspan(first, std::min<size_t>(kLogitRun, logits_.size() - first))));
+  }
+  largest_ = largest_of(maxima_);
+}
+
+// At least `count` logits reach the count-th of the maxima, so runs below that are not read.
+std::vector<Weighted> LogitRow::top(int64_t count) const {
+  if (count == 0) return {};
+  float floor = std::numeric_limits<float>::lowest();
+  if (count <= std::ssize(maxima_)) {
+    std::vector<float> ranked = maxima_;
+    std::ranges::nth_element(ranked, ranked.begin() + count - 1, std::greater());
+    floor = std::max(floor, ranked[count - 1]);
+  }
+  std::vector<Weighted> found;
+  for (int64_t run = 0; run < std::ssize(maxima_); ++run) {
+    const int64_t end = maxima_[run] >= floor ? (run + 1) * kLogitRun : 0;
+    for (int64_t id = run * kLogitRun; id < std::min(end, std::ssize(logits_)); ++id) {
+      if (logits_[id] >= floor) found.emplace_back(id, logits_[id]);
+    }
+  }
+  const auto end = found.begin() + std::min(count, std::ssize(found));
+  std::partial_sort(found.begin(), end, found.end(), ranks_higher);
+  return {found.begin(), end};
+}
+
+void LogitRow::score(int64_t likeliest) {
+  logprobs_.assign(logits_.begin(), logits_.end());
+  const auto log_total = static_cast<float>(std::log(exponentiate(logprobs_, largest_, 1)));
+  std::ranges::transform(logits_, logprobs_.begin(),
+                         [&](float logit) { return logit - largest_ - log_total; });
+  likeliest_ = top(likeliest);
+  for (auto& [id, value] : likeliest_) value = logprobs_[id];
+}
+
+Token LogitRow::token(TokenId id) const {
+  return {id, logprobs_.empty() ? 0 : logprobs_[id], likeliest_};
+}
+
+void LogitRow::penalise(const Sampling& sampling, std::span<const TokenId> tokens,
+                        int64_t prompt_tokens) {
+  std::vector<bool> seen(logits_.size());
+  for (const TokenId id : sampling.repetition_penalty != 1 ? tokens : tokens.first(0)) {
+    if (seen[id]) continue;
+    seen[id] = true;
+    float& logit = logits_[id];
+    logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
+  }
+  seen.assign(logits_.size(), false);
+  for (const TokenId id : tokens.subspan(prompt_tokens)) {
+    logits_[id] -= sampling.frequency_penalty + (seen[id] ? 0 : sampling.presence_penalty);
+    seen[id] = true;
+  }
+}
+
+void LogitRow::forbid_others(std::string_view allowed) {
+  for (size_t first = 0; first < logits_.size(); first += 8) {
+    const unsigned bits = first / 8 < allowed.size() ? static_cast<uint8_t>(allowed[first / 8]) : 0;
+    for (size_t id = first; bits != 0xff && id < std::min(first + 8, logits_.size()); ++id) {
+      if ((bits >> (id - first) & 1) == 0) logits_[id] = -INFINITY;
+    }
+  }
+}
+
+// The likeliest token weighs 1.
+std::vector<Weighted> LogitRow::weigh(const Sampling& sampling) {
+  std::vector<Weighted> candidates;
+  double total = 0;
+  if (sampling.top_k > 0 && sampling.top_k < std::ssize(logits_)) {
+    candidates = top(sampling.top_k);
+    for (auto& [id, value] : candidates)
+      value = std::exp((value - largest_) / sampling.temperature);
+    total = total_weight(candidates);
+  } else {
+    total = exponentiate(logits_, largest_, sampling.temperature);
+    // All that weigh less than this cannot fill what top-p leaves out.
+    const double floor = (1 - sampling.top_p) * total / static_cast<double>(logits_.size());
+    candidates.reserve(logits_.size());
+    for (TokenId id = 0; id < std::ssize(logits_); ++id) {
+      if (logits_[id] > floor || logits_[id] == 1) candidates.emplace_back(id, logits_[id]);
+    }
+  }
+  if (sampling.top_p < 1) keep_nucleus(candidates, sampling.top_p * total);
+  std::erase_if(candidates, [&](const Weighted& own) { return own.second < sampling.min_p; });
+  return candidates;
+}
+
+std::optional<TokenId> LogitRow::sample(const Sampling& sampling, std::span<const TokenId> tokens,
+                                        int64_t prompt_tokens, std::string_view allowed) {
+  const bool penalises = sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 ||
+                         sampling.frequency_penalty != 0;
+  for (const auto& [id, bias] : sampling.logit_bias) logits_[id] += bias;
+  if (penalises) penalise(sampling, tokens, prompt_tokens);
+  if (!allowed.empty()) forbid_others(allowed);
+  if (penalises || !allowed.empty() || !sampling.logit_bias.empty()) find_maxima();
+  if (!is_finite()) return std::nullopt;
+  if (sampling.temperature < kGreedyTemperature) return top(1)[0].first;
+
+  const std::vector<Weighted> candidates = weigh(sampling);
+  if (candidates.empty()) return std::nullopt;
+  const uint64_t bits = random_bits(sampling.seed, tokens.size() - prompt_tokens);
+  double left = static_cast<double>(bits >> 11) * 0x1p-53 * total_weight(candidates);
+  for (const auto& [id, weight] : candidates) {
+    left -= weight;
+    if (left < 0) return id;
+  }
+  return candidates[0].first;
+}
+
+}  // namespace headrace

@@ -1,0 +1,68 @@
+#include "infer/scheduler.h"
+
+#include <algorithm>
+
+namespace headrace {
+
+void Scheduler::remove(RequestId id) {
+  set_back(id);
+  waiting_.remove_if([id](const Sequence& sequence) { return sequence.id == id; });
+}
+
+void Scheduler::set_back(RequestId id) {
+  const auto found = std::ranges::find(running_, id, &Sequence::id);
+  if (found == running_.end()) return;
+  cache_.release(found->chain);
+  waiting_.splice(waiting_.begin(), running_, found);
+}
+
+void Scheduler::admit() {
+  int64_t owed = 0;
+  for (const Sequence& sequence : running_) owed += sequence.length() - sequence.computed;
+  for (auto next = waiting_.begin();
+       next != waiting_.end() && owed < step_tokens_ && running_count() < sequences_;) {
+    const auto sequence = next++;
+    // A block is left for each that runs, or the newcomer would soon be pre-empted.
+    const PrefixCache::Admission admission = cache_.admit(
+        sequence->chain, {sequence->tokens, sequence->first_logit_row(), running_count()});
+    if (admission == PrefixCache::Admission::kNoRoom) return;
+    if (admission == PrefixCache::Admission::kPromised) continue;
+    sequence->computed = std::min(sequence->chain.full * kBlockTokens, sequence->first_logit_row());
+    owed += sequence->length() - sequence->computed;
+    running_.splice(running_.end(), waiting_, sequence);
+  }
+}
+
+void Scheduler::make_room() {
+  for (auto sequence = running_.begin(); sequence != running_.end();) {
+    if (cache_.grow(sequence->chain, sequence->length())) {
+      ++sequence;
+      continue;
+    }
+    const bool is_youngest = std::next(sequence) == running_.end();
+    set_back(running_.back().id);
+    ++preemptions_;
+    if (is_youngest) return;
+  }
+}
+
+std::vector<Piece> Scheduler::fill() {
+  make_room();
+  std::vector<Piece> pieces;
+  int64_t tokens_left = step_tokens_;
+  int64_t rows_left = sequences_;
+  for (const bool single : {true, false}) {
+    for (Sequence& sequence : running_) {
+      const int64_t owed = sequence.length() - sequence.computed;
+      const int64_t unscored = sequence.first_logit_row() - sequence.computed;
+      const int64_t tokens = std::min({owed, tokens_left, unscored + rows_left});
+      if ((owed == 1) != single || tokens == 0) continue;
+      pieces.push_back({&sequence, tokens, std::max<int64_t>(tokens - unscored, 0)});
+      tokens_left -= tokens;
+      rows_left -= pieces.back().logit_rows;
+    }
+  }
+  return pieces;
+}
+
+}  // namespace headrace

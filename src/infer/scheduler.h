@@ -1,0 +1,69 @@
+#pragma once
+
+#include "infer/prefix_cache.h"
+#include "infer/request.h"
+
+namespace headrace {
+
+// A request in the engine.
+struct Sequence {
+  RequestId id = 0;
+  Request request;              // Without its prompt.
+  std::vector<TokenId> tokens;  // The prompt, and then the answer.
+  int64_t prompt_tokens = 0;
+  int64_t max_length = 0;
+  int64_t told = 0;      // The tokens that need no output, or have been in one.
+  int64_t computed = 0;  // The tokens whose rows have been through the model, or need not go.
+  Chain chain;
+  std::optional<int64_t> cached_tokens;  // Of the prompt, once its first step has held.
+  int64_t guided = 0;                    // Its length when the guide last answered.
+  std::string allowed;
+
+  int64_t length() const { return std::ssize(tokens); }
+  // The first row whose logits are needed: to score a known token, or else to sample.
+  int64_t first_logit_row() const { return (request.logprobs ? told : length()) - 1; }
+};
+
+// A sequence's part of a step, from its first row that is not computed.
+struct Piece {
+  Sequence* sequence = nullptr;
+  int64_t tokens = 0;
+  int64_t logit_rows = 0;  // The last of them.
+};
+
+// Decides which tokens a step computes. Requests start in the order that they came, each with room
+// for all its tokens so far. When the cache runs out, the youngest gives its blocks back and waits.
+class Scheduler {
+ public:
+  Scheduler(PrefixCache& cache, int64_t step_tokens, int64_t sequences)
+      : cache_(cache), step_tokens_(step_tokens), sequences_(sequences) {}
+
+  void add(Sequence sequence) { waiting_.push_back(std::move(sequence)); }
+  // In whatever state it is, if it is there at all.
+  void remove(RequestId id);
+  // Puts a running sequence back at the head of the queue.
+  void set_back(RequestId id);
+
+  // Starts waiting sequences, for as long as the next step has use for them.
+  void admit();
+  // Single tokens first, and then chunks of the longer runs.
+  std::vector<Piece> fill();
+
+  std::list<Sequence>& running() { return running_; }
+  int64_t running_count() const { return std::ssize(running_); }
+  int64_t waiting_count() const { return std::ssize(waiting_); }
+  int64_t preemptions() const { return preemptions_; }
+
+ private:
+  void make_room();
+
+  PrefixCache& cache_;
+  int64_t step_tokens_;
+  int64_t sequences_;
+  // Lists, so that a sequence keeps its address.
+  std::list<Sequence> waiting_;
+  std::list<Sequence> running_;
+  int64_t preemptions_ = 0;
+};
+
+}  // namespace headrace

@@ -1,0 +1,159 @@
+#include "infer/service.h"
+
+#include <c10/util/ScopeExit.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/trace.h"
+#include "ops/open_device.h"
+#include "plan/compute_scope.h"
+
+namespace headrace {
+
+using std::chrono_literals::operator""ms;
+
+Service::Signal::Signal() : descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  HEADRACE_CHECK(descriptor >= 0, "cannot make an event: {}", describe_errno(errno));
+}
+
+Service::Signal::~Signal() { close(descriptor); }
+
+Service::Service(ServingOptions options, Guide guide,
+                 const std::function<void(double)>& on_progress) {
+  thread_ = std::thread([this, options = std::move(options), guide = std::move(guide)]() mutable {
+    std::exception_ptr error;
+    try {
+      run(options, std::move(guide));
+    } catch (...) {
+      error = std::current_exception();
+    }
+    const std::scoped_lock lock(mutex_);
+    if (!error_) error_ = error;
+    eventfd_write(signal_.descriptor, 1);
+    changed_.notify_all();
+  });
+  auto on_failure = c10::make_scope_exit([this] { stop(); });
+  std::unique_lock lock(mutex_);
+  while (!changed_.wait_for(lock, 50ms, [this] { return engine_ != nullptr || error_; })) {
+    const double loaded = loaded_;
+    lock.unlock();
+    if (on_progress) on_progress(loaded);
+    lock.lock();
+  }
+  if (error_) std::rethrow_exception(error_);
+  on_failure.release();
+}
+
+Service::~Service() { stop(); }
+
+void Service::stop() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  thread_.join();
+}
+
+void Service::submit(std::vector<std::pair<RequestId, Request>> requests) {
+  const std::scoped_lock lock(mutex_);
+  if (error_) std::rethrow_exception(error_);
+  for (const auto& [id, request] : requests) engine_->check(request);
+  std::ranges::move(requests, std::back_inserter(submitted_));
+  changed_.notify_all();
+}
+
+void Service::cancel(RequestId id) {
+  const std::scoped_lock lock(mutex_);
+  cancelled_.push_back(id);
+  changed_.notify_all();
+}
+
+std::vector<Output> Service::take() {
+  const std::scoped_lock lock(mutex_);
+  if (error_) std::rethrow_exception(error_);
+  eventfd_t ignored = 0;
+  eventfd_read(signal_.descriptor, &ignored);
+  return std::exchange(outputs_, {});
+}
+
+std::string Service::statistics() const {
+  const std::scoped_lock lock(mutex_);
+  Json json = statistics_;
+  json["waiting"] = json.value("waiting", int64_t{0}) + std::ssize(submitted_);
+  json["peak_ram_bytes"] = peak_resident_bytes();
+  return to_text(json);
+}
+
+// The engine's thread.
+
+void Service::run(const ServingOptions& options, Guide guide) {
+  const std::unique_ptr<Device> device = open_device(options.device);
+  const Model model = open_model(options.model);
+  const ComputeScope compute(options.threads);
+  const ServingSetup setup = set_up_serving(options, model, *device);
+  plan_json_ = to_text(setup.json);
+  if (setup.plan.disk_bytes > 0) create_directories(setup.scratch_folder);
+  std::optional<TraceFile> trace;
+  if (options.trace) trace.emplace(*options.trace);
+  Budget ram("RAM", setup.budgets.ram_bytes, setup.budgets.baseline_bytes);
+  Budget vram("VRAM", setup.budgets.vram_bytes, device->reserved_bytes());
+  const auto on_task = [this](double done) {
+    const std::scoped_lock lock(mutex_);
+    if (stopping_) fail("the load was given up");
+    loaded_ = done;
+    return false;
+  };
+  Engine engine(
+      model, setup.plan, {*device, ram, vram, setup.scratch_folder, on_task, options.make_disk},
+      {setup.site, to_text(read_json_object(options.model / "config.json")), options.always_loads},
+      std::move(guide));
+  try {
+    serve(engine);
+  } catch (...) {
+    // Before the engine goes, as submit() refers to it.
+    const std::scoped_lock lock(mutex_);
+    error_ = std::current_exception();
+  }
+}
+
+void Service::serve(Engine& engine) {
+  std::vector<Output> outputs;
+  for (bool goes_on = true; goes_on;) {
+    if (engine.has_requests()) outputs = engine.step();
+    const bool is_writing = !engine.has_requests() && engine.write_behind(false);
+    Json statistics = engine.statistics();
+    {
+      const std::scoped_lock lock(mutex_);
+      if (std::exchange(engine_, &engine) == nullptr) changed_.notify_all();
+      statistics_.swap(statistics);
+      if (!outputs.empty()) eventfd_write(signal_.descriptor, 1);
+      std::ranges::move(std::exchange(outputs, {}), std::back_inserter(outputs_));
+    }
+    goes_on = take_orders(engine, is_writing);
+  }
+  while (engine.write_behind(true)) {
+  }
+}
+
+bool Service::take_orders(Engine& engine, bool is_writing) {
+  std::unique_lock lock(mutex_);
+  const auto has_orders = [this] {
+    return stopping_ || !submitted_.empty() || !cancelled_.empty();
+  };
+  if (is_writing) {
+    changed_.wait_for(lock, 1ms, has_orders);
+  } else if (!engine.has_requests()) {
+    changed_.wait(lock, has_orders);
+  }
+  auto submitted = std::exchange(submitted_, {});
+  const std::vector<RequestId> cancelled = std::exchange(cancelled_, {});
+  const bool goes_on = !stopping_;
+  statistics_["waiting"] = statistics_["waiting"].get<int64_t>() + std::ssize(submitted);
+  lock.unlock();
+  for (auto& [id, request] : submitted) engine.add(id, std::move(request));
+  for (const RequestId id : cancelled) engine.cancel(id);
+  return goes_on;
+}
+
+}  // namespace headrace

@@ -1,0 +1,68 @@
+#include "infer/setup.h"
+
+#include "ops/open_device.h"
+#include "plan/compute_scope.h"
+#include "plan/profile.h"
+
+namespace headrace {
+namespace {
+
+ServingSetup set_up(const ServingOptions& options, const Model& model, const Hardware& hardware,
+                    Remarks remarks) {
+  ServingSetup setup{.budgets = choose_budgets(options, hardware, 0, remarks)};
+  setup.budgets.disk_bytes = std::min(options.disk_bytes.value_or(INT64_MAX), hardware.disk.bytes);
+  setup.budgets.baseline_bytes += options.front_bytes;
+  if (options.kv_dir) {
+    setup.site = find_disk_cache(*options.kv_dir, options.kv_bytes,
+                                 cache_layout_of(model, options.job.precision));
+    setup.budgets.baseline_bytes += setup.site->max_slots * kBlockIndexBytes / 2;
+  }
+  setup.plan = plan_serving(model, options.job, hardware, setup.budgets);
+  if (!options.job.context_tokens && setup.plan.context_tokens < model.max_positions) {
+    remarks.notes.push_back(fmt::format(
+        "the cache holds {} of the model's {} tokens of context. Give --max-length to make room",
+        setup.plan.context_tokens, model.max_positions));
+  }
+  setup.json = to_json(setup.plan, model);
+  setup.json.update(to_json(setup.budgets, hardware, remarks));
+  setup.json["kv_disk_bytes"] = setup.site ? setup.site->max_bytes : 0;
+  setup.json["kv_disk_tokens"] = setup.site ? setup.site->max_slots * kBlockTokens : 0;
+  return setup;
+}
+
+}  // namespace
+
+ServingSetup set_up_serving(const ServingOptions& options, const Model& model,
+                            const Device& device) {
+  const std::filesystem::path scratch = options.disk.value_or(cache_folder());
+  Remarks remarks{.warnings = device.warnings};
+  std::ranges::copy(default_kernels().warnings, std::back_inserter(remarks.warnings));
+  ServingSetup setup = set_up(options, model, describe_machine(device, scratch), remarks);
+  setup.scratch_folder = setup.plan.disk_bytes > 0 ? choose_scratch(scratch, scratch) : scratch;
+  return setup;
+}
+
+std::string inquire_about_serving(const ServingOptions& options,
+                                  const std::optional<std::filesystem::path>& hardware_file,
+                                  const std::function<void()>& before_probe) {
+  const std::unique_ptr<Device> device = open_device(options.device);
+  const Model model = build_model(Config::read(options.model));
+  const ComputeScope scope(options.threads);
+  const std::filesystem::path scratch = stand_in_for_scratch(cache_folder(), options.disk);
+  std::optional<HardwareFile> file;
+  if (hardware_file) file.emplace(*hardware_file);
+  Hardware hardware = describe_machine(*device, scratch);
+  if (file) file->apply_to(hardware);
+  ServingSetup setup =
+      set_up(options, model, hardware, {.is_inquiry = true, .warnings = device->warnings});
+  if (!file || !file->is_complete()) {
+    profile_machine(*device,
+                    {scratch, {options.job.precision}, ProbeSize::kLarge, false, before_probe},
+                    hardware);
+    if (file) file->apply_to(hardware);
+  }
+  setup.json.update(predict_serving(setup.plan, model, hardware));
+  return to_text(setup.json);
+}
+
+}  // namespace headrace

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "device/device.h"
+#include "infer/disk_tier.h"
+#include "plan/machine.h"
+
+// From options to a plan for inference on this machine.
+namespace headrace {
+
+struct ServingOptions : MachineOptions {
+  ServingJob job;
+  std::optional<std::filesystem::path> kv_dir;
+  std::optional<int64_t> kv_bytes;
+  bool always_loads = false;
+  int64_t front_bytes = 0;  // Of the RAM, what the caller will come to need for text and requests.
+};
+
+struct ServingSetup {
+  ServingPlan plan;
+  Budgets budgets;
+  std::filesystem::path scratch_folder;  // It may not exist.
+  std::optional<DiskCacheSite> site;
+  Json json;  // As `plan --json` prints it, but for the speeds.
+};
+
+// Probes nothing. Throws InputError for a budget that cannot work.
+ServingSetup set_up_serving(const ServingOptions& options, const Model& model,
+                            const Device& device);
+
+// `headrace plan --task serve`, as JSON. `options.model` is a config.json.
+std::string inquire_about_serving(const ServingOptions& options,
+                                  const std::optional<std::filesystem::path>& hardware_file,
+                                  const std::function<void()>& before_probe);
+
+}  // namespace headrace

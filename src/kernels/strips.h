@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/dtype.h"
+
+#ifdef __CUDACC__
+#define HEADRACE_ANYWHERE __host__ __device__ __forceinline__
+#else
+#define HEADRACE_ANYWHERE inline
+#endif
+
+// The layout of what is multiplied many times by few rows: resident weights, and cached keys and
+// values. It is the same for every instruction set, and KV caches on disk hold it.
+//
+// A strip is 16 columns of the result. It holds a cache line for each step along the summed
+// dimension, with a 32-bit word for each column: an fp32 value, or two neighbouring bf16 values.
+// Columns and depth are padded with zeros to multiples of 16.
+namespace headrace {
+
+inline constexpr int64_t kStripColumns = 16;
+
+HEADRACE_ANYWHERE int64_t values_per_word(DType dtype) { return dtype == DType::kF32 ? 1 : 2; }
+
+HEADRACE_ANYWHERE int64_t padded_for_strips(int64_t size) {
+  return (size + kStripColumns - 1) / kStripColumns * kStripColumns;
+}
+
+// `depth` is padded.
+HEADRACE_ANYWHERE int64_t index_in_strips(int64_t col, int64_t at, int64_t depth, DType dtype) {
+  const int64_t in_word = dtype == DType::kF32 ? 0 : at & 1;
+  return (col / kStripColumns * depth + at - in_word) * kStripColumns +
+         col % kStripColumns * values_per_word(dtype) + in_word;
+}
+
+// A block of the KV cache has, for each layer and each key head, the keys as strips of tokens and
+// then the values as strips of dimensions.
+inline constexpr int64_t kBlockTokens = 32;
+
+// Where a head's keys start in a layer of a block. `padded_dim` is that of a head.
+HEADRACE_ANYWHERE int64_t keys_in_block(int64_t kv_head, int64_t padded_dim) {
+  return 2 * kv_head * kBlockTokens * padded_dim;
+}
+
+HEADRACE_ANYWHERE int64_t values_in_block(int64_t kv_head, int64_t padded_dim) {
+  return (2 * kv_head + 1) * kBlockTokens * padded_dim;
+}
+
+}  // namespace headrace

@@ -1,0 +1,91 @@
+#include "plan/runtime.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "base/error.h"
+#include "base/system.h"
+#include "base/trace.h"
+#include "ops/kernel_choice.h"
+
+namespace headrace {
+
+Buffers::Buffers(std::span<const Use> uses, const Lease& lease, c10::Device device)
+    : device_(device) {
+  for (size_t i = 0; i < uses.size(); ++i) buffers_.emplace_back(uses[i].entry, lease[i]);
+}
+
+std::span<std::byte> Buffers::operator[](std::optional<EntryId> id) const {
+  for (const auto& [entry, buffer] : buffers_) {
+    if (entry == id) return buffer;
+  }
+  return {};
+}
+
+Runtime::Runtime(const std::vector<Entry>& entries, const Slots& slots, int64_t workspace_bytes,
+                 const Resources& resources)
+    : device_(resources.device),
+      vram_limit_bytes_(resources.vram.limit_bytes()),
+      store_(entries, slots, device_, resources.ram, resources.vram, resources.scratch_folder),
+      host_workspace_(resources.ram),
+      disk_(resources.make_disk()),
+      pager_(store_, device_, disk_) {
+  if (!device_.torch_device().is_cpu()) {
+    resources.vram.charge(workspace_bytes, "temporaries");
+    torch_workspace_ = device_.claim_workspace(workspace_bytes, vram_limit_bytes_);
+  } else if (!device_.shares_host_memory()) {
+    simulated_workspace_.emplace(resources.vram);
+  }
+}
+
+void Runtime::start(std::string name, std::span<const Use> uses,
+                    std::function<void(const Buffers&)> body) {
+  const Lease lease = pager_.next();
+  if (uses[0].side == Side::kDevice || device_.shares_host_memory()) {
+    launch(std::move(name),
+           [body = std::move(body), buffers = Buffers(uses, lease, device_.torch_device())] {
+             body(buffers);
+           });
+    return;
+  }
+  const Workspace::Scope scope(host_workspace_);
+  const double start_seconds = now_seconds();
+  body(Buffers(uses, lease, c10::kCPU));
+  trace_span(Track::kHost, name, start_seconds);
+}
+
+void Runtime::launch(std::string name, std::function<void()> work) {
+  device_.launch(std::move(name), [this, kernels = kernels_in_use(), work = std::move(work)] {
+    const KernelScope same_kernels(kernels);
+    const Workspace::Scope scope(workspace());
+    work();
+  });
+}
+
+void Runtime::finish_after(const std::function<void()>& queue) {
+  auto on_failure = c10::make_scope_exit([this] { device_.drain_quietly(); });
+  queue();
+  device_.drain();
+  on_failure.release();
+  // The backstop for an allocator that cannot be held to the limit beforehand.
+  HEADRACE_CHECK(device_.peak_bytes() <= vram_limit_bytes_,
+                 "{} of the device's memory was in use, past the budget of {}\n  Give a smaller "
+                 "--micro-batch-tokens.",
+                 format_size(device_.peak_bytes()), format_size(vram_limit_bytes_));
+}
+
+void Runtime::run_on_device(std::string name, std::function<void()> work) {
+  const double before = device_.busy_seconds();
+  finish_after([&] { launch(std::move(name), std::move(work)); });
+  chore_seconds_ += device_.busy_seconds() - before;
+}
+
+double Runtime::wait_seconds() const {
+  return device_.shares_host_memory() ? pager_.counters().wait_seconds
+                                      : now_seconds() - device_.busy_seconds() + chore_seconds_;
+}
+
+DiskTimes Runtime::take_scratch_times() {
+  return store_.scratch() != nullptr ? disk_.take_times(*store_.scratch()) : DiskTimes();
+}
+
+}  // namespace headrace

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <functional>
+
+#include "memory/pager.h"
+#include "ops/tensor.h"
+#include "ops/workspace.h"
+#include "plan/machine.h"
+
+namespace headrace {
+
+// The buffers of one task, by entry.
+class Buffers {
+ public:
+  Buffers(std::span<const Use> uses, const Lease& lease, c10::Device device);
+
+  c10::Device device() const { return device_; }
+  // Empty if the task does not use the entry.
+  std::span<std::byte> operator[](std::optional<EntryId> id) const;
+  Tensor view(std::optional<EntryId> id, at::IntArrayRef shape, DType dtype) const {
+    return view_bytes((*this)[id], shape, dtype, device_);
+  }
+
+ private:
+  std::vector<std::pair<EntryId, std::span<std::byte>>> buffers_;
+  c10::Device device_;
+};
+
+// Where a plan is carried out.
+struct Resources {
+  Device& device;
+  Budget& ram;
+  Budget& vram;
+  std::filesystem::path scratch_folder;
+  // Called after every task, while no lease is held, with the fraction of its schedule that is
+  // done. It returns true to ask for a stop, and may throw to abort.
+  std::function<bool(double)> on_task = nullptr;
+  DiskFactory make_disk = make_disk_backend;
+};
+
+// Holds the memory and the disk of a plan, and runs tasks on them, for training and inference
+// alike. After it has thrown, it can only be destroyed.
+class Runtime {
+ public:
+  Runtime(const std::vector<Entry>& entries, const Slots& slots, int64_t workspace_bytes,
+          const Resources& resources);
+
+  // Waits for the pager's next group, which is `uses`, and has `body` called on the side that they
+  // name. The host's tasks and the device's each keep their order, but may run beside one another.
+  void start(std::string name, std::span<const Use> uses, std::function<void(const Buffers&)> body);
+  // Queues a task of the device that uses no entry.
+  void launch(std::string name, std::function<void()> work);
+  // Calls `queue`, which starts tasks, and then waits for the device. It also waits if that throws,
+  // so tasks may refer to the caller's objects.
+  void finish_after(const std::function<void()>& queue);
+  // Both of the last two, for a chore that keeps the host busy and not the device.
+  void run_on_device(std::string name, std::function<void()> work);
+
+  Pager& pager() { return pager_; }
+  DiskQueue& disk() { return disk_; }
+  const Device& device() const { return device_; }
+  // Where the device's temporaries are, unless torch allocates them.
+  Workspace& workspace() { return simulated_workspace_ ? *simulated_workspace_ : host_workspace_; }
+  // A clock that runs while the device has nothing to compute. Only its differences mean anything.
+  double wait_seconds() const;
+  // What transfers have taken since the last call for that file.
+  DiskTimes take_times(const File& file) { return disk_.take_times(file); }
+  DiskTimes take_scratch_times();
+
+ private:
+  Device& device_;
+  int64_t vram_limit_bytes_;
+  double chore_seconds_ = 0;
+  Store store_;
+  Workspace host_workspace_;
+  std::optional<Workspace> simulated_workspace_;
+  std::shared_ptr<void> torch_workspace_;
+  DiskQueue disk_;
+  Pager pager_;
+};
+
+}  // namespace headrace

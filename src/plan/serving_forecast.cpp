@@ -1,0 +1,97 @@
+#include "plan/plan.h"
+#include "plan/serving_plan.h"
+
+namespace headrace {
+namespace {
+
+constexpr int64_t kTypicalKeys = 512;
+
+struct StepTime {
+  double seconds = 0;
+  const char* limited_by = "";
+};
+
+// Transfers overlap compute, so a step takes as long as the slowest of them.
+StepTime time_step(const ServingPlan& plan, const Model& model, const Hardware& hardware,
+                   int64_t tokens, int64_t logit_rows) {
+  Work work;
+  Footprint weights;
+  for (const ServingPlan::Visit& visit : plan.visits) {
+    if (visit.stage == 0) continue;
+    work += visit.tile ? Work::product(logit_rows, visit.tile->rows, model.hidden)
+                       : model.blocks[visit.stage]->work({tokens, 2 * kTypicalKeys}).forward;
+    for (const Use& use : visit.uses) {
+      const Entry& entry = plan.entries[use.entry];
+      weights.add(entry.home == Home::kFile ? Home::kDisk : entry.home, entry.bytes);
+    }
+  }
+  const auto from_disk = static_cast<double>(weights.disk_bytes);
+  const double uploaded = from_disk + static_cast<double>(weights.ram_bytes);
+  const double all = uploaded + static_cast<double>(weights.device_bytes);
+  const Rates& rates = hardware.rates(plan.precision);
+  const auto value_bytes = static_cast<double>(size_of(plan.precision));
+  work.values = std::max(work.values - all / value_bytes, 0.0);
+  const double bandwidth = hardware.device.is_gpu ? rates.values_per_second * value_bytes
+                                                  : hardware.host.bytes_per_second;
+  return std::ranges::max(
+      {StepTime{rates.seconds(work), "compute"}, StepTime{all / bandwidth, "memory"},
+       StepTime{hardware.shares_memory() ? 0 : uploaded / hardware.link.bytes_per_second, "link"},
+       StepTime{from_disk / hardware.disk.read_bytes_per_second, "disk"}},
+      {}, &StepTime::seconds);
+}
+
+}  // namespace
+
+Json to_json(const ServingPlan& plan, const Model& model) {
+  Footprint weights;
+  int64_t in_place = 0;
+  for (const ServingPlan::ParameterEntries& own : plan.parameters) {
+    const Entry& entry = plan.entries[own.weights];
+    weights.add(entry.home, entry.extent_bytes());
+    in_place += entry.home == Home::kFile ? entry.bytes : 0;
+  }
+  const bool has_device = plan.vram_bytes > 0;
+  Footprint cache{plan.ram_blocks * plan.cache.block_bytes()};
+  cache.add(has_device ? Home::kDevice : Home::kRam, plan.blocks * plan.cache.block_bytes());
+  const Footprint buffers = footprint_of({}, plan.slots);
+  const Footprint temporaries{
+      plan.ram_bytes - weights.ram_bytes - cache.ram_bytes - buffers.ram_bytes - plan.process_bytes,
+      has_device ? plan.workspace_bytes : 0};
+  return {{"version", 1},
+          {"task", "serve"},
+          {"family", model.family},
+          {"parameters", model.parameter_count()},
+          {"precision", name_of(plan.precision)},
+          {"step_tokens", plan.step_tokens},
+          {"sequences", plan.sequences},
+          {"context_tokens", plan.context_tokens},
+          {"kv_tokens", plan.blocks * kBlockTokens},
+          {"kv_ram_tier_tokens", plan.ram_blocks * kBlockTokens},
+          {"kv_token_bytes", plan.cache.block_bytes() / kBlockTokens},
+          {"streamed_in_place_bytes", in_place},
+          {"placement",
+           {{"weights", to_json(weights)},
+            {"kv cache", to_json(cache)},
+            {"buffers", to_json(buffers)},
+            {"temporaries", to_json(temporaries)},
+            {"process", to_json(Footprint{plan.process_bytes, plan.driver_bytes})}}},
+          {"ram_bytes", plan.ram_bytes},
+          {"vram_bytes", plan.vram_bytes},
+          {"disk_bytes", plan.disk_bytes},
+          {"remote_bytes", 0}};
+}
+
+Json predict_serving(const ServingPlan& plan, const Model& model, const Hardware& hardware) {
+  const auto rate = [&](int64_t tokens, int64_t logit_rows) {
+    return static_cast<double>(tokens) /
+           time_step(plan, model, hardware, tokens, logit_rows).seconds;
+  };
+  const StepTime one = time_step(plan, model, hardware, 1, 1);
+  return {{"step_seconds", one.seconds},
+          {"limited_by", one.limited_by},
+          {"tokens_per_second", 1 / one.seconds},
+          {"batch_tokens_per_second", rate(plan.sequences, plan.sequences)},
+          {"prefill_tokens_per_second", rate(plan.step_tokens, 1)}};
+}
+
+}  // namespace headrace

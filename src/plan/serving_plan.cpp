@@ -1,0 +1,321 @@
+#include "plan/serving_plan.h"
+
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "base/error.h"
+#include "plan/machine.h"
+#include "plan/overheads.h"
+
+namespace headrace {
+namespace {
+
+constexpr int64_t kLoadSliceBytes = 2 * kMiB;
+constexpr int64_t kMaxCacheTokens = int64_t{1} << 22;
+// Page-locked memory is taken at once, and more than this is seldom worth a slow start.
+constexpr int64_t kMaxRamTierBytes = 16 * kGiB;
+
+// What a plan is sized by, from the most generous down.
+struct Allowance {
+  int64_t context_tokens;
+  int64_t step_divisor;
+  int64_t depth;  // Of reading ahead.
+};
+
+constexpr std::array kAllowances = {Allowance{4096, 1, 3}, Allowance{4096, 1, 2},
+                                    Allowance{2048, 4, 2}, Allowance{512, 16, 1}};
+
+// A plan for a config alone takes the usual type.
+DType stored_type(const Parameter& parameter) {
+  return parameter.source.dtype.value_or(DType::kBF16);
+}
+
+// The largest value from `low` to `high` that passes, where `low` does.
+int64_t largest_where(int64_t low, int64_t high, const std::function<bool(int64_t)>& passes) {
+  if (passes(high)) return high;
+  while (high - low > 1) {
+    const int64_t middle = std::midpoint(low, high);
+    (passes(middle) ? low : high) = middle;
+  }
+  return low;
+}
+
+class ServingPlanner {
+ public:
+  ServingPlanner(const Model& model, const ServingJob& job, const Hardware& hardware,
+                 const Budgets& budgets)
+      : model_(model), job_(job), hardware_(hardware), budgets_(budgets) {
+    plan_.precision = job.precision;
+    plan_.cache = cache_layout_of(model, job.precision);
+    lay_out();
+    rank_parameters();
+  }
+
+  ServingPlan run() {
+    const int64_t all = std::ssize(ranking_);
+    // No allowance is worth streaming for.
+    const auto fits_whole = [&](const Allowance& allowance) {
+      allow(allowance, false);
+      return place(all, all);
+    };
+    const auto fits_streamed = [&](const Allowance& allowance) {
+      allow(allowance, true);
+      return place(vectors_, vectors_) || place(vectors_, all);
+    };
+    if (std::ranges::none_of(kAllowances, fits_whole)) {
+      if (std::ranges::none_of(kAllowances, fits_streamed)) refuse_budgets();
+      place_most();
+    }
+    grow_cache();
+    return std::move(plan_);
+  }
+
+ private:
+  bool has_device() const { return !hardware_.shares_memory(); }
+  Method method() const {
+    return {job_.precision, hardware_.device.is_gpu, hardware_.device.runs_references};
+  }
+  int64_t longest_context() const { return job_.context_tokens.value_or(model_.max_positions); }
+
+  void lay_out() {
+    for (const Parameter& parameter : model_.parameters) {
+      const int64_t rows = parameter.shape[0];
+      const int64_t row_bytes = parameter.size() / rows * size_of(stored_type(parameter));
+      const int64_t slice_rows =
+          parameter.transposed || parameter.shape.size() == 1
+              ? rows
+              : std::min(rows, padded_for_strips(ceil_div(kLoadSliceBytes, row_bytes)));
+      const auto source = static_cast<EntryId>(plan_.entries.size());
+      plan_.parameters.push_back({source, source + 1, slice_rows});
+      plan_.entries.push_back({parameter.label() + " source", Home::kFile, rows * row_bytes,
+                               slice_rows * row_bytes,
+                               static_cast<int32_t>(ceil_div(rows, slice_rows))});
+      plan_.entries.push_back({parameter.label()});
+    }
+    for (int32_t stage = 0; stage < model_.stage_count(); ++stage) {
+      const Stage& own = model_.stage(stage);
+      if (own.table().empty()) add_visit({stage, std::nullopt, own.parameters()});
+      for (const Tile& tile : own.table()) add_visit({stage, tile, own.parameters()});
+    }
+  }
+
+  void add_visit(ServingPlan::Visit visit) {
+    if (visit.tile) visit.parameters.push_back(visit.tile->id);
+    for (const ParameterId id : visit.parameters) {
+      visit.uses.push_back({plan_.parameters[id].weights});
+      plan_.parameters[id].is_multiplied =
+          visit.stage > 0 && model_.parameters[id].shape.size() == 2;
+    }
+    plan_.visits.push_back(std::move(visit));
+  }
+
+  // In the order of their claim on fast memory: vectors, matrices, and tables that are only looked
+  // up. Any number of the matrices is spread evenly over a pass, so that transfers never pause.
+  void rank_parameters() {
+    const auto claim = [&](ParameterId id) {
+      if (model_.parameters[id].shape.size() == 1) return 0.0;
+      return plan_.parameters[id].is_multiplied ? 1 + std::fmod(id * std::numbers::phi, 1.0) : 2;
+    };
+    std::iota(ranking_.begin(), ranking_.end(), 0);
+    std::ranges::stable_sort(ranking_, {}, claim);
+    vectors_ = std::ranges::count(ranking_, 0.0, claim);
+  }
+
+  // A step that streams the weights takes more tokens to pay for them.
+  void allow(const Allowance& allowance, bool streams) {
+    const int64_t usual = int64_t{hardware_.device.is_gpu ? 4096 : 512} * (streams ? 2 : 1);
+    plan_.step_tokens = job_.step_tokens.value_or(usual / allowance.step_divisor);
+    const int64_t sequences = (hardware_.device.is_gpu ? 256 : 64) / allowance.step_divisor;
+    plan_.sequences = std::min(job_.sequences.value_or(sequences), plan_.step_tokens);
+    const int64_t tokens =
+        job_.context_tokens.value_or(std::min(allowance.context_tokens, model_.max_positions));
+    plan_.blocks = ceil_div(std::min(tokens, job_.cache_tokens.value_or(tokens)), kBlockTokens);
+    plan_.ram_blocks = has_device() ? plan_.blocks : 0;
+    depth_ = allowance.depth;
+  }
+
+  // The first parameters go where the device computes, and those up to `in_memory` into RAM.
+  bool place(int64_t nearest, int64_t in_memory) {
+    std::vector<Home> homes(ranking_.size(), Home::kFile);
+    for (int64_t rank = 0; rank < in_memory; ++rank) {
+      homes[ranking_[rank]] = rank < nearest && has_device() ? Home::kDevice : Home::kRam;
+    }
+    plan_.place_weights(model_, hardware_, homes, depth_);
+    return fits();
+  }
+
+  void place_most() {
+    const int64_t all = std::ssize(ranking_);
+    int64_t nearest = vectors_;
+    if (has_device()) {
+      nearest = largest_where(vectors_, all, [&](int64_t count) {
+        place(count, count);
+        return plan_.vram_bytes <= budgets_.vram_bytes;
+      });
+    }
+    const int64_t in_memory =
+        largest_where(nearest, all, [&](int64_t count) { return place(nearest, count); });
+    // Weights on the device pass through RAM as they load, which the smallest budgets cannot spare.
+    if (!place(nearest, in_memory) && !place(vectors_, vectors_)) place(vectors_, all);
+  }
+
+  void grow_cache() {
+    const auto grow = [&](int64_t& blocks, int64_t most) {
+      blocks = largest_where(blocks, std::max(blocks, most), [&](int64_t count) {
+        blocks = count;
+        return fits();
+      });
+      fits();
+    };
+    const int64_t useful =
+        std::min(kMaxCacheTokens, plan_.sequences * round_up(longest_context(), kBlockTokens));
+    grow(plan_.blocks, ceil_div(job_.cache_tokens.value_or(useful), kBlockTokens));
+    if (!has_device()) return;
+    grow(plan_.ram_blocks,
+         std::min(ceil_div(useful, kBlockTokens), kMaxRamTierBytes / plan_.cache.block_bytes()));
+  }
+
+  int64_t workspace_bytes() const {
+    const int64_t tokens = plan_.step_tokens;
+    const int64_t size = size_of(job_.precision);
+    int64_t peak = model_.head->workspace_bytes(plan_.sequences,
+                                                std::span(model_.head->table()).first(1), method());
+    for (const std::unique_ptr<const Block>& block : model_.blocks) {
+      int64_t bytes = block->forward_workspace_bytes(tokens, method());
+      for (const SavedTensor& saved : block->saved()) {
+        bytes += tokens * saved.width * size_of(saved.dtype(job_.precision));
+      }
+      if (const std::optional<CacheShape> shape = block->cache_shape()) {
+        bytes += paged_attention_workspace_bytes(tokens, plan_.context_tokens, *shape, method());
+      }
+      peak = std::max(peak, bytes);
+    }
+    if (method().on_gpu) peak += peak / 8;
+    const int64_t tables = plan_.sequences * ceil_div(plan_.context_tokens, kBlockTokens) * 4;
+    return peak + (tokens + plan_.sequences) * model_.hidden * size + tables +
+           context_bytes(model_, tokens) + (has_device() ? logit_bytes() : 0) + kMiB;
+  }
+
+  int64_t logit_bytes() const { return plan_.sequences * model_.vocabulary * 4; }
+
+  // Converting a slice to the plan's type.
+  int64_t loading_bytes() const {
+    int64_t most = 0;
+    for (ParameterId id = 0; id < std::ssize(plan_.parameters); ++id) {
+      if (stored_type(model_.parameters[id]) == job_.precision) continue;
+      most = std::max(most, 2 * plan_.entries[plan_.parameters[id].source].part_bytes);
+    }
+    return most + kMiB;
+  }
+
+  bool fits() {
+    plan_.context_tokens = std::min(longest_context(), plan_.blocks * kBlockTokens);
+    const Footprint store = footprint_of(plan_.entries, plan_.slots);
+    const int64_t cache_bytes = plan_.blocks * plan_.cache.block_bytes();
+    const int threads = hardware_.host.threads;
+    // The sampler's rows, and each running sequence's tokens, blocks and mask.
+    const int64_t engine_bytes =
+        logit_bytes() + std::min<int64_t>(threads, plan_.sequences) * model_.vocabulary * 16 +
+        plan_.sequences * (plan_.context_tokens * 10 + model_.vocabulary / 8) +
+        (plan_.blocks + plan_.ram_blocks) * kBlockIndexBytes;
+    plan_.workspace_bytes = workspace_bytes();
+    plan_.process_bytes =
+        budgets_.baseline_bytes + engine_bytes +
+        growth_bytes(plan_.entries, 2 * std::ssize(plan_.entries), threads, method().on_gpu);
+    plan_.driver_bytes = hardware_.device.reserved_bytes +
+                         (method().on_gpu ? gpu_growth_bytes(model_, plan_.step_tokens) : 0);
+    plan_.ram_bytes =
+        plan_.process_bytes + store.ram_bytes +
+        (has_device() ? loading_bytes() + plan_.ram_blocks * plan_.cache.block_bytes()
+                      : std::max(loading_bytes(), plan_.workspace_bytes) + cache_bytes);
+    plan_.vram_bytes =
+        has_device() ? plan_.driver_bytes + store.device_bytes + plan_.workspace_bytes + cache_bytes
+                     : 0;
+    plan_.disk_bytes = store.disk_bytes;
+    return plan_.ram_bytes <= budgets_.ram_bytes && plan_.vram_bytes <= budgets_.vram_bytes;
+  }
+
+  [[noreturn]] void refuse_budgets() {
+    place(vectors_, vectors_);
+    check_memory(plan_.ram_bytes, plan_.vram_bytes, budgets_);
+    fail("no plan for inference fits, though the smallest does");
+  }
+
+  const Model& model_;
+  const ServingJob& job_;
+  const Hardware& hardware_;
+  const Budgets& budgets_;
+  ServingPlan plan_;
+  std::vector<ParameterId> ranking_ = std::vector<ParameterId>(model_.parameters.size());
+  int64_t vectors_ = 0;
+  int64_t depth_ = 1;
+};
+
+}  // namespace
+
+std::vector<Use> ServingPlan::load_uses(ParameterId id, int32_t slice) const {
+  const ParameterEntries& own = parameters[id];
+  std::vector<Use> uses = {{own.source, slice, Access::kConsume, Side::kHost}};
+  if (entries[own.weights].home != Home::kFile) {
+    uses.push_back({own.weights, 0, slice == 0 ? Access::kWrite : Access::kUpdate, Side::kHost});
+  }
+  return uses;
+}
+
+void ServingPlan::place_weights(const Model& model, const Hardware& hardware,
+                                std::span<const Home> homes, int64_t depth) {
+  std::vector<SlotSizer::Demand> demands;
+  std::vector<Purpose> purposes(entries.size(), Purpose::kWeights);
+  streams = false;
+  for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
+    const Parameter& parameter = model.parameters[id];
+    ParameterEntries& own = parameters[id];
+    Entry& entry = entries[own.weights];
+    const bool converts = homes[id] == Home::kFile && stored_type(parameter) != precision;
+    entry.home = converts ? Home::kDisk : homes[id];
+    own.in_strips = own.is_multiplied && entry.home != Home::kFile && !hardware.device.is_gpu &&
+                    !hardware.device.runs_references;
+    const int64_t values = own.in_strips ? padded_for_strips(parameter.shape[0]) *
+                                               padded_for_strips(parameter.shape[1])
+                                         : parameter.size();
+    entry.bytes = entry.part_bytes = values * size_of(precision);
+    streams = streams || entry.home != (hardware.shares_memory() ? Home::kRam : Home::kDevice);
+    purposes[own.source] = Purpose::kFile;
+    demands.push_back({load_uses(id, 0), false});
+  }
+  for (const Visit& visit : visits) demands.push_back({visit.uses});
+  slots = SlotSizer(std::move(demands), std::move(purposes), hardware.shares_memory())
+              .size(entries, depth);
+}
+
+CacheLayout cache_layout_of(const Model& model, DType precision) {
+  CacheLayout layout;
+  for (const std::unique_ptr<const Block>& block : model.blocks) {
+    if (const std::optional<CacheShape> shape = block->cache_shape()) {
+      const int64_t bytes = round_up(shape->block_values() * size_of(precision), kBlockBytes);
+      layout = {layout.layers + 1, std::max(layout.layer_bytes, bytes)};
+    }
+  }
+  return layout;
+}
+
+ServingPlan plan_serving(const Model& model, const ServingJob& job, const Hardware& hardware,
+                         const Budgets& budgets) {
+  if (job.context_tokens > model.max_positions) {
+    refuse("--max-length is more than the model's context of {} tokens", model.max_positions);
+  }
+  if (job.cache_tokens && job.context_tokens > job.cache_tokens) {
+    refuse("--kv-tokens must be at least --max-length");
+  }
+  ServingPlan plan = ServingPlanner(model, job, hardware, budgets).run();
+  if (plan.disk_bytes > budgets.disk_bytes) {
+    refuse(
+        "weights that are not stored as {} need {} of scratch space, but there is {}\n  Give more "
+        "--ram or --disk-size, or name another --disk.",
+        name_of(job.precision), format_size(plan.disk_bytes), format_size(budgets.disk_bytes));
+  }
+  return plan;
+}
+
+}  // namespace headrace

@@ -1,0 +1,89 @@
+#pragma once
+
+#include "models/model.h"
+#include "plan/hardware.h"
+#include "plan/job.h"
+#include "plan/slots.h"
+
+// The plan of inference: where weights live, how much a step takes, and the size of the KV cache.
+namespace headrace {
+
+// What is absent is chosen.
+struct ServingJob {
+  DType precision = DType::kBF16;
+  std::optional<int64_t> context_tokens;  // Of a prompt with its answer.
+  std::optional<int64_t> step_tokens;
+  std::optional<int64_t> sequences;  // That run at once.
+  std::optional<int64_t> cache_tokens;
+};
+
+struct CacheLayout {
+  int64_t layers = 0;
+  int64_t layer_bytes = 0;  // Of one block. Direct I/O can move it.
+
+  int64_t block_bytes() const { return layers * layer_bytes; }
+};
+
+// What the indexes of a cache take for each block of each tier.
+inline constexpr int64_t kBlockIndexBytes = 320;
+
+struct ServingPlan {
+  struct ParameterEntries {
+    EntryId source = 0;   // In slices of `slice_rows`.
+    EntryId weights = 0;  // With Home::kFile, it is used where it lies in the user's file.
+    int64_t slice_rows = 0;
+    bool is_multiplied = false;  // And not only looked up.
+    bool in_strips = false;
+  };
+
+  // A stage with one of its tiles, if it has any.
+  struct Visit {
+    int32_t stage = 0;
+    std::optional<Tile> tile;
+    std::vector<ParameterId> parameters;
+    std::vector<Use> uses;
+  };
+
+  DType precision = DType::kBF16;
+  std::vector<Entry> entries;
+  std::vector<ParameterEntries> parameters;
+  std::vector<Visit> visits;
+  Slots slots;
+  bool streams = false;  // Some weights move in every step.
+
+  int64_t step_tokens = 0;
+  int64_t sequences = 0;  // And the rows of logits in a step.
+  int64_t context_tokens = 0;
+  CacheLayout cache;
+  int64_t blocks = 0;      // Where the device computes.
+  int64_t ram_blocks = 0;  // Behind a device with its own memory.
+
+  int64_t workspace_bytes = 0;
+  int64_t process_bytes = 0;
+  int64_t driver_bytes = 0;
+  int64_t ram_bytes = 0;
+  int64_t vram_bytes = 0;
+  int64_t disk_bytes = 0;
+
+  // Sets the homes, by parameter, and the slots for reading `depth` stages ahead. Where a file has
+  // another type, Home::kFile stands for a converted copy on disk. The totals are left alone.
+  void place_weights(const Model& model, const Hardware& hardware, std::span<const Home> homes,
+                     int64_t depth);
+  // The uses that fill a slice of a parameter's entry.
+  std::vector<Use> load_uses(ParameterId id, int32_t slice) const;
+};
+
+CacheLayout cache_layout_of(const Model& model, DType precision);
+
+// A pure function. It keeps room for a short context, gives the rest to the weights, and what they
+// leave to the cache. Throws InputError, naming the smallest budget that works, if nothing fits.
+ServingPlan plan_serving(const Model& model, const ServingJob& job, const Hardware& hardware,
+                         const Budgets& budgets);
+
+// Bytes by tier and purpose, and the choices.
+Json to_json(const ServingPlan& plan, const Model& model);
+
+// The speed of decoding and of prefill, and what limits the first.
+Json predict_serving(const ServingPlan& plan, const Model& model, const Hardware& hardware);
+
+}  // namespace headrace

@@ -1,0 +1,53 @@
+#include "gpu/on_card.h"
+#include "tensors/serving.h"
+
+namespace headrace {
+namespace {
+
+using CudaInference = OnCard;
+
+// Prompts are scored, so that rounding cannot send the two sides down different paths.
+void expect_scores_of_cpu(const Model& model, Server& server,
+                          const std::vector<Request>& requests) {
+  const DType precision = server.plan.precision;
+  const std::vector<Answer> expected = Server(model, {{precision}}).answer_all(requests);
+  const std::vector<Answer> actual = server.answer_all(requests);
+  for (size_t i = 0; i < requests.size(); ++i) {
+    EXPECT_THAT(actual[i].logprobs,
+                testing::Pointwise(testing::FloatNear(precision == DType::kF32 ? 1e-3 : 0.15),
+                                   expected[i].logprobs));
+  }
+}
+
+Request with_fixed_answer(Request request) {
+  request.sampling.logit_bias = {{7, 100}};
+  return request;
+}
+
+TEST_F(CudaInference, GivesTheScoresOfTheCpuResidentOrStreamed) {
+  const std::vector<Request> requests = {with_fixed_answer(random_request(0, 3, 3)),
+                                         with_fixed_answer(random_request(1, 280, 2))};
+  for (const auto& [config, precision, streams] :
+       {std::tuple{kAlignedConfig, DType::kBF16, false}, {kTinyConfigs[2], DType::kF32, true}}) {
+    const TempFolder folder;
+    const Model model = make_tiny_model(config, folder);
+    Server server(model, {.job = {precision}, .streams = streams}, open_device("cuda"));
+    expect_scores_of_cpu(model, server, requests);
+  }
+}
+
+TEST_F(CudaInference, RestoresFromRamAndFromWhatTheCpuStored) {
+  const Model model = make_tiny_model(kAlignedConfig, folder_);
+  const ServerOptions options{{DType::kBF16, 96, 96, 2, 96}, folder_.path()};
+  const Request request = with_fixed_answer(random_request(0, 70, 2));
+  Server(model, options).answer(request);
+  Server server(model, options, open_device("cuda"));
+  expect_scores_of_cpu(model, server, {request});
+  server.answer(random_request(1, 90, 1));
+  expect_scores_of_cpu(model, server, {request});
+  EXPECT_EQ(server.count("disk", "loaded_bytes"), 2 * server.plan.cache.block_bytes());
+  EXPECT_EQ(server.count("ram", "loaded_bytes"), 2 * server.plan.cache.block_bytes());
+}
+
+}  // namespace
+}  // namespace headrace
