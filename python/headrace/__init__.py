@@ -1,4 +1,6 @@
-"""Fine-tune models bigger than your memory, on the machine you have."""
+"""Fine-tune and serve models bigger than your memory, on the machine you have."""
+
+from typing import TYPE_CHECKING, Any
 
 from headrace import _libtorch  # noqa: F401  (loads what the engine links against)
 from headrace.errors import Error, InputError, TransientError
@@ -6,5 +8,17 @@ from headrace.exporting import export
 from headrace.planning import plan
 from headrace.training import train
 
+if TYPE_CHECKING:
+    from headrace.inference.llm import LLM
+
 __version__ = "0.1.0"
-__all__ = ["Error", "InputError", "TransientError", "export", "plan", "train"]
+__all__ = ["LLM", "Error", "InputError", "TransientError", "export", "plan", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """Training does not pay for the libraries of inference."""
+    if name != "LLM":
+        raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+    from headrace.inference.llm import LLM
+
+    return LLM

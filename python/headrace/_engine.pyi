@@ -52,9 +52,8 @@ class Hyperparameters:
     clip: float
     seed: int
 
-class RunOptions:
+class MachineOptions:
     model: Path
-    out: Path
     device: str
     threads: int | None
     ram_bytes: int | None
@@ -63,6 +62,9 @@ class RunOptions:
     disk_bytes: int | None
     disk: Path | None
     trace: Path | None
+
+class RunOptions(MachineOptions):
+    out: Path
     format: StateFormat
     micro_batch_tokens: int | None
     overflow: Overflow
@@ -96,3 +98,82 @@ class TrainingRun:
     def run(self, side_files: Mapping[str, bytes], on_event: Callable[[str], bool]) -> str: ...
     def logits(self, ids: list[int]) -> bytes: ...
     def close(self) -> None: ...
+
+class ServingJob:
+    precision: Precision
+    context_tokens: int | None
+    step_tokens: int | None
+    sequences: int | None
+    cache_tokens: int | None
+
+class ServingOptions(MachineOptions):
+    job: ServingJob
+    kv_dir: Path | None
+    kv_bytes: int | None
+    always_loads: bool
+    front_bytes: int
+
+class Sampling:
+    logit_bias: list[tuple[int, float]]
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+
+class Request:
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling
+    end_ids: list[int]
+    logprobs: int | None
+    scores_prompt: bool
+    is_guided: bool
+    cache_salt: str
+
+class Token:
+    id: int
+    logprob: float
+    likeliest: list[tuple[int, float]]
+
+class Finish(Enum):
+    not_yet = ...
+    end_token = ...
+    length = ...
+    failed = ...
+
+class Output:
+    id: int
+    tokens: list[Token]
+    cached_tokens: int
+    finish: Finish
+    error: str
+
+class GuideQuery:
+    id: int
+    sampled: int | None
+
+class GuideAnswer:
+    def __init__(self, forced: list[int], allowed: bytes, error: str) -> None: ...
+
+class Service:
+    def __init__(
+        self,
+        options: ServingOptions,
+        guide: Callable[[list[GuideQuery]], list[GuideAnswer]],
+        on_progress: Callable[[float], None],
+    ) -> None: ...
+    def close(self) -> None: ...
+    def plan(self) -> str: ...
+    def submit(self, requests: list[tuple[int, Request]]) -> None: ...
+    def cancel(self, number: int) -> None: ...
+    def fileno(self) -> int: ...
+    def take(self) -> list[Output]: ...
+    def statistics(self) -> str: ...
+
+def inquire_about_serving(
+    options: ServingOptions, hardware: Path | None, before_probe: Callable[[], None]
+) -> str: ...

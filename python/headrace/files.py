@@ -19,15 +19,22 @@ _MARKS = [
 ]
 
 
-def open_text(path: Path) -> TextIO:
-    """Bytes that do not decode become lone surrogates, so that their line can be named."""
+def _open(path: Path) -> io.BufferedReader:
     try:
-        raw = path.open("rb")
+        return path.open("rb")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+
+
+def _as_text(raw: "io.BufferedReader[Any]") -> TextIO:
     head = raw.peek(4)
     encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
     return io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+
+
+def open_text(path: Path) -> TextIO:
+    """Bytes that do not decode become lone surrogates, so that their line can be named."""
+    return _as_text(_open(path))
 
 
 def is_unicode(text: str) -> bool:
@@ -39,7 +46,15 @@ def is_unicode(text: str) -> bool:
 
 
 def read_text(path: Path) -> str:
-    with open_text(path) as file:
+    return _read_all(open_text(path), path)
+
+
+def read_standard_input() -> str:
+    return _read_all(_as_text(io.BufferedReader(io.FileIO(0, closefd=False))), "standard input")
+
+
+def _read_all(file: TextIO, path: Path | str) -> str:
+    with file:
         try:
             text = file.read(MAX_TEXT_CHARACTERS + 1)
         except UnicodeError as error:

@@ -36,6 +36,13 @@ def _word(value: Any) -> str:
     return str(value).encode(errors="backslashreplace").decode()
 
 
+def _key(value: Any) -> str:
+    """An unset variable in a script must not leave the server open."""
+    if not _word(value).strip():
+        raise InputError("it is empty")
+    return _word(value)
+
+
 def _size(value: Any) -> int:
     return _engine.parse_size(_word(value))
 
@@ -74,6 +81,10 @@ def _choice(choices: list[str], text: str, commands: str = "train plan") -> Any:
 
 
 _COUNT = _number(int, 1)
+_ASKING = "generate chat"
+_INFERRING = "serve generate chat"
+_SIZING = f"plan {_INFERRING}"
+_COMPUTING = f"train {_SIZING}"
 
 
 @dataclass(frozen=True)
@@ -85,11 +96,11 @@ class Options:
         None,
         _number(int, 2),
         "N",
-        "cut examples to this many tokens (default: the model's context)",
-        "train plan data",
+        "the most tokens of an example, or of a prompt and its answer (default: the context)",
+        f"data {_COMPUTING}",
     )
     chat_template: Path | None = _option(
-        None, _path, "FILE", "a Jinja chat template in place of the model's", "train plan data"
+        None, _path, "FILE", "a Jinja chat template in place of the model's", f"data {_COMPUTING}"
     )
     steps: int | None = _option(None, _COUNT, "N", "stop after this many steps")
     epochs: float | None = _option(
@@ -105,8 +116,12 @@ class Options:
         "a step takes whole examples up to this many tokens (default: planned, from 4096 up)",
     )
     no_shuffle: bool = _option(False, _switch, None, "take examples in file order", "train")
-    seed: int = _option(
-        0, _number(int, 0, 2**53), "N", "decides the order of examples, and rounding", "train"
+    seed: int | None = _option(
+        None,
+        _number(int, 0, 2**53),
+        "N",
+        "decides all that is random (default: 0 in training)",
+        f"train {_ASKING}",
     )
     lr: float = _option(2e-5, _number(float, 0, 10), "RATE", "peak learning rate", "train")
     schedule: str = _choice(["linear", "cosine", "constant"], "the rate after warm-up", "train")
@@ -120,7 +135,9 @@ class Options:
     optimizer: str = _choice(
         ["adamw", "adamw-bf16", "adamw-8bit"], "with 10, 4 or 2 bytes of state a weight"
     )
-    precision: str = _choice(["bf16", "fp32"], "of weights, activations and the export")
+    precision: str = _choice(
+        ["bf16", "fp32"], "of weights, activations, the KV cache and the export", _COMPUTING
+    )
     eval_data: Path | None = _option(
         None, _path, "FILE", "held-out examples, scored before and after training", "train"
     )
@@ -146,32 +163,109 @@ class Options:
         _size,
         "SIZE",
         "cap on the memory of the whole process (default: most of what is free)",
-        "train plan data export",
+        f"data export {_COMPUTING}",
     )
     vram: int | None = _option(
-        None, _size, "SIZE", "cap on what it takes of the GPU (default: 90% of what is free)"
+        None,
+        _size,
+        "SIZE",
+        "cap on what it takes of the GPU (default: 90% of what is free)",
+        _COMPUTING,
     )
     disk: Path | None = _option(
-        None, _path, "DIR", "where scratch files go (default: RUN)", "train plan doctor"
+        None,
+        _path,
+        "DIR",
+        "where scratch files go (default: RUN, or the user's cache)",
+        f"doctor {_COMPUTING}",
     )
-    disk_size: int | None = _option(None, _size_or_zero, "SIZE", "cap on the tensors kept there")
+    disk_size: int | None = _option(
+        None, _size_or_zero, "SIZE", "cap on the tensors kept there", _COMPUTING
+    )
     activations: str = _choice(
         ["auto", "keep", "spill", "recompute"], "what becomes of them when memory is short"
     )
     micro_batch_tokens: int | None = _option(
-        None, _COUNT, "N", "tokens that pass through a stage at once (default: planned)"
+        None, _COUNT, "N", "tokens that pass through a stage at once (default: planned)", _COMPUTING
     )
     device: str = _option(
-        "auto", _word, "auto|cpu|cuda[:N]", "where to compute", "train plan doctor"
+        "auto", _word, "auto|cpu|cuda[:N]", "where to compute", f"doctor {_COMPUTING}"
     )
     threads: int | None = _option(
         None,
         _number(int, 1, 1024),
         "N",
         "compute threads (default: one for each core)",
-        "train plan doctor",
+        f"doctor {_COMPUTING}",
     )
-    trace: Path | None = _option(None, _path, "FILE", "write a timeline for Perfetto", "train")
+    trace: Path | None = _option(
+        None, _path, "FILE", "write a timeline for Perfetto", f"train {_INFERRING}"
+    )
+    kv_dir: Path | None = _option(
+        None, _path, "DIR", "keep the KV cache here, across restarts", _SIZING
+    )
+    kv_size: int | None = _option(
+        None,
+        _size,
+        "SIZE",
+        "cap on that (default: a quarter of what is free, up to 32GiB)",
+        _SIZING,
+    )
+    kv_load: str = _choice(
+        ["auto", "always"], "load cached blocks where that is quicker, or always", _INFERRING
+    )
+    kv_tokens: int | None = _option(
+        None, _number(int, 32, 2**24), "N", "cap on the tokens cached where it computes", _SIZING
+    )
+    max_sequences: int | None = _option(
+        None, _number(int, 1, 4096), "N", "answers computed at once (default: planned)", _SIZING
+    )
+    host: str = _option("127.0.0.1", _word, "HOST", "the address to listen on", "serve")
+    port: int = _option(8000, _number(int, 0, 65535), "PORT", "or 0 for any", "serve")
+    api_key: str | None = _option(
+        None, _key, "KEY", "clients must send this (default: $HEADRACE_API_KEY)", "serve"
+    )
+    served_model_name: str | None = _option(
+        None, _word, "NAME", "the model's id (default: MODEL)", "serve"
+    )
+    max_queue: int = _option(512, _number(int, 0, 2**20), "N", "answers that may wait", "serve")
+    max_body: int = _option(4 * 2**20, _size, "SIZE", "cap on a request's body", "serve")
+    request_ram: int = _option(
+        64 * 2**20, _size, "SIZE", "of --ram, what open requests may hold", "serve"
+    )
+    drain_seconds: int = _option(
+        60, _number(int, 0), "N", "how long answers may go on after SIGTERM", "serve"
+    )
+    system: str | None = _option(None, _word, "TEXT", "a system message", _ASKING)
+    raw: bool = _option(False, _switch, None, "continue PROMPT, with no chat template", "generate")
+    no_think: bool = _option(False, _switch, None, "switch the model's reasoning off", _ASKING)
+    max_tokens: int | None = _option(None, _COUNT, "N", "the most tokens of an answer", _ASKING)
+    temperature: float | None = _option(
+        None, _number(float, 0, 100), "T", "0 is greedy (default: the model's, or 0)", _ASKING
+    )
+    top_p: float | None = _option(
+        None, _number(float, 0, 1), "P", "draw from the likeliest that make up this share", _ASKING
+    )
+    top_k: int | None = _option(
+        None, _number(int, 0, 2**30), "K", "draw from this many, or 0 for all", _ASKING
+    )
+    min_p: float | None = _option(
+        None,
+        _number(float, 0, 1),
+        "P",
+        "leave out those under this share of the likeliest",
+        _ASKING,
+    )
+    repetition_penalty: float | None = _option(
+        None, _number(float, 0.01, 100), "R", "as in Transformers", _ASKING
+    )
+    stop: str | None = _option(None, _word, "TEXT", "end the answer before this", _ASKING)
+    ignore_eos: bool = _option(False, _switch, None, "go on past the end token", _ASKING)
+    json_schema: Path | None = _option(
+        None, _path, "FILE", "answer in JSON of this schema", _ASKING
+    )
+    regex: str | None = _option(None, _word, "PATTERN", "answer with a match of this", _ASKING)
+    task: str = _choice(["train", "serve"], "what to plan for", "plan")
     hardware: Path | None = _option(
         None, _path, "FILE", "plan for another machine: a file, rtx4090, h100 or gh200", "plan"
     )
@@ -179,24 +273,47 @@ class Options:
     step: int | None = _option(None, _COUNT, "N", "which checkpoint (default: the last)", "export")
     show: int = _option(3, _number(int, 0), "N", "examples to show", "data")
     json: bool = _option(
-        False, _switch, None, "print the result as JSON", "train plan data export doctor"
+        False, _switch, None, "print the result as JSON", f"data export doctor {_COMPUTING}"
     )
 
-    def for_engine(self) -> _engine.RunOptions:
-        """All but the model."""
+    def _fill(self, machine: _engine.MachineOptions) -> None:
         if self.device.startswith("npu"):
             # That backend is a Python package, which torch loads as it is imported.
             importlib.import_module("torch")
+        machine.device = self.device
+        machine.threads = self.threads
+        machine.ram_bytes = self.ram
+        machine.vram_bytes = self.vram
+        machine.disk_bytes = self.disk_size
+        machine.disk = self.disk
+        machine.trace = self.trace
+
+    def for_serving(self, shape: _engine.ModelShape, over_http: bool) -> _engine.ServingOptions:
+        """All but the model."""
+        if self.kv_size is not None and self.kv_dir is None:
+            raise InputError("--kv-size needs --kv-dir")
+        serving = _engine.ServingOptions()
+        self._fill(serving)
+        serving.job.precision = getattr(_engine.Precision, self.precision)
+        serving.job.context_tokens = self.max_length
+        serving.job.step_tokens = self.micro_batch_tokens
+        serving.job.sequences = self.max_sequences
+        serving.job.cache_tokens = self.kv_tokens
+        serving.kv_dir = self.kv_dir
+        serving.kv_bytes = self.kv_size
+        serving.always_loads = self.kv_load == "always"
+        # Tokenizing one prompt, and for a server parsing one body.
+        serving.front_bytes = 8 * 2**20 + 512 * (self.max_length or shape.max_positions)
+        if over_http:
+            serving.front_bytes += self.request_ram + 16 * self.max_body
+        return serving
+
+    def for_engine(self) -> _engine.RunOptions:
+        """All but the model."""
         run = _engine.RunOptions()
+        self._fill(run)
         if self.out is not None:
             run.out = self.out
-        run.device = self.device
-        run.threads = self.threads
-        run.ram_bytes = self.ram
-        run.vram_bytes = self.vram
-        run.disk_bytes = self.disk_size
-        run.disk = self.disk
-        run.trace = self.trace
         run.format.precision = getattr(_engine.Precision, self.precision)
         run.format.optimizer = getattr(_engine.Optimizer, self.optimizer.replace("-", "_"))
         run.micro_batch_tokens = self.micro_batch_tokens
@@ -210,7 +327,7 @@ class Options:
         run.warmup_steps = self.warmup
         run.hyperparameters.weight_decay = self.weight_decay
         run.hyperparameters.clip = self.clip
-        run.hyperparameters.seed = self.seed
+        run.hyperparameters.seed = self.seed or 0
         run.eval_every = self.eval_every
         run.save_every = self.save_every
         run.keep_checkpoints = self.keep_checkpoints

@@ -1,6 +1,7 @@
 """`headrace.plan`"""
 
 import functools
+import importlib
 import json
 from contextlib import closing
 from pathlib import Path
@@ -30,6 +31,8 @@ def plan(model: PathLike, data: PathLike | None = None, **options: Any) -> dict[
 def plan_with(options: Options, model: PathLike, data: Path | None) -> dict[str, Any]:
     hardware = _hardware_file(options.hardware)
     source = ModelSource(model, config_will_do=True)
+    if options.task == "serve":
+        return _plan_serving(options, source, data, hardware)
     engine_options = options.for_engine()
     engine_options.model = source.config
     with closing(_engine.PlanInquiry(engine_options)) as inquiry, ProgressReport() as report:
@@ -39,6 +42,24 @@ def plan_with(options: Options, model: PathLike, data: Path | None) -> dict[str,
         answer: dict[str, Any] = json.loads(
             inquiry.answer(options.max_length, hardware, options.sweep, once)
         )
+    return answer
+
+
+def _plan_serving(
+    options: Options, source: ModelSource, data: Path | None, hardware: Path | None
+) -> dict[str, Any]:
+    if data is not None or options.sweep:
+        raise InputError("DATA and --sweep are for plans of training")
+    # What a server holds before it plans, so that the same budget works there.
+    importlib.import_module("headrace.server.running")
+    from headrace.inference.loaded import ModelText
+
+    _held = ModelText(source, options, serves=True, guides=True)
+    serving = options.for_serving(source.shape, over_http=True)
+    serving.model = source.config
+    with ProgressReport() as report:
+        once = functools.cache(lambda: report.line("probing", "this machine, once"))
+        answer: dict[str, Any] = json.loads(_engine.inquire_about_serving(serving, hardware, once))
     return answer
 
 

@@ -12,6 +12,7 @@ from headrace.data.feed import data_files, feed
 from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.options import Options, PathLike, as_path, make_options
+from headrace.paths import check_written_paths
 from headrace.report.training import TrainingReport
 from headrace.side_files import side_files
 from headrace.signals import StopRequests
@@ -91,20 +92,10 @@ def finished_run(
 
 
 def _check_paths(files: list[Path], model: Path, options: Options) -> None:
-    """What the run writes must stay clear of what it reads. Only an earlier trace is replaced."""
-    for flag, path in (
-        ("--out", options.out),
-        ("--disk", options.disk),
-        ("--trace", options.trace),
-    ):
-        if path is not None and path.resolve().is_relative_to(model.resolve()):
-            raise InputError(f"{flag}: {path} is in the source model, which is never written")
+    """What the run writes must stay clear of what it reads."""
     names = ("metrics.jsonl", "plan.json", "result.json", "model", "checkpoints")
     written = [(options.out or Path()) / name for name in names]
     for path in filter(None, [*files, options.trace]):
         if path.resolve() in [own.resolve() for own in written]:
             raise InputError(f"{path}: the run writes there itself\n  Choose another --out.")
-    if (trace := options.trace) and trace.is_file() and trace.stat().st_size > 0:
-        with trace.open("rb") as file:
-            if not file.read(16).startswith(b'{"traceEvents"'):
-                raise InputError(f"--trace: {trace} exists and is not a trace, so it is kept")
+    check_written_paths(model, options)

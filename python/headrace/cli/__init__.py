@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn, TextIO
 
 from headrace import __version__
+from headrace._engine import format_size
 from headrace.errors import Error, InputError
 from headrace.options import Options, flag_of, make_options
 from headrace.report.console import Log, printable
@@ -31,7 +32,8 @@ def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
         if command not in field.metadata["commands"]:
             text = argparse.SUPPRESS
         elif metavar and field.default is not None:
-            text += f" (default: {field.default})"
+            shown = format_size(int(str(field.default))) if metavar == "SIZE" else field.default
+            text += f" (default: {shown})"
         if metavar:
             parser.add_argument(flag_of(field.name), metavar=metavar, help=text)
         else:
@@ -43,7 +45,9 @@ def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
 
 def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(
-        prog="headrace", description="Fine-tune models bigger than your memory.", allow_abbrev=False
+        prog="headrace",
+        description="Fine-tune and serve models bigger than your memory.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"headrace {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -62,7 +66,14 @@ def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     ):
         command.add_argument("model", metavar="MODEL", help=_MODEL)
         command.add_argument("data", metavar="DATA", type=Path, help=_DATA)
-    command = add("plan", "MODEL [DATA]", "predict the memory, time and disk of a run")
+    for command in (
+        add("serve", "MODEL", "serve a model over the OpenAI API"),
+        add("chat", "MODEL", "talk to a model"),
+        add("generate", "MODEL PROMPT", "print a model's answer to one prompt"),
+    ):
+        command.add_argument("model", metavar="MODEL", help=_MODEL)
+    command.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
+    command = add("plan", "MODEL [DATA]", "predict the memory, time and disk of a run or a server")
     command.add_argument("model", metavar="MODEL", help=f"{_MODEL}, or a config.json")
     command.add_argument("data", metavar="DATA", type=Path, nargs="?", help=_DATA)
     command = add("export", "RUN --out DIR", "turn a checkpoint into a model folder")
@@ -78,7 +89,7 @@ def _run(words: Sequence[str]) -> None:
         parser.error("the command comes first")
     # Only a command's own parser takes flags between its arguments.
     arguments = vars(commands[words[0]].parse_intermixed_args(words[1:]))
-    own = {key: arguments.pop(key) for key in ("model", "data", "folder") if key in arguments}
+    own = {k: arguments.pop(k) for k in ("model", "data", "folder", "prompt") if k in arguments}
     importlib.import_module(f"headrace.cli.{words[0]}").run(make_options(arguments), **own)
 
 

@@ -10,6 +10,7 @@ from headrace.options import Options
 from headrace.planning import plan_with
 from headrace.report.console import format_duration, make_console, print_line
 from headrace.report.plan import Plan, describe_blocks, describe_model, prediction_lines
+from headrace.report.serving import serving_lines
 
 _TIERS = {"vram_bytes": "VRAM", "ram_bytes": "RAM", "remote_bytes": "remote", "disk_bytes": "disk"}
 _PURPOSES = "weights gradients optimizer activations buffers temporaries process".split()  # noqa: SIM905
@@ -64,6 +65,10 @@ def run(options: Options, model: str, data: Path | None) -> None:
     console = make_console(stderr=False)
     print_line(console, "model", describe_model(model, plan))
     print_line(console, "hardware", f"{plan['hardware']['name']} ({plan['hardware']['origin']})")
+    if options.task == "serve":
+        for label, text in serving_lines(plan) + [("warning", text) for text in plan["warnings"]]:
+            print_line(console, label, text)
+        return
     if data is None:
         assumed = f"examples of {plan['example_tokens']:,} tokens. Name DATA, or give --max-length"
         print_line(console, "assumed", assumed)

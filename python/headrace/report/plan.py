@@ -22,7 +22,8 @@ _FATES = {
     "disk": "spilled to disk",
     "recomputed": "recomputed",
 }
-_LIMITS = {
+LIMITS = {
+    "memory": "the bandwidth of memory",
     "compute": "compute",
     "update": "the optimizer's update",
     "link": "the link to the device",
@@ -34,7 +35,8 @@ _LIMITS = {
 def describe_model(name: str, plan: Plan) -> str:
     count = plan["parameters"]
     size = f"{count / 1e9:,.2f}B" if count >= 1e9 else f"{count / 1e6:,.1f}M"
-    return f"{name} ({plan['family']}, {size} parameters, {plan['precision']}, {plan['optimizer']})"
+    types = ", ".join(plan[key] for key in ("precision", "optimizer") if key in plan)
+    return f"{name} ({plan['family']}, {size} parameters, {types})"
 
 
 def describe_blocks(plan: Plan) -> str:
@@ -45,19 +47,25 @@ def describe_blocks(plan: Plan) -> str:
     return f"activations of {text}{halved}{tiled}"
 
 
-def placement_lines(plan: Plan, scratch: str) -> Lines:
+def describe_homes(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{format_size(sizes[key])} {at}" for key, at in _HOMES.items() if sizes[key])
+
+
+def memory_lines(plan: Plan) -> Lines:
     lines = []
-    for purpose in ("weights", "gradients", "optimizer", "activations"):
-        sizes = plan["placement"][purpose]
-        parts = [f"{format_size(sizes[key])} {home}" for key, home in _HOMES.items() if sizes[key]]
-        lines.append((purpose, ", ".join(parts)))
+    for label, tier in (("memory", "ram"), ("GPU memory", "vram")):
+        if plan[f"{tier}_bytes"]:
+            planned, limit = (format_size(plan[f"{tier}_{k}"]) for k in ("bytes", "limit_bytes"))
+            lines.append((label, f"up to {planned} of {limit} allowed"))
+    return lines
+
+
+def placement_lines(plan: Plan, scratch: str) -> Lines:
+    purposes = ("weights", "gradients", "optimizer", "activations")
+    lines = [(purpose, describe_homes(plan["placement"][purpose])) for purpose in purposes]
     if plan["recomputed_blocks"] or plan["head_passes"] > 1:
         lines.append(("blocks", describe_blocks(plan)))
-    planned, limit = format_size(plan["ram_bytes"]), format_size(plan["ram_limit_bytes"])
-    lines.append(("memory", f"up to {planned} of {limit} allowed"))
-    if plan["vram_bytes"]:
-        planned, limit = format_size(plan["vram_bytes"]), format_size(plan["vram_limit_bytes"])
-        lines.append(("GPU memory", f"up to {planned} of {limit} allowed"))
+    lines += memory_lines(plan)
     if plan["disk_bytes"]:
         lines.append(("scratch", f"{format_size(plan['disk_bytes'])} in {scratch}"))
     return lines
@@ -70,7 +78,7 @@ def prediction_lines(plan: Plan) -> Lines:
         for what, key in (("waiting", "wait_seconds"), ("recomputing", "recompute_seconds"))
         if (share := plan[key] / seconds) >= 0.01
     ]
-    limit = _LIMITS[plan["limited_by"]] + (f" ({', '.join(lost)})" if lost else "")
+    limit = LIMITS[plan["limited_by"]] + (f" ({', '.join(lost)})" if lost else "")
     step = (
         f"{format_duration(seconds)} for {plan['typical_step_tokens']:,} tokens "
         f"({speed:,.{int(speed < 100)}f} tokens/s), limited by {limit}"

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 IGNORED = -100
 # Well above what real text has.
 CHARACTERS_PER_TOKEN = 16
+_COUNTED_CHARACTERS = 16384
 
 
 @dataclass
@@ -44,6 +46,11 @@ def _left_out(chat: RenderedChat, messages: Sequence[Message], tools: list[Any])
     return ""
 
 
+def _check_characters(text: str) -> None:
+    if not is_unicode(text):
+        raise InputError("the text has half of a surrogate pair, which is no character")
+
+
 class Codec:
     """A model's tokenizer and chat template. Each loads at first use: token rows need neither."""
 
@@ -53,6 +60,7 @@ class Codec:
         if self._own_template:
             # Even unused, it goes into the export.
             ChatTemplate(*self._own_template, {})
+        self._templates: dict[bool, ChatTemplate] = {}
         self._finders: dict[bool, TurnFinder] = {}
         self._framing: tuple[list[int], list[int]] = ([], [])
         self.used_end_ids: set[int] = set()
@@ -128,11 +136,31 @@ class Codec:
             return self._own_template[0]
         return DEFAULT_TEMPLATE if self.uses_default_template else None
 
+    @property
+    def has_template(self) -> bool:
+        return (
+            self._template_source(False)[0] != DEFAULT_TEMPLATE
+            or (self._folder / "chat_template.jinja").exists()
+        )
+
+    def template(self, with_tools: bool) -> ChatTemplate:
+        if with_tools not in self._templates:
+            source = self._template_source(with_tools)
+            self._templates[with_tools] = ChatTemplate(*source, self._named_tokens)
+        return self._templates[with_tools]
+
+    def turn_end_ids(self) -> list[int]:
+        """The tokens that end an answer: the one that training labels, and the tokenizer's own."""
+        with suppress(InputError):
+            self._finder(False)
+        named = self.tokenizer.token_to_id(self._named_tokens.get("eos_token", ""))
+        return sorted(self.used_end_ids) + ([] if named is None else [named])
+
     def _finder(self, with_tools: bool) -> TurnFinder:
         if with_tools not in self._finders:
             tokens = self.tokenizer.get_added_tokens_decoder()
             added = {token.content: number for number, token in tokens.items()}
-            template = ChatTemplate(*self._template_source(with_tools), self._named_tokens)
+            template = self.template(with_tools)
             finder = TurnFinder(template, [token for token in added if token.strip()])
             # A token that only closes earlier turns, or parts of one, must not stop generation.
             self.used_end_ids.add(added[finder.end_tokens[0]])
@@ -141,14 +169,33 @@ class Codec:
 
     def _encode(self, text: str, max_tokens: int) -> "Encoding":
         """Somewhat more than `max_tokens`, without the memory that a whole huge text takes."""
-        if not is_unicode(text):
-            raise InputError("the text has half of a surrogate pair, which is no character")
+        _check_characters(text)
         characters = CHARACTERS_PER_TOKEN * (max_tokens + 64)
         while True:
             encoding = self.tokenizer.encode(text[:characters], add_special_tokens=False)
             if characters >= len(text) or len(encoding) > max_tokens + 64:
                 return encoding
             characters *= 4
+
+    def encode_prompt(self, text: str, max_tokens: int, framed: bool) -> list[int] | None:
+        """With `framed`, one start token if the tokenizer adds it. None if it is far too long."""
+        _check_characters(text)
+
+        def encode(part: str) -> list[int]:
+            # The batch form lets other threads run.
+            return list(self.tokenizer.encode_batch_fast([part], add_special_tokens=False)[0].ids)
+
+        # Counting in parts refuses a huge text without the memory that it would take whole.
+        counted = 0
+        for at in range(0, len(text) if len(text) > max_tokens else 0, _COUNTED_CHARACTERS):
+            ids = encode(text[at : at + _COUNTED_CHARACTERS])
+            counted += len(ids) - CHARACTERS_PER_TOKEN
+            if counted > max_tokens:
+                return None
+        if not max_tokens < len(text) <= _COUNTED_CHARACTERS:
+            ids = encode(text)
+        start = self._framing[0] if framed else []
+        return ids if ids[: len(start)] == start else start + ids
 
     def encode_text(self, text: str, max_tokens: int) -> Example:
         """One start token if the tokenizer adds it, the text, and one end token."""

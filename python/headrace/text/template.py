@@ -67,7 +67,8 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
         )
         environment.filters["tojson"] = _to_json
-        # One moment for all examples, so that a run across midnight renders them alike.
+        # One moment for all examples, so that a run across midnight renders them alike. A prompt
+        # gets the present one.
         helpers = {"raise_exception": _raise, "strftime_now": datetime.now().strftime}
         try:
             self._template = environment.from_string(source, {**special_tokens, **helpers})
@@ -83,13 +84,15 @@ class ChatTemplate:
         *,
         prompt: bool = False,
         mark_generation: bool = False,
+        extra: Mapping[str, Any] | None = None,
     ) -> str:
         """With `prompt`, the text ends where the assistant would begin to write."""
+        now = {} if extra is None else {"strftime_now": datetime.now().strftime}
         try:
             return self._template.render(
+                {"documents": None, **now, **(extra or {})},
                 messages=messages,
                 tools=tools,
-                documents=None,
                 add_generation_prompt=prompt,
                 _mark_generation=mark_generation,
             )

@@ -1,0 +1,50 @@
+"""`headrace chat`"""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+from headrace.cli.generate import answer, chat_prompt, load, settings_of
+from headrace.errors import InputError
+from headrace.options import Options
+from headrace.report.console import make_console, print_line
+from headrace.text.template import Message
+
+
+def _lines(interactive: bool) -> Iterator[str]:
+    if not interactive:
+        yield from (line.lstrip("\ufeff").strip() for line in sys.stdin)
+        return
+    with suppress(ImportError):
+        importlib.import_module("readline")  # It gives `input` editing and history.
+    with suppress(EOFError):
+        while True:
+            yield input("\n> ").strip()
+    print()
+
+
+def run(options: Options, model: str) -> None:
+    settings = settings_of(options)
+    interactive = sys.stdin.isatty()
+    console = make_console(stderr=True)
+    messages: list[Message] = []
+    with closing(load(model, options, settings)) as loaded:
+        if interactive:
+            print_line(console, "chat", "/clear forgets, Ctrl-C stops an answer, Ctrl-D leaves")
+        for line in filter(None, _lines(interactive)):
+            if line in ("/exit", "/quit"):
+                break
+            if line == "/clear":
+                messages = []
+                continue
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                prompt = chat_prompt(loaded, asked, options, settings)
+                text = answer(loaded, prompt, settings, options.json).text
+                messages = [*asked, {"role": "assistant", "content": text}]
+            except (InputError, KeyboardInterrupt) as error:
+                if not interactive:
+                    raise
+                print()
+                print_line(console, "dropped", str(error) or "that question and its answer")

@@ -1,0 +1,105 @@
+"""`headrace generate`"""
+
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from headrace.errors import InputError
+from headrace.files import read_object, read_standard_input
+from headrace.inference.llm import stream
+from headrace.inference.loaded import LoadedModel
+from headrace.inference.prompts import Prompt
+from headrace.inference.reply import Completion, gather
+from headrace.inference.settings import ChatFields, Settings, checked
+from headrace.options import Options
+from headrace.report.console import Log, make_console, print_line, printable
+from headrace.signals import StopRequests
+from headrace.text.template import Message
+
+_FLAGS = "max_tokens temperature top_p top_k min_p repetition_penalty seed stop regex ignore_eos"
+
+
+def settings_of(options: Options) -> Settings:
+    given = {name: getattr(options, name) for name in _FLAGS.split()}
+    if (path := options.json_schema) is not None:
+        if not path.exists():
+            raise InputError(f"{path}: no such file")
+        given["json_schema"] = read_object(path)
+    return checked(Settings, given)
+
+
+def load(model: str, options: Options, settings: Settings) -> LoadedModel:
+    """For one answer at a time."""
+    options = dataclasses.replace(options, max_sequences=options.max_sequences or 1)
+    return LoadedModel(model, options, serves=False, guides=settings.constraint is not None)
+
+
+def chat_prompt(
+    model: LoadedModel, messages: list[Message], options: Options, settings: Settings
+) -> Prompt:
+    system = [{"role": "system", "content": options.system}] if options.system else []
+    extra = {"enable_thinking": False} if options.no_think else {}
+    chat = checked(ChatFields, {"messages": system + messages, "chat_template_kwargs": extra})
+    return model.prompts.chat(chat, settings)
+
+
+def answer(model: LoadedModel, prompt: Prompt, settings: Settings, as_json: bool) -> Completion:
+    """Prints the answer as it comes. Reasoning and figures go to standard error."""
+    times = [time.monotonic()]
+    shown = printable if sys.stdout.isatty() else str
+
+    def printed(deltas: Iterator[Completion]) -> Iterator[Completion]:
+        reasons = False
+        for delta in deltas:
+            times[2:] = [time.monotonic()]
+            if not as_json:
+                Log().write(printable(delta.reasoning))
+                reasons |= bool(delta.reasoning)
+                if reasons and (delta.text or delta.is_last):
+                    reasons = False
+                    Log().write("\n\n")
+                Log().flush()
+                print(shown(delta.text), end="\n" if delta.is_last else "", flush=True)
+            yield delta
+
+    deltas: Any = stream(model, [prompt], settings)
+    with closing(deltas):
+        [whole] = gather(printed(deltas), 1)
+    if as_json:
+        fields = dataclasses.asdict(whole)
+        for unused in ("index", "logprobs", "tool_calls", "error"):
+            del fields[unused]
+        print(
+            json.dumps(
+                fields
+                | {
+                    "seconds": times[-1] - times[0],
+                    "peak_ram_bytes": model.statistics()["peak_ram_bytes"],
+                }
+            ),
+            flush=True,
+        )
+    elif len(times) > 2 and sys.stderr.isatty():
+        speed = (len(whole.token_ids) - 1) / (times[2] - times[1])
+        text = f"{speed:,.1f} tokens/s, the first after {times[1] - times[0]:.2f} s"
+        print_line(make_console(stderr=True), "speed", text)
+    if whole.finish_reason == "length" and settings.max_tokens is None:
+        text = f"the answer was cut after {len(whole.token_ids):,} tokens"
+        print_line(make_console(stderr=True), "note", text)
+    return whole
+
+
+def run(options: Options, model: str, prompt: str) -> None:
+    settings = settings_of(options)
+    if prompt == "-":
+        prompt = read_standard_input()
+    with StopRequests(), closing(load(model, options, settings)) as loaded:
+        if options.raw or not (loaded.codec.has_template or options.system):
+            own = loaded.prompts.plain(prompt, settings)
+        else:
+            own = chat_prompt(loaded, [{"role": "user", "content": prompt}], options, settings)
+        answer(loaded, own, settings, options.json)

@@ -1,0 +1,1 @@
+"""From prompts and settings to the engine's requests, and from its tokens to answers."""

@@ -1,0 +1,123 @@
+"""`headrace.LLM`"""
+
+import difflib
+import select
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from headrace.errors import Error, InputError
+from headrace.inference.loaded import LoadedModel
+from headrace.inference.prompts import Prompt
+from headrace.inference.reply import Completion, gather
+from headrace.inference.settings import ChatFields, Fields, Settings, TokenId, checked
+from headrace.options import PathLike, as_path, make_options
+from headrace.text.template import Message
+
+# A model that was not tuned for chat may never end by itself.
+USUAL_TOKENS = 1024
+
+
+class _Prompts(Fields):
+    prompts: list[str | list[TokenId]]
+
+
+def stream(
+    model: LoadedModel, prompts: Sequence[Prompt], settings: Settings
+) -> Iterator[Completion]:
+    """What each step adds to each answer. Closing it cancels them."""
+    arrived: deque[Completion] = deque()
+    usual = model.prompts.context if prompts and prompts[0].is_chat else USUAL_TOKENS
+    numbers = model.start(prompts, settings, usual, arrived.append)
+    waiter = select.poll()
+    waiter.register(model, select.POLLIN)
+    try:
+        for _ in numbers:
+            while True:
+                while not arrived:
+                    waiter.poll()
+                    model.deliver()
+                delta = arrived.popleft()
+                if delta.error:
+                    raise Error(delta.error)
+                yield delta
+                if delta.is_last:
+                    break
+    finally:
+        model.cancel(numbers)
+
+
+def _settings(given: dict[str, Any]) -> Settings:
+    for name in given.keys() - Settings.model_fields.keys():
+        close = difflib.get_close_matches(name, Settings.model_fields, n=1)
+        raise InputError(f"{name}: unknown setting" + "".join(f"\n  Try {n}." for n in close))
+    return checked(Settings, given)
+
+
+class LLM:
+    """A model that generates, within the budgets that the flags of `headrace generate` set.
+
+    The keyword arguments of its methods are the settings of docs/generating.md. Bad input raises
+    InputError. Calls from several threads take turns.
+    """
+
+    def __init__(self, model: PathLike, **options: Any) -> None:
+        as_path("model", model)
+        self._model = LoadedModel(model, make_options(options), serves=False, guides=True)
+        self._turn = threading.Lock()
+        # Also at exit, so that the lasting cache gets its last blocks.
+        self._close = weakref.finalize(self, self._model.close)
+
+    @property
+    def plan(self) -> dict[str, Any]:
+        return self._model.plan
+
+    def statistics(self) -> dict[str, Any]:
+        return self._model.statistics()
+
+    def generate(self, prompts: Any, **settings: Any) -> list[Completion]:
+        """Continues a prompt, which is text or token ids, or each of a list of them at once.
+
+        Returns `n` answers for each prompt, in order.
+        """
+        own = _settings(settings)
+        prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+        is_one = isinstance(prompts, str) or (
+            isinstance(prompts, Sequence) and bool(prompts) and isinstance(prompts[0], int)
+        )
+        listed = checked(_Prompts, {"prompts": [prompts] if is_one else prompts}).prompts
+        return self._complete([self._model.prompts.plain(prompt, own) for prompt in listed], own)
+
+    def chat(self, messages: Sequence[Message], **settings: Any) -> Completion:
+        """Answers one conversation."""
+        if settings.get("n") not in (None, 1):
+            raise InputError("n: `chat` gives one answer\n  Use `chat_many`.")
+        return self.chat_many([messages], **settings)[0]
+
+    def chat_many(
+        self, conversations: Sequence[Sequence[Message]], **settings: Any
+    ) -> list[Completion]:
+        """Answers each of these at once. Returns `n` answers for each, in order."""
+        shared = {key: settings.pop(key) for key in ChatFields.model_fields if key in settings}
+        own = _settings(settings)
+        chats = [checked(ChatFields, shared | {"messages": each}) for each in conversations]
+        return self._complete([self._model.prompts.chat(chat, own) for chat in chats], own)
+
+    def _complete(self, prompts: Sequence[Prompt], settings: Settings) -> list[Completion]:
+        deltas: Any = stream(self._model, prompts, settings)
+        with self._turn, closing(deltas):
+            return gather(deltas, len(prompts) * settings.n)
+
+    def close(self) -> None:
+        """Frees its memory, and the lock on its `kv_dir`."""
+        with self._turn:
+            self._close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

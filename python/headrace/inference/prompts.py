@@ -1,0 +1,127 @@
+"""From text or messages to a prompt's token ids, with what its answer must follow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from headrace.data.messages import clean_messages, show
+from headrace.inference.settings import ChatFields, NamedChoice, SettingError, Settings
+from headrace.text.answer import END_THINK, THINK, Conventions
+from headrace.text.codec import Codec
+from headrace.text.template import Message
+from headrace.text.tool_calls import form_of, spell_out_tools
+
+if TYPE_CHECKING:
+    from headrace.text.grammar import Grammars, Guide
+
+
+@dataclass
+class Prompt:
+    ids: list[int]
+    end_ids: list[int]
+    is_chat: bool = False
+    conventions: Conventions = field(default_factory=Conventions)
+    guide: "Guide | None" = None
+
+
+def _functions_of(tools: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    functions = {}
+    for tool in tools:
+        function = tool.get("function", tool)
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise SettingError(f"tools: a tool needs a function name, but is {show(tool)}", "tools")
+        functions[function["name"]] = function
+    return functions
+
+
+class Prompts:
+    """Any thread may use it."""
+
+    def __init__(self, codec: Codec, vocabulary: int, end_ids: Sequence[int]) -> None:
+        self._codec = codec
+        self._vocabulary = vocabulary
+        self._end_ids = [token for token in end_ids if 0 <= token < vocabulary]
+        self.context = 0
+
+    @cached_property
+    def _chat_end_ids(self) -> list[int]:
+        more = [token for token in self._codec.turn_end_ids() if token < self._vocabulary]
+        return list(dict.fromkeys(self._end_ids + more))
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from headrace.text.grammar import Grammars
+
+        return Grammars(self._codec, self._vocabulary, self._chat_end_ids)
+
+    def plain(self, prompt: str | Sequence[int], settings: Settings) -> Prompt:
+        ids = self._encode(prompt, True) if isinstance(prompt, str) else list(prompt)
+        return self._finish(Prompt(ids, self._end_ids), settings, settings.constraint)
+
+    def chat(self, chat: ChatFields, settings: Settings) -> Prompt:
+        functions = _functions_of(chat.tools)
+        text, source = self.render(chat)
+        reasoning: Literal["none", "may", "begun"] = "none"
+        if END_THINK in source and not text.rstrip().endswith(END_THINK):
+            reasoning = "begun" if text.rstrip().endswith(THINK) else "may"
+        constraint = settings.constraint
+        forced = self._forced_functions(chat, functions)
+        calls = bool(forced or (functions and chat.tool_choice == "auto" and not constraint))
+        if forced:
+            several = chat.parallel_tool_calls and chat.tool_choice == "required"
+            constraint = ("lark", self.grammars.calls_in_lark(form_of(source), forced, several))
+        conventions = Conventions(reasoning, form_of(source) if calls else None, list(functions))
+        prompt = Prompt(self._encode(text, False), self._chat_end_ids, True, conventions)
+        return self._finish(prompt, settings, constraint)
+
+    def render(self, chat: ChatFields) -> tuple[str, str]:
+        """The prompt's text, and the source of the template."""
+        messages: list[Message] = clean_messages(chat.messages, "messages")
+        tools = [
+            tool if "function" in tool else {"type": "function", "function": tool}
+            for tool in chat.tools
+        ]
+        template = self._codec.template(bool(tools))
+        uses_tools = any(m["role"] == "tool" or "tool_calls" in m for m in messages)
+        if (tools or uses_tools) and "tool" not in template.source:
+            messages, tools = spell_out_tools(messages, tools), []
+        text = template.render(
+            messages, tools or None, prompt=True, extra=chat.chat_template_kwargs
+        )
+        return text, template.source
+
+    @staticmethod
+    def _forced_functions(chat: ChatFields, functions: dict[str, Any]) -> list[Any]:
+        if isinstance(chat.tool_choice, NamedChoice):
+            name = chat.tool_choice.function.name
+            if name not in functions:
+                raise SettingError(f"tool_choice: {show(name)} is not in tools", "tool_choice")
+            return [functions[name]]
+        if chat.tool_choice == "required" and not functions:
+            raise SettingError('tool_choice: "required" needs tools', "tool_choice")
+        return list(functions.values()) if chat.tool_choice == "required" else []
+
+    def _encode(self, text: str, framed: bool) -> list[int]:
+        ids = self._codec.encode_prompt(text, self.context, framed)
+        if ids is None:
+            raise self._too_long("the prompt has more tokens than that")
+        return ids
+
+    def _too_long(self, cause: str) -> SettingError:
+        message = f"the maximum context length is {self.context} tokens, but {cause}"
+        return SettingError(message, None, "context_length_exceeded")
+
+    def _finish(
+        self, prompt: Prompt, settings: Settings, constraint: tuple[str, Any] | None
+    ) -> Prompt:
+        wanted = 1 if settings.max_tokens is None else settings.max_tokens
+        if len(prompt.ids) + wanted > self.context:
+            raise self._too_long(f"the prompt has {len(prompt.ids)} and the answer needs {wanted}")
+        if constraint:
+            prompt.guide = self.grammars.guide(*constraint, prompt.conventions)
+            # A grammar ends with one of these, whatever the settings.
+            prompt.end_ids = self._chat_end_ids
+        elif settings.ignore_eos:
+            prompt.end_ids = []
+        return prompt

@@ -1,0 +1,25 @@
+"""A plan for inference in words, for `plan` and for `serve`."""
+
+from headrace._engine import format_size
+from headrace.report.plan import LIMITS, Lines, Plan, describe_homes, memory_lines
+
+
+def serving_lines(plan: Plan) -> Lines:
+    weights = describe_homes(plan["placement"]["weights"])
+    if plan["streamed_in_place_bytes"]:
+        weights += f", {format_size(plan['streamed_in_place_bytes'])} streamed from its files"
+    tiers = {"kv_tokens": "", "kv_ram_tier_tokens": " in RAM", "kv_disk_tokens": " on disk"}
+    cache = ", ".join(f"{plan[key]:,} tokens{place}" for key, place in tiers.items() if plan[key])
+    lines = [
+        ("weights", weights),
+        ("KV cache", f"{cache}, at {format_size(plan['kv_token_bytes'])} a token"),
+        ("context", f"{plan['context_tokens']:,} tokens"),
+        ("step", f"up to {plan['step_tokens']:,} tokens of {plan['sequences']:,} sequences"),
+        *memory_lines(plan),
+    ]
+    if "step_seconds" in plan:
+        one = f"{plan['tokens_per_second']:,.2f} tokens/s, limited by {LIMITS[plan['limited_by']]}"
+        many = f"{plan['batch_tokens_per_second']:,.1f} tokens/s over {plan['sequences']:,} streams"
+        prefill = f"{plan['prefill_tokens_per_second']:,.0f} tokens/s"
+        lines += [("one stream", one), ("all streams", many), ("prefill", prefill)]
+    return lines + [("note", text) for text in plan["notes"]]

@@ -1,0 +1,137 @@
+"""One request, from its first byte to the end of its connection."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+
+from starlette.requests import ClientDisconnect, Request
+
+from headrace._engine import format_size
+from headrace.inference.loaded import LoadedModel
+from headrace.inference.reply import Completion
+from headrace.server.errors import ApiError
+from headrace.server.metrics import Metrics
+from headrace.server.requests import Order
+
+# What Python and the engine hold for each, with the text that it is turned into.
+_REQUEST_BYTES = 32_768
+_PROMPT_TOKEN_BYTES = 12
+_GRAMMAR_BYTES = 262_144
+_TOKEN_BYTES = 64
+_LOGPROB_BYTES = 600
+_USUAL_COMPLETION_TOKENS = 16
+
+
+class Capacity:
+    """What all open requests may take together."""
+
+    def __init__(self, answers: int, size_bytes: int, body_bytes: int) -> None:
+        self.answers = answers
+        self.size_bytes = size_bytes
+        self.body_bytes = body_bytes
+        self.held_bytes = 0
+
+
+class Exchange:
+    def __init__(self, model: LoadedModel, capacity: Capacity, metrics: Metrics) -> None:
+        self._model = model
+        self._capacity = capacity
+        self._metrics = metrics
+        self._held_bytes = 0
+        self._start_seconds = time.monotonic()
+        self._last_seconds: dict[int, float] = {}
+        self._numbers: list[int] = []
+        self._unfinished = 0
+        self._is_guided = False
+        self._arrived: dict[int, Completion] = {}  # What a slow reader has not taken is joined.
+        self._error: ApiError | None = None
+        self._changed = asyncio.Event()
+
+    def _hold(self, size_bytes: int) -> None:
+        self._held_bytes += size_bytes
+        self._capacity.held_bytes += size_bytes
+        if size_bytes <= 0 or self._capacity.held_bytes <= self._capacity.size_bytes:
+            return
+        limit = f"the {format_size(self._capacity.size_bytes)} of --request-ram"
+        if self._held_bytes > self._capacity.size_bytes:
+            raise ApiError(400, f"this request needs more than {limit}: ask for less, or stream")
+        raise ApiError(429, f"open requests fill {limit}", code="rate_limit_exceeded")
+
+    async def read_body(self, request: Request) -> bytes:
+        limit = self._capacity.body_bytes
+        too_large = ApiError(413, f"the body is over the limit of {format_size(limit)}")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        self._hold(_REQUEST_BYTES)
+        body = bytearray()
+        try:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+                self._hold(len(chunk))
+        except ClientDisconnect:
+            raise ApiError(400, "the body ends early") from None
+        return bytes(body)
+
+    def start(self, order: Order) -> None:
+        count, n = len(order.prompts) * order.settings.n, order.settings.n
+        if count > self._capacity.answers:
+            raise ApiError(400, f"{count} answers are more than the queue holds", "n")
+        if self._model.open_count + count > self._capacity.answers:
+            raise ApiError(429, "the queue is full", code="rate_limit_exceeded")
+        self._is_guided = order.prompts[0].guide is not None
+        tokens = sum(len(prompt.ids) for prompt in order.prompts)
+        self._hold(n * tokens * _PROMPT_TOKEN_BYTES + self._is_guided * count * _GRAMMAR_BYTES)
+        usual = self._model.prompts.context if order.is_chat else _USUAL_COMPLETION_TOKENS
+        self._numbers = self._model.start(order.prompts, order.settings, usual, self._receive)
+        self._unfinished = count
+
+    @staticmethod
+    def _bytes_of(delta: Completion) -> int:
+        entries = sum(1 + len(token.top) for token in delta.logprobs)
+        return len(delta.token_ids) * _TOKEN_BYTES + entries * _LOGPROB_BYTES
+
+    def _receive(self, delta: Completion) -> None:
+        now, last = time.monotonic(), self._last_seconds.get(delta.index)
+        if last is None:
+            self._metrics.first_token.observe(now - self._start_seconds)
+        else:
+            self._metrics.between_tokens.observe(now - last)
+        self._last_seconds[delta.index] = now
+        try:
+            if delta.error:
+                raise ApiError(400 if self._is_guided else 500, delta.error)
+            self._hold(self._bytes_of(delta))
+        except ApiError as error:
+            self.close(error)
+            return
+        self._unfinished -= delta.is_last
+        self._arrived.setdefault(delta.index, Completion(delta.index)).extend(delta)
+        self._changed.set()
+
+    async def deltas(self, kept: bool) -> AsyncIterator[Completion]:
+        """Raises ApiError if an answer fails. Those that are `kept` go on counting as held."""
+        while self._unfinished or self._arrived:
+            await self._changed.wait()
+            self._changed.clear()
+            while self._arrived and not self._error:
+                delta = self._arrived.pop(next(iter(self._arrived)))
+                self._hold(0 if kept else -self._bytes_of(delta))
+                yield delta
+            if self._error:
+                raise self._error
+
+    async def close_with(self, request: Request) -> None:
+        """The server reports the end of the response, too, as a disconnection."""
+        try:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            self.close()
+
+    def close(self, error: ApiError | None = None) -> None:
+        self._model.cancel(self._numbers)
+        self._hold(-self._held_bytes)
+        self._error = self._error or error or ApiError(499, "the client has gone")
+        self._changed.set()

@@ -1,0 +1,69 @@
+"""The server's Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from headrace.inference.loaded import LoadedModel
+
+_SECONDS = [factor * 10.0**power for power in range(-3, 3) for factor in (1, 2.5, 5)]
+
+# From the engine's statistics: the name of each, and what it means.
+_GAUGES = {
+    "running": ("num_requests_running", "Answers that are being computed."),
+    "waiting": ("num_requests_waiting", "Answers in the queue."),
+    "usage": ("kv_cache_usage_perc", "The share of the pool that is in use, from 0 to 1."),
+    "peak_ram_bytes": ("peak_ram_bytes", "The peak of resident memory."),
+}
+_COUNTERS = {
+    "prompt_tokens": ("prefix_cache_queries", "Prompt tokens that were looked for."),
+    "cached_tokens": ("prefix_cache_hits", "Prompt tokens that were not computed."),
+    "output_tokens": ("generation_tokens", "Tokens of answers."),
+    "preemptions": ("num_preemptions", "Times that an answer gave its blocks back."),
+    "steps": ("steps", "Passes through the model."),
+    "weight_read_bytes": ("weight_read_bytes", "Bytes of weights read from disk."),
+    "weight_wait_seconds": ("weight_wait_seconds", "Time spent waiting for weights."),
+}
+_TIER_COUNTERS = {
+    "loaded_bytes": "Bytes of blocks restored.",
+    "load_seconds": "The time that restores took.",
+    "damaged_blocks": "Blocks that failed their check.",
+    "recomputed_blocks": "Blocks that were there, but quicker to compute.",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, model: LoadedModel) -> None:
+        self._model = model
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        self.first_token = self._histogram("time_to_first_token", "From a request's arrival.")
+        self.between_tokens = self._histogram("inter_token_latency", "Between steps of an answer.")
+        self.responses = Counter(
+            "headrace_responses", "Responses by status.", ["status"], registry=self.registry
+        )
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        return Histogram(f"headrace_{name}_seconds", text, buckets=_SECONDS, registry=self.registry)
+
+    def collect(self) -> Iterator[Metric]:
+        figures = self._model.statistics()
+        cache = figures["cache"]
+        figures["usage"] = cache["blocks_in_use"] / cache["blocks"]
+        for key, (name, text) in _GAUGES.items():
+            yield GaugeMetricFamily(f"headrace_{name}", text, figures[key])
+        for key, (name, text) in _COUNTERS.items():
+            yield CounterMetricFamily(f"headrace_{name}", text, figures[key])
+        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
+            key: CounterMetricFamily(f"headrace_kv_{key}", text, labels=["tier"])
+            for key, text in _TIER_COUNTERS.items()
+        }
+        families["blocks"] = GaugeMetricFamily(
+            "headrace_kv_blocks", "Blocks held.", labels=["tier"]
+        )
+        for key, family in families.items():
+            for tier, own in cache["tiers"].items():
+                family.add_metric([tier], own[key])
+            yield family

@@ -1,0 +1,119 @@
+"""Constrained decoding, through llguidance."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+
+from headrace.errors import InputError
+from headrace.text.answer import END_THINK, THINK, Conventions
+from headrace.text.codec import Codec
+from headrace.text.tool_calls import CallForm
+
+# With free white space a model can pad for ever, and little is forced.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def _styled(schema: Any) -> str:
+    if not isinstance(schema, dict):
+        raise InputError("a JSON schema must be an object")
+    return json.dumps({"x-guidance": _JSON_STYLE} | schema)
+
+
+def _cause(error: str) -> str:
+    return " ".join(error.split("<state>")[0].split())[:400]
+
+
+class Guide:
+    """One answer's way through a grammar. It holds off while the model reasons."""
+
+    def __init__(self, matcher: LLMatcher, grammars: "Grammars", reasoning: str) -> None:
+        self._matcher = matcher
+        self._grammars = grammars
+        self._reasoning = reasoning
+
+    def fork(self) -> "Guide":
+        return Guide(self._matcher.deep_copy(), self._grammars, self._reasoning)
+
+    def advance(self, sampled: int | None) -> tuple[list[int], bytes, str]:
+        """The tokens that are forced next, a bit for each that may follow, and an error."""
+        think, end_think = self._grammars.think_ids
+        if self._reasoning == "may" and sampled is None and think is not None:
+            mask = bytearray(self._matcher.compute_bitmask())
+            mask[think // 8] |= 1 << think % 8
+            return [], bytes(mask), self._error()
+        if self._reasoning == "may":
+            self._reasoning = "begun" if sampled == think else "none"
+        if self._reasoning == "begun":
+            if sampled != end_think:
+                return [], self._grammars.all_but_the_end, ""
+            self._reasoning = "none"
+        elif sampled is not None:
+            self._matcher.consume_token(sampled)
+        forced = self._matcher.compute_ff_tokens()
+        self._matcher.consume_tokens(forced)
+        return forced, self._matcher.compute_bitmask(), self._error()
+
+    def _error(self) -> str:
+        error = self._matcher.get_error()
+        return f"the grammar failed: {_cause(error)}" if error else ""
+
+
+class Grammars:
+    def __init__(self, codec: Codec, vocabulary: int, end_ids: Sequence[int]) -> None:
+        if not end_ids:
+            raise InputError("a grammar needs an end token, but the model names none")
+        self._tokenizer = codec.tokenizer
+        size = max(vocabulary, self._tokenizer.get_vocab_size())
+        try:
+            self._vocabulary = LLTokenizer(self._tokenizer.to_str(), size, list(end_ids))
+        except ValueError as error:
+            raise InputError(f"grammars cannot use this tokenizer: {error}") from None
+        self.think_ids = [self._tokenizer.token_to_id(marker) for marker in (THINK, END_THINK)]
+        bits = (1 << size) - 1 - sum(1 << token for token in set(end_ids))
+        self.all_but_the_end = bits.to_bytes((size + 7) // 8, "little")
+
+    def guide(self, kind: str, value: Any, conventions: Conventions) -> Guide:
+        """`kind` is json, regex, choice, grammar (Lark or GBNF) or lark. Raises InputError."""
+        text = _styled(value) if kind == "json" else value
+        try:
+            grammar = grammar_from(kind, text)  # type: ignore[arg-type]
+        except ValueError as error:
+            raise InputError(f"the grammar is invalid: {_cause(str(error))}") from None
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise InputError(f"the grammar is invalid: {_cause(matcher.get_error())}")
+        return Guide(matcher, self, "none" if None in self.think_ids else conventions.reasoning)
+
+    def calls_in_lark(self, form: CallForm, functions: Sequence[Any], several: bool) -> str:
+        """A grammar for calls of these functions, as the model writes them."""
+        rules = []
+        for i, function in enumerate(functions):
+            start = json.dumps({"name": function["name"]})[:-1] + f', "{form.arguments_key}": '
+            schema = function.get("parameters") or {"additionalProperties": False}
+            if isinstance(schema, dict):
+                schema = {"type": "object", "additionalProperties": "properties" not in schema} | (
+                    schema
+                )
+            rules += [
+                f'call{i}: {json.dumps(start)} json{i} "}}"',
+                f"json{i}: %json {_styled(schema)}",
+            ]
+        rules.append("call: " + " | ".join(f"call{i}" for i in range(len(functions))))
+        if form.bare:
+            start = "call"
+        elif form.in_a_list:
+            more = '(", " call)*' if several else ""
+            start = f'{self._marker(form.opener)} "[" call {more} "]"'
+        else:
+            one = f'{self._marker(form.opener)} "\\n" call "\\n" {self._marker(form.closer)}'
+            start = f'{one} ("\\n" {one})*' if several else one
+        return "\n".join([f"start: {start}", *rules])
+
+    def _marker(self, text: str) -> str:
+        token = self._tokenizer.token_to_id(text)
+        is_special = token is not None and self._vocabulary.is_special_token(token)
+        return f"<[{token}]>" if is_special else json.dumps(text)

@@ -1,0 +1,95 @@
+"""From token ids back to text, one token at a time."""
+
+import codecs
+import re
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+
+from headrace.text.codec import Codec
+
+# Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Pieces:
+    """The bytes of each token, which may end inside a character. Without a tokenizer, none."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._tokenizer = codec.tokenizer if codec.has_tokenizer else None
+        added = self._tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
+        self._added = {number: token.content for number, token in added.items()}
+        self._special = {number for number, token in added.items() if token.special}
+        self._anchor = self._tokenizer.encode("a").ids if self._tokenizer else []
+        self.bytes_of = lru_cache(maxsize=8192)(self._find_bytes)
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, False)) if self._tokenizer else ""
+
+    def _find_bytes(self, token: int) -> bytes:
+        if token in self._added or self._tokenizer is None:
+            return str(self._added.get(token, "")).encode()
+        # After another token, since a decoder may treat the first one differently.
+        text = self._decode([*self._anchor, token])[len(self._decode(self._anchor)) :]
+        if "\ufffd" in text:
+            spelling = self._tokenizer.id_to_token(token) or text
+            if found := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
+                return bytes.fromhex(found[1])
+            if all(letter in _BYTE_OF for letter in spelling):
+                return bytes(_BYTE_OF[letter] for letter in spelling)
+        return text.encode()
+
+    def name_of(self, token: int) -> str:
+        """As OpenAI's log-probabilities spell a token."""
+        piece = self.bytes_of(token)
+        try:
+            return piece.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        stream = TextStream(self, self._added.values(), starts_text=True)
+        return "".join(map(stream.add, ids)) + stream.end()
+
+    def shown_bytes(self, token: int, kept: Collection[str], starts_text: bool) -> bytes:
+        if token in self._special and self._added[token] not in kept:
+            return b""
+        piece = self.bytes_of(token)
+        if starts_text and piece.startswith(b" ") and not self._decode([token]).startswith(" "):
+            return piece[1:]
+        return piece
+
+
+class TextStream:
+    """Gives whole characters only. Special tokens are left out, but for those that are `kept`."""
+
+    def __init__(self, pieces: Pieces, kept: Collection[str], starts_text: bool) -> None:
+        self._pieces = pieces
+        self._kept = kept
+        self._starts_text = starts_text
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add(self, token: int) -> str:
+        piece = self._pieces.shown_bytes(token, self._kept, self._starts_text)
+        self._starts_text = False
+        return self._decoder.decode(piece)
+
+    def end(self) -> str:
+        return self._decoder.decode(b"", final=True)
+
+
+def split_at(text: str, markers: Collection[str]) -> tuple[str, str | None, str]:
+    """The text before the first marker, that marker, and the rest.
+
+    With no marker, the rest is an ending that might grow into one.
+    """
+    found = [(at, len(marker), marker) for marker in markers if (at := text.find(marker)) >= 0]
+    if found:
+        at, length, marker = min(found)
+        return text[:at], marker, text[at + length :]
+    for at in range(max(len(text) - max(map(len, markers), default=0), 0), len(text)):
+        if any(marker.startswith(text[at:]) for marker in markers):
+            return text[:at], None, text[at:]
+    return text, None, ""

@@ -1,0 +1,102 @@
+"""The ways in which models write tool calls."""
+
+import json
+import re
+import secrets
+import string
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.text.template import Message
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
+class CallForm:
+    """Calls are JSON objects with a name. They follow the opener, or start the answer if bare."""
+
+    opener: str
+    closer: str = ""
+    arguments_key: str = "arguments"
+    in_a_list: bool = False
+    bare: bool = False
+
+    @property
+    def markers(self) -> list[str]:
+        return [marker for marker in (self.opener, self.closer, "[ARGS]") if marker]
+
+
+QWEN = CallForm("<tool_call>", "</tool_call>")
+LLAMA = CallForm("<|python_tag|>", arguments_key="parameters", bare=True)
+MISTRAL = CallForm("[TOOL_CALLS]", in_a_list=True)
+
+
+def form_of(template: str) -> CallForm:
+    if MISTRAL.opener in template:
+        return MISTRAL
+    return LLAMA if "ipython" in template and QWEN.opener not in template else QWEN
+
+
+def _call(value: Any) -> ToolCall:
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise ValueError("not a call")
+    arguments = value.get("arguments", value.get("parameters", {}))
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    (value["name"] + arguments).encode()  # Half of a surrogate pair is no text.
+    # Mistral's template takes back only ids of nine letters and digits.
+    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    return ToolCall(call_id, value["name"], arguments)
+
+
+def parse_calls(text: str, form: CallForm, names: Collection[str]) -> tuple[list[ToolCall], str]:
+    """The whole calls at the start of `text`, and what is left of it."""
+    between = re.compile(rf"(?:[\s;]|{re.escape(form.opener)})*(?:([\w.-]+)\[ARGS\])?")
+    after = re.compile(rf"\s*(?:{re.escape(form.closer)})?\s*")
+    calls: list[ToolCall] = []
+    while start := between.match(text):
+        try:
+            value, end = json.JSONDecoder(strict=False).raw_decode(text, start.end())
+            if start[1]:
+                value = {"name": start[1], "arguments": value}
+            found = [_call(item) for item in (value if isinstance(value, list) else [value])]
+        except (ValueError, RecursionError):
+            break
+        # With no marker, only the name tells a call from an answer in JSON.
+        if not found or (form.bare and any(call.name not in names for call in found)):
+            break
+        calls += found
+        text = after.sub("", text[end:], count=1)
+    return calls, text
+
+
+def spell_out_tools(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
+    """For a template that knows no tools: the same conversation in plain turns, in Qwen's form."""
+    plain: list[Message] = []
+    for message in messages:
+        role, parts = message["role"], [message["content"]]
+        for call in message.get("tool_calls", []):
+            function = {key: call["function"][key] for key in ("name", "arguments")}
+            parts.append(
+                f"{QWEN.opener}\n{json.dumps(function, ensure_ascii=False)}\n{QWEN.closer}"
+            )
+        if role == "tool":
+            role, parts = "user", [f"<tool_response>\n{parts[0]}\n</tool_response>"]
+            if plain and plain[-1]["role"] == "user":
+                parts.insert(0, plain.pop()["content"])
+        plain.append({"role": role, "content": "\n".join(filter(None, parts))})
+    if tools:
+        listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+        guide = (
+            f"You can call these functions:\n{listing}\nTo call one, write:\n"
+            f'{QWEN.opener}\n{{"name": NAME, "arguments": OBJECT}}\n{QWEN.closer}'
+        )
+        plain[0]["content"] = f"{guide}\n\n{plain[0]['content']}"
+    return plain

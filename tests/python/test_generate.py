@@ -1,0 +1,210 @@
+"""`headrace.LLM`, `generate` and `chat`, against Transformers."""
+
+import collections
+import json
+import math
+import random
+import re
+import subprocess
+
+import headrace
+import pytest
+import reference
+import torch
+from support import VOCABULARY, command, edit_json, run_cli, run_json, smallest_budget
+from tiny_models import FAMILIES, save_tiny_model
+from transformers import AutoTokenizer, GenerationConfig
+from transformers.generation import logits_process
+
+GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 3}
+
+
+def random_prompts(*lengths):
+    draw = random.Random(0)
+    return [draw.choices(range(VOCABULARY), k=length) for length in lengths]
+
+
+def assert_greedy(model, prompt, answer, tolerance=2e-4):
+    with torch.no_grad():
+        logits = model(torch.tensor([prompt + answer.token_ids])).logits[0]
+    expected = logits[len(prompt) - 1 : -1].log_softmax(-1)
+    assert answer.token_ids == expected.argmax(-1).tolist()
+    top = torch.tensor([[value for _, value in token.top] for token in answer.logprobs])
+    torch.testing.assert_close(top, expected.topk(3).values, atol=tolerance, rtol=0)
+    assert [token.logprob for token in answer.logprobs] == top[:, 0].tolist()
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_generates_as_transformers_does(name, tmp_path):
+    folder = save_tiny_model(FAMILIES[name], tmp_path / "model")
+    model, prompts = reference.load(folder), random_prompts(70, 1, 64, 33)
+    options = {"precision": "fp32", "kv_dir": tmp_path / "kv", "kv_load": "always"}
+    with headrace.LLM(folder, micro_batch_tokens=40, **options) as llm:
+        assert not llm.plan["warnings"]
+        cold = llm.generate(prompts, max_tokens=12, **GREEDY)
+    with headrace.LLM(folder, **options) as llm:
+        restored = [llm.generate(prompt, max_tokens=12, **GREEDY)[0] for prompt in prompts]
+    assert [answer.cached_tokens for answer in restored] == [64, 0, 63, 32]
+    for prompt, answer in zip(prompts * 2, cold + restored, strict=True):
+        assert_greedy(model, prompt, answer)
+
+
+def test_the_small_model_answers_as_transformers_does_from_every_place(small_model, tmp_path):
+    model, tokenizer = reference.load(small_model), AutoTokenizer.from_pretrained(small_model)
+    chats = [[{"role": "user", "content": text}] for text in ("Hi", "你好 🌊 " * 9)]
+    prompts = [
+        tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        for chat in chats
+    ]
+    options = {"precision": "fp32", "kv_dir": tmp_path, "kv_load": "always"}
+    with headrace.LLM(small_model, **options) as llm:
+        answers = llm.chat_many(chats, max_tokens=16, logprobs=3)
+        assert llm.chat(chats[1], max_tokens=16, logprobs=3).logprobs == answers[1].logprobs
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_greedy(model, prompt, answer, tolerance=1e-3)
+        assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
+        assert answer.prompt_tokens == len(prompt)
+    assert answers[0].finish_reason == "stop"
+
+    # Half of the weights cross a link in each step, and the blocks come up through both tiers.
+    small = {"device": "simulated", "vram": "320MiB", "max_length": 128, "kv_tokens": 128}
+    with headrace.LLM(small_model, max_sequences=2, **options, **small) as llm:
+        assert llm.plan["placement"]["weights"]["ram_bytes"] > 2**27
+        for _ in range(2):
+            again = llm.chat(chats[1], max_tokens=2, logprobs=3)
+            assert again.logprobs == answers[1].logprobs[:2]
+            llm.generate(list(range(126)), max_tokens=1)
+        tiers = llm.statistics()["cache"]["tiers"]
+    assert tiers["disk"]["loaded_bytes"] > 0
+    assert tiers["ram"]["loaded_bytes"] > 0
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_the_smallest_budget_streams_the_same_answer_and_holds(small_model, precision):
+    words = ["generate", small_model, "Name a river.", "--max-tokens", 4, "--precision", precision]
+    least = smallest_budget(*words)
+    answer = run_json(*words, "--ram", f"{least}MiB")
+    assert answer["token_ids"] == run_json(*words)["token_ids"]
+    assert answer["peak_ram_bytes"] <= least * 2**20 < 420 * 2**20
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 1},
+        {"temperature": 0.5, "top_p": 0.6},
+        {"temperature": 2, "top_k": 9, "top_p": 0.7},
+        {"temperature": 0.8, "min_p": 0.3, "repetition_penalty": 3.0},
+    ],
+)
+def test_draws_follow_the_distribution_of_transformers(tiny, settings):
+    prompt = torch.arange(0, VOCABULARY, 2).unsqueeze(0)
+    with torch.no_grad():
+        logits = reference.load(tiny)(prompt).logits[:, -1]
+    for name, processor in (
+        ("repetition_penalty", logits_process.RepetitionPenaltyLogitsProcessor),
+        ("temperature", lambda value: logits_process.TemperatureLogitsWarper(float(value))),
+        ("top_k", logits_process.TopKLogitsWarper),
+        ("top_p", logits_process.TopPLogitsWarper),
+        ("min_p", logits_process.MinPLogitsWarper),
+    ):
+        logits = processor(settings[name])(prompt, logits) if name in settings else logits
+    with headrace.LLM(tiny, precision="fp32") as llm:
+        draws = [llm.generate(prompt, max_tokens=1, n=128, seed=s, **settings) for s in range(20)]
+        assert (
+            draws[0][5].token_ids
+            == llm.generate(prompt, max_tokens=1, n=6, seed=0, **settings)[5].token_ids
+        )
+    counts = collections.Counter(answer.token_ids[0] for each in draws for answer in each)
+    for token, mean in enumerate((2560 * logits[0].softmax(0)).tolist()):
+        assert abs(counts[token] - mean) <= 4.5 * math.sqrt(mean) + (mean > 0), token
+
+
+def test_penalties_and_bias_change_the_logits_as_openai_defines(tiny):
+    model, [prompt] = reference.load(tiny), random_prompts(9)
+    bias = {5: 6.0, 6: 5.0}
+    with headrace.LLM(tiny, precision="fp32") as llm:
+        penalties = {"presence_penalty": 1.5, "frequency_penalty": 0.4}
+        [answer] = llm.generate(prompt, max_tokens=40, logit_bias=bias, **penalties, **GREEDY)
+    with torch.no_grad():
+        rows = model(torch.tensor([prompt + answer.token_ids])).logits[0, len(prompt) - 1 : -1]
+    counts = torch.zeros(VOCABULARY)
+    for row, token in zip(rows, answer.token_ids, strict=True):
+        row[list(bias)] += torch.tensor(list(bias.values()))
+        assert (row - 0.4 * counts - 1.5 * (counts > 0)).argmax() == token
+        counts[token] += 1
+    assert 2 < counts[5] < 30
+
+
+def test_echo_scores_the_prompt_even_when_it_is_cached(tiny):
+    [prompt] = random_prompts(150)
+    with torch.no_grad():
+        rows = reference.load(tiny)(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
+    with headrace.LLM(tiny, precision="fp32") as llm:
+        llm.generate(prompt, max_tokens=1)
+        [answer] = llm.generate(prompt, max_tokens=0, echo=True, logprobs=0)
+    first, *rest = [token.logprob for token in answer.logprobs]
+    assert (first, answer.token_ids, answer.finish_reason) == (None, [], "length")
+    assert rest == pytest.approx(rows[range(149), prompt[1:]].tolist(), abs=2e-4)
+
+
+def test_defaults_and_end_tokens_come_from_the_generation_config(tiny):
+    [prompt] = random_prompts(9)
+    with headrace.LLM(tiny) as llm:
+        ids = llm.generate(prompt, max_tokens=9, repetition_penalty=9)[0].token_ids
+    sampled = {"do_sample": True, "top_k": 1, "repetition_penalty": 9.0}
+    GenerationConfig(eos_token_id=[ids[4], 2], max_new_tokens=7, **sampled).save_pretrained(tiny)
+    with headrace.LLM(tiny) as llm:
+        [ended], [cut] = llm.generate(prompt), llm.generate(prompt, ignore_eos=True)
+        assert llm.generate(prompt, top_k=0, seed=1)[0].token_ids != ended.token_ids
+    assert (ended.token_ids, ended.finish_reason) == (ids[:5], "stop")
+    assert (cut.token_ids, cut.finish_reason) == (ids[:7], "length")
+    edit_json(tiny / "generation_config.json", top_p=7)
+    with pytest.raises(headrace.InputError, match=r"generation_config\.json: top_p"):
+        headrace.LLM(tiny)
+
+
+def test_bad_input_is_one_message_and_leaves_the_model_usable(tiny):
+    with headrace.LLM(tiny) as llm:
+        for prompts, settings, cause in [
+            ("text", {}, "no tokenizer.json"),
+            ([[1], []], {}, "the prompt is empty"),
+            ([1, 211], {}, "token 211 is outside"),
+            ([1] * 256, {}, "maximum context length is 256"),
+            ([1], {"max_token": 5}, "Try max_tokens"),
+            ([1], {"temperature": math.nan}, "temperature: "),
+            (7, {}, "prompts: "),
+        ]:
+            with pytest.raises(headrace.InputError, match=cause):
+                llm.generate(prompts, **settings)
+        assert len(llm.generate([1] * 250, ignore_eos=True)[0].token_ids) == 6
+    with pytest.raises(headrace.Error, match="closed"):
+        llm.generate([1])
+    for options, cause in [({"max_length": 999}, "context of 256"), ({"kv_size": "1g"}, "kv-dir")]:
+        with pytest.raises(headrace.InputError, match=cause):
+            headrace.LLM(tiny, **options)
+
+
+def test_the_commands_print_an_answer_and_chat_remembers(small_model):
+    pattern = r"(Yes|No), the sky is (blue|green)\."
+    result = run_cli("generate", small_model, "-", "--regex", pattern, input="Is the sky blue?")
+    assert re.fullmatch(pattern + "\n", result.stdout), result.stderr
+    words = command("chat", small_model, "--json", "--max-tokens", 8)
+    lines = "\ufeffHello\r\n\r\nAgain\r\n/clear\r\nHello\r\n".encode()
+    output = subprocess.run(words, input=lines, capture_output=True, check=True).stdout
+    first, second, third = map(json.loads, output.splitlines())
+    assert second["prompt_tokens"] > first["prompt_tokens"] + 8
+    assert second["cached_tokens"] >= 32
+    assert third["text"] == first["text"] != ""
+
+
+def test_plan_says_where_a_large_model_would_live(shared):
+    config = shared / "configs" / "qwen2.5_72b.json"
+    plan = run_json("plan", config, "--task", "serve", "--hardware", "rtx4090", "--ram", "48GiB")
+    weights = plan["placement"]["weights"]
+    assert plan["limited_by"] == "disk"
+    assert plan["ram_bytes"] <= 48 * 2**30
+    assert min(weights["vram_bytes"], weights["ram_bytes"]) > 12 * 2**30
+    held = weights["vram_bytes"] + weights["ram_bytes"] + plan["streamed_in_place_bytes"]
+    assert held == pytest.approx(2 * plan["parameters"], rel=1e-3)
