@@ -6,13 +6,16 @@ BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv liburing-dev nl
                   libxxhash-dev libgtest-dev libgmock-dev
 SMALL_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CHATS ?= $(firstword $(wildcard ../shared/data/finetune/openai_messages_train.jsonl) examples/tickets.jsonl)
+DEMO_QUESTION := "The page said 49 dollars, but you took 490 from my card." \
+                 --system "Triage the ticket." --max-tokens 60
 LLVM ?= 22
 CPP_FILES = $(shell find src tests benchmarks -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 COMMA := ,
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build demo test sanitize lint format bench bench-budgets bench-kernels bench-overlap clean
+.PHONY: build demo test sanitize lint format soak clean \
+        bench bench-training bench-serving bench-budgets bench-kernels bench-overlap
 
 .venv/.made:
 	scripts/need-packages $(BUILD_PACKAGES)
@@ -37,8 +40,12 @@ build: $(BUILD)/.installed
 
 demo: build
 	rm -rf runs/demo
+	@echo "Before tuning:"
+	@$(BIN)/headrace generate $(SMALL_MODEL) $(DEMO_QUESTION)
 	$(BIN)/headrace train $(SMALL_MODEL) examples/tickets.jsonl --out runs/demo \
 	  --eval-data examples/tickets_held_out.jsonl --ram 1280MiB --batch-tokens 512 --lr 1e-4
+	@echo "After tuning:"
+	@$(BIN)/headrace generate runs/demo/model $(DEMO_QUESTION)
 
 test: build .venv/.references
 	cmake --build $(BUILD)
@@ -70,8 +77,17 @@ format: .venv/.references
 	$(BIN)/ruff check --quiet --fix-only .
 	$(BIN)/ruff format --quiet .
 
-bench: build .venv/.references
+bench: bench-training bench-serving
+
+bench-training: build .venv/.references
 	$(BIN)/python benchmarks/compare.py --chats $(CHATS) $(BENCH_FLAGS)
+
+bench-serving: build .venv/.references
+	cmake --build $(BUILD) --target bandwidth_bench
+	$(BIN)/python benchmarks/serving.py $(BENCH_FLAGS)
+
+soak: build
+	$(BIN)/python benchmarks/soak.py $(BENCH_FLAGS)
 
 bench-budgets: build .venv/.references
 	$(BIN)/python benchmarks/budgets.py $(BENCH_FLAGS)

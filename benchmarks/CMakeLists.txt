@@ -4,3 +4,7 @@ target_link_libraries(kernels_bench PRIVATE headrace_kernels)
 add_executable(overlap_bench EXCLUDE_FROM_ALL overlap.cpp)
 target_link_libraries(overlap_bench PRIVATE headrace_train)
 use_aten_header(overlap_bench)
+
+add_executable(bandwidth_bench EXCLUDE_FROM_ALL bandwidth.cpp)
+target_link_libraries(bandwidth_bench PRIVATE headrace_base)
+target_compile_options(bandwidth_bench PRIVATE -march=native)

@@ -46,13 +46,13 @@ SHAPES = {
 }
 
 
-def write_model(name, folder):
+def write_model(name, folder, **settings):
     """Tensor by tensor, so that it needs little memory."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+    (folder / "config.json").write_text(json.dumps(SHAPES[name] | settings))
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name]))
     header, end = {}, 0
@@ -60,6 +60,7 @@ def write_model(name, folder):
         start, end = end, end + 2 * weight.numel()
         header[key] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # As the safetensors library pads it.
     torch.manual_seed(0)
     # A prime length, so that no two rows repeat.
     noise = (0.02 * torch.randn(4_000_037)).bfloat16()

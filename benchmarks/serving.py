@@ -1,0 +1,171 @@
+"""Inference in bf16 beside llama.cpp, at the shapes of Qwen2.5 with random weights."""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import median
+
+import headrace
+from http_load import complete_all, headrace_command, metric, server
+from llama_peer import TYPES, LlamaCpp
+from shapes import write_model
+
+STREAMS, STREAM_PROMPT, STREAM_OUTPUT = 32, 32, 96
+DRAW = random.Random(0)
+
+
+def prompt_of(length):
+    return DRAW.choices(range(1000, 100_000), k=length)
+
+
+def report(work, figures, ratio, target, unit="x"):
+    shown = (lambda value: f"{value:.0%}") if unit == "%" else (lambda value: f"{value:.2f}x")
+    verdict = "met" if ratio >= target else "MISSED"
+    print(f"{work}: {figures}: {shown(ratio)} (at least {shown(target)}, {verdict})", flush=True)
+
+
+def forget_pages(folder):
+    os.sync()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+class Bench:
+    def __init__(self, options, folder):
+        self.options, self.folder = options, folder
+        self.threads = headrace._engine.usable_cores()
+
+    @cached_property
+    def peer(self):
+        return LlamaCpp(self.options.build.parent / "llama.cpp")
+
+    @cached_property
+    def model(self):
+        model = self.folder / "small"
+        if not model.exists():
+            self.peer.convert(write_model("Qwen2.5-0.5B", model, eos_token_id=151643))
+            os.sync()
+        return model
+
+    def side_by_side(self, ours, theirs):
+        """Finds llama.cpp's best type and attention, and then takes the medians of turns."""
+        ways = list(itertools.product((self.folder / f"{t}.gguf" for t in TYPES), ("on", "off")))
+        file, flash = max(ways, key=lambda way: theirs(*way))
+        turns = [(ours(), theirs(file, flash)) for _ in range(self.options.rounds)]
+        own, other = (median(side) for side in zip(*turns, strict=True))
+        text = f"{own:.1f} tokens/s against {other:.1f} ({file.stem}, flash attention {flash})"
+        return own, text, own / other
+
+    def in_process(self, llm, prompt, output):
+        def seconds():
+            start = time.perf_counter()
+            llm.generate(prompt_of(prompt), max_tokens=output, ignore_eos=True)
+            return time.perf_counter() - start
+
+        return 2 * max(prompt, output) / (seconds() + seconds())
+
+    def prefill(self):
+        with headrace.LLM(self.model, device="cpu") as llm:
+            theirs = partial(self.peer.tokens_per_second, threads=self.threads, prompt=512)
+            _, text, ratio = self.side_by_side(partial(self.in_process, llm, 512, 1), theirs)
+        report("Prefill of 512 tokens", text, ratio, 1.2)
+
+    def decode(self):
+        ceilings = []
+
+        def ours():
+            program = self.options.build / "benchmarks" / "bandwidth_bench"
+            ceilings.append(float(subprocess.check_output(program)))
+            return self.in_process(llm, 1, 48)
+
+        with headrace.LLM(self.model, device="cpu") as llm:
+            theirs = partial(self.peer.tokens_per_second, threads=self.threads, output=48)
+            own, text, ratio = self.side_by_side(ours, theirs)
+            rate, ceiling = own * 2 * llm.plan["parameters"], median(ceilings)
+        report("Decoding one stream", text, ratio, 1.0)
+        text = f"{rate / 1e9:.1f} GB/s of {ceiling / 1e9:.1f}"
+        report("  its share of the memory's bandwidth", text, rate / ceiling, 0.85, "%")
+
+    def streams(self):
+        def speed(command_for):
+            with server(command_for) as port:
+                complete_all(port, [prompt_of(8)], 2)
+                prompts = [prompt_of(STREAM_PROMPT) for _ in range(STREAMS)]
+                seconds, tokens = complete_all(port, prompts, STREAM_OUTPUT)
+            return (tokens + STREAMS * STREAM_PROMPT) / seconds
+
+        def theirs(file, flash):
+            return speed(partial(self.peer.server_command, file, flash, self.threads, STREAMS))
+
+        ours = partial(speed, headrace_command(self.model, "--device", "cpu"))
+        report(f"{STREAMS} streams over HTTP", *self.side_by_side(ours, theirs)[1:], 1.3)
+
+    def disk_rate(self):
+        words = ["-m", "headrace", "doctor", "--device", "cpu", "--json", "--disk", self.folder]
+        answer = subprocess.check_output([sys.executable, *words], stderr=subprocess.DEVNULL)
+        return json.loads(answer)["hardware"]["disk"]["read_bytes_per_second"]
+
+    def restore(self):
+        prefix, times, rates, disks = prompt_of(4096), [], [], []
+        with tempfile.TemporaryDirectory(dir=self.folder) as cache:
+            command = headrace_command(self.model, "--device", "cpu", "--kv-dir", cache)
+            for turn in range(1 + self.options.rounds):
+                forget_pages(Path(cache))
+                with server(command) as port:
+                    times.append(complete_all(port, [prefix + prompt_of(16)], 1)[0])
+                    if turn > 0:
+                        loaded = metric(port, "kv_loaded_bytes_total")
+                        rates.append(loaded / metric(port, "kv_load_seconds_total"))
+                disks += [self.disk_rate()] if turn > 0 else []
+        cold, warm, rate, disk = times[0], median(times[1:]), median(rates), median(disks)
+        text = f"{warm * 1e3:.0f} ms against {cold:.1f} s"
+        report("First token after 4,096 cached and 16 new ones", text, cold / warm, 100)
+        text = f"{rate / 1e9:.2f} GB/s of {disk / 1e9:.2f}"
+        report("  its share of the disk's rate", text, rate / disk, 0.8, "%")
+
+    def larger(self):
+        model, rates, disks = self.folder / "large", [], []
+        if not model.exists():
+            write_model("Qwen2.5-7B", model)
+        forget_pages(model)
+        with server(headrace_command(model, "--device", "cpu", "--ram", "3GiB")) as port:
+            for _ in range(self.options.rounds):
+                before = metric(port, "weight_read_bytes_total")
+                seconds, tokens = complete_all(port, [prompt_of(4)], 3)
+                rates.append((metric(port, "weight_read_bytes_total") - before) / seconds)
+                disks.append(self.disk_rate())
+            peak = metric(port, "peak_ram_bytes") / 2**30
+        rate, disk = median(rates), median(disks)
+        text = f"{seconds / tokens:.1f} s a token, peak {peak:.2f} GiB, "
+        text += f"{rate / 1e9:.2f} GB/s of {disk / 1e9:.2f}"
+        report("Qwen2.5-7B under --ram 3GiB", text, rate / disk if peak <= 3 else 0, 0.8, "%")
+
+
+WORKS = ["prefill", "decode", "streams", "restore", "larger"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=WORKS, action="append")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--build", type=Path, default=Path("build/dev"))
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the models, of 19 GB")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.build) as folder:
+        bench = Bench(options, options.keep or Path(folder))
+        bench.folder.mkdir(exist_ok=True)
+        for work in options.only or WORKS:
+            getattr(bench, work)()
+
+
+if __name__ == "__main__":
+    main()
