@@ -19,6 +19,7 @@ using Line [[gnu::vector_size(64)]] = uint64_t;
 constexpr int64_t kTaskLines = 16 * kMiB / sizeof(Line);
 std::atomic<uint64_t> sink;
 
+// A negative distance fetches only as far as the second level of the cache.
 double read_all(const Line* lines, int64_t streams, int64_t lines_ahead) {
   const double start_seconds = now_seconds();
   parallel_for(kGiB / sizeof(Line) / kTaskLines, [&](int64_t task) {
@@ -28,7 +29,8 @@ double read_all(const Line* lines, int64_t streams, int64_t lines_ahead) {
     Line sum{};
     for (const Line* line = first; line < first + length; ++line) {
       for (int64_t stream = 0; stream < streams; ++stream) {
-        if (lines_ahead > 0) __builtin_prefetch(line + stream * length + lines_ahead, 0, 2);
+        if (lines_ahead > 0) __builtin_prefetch(line + stream * length + lines_ahead);
+        if (lines_ahead < 0) __builtin_prefetch(line + stream * length - lines_ahead, 0, 2);
         sum ^= line[stream * length];
       }
     }
@@ -42,9 +44,10 @@ double read_all(const Line* lines, int64_t streams, int64_t lines_ahead) {
 
 int main() try {
   const headrace::Region memory = headrace::claim_host_memory(headrace::kGiB);
+  std::fill_n(memory.get(), headrace::kGiB, std::byte{0x5a});
   double best = 0;
   for (const int64_t streams : {1, 2, 4, 8}) {
-    for (const int64_t lines_ahead : {0, 16, 64}) {
+    for (const int64_t lines_ahead : {0, 24, -16, -64}) {
       best = std::max(best, headrace::median_of(std::array<int, 3>(), [&](int /*turn*/) {
                         return headrace::read_all(reinterpret_cast<headrace::Line*>(memory.get()),
                                                   streams, lines_ahead);

@@ -1,12 +1,14 @@
-"""Full fine-tuning at the shape of Qwen2.5-7B on one GPU. The targets are for an H100."""
+"""Training and inference at the shape of Qwen2.5-7B on one GPU. The targets are for an H100."""
 
 import argparse
 import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+import headrace
 from shapes import write_data, write_model
 
 GIB = 2**30
@@ -29,13 +31,40 @@ def train(options, folder):
     return [json.loads(line) for line in lines], plan
 
 
+def infer(options, folder):
+    """There is no target yet: it fails only if a kernel falls back, or a prompt is not cached."""
+    name, device, vram = "Qwen2.5-7B", "cuda", "8GiB"
+    if options.rehearse:
+        name, device, vram = "Mistral-7M", "simulated", "64MiB"
+    model, passed = write_model(name, folder / "model"), True
+
+    def rate(prompts, max_tokens):
+        start = time.perf_counter()
+        answers = llm.generate(prompts, max_tokens=max_tokens, ignore_eos=True)
+        tokens = len(prompts) * max(max_tokens, len(prompts[0]))
+        return f"{tokens / (time.perf_counter() - start):,.1f} tokens/s", answers[0].cached_tokens
+
+    for title, budget, tokens in (("resident", None, 64), (f"under --vram {vram}", vram, 8)):
+        with headrace.LLM(model, device=device, vram=budget, max_length=4096) as llm:
+            rate([[1] * 64], 2)
+            print(title, *llm.plan["warnings"], sep="\n")
+            for streams in (1, 4, 16, 64):
+                print(f"  decoding {streams}:", rate([[i] for i in range(streams)], tokens)[0])
+            prompt = list(range(4000))
+            print("  prefill of 4,000:", rate([prompt], 1)[0])
+            passed = passed and rate([prompt], 1)[1] > 3900 and not llm.plan["warnings"]
+    return 0 if passed else 1
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("job", choices=[*JOBS, "infer"])
     parser.add_argument("--folder", type=Path, default=Path(), help="needs 32 GB, and scratch")
     parser.add_argument("--rehearse", action="store_true", help="a tiny model, simulated")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        if options.job == "infer":
+            return infer(options, Path(folder))
         steps, plan = train(options, Path(folder))
 
     def total(key):

@@ -2,13 +2,13 @@
 
 import argparse
 import itertools
-import json
+import mmap
 import os
 import random
 import subprocess
-import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
@@ -19,6 +19,7 @@ from llama_peer import TYPES, LlamaCpp
 from shapes import write_model
 
 STREAMS, STREAM_PROMPT, STREAM_OUTPUT = 32, 32, 96
+MIB = 2**20
 DRAW = random.Random(0)
 
 
@@ -37,6 +38,26 @@ def forget_pages(folder):
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def disk_rate(path, size):
+    """The best of several ways to read the start of this file into memory, and do nothing else."""
+    memory = mmap.mmap(-1, min(size, 1024 * MIB), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    memory[::4096] = bytes(len(memory) // 4096)
+    file, view = os.open(path, os.O_RDONLY | os.O_DIRECT), memoryview(memory)
+
+    def rate(piece, depth):
+        def read(at):
+            return os.preadv(file, [view[at % len(view) :][:piece]], at)
+
+        with ThreadPoolExecutor(depth) as pool:
+            start = time.perf_counter()
+            return sum(pool.map(read, range(0, size, piece))) / (time.perf_counter() - start)
+
+    best = max(rate(2 * MIB, 16), rate(4 * MIB, 4), rate(16 * MIB, 3))
+    os.close(file)
+    return best
 
 
 class Bench:
@@ -109,11 +130,6 @@ class Bench:
         ours = partial(speed, headrace_command(self.model, "--device", "cpu"))
         report(f"{STREAMS} streams over HTTP", *self.side_by_side(ours, theirs)[1:], 1.3)
 
-    def disk_rate(self):
-        words = ["-m", "headrace", "doctor", "--device", "cpu", "--json", "--disk", self.folder]
-        answer = subprocess.check_output([sys.executable, *words], stderr=subprocess.DEVNULL)
-        return json.loads(answer)["hardware"]["disk"]["read_bytes_per_second"]
-
     def restore(self):
         prefix, times, rates, disks = prompt_of(4096), [], [], []
         with tempfile.TemporaryDirectory(dir=self.folder) as cache:
@@ -125,7 +141,7 @@ class Bench:
                     if turn > 0:
                         loaded = metric(port, "kv_loaded_bytes_total")
                         rates.append(loaded / metric(port, "kv_load_seconds_total"))
-                disks += [self.disk_rate()] if turn > 0 else []
+                disks.append(disk_rate(next(Path(cache).rglob("blocks")), 48 * MIB))
         cold, warm, rate, disk = times[0], median(times[1:]), median(rates), median(disks)
         text = f"{warm * 1e3:.0f} ms against {cold:.1f} s"
         report("First token after 4,096 cached and 16 new ones", text, cold / warm, 100)
@@ -133,7 +149,7 @@ class Bench:
         report("  its share of the disk's rate", text, rate / disk, 0.8, "%")
 
     def larger(self):
-        model, rates, disks = self.folder / "large", [], []
+        model, times, rates, disks = self.folder / "large", [], [], []
         if not model.exists():
             write_model("Qwen2.5-7B", model)
         forget_pages(model)
@@ -142,10 +158,11 @@ class Bench:
                 before = metric(port, "weight_read_bytes_total")
                 seconds, tokens = complete_all(port, [prompt_of(4)], 3)
                 rates.append((metric(port, "weight_read_bytes_total") - before) / seconds)
-                disks.append(self.disk_rate())
+                times.append(seconds / tokens)
+                disks.append(disk_rate(model / "model.safetensors", 4096 * MIB))
             peak = metric(port, "peak_ram_bytes") / 2**30
         rate, disk = median(rates), median(disks)
-        text = f"{seconds / tokens:.1f} s a token, peak {peak:.2f} GiB, "
+        text = f"{median(times):.1f} s a token, peak {peak:.2f} GiB, "
         text += f"{rate / 1e9:.2f} GB/s of {disk / 1e9:.2f}"
         report("Qwen2.5-7B under --ram 3GiB", text, rate / disk if peak <= 3 else 0, 0.8, "%")
 

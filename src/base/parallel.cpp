@@ -38,6 +38,19 @@ class FlushSubnormals {
 #endif
 };
 
+// Giving way to other threads is a system call, which takes longer than many waits do.
+void relax(int turn) {
+#ifdef __x86_64__
+  constexpr int kQuickTurns = 256;
+  if (turn < kQuickTurns) {
+    _mm_pause();
+    return;
+  }
+#endif
+  static_cast<void>(turn);
+  std::this_thread::yield();
+}
+
 class Pool {
  public:
   explicit Pool(int threads) : shares_(threads) {
@@ -66,7 +79,7 @@ class Pool {
     }
     work(0);
     open_ = false;
-    while (inside_ != 0) std::this_thread::yield();
+    for (int turn = 0; inside_ != 0; ++turn) relax(turn);
   }
 
  private:
@@ -83,8 +96,9 @@ class Pool {
   void serve(int id) {
     for (uint32_t seen = 0; !stopping_;) {
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-      while (generation_ == seen && std::chrono::steady_clock::now() < deadline) {
-        std::this_thread::yield();
+      for (int turn = 0; generation_ == seen && std::chrono::steady_clock::now() < deadline;
+           ++turn) {
+        relax(turn);
       }
       generation_.wait(seen);
       seen = generation_;

@@ -14,7 +14,7 @@ namespace headrace {
 namespace {
 
 constexpr int kCacheVersion = 1;
-constexpr int64_t kObjectBytes = kMiB;
+constexpr int64_t kObjectBytes = 2 * kMiB;
 constexpr int64_t kMostUnaskedBytes = 32 * kGiB;
 constexpr int64_t kMaxDiskSlots = int64_t{1} << 24;
 

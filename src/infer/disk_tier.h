@@ -8,7 +8,7 @@
 namespace headrace {
 
 // Where a lasting cache is, and how much of it may be used. Its slots are grouped in shelves: a
-// layer of a shelf is one object of about a megabyte, and the file grows by whole shelves.
+// layer of a shelf is one object of up to two megabytes, and the file grows by whole shelves.
 struct DiskCacheSite {
   std::filesystem::path folder;  // For this version of the format, and this layout.
   int64_t shelf_slots = 0;
@@ -55,7 +55,7 @@ class DiskTier final : public Tier {
   mutable std::mutex trouble_mutex_;
   std::string trouble_;
   // Apart, so that a restore's checks never stand behind a write's.
-  Workers checker_{1};
+  Workers checker_{2};
   Workers writer_{1};
 };
 

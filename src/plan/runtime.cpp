@@ -1,5 +1,6 @@
 #include "plan/runtime.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/util/ScopeExit.h>
 
 #include "base/error.h"
@@ -56,6 +57,8 @@ void Runtime::start(std::string name, std::span<const Use> uses,
 void Runtime::launch(std::string name, std::function<void()> work) {
   device_.launch(std::move(name), [this, kernels = kernels_in_use(), work = std::move(work)] {
     const KernelScope same_kernels(kernels);
+    // No stage uses autograd, whose records of views cost a step of one token several percent.
+    const at::AutoDispatchBelowADInplaceOrView plain;
     const Workspace::Scope scope(workspace());
     work();
   });

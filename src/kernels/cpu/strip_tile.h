@@ -45,6 +45,8 @@ template <class T, int Rows, int Strips>
   constexpr int kVectors = Strips * kStripVectors;
   constexpr int kPerLine = sizeof(float) / sizeof(T);
   constexpr int kRowWords = kStripColumns / Dot::kPerWord;
+  // With more rows, what is fetched is further ahead than the first level of the cache reaches.
+  constexpr int kCacheLevel = Rows <= 2 ? 3 : 2;
   const auto sum_at = [&](int i) {
     const int vector = i % kVectors;
     return product.sums + (vector / kStripVectors * Rows + i / kVectors) * kStripColumns +
@@ -63,7 +65,7 @@ template <class T, int Rows, int Strips>
 #pragma GCC unroll 1
     for (int i = 0; i < kStripColumns / kPerLine; ++i, line += kStripColumns, ahead += ahead_step) {
 #pragma GCC unroll 4
-      for (int s = 0; s < Strips; ++s) __builtin_prefetch(ahead + s * stride * 4, 0, 2);
+      for (int s = 0; s < Strips; ++s) __builtin_prefetch(ahead + s * stride * 4, 0, kCacheLevel);
 #pragma GCC unroll 2
       for (int half = 0; half < kPerLine / Dot::kPerWord; ++half, ++words) {
         Vec columns[kVectors];

@@ -125,10 +125,10 @@ TEST_F(LastingCache, AFlippedBitIsAMissAndIsMended) {
     const char* name = round % 2 == 0 ? "blocks" : "records";
     std::string bytes = contents_of(file(name));
     const CacheLayout layout = cache_layout_of(model_, DType::kBF16);
-    const int64_t at = round % 2 == 0
-                           ? dice.between(0, 2) * kMiB + dice.between(0, 5 * layout.layer_bytes - 1)
-                           : dice.between(0, 4) * BlockRecords::record_bytes(3) +
-                                 dice.between(8, BlockRecords::record_bytes(3) - 1);
+    const int64_t at =
+        round % 2 == 0 ? dice.between(0, 2) * 2 * kMiB + dice.between(0, 5 * layout.layer_bytes - 1)
+                       : dice.between(0, 4) * BlockRecords::record_bytes(3) +
+                             dice.between(8, BlockRecords::record_bytes(3) - 1);
     bytes[at] = static_cast<char>(bytes[at] ^ (1 << dice.between(0, 7)));
     overwrite(name, bytes);
     const Answer answer =
@@ -187,21 +187,21 @@ TEST_F(LastingCache, FailedAndLostWritesAndCutFilesAreMisses) {
 }
 
 TEST_F(LastingCache, ItKeepsToItsSizeAndRemembersWhatWasUsedLast) {
-  options_.kv_bytes = 4 * kMiB;
+  options_.kv_bytes = 7 * kMiB;
   const auto fill = [&](uint64_t first) {
     Server server = start();
-    for (uint64_t seed = first; seed < first + 20; ++seed)
+    for (uint64_t seed = first; seed < first + 35; ++seed)
       server.answer(random_request(seed, 170, 1));
   };
   start().answer(request_);
   fill(100);
   start().answer(request_);
   fill(200);
-  EXPECT_LE(file_size(file("blocks")) + file_size(file("records")), 4 * kMiB);
+  EXPECT_LE(file_size(file("blocks")) + file_size(file("records")), 7 * kMiB);
   EXPECT_EQ(start().answer(request_).cached_tokens, 160);
   EXPECT_EQ(start().answer(random_request(100, 170)).cached_tokens, 0);
   options_.kv_bytes = kMiB;
-  EXPECT_THAT([&] { start(); }, throws("The smallest that works is 4MiB"));
+  EXPECT_THAT([&] { start(); }, throws("The smallest that works is 7MiB"));
 }
 
 TEST_F(LastingCache, ItIsItsOwnersAloneAndOneProcesssAtATime) {
