@@ -17,7 +17,7 @@
 #include "device/simulated_device.h"
 #include "io/atomic_folder.h"
 #include "plan/advice.h"
-#include "train/compute_scope.h"
+#include "plan/compute_scope.h"
 #include "train/trainer.h"
 #include "train/weights_writer.h"
 
@@ -79,8 +79,8 @@ class SlowDisk final : public DiskBackend {
   explicit SlowDisk(const double& bytes_per_second) : bytes_per_second_(bytes_per_second) {}
 
   void start(DiskCall call) override {
-    gate_.post([this, seconds = static_cast<double>(call.bytes) / bytes_per_second_,
-                call = std::move(call)]() mutable {
+    const double seconds = static_cast<double>(call.bytes) / bytes_per_second_;
+    gate_.post([this, seconds, call = std::move(call)]() mutable {
       take_seconds(seconds);
       real_->start(std::move(call));
     });

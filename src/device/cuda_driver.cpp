@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <filesystem>
@@ -45,13 +46,11 @@ std::string describe_result(int result) {
 
 bool has_nvidia_display_controller() {
   std::error_code error;
-  for (const auto& entry : std::filesystem::directory_iterator("/sys/bus/pci/devices", error)) {
-    if (read_system_line(entry.path() / "vendor") == "0x10de" &&
-        read_system_line(entry.path() / "class").starts_with("0x03")) {
-      return true;
-    }
-  }
-  return false;
+  return std::ranges::any_of(std::filesystem::directory_iterator("/sys/bus/pci/devices", error),
+                             [](const std::filesystem::path& device) {
+                               return read_system_line(device / "vendor") == "0x10de" &&
+                                      read_system_line(device / "class").starts_with("0x03");
+                             });
 }
 
 CudaCard failed_start(int result) {

@@ -11,7 +11,7 @@ namespace headrace {
 namespace {
 
 // The few constants and types of nvml.h that are needed, as no toolkit need be installed.
-constexpr int kSuccess = 0;
+constexpr int kNvmlSuccess = 0;
 constexpr int kFunctionNotFound = 13;
 constexpr int kCorrected = 0;
 constexpr int kUncorrected = 1;
@@ -64,7 +64,7 @@ struct GpuHealth::Nvml {
     uint64_t count = 0;
     const int status =
         call("nvmlDeviceGetTotalEccErrors", devices[gpu], kind, kSinceDriverLoad, &count);
-    return status == kSuccess ? static_cast<int64_t>(count) : fallback;
+    return status == kNvmlSuccess ? static_cast<int64_t>(count) : fallback;
   }
 
   // It stays loaded, as it may have threads of its own.
@@ -74,7 +74,7 @@ struct GpuHealth::Nvml {
 };
 
 GpuHealth::GpuHealth() : nvml_(std::make_unique<Nvml>()) {
-  if (nvml_->library == nullptr || nvml_->call("nvmlInit_v2") != kSuccess) {
+  if (nvml_->library == nullptr || nvml_->call("nvmlInit_v2") != kNvmlSuccess) {
     nvml_.reset();
     return;
   }
@@ -83,7 +83,7 @@ GpuHealth::GpuHealth() : nvml_(std::make_unique<Nvml>()) {
   nvml_->call("nvmlEventSetCreate", &nvml_->events);
   for (unsigned index = 0; index < count; ++index) {
     void* device = nullptr;
-    if (nvml_->call("nvmlDeviceGetHandleByIndex_v2", index, &device) != kSuccess) continue;
+    if (nvml_->call("nvmlDeviceGetHandleByIndex_v2", index, &device) != kNvmlSuccess) continue;
     std::array<char, 96> name{};
     nvml_->call("nvmlDeviceGetName", device, name.data(), static_cast<unsigned>(name.size()));
     if (nvml_->events != nullptr) {
@@ -106,7 +106,7 @@ std::vector<std::string> GpuHealth::new_faults() {
   std::vector<std::string> faults;
   for (EventData event;
        nvml_ && nvml_->events != nullptr && faults.size() < kMostEvents &&
-       nvml_->call("nvmlEventSetWait_v2", nvml_->events, &event, 0U) == kSuccess;) {
+       nvml_->call("nvmlEventSetWait_v2", nvml_->events, &event, 0U) == kNvmlSuccess;) {
     const auto at = std::ranges::find(nvml_->devices, event.device) - nvml_->devices.begin();
     faults.push_back(fmt::format("GPU {} reported XID {}: {}",
                                  at < std::ssize(gpus_) ? std::to_string(gpus_[at].index) : "?",

@@ -10,9 +10,9 @@ namespace {
 
 // A record is 64-bit words. Its own checksum covers those from the key on.
 enum RecordWord : uint8_t {
-  kLastUseWord,
-  kCheckWord,
-  kKeyWord,
+  kLastUseWord = 0,
+  kCheckWord = 1,
+  kKeyWord = 2,
   kTokensWord = kKeyWord + 2,
   kLayersWord = kTokensWord + sizeof(BlockTokens) / 8,
 };

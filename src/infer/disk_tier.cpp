@@ -18,7 +18,7 @@ constexpr int64_t kObjectBytes = 2 * kMiB;
 constexpr int64_t kMostUnaskedBytes = 32 * kGiB;
 constexpr int64_t kMaxDiskSlots = int64_t{1} << 24;
 
-const std::filesystem::path& make_private_folder(const std::filesystem::path& folder) {
+std::filesystem::path make_private_folder(const std::filesystem::path& folder) {
   std::error_code error;
   create_directories(folder.parent_path(), error);
   if (error || (mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST)) {
@@ -113,8 +113,9 @@ void DiskTier::load(std::span<BlockMove> moves, int64_t layer, Done done) {
                  trace_span(Track::kDiskRead, "KV blocks", start_seconds, bytes);
                  checker_.post([this, run, layer, ended, was_read = !error] {
                    for (BlockMove& move : run) {
-                     if (!was_read || checksum_of(move, layer) != move.checksums[layer])
+                     if (!was_read || checksum_of(move, layer) != move.checksums[layer]) {
                        move.fail();
+                     }
                    }
                    ended();
                  });

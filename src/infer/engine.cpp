@@ -104,8 +104,9 @@ std::vector<Output> Engine::step() {
   std::span<std::optional<Token>> rest = tokens;
   for (const Piece& piece : pieces) {
     const auto own = std::exchange(rest, rest.subspan(piece.logit_rows)).first(piece.logit_rows);
-    if (std::ranges::count(spoiled, piece.sequence->id) == 0)
+    if (std::ranges::count(spoiled, piece.sequence->id) == 0) {
       outputs.push_back(advance(piece, own));
+    }
   }
   for (const RequestId id : spoiled) scheduler_.set_back(id);
   std::erase_if(outputs, [](const Output& output) {
@@ -219,9 +220,10 @@ Output Engine::advance(const Piece& piece, std::span<std::optional<Token>> token
   }
   for (std::optional<Token>& token : tokens) {
     if (sequence.told == sequence.max_length) break;
-    if (!token)
+    if (!token) {
       return failure(sequence,
                      "no token can follow: the logits are not finite, or none is allowed");
+    }
     if (sequence.told++ == sequence.length()) {
       sequence.tokens.push_back(token->id);
       if (std::ranges::count(sequence.request.end_ids, token->id) > 0) {

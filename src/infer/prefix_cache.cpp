@@ -155,7 +155,10 @@ void PrefixCache::await(int64_t layer) {
 bool PrefixCache::finish_restore(Chain& chain) {
   const auto found = restores_.find(&chain);
   if (found == restores_.end()) return true;
-  const double seconds = found->second.await_all();
+  // Restores of one step share their time, which counts once.
+  const Interval took = found->second.await_all();
+  const double seconds = std::max(took.end - std::max(took.start, timed_until_), 0.0);
+  timed_until_ = std::max(timed_until_, took.end);
   const std::vector<std::vector<BlockMove>>& moves = found->second.moves();
   bool whole = true;
   int64_t counted = 0;
@@ -170,7 +173,7 @@ bool PrefixCache::finish_restore(Chain& chain) {
     const int64_t own = std::ssize(moves[tier]) - counted;
     // The deepest tier sets the pace.
     if (own > 0 && counted == 0) {
-      choice_.note_load(tier, seconds / static_cast<double>(own));
+      choice_.note_load(tier, static_cast<double>(own), seconds);
       counters_[tier].seconds += seconds;
     }
     counters_[tier].blocks += own;
@@ -231,10 +234,10 @@ void PrefixCache::finish_writes(size_t tier, bool wait) {
 }
 
 void PrefixCache::sink(bool wait) {
-  for (size_t tier = 0; tier < writes_.size(); ++tier) {
-    finish_writes(tier, wait);
-    writes_[tier].start();
-  }
+  for (size_t tier = 0; tier < writes_.size(); ++tier) finish_writes(tier, wait);
+  // The deepest first, so that it pins its blocks before newer ones from above can take their
+  // slots.
+  for (WriteBehind& writes : writes_ | std::views::reverse) writes.start();
 }
 
 bool PrefixCache::is_sinking() const {
@@ -242,7 +245,7 @@ bool PrefixCache::is_sinking() const {
 }
 
 void PrefixCache::note_prefill(int64_t tokens, double seconds) {
-  choice_.note_compute(seconds * kBlockTokens / static_cast<double>(tokens));
+  choice_.note_compute(static_cast<double>(tokens) / kBlockTokens, seconds);
 }
 
 Json PrefixCache::statistics() const {

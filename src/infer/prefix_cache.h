@@ -84,6 +84,7 @@ class PrefixCache {
   std::vector<std::unique_ptr<Tier>> tiers_;
   std::vector<Counters> counters_;
   RestoreChoice choice_;
+  double timed_until_ = 0;
   std::unordered_map<BlockKey, int, BlockKey::Hash> promises_;
   std::deque<WriteBehind> writes_;
   std::unordered_map<const Chain*, Restore> restores_;

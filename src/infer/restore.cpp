@@ -1,7 +1,6 @@
 #include "infer/restore.h"
 
 #include "base/system.h"
-#include "base/trace.h"
 
 namespace headrace {
 
@@ -33,9 +32,9 @@ void Restore::await(int64_t layer) {
   trace_span(Track::kWait, "KV blocks", start_seconds);
 }
 
-double Restore::await_all() {
+Interval Restore::await_all() {
   for (int64_t layer = 0; layer < std::ssize(layers_arrived_); ++layer) await(layer);
-  return end_seconds_ - start_seconds_;
+  return {start_seconds_, end_seconds_};
 }
 
 }  // namespace headrace

@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "base/trace.h"
 #include "infer/tier.h"
 
 namespace headrace {
@@ -21,8 +22,8 @@ class Restore {
   Restore& operator=(const Restore&) = delete;
 
   void await(int64_t layer);
-  // Returns how long they took.
-  double await_all();
+  // Returns when they began and ended.
+  Interval await_all();
   // Their marks are final after await_all().
   const std::vector<std::vector<BlockMove>>& moves() const { return moves_; }
 

@@ -7,30 +7,38 @@ namespace headrace {
 // Whether loading blocks beats computing them again, by what each has lately taken here.
 class RestoreChoice {
  public:
-  explicit RestoreChoice(size_t tiers) : block_seconds_(tiers) {}
+  explicit RestoreChoice(size_t tiers) : loads_(tiers) {}
 
-  void note_compute(double block_seconds) { blend(compute_seconds_, block_seconds); }
-  void note_load(size_t tier, double block_seconds) { blend(block_seconds_[tier], block_seconds); }
+  void note_compute(double blocks, double seconds) { compute_.add(blocks, seconds); }
+  void note_load(size_t tier, double blocks, double seconds) { loads_[tier].add(blocks, seconds); }
 
-  // A tier that is passed over is not measured, so each refusal is a little less sure. One slow
-  // moment then cannot switch it off for good.
+  // It loads until both are measured. A tier that is passed over is not measured, so each refusal
+  // is a little less sure, and one slow moment cannot switch it off for good.
   bool loads_from(size_t tier) {
-    if (compute_seconds_ == 0 || block_seconds_[tier] <= compute_seconds_) return true;
-    block_seconds_[tier] *= kDoubt;
+    Cost& load = loads_[tier];
+    if (load.seconds * compute_.blocks <= compute_.seconds * load.blocks) return true;
+    load.seconds *= kDoubt;
     return false;
   }
 
  private:
   static constexpr double kDoubt = 0.9;
-  static constexpr double kNewWeight = 0.3;
+  static constexpr double kRememberedBlocks = 512;
 
-  static void blend(double& mean, double value) {
-    mean = mean == 0 ? value : mean + kNewWeight * (value - mean);
-  }
+  // Each block weighs the same, so small transfers, which are all latency, do not decide for large.
+  struct Cost {
+    double blocks = 0;
+    double seconds = 0;
 
-  // 0 until it is measured.
-  double compute_seconds_ = 0;
-  std::vector<double> block_seconds_;
+    void add(double more_blocks, double more_seconds) {
+      const double kept = kRememberedBlocks / (kRememberedBlocks + more_blocks);
+      blocks = blocks * kept + more_blocks;
+      seconds = seconds * kept + more_seconds;
+    }
+  };
+
+  Cost compute_;
+  std::vector<Cost> loads_;
 };
 
 }  // namespace headrace

@@ -153,8 +153,9 @@ std::vector<Weighted> LogitRow::weigh(const Sampling& sampling) {
   double total = 0;
   if (sampling.top_k > 0 && sampling.top_k < std::ssize(logits_)) {
     candidates = top(sampling.top_k);
-    for (auto& [id, value] : candidates)
+    for (auto& [id, value] : candidates) {
       value = std::exp((value - largest_) / sampling.temperature);
+    }
     total = total_weight(candidates);
   } else {
     total = exponentiate(logits_, largest_, sampling.temperature);

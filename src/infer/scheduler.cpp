@@ -3,6 +3,14 @@
 #include <algorithm>
 
 namespace headrace {
+namespace {
+
+// That a step with room for this many rows of logits can take of a sequence.
+int64_t most_tokens(const Sequence& sequence, int64_t logit_rows) {
+  return std::min(sequence.length(), sequence.first_logit_row() + logit_rows) - sequence.computed;
+}
+
+}  // namespace
 
 void Scheduler::remove(RequestId id) {
   set_back(id);
@@ -18,7 +26,7 @@ void Scheduler::set_back(RequestId id) {
 
 void Scheduler::admit() {
   int64_t owed = 0;
-  for (const Sequence& sequence : running_) owed += sequence.length() - sequence.computed;
+  for (const Sequence& sequence : running_) owed += most_tokens(sequence, sequences_);
   for (auto next = waiting_.begin();
        next != waiting_.end() && owed < step_tokens_ && running_count() < sequences_;) {
     const auto sequence = next++;
@@ -28,7 +36,7 @@ void Scheduler::admit() {
     if (admission == PrefixCache::Admission::kNoRoom) return;
     if (admission == PrefixCache::Admission::kPromised) continue;
     sequence->computed = std::min(sequence->chain.full * kBlockTokens, sequence->first_logit_row());
-    owed += sequence->length() - sequence->computed;
+    owed += most_tokens(*sequence, sequences_);
     running_.splice(running_.end(), waiting_, sequence);
   }
 }
@@ -51,12 +59,16 @@ std::vector<Piece> Scheduler::fill() {
   std::vector<Piece> pieces;
   int64_t tokens_left = step_tokens_;
   int64_t rows_left = sequences_;
+  int64_t unserved = running_count();  // A row is kept for each.
   for (const bool single : {true, false}) {
     for (Sequence& sequence : running_) {
       const int64_t owed = sequence.length() - sequence.computed;
       const int64_t unscored = sequence.first_logit_row() - sequence.computed;
-      const int64_t tokens = std::min({owed, tokens_left, unscored + rows_left});
-      if ((owed == 1) != single || tokens == 0) continue;
+      const int64_t tokens =
+          std::min(tokens_left, most_tokens(sequence, rows_left - (unserved - 1)));
+      if ((owed == 1) != single) continue;
+      --unserved;
+      if (tokens == 0) continue;
       pieces.push_back({&sequence, tokens, std::max<int64_t>(tokens - unscored, 0)});
       tokens_left -= tokens;
       rows_left -= pieces.back().logit_rows;

@@ -67,6 +67,11 @@ class DiskError : public TransientError {
   size_t name_bytes_;
 };
 
+// For the data called `what`, which was read from `offset`.
+inline DiskError checksum_mismatch(const File& file, int64_t offset, std::string_view what) {
+  return {file, fmt::format("the data at byte {} ({}) does not match its checksum", offset, what)};
+}
+
 // Throws for an errno: Error if there is no room, which a restart cannot mend, and else DiskError.
 [[noreturn]] void fail_on_disk(const std::string& name, const std::string& action, int code);
 

@@ -213,9 +213,7 @@ void Pager::read_checked(const Part& part, Completion done) {
       done(nullptr);
       return;
     }
-    done(std::make_exception_ptr(DiskError(
-        *place.file,
-        fmt::format("the data at byte {} ({}) does not match its checksum", place.offset, name))));
+    done(std::make_exception_ptr(checksum_mismatch(*place.file, place.offset, name)));
   };
   disk_.read(*place.file, place.offset, host, place.bytes,
              [this, check = std::move(check), done = std::move(done)](

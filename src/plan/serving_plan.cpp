@@ -23,8 +23,9 @@ struct Allowance {
   int64_t depth;  // Of reading ahead.
 };
 
-constexpr std::array kAllowances = {Allowance{4096, 1, 3}, Allowance{4096, 1, 2},
-                                    Allowance{2048, 4, 2}, Allowance{512, 16, 1}};
+// Within a group, any allowance is better than streaming. Across them, the context comes first.
+const std::array<std::vector<Allowance>, 3> kAllowances = {
+    {{{4096, 1, 3}, {4096, 1, 2}, {4096, 4, 2}}, {{2048, 4, 2}}, {{512, 16, 1}}}};
 
 // A plan for a config alone takes the usual type.
 DType stored_type(const Parameter& parameter) {
@@ -54,21 +55,27 @@ class ServingPlanner {
 
   ServingPlan run() {
     const int64_t all = std::ssize(ranking_);
-    // No allowance is worth streaming for.
     const auto fits_whole = [&](const Allowance& allowance) {
       allow(allowance, false);
       return place(all, all);
     };
     const auto fits_streamed = [&](const Allowance& allowance) {
       allow(allowance, true);
-      return place(vectors_, vectors_) || place(vectors_, all);
+      return place_most(most_on_device());
     };
-    if (std::ranges::none_of(kAllowances, fits_whole)) {
-      if (std::ranges::none_of(kAllowances, fits_streamed)) refuse_budgets();
-      place_most();
+    // Weights on the device pass through RAM as they load, which the smallest budgets cannot spare.
+    const auto fits_at_all = [&](const Allowance& allowance) {
+      allow(allowance, true);
+      return place_most(vectors_);
+    };
+    for (const std::vector<Allowance>& group : kAllowances) {
+      if (std::ranges::any_of(group, fits_whole) || std::ranges::any_of(group, fits_streamed) ||
+          std::ranges::any_of(group, fits_at_all)) {
+        grow_cache();
+        return std::move(plan_);
+      }
     }
-    grow_cache();
-    return std::move(plan_);
+    refuse_budgets();
   }
 
  private:
@@ -124,7 +131,8 @@ class ServingPlanner {
 
   // A step that streams the weights takes more tokens to pay for them.
   void allow(const Allowance& allowance, bool streams) {
-    const int64_t usual = int64_t{hardware_.device.is_gpu ? 4096 : 512} * (streams ? 2 : 1);
+    const int64_t on_cpu = streams ? 1024 : 512;
+    const int64_t usual = hardware_.device.is_gpu ? 4096 : on_cpu;
     plan_.step_tokens = job_.step_tokens.value_or(usual / allowance.step_divisor);
     const int64_t sequences = (hardware_.device.is_gpu ? 256 : 64) / allowance.step_divisor;
     plan_.sequences = std::min(job_.sequences.value_or(sequences), plan_.step_tokens);
@@ -145,19 +153,18 @@ class ServingPlanner {
     return fits();
   }
 
-  void place_most() {
-    const int64_t all = std::ssize(ranking_);
-    int64_t nearest = vectors_;
-    if (has_device()) {
-      nearest = largest_where(vectors_, all, [&](int64_t count) {
-        place(count, count);
-        return plan_.vram_bytes <= budgets_.vram_bytes;
-      });
-    }
-    const int64_t in_memory =
-        largest_where(nearest, all, [&](int64_t count) { return place(nearest, count); });
-    // Weights on the device pass through RAM as they load, which the smallest budgets cannot spare.
-    if (!place(nearest, in_memory) && !place(vectors_, vectors_)) place(vectors_, all);
+  int64_t most_on_device() {
+    if (!has_device()) return vectors_;
+    return largest_where(vectors_, std::ssize(ranking_), [&](int64_t count) {
+      place(count, count);
+      return plan_.vram_bytes <= budgets_.vram_bytes;
+    });
+  }
+
+  // With as many of the others in RAM as fit.
+  bool place_most(int64_t nearest) {
+    const auto fit = [&](int64_t in_memory) { return place(nearest, in_memory); };
+    return fit(largest_where(nearest, std::ssize(ranking_), fit));
   }
 
   void grow_cache() {

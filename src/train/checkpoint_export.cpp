@@ -67,9 +67,7 @@ void write_model(const Checkpoint& checkpoint, const CheckpointExport& request) 
       const int64_t offset = range.offset + index * record_bytes(slice, format);
       range.file->read(offset, buffer.get(), round_up(bytes, kBlockBytes));
       if (checksum(buffer.get(), bytes) != range.checksums[index]) {
-        throw DiskError(*range.file,
-                        fmt::format("the data at byte {} ({}) does not match its checksum", offset,
-                                    model.parameters[id].label()));
+        throw checksum_mismatch(*range.file, offset, model.parameters[id].label());
       }
       writer.write(id, index * slice,
                    {buffer.get(), static_cast<size_t>(values * size_of(format.precision))});

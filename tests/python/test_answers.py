@@ -5,6 +5,8 @@ import random
 
 import headrace
 import pytest
+from headrace.inference.prompts import Prompts
+from headrace.inference.settings import ChatFields, checked
 from headrace.text.answer import AnswerSplitter, Conventions
 from headrace.text.codec import Codec
 from headrace.text.pieces import Pieces, TextStream
@@ -90,6 +92,28 @@ def test_calls_are_read_back_as_each_template_writes_them(shared, name):
         assert split(text[:-30], conventions, seed)[2] == ([] if "mistral" in name else calls[:-1])
         for plain in ('{"name": "other"}', "1 < 2 [TOOL <tool_c ", "<tool_call> no [TOOL_CALLS]"):
             assert split(plain, conventions, seed) == ("", plain, [])
+
+
+def test_every_template_shows_the_tools_and_earlier_calls(shared, small_model):
+    call = {"id": "a" * 9, "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    messages = [
+        *QUESTION,
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a" * 9, "content": "31 degrees"},
+    ]
+    tools = [{"function": tool["function"] | {"description": "Sky"}} for tool in TOOLS[:1]]
+    for path in (shared / "chat_templates").glob("[!t]*.jinja"):
+        chat = checked(ChatFields, {"messages": messages, "tools": tools})
+        text, _ = Prompts(Codec(small_model, path), 49152, []).render(chat)
+        assert all(part in text for part in ("Sky", "Oslo", "31 degrees")), path.name
+
+
+def test_a_grammar_that_cannot_wait_for_reasoning_gives_content(shared, small_model):
+    template = shared / "chat_templates" / "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B.jinja"
+    with headrace.LLM(small_model, chat_template=template, system="Hi", max_tokens=1) as llm:
+        thinking = {"chat_template_kwargs": {"enable_thinking": True}}
+        assert llm.chat(QUESTION, choice=["yes"], **thinking).text == "yes"
+        assert len(llm.chat(QUESTION, **thinking).token_ids) == 1
 
 
 def test_reasoning_is_kept_apart():

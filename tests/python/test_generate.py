@@ -181,7 +181,11 @@ def test_bad_input_is_one_message_and_leaves_the_model_usable(tiny):
         assert len(llm.generate([1] * 250, ignore_eos=True)[0].token_ids) == 6
     with pytest.raises(headrace.Error, match="closed"):
         llm.generate([1])
-    for options, cause in [({"max_length": 999}, "context of 256"), ({"kv_size": "1g"}, "kv-dir")]:
+    for options, cause in [
+        ({"max_length": 999}, "context of 256"),
+        ({"kv_size": "1g"}, "kv-dir"),
+        ({"lr": 1}, "not an option"),
+    ]:
         with pytest.raises(headrace.InputError, match=cause):
             headrace.LLM(tiny, **options)
 

@@ -125,6 +125,13 @@ def test_answers_follow_a_schema_or_a_grammar(server):
     )
     for choice in reply.choices:
         jsonschema.validate(json.loads(choice.message.content), schema)
+    labels = [f'label "{i}" 🌊' for i in range(3000)]
+    assert server.post(TEXT, prompt="x", guided_choice=labels)["choices"][0]["text"] in labels
+    for more in (
+        {"response_format": {"type": "json_object", "schema": {"const": [7]}}},
+        {"response_format": {"type": "json_object"}, "guided_json": {"const": [7]}},
+    ):
+        assert server.post(TEXT, prompt="x", **more)["choices"][0]["text"] == "[7]"
     for grammar in ('start: "A" /[0-9]/', 'root ::= "A" [0-9]'):
         [choice] = server.post(TEXT, prompt="x", structured_outputs={"grammar": grammar})["choices"]
         assert choice["text"] in [f"A{digit}" for digit in range(10)]
@@ -147,6 +154,25 @@ BAD = [
     (CHAT, {"messages": HELLO, "max_tokens": 1000}, 400, "maximum context length is 1024"),
     (TEXT, {"prompt": "word " * 700_000}, 400, "maximum context length is 1024"),
     (TEXT, {"prompt": [1] * 1024}, 400, "maximum context length is 1024"),
+    (
+        CHAT,
+        {"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": {}}},
+        400,
+        "response_format.json_schema.schema: field required",
+    ),
+    (TEXT, {"prompt": "a", "stop": ["a"] * 33}, 400, "at most 32"),
+    (
+        TEXT,
+        {"prompt": "a", "n": 128, "logit_bias": dict.fromkeys(range(48000), 1)},
+        400,
+        "--request-ram",
+    ),
+    (
+        TEXT,
+        {"prompt": "a", "n": 128, "guided_choice": list(map(str, range(3000)))},
+        400,
+        "--request-ram",
+    ),
     (TEXT, {"prompt": ""}, 400, "empty"),
     (TEXT, {"prompt": [49152]}, 400, "outside"),
     (TEXT, {"prompt": [2**40]}, 400, "prompt"),
@@ -205,6 +231,17 @@ def test_sigterm_lets_answers_finish(long_winded):
         server.process.send_signal(signal.SIGTERM)
         assert json.load(client.getresponse())["usage"]["completion_tokens"] == 5000
         assert server.process.wait() == 0
+
+
+def test_a_drain_that_runs_out_ends_answers_with_an_error(long_winded):
+    with serving(long_winded, "--drain-seconds", 0) as server:
+        whole, streamed = (server.open(TEXT, ENDLESS | {"stream": s}) for s in (False, True))
+        wait_until(lambda: server.metric("num_requests_running") == 2, server.process)
+        server.process.send_signal(signal.SIGINT)
+        assert whole.getresponse().status == 503
+        assert b"shutting down" in streamed.getresponse().read().splitlines()[-2]
+        assert server.process.wait() == 130
+        assert "Traceback" not in server.process.stderr.read()
 
 
 def test_kills_in_mid_write_leave_answers_right(long_winded, tmp_path):

@@ -5,8 +5,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
-from headrace.cli.generate import answer, chat_prompt, load, settings_of
+from headrace.cli.generate import answer, chat_prompt, load
 from headrace.errors import InputError
+from headrace.inference.flags import settings_of
 from headrace.options import Options
 from headrace.report.console import make_console, print_line
 from headrace.text.template import Message
@@ -20,12 +21,15 @@ def _lines(interactive: bool) -> Iterator[str]:
         importlib.import_module("readline")  # It gives `input` editing and history.
     with suppress(EOFError):
         while True:
-            yield input("\n> ").strip()
+            line = ""
+            with suppress(KeyboardInterrupt):  # It may have been meant for the answer.
+                line = input("\n> ").strip()
+            yield line
     print()
 
 
 def run(options: Options, model: str) -> None:
-    settings = settings_of(options)
+    settings = settings_of(options, {})
     interactive = sys.stdin.isatty()
     console = make_console(stderr=True)
     messages: list[Message] = []

@@ -9,27 +9,17 @@ from contextlib import closing
 from typing import Any
 
 from headrace.errors import InputError
-from headrace.files import read_object, read_standard_input
+from headrace.files import read_standard_input
+from headrace.inference.flags import chat_of, settings_of
 from headrace.inference.llm import stream
 from headrace.inference.loaded import LoadedModel
 from headrace.inference.prompts import Prompt
 from headrace.inference.reply import Completion, gather
-from headrace.inference.settings import ChatFields, Settings, checked
+from headrace.inference.settings import Settings
 from headrace.options import Options
 from headrace.report.console import Log, make_console, print_line, printable
 from headrace.signals import StopRequests
 from headrace.text.template import Message
-
-_FLAGS = "max_tokens temperature top_p top_k min_p repetition_penalty seed stop regex ignore_eos"
-
-
-def settings_of(options: Options) -> Settings:
-    given = {name: getattr(options, name) for name in _FLAGS.split()}
-    if (path := options.json_schema) is not None:
-        if not path.exists():
-            raise InputError(f"{path}: no such file")
-        given["json_schema"] = read_object(path)
-    return checked(Settings, given)
 
 
 def load(model: str, options: Options, settings: Settings) -> LoadedModel:
@@ -41,10 +31,7 @@ def load(model: str, options: Options, settings: Settings) -> LoadedModel:
 def chat_prompt(
     model: LoadedModel, messages: list[Message], options: Options, settings: Settings
 ) -> Prompt:
-    system = [{"role": "system", "content": options.system}] if options.system else []
-    extra = {"enable_thinking": False} if options.no_think else {}
-    chat = checked(ChatFields, {"messages": system + messages, "chat_template_kwargs": extra})
-    return model.prompts.chat(chat, settings)
+    return model.prompts.chat(chat_of(options, messages, {}), settings)
 
 
 def answer(model: LoadedModel, prompt: Prompt, settings: Settings, as_json: bool) -> Completion:
@@ -94,9 +81,13 @@ def answer(model: LoadedModel, prompt: Prompt, settings: Settings, as_json: bool
 
 
 def run(options: Options, model: str, prompt: str) -> None:
-    settings = settings_of(options)
+    settings = settings_of(options, {})
+    if options.raw and options.system:
+        raise InputError("--system needs the chat template, which --raw leaves out")
     if prompt == "-":
         prompt = read_standard_input()
+    if not prompt:
+        raise InputError("the prompt is empty")
     with StopRequests(), closing(load(model, options, settings)) as loaded:
         if options.raw or not (loaded.codec.has_template or options.system):
             own = loaded.prompts.plain(prompt, settings)

@@ -1,6 +1,6 @@
 """`headrace.LLM`"""
 
-import difflib
+import dataclasses
 import select
 import threading
 import weakref
@@ -10,6 +10,7 @@ from contextlib import closing
 from typing import Any
 
 from headrace.errors import Error, InputError
+from headrace.inference.flags import chat_of, settings_of
 from headrace.inference.loaded import LoadedModel
 from headrace.inference.prompts import Prompt
 from headrace.inference.reply import Completion, gather
@@ -50,15 +51,13 @@ def stream(
         model.cancel(numbers)
 
 
-def _settings(given: dict[str, Any]) -> Settings:
-    for name in given.keys() - Settings.model_fields.keys():
-        close = difflib.get_close_matches(name, Settings.model_fields, n=1)
-        raise InputError(f"{name}: unknown setting" + "".join(f"\n  Try {n}." for n in close))
-    return checked(Settings, given)
+def _as_lists(value: Any) -> Any:
+    """Of arrays and tensors."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 class LLM:
-    """A model that generates, within the budgets that the flags of `headrace generate` set.
+    """A model that generates, with the flags of `headrace chat` as its options.
 
     The keyword arguments of its methods are the settings of docs/generating.md. Bad input raises
     InputError. Calls from several threads take turns.
@@ -66,7 +65,11 @@ class LLM:
 
     def __init__(self, model: PathLike, **options: Any) -> None:
         as_path("model", model)
-        self._model = LoadedModel(model, make_options(options), serves=False, guides=True)
+        self._options = make_options(options)
+        for option in dataclasses.fields(self._options):
+            if option.name in options and "chat" not in option.metadata["commands"]:
+                raise InputError(f"{option.name}: not an option of LLM")
+        self._model = LoadedModel(model, self._options, serves=False, guides=True)
         self._turn = threading.Lock()
         # Also at exit, so that the lasting cache gets its last blocks.
         self._close = weakref.finalize(self, self._model.close)
@@ -83,8 +86,10 @@ class LLM:
 
         Returns `n` answers for each prompt, in order.
         """
-        own = _settings(settings)
-        prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+        own = settings_of(self._options, settings)
+        prompts = _as_lists(prompts)
+        if isinstance(prompts, list | tuple):
+            prompts = [_as_lists(prompt) for prompt in prompts]
         is_one = isinstance(prompts, str) or (
             isinstance(prompts, Sequence) and bool(prompts) and isinstance(prompts[0], int)
         )
@@ -102,8 +107,8 @@ class LLM:
     ) -> list[Completion]:
         """Answers each of these at once. Returns `n` answers for each, in order."""
         shared = {key: settings.pop(key) for key in ChatFields.model_fields if key in settings}
-        own = _settings(settings)
-        chats = [checked(ChatFields, shared | {"messages": each}) for each in conversations]
+        own = settings_of(self._options, settings)
+        chats = [chat_of(self._options, each, shared) for each in conversations]
         return self._complete([self._model.prompts.chat(chat, own) for chat in chats], own)
 
     def _complete(self, prompts: Sequence[Prompt], settings: Settings) -> list[Completion]:

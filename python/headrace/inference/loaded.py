@@ -135,10 +135,6 @@ class LoadedModel(ModelText):
                     self.cancel([output.id])
                 listener(delta)
 
-    def fail_all(self, cause: str) -> None:
-        for _, listener in list(self._open.values()):
-            listener(Completion(error=cause))
-
     def close(self) -> None:
         self._open.clear()
         self._service.close()

@@ -10,7 +10,7 @@ from headrace.inference.settings import ChatFields, NamedChoice, SettingError, S
 from headrace.text.answer import END_THINK, THINK, Conventions
 from headrace.text.codec import Codec
 from headrace.text.template import Message
-from headrace.text.tool_calls import form_of, spell_out_tools
+from headrace.text.tool_calls import form_of, knows_tools, spell_out_tools
 
 if TYPE_CHECKING:
     from headrace.text.grammar import Grammars, Guide
@@ -71,6 +71,8 @@ class Prompts:
         if forced:
             several = chat.parallel_tool_calls and chat.tool_choice == "required"
             constraint = ("lark", self.grammars.calls_in_lark(form_of(source), forced, several))
+        if constraint and None in self.grammars.think_ids:
+            reasoning = "none"  # The grammar could not tell where it ends, and applies at once.
         conventions = Conventions(reasoning, form_of(source) if calls else None, list(functions))
         prompt = Prompt(self._encode(text, False), self._chat_end_ids, True, conventions)
         return self._finish(prompt, settings, constraint)
@@ -84,10 +86,13 @@ class Prompts:
         ]
         template = self._codec.template(bool(tools))
         uses_tools = any(m["role"] == "tool" or "tool_calls" in m for m in messages)
-        if (tools or uses_tools) and "tool" not in template.source:
+        if (tools or uses_tools) and not knows_tools(template):
             messages, tools = spell_out_tools(messages, tools), []
         text = template.render(
-            messages, tools or None, prompt=True, extra=chat.chat_template_kwargs
+            messages,
+            tools or None,
+            prompt=chat.add_generation_prompt,
+            extra=chat.chat_template_kwargs,
         )
         return text, template.source
 
@@ -124,4 +129,5 @@ class Prompts:
             prompt.end_ids = self._chat_end_ids
         elif settings.ignore_eos:
             prompt.end_ids = []
+        prompt.end_ids = prompt.end_ids + settings.stop_token_ids
         return prompt

@@ -1,5 +1,6 @@
 """What a caller may ask of one answer, by OpenAI's names where it has them."""
 
+import re
 import secrets
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -44,11 +45,17 @@ def checked(kind: type[Model], given: Any) -> Model:
         # Of the branches of a union, the one that got furthest says most.
         faults = error.errors(include_input=False, include_url=False)
         name = faults[0]["loc"][:1]
-        fault = max((f for f in faults if f["loc"][:1] == name), key=lambda f: len(f["loc"]))
+        fault = max(
+            (f for f in faults if f["loc"][:1] == name),
+            key=lambda f: (len(f["loc"]), "_type" not in f["type"]),
+        )
         cause = fault["msg"][:1].lower() + fault["msg"][1:]
         if not name:
             raise SettingError("expected a JSON object") from None
-        raise SettingError(f"{name[0]}: {cause}", str(name[0])) from None
+        # The names of a union's branches are in the path too.
+        keys = [key for key in map(str, fault["loc"][1:]) if re.fullmatch(r"[a-z_\d]+", key)]
+        path = ".".join([str(name[0]), *(key for key in keys if key not in ("str", "int"))])
+        raise SettingError(f"{path}: {cause}", str(name[0])) from None
 
 
 class Defaults(Fields):
@@ -74,6 +81,7 @@ class Settings(Defaults):
         Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]
     ] = {}
     ignore_eos: bool = False
+    stop_token_ids: Annotated[list[TokenId], Field(max_length=256)] = []
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     # At most one of these.
     json_schema: dict[str, Any] | None = None
@@ -120,6 +128,7 @@ class ChatFields(Fields):
     tools: Annotated[list[dict[str, Any]], Field(max_length=512)] = []
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
 

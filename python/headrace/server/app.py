@@ -53,7 +53,7 @@ class Routes:
         self._metrics = Metrics(model)
         # One at a time, so that one request's worth of memory covers tokenizing.
         self._reader = ThreadPoolExecutor(1)
-        self._watchers: set[asyncio.Task[None]] = set()
+        self._watched: dict[asyncio.Task[None], Exchange] = {}
 
     def application(self, api_key: str | None) -> ASGIApp:
         app = FastAPI(openapi_url=None, redirect_slashes=False)
@@ -86,6 +86,10 @@ class Routes:
                 await _refusal(error)(scope, receive, counted)
 
         return guarded
+
+    def close_all(self, error: ApiError) -> None:
+        for exchange in self._watched.values():
+            exchange.close(error)
 
     async def health(self) -> Response:
         return JSONResponse({"status": "ok"})
@@ -130,8 +134,8 @@ class Routes:
             exchange.close()
             raise
         watcher = asyncio.create_task(exchange.close_with(request))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
+        self._watched[watcher] = exchange
+        watcher.add_done_callback(self._watched.pop)
         return exchange, result
 
     async def _generate(self, request: Request, is_chat: bool) -> Response:
@@ -139,12 +143,12 @@ class Routes:
         exchange, order = await self._read(request, read)
         exchange.start(order)
         responses = Responses(order, self._names[0], self._model.pieces)
+        answers = [Completion(index) for index in range(len(order.prompts) * order.settings.n)]
+        order.prompts.clear()
         if order.streams:
             events = self._events(exchange, responses, order.streams_usage)
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-        answers = [Completion(index) for index in range(len(order.prompts) * order.settings.n)]
-        order.prompts.clear()
         async for delta in exchange.deltas(kept=True):
             answers[delta.index].extend(delta)
         return JSONResponse(responses.whole(answers))

@@ -15,8 +15,8 @@ from headrace.server.requests import Order
 
 # What Python and the engine hold for each, with the text that it is turned into.
 _REQUEST_BYTES = 32_768
-_PROMPT_TOKEN_BYTES = 12
-_GRAMMAR_BYTES = 262_144
+_LISTED_ID_BYTES = 48
+_COPIED_ID_BYTES = 12
 _TOKEN_BYTES = 64
 _LOGPROB_BYTES = 600
 _USUAL_COMPLETION_TOKENS = 16
@@ -81,8 +81,10 @@ class Exchange:
         if self._model.open_count + count > self._capacity.answers:
             raise ApiError(429, "the queue is full", code="rate_limit_exceeded")
         self._is_guided = order.prompts[0].guide is not None
-        tokens = sum(len(prompt.ids) for prompt in order.prompts)
-        self._hold(n * tokens * _PROMPT_TOKEN_BYTES + self._is_guided * count * _GRAMMAR_BYTES)
+        for prompt in order.prompts:
+            grammar = prompt.guide.size_bytes if prompt.guide else 0
+            ids = len(prompt.ids) + len(order.settings.logit_bias)
+            self._hold(ids * (_LISTED_ID_BYTES + n * _COPIED_ID_BYTES) + (n + 1) * grammar)
         usual = self._model.prompts.context if order.is_chat else _USUAL_COMPLETION_TOKENS
         self._numbers = self._model.start(order.prompts, order.settings, usual, self._receive)
         self._unfinished = count

@@ -23,7 +23,15 @@ from headrace.server.errors import ApiError
 MAX_CHOICES = 256
 LEAST_TOKENIZE_LIMIT = 65536
 # It must not seem as if these had been followed.
-_UNSUPPORTED = ("suffix", "functions", "function_call", "audio", "web_search_options")
+_UNSUPPORTED = (
+    "suffix",
+    "functions",
+    "function_call",
+    "audio",
+    "web_search_options",
+    "min_tokens",
+    "continue_final_message",
+)
 
 Ids = Annotated[list[TokenId], Field(fail_fast=True)]
 
@@ -33,12 +41,13 @@ class _StreamOptions(Fields):
 
 
 class _Schema(Fields):
-    schema_: Annotated[dict[str, Any], Field(alias="schema")] = {"type": "object"}
+    schema_: Annotated[dict[str, Any], Field(alias="schema")]
 
 
 class _ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
+    schema_: Annotated[dict[str, Any] | None, Field(alias="schema")] = None  # As in llama.cpp.
 
 
 class _Common(Fields):
@@ -109,9 +118,13 @@ def _constraints(fields: dict[str, Any], common: _Common) -> dict[str, Any]:
         if value is not None:
             given["json_schema" if kind == "json" else kind] = value
     if (wanted := common.response_format) and wanted.type != "text":
-        if wanted.type == "json_schema" and wanted.json_schema is None:
+        schema = wanted.json_schema.schema_ if wanted.json_schema else wanted.schema_
+        if schema is None and wanted.type == "json_schema":
             raise SettingError("response_format: json_schema is missing", "response_format")
-        given["json_schema"] = (wanted.json_schema or _Schema()).schema_
+        if schema is not None and given.setdefault("json_schema", schema) != schema:
+            raise SettingError("response_format: another schema is given too", "response_format")
+        if fields.get("json_schema") is None:
+            given.setdefault("json_schema", {"type": "object"})
     return given
 
 

@@ -3,9 +3,11 @@
 import asyncio
 import ipaddress
 import json
+import math
 import os
 import signal
 import socket
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from headrace.report.console import make_console, print_line
 from headrace.report.plan import describe_model
 from headrace.report.serving import serving_lines
 from headrace.server.app import Routes
+from headrace.server.errors import ApiError
 from headrace.server.exchange import Capacity
 from headrace.signals import StopRequests
 
@@ -48,26 +51,53 @@ async def _report_trouble(model: LoadedModel) -> None:
     print_line(make_console(stderr=True), "warning", max(troubles))
 
 
-async def _run(server: uvicorn.Server, listener: socket.socket, model: LoadedModel) -> None:
-    failures: list[Error] = []
-    loop = asyncio.get_running_loop()
+class _Server(uvicorn.Server):
+    """At the first signal it drains. At the second, or in time, open requests get an error."""
 
-    def deliver() -> None:
-        try:
-            model.deliver()
-        except Error as error:
-            failures.append(error)
-            loop.remove_reader(model)
-            model.fail_all(f"the engine failed: {error}")
-            server.should_exit = True
+    def __init__(self, config: uvicorn.Config, routes: Routes, drain_seconds: int) -> None:
+        super().__init__(config)
+        self._routes = routes
+        self._drain_seconds = drain_seconds
+        self._deadline = math.inf
+        self._failure: Error | None = None
+        self._interrupted = False
 
-    loop.add_reader(model, deliver)
-    reporter = asyncio.create_task(_report_trouble(model))
-    await server.serve([listener])
-    reporter.cancel()
-    loop.remove_reader(model)
-    if failures:
-        raise failures[0]
+    def handle_exit(self, sig: int, frame: object) -> None:
+        self._deadline = time.monotonic() + (0 if self.should_exit else self._drain_seconds)
+        self._interrupted |= sig == signal.SIGINT
+        self.should_exit = True
+
+    async def _end_requests(self) -> None:
+        while True:
+            await asyncio.sleep(0.1)
+            if self._failure:
+                self._routes.close_all(ApiError(500, f"the engine failed: {self._failure}"))
+            elif time.monotonic() > self._deadline:
+                self._routes.close_all(ApiError(503, "the server is shutting down"))
+
+    async def serve_model(self, listener: socket.socket, model: LoadedModel) -> None:
+        loop = asyncio.get_running_loop()
+
+        def deliver() -> None:
+            try:
+                model.deliver()
+            except Error as error:
+                self._failure, self.should_exit = error, True
+                loop.remove_reader(model)
+
+        loop.add_reader(model, deliver)
+        chores = [loop.create_task(_report_trouble(model)), loop.create_task(self._end_requests())]
+        await self.serve([listener])
+        for chore in chores:
+            chore.cancel()
+        loop.remove_reader(model)
+        if self._failure:
+            raise self._failure
+
+    def run_model(self, listener: socket.socket, model: LoadedModel) -> None:
+        asyncio.run(self.serve_model(listener, model))
+        if self._interrupted:
+            raise KeyboardInterrupt
 
 
 def _announce(model: LoadedModel, listener: socket.socket, options: Options, keyed: bool) -> None:
@@ -101,11 +131,11 @@ def serve(options: Options, name: str) -> None:
             log_level="error",
             backlog=_BACKLOG,
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=options.drain_seconds,
+            # For clients that neither send nor read.
+            timeout_graceful_shutdown=options.drain_seconds + 5,
         )
-        server = uvicorn.Server(config)
-        # uvicorn raises the signal again once it has drained, and SIGTERM is then a clean end.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        server = _Server(config, routes, options.drain_seconds)
+        signal.signal(signal.SIGTERM, server.handle_exit)
         listener.listen(_BACKLOG)
         _announce(model, listener, options, api_key is not None)
-        asyncio.run(_run(server, listener, model))
+        server.run_model(listener, model)

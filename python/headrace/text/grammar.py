@@ -28,13 +28,16 @@ def _cause(error: str) -> str:
 class Guide:
     """One answer's way through a grammar. It holds off while the model reasons."""
 
-    def __init__(self, matcher: LLMatcher, grammars: "Grammars", reasoning: str) -> None:
+    def __init__(
+        self, matcher: LLMatcher, grammars: "Grammars", reasoning: str, size_bytes: int
+    ) -> None:
+        self.size_bytes = size_bytes  # About what each copy takes.
         self._matcher = matcher
         self._grammars = grammars
         self._reasoning = reasoning
 
     def fork(self) -> "Guide":
-        return Guide(self._matcher.deep_copy(), self._grammars, self._reasoning)
+        return Guide(self._matcher.deep_copy(), self._grammars, self._reasoning, self.size_bytes)
 
     def advance(self, sampled: int | None) -> tuple[list[int], bytes, str]:
         """The tokens that are forced next, a bit for each that may follow, and an error."""
@@ -77,6 +80,13 @@ class Grammars:
     def guide(self, kind: str, value: Any, conventions: Conventions) -> Guide:
         """`kind` is json, regex, choice, grammar (Lark or GBNF) or lark. Raises InputError."""
         text = _styled(value) if kind == "json" else value
+        if kind == "choice":
+            # As one lexeme, since the parser takes only so many alternatives.
+            kind, text = (
+                "lark",
+                "start: CHOICE\nCHOICE: "
+                + " | ".join(json.dumps(each, ensure_ascii=False) for each in value),
+            )
         try:
             grammar = grammar_from(kind, text)  # type: ignore[arg-type]
         except ValueError as error:
@@ -86,7 +96,7 @@ class Grammars:
         matcher.compute_bitmask()
         if matcher.is_error():
             raise InputError(f"the grammar is invalid: {_cause(matcher.get_error())}")
-        return Guide(matcher, self, "none" if None in self.think_ids else conventions.reasoning)
+        return Guide(matcher, self, conventions.reasoning, 2**18 + 64 * len(grammar))
 
     def calls_in_lark(self, form: CallForm, functions: Sequence[Any], several: bool) -> str:
         """A grammar for calls of these functions, as the model writes them."""

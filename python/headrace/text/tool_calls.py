@@ -6,9 +6,11 @@ import secrets
 import string
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-from headrace.text.template import Message
+from headrace.errors import InputError
+from headrace.text.template import ChatTemplate, Message
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,23 @@ def form_of(template: str) -> CallForm:
     if MISTRAL.opener in template:
         return MISTRAL
     return LLAMA if "ipython" in template and QWEN.opener not in template else QWEN
+
+
+@lru_cache(maxsize=4)
+def knows_tools(template: ChatTemplate) -> bool:
+    """Whether it shows the model both the tools and its own earlier calls."""
+    tool = {"name": "offered_probe", "description": "", "parameters": {"properties": {}}}
+    call = {"id": "call00001", "function": {"name": "called_probe", "arguments": {}}}
+    turns: list[Message] = [
+        {"role": "user", "content": "Q"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "R", "tool_call_id": "call00001"},
+    ]
+    try:
+        text = template.render(turns, [{"type": "function", "function": tool}])
+    except InputError:
+        return False
+    return "offered_probe" in text and "called_probe" in text
 
 
 def _call(value: Any) -> ToolCall:

@@ -167,7 +167,7 @@ class GemmPass {
   }
 
   void widen_strips(int64_t col, int64_t cols, float* panel) const {
-    constexpr int64_t kStepsPerLine = sizeof(float) / sizeof(T) / Dot::kPerWord;
+    constexpr int64_t kStepsPerLine = kValuesPerWord<T> / Dot::kPerWord;
     const float* lines[kTileVectors];
     for (int64_t v = 0; v < kTileVectors; ++v) {
       lines[v] = reinterpret_cast<const float*>(

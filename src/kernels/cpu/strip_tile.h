@@ -13,9 +13,18 @@ namespace headrace::cpu::HEADRACE_ISA {
 
 inline constexpr int kStripVectors = kStripColumns / kLanes;
 inline constexpr int kMaxSums = kTileRows * kTileVectors;
+// There is a tile for each number of rows, and with a check on every access each is slow to
+// compile.
+#ifdef __SANITIZE_ADDRESS__
+inline constexpr int kPaneRows = 2;
+#else
 inline constexpr int kPaneRows = std::min(8, kMaxSums / kStripVectors);
+#endif
 inline constexpr int kMaxStrips = 3;
 inline constexpr int64_t kLineBytes = 64;
+
+template <class T>
+inline constexpr int kValuesPerWord = std::is_same_v<T, float> ? 1 : 2;
 
 template <class T>
 using PaneElement = DotFor<T>::Element;
@@ -43,8 +52,8 @@ template <class T, int Rows, int Strips>
 [[gnu::noinline]] void multiply_strip_tile(const StripProduct<T>& product) {
   using Dot = DotFor<T>;
   constexpr int kVectors = Strips * kStripVectors;
-  constexpr int kPerLine = sizeof(float) / sizeof(T);
-  constexpr int kRowWords = kStripColumns / Dot::kPerWord;
+  constexpr int kPerLine = kValuesPerWord<T>;
+  constexpr int64_t kRowWords = kStripColumns / Dot::kPerWord;
   // With more rows, what is fetched is further ahead than the first level of the cache reaches.
   constexpr int kCacheLevel = Rows <= 2 ? 3 : 2;
   const auto sum_at = [&](int i) {
@@ -158,7 +167,7 @@ inline bool has_columns_of_words(const Matrix& b) {
 // The part [first, first + depth) of the strip that starts at b's column `col`.
 template <class T>
 void pack_strip(const Matrix& b, int64_t col, int64_t first, int64_t depth, T* to) {
-  constexpr int64_t kPerWord = sizeof(float) / sizeof(T);
+  constexpr int64_t kPerWord = kValuesPerWord<T>;
   const T* from = row_of<T>(b, first) + col * b.col_stride;
   const int64_t cols = std::min(kStripColumns, b.cols - col);
   const int64_t quick =

@@ -10,6 +10,7 @@
 #ifdef __CUDACC__
 #define HEADRACE_EACH_OF(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #else
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a variable.
 #define HEADRACE_EACH_OF(i, count) for (int i = 0; (i) < (count); ++(i))
 #endif
 #define HEADRACE_EACH_OF_RUN(i) HEADRACE_EACH_OF(i, kRun)

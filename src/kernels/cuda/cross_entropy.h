@@ -12,7 +12,7 @@ inline constexpr int kBlockWidth = kThreads * kRun;
 __global__ void __launch_bounds__(kThreads) softmax_totals_kernel(SoftmaxArgs args) {
   const int64_t row = blockIdx.x;
   const int64_t width = args.logits.cols;
-  float* totals = address_of<float>(args.totals, {row, 0});
+  auto* totals = address_of<float>(args.totals, {row, 0});
   // The first thread carries on from the earlier tiles.
   const bool carries = threadIdx.x == 0 && args.first_id > 0;
   float largest = carries ? totals[0] : -FLT_MAX;

@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kThreads) paged_attention_kernel(PagedArgs arg
   HEADRACE_EACH_OF(h, kWarps) {
     const Place place{share.row, (share.first_head + h) * args.head_dim + threadIdx.x};
     queries[h][threadIdx.x] =
-        load(args.q, place, h < share.heads && threadIdx.x < args.head_dim ? 1 : 0)[0];
+        load(args.q, place, h < share.heads && int64_t{threadIdx.x} < args.head_dim ? 1 : 0)[0];
   }
   __syncthreads();
   // Each warp keeps the running softmax of one head.

@@ -40,7 +40,7 @@ TEST(CudaLayout, ReachesTheLastValueOfATensorPastTwoToThe32) {
   ASSERT_LE(blocks, kMaxBlocks);
   const auto [place, first, length] = share_of(vectors, thread_number(blocks - 1, kThreads - 1));
   const Matrix matrix{nullptr, DType::kBF16, vectors.rows, vectors.width, vectors.width};
-  EXPECT_EQ(offset_bytes(matrix, place + length), int64_t{2 * 18944} << 20);
+  EXPECT_EQ(offset_bytes(matrix, place + length), int64_t{18944} << 21);
   EXPECT_EQ(share_of(vectors, thread_number(blocks, 0)).length, 0);
   EXPECT_EQ(thread_number(kMaxBlocks, 0), kMaxBlocks << 8);
   const Vectors heads{int64_t{1} << 27, 64, 128, 128};

@@ -57,6 +57,28 @@ TEST(Engine, EveryBuildGivesTheSameBitsAloneAndInABatch) {
   }
 }
 
+TEST(ServingPlan, StaysInsideItsBudgetsAndMoreMemoryNeverLeavesTooShortAContext) {
+  const Model model = build_model(Config::parse(
+      R"({"model_type": "qwen2", "vocab_size": 151936, "hidden_size": 896, "intermediate_size": 4864,
+          "num_hidden_layers": 24, "num_attention_heads": 14, "num_key_value_heads": 2})",
+      "config"));
+  for (const int64_t vram_bytes : {int64_t{0}, 600 * kMiB, 8 * kGiB}) {
+    Hardware hardware;
+    hardware.device = {.memory_bytes = vram_bytes, .is_gpu = vram_bytes > 0};
+    bool had_room = false;
+    for (int64_t ram_bytes = 640 * kMiB; ram_bytes < 2 * kGiB; ram_bytes += 37 * kMiB) {
+      const ServingPlan plan = plan_serving(model, {}, hardware, {ram_bytes, vram_bytes, 0});
+      EXPECT_LE(plan.ram_bytes, ram_bytes);
+      EXPECT_LE(plan.vram_bytes, vram_bytes);
+      EXPECT_TRUE(!had_room || plan.context_tokens >= 4096) << ram_bytes;
+      EXPECT_TRUE(vram_bytes == 0 ||
+                  std::ranges::count(plan.entries, Home::kDevice, &Entry::home) > 130);
+      had_room = plan.context_tokens >= 4096;
+    }
+    EXPECT_TRUE(had_room);
+  }
+}
+
 class OneModel : public testing::Test {
  protected:
   TempFolder folder_;
@@ -119,6 +141,17 @@ TEST_F(OneModel, ForcedTokensTakeOnePassAndAFailedGuideStaysWithItsRequest) {
     EXPECT_EQ(answers[1].finish, Finish::kFailed);
     EXPECT_EQ(server.engine.statistics()["steps"], 3);
   }
+}
+
+TEST_F(OneModel, APromptThatIsScoredHoldsNoOtherUp) {
+  Server server(model_, {{DType::kBF16, 320, 64, 4}});
+  Request scored = random_request(0, 300);
+  scored.scores_prompt = true;
+  server.engine.add(0, scored);
+  server.engine.add(1, random_request(1, 3, 1));
+  std::map<RequestId, Answer> answers;
+  server.step(answers);
+  EXPECT_EQ(answers[1].finish, Finish::kLength);
 }
 
 TEST_F(OneModel, ARequestThatCannotBeServedIsRefused) {

@@ -43,9 +43,10 @@ TEST(PrefixCache, MeetsTheHitRatiosOfTheConversationTrace) {
 TEST(RestoreChoice, TakesTheQuickerWayAndTriesASlowTierAgain) {
   RestoreChoice choice(2);
   EXPECT_TRUE(choice.loads_from(1));
-  choice.note_compute(1e-3);
-  choice.note_load(0, 1e-4);
-  choice.note_load(1, 1e-2);
+  choice.note_compute(1, 1e-3);
+  choice.note_load(0, 500, 0.05);
+  for (int i = 0; i < 60; ++i) choice.note_load(0, 1, 5e-3);
+  choice.note_load(1, 1, 1e-2);
   EXPECT_TRUE(choice.loads_from(0));
   int refusals = 0;
   while (!choice.loads_from(1)) ++refusals;
@@ -97,6 +98,17 @@ TEST_F(LastingCache, RestoresThatCannotAllFitStillAllFinish) {
   const std::vector<Answer> restored = start().answer_all(requests);
   EXPECT_EQ(restored, expected);
   for (const Answer& answer : restored) EXPECT_EQ(answer.cached_tokens, 160);
+}
+
+TEST_F(LastingCache, EveryBlockReachesTheDiskThroughASmallRamTier) {
+  options_.job.cache_tokens = 2048;
+  options_.job.step_tokens = 1024;
+  options_.ram_blocks = 6;
+  std::vector<Request> requests(8);
+  for (size_t i = 0; i < requests.size(); ++i) requests[i] = random_request(i, 170, 1);
+  Server server = start(make_simulated());
+  server.answer_all(requests);
+  EXPECT_EQ(server.count("disk", "blocks"), 8 * 5);
 }
 
 TEST_F(LastingCache, ItsKeysAreOfContentSaltAndTypeAndNotOfPaths) {
@@ -171,8 +183,9 @@ TEST_F(LastingCache, FailedAndLostWritesAndCutFilesAreMisses) {
     {
       Server server = start();
       EXPECT_EQ(server.answer(request_), expected_);
+      const std::string trouble = server.engine.statistics()["cache"]["tiers"]["disk"]["trouble"];
       EXPECT_EQ(server.count("disk", "blocks"), reported ? 0 : 5);
-      EXPECT_EQ(server.engine.statistics()["cache"]["tiers"]["disk"]["trouble"] != "", reported);
+      EXPECT_EQ(trouble.empty(), !reported);
     }
     const Answer answer = start().answer(request_);
     EXPECT_EQ(answer, expected_);
@@ -190,8 +203,9 @@ TEST_F(LastingCache, ItKeepsToItsSizeAndRemembersWhatWasUsedLast) {
   options_.kv_bytes = 7 * kMiB;
   const auto fill = [&](uint64_t first) {
     Server server = start();
-    for (uint64_t seed = first; seed < first + 35; ++seed)
+    for (uint64_t seed = first; seed < first + 35; ++seed) {
       server.answer(random_request(seed, 170, 1));
+    }
   };
   start().answer(request_);
   fill(100);

@@ -40,6 +40,7 @@ struct ServerOptions {
   std::optional<std::filesystem::path> kv_dir;
   std::optional<int64_t> kv_bytes;
   bool streams = false;  // Each weight is anywhere.
+  std::optional<int64_t> ram_blocks;
   DiskFactory make_disk = make_disk_backend;
   Guide guide = nullptr;
 };
@@ -50,6 +51,7 @@ inline ServingPlan plan_for(const Model& model, const Device& device, ServerOpti
   options.job.sequences = options.job.sequences.value_or(8);
   options.job.step_tokens = options.job.step_tokens.value_or(256);
   ServingPlan plan = plan_serving(model, options.job, hardware, {8 * kGiB, 8 * kGiB, kGiB});
+  plan.ram_blocks = options.ram_blocks.value_or(plan.ram_blocks);
   if (!options.streams) return plan;
   Dice dice(model.parameter_count());
   std::vector<Home> homes(model.parameters.size());
