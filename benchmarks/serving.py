@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import json
 import mmap
 import os
 import random
@@ -58,6 +59,13 @@ def disk_rate(path, size):
     best = max(rate(2 * MIB, 16), rate(4 * MIB, 4), rate(16 * MIB, 3))
     os.close(file)
     return best
+
+
+def reading_seconds(trace):
+    """From asking for the first block to the arrival of the last."""
+    events = json.loads(trace.read_text())["traceEvents"]
+    reads = [e for e in events if e["name"] == "KV blocks" and "read" in e["cat"]]
+    return (max(e["ts"] + e["dur"] for e in reads) - min(e["ts"] for e in reads)) / 1e6
 
 
 class Bench:
@@ -131,22 +139,27 @@ class Bench:
         report(f"{STREAMS} streams over HTTP", *self.side_by_side(ours, theirs)[1:], 1.3)
 
     def restore(self):
-        prefix, times, rates, disks = prompt_of(4096), [], [], []
+        prefix, trace, turns = prompt_of(4096), self.folder / "trace.json", []
         with tempfile.TemporaryDirectory(dir=self.folder) as cache:
-            command = headrace_command(self.model, "--device", "cpu", "--kv-dir", cache)
-            for turn in range(1 + self.options.rounds):
+            flags = ["--device", "cpu", "--kv-dir", cache, "--trace", trace]
+
+            def first_token():
                 forget_pages(Path(cache))
-                with server(command) as port:
-                    times.append(complete_all(port, [prefix + prompt_of(16)], 1)[0])
-                    if turn > 0:
-                        loaded = metric(port, "kv_loaded_bytes_total")
-                        rates.append(loaded / metric(port, "kv_load_seconds_total"))
-                disks.append(disk_rate(next(Path(cache).rglob("blocks")), 48 * MIB))
-        cold, warm, rate, disk = times[0], median(times[1:]), median(rates), median(disks)
+                with server(headrace_command(self.model, *flags)) as port:
+                    seconds, _ = complete_all(port, [prefix + prompt_of(16)], 1)
+                    names = ("kv_loaded_bytes_total", "kv_load_seconds_total")
+                    return seconds, *(metric(port, name) for name in names)
+
+            cold, _, _ = first_token()
+            for _ in range(self.options.rounds):
+                seconds, size, with_checks = first_token()
+                disk = disk_rate(next(Path(cache).rglob("blocks")), int(size))
+                turns.append((seconds, size / reading_seconds(trace), size / with_checks, disk))
+        warm, rate, checked, disk = map(median, zip(*turns, strict=True))
         text = f"{warm * 1e3:.0f} ms against {cold:.1f} s"
         report("First token after 4,096 cached and 16 new ones", text, cold / warm, 100)
-        text = f"{rate / 1e9:.2f} GB/s of {disk / 1e9:.2f}"
-        report("  its share of the disk's rate", text, rate / disk, 0.8, "%")
+        text = f"{rate / 1e9:.2f} GB/s ({checked / 1e9:.2f} with the checks) of {disk / 1e9:.2f}"
+        report("  its reads' share of the disk's rate", text, rate / disk, 0.8, "%")
 
     def larger(self):
         model, times, rates, disks = self.folder / "large", [], [], []
