@@ -5,10 +5,16 @@ import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jsonschema
 import openai
 import pytest
+from headrace.inference.prompts import Prompt
+from headrace.inference.settings import Settings
+from headrace.server.errors import ApiError
+from headrace.server.exchange import Capacity, Exchange
+from headrace.server.requests import Order
 from serving import serving, validate
 from support import run_cli, wait_until
 from tiny_models import FAMILIES, save_tiny_model
@@ -221,6 +227,14 @@ def test_a_full_queue_is_429_and_clients_that_leave_free_everything(long_winded)
         port = server.url.rpartition(":")[2]
         taken = run_cli("serve", long_winded, "--port", port)
         assert (taken.returncode, "already in use" in taken.stderr) == (2, True)
+
+
+def test_a_request_that_is_too_large_takes_no_room_from_others():
+    capacity = Capacity(answers=9, size_bytes=2**20, body_bytes=2**20)
+    order = Order(False, [Prompt([1] * 10**5, [])], Settings(), False, False, False)
+    with pytest.raises(ApiError, match="too large"):
+        Exchange(SimpleNamespace(open_count=0), capacity, None).start(order)
+    assert capacity.held_bytes == 0
 
 
 def test_sigterm_lets_answers_finish(long_winded):

@@ -48,14 +48,15 @@ class Exchange:
         self._changed = asyncio.Event()
 
     def _hold(self, size_bytes: int) -> None:
+        """What is refused is never counted, and new requests leave a quarter for answers."""
+        room = self._capacity.size_bytes if self._numbers else self._capacity.size_bytes * 3 // 4
+        if size_bytes > 0 and self._capacity.held_bytes + size_bytes > room:
+            limit = f"the {format_size(self._capacity.size_bytes)} of --request-ram"
+            if self._held_bytes + size_bytes > room:
+                raise ApiError(400, f"this request is too large for {limit}: ask for less")
+            raise ApiError(429, f"open requests fill {limit}", code="rate_limit_exceeded")
         self._held_bytes += size_bytes
         self._capacity.held_bytes += size_bytes
-        if size_bytes <= 0 or self._capacity.held_bytes <= self._capacity.size_bytes:
-            return
-        limit = f"the {format_size(self._capacity.size_bytes)} of --request-ram"
-        if self._held_bytes > self._capacity.size_bytes:
-            raise ApiError(400, f"this request needs more than {limit}: ask for less, or stream")
-        raise ApiError(429, f"open requests fill {limit}", code="rate_limit_exceeded")
 
     async def read_body(self, request: Request) -> bytes:
         limit = self._capacity.body_bytes
