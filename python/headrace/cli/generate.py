@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
 
 from headrace.errors import InputError
 from headrace.files import read_standard_input
@@ -53,8 +52,7 @@ def answer(model: LoadedModel, prompt: Prompt, settings: Settings, as_json: bool
                 print(shown(delta.text), end="\n" if delta.is_last else "", flush=True)
             yield delta
 
-    deltas: Any = stream(model, [prompt], settings)
-    with closing(deltas):
+    with closing(stream(model, [prompt], settings)) as deltas:
         [whole] = gather(printed(deltas), 1)
     if as_json:
         fields = dataclasses.asdict(whole)

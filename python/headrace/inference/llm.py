@@ -5,7 +5,7 @@ import select
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -28,25 +28,24 @@ class _Prompts(Fields):
 
 def stream(
     model: LoadedModel, prompts: Sequence[Prompt], settings: Settings
-) -> Iterator[Completion]:
+) -> Generator[Completion, None, None]:
     """What each step adds to each answer. Closing it cancels them."""
     arrived: deque[Completion] = deque()
-    usual = model.prompts.context if prompts and prompts[0].is_chat else USUAL_TOKENS
-    numbers = model.start(prompts, settings, usual, arrived.append)
+    numbers = model.start(prompts, settings, USUAL_TOKENS, arrived.append)
     waiter = select.poll()
     waiter.register(model, select.POLLIN)
     try:
-        for _ in numbers:
-            while True:
-                while not arrived:
-                    waiter.poll()
-                    model.deliver()
-                delta = arrived.popleft()
-                if delta.error:
-                    raise Error(delta.error)
-                yield delta
-                if delta.is_last:
-                    break
+        unfinished = len(numbers)
+        while unfinished:
+            while not arrived:
+                waiter.poll()
+                model.deliver()
+            delta = arrived.popleft()
+            if delta.error:
+                raise Error(delta.error)
+            yield delta
+            if delta.is_last:
+                unfinished -= 1
     finally:
         model.cancel(numbers)
 
@@ -112,8 +111,7 @@ class LLM:
         return self._complete([self._model.prompts.chat(chat, own) for chat in chats], own)
 
     def _complete(self, prompts: Sequence[Prompt], settings: Settings) -> list[Completion]:
-        deltas: Any = stream(self._model, prompts, settings)
-        with self._turn, closing(deltas):
+        with self._turn, closing(stream(self._model, prompts, settings)) as deltas:
             return gather(deltas, len(prompts) * settings.n)
 
     def close(self) -> None:

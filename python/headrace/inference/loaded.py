@@ -95,12 +95,16 @@ class LoadedModel(ModelText):
     def start(
         self, prompts: Sequence[Prompt], settings: Settings, usual_tokens: int, listener: Listener
     ) -> list[int]:
-        """Starts `n` answers to each prompt, or none. Returns their numbers, for `cancel`."""
-        limits = (settings.max_tokens, self._defaults.max_tokens, usual_tokens)
+        """Starts `n` answers to each prompt, or none. Returns their numbers, for `cancel`.
+
+        Where nothing sets `max_tokens`, a chat may fill the context, and others get `usual_tokens`.
+        """
         requests, replies, guides = [], {}, {}
         for index, (prompt, choice) in enumerate(itertools.product(prompts, range(settings.n))):
             number, request = next(self._numbers), _engine.Request()
             request.prompt, request.end_ids = prompt.ids, prompt.end_ids
+            usual = self.prompts.context if prompt.is_chat else usual_tokens
+            limits = (settings.max_tokens, self._defaults.max_tokens, usual)
             request.max_tokens = next(limit for limit in limits if limit is not None)
             request.logprobs, request.scores_prompt = settings.logprobs, settings.echo
             request.cache_salt = settings.cache_salt

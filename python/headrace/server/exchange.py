@@ -86,8 +86,9 @@ class Exchange:
             grammar = prompt.guide.size_bytes if prompt.guide else 0
             ids = len(prompt.ids) + len(order.settings.logit_bias)
             self._hold(ids * (_LISTED_ID_BYTES + n * _COPIED_ID_BYTES) + (n + 1) * grammar)
-        usual = self._model.prompts.context if order.is_chat else _USUAL_COMPLETION_TOKENS
-        self._numbers = self._model.start(order.prompts, order.settings, usual, self._receive)
+        self._numbers = self._model.start(
+            order.prompts, order.settings, _USUAL_COMPLETION_TOKENS, self._receive
+        )
         self._unfinished = count
 
     @staticmethod
