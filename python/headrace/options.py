@@ -82,7 +82,7 @@ def _choice(choices: list[str], text: str, commands: str = "train plan") -> Any:
 
 _COUNT = _number(int, 1)
 _ASKING = "generate chat"
-_INFERRING = "serve generate chat"
+_INFERRING = "serve generate chat eval"
 _SIZING = f"plan {_INFERRING}"
 _COMPUTING = f"train {_SIZING}"
 
@@ -90,7 +90,7 @@ _COMPUTING = f"train {_SIZING}"
 @dataclass(frozen=True)
 class Options:
     out: Path | None = _option(
-        None, _path, "DIR", "the folder to write to (required)", "train export"
+        None, _path, "PATH", "where to write", "train export merge eval report"
     )
     max_length: int | None = _option(
         None,
@@ -102,6 +102,7 @@ class Options:
     chat_template: Path | None = _option(
         None, _path, "FILE", "a Jinja chat template in place of the model's", f"data {_COMPUTING}"
     )
+    objective: str = _choice(["sft", "dpo"], "learn answers, or preferences", "data train plan")
     steps: int | None = _option(None, _COUNT, "N", "stop after this many steps")
     epochs: float | None = _option(
         None,
@@ -158,6 +159,7 @@ class Options:
         None, _number(int, 0, 65535), "PORT", "serve Prometheus metrics here", "train"
     )
     metrics_host: str = _option("127.0.0.1", _word, "HOST", "and on this address", "train")
+    tensorboard: bool = _option(False, _switch, None, "log to RUN/tensorboard", "train report")
     ram: int | None = _option(
         None,
         _size,
@@ -265,6 +267,16 @@ class Options:
         None, _path, "FILE", "answer in JSON of this schema", _ASKING
     )
     regex: str | None = _option(None, _word, "PATTERN", "answer with a match of this", _ASKING)
+    metrics: str | None = _option(
+        None, _word, "LIST", "of perplexity, choice, exact, bleu, rouge and script", "eval"
+    )
+    script: str | None = _option(
+        None, _word, "NAME", "the wanted script, such as Hant, Hans, Thai or Latn", "eval"
+    )
+    extract: str | None = _option(
+        None, _word, "PATTERN", "compare only the last match of this in each answer", "eval"
+    )
+    limit: int | None = _option(None, _COUNT, "N", "score only the first N examples", "eval")
     task: str = _choice(["train", "serve"], "what to plan for", "plan")
     hardware: Path | None = _option(
         None, _path, "FILE", "plan for another machine: a file, rtx4090, h100 or gh200", "plan"

@@ -63,6 +63,7 @@ def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     for command in (
         add("train", "MODEL DATA --out RUN", "fine-tune every weight of a model, or resume"),
         add("data", "MODEL DATA", "show which tokens of a data file are trained"),
+        add("eval", "MODEL DATA", "score a model on held-out data"),
     ):
         command.add_argument("model", metavar="MODEL", help=_MODEL)
         command.add_argument("data", metavar="DATA", type=Path, help=_DATA)
@@ -78,6 +79,8 @@ def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     command.add_argument("data", metavar="DATA", type=Path, nargs="?", help=_DATA)
     command = add("export", "RUN --out DIR", "turn a checkpoint into a model folder")
     command.add_argument("folder", metavar="RUN", type=Path, help="a run, or one checkpoint of it")
+    command = add("report", "RUN", "write a run's charts and figures as one HTML page")
+    command.add_argument("folder", metavar="RUN", type=Path, help="a run, finished or not")
     add("doctor", "", "probe this machine, and say what holds it back")
     return parser, commands.choices
 
