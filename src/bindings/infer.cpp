@@ -22,7 +22,8 @@ void bind_requests(py::module_& module) {
       .def_readonly("sampling", &Request::sampling)
       .def_readwrite("end_ids", &Request::end_ids)
       .def_readwrite("logprobs", &Request::logprobs)
-      .def_readwrite("scores_prompt", &Request::scores_prompt)
+      .def_readwrite("first_scored", &Request::first_scored)
+      .def_readwrite("adapter", &Request::adapter)
       .def_readwrite("is_guided", &Request::is_guided)
       .def_readwrite("cache_salt", &Request::cache_salt);
   py::class_<Token>(module, "Token")
@@ -57,6 +58,7 @@ void bind_serving_options(py::module_& module) {
   py::class_<ServingOptions, MachineOptions>(module, "ServingOptions")
       .def(py::init())
       .def_readonly("job", &ServingOptions::job)
+      .def_readwrite("adapters", &ServingOptions::adapters)
       .def_readwrite("kv_dir", &ServingOptions::kv_dir)
       .def_readwrite("kv_bytes", &ServingOptions::kv_bytes)
       .def_readwrite("always_loads", &ServingOptions::always_loads)

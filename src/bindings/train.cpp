@@ -1,6 +1,7 @@
 #include "bindings/bindings.h"
 #include "train/checkpoint_export.h"
 #include "train/inquiry.h"
+#include "train/merge.h"
 #include "train/run.h"
 
 namespace headrace {
@@ -23,14 +24,28 @@ void bind_options(py::module_& module) {
       .value("adamw", Moments::kF32)
       .value("adamw_bf16", Moments::kBF16)
       .value("adamw_8bit", Moments::kByte);
+  py::enum_<Objective>(module, "Objective")
+      .value("sft", Objective::kLikelihood)
+      .value("dpo", Objective::kPreference);
 
+  py::class_<LoraOptions>(module, "LoraOptions")
+      .def_readwrite("stored", &LoraOptions::stored)
+      .def_readwrite("rank", &LoraOptions::rank)
+      .def_readwrite("alpha", &LoraOptions::alpha)
+      .def_readwrite("dropout", &LoraOptions::dropout)
+      .def_readwrite("modules", &LoraOptions::modules)
+      .def_readwrite("tokens", &LoraOptions::tokens)
+      .def_readwrite("base_name", &LoraOptions::base_name);
+  py::class_<Rounds>(module, "Rounds").def(py::init<int64_t, double>());
   py::class_<StateFormat>(module, "StateFormat")
       .def_readwrite("precision", &StateFormat::precision)
       .def_readwrite("optimizer", &StateFormat::moments);
   py::class_<Hyperparameters>(module, "Hyperparameters")
       .def_readwrite("weight_decay", &Hyperparameters::weight_decay)
       .def_readwrite("clip", &Hyperparameters::clip)
-      .def_readwrite("seed", &Hyperparameters::seed);
+      .def_readwrite("seed", &Hyperparameters::seed)
+      .def_readwrite("objective", &Hyperparameters::objective)
+      .def_readwrite("beta", &Hyperparameters::beta);
 
   py::class_<RunOptions, MachineOptions>(module, "RunOptions")
       .def(py::init())
@@ -47,6 +62,8 @@ void bind_options(py::module_& module) {
       .def_readwrite("warmup_steps", &RunOptions::warmup_steps)
       .def_readonly("hyperparameters", &RunOptions::hyperparameters)
       .def_readwrite("eval_every", &RunOptions::eval_every)
+      .def_readonly("lora", &RunOptions::lora)
+      .def_readwrite("rounds", &RunOptions::rounds)
       .def_readwrite("save_every", &RunOptions::save_every)
       .def_readwrite("keep_checkpoints", &RunOptions::keep_checkpoints);
 }
@@ -103,6 +120,14 @@ void bind_train(py::module_& module) {
             return self.get().answer(example_tokens, hardware, sweep, before_probe);
           },
           WithoutGil());
+  module.def(
+      "merge_adapter",
+      [](const std::filesystem::path& model, const std::filesystem::path& adapter,
+         const std::filesystem::path& out, DType precision, const SideFiles& side_files,
+         std::optional<int64_t> ram_bytes, std::optional<int> threads, const std::function<void(double)>& on_progress) {
+        merge_adapter({model, adapter, out, precision, side_files, ram_bytes, threads, on_progress});
+      },
+      WithoutGil());
   module.def("run_doctor", run_doctor, WithoutGil());
   module.def(
       "export_checkpoint",

@@ -42,10 +42,17 @@ Engine::Engine(const Model& model, const ServingPlan& plan, const Resources& res
       // The pool comes first: on a GPU, what is allocated later would free the workspace.
       pool_(make_pool(plan, resources)),
       runner_(model, plan, resources, options.site.has_value()),
-      identity_(fmt::format("{} {} {}", to_hex(runner_.weights_hash()), name_of(plan.precision),
-                            options.config)),
+      identities_{fmt::format("{} {} {}", to_hex(runner_.weights_hash()), name_of(plan.precision),
+                              options.config)},
       cache_(plan.blocks, plan.cache, make_tiers(resources, options), options.always_loads),
-      scheduler_(cache_, plan.step_tokens, plan.sequences) {}
+      scheduler_(cache_, plan.step_tokens, plan.sequences) {
+  for (int32_t index = 0; index < std::ssize(model.adapters); ++index) {
+    // Without a lasting cache nothing is hashed, and its number tells an adapter from the others.
+    const uint64_t content = options.site ? runner_.weights_hash(index) : index;
+    identities_.push_back(fmt::format("{} adapter {} {}", identities_[0], to_hex(content),
+                                      model.adapters[index].describe()));
+  }
+}
 
 std::vector<std::unique_ptr<Tier>> Engine::make_tiers(const Resources& resources,
                                                       const CacheOptions& options) {
@@ -77,6 +84,10 @@ void Engine::check(const Request& request) const {
   std::ranges::for_each(request.prompt, check_id);
   std::ranges::for_each(request.sampling.logit_bias | std::views::keys, check_id);
   if (request.max_tokens < 0 || request.logprobs.value_or(0) < 0) refuse("a count is negative");
+  if (request.first_scored.value_or(1) < 1) refuse("the first token of a prompt has no score");
+  if (request.adapter && (request.adapter < 0 || request.adapter >= std::ssize(model_.adapters))) {
+    refuse("there is no adapter {}", *request.adapter);
+  }
   if (request.is_guided && !guide_) refuse("a request is guided, but the engine has no guide");
 }
 
@@ -86,8 +97,9 @@ void Engine::add(RequestId id, Request request) {
   sequence.prompt_tokens = sequence.length();
   sequence.max_length =
       sequence.length() + std::min(request.max_tokens, plan_.context_tokens - sequence.length());
-  sequence.told = request.scores_prompt && request.logprobs ? 1 : sequence.length();
-  sequence.chain.root = root_key(identity_, request.cache_salt);
+  sequence.told = sequence.length();
+  if (request.logprobs) sequence.told = std::min(sequence.told, request.first_scored.value_or(INT64_MAX));
+  sequence.chain.root = root_key(identities_[request.adapter.value_or(-1) + 1], request.cache_salt);
   sequence.request = std::move(request);
   scheduler_.add(std::move(sequence));
 }
@@ -96,7 +108,8 @@ std::vector<Output> Engine::step() {
   std::vector<Output> outputs;
   scheduler_.admit();
   consult_guide(outputs);
-  const std::vector<Piece> pieces = scheduler_.fill();
+  std::vector<Piece> pieces = scheduler_.fill();
+  std::ranges::stable_sort(pieces, {}, [](const Piece& piece) { return piece.sequence->request.adapter; });
   const std::span<float> logits = compute(pieces);
   std::vector<RequestId> spoiled = finish_restores();
   std::vector<std::optional<Token>> tokens = sample(pieces, logits);
@@ -152,6 +165,16 @@ std::span<float> Engine::compute(std::span<const Piece> pieces) {
   if (pieces.empty()) return {};
   StepRows rows;
   for (const auto& [sequence, tokens, logit_rows] : pieces) {
+    if (const std::optional<int32_t> adapter = sequence->request.adapter) {
+      const auto starting = [](int64_t row) { return Reach{row, row}; };
+      StepRows::Adapted& own =
+          rows.adapted
+              .try_emplace(*adapter, StepRows::Adapted{starting(std::ssize(rows.ids)),
+                                                       starting(std::ssize(rows.logit_rows))})
+              .first->second;
+      own.tokens.end += tokens;
+      own.logit_rows.end += logit_rows;
+    }
     const auto first = sequence->tokens.begin() + sequence->computed;
     rows.ids.insert(rows.ids.end(), first, first + tokens);
     rows.runs.push_back(

@@ -52,7 +52,7 @@ class Engine {
   Guide guide_;
   BlockPool pool_;
   ModelRunner runner_;
-  std::string identity_;
+  std::vector<std::string> identities_;  // Of the model, and then of it with each adapter.
   PrefixCache cache_;
   Scheduler scheduler_;
   int64_t steps_ = 0;

@@ -12,6 +12,7 @@ namespace headrace {
 
 // What lasts from one task of a step to the next, on the device's side.
 struct ModelRunner::Pass {
+  const StepRows& rows;
   std::optional<CachedContext> context;
   Tensor hidden;
   Tensor logit_rows;
@@ -23,7 +24,8 @@ ModelRunner::ModelRunner(const Model& model, const ServingPlan& plan, const Reso
     : model_(model),
       plan_(plan),
       runtime_(plan.entries, plan.slots, plan.workspace_bytes, resources),
-      views_(model.parameters.size()) {
+      views_(model.parameters.size()),
+      weights_hashes_(1 + model.adapters.size()) {
   const int64_t logit_bytes = round_up(plan.sequences * model.vocabulary * 4, kBlockBytes);
   resources.ram.charge(logit_bytes, "logits");
   logits_ = resources.device.allocate_host(logit_bytes);
@@ -71,7 +73,7 @@ void ModelRunner::load_slice(ParameterId id, int32_t slice, const Buffers& buffe
   Shape shape = parameter.shape;
   shape[0] = -1;
   const Tensor source =
-      view_bytes(buffers[own.source], shape, parameter.source.dtype.value_or(DType::kBF16));
+      view_bytes(buffers[own.source], shape, parameter.stored_type());
   const Tensor all = weight_in(id, buffers[own.weights], c10::kCPU).value;
   const int64_t first = slice * own.slice_rows;
   if (!own.in_strips) {
@@ -90,8 +92,10 @@ void ModelRunner::hash_slice(ParameterId id, int32_t slice, std::span<const std:
   const int64_t row_bytes = parameter.source.bytes / rows;
   uint64_t place = checksum(parameter.name + parameter.source.type_name) + parameter.first_row +
                    slice * plan_.parameters[id].slice_rows;
+  uint64_t& sum = weights_hashes_[std::ranges::count_if(
+      model_.adapters, [&](const Adapter& adapter) { return adapter.first_parameter <= id; })];
   for (int64_t at = 0; at < std::ssize(bytes); at += row_bytes) {
-    weights_hash_ += random_bits(checksum(&bytes[at], row_bytes), place++);
+    sum += random_bits(checksum(&bytes[at], row_bytes), place++);
   }
 }
 
@@ -112,11 +116,11 @@ Weight ModelRunner::weight_in(ParameterId id, std::span<std::byte> bytes,
 
 std::span<float> ModelRunner::run(const StepRows& rows, const BlockPool& pool,
                                   const std::function<void(int64_t)>& await) {
-  Pass pass;
+  Pass pass{rows};
   const int64_t logit_rows = std::ssize(rows.logit_rows);
   runtime_.finish_after([&] {
     const std::vector<const ServingPlan::Visit*> visits = schedule(rows);
-    runtime_.launch("pack", [&] { begin(rows, pass); });
+    runtime_.launch("pack", [&] { begin(pass); });
     int64_t layer = 0;
     for (const ServingPlan::Visit* visit : visits) {
       std::span<std::byte> blocks;
@@ -172,7 +176,8 @@ Tensor ModelRunner::host_logits(int64_t rows) const {
       .view({rows, model_.vocabulary});
 }
 
-void ModelRunner::begin(const StepRows& rows, Pass& pass) const {
+void ModelRunner::begin(Pass& pass) const {
+  const StepRows& rows = pass.rows;
   const c10::Device device = runtime_.device().torch_device();
   pass.context.emplace(rows.ids, rows.runs, model_.rope, device);
   pass.hidden = at::empty({std::ssize(rows.ids), model_.hidden},
@@ -183,20 +188,24 @@ void ModelRunner::begin(const StepRows& rows, Pass& pass) const {
                     : new_rows(pass.logit_rows, model_.vocabulary, DType::kF32);
 }
 
-Weights ModelRunner::weights_of(const ServingPlan::Visit& visit, const Buffers& buffers) {
+Weights ModelRunner::weights_of(const ServingPlan::Visit& visit, const Buffers& buffers, const StepRows& rows) {
   Weights weights;
-  for (const ParameterId id : visit.parameters) {
+  for (const ParameterId id : rows.adapted.empty() ? visit.parameters : model_.with_adapters(visit.parameters)) {
     const std::span<std::byte> bytes = buffers[plan_.parameters[id].weights];
     if (!views_[id].value.defined() || views_[id].value.data_ptr() != bytes.data()) {
       views_[id] = weight_in(id, bytes, buffers.device());
     }
     weights.set(id, views_[id]);
   }
+  for (const auto& [index, own] : rows.adapted) {
+    const Reach reach = visit.stage <= last_mixing_stage_ ? own.tokens : own.logit_rows;
+    if (reach.end > reach.begin) model_.adapters[index].apply(visit.parameters, weights, reach);
+  }
   return weights;
 }
 
 void ModelRunner::perform(const ServingPlan::Visit& visit, const Buffers& buffers, Pass& pass) {
-  const Weights weights = weights_of(visit, buffers);
+  const Weights weights = weights_of(visit, buffers, pass.rows);
   if (visit.stage == std::ssize(model_.blocks) || !pass.context) {
     model_.head->logits(weights, pass.hidden, pass.logits);
     return;

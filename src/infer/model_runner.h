@@ -7,9 +7,16 @@ namespace headrace {
 
 // The rows of one step.
 struct StepRows {
+  // The rows of one adapter are neighbours.
+  struct Adapted {
+    Reach tokens;
+    Reach logit_rows;
+  };
+
   std::vector<int64_t> ids;
   std::vector<TokenRun> runs;
   std::vector<int64_t> logit_rows;
+  std::map<int32_t, Adapted> adapted;
 };
 
 // Holds a model's weights as a plan says, and takes rows through its stages. The model, the plan
@@ -20,8 +27,9 @@ class ModelRunner {
   // throw. With `hashes`, every weight is read.
   ModelRunner(const Model& model, const ServingPlan& plan, const Resources& resources, bool hashes);
 
-  // It depends on the tensors' names and bytes alone. 0 without `hashes`.
-  uint64_t weights_hash() const { return weights_hash_; }
+  // Of the model's own tensors, or of an adapter's. It depends on their names and bytes alone. 0
+  // without `hashes`.
+  uint64_t weights_hash(int32_t adapter = -1) const { return weights_hashes_[adapter + 1]; }
 
   // Returns fp32 [logit rows, vocabulary] on the host, which the next call overwrites. It calls
   // `await` before each layer of the pool is used.
@@ -37,9 +45,9 @@ class ModelRunner {
   void load_slice(ParameterId id, int32_t slice, const Buffers& buffers) const;
   void hash_slice(ParameterId id, int32_t slice, std::span<const std::byte> bytes);
   Weight weight_in(ParameterId id, std::span<std::byte> bytes, c10::Device device) const;
-  Weights weights_of(const ServingPlan::Visit& visit, const Buffers& buffers);
+  Weights weights_of(const ServingPlan::Visit& visit, const Buffers& buffers, const StepRows& rows);
   std::vector<const ServingPlan::Visit*> schedule(const StepRows& rows);
-  void begin(const StepRows& rows, Pass& pass) const;
+  void begin(Pass& pass) const;
   void perform(const ServingPlan::Visit& visit, const Buffers& buffers, Pass& pass);
   Tensor host_logits(int64_t rows) const;
 
@@ -49,7 +57,7 @@ class ModelRunner {
   Region logits_;
   std::vector<Weight> views_;  // Each is used again while its parameter stays where it is.
   int32_t last_mixing_stage_ = 0;
-  uint64_t weights_hash_ = 0;
+  std::vector<uint64_t> weights_hashes_;
 };
 
 }  // namespace headrace

@@ -52,7 +52,6 @@ class PrefixCache {
   bool is_sinking() const;
   void note_prefill(int64_t tokens, double seconds);
 
-  const BlockIndex& pool() const { return pool_; }
   Json statistics() const;
 
  private:

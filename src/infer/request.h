@@ -33,8 +33,10 @@ struct Request {
   std::vector<TokenId> end_ids;
   // If present, each token comes with its log-probability, and with this many of the likeliest.
   std::optional<int64_t> logprobs;
-  // With `logprobs`: the output starts with the prompt's tokens, from its second on.
-  bool scores_prompt = false;
+  // With `logprobs`: the output starts with the prompt's tokens, from this one on, which is
+  // never the first. What comes before may be taken from the cache.
+  std::optional<int64_t> first_scored;
+  std::optional<int32_t> adapter;  // An index into the model's.
   bool is_guided = false;
   std::string cache_salt;  // Only requests with the same salt share blocks.
 };

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/trace.h"
+#include "models/peft.h"
 #include "ops/open_device.h"
 #include "plan/compute_scope.h"
 
@@ -89,7 +90,8 @@ std::string Service::statistics() const {
 
 void Service::run(const ServingOptions& options, Guide guide) {
   const std::unique_ptr<Device> device = open_device(options.device);
-  const Model model = open_model(options.model);
+  Model model = open_model(options.model);
+  for (const std::filesystem::path& folder : options.adapters) add_stored_adapter(model, folder);
   const ComputeScope compute(options.threads);
   const ServingSetup setup = set_up_serving(options, model, *device);
   plan_json_ = to_text(setup.json);

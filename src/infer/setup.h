@@ -9,6 +9,7 @@ namespace headrace {
 
 struct ServingOptions : MachineOptions {
   ServingJob job;
+  std::vector<std::filesystem::path> adapters;  // PEFT folders. A request names one by its index.
   std::optional<std::filesystem::path> kv_dir;
   std::optional<int64_t> kv_bytes;
   bool always_loads = false;

@@ -44,6 +44,19 @@ void AtomicFolder::commit() {
   sync_path(absolute(destination_).parent_path());
 }
 
+void check_vacant(const std::filesystem::path& folder) {
+  std::error_code missing;
+  if (exists(symlink_status(folder, missing)) &&
+      !(is_directory(symlink_status(folder)) && is_empty(folder))) {
+    refuse("{}: something is already there, and is never overwritten\n  Choose another --out.",
+           folder.string());
+  }
+  if (equivalent(folder, ".", missing)) {
+    refuse("{}: the current folder cannot be replaced\n  Name a new folder with --out.",
+           folder.string());
+  }
+}
+
 void remove_atomically(const std::filesystem::path& folder) {
   const AtomicFolder removed_at_the_end(folder);
   std::error_code error;

@@ -32,6 +32,9 @@ class AtomicFolder {
   std::optional<FolderLock> lock_;  // Until the commit.
 };
 
+// Throws InputError, with advice on --out, unless an AtomicFolder can take this place.
+void check_vacant(const std::filesystem::path& folder);
+
 // Takes the folder's name away first, so that a kill cannot leave half of it there.
 void remove_atomically(const std::filesystem::path& folder);
 

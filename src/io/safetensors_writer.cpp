@@ -10,16 +10,16 @@ namespace {
 
 constexpr std::array kTypeNames = {"F32", "BF16", "F16"};
 
-std::string shard_name(size_t shard, size_t count) {
-  if (count == 1) return "model.safetensors";
-  return fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, count);
+std::string shard_name(const std::string& stem, size_t shard, size_t count) {
+  if (count == 1) return stem + ".safetensors";
+  return fmt::format("{}-{:05}-of-{:05}.safetensors", stem, shard + 1, count);
 }
 
 }  // namespace
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& folder,
                                      const std::vector<Tensor>& tensors, DType dtype,
-                                     int64_t shard_bytes) {
+                                     int64_t shard_bytes, const std::string& stem) {
   std::vector<Json> headers;
   int64_t offset = 0;
   int64_t total_bytes = 0;
@@ -42,7 +42,7 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& folder,
     std::string text = headers[shard].dump();
     const int64_t length = round_up(std::ssize(text) + 8, kBlockBytes) - 8;
     text.resize(length, ' ');
-    CheckedFile& file = shards_.emplace_back(folder / shard_name(shard, headers.size()));
+    CheckedFile& file = shards_.emplace_back(folder / shard_name(stem, shard, headers.size()));
     file.write(0, &length, 8);
     file.write(8, text.data(), length);
     header_bytes_.push_back(8 + length);
@@ -51,9 +51,9 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& folder,
   if (headers.size() == 1) return;
   Json index = {{"metadata", {{"total_size", total_bytes}}}};
   for (size_t i = 0; i < tensors.size(); ++i) {
-    index["weight_map"][tensors[i].name] = shard_name(places_[i].shard, headers.size());
+    index["weight_map"][tensors[i].name] = shard_name(stem, places_[i].shard, headers.size());
   }
-  write_checked_file(folder / "model.safetensors.index.json", index.dump(2));
+  write_checked_file(folder / (stem + ".safetensors.index.json"), index.dump(2));
 }
 
 void SafetensorsWriter::write(int64_t index, int64_t offset, std::span<const std::byte> data) {

@@ -16,13 +16,15 @@ namespace headrace {
 // index. The constructor lays out the files, so pieces may come in any order.
 class SafetensorsWriter {
  public:
+  static constexpr int64_t kShardBytes = 5 * kGiB;
+
   struct Tensor {
     std::string name;
     Shape shape;
   };
 
   SafetensorsWriter(const std::filesystem::path& folder, const std::vector<Tensor>& tensors,
-                    DType dtype, int64_t shard_bytes = 5 * kGiB);
+                    DType dtype, int64_t shard_bytes = kShardBytes, const std::string& stem = "model");
 
   // Fills tensors[index] from its byte `offset` on.
   void write(int64_t index, int64_t offset, std::span<const std::byte> data);

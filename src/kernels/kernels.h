@@ -128,10 +128,18 @@ inline constexpr int32_t kThresholdFirstFactor = 0x2c1b3c6d;
 inline constexpr int32_t kThresholdFold = 15;
 inline constexpr int32_t kThresholdSecondFactor = 0x297a2d39;
 
-// The random bits of stochastic rounding: a weight's index plus a key, through two rounds of
+// The random bits of stochastic rounding and dropout: an index plus a key, through two rounds of
 // multiplying and folding.
 inline constexpr int32_t kNoiseFactors[] = {0x21f0aaad, 0x735a2d97};
 inline constexpr int32_t kNoiseFold = 15;
+
+struct DropoutArgs {
+  Matrix x;
+  Matrix out;     // May be x.
+  Matrix addend;  // May be out.
+  int32_t key = 0;
+  int32_t threshold = 0;  // A value is kept if the high half of its random bits reaches this.
+};
 
 enum class Moments : uint8_t {
   kF32,
@@ -177,6 +185,7 @@ struct Kernels {
   void (*rope)(const Matrix& x, const Matrix& table, bool inverse);
   void (*swiglu)(const ActivationArgs&);
   void (*gelu)(const ActivationArgs&);
+  void (*dropout)(const DropoutArgs&);
   // Adds the tile to the totals, which the tile at id 0 starts afresh.
   void (*softmax_totals)(const SoftmaxArgs&);
   // From the totals of all tiles. A row of `d_logits` may start where that row of the logits does.

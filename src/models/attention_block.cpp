@@ -49,7 +49,7 @@ BlockWork AttentionBlock::work(const Rows& rows) const {
                            : (rows.example_tokens + 1) / 2;
   const Work attending = Work::attention(rows.tokens * spec_.heads, keys, spec_.shape.head_dim);
   const Work rotating = Work::sweep(rows.tokens * projected_width() * (has_qk_norm() ? 4 : 2), 2);
-  BlockWork work = frame_work(rows.tokens, q_width());
+  BlockWork work = frame_work(rows, q_width());
   work.forward += attending + rotating;
   work.recompute += attending + rotating;
   work.backward += attending * Work::kAttentionBackward + rotating * (has_qk_norm() ? 3 : 1);
@@ -84,8 +84,9 @@ void AttentionBlock::backward(const Weights& weights, const Context& context,
   const Tensor d_projected = new_rows(d_hidden, projected_width());
   const Qkv d_qkv = split_qkv(d_projected, q_width());
   const Tensor d_attended = new_rows(d_hidden, q_width());
-  linear_weight_gradient(d_hidden, weights[frame().out], attended.out);
-  linear_input_gradient(d_hidden, weights[frame().out], d_attended);
+  const LinearBackward out(d_hidden, weights[frame().out]);
+  out.to_weights(attended.out);
+  out.to_input(d_attended);
   context.attend_backward(spec_.shape, attention_inputs(weights, context, projected), attended,
                           d_attended, d_qkv);
   rotate(context, d_qkv, Rotation::kBackward);

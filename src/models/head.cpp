@@ -5,6 +5,7 @@
 #include "base/sizes.h"
 #include "ops/linear.h"
 #include "ops/norm.h"
+#include "ops/product.h"
 
 namespace headrace {
 namespace {
@@ -17,10 +18,11 @@ int64_t padded_width(const Tile& tile) { return round_up(tile.rows, 64) + 32; }
 int64_t Head::workspace_bytes(int64_t rows, std::span<const Tile> tiles,
                               const Method& method) const {
   int64_t row_bytes = spec_.hidden * (2 * size_of(method.precision) + 4) + 64;
+  if (method.adapter_rank > 0) row_bytes += spec_.hidden * 4;
   for (const Tile& tile : tiles) row_bytes += padded_width(tile) * 4;
   return rows * row_bytes + norm_workspace_bytes(rows, spec_.hidden) +
          std::max(method.references
-                      ? linear_workspace_bytes(rows, tiles[0].rows, spec_.hidden, method)
+                      ? product_workspace_bytes(rows, tiles[0].rows, spec_.hidden, method)
                       : 0,
                   method.reference_bytes(rows * std::max(tiles[0].rows, spec_.hidden)));
 }
@@ -34,7 +36,7 @@ Work Head::work(int64_t targets, std::span<const Tile> tiles, const HeadPass& pa
     const Work softmax = Work::sweep(rows * tile.rows * 2);
     chunk += product;
     if (pass.score) chunk += softmax;
-    if (pass.backward) chunk += softmax + product * 2;
+    if (pass.backward) chunk += softmax + product * (pass.is_frozen ? 1 : 2);
   }
   return chunk * static_cast<double>(chunks);
 }
@@ -57,7 +59,8 @@ Tensor Head::run(const Weights& weights, const Tensor& input, const Targets& tar
     const auto part = [&](const Tensor& all) {
       return all.slice(0, count * chunk / chunks, count * (chunk + 1) / chunks);
     };
-    const Targets own{part(targets.rows), part(targets.ids)};
+    const Targets own{part(targets.rows), part(targets.ids),
+                      targets.scales.defined() ? part(targets.scales).unsqueeze(1) : Tensor()};
     const auto carried = [&](const Tensor& all, int64_t width) {
       return all.defined() ? part(all) : new_rows(own.rows, width, DType::kF32);
     };
@@ -65,7 +68,7 @@ Tensor Head::run(const Weights& weights, const Tensor& input, const Targets& tar
     step.totals = carried(pass.totals, kSoftmaxTotals);
     if (pass.backward) step.d_normed = carried(pass.d_normed, spec_.hidden);
     run_chunk(weights, input, own, step);
-    if (pass.score && weights.has(table().back().id)) total.add_(sum_of_losses(step.totals));
+    if (pass.score && weights.has(table().back().id)) total.add_(losses_of(step.totals).sum());
   }
   return total;
 }
@@ -83,14 +86,18 @@ void Head::run_chunk(const Weights& weights, const Tensor& input, const Targets&
     if (pass.score) add_to_softmax_totals(logits, targets.ids, pass.totals);
     if (pass.backward) kept.emplace_back(tile.id, logits);
   }
+  // A row's gradients are linear in its factor, so that need not touch the logits.
+  const bool scales = pass.backward && targets.scales.defined();
+  if (scales) normed.mul_(targets.scales);
   for (const auto& [id, logits] : kept | std::views::reverse) {
     const Tensor d_logits =
         softmax_gradient(logits, targets.ids, pass.totals, input.scalar_type(), pass.scale);
-    linear_input_gradient(d_logits, {weights[id]}, pass.d_normed,
-                          id == table().back().id ? Tensor() : pass.d_normed);
-    linear_weight_gradient(d_logits, {weights[id]}, normed);
+    const LinearBackward backward(d_logits, {weights[id]});
+    backward.to_input(pass.d_normed, id == table().back().id ? Tensor() : pass.d_normed);
+    backward.to_weights(normed);
   }
   if (!pass.backward || !weights.has(table().front().id)) return;
+  if (scales) pass.d_normed.mul_(targets.scales);
   const Tensor& d_rows = normed;
   norm_backward(rows, weights[spec_.norm], spec_.epsilon, pass.d_normed, d_rows);
   pass.d_hidden.index_copy_(0, targets.rows, d_rows);

@@ -9,6 +9,7 @@ namespace headrace {
 struct Targets {
   Tensor rows;
   Tensor ids;
+  Tensor scales;  // fp32, if each one's loss has a factor of its own in the backward pass.
 };
 
 // What a call of the head does with the tiles that it is handed.
@@ -19,6 +20,7 @@ struct HeadPass {
   // `d_hidden`. Unless this call also scores, it computes their logits again.
   bool backward = false;
   float scale = 1;
+  bool is_frozen = false;  // For its cost alone: the table gets no gradient.
   int64_t chunk_rows = 0;
   Tensor d_hidden;
   // These carry a row for each target from one call to the next. A call that gets every tile needs

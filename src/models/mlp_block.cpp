@@ -16,7 +16,7 @@ int64_t MlpBlock::forward_workspace_bytes(int64_t tokens, const Method& method) 
 
 BlockWork MlpBlock::work(const Rows& rows) const {
   const Work activating = Work::sweep(rows.tokens * (projected_width() + inner_width()));
-  BlockWork work = frame_work(rows.tokens, inner_width());
+  BlockWork work = frame_work(rows, inner_width());
   work.forward += activating;
   work.backward += activating * 2;
   return work;
@@ -32,12 +32,12 @@ void MlpBlock::forward(const Weights& weights, const Context& /*context*/,
 
 void MlpBlock::backward(const Weights& weights, const Context& /*context*/,
                         const Activations& activations, const Tensor& d_hidden) const {
-  const Affine out = weights[frame().out];
+  const LinearBackward out(d_hidden, weights[frame().out]);
   // First the gradient of the activation's result, and then that result itself.
   const Tensor inner = new_rows(d_hidden, inner_width());
-  linear_input_gradient(d_hidden, out, inner);
+  out.to_input(inner);
   const Tensor d_projected = activate_backward(activation_, activations.saved[0], inner);
-  linear_weight_gradient(d_hidden, out, inner);
+  out.to_weights(inner);
   project_in_backward(weights, activations.input, d_projected, d_hidden);
 }
 

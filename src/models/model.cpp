@@ -25,17 +25,6 @@ constexpr std::array kFamilies = {
     Family{"qwen3", build_qwen3}, Family{"gpt2", build_gpt2},
 };
 
-void check_source(const Parameter& parameter, const StoredTensor& source) {
-  if (!source.dtype) {
-    refuse("{}: tensor \"{}\" has type {}\n  Supported: BF16, F16, F32.", source.file->name(),
-           parameter.name, source.type_name);
-  }
-  if (source.shape != parameter.tensor_shape()) {
-    refuse("{}: tensor \"{}\" has shape {}, but config.json implies {}", source.file->name(),
-           parameter.name, source.shape, parameter.tensor_shape());
-  }
-}
-
 // Takes a parameter's tensor out of `tensors`.
 StoredTensor take_tensor(const Model& model, const Parameter& parameter, StoredTensors& tensors,
                          const std::string& source) {
@@ -79,10 +68,30 @@ const Stage& Model::stage(int32_t index) const {
   return *blocks.at(index);
 }
 
-int64_t Model::parameter_count() const {
+int64_t count_values(std::span<const Parameter> parameters) {
   int64_t count = 0;
   for (const Parameter& parameter : parameters) count += parameter.size();
   return count;
+}
+
+int64_t Model::adapter_rank() const {
+  int64_t rank = adapters.empty() ? 0 : 1;
+  for (const Adapter& adapter : adapters) rank = std::max(rank, adapter.rank);
+  return rank;
+}
+
+std::vector<ParameterId> Model::with_adapters(std::vector<ParameterId> ids) const {
+  const size_t count = ids.size();
+  for (const Adapter& adapter : adapters) {
+    for (size_t i = 0; i < count; ++i) {
+      const auto found = adapter.changes.find(ids[i]);
+      if (found == adapter.changes.end()) continue;
+      for (const ParameterId id : {found->second.down, found->second.up, found->second.replacements}) {
+        if (id != kNoParameter && std::ranges::count(ids, id) == 0) ids.push_back(id);
+      }
+    }
+  }
+  return ids;
 }
 
 ParameterId Model::add_parameter(std::string name, Shape shape, bool transposed) {
@@ -149,6 +158,17 @@ Model build_model(const Config& config) {
   model.vocabulary = config.count("vocab_size");
   kFamilies[std::ranges::find(types, model.family) - types.begin()].build(config, model);
   return model;
+}
+
+void check_source(const Parameter& parameter, const StoredTensor& source) {
+  if (!source.dtype) {
+    refuse("{}: tensor \"{}\" has type {}\n  Supported: BF16, F16, F32.", source.file->name(),
+           parameter.name, source.type_name);
+  }
+  if (source.shape != parameter.tensor_shape()) {
+    refuse("{}: tensor \"{}\" has shape {}, but config.json implies {}", source.file->name(),
+           parameter.name, source.shape, parameter.tensor_shape());
+  }
 }
 
 void attach_weights(Model& model, StoredTensors tensors, const std::string& source) {

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 
 #include "io/safetensors.h"
+#include "models/adapter.h"
 #include "models/config.h"
 #include "models/head.h"
 
@@ -17,7 +19,11 @@ struct Parameter {
   int64_t first_row = 0;
   int64_t tensor_rows = 0;
   StoredTensor source;  // Of these rows alone. Set by attach_weights.
+  // For one that no file holds: fills in its starting values, from the given one on.
+  std::function<void(int64_t, std::span<float>)> initialise;
 
+  // A plan for a config alone takes the usual type.
+  DType stored_type() const { return initialise ? DType::kF32 : source.dtype.value_or(DType::kBF16); }
   int64_t size() const { return element_count(shape); }
   // The tensor's values before these.
   int64_t first_value() const { return first_row * (size() / shape[0]); }
@@ -25,6 +31,8 @@ struct Parameter {
   // The name, and for a tile its rows.
   std::string label() const;
 };
+
+int64_t count_values(std::span<const Parameter> parameters);
 
 // The shape of a model: its parameters, and the stages that use them. It holds no tensors.
 struct Model {
@@ -36,6 +44,7 @@ struct Model {
   std::vector<Parameter> parameters;
   std::vector<std::unique_ptr<const Block>> blocks;
   std::unique_ptr<const Head> head;
+  std::vector<Adapter> adapters;  // Their parameters follow the model's own.
 
   // Checkpoints of the base model leave this out of their names.
   std::string name_prefix;
@@ -49,7 +58,17 @@ struct Model {
   // The blocks, and then the head.
   int32_t stage_count() const { return static_cast<int32_t>(blocks.size()) + 1; }
   const Stage& stage(int32_t index) const;
-  int64_t parameter_count() const;
+  // With adapters, all of the model's own parameters are frozen. Else none is.
+  ParameterId frozen_count() const { return adapters.empty() ? 0 : adapters[0].first_parameter; }
+  std::span<const Parameter> trained() const { return std::span(parameters).subspan(frozen_count()); }
+  std::span<const Parameter> own() const {
+    return std::span(parameters).first(adapters.empty() ? parameters.size() : frozen_count());
+  }
+  int64_t parameter_count() const { return count_values(own()); }
+  // The largest, or 0 without an adapter.
+  int64_t adapter_rank() const;
+  // These, and then what the adapters add to them.
+  std::vector<ParameterId> with_adapters(std::vector<ParameterId> ids) const;
 
   // For the families' builders.
   ParameterId add_parameter(std::string name, Shape shape, bool transposed = false);
@@ -64,6 +83,9 @@ struct Model {
 
 // Throws InputError for a family or a setting that is not implemented.
 Model build_model(const Config& config);
+
+// Throws InputError unless the tensor has the parameter's shape, and a type that we read.
+void check_source(const Parameter& parameter, const StoredTensor& source);
 
 // Finds every parameter among a checkpoint's tensors. Throws InputError if one is missing or has
 // another shape or an unsupported type, or if tensors are left over.

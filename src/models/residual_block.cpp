@@ -29,9 +29,9 @@ void ResidualBlock::project_in_backward(const Weights& weights, const Tensor& in
   const Tensor d_normed = new_rows(input, frame_.hidden, DType::kF32);
   int64_t column = 0;
   for (const auto& [ids, width] : frame_.in) {
-    const Tensor d_out = d_projected.narrow(1, column, width);
-    linear_input_gradient(d_out, weights[ids], d_normed, column == 0 ? Tensor() : d_normed);
-    linear_weight_gradient(d_out, weights[ids], normed);
+    const LinearBackward backward(d_projected.narrow(1, column, width), weights[ids]);
+    backward.to_input(d_normed, column == 0 ? Tensor() : d_normed);
+    backward.to_weights(normed);
     column += width;
   }
   norm_backward(input, weights[frame_.norm], frame_.epsilon, d_normed, d_hidden, d_hidden);
@@ -47,16 +47,23 @@ int64_t ResidualBlock::frame_workspace_bytes(int64_t tokens, const Method& metho
                   method.reference_bytes(tokens * std::max(projected_width_, frame_.hidden)));
 }
 
-BlockWork ResidualBlock::frame_work(int64_t tokens, int64_t mixed_width) const {
-  const Work normalising = Work::sweep(tokens * frame_.hidden * 2);
-  Work in;
-  for (const Projection& projection : frame_.in) {
-    in += Work::product(tokens, projection.width, frame_.hidden);
-  }
-  const Work out = Work::product(tokens, frame_.hidden, mixed_width);
-  return {.forward = normalising + in + out,
-          .recompute = normalising + in,
-          .backward = normalising * 4 + (in + out) * 2};
+BlockWork ResidualBlock::frame_work(const Rows& rows, int64_t mixed_width) const {
+  const Work normalising = Work::sweep(rows.tokens * frame_.hidden * 2);
+  BlockWork work{normalising, normalising, normalising * 4};
+  const auto add = [&](int64_t out, int64_t in) {
+    const Work product = Work::product(rows.tokens, out, in);
+    if (rows.adapter_rank == 0) {
+      work.backward += product * 2;
+      return product;
+    }
+    const Work down = Work::product(rows.tokens, rows.adapter_rank, in);
+    const Work up = Work::product(rows.tokens, out, rows.adapter_rank);
+    work.backward += product + down * 3 + up * 2;
+    return product + down + up;
+  };
+  for (const Projection& projection : frame_.in) work.recompute += add(projection.width, frame_.hidden);
+  work.forward = work.recompute + add(frame_.hidden, mixed_width);
+  return work;
 }
 
 }  // namespace headrace

@@ -35,7 +35,7 @@ class ResidualBlock : public Block {
                            const Tensor& d_hidden) const;
   // For those two, and for the products with `out`, whose input has `mixed_width` columns.
   int64_t frame_workspace_bytes(int64_t tokens, const Method& method, int64_t mixed_width) const;
-  BlockWork frame_work(int64_t tokens, int64_t mixed_width) const;
+  BlockWork frame_work(const Rows& rows, int64_t mixed_width) const;
 
  private:
   Frame frame_;

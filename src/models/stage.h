@@ -34,6 +34,9 @@ using Table = std::vector<Tile>;
 class Weights {
  public:
   void set(ParameterId id, Weight weight) { weights_[id] = std::move(weight); }
+  void adapt(ParameterId id, Adaptation adaptation) {
+    weights_.at(id).adaptations.push_back(std::move(adaptation));
+  }
   bool has(ParameterId id) const { return weights_.contains(id); }
 
   Weight operator[](ParameterId id) const {

@@ -48,9 +48,9 @@ void add_to_softmax_totals(const LogitTile& tile, const Tensor& targets, const T
   largest.copy_(maximum);
 }
 
-Tensor sum_of_losses(const Tensor& totals) {
+Tensor losses_of(const Tensor& totals) {
   const Tensor wide = totals.to(at::kDouble);
-  return wide.select(1, 1).log().add_(wide.select(1, 0)).sub_(wide.select(1, 2)).sum();
+  return wide.select(1, 1).log().add_(wide.select(1, 0)).sub_(wide.select(1, 2));
 }
 
 Tensor softmax_gradient(const LogitTile& tile, const Tensor& targets, const Tensor& totals,

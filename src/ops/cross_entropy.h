@@ -17,10 +17,10 @@ struct LogitTile {
 // `totals` is fp32 [rows, kSoftmaxTotals]. The tile at id 0 comes first, and starts them afresh.
 void add_to_softmax_totals(const LogitTile& tile, const Tensor& targets, const Tensor& totals);
 
-// From the totals of all tiles, the sum of the rows' losses as a double.
-Tensor sum_of_losses(const Tensor& totals);
+// From the totals of all tiles, the rows' losses as doubles.
+Tensor losses_of(const Tensor& totals);
 
-// The gradient of `scale` times that sum. It takes the place of the logits in their memory.
+// The gradient of `scale` times their sum. It takes the place of the logits in their memory.
 Tensor softmax_gradient(const LogitTile& tile, const Tensor& targets, const Tensor& totals,
                         at::ScalarType type, float scale);
 

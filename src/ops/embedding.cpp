@@ -6,6 +6,17 @@
 #include <numeric>
 
 namespace headrace {
+namespace {
+
+// Strips pad them.
+Tensor rows_of(const Weight& table, const Tensor& indices) {
+  if (!table.in_strips) return table.value.index_select(0, indices);
+  const c10::List<std::optional<Tensor>> places(
+      {indices.floor_divide(kStripColumns), indices.remainder(kStripColumns)});
+  return table.value.transpose(1, 2).index(places).flatten(1);
+}
+
+}  // namespace
 
 Lookup::Lookup(std::span<const int64_t> ids, c10::Device device) {
   std::vector<int64_t> rows(ids.size());
@@ -25,30 +36,43 @@ Lookup::Range Lookup::between(int64_t low, int64_t high) const {
 
 void embed(const TableTile& tile, const Lookup& lookup, const Tensor& out) {
   const auto [rows, ids] = lookup.between(tile.first_id, tile.first_id + tile.weight.rows());
-  const Tensor& table = tile.weight.value;
-  const Tensor own = ids.sub(tile.first_id);
-  if (!tile.weight.in_strips) {
-    out.index_copy_(0, rows, table.index_select(0, own));
-    return;
+  out.index_copy_(0, rows, rows_of(tile.weight, ids.sub(tile.first_id)).narrow(1, 0, out.size(1)));
+  for (const Adaptation& adaptation : tile.weight.adaptations) {
+    for (const RowRun& run : adaptation.runs) {
+      const int64_t first_id = tile.first_id + run.row;
+      const auto [own_rows, own_ids] = lookup.between(first_id, first_id + run.count);
+      if (own_rows.numel() == 0) continue;
+      Tensor values = rows_of(adaptation.replacements, own_ids.add(run.place - first_id));
+      if (const Reach& reach = adaptation.reach; !reach.covers(out)) {
+        const Tensor reached = own_rows.ge(reach.begin).logical_and_(own_rows.lt(reach.end));
+        values = values.where(reached.unsqueeze(1), out.index_select(0, own_rows));
+      }
+      out.index_copy_(0, own_rows, values);
+    }
   }
-  const c10::List<std::optional<Tensor>> places(
-      {own.floor_divide(kStripColumns), own.remainder(kStripColumns)});
-  out.index_copy_(0, rows,
-                  table.transpose(1, 2).index(places).flatten(1).narrow(1, 0, out.size(1)));
 }
 
 void embed_backward(const TableTile& tile, const Lookup& lookup, const Tensor& d_out,
                     std::optional<int64_t> frozen_id) {
-  if (tile.weight.gradient == nullptr) return;
-  const Tensor& sum = tile.weight.gradient->for_adding();
-  const int64_t end = tile.first_id + sum.size(0);
-  const auto add = [&](int64_t low, int64_t high) {
-    const auto [rows, ids] = lookup.between(std::max(low, tile.first_id), std::min(high, end));
-    if (rows.numel() == 0) return;
-    sum.index_add_(0, ids.sub(tile.first_id), d_out.index_select(0, rows).to(at::kFloat));
+  // `sum` has a row for each id from `first_id` on.
+  const auto add_to = [&](const Tensor& sum, int64_t first_id) {
+    const int64_t end = first_id + sum.size(0);
+    const auto add = [&](int64_t low, int64_t high) {
+      const auto [rows, ids] = lookup.between(std::max(low, first_id), std::min(high, end));
+      if (rows.numel() == 0) return;
+      sum.index_add_(0, ids.sub(first_id), d_out.index_select(0, rows).to(at::kFloat));
+    };
+    add(0, frozen_id.value_or(end));
+    add(frozen_id.value_or(end) + 1, end);
   };
-  add(0, frozen_id.value_or(end));
-  add(frozen_id.value_or(end) + 1, end);
+  if (GradientSink* sink = tile.weight.gradient) add_to(sink->for_adding(), tile.first_id);
+  for (const Adaptation& adaptation : tile.weight.adaptations) {
+    GradientSink* sink = adaptation.replacements.gradient;
+    if (sink == nullptr) continue;
+    for (const RowRun& run : adaptation.runs) {
+      add_to(sink->for_adding().narrow(0, run.place, run.count), tile.first_id + run.row);
+    }
+  }
 }
 
 }  // namespace headrace

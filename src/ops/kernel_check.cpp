@@ -10,6 +10,7 @@
 #include "ops/activation.h"
 #include "ops/attention.h"
 #include "ops/cross_entropy.h"
+#include "ops/dropout.h"
 #include "ops/kernel_choice.h"
 #include "ops/linear.h"
 #include "ops/norm.h"
@@ -81,8 +82,9 @@ Results try_linear(Arguments& make) {
   linear(x, affine, y, make.flip() ? make.matrix(rows, out) : Tensor());
   const Tensor d_y = make.matrix(rows, out);
   const Tensor d_x = make.matrix(rows, in, make.flip() ? DType::kF32 : make.dtype());
-  linear_input_gradient(d_y, affine, d_x, make.flip() ? d_x : Tensor());
-  linear_weight_gradient(d_y, affine, x);
+  const LinearBackward backward(d_y, affine);
+  backward.to_input(d_x, make.flip() ? d_x : Tensor());
+  backward.to_weights(x);
   return {y, d_x, sinks[0].sum, sinks[1].sum};
 }
 
@@ -201,6 +203,16 @@ Results try_activation(Arguments& make) {
   return {y, d_y, d_x};
 }
 
+Results try_dropout(Arguments& make) {
+  const int64_t rows = make.size();
+  const int64_t width = make.width();
+  const Tensor x = make.matrix(rows, width, make.flip() ? DType::kF32 : make.dtype());
+  const Tensor y = make.flip() ? x : make.matrix(rows, width);
+  const Dropout dropout{0.3F, random_bits(rows, width), make.between(0, int64_t{1} << 40)};
+  drop(dropout, x, y, make.flip() ? make.matrix(rows, width) : Tensor());
+  return {y};
+}
+
 Results try_cross_entropy(Arguments& make) {
   const int64_t vocabulary = 8 * make.size() + make.rounded(make.between(0, 7));
   std::vector<int64_t> targets(make.size());
@@ -218,7 +230,7 @@ Results try_cross_entropy(Arguments& make) {
     d_logits.narrow(1, tile.first_id, tile.logits.size(1))
         .copy_(softmax_gradient(tile, ids, totals, d_logits.scalar_type(), 0.25F));
   }
-  return {sum_of_losses(totals).to(at::kFloat), totals.select(1, 1), d_logits};
+  return {losses_of(totals).sum().to(at::kFloat), totals.select(1, 1), d_logits};
 }
 
 Results try_round_gradient(Arguments& make) {
@@ -266,6 +278,7 @@ constexpr std::array<Trial, kOperationCount> kTrials = {
     Trial{"rope", try_rope},
     Trial{"swiglu", try_activation<Activation::kSwiGlu>},
     Trial{"gelu", try_activation<Activation::kGelu>},
+    Trial{"dropout", try_dropout},
     Trial{"cross-entropy", try_cross_entropy},
     Trial{"gradient-cast", try_round_gradient},
     Trial{"adamw", try_optimizer<Moments::kF32>},

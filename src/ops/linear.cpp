@@ -1,136 +1,149 @@
 #include "ops/linear.h"
 
-#include <ATen/Context.h>
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/mm.h>
-#include <c10/util/ScopeExit.h>
-
 #include "base/error.h"
-#include "ops/kernel_choice.h"
-#include "ops/strips.h"
+#include "ops/product.h"
 
 namespace headrace {
 namespace {
 
-// cuBLAS sums in fp32, and adds the result to what is there. ATen hands it strided and transposed
-// operands as they lie.
-void multiply_on_gpu(const Tensor& a, const Tensor& b, Tensor out, const Tensor& addend,
-                     const Tensor& bias) {
-  const at::NoTF32Guard exact;
-  // By default the parts of a long sum may be added in bf16.
-  using Reduction = at::CuBLASReductionOption;
-  const auto restore = c10::make_scope_exit([was = at::globalContext().allowBF16ReductionCuBLAS()] {
-    at::globalContext().setAllowBF16ReductionCuBLAS(
-        was == Reduction::AllowReducedPrecisionWithSplitK,
-        was != Reduction::DisallowReducedPrecisionDisallowSplitK);
-  });
-  at::globalContext().setAllowBF16ReductionCuBLAS(false);
-  if (addend.defined() && !addend.is_set_to(out)) out.copy_(addend);
-  if (bias.defined()) addend.defined() ? out.add_(bias) : out.copy_(bias);
-  const bool widens = out.dtype() != a.dtype();
-  if (!addend.defined() && !bias.defined()) {
-    widens ? at::mm_out(out, a, b, at::kFloat) : at::mm_out(out, a, b);
-  } else if (out.size(0) == 1) {
-    // addmm takes one row for a bias, and has cuBLASLt read it in the operands' type.
-    out.add_(widens ? at::mm(a, b, at::kFloat) : a.mm(b));
-  } else {
-    widens ? at::addmm_out(out, out, a, b, at::kFloat) : out.addmm_(a, b);
-  }
+// Narrow matrices take the factor, as they have the fewest values.
+Tensor scaled(Tensor narrow, const Adaptation& adaptation) {
+  const float factor = adaptation.scale / (1 - adaptation.dropout.rate);
+  return factor == 1 ? narrow : narrow.mul_(factor);
 }
 
-void check_result(const Tensor& a, int64_t cols, const Tensor& out, const Tensor& addend,
-                  const Tensor& bias) {
-  expect_rows("linear", "the result", out, a.size(0), cols);
-  expect_rows("linear", "the addend", addend, a.size(0), cols);
-  HEADRACE_CHECK(!bias.defined() || (bias.numel() == cols && bias.is_contiguous()),
-                 "linear: expected a bias of {} values, got {}", cols, c10::str(bias.sizes()));
+Tensor dropped(const Tensor& x, const Adaptation& adaptation) {
+  if (adaptation.dropout.rate == 0) return x;
+  Tensor kept = new_rows(x, x.size(1));
+  drop(adaptation.dropout, x, kept);
+  return kept;
 }
 
-void run_kernel(const Kernels& kernels, GemmArgs args, const Tensor& out) {
-  const bool direct =
-      out.scalar_type() == at::kFloat || args.a.cols <= kMaxSinglePassDepth || !out.is_cpu();
-  const Tensor partial = direct ? out : new_rows(out, out.size(1), DType::kF32);
-  args.partial = to_matrix(partial);
-  kernels.gemm(args);
+Tensor narrowed(const Tensor& kept, const Adaptation& adaptation) {
+  const Tensor narrow = new_rows(kept, adaptation.down.rows());
+  project(kept, {adaptation.down}, narrow);
+  return scaled(narrow, adaptation);
 }
 
-// out = a b + addend + bias
-void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend,
-              const Tensor& bias = {}) {
-  const auto has_unit_stride = [](const Tensor& t) {
-    return t.dim() == 2 && (t.stride(0) == 1 || t.stride(1) == 1);
-  };
-  HEADRACE_CHECK(has_unit_stride(a) && has_unit_stride(b) && a.size(1) == b.size(0) &&
-                     a.dtype() == b.dtype() && a.numel() > 0 && b.numel() > 0,
-                 "linear: cannot multiply {} {} by {} {}", a.toString(), c10::str(a.sizes()),
-                 b.toString(), c10::str(b.sizes()));
-  check_result(a, b.size(1), out, addend, bias);
-
-  const bool few = a.size(0) <= kGpuFewRows && a.stride(1) == 1 && b.stride(0) == 1;
-  const Kernels* kernels =
-      a.is_cpu() || few ? kernels_for(Operation::kFewRows, {a, b, out, addend, bias}) : nullptr;
-  if (kernels != nullptr) {
-    run_kernel(*kernels,
-               {to_matrix(a), to_matrix(b), to_matrix(out), to_matrix(addend), to_matrix(bias)},
-               out);
+// Low-rank terms join the weight's product in fp32. Added to a rounded result, small ones would be
+// lost. `product(result, addend)` runs the weight's, of which a GPU's would round the addend first.
+template <class Product>
+void finish_sum(const Tensor& sum, const Tensor& out, const Product& product) {
+  if (out.is_cpu() || sum.is_same(out)) {
+    product(out, sum);
     return;
   }
-  if (kernels_for(Operation::kLinear, {a, b, out, addend, bias}) != nullptr) {
-    multiply_on_gpu(a, b, out, addend, bias);
-    return;
-  }
-  const Tensor sum = a.to(at::kFloat).mm(b.to(at::kFloat));
-  if (bias.defined()) sum.add_(bias);
-  if (addend.defined()) sum.add_(addend);
+  product(sum, sum);
   out.copy_(sum);
 }
 
-// [out, in]
-Tensor matrix_of(const Weight& weight) {
-  if (!weight.in_strips) return weight.transposed ? weight.value.t() : weight.value;
-  return read_strips(weight.value).narrow(0, 0, weight.rows()).narrow(1, 0, (*weight.in_strips)[1]);
+Tensor replacements_of(const Tensor& all, const RowRun& run) {
+  return all.narrow(0, run.place, run.count);
+}
+
+Tensor columns_of(const Tensor& all, const RowRun& run) { return all.narrow(1, run.row, run.count); }
+
+void add_to_sink(const Weight& weight, const Tensor& d_out, const Tensor& x) {
+  GradientSink* sink = weight.gradient;
+  if (sink == nullptr) return;
+  multiply((weight.transposed ? x : d_out).t(), weight.transposed ? d_out : x, sink->sum,
+           sink->take_addend());
 }
 
 }  // namespace
 
 void linear(const Tensor& x, const Affine& affine, const Tensor& out, const Tensor& addend) {
-  const auto& [weight, bias] = affine;
-  const Kernels* kernels =
-      weight.in_strips && x.is_cpu()
-          ? kernels_for(Operation::kFewRows, {x, weight.value, out, addend, bias.value})
-          : nullptr;
-  if (kernels == nullptr || !weight.in_strips) {
-    multiply(x, matrix_of(weight).t(), out, addend, bias.value);
+  const std::vector<Adaptation>& adaptations = affine.weight.adaptations;
+  if (adaptations.empty() || !adaptations[0].is_low_rank()) {
+    project(x, affine, out, addend);
+    for (const Adaptation& adaptation : adaptations) {
+      HEADRACE_CHECK(!addend.defined() && !affine.bias.value.defined(),
+                     "linear: a table with replaced rows takes no addend and no bias");
+      for (const RowRun& run : adaptation.runs) {
+        multiply(adaptation.reach.of(x), replacements_of(adaptation.replacements.value, run).t(),
+                 columns_of(adaptation.reach.of(out), run));
+      }
+    }
     return;
   }
-  const auto [cols, depth] = *weight.in_strips;
-  expect_rows("linear", "x", x, x.size(0), depth, weight.value.scalar_type());
-  check_result(x, cols, out, addend, bias.value);
-  const Matrix a = to_matrix(x);
-  const Matrix b{weight.value.data_ptr(), a.dtype, depth, cols};
-  run_kernel(*kernels, {a, b, to_matrix(out), to_matrix(addend), to_matrix(bias.value), {}, true},
-             out);
-}
-
-void linear_input_gradient(const Tensor& d_out, const Affine& affine, const Tensor& d_x,
-                           const Tensor& addend) {
-  multiply(d_out, matrix_of(affine.weight), d_x, addend);
-}
-
-void linear_weight_gradient(const Tensor& d_out, const Affine& affine, const Tensor& x) {
-  if (GradientSink* sink = affine.weight.gradient) {
-    const bool transposed = affine.weight.transposed;
-    multiply((transposed ? x : d_out).t(), transposed ? d_out : x, sink->sum, sink->take_addend());
+  const Tensor sum = new_rows(x, out.size(1), DType::kF32);
+  const bool covers = adaptations[0].reach.covers(x);
+  if (!covers) addend.defined() ? sum.copy_(addend) : sum.zero_();
+  for (const Adaptation& adaptation : adaptations) {
+    const Tensor own = adaptation.reach.of(sum);
+    project(narrowed(dropped(adaptation.reach.of(x), adaptation), adaptation), {adaptation.up}, own,
+            covers ? addend : own);
   }
-  if (GradientSink* sink = affine.bias.gradient) {
+  finish_sum(sum, out, [&](const Tensor& to, const Tensor& rest) { project(x, affine, to, rest); });
+}
+
+LinearBackward::LinearBackward(Tensor d_out, Affine affine)
+    : d_out_(std::move(d_out)), affine_(std::move(affine)) {
+  const Adaptation* own = adaptation();
+  if (own == nullptr) return;
+  HEADRACE_CHECK(own->reach.covers(d_out_), "linear: no gradient for some tokens' adapter alone");
+  if (!own->is_low_rank()) return;
+  d_narrow_ = new_rows(d_out_, own->down.rows());
+  multiply(d_out_, matrix_of(own->up), d_narrow_);
+  scaled(d_narrow_, *own);
+}
+
+const Adaptation* LinearBackward::adaptation() const {
+  return affine_.weight.adaptations.empty() ? nullptr : affine_.weight.adaptations.data();
+}
+
+void LinearBackward::to_input(const Tensor& d_x, const Tensor& addend) const {
+  const Tensor matrix = matrix_of(affine_.weight);
+  const Adaptation* own = adaptation();
+  if (own == nullptr || !own->is_low_rank()) {
+    multiply(d_out_, matrix, d_x, addend);
+    if (own == nullptr) return;
+    const Tensor replaced = new_rows(d_x, d_x.size(1), DType::kF32);
+    for (const RowRun& run : own->runs) {
+      multiply(columns_of(d_out_, run), matrix.narrow(0, run.row, run.count), replaced);
+      multiply(columns_of(d_out_, run), replacements_of(own->replacements.value, run), d_x,
+               d_x.sub_(replaced));
+    }
+    return;
+  }
+  const bool drops = own->dropout.rate > 0;
+  const Tensor sum =
+      d_x.scalar_type() == at::kFloat && !drops ? d_x : new_rows(d_x, d_x.size(1), DType::kF32);
+  multiply(d_narrow_, matrix_of(own->down), sum, drops ? Tensor() : addend);
+  if (drops) drop(own->dropout, sum, sum, addend);
+  finish_sum(sum, d_x,
+             [&](const Tensor& to, const Tensor& rest) { multiply(d_out_, matrix, to, rest); });
+}
+
+void LinearBackward::to_weights(const Tensor& x) const {
+  add_to_sink(affine_.weight, d_out_, x);
+  if (GradientSink* sink = affine_.bias.gradient) {
     const Tensor sum = sink->for_adding().unsqueeze(0);
-    multiply(d_out.new_ones({1, d_out.size(0)}), d_out, sum, sum);
+    multiply(d_out_.new_ones({1, d_out_.size(0)}), d_out_, sum, sum);
+  }
+  const Adaptation* own = adaptation();
+  if (own == nullptr) return;
+  if (own->is_low_rank()) {
+    const Tensor kept = dropped(x, *own);
+    add_to_sink(own->up, d_out_, narrowed(kept, *own));
+    add_to_sink(own->down, d_narrow_, kept);
+  } else if (GradientSink* sink = own->replacements.gradient) {
+    for (const RowRun& run : own->runs) {
+      const Tensor sum = replacements_of(sink->for_adding(), run);
+      multiply(columns_of(d_out_, run).t(), x, sum, sum);
+    }
   }
 }
 
-int64_t linear_workspace_bytes(int64_t rows, int64_t cols, int64_t depth, const Method& method) {
-  if (method.references) return (rows * cols + (rows + cols) * depth) * 4;
-  return depth > kMaxSinglePassDepth && !method.on_gpu ? rows * cols * 4 : 0;
+int64_t linear_workspace_bytes(int64_t rows, int64_t width, int64_t hidden, const Method& method) {
+  const int64_t bytes = product_workspace_bytes(rows, width, hidden, method);
+  const int64_t rank = method.adapter_rank;
+  if (rank == 0) return bytes;
+  const int64_t widest = std::max(width, hidden);
+  const int64_t size = size_of(method.precision);
+  // The fp32 sum, the input after dropout, and the narrow matrices.
+  return std::max(bytes, method.reference_bytes(rows * widest)) +
+         rows * (widest * 4 + std::min(width, hidden) * 4 + rank * (3 * size + 4));
 }
 
 }  // namespace headrace

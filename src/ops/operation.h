@@ -17,6 +17,7 @@ enum class Operation : uint8_t {
   kRope,
   kSwiGlu,
   kGelu,
+  kDropout,
   kCrossEntropy,
   kRoundGradient,
   kAdamW,  // And the two after it, in the order of Moments.
@@ -31,6 +32,7 @@ struct Method {
   DType precision = DType::kBF16;
   bool on_gpu = false;
   bool references = false;  // Some operation has no tuned kernel there.
+  int64_t adapter_rank = 0;  // The largest, or 0 without an adapter.
 
   // The references widen their arguments, and hold several results between them.
   int64_t reference_bytes(int64_t values) const { return references ? values * 4 * 6 : 0; }

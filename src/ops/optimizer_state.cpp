@@ -1,38 +1,22 @@
 #include "ops/optimizer_state.h"
 
-#include <ATen/ops/arange.h>
 #include <c10/util/accumulate.h>
 
 #include <array>
 
 #include "base/error.h"
 #include "base/sizes.h"
+#include "ops/noise.h"
 
 namespace headrace {
 namespace {
 
 constexpr std::array kMomentTypes = {at::kFloat, at::kBFloat16, at::kByte};
 
-Tensor indices_of(const Tensor& values) {
-  return at::arange(values.numel(), values.options().dtype(at::kInt));
-}
-
-Tensor low_half(const Tensor& bits) { return bits.bitwise_and(0xffff); }
-Tensor high_half(const Tensor& bits) { return bits.bitwise_right_shift(16).bitwise_and_(0xffff); }
-
 Tensor thresholds_of(const Tensor& weights) {
   const Tensor hash = indices_of(weights).mul_(kThresholdFirstFactor);
   hash.bitwise_xor_(hash.bitwise_right_shift(kThresholdFold));
   return high_half(hash.mul_(kThresholdSecondFactor));
-}
-
-Tensor noise_for(const Tensor& values, int32_t key) {
-  Tensor bits = indices_of(values).add_(key);
-  for (const int32_t factor : kNoiseFactors) {
-    bits.mul_(factor).bitwise_xor_(
-        bits.bitwise_right_shift(kNoiseFold).bitwise_and_((1 << (32 - kNoiseFold)) - 1));
-  }
-  return bits;
 }
 
 void round_at(const Tensor& random, const Tensor& values, const Tensor& out) {

@@ -1,6 +1,8 @@
 #pragma once
 
-#include "ops/tensor.h"
+#include <vector>
+
+#include "ops/dropout.h"
 
 namespace headrace {
 
@@ -15,6 +17,8 @@ struct GradientSink {
   const Tensor& for_adding() { return std::exchange(empty, false) ? sum.zero_() : sum; }
 };
 
+struct Adaptation;
+
 // How an operation gets a parameter. `value` lies in a leased slot, so it must not be kept.
 struct Weight {
   Tensor value;
@@ -22,8 +26,40 @@ struct Weight {
   GradientSink* gradient = nullptr;  // Null if no gradient is wanted.
   // If present, `value` is in strips, and this is the matrix's [out, in]. For inference on a CPU.
   std::optional<std::array<int64_t, 2>> in_strips;
+  std::vector<Adaptation> adaptations;  // No two reach the same token.
 
   int64_t rows() const { return in_strips ? (*in_strips)[0] : value.size(0); }
+};
+
+// `count` rows of a table from `row` on, and where their replacements start.
+struct RowRun {
+  int64_t row = 0;
+  int64_t place = 0;
+  int64_t count = 0;
+};
+
+// The rows of a call that something applies to.
+struct Reach {
+  int64_t begin = 0;
+  int64_t end = INT64_MAX;
+
+  bool covers(const Tensor& all) const { return begin == 0 && end >= all.size(0); }
+  Tensor of(const Tensor& all) const { return covers(all) ? all : all.slice(0, begin, end); }
+};
+
+// What an adapter makes of a weight. A backward pass takes only one that reaches every token.
+struct Adaptation {
+  Reach reach;
+  // A matrix gets `scale` times the product of these two added to it.
+  Weight up;    // [out, rank]
+  Weight down;  // [rank, in]
+  float scale = 1;
+  Dropout dropout;  // Of the input to `down`.
+  // A tile of a table has some of its rows replaced instead.
+  Weight replacements;
+  std::span<const RowRun> runs;
+
+  bool is_low_rank() const { return down.value.defined(); }
 };
 
 // The parameters of a projection or a norm. The bias may be absent.

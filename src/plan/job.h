@@ -14,6 +14,7 @@ struct DataShape {
   int64_t longest = 0;
   double squared_lengths = 0;
   double densest = 0;  // The largest share of any example that is labelled.
+  int64_t longest_pair = 0;  // Where examples come in pairs, which a step takes together.
 
   // Examples of one length, with every token labelled.
   static DataShape uniform(int64_t examples, int64_t length) {
@@ -47,11 +48,14 @@ struct Job {
   std::optional<int64_t> micro_batch_tokens;  // Fixed by the user, or by a checkpoint.
   Overflow overflow = Overflow::kAuto;
   bool saves = false;  // Checkpoints are written or read.
+  // The gradient of a token's loss depends on the losses of others, so the head is swept twice.
+  bool compares = false;
 
   int64_t longest_example() const { return std::max(data.longest, held_out.longest); }
   // The most in any step.
   int64_t step_tokens() const {
-    return std::clamp(batch_tokens, longest_example(), std::max(data.tokens, held_out.tokens));
+    return std::clamp(batch_tokens, std::max({longest_example(), data.longest_pair, held_out.longest_pair}),
+ std::max(data.tokens, held_out.tokens));
   }
 };
 

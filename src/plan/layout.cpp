@@ -1,5 +1,6 @@
 #include "plan/layout.h"
 
+#include <algorithm>
 #include <bit>
 #include <map>
 #include <numeric>
@@ -18,8 +19,9 @@ std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head) {
     const auto add = [&](const Table& tiles) {
       Layout::Visit& visit = visits.emplace_back(Layout::Visit{index, tiles, stage.parameters()});
       for (const Tile& tile : tiles) visit.parameters.push_back(tile.id);
+      visit.parameters = model.with_adapters(std::move(visit.parameters));
       for (const ParameterId id : visit.parameters) {
-        if (!seen[id]) visit.firsts.push_back(id);
+        if (!seen[id] && id >= model.frozen_count()) visit.firsts.push_back(id);
         seen[id] = true;
       }
     };
@@ -39,7 +41,7 @@ EntryId add_entry(Layout& layout, Purpose purpose, Entry entry) {
 }
 
 Layout::ParameterEntries add_parameter_entries(Layout& layout, const Parameter& parameter,
-                                               bool saves) {
+                                               bool is_frozen, bool saves) {
   const StateFormat& format = layout.shape.format;
   const std::string name = parameter.label();
   const int64_t size = parameter.size();
@@ -50,14 +52,22 @@ Layout::ParameterEntries add_parameter_entries(Layout& layout, const Parameter& 
                       bytes_of(slice), static_cast<int32_t>(ceil_div(size, slice))});
   };
   const int64_t bytes = size * size_of(format.precision);
-  const DType source_type = parameter.source.dtype.value_or(DType::kBF16);
-  return {.source = sliced(" source", Purpose::kFile, Home::kFile,
-                           [&](int64_t values) { return values * size_of(source_type); }),
+  const DType source_type = parameter.stored_type();
+  const EntryId source =
+      sliced(" source", Purpose::kFile, parameter.initialise ? Home::kNone : Home::kFile,
+             [&](int64_t values) { return values * size_of(source_type); });
+  const Entry weights{name, Home::kRam, bytes, bytes};
+  if (is_frozen) {
+    return {.source = source,
+            .weights = add_entry(layout, Purpose::kWeights, weights),
+            .starts_blank = true};
+  }
+  return {.source = source,
           .record = sliced(" record", Purpose::kFile, saves ? Home::kFile : Home::kNone,
                            [&](int64_t values) { return record_bytes(values, format); }),
           .state = sliced(" state", Purpose::kOptimizer, Home::kRam,
                           [&](int64_t values) { return format.bytes(values); }),
-          .weights = add_entry(layout, Purpose::kWeights, {name, Home::kRam, bytes, bytes}),
+          .weights = add_entry(layout, Purpose::kWeights, weights),
           .gradient = add_entry(layout, Purpose::kGradients,
                                 {name + " gradient", Home::kRam, bytes, bytes}),
           .starts_blank = !format.keeps_low_halves() || source_type == DType::kBF16};
@@ -73,7 +83,7 @@ int32_t StepShape::max_micro_batches() const {
 // Large enough that a step has few tasks, and a small part of the largest stage.
 int64_t slice_values_of(const Model& model) {
   int64_t largest = 0;
-  for (const Parameter& parameter : model.parameters) largest = std::max(largest, parameter.size());
+  for (const Parameter& parameter : model.trained()) largest = std::max(largest, parameter.size());
   const auto share = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(largest / 16)));
   return std::clamp(share, int64_t{1} << 20, int64_t{1} << 24);
 }
@@ -81,15 +91,22 @@ int64_t slice_values_of(const Model& model) {
 Layout make_layout(const Model& model, const StepShape& shape, bool saves) {
   Layout layout{.shape = shape,
                 .slice_values = slice_values_of(model),
+                .frozen_count = model.frozen_count(),
                 .visits = list_visits(model, shape.whole_head)};
+  layout.shape.adapter_rank = model.adapter_rank();
   for (const Parameter& parameter : model.parameters) {
-    layout.parameters.push_back(add_parameter_entries(layout, parameter, saves));
+    const bool is_frozen = std::ssize(layout.parameters) < layout.frozen_count;
+    layout.parameters.push_back(add_parameter_entries(layout, parameter, is_frozen, saves));
   }
+  const bool trains_embedding = std::ranges::any_of(layout.visits, [](const Layout::Visit& visit) {
+    return visit.stage == 0 && !visit.firsts.empty();
+  });
+  layout.first_backward_stage = trains_embedding ? 0 : 1;
   std::vector<int32_t> first_stages(model.parameters.size());
   for (const Layout::Visit& visit : layout.visits) {
     for (const ParameterId id : visit.firsts) first_stages[id] = visit.stage;
     for (const ParameterId id : visit.parameters) {
-      if (first_stages[id] == visit.stage || layout.parameters[id].sink) continue;
+      if (id < layout.frozen_count || first_stages[id] == visit.stage || layout.parameters[id].sink) continue;
       const int64_t bytes = model.parameters[id].size() * 4;
       layout.parameters[id].sink =
           add_entry(layout, Purpose::kGradients,

@@ -26,8 +26,9 @@ struct StepShape {
   // Only every other block's input is kept. The backward pass first runs that block's forward pass
   // again, which rebuilds its inner activations and the next block's input.
   bool halves_inputs = false;
+  int64_t adapter_rank = 0;  // make_layout takes it from the model.
 
-  Method method() const { return {format.precision, on_gpu, references}; }
+  Method method() const { return {format.precision, on_gpu, references, adapter_rank}; }
   // Each chunk of the head reads and writes the fp32 gradient of the whole vocabulary.
   int64_t head_chunk_rows() const { return std::max<int64_t>(chunk_tokens / 4, 512); }
   // A micro-batch holds whole examples.
@@ -37,7 +38,7 @@ struct StepShape {
 };
 
 // Loading, updating and saving go through a parameter in slices of this many values. It depends on
-// the model's shape alone, as checkpoints are laid out by it.
+// the trained shapes alone, as checkpoints are laid out by it.
 int64_t slice_values_of(const Model& model);
 
 // A slice's weights and then its state, as a checkpoint holds them.
@@ -47,12 +48,14 @@ inline int64_t record_bytes(int64_t values, const StateFormat& format) {
 
 // The Store entries of a training job, and what each one is.
 struct Layout {
+  // A frozen parameter has only a source and weights. With Home::kFile, those are used where they
+  // lie in the user's file.
   struct ParameterEntries {
     EntryId source = 0;  // A part per slice, as are the record and the state.
-    EntryId record = 0;
-    EntryId state = 0;
+    EntryId record = -1;
+    EntryId state = -1;
     EntryId weights = 0;
-    EntryId gradient = 0;
+    EntryId gradient = -1;
     // The fp32 sum of the gradient, if it must last from one stage to another. Else a temporary.
     std::optional<EntryId> sink;
     // The state starts as zeros, so it is neither written nor read before the first update.
@@ -73,7 +76,7 @@ struct Layout {
     int32_t stage = 0;
     Table tiles;
     std::vector<ParameterId> parameters;
-    // Those that no earlier visit uses. Their gradients are final after its backward pass.
+    // The trained ones that no earlier visit uses. Their gradients are final after its backward pass.
     std::vector<ParameterId> firsts;
   };
 
@@ -82,6 +85,8 @@ struct Layout {
   std::vector<Entry> entries;
   std::vector<Purpose> purposes;
   std::vector<ParameterEntries> parameters;
+  ParameterId frozen_count = 0;
+  int32_t first_backward_stage = 0;  // Below it, nothing needs a gradient.
   std::vector<StageEntries> stages;
   std::vector<Visit> visits;
   EntryId d_hidden = 0;
@@ -89,6 +94,12 @@ struct Layout {
   std::optional<EntryId> head_totals;
   std::optional<EntryId> head_gradient;
 
+  std::span<const ParameterEntries> trained() const {
+    return std::span(parameters).subspan(frozen_count);
+  }
+  bool is_in_place(ParameterId id) const {
+    return entries[parameters[id].weights].home == Home::kFile;
+  }
   bool is_recomputed(int32_t stage) const {
     return !stages[stage].saved.empty() && entries[stages[stage].saved[0]].home == Home::kNone;
   }

@@ -23,7 +23,7 @@ constexpr int64_t kSmallTensorBytes = 64 * kMiB;
 
 int64_t largest_slice(const Model& model, const Layout& layout) {
   int64_t largest = 0;
-  for (const Parameter& parameter : model.parameters) largest = std::max(largest, parameter.size());
+  for (const Parameter& parameter : model.trained()) largest = std::max(largest, parameter.size());
   return std::min(largest, layout.slice_values);
 }
 
@@ -57,7 +57,7 @@ int64_t visit_workspace_bytes(const Model& model, const Layout& layout,
 int64_t workspace_bytes(const Model& model, const Layout& layout) {
   std::vector<bool> has_sink(model.parameters.size());
   const auto own_sink_bytes = [&](ParameterId id) {
-    return layout.parameters[id].sink ? 0 : model.parameters[id].size() * 4;
+    return id < layout.frozen_count || layout.parameters[id].sink ? 0 : model.parameters[id].size() * 4;
   };
   int64_t sink_bytes = 0;
   int64_t peak = update_bytes(model, layout);
@@ -77,9 +77,9 @@ int64_t workspace_bytes(const Model& model, const Layout& layout) {
 int64_t host_workspace_bytes(const Model& model, const Layout& layout) {
   int64_t peak = std::max(update_bytes(model, layout), layout.shape.micro_batch_tokens() * 16);
   for (size_t id = 0; id < model.parameters.size(); ++id) {
-    // Checking a slice while loading, and splitting it into halves.
+    // Making up a slice while loading, or splitting it into halves.
     const int64_t values = std::min(model.parameters[id].size(), layout.slice_values);
-    peak = std::max(peak, values * (layout.parameters[id].starts_blank ? 4 : 16));
+    peak = std::max(peak, values * (layout.parameters[id].starts_blank ? 4 : 20));
   }
   return peak + kMiB;
 }
@@ -105,7 +105,7 @@ int64_t gpu_growth_bytes(const Model& model, int64_t tokens) {
 }
 
 int64_t context_bytes(const Model& model, int64_t tokens) {
-  return tokens * (96 + 16 * std::ssize(model.rope.frequencies));
+  return tokens * (112 + 16 * std::ssize(model.rope.frequencies));
 }
 
 }  // namespace headrace

@@ -89,7 +89,7 @@ Placer::Unit Placer::unit_of(std::vector<EntryId> entries) const {
 // The last block's come first, as they are wanted again soonest.
 std::vector<Placer::Unit> Placer::saved_units() const {
   const Layout& layout = plan_.layout;
-  const Rows rows{layout.shape.step_tokens, job_.data.example_tokens()};
+  const Rows rows{layout.shape.step_tokens, job_.data.example_tokens(), layout.shape.adapter_rank};
   std::vector<Unit> units;
   for (auto stage = std::ssize(model_.blocks) - 1; stage >= 0; --stage) {
     if (layout.stages[stage].saved.empty() || layout.stages[stage].is_rebuilt) continue;
@@ -103,7 +103,8 @@ std::vector<Placer::Unit> Placer::saved_units() const {
 }
 
 // What every tile or block touches comes first. Weights move three or four times a step, and the
-// rest twice.
+// rest twice. An adapter is small, and the frozen weights under it take the rank of optimizer state:
+// they too move twice, though they are only read.
 void Placer::rank_units(const Policy& policy) {
   const Layout& layout = plan_.layout;
   using Own = Layout::ParameterEntries;
@@ -126,6 +127,8 @@ void Placer::rank_units(const Policy& policy) {
     for (const ParameterId id : ids) add(layout.parameters[id].*kind, id);
   };
   const auto parameters = static_cast<ParameterId>(layout.parameters.size());
+  const ParameterId frozen = layout.frozen_count;
+  EntryId Own::* const bulk = frozen > 0 ? &Own::weights : &Own::state;
 
   add(layout.d_hidden);
   add(layout.head_totals);
@@ -138,25 +141,26 @@ void Placer::rank_units(const Policy& policy) {
     for (const EntryId id : layout.stages[stage].saved) add(id);
   }
   for (Unit& unit : units_) unit.is_hot = true;
-  add_parameters(&Own::weights, 0, parameters);
-  add_parameters(&Own::gradient, 0, embedding_parameters);
+  add_parameters(&Own::weights, frozen, parameters);
+  add_parameters(&Own::gradient, frozen, frozen > 0 ? parameters : embedding_parameters);
+  if (frozen > 0) add_parameters(&Own::state, frozen, parameters);
   if (policy.priority == Priority::kEmbeddingState) {
-    add_parameters(&Own::state, 0, embedding_parameters);
+    add_parameters(bulk, 0, embedding_parameters);
   }
   for (auto stage = std::ssize(layout.stages) - 2; stage > 1; --stage) {
     add(layout.stages[stage].input);
   }
   add_parameters(&Own::sink, 0, parameters);
-  add_parameters(&Own::gradient, embedding_parameters, parameters);
+  add_parameters(&Own::gradient, frozen, parameters);
   std::vector<Unit> saved = saved_units();
   if (policy.spilled_share < 1) {
     std::ranges::stable_sort(saved, std::greater(), &Unit::recompute_seconds);
   }
   if (policy.priority != Priority::kState) add_all(saved);
   if (policy.priority != Priority::kEmbeddingState) {
-    add_parameters(&Own::state, 0, embedding_parameters);
+    add_parameters(bulk, 0, embedding_parameters);
   }
-  add_parameters(&Own::state, embedding_parameters, parameters);
+  add_parameters(bulk, embedding_parameters, parameters);
   if (policy.priority == Priority::kState) add_all(saved);
   const auto rest = std::ranges::stable_partition(units_, [&](const Unit& unit) {
     return unit.bytes < kSmallEntryBytes && unit.parameter != kNoParameter;
@@ -207,6 +211,10 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
       spill_bytes -= static_cast<double>(unit.bytes);
     }
     if (index < in_ram) return Home::kRam;
+    if (unit.parameter != kNoParameter && unit.parameter < layout.frozen_count &&
+        model_.parameters[unit.parameter].stored_type() == job_.format.precision) {
+      return Home::kFile;
+    }
     int64_t bytes = 0;
     for (const EntryId id : unit.entries) bytes += layout.entries[id].extent_bytes();
     if (bytes > remote_bytes) return Home::kDisk;
@@ -217,7 +225,7 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
     const Home home = home_of(i);
     for (const EntryId id : units_[i].entries) layout.entries[id].home = home;
   }
-  for (Layout::ParameterEntries& own : layout.parameters) {
+  for (Layout::ParameterEntries& own : std::span(layout.parameters).subspan(layout.frozen_count)) {
     const bool there = layout.entries[own.weights].home == Home::kDevice ||
                        layout.entries[own.state].home == Home::kDevice;
     own.update_side = there || policy.updates_all_on_device ? Side::kDevice : Side::kHost;

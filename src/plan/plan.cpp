@@ -107,7 +107,7 @@ class Search {
  private:
   size_t options_of(size_t choice) const {
     const bool free = job_.overflow == Overflow::kAuto;
-    return std::array<size_t, kChoices>{2,
+    return std::array<size_t, kChoices>{job_.compares ? 1U : 2U,
                                         free || job_.overflow == Overflow::kRecompute ? 2U : 1U,
                                         hardware_.shares_memory() ? 1 : kResidents.size(),
                                         hardware_.shares_memory() ? 1U : 2U,
@@ -127,7 +127,7 @@ class Search {
       const size_t share = hardware_.shares_memory() ? turn : shares - 1 - turn;
       for (const auto [slices, tasks] : {std::array<size_t, 2>{0, 0}, {1, 1}, {1, 3}}) {
         // Recomputed activations take no scratch space, so state has more use for the memory.
-        for (const size_t head : {0, 1}) {
+        for (size_t head = 0; head < options_of(kHead); ++head) {
           points.push_back({head, 0, 0, 0, share, slices, tasks, 2 * share});
         }
       }
@@ -159,7 +159,7 @@ class Search {
                           job_.step_tokens(),
                           job_.longest_example(),
                           chunk_,
-                          point[kHead] == 0,
+                          point[kHead] == 0 && !job_.compares,
                           std::max(job_.data.densest, job_.held_out.densest),
                           hardware_.device.is_gpu,
                           hardware_.device.runs_references,

@@ -43,15 +43,21 @@ Json to_json(const Plan& plan, const Model& model) {
                               : kFates[static_cast<size_t>(layout.entries[stage.saved[0]].home)]);
   }
   int64_t updated_on_device = 0;
-  for (size_t id = 0; id < layout.parameters.size(); ++id) {
+  for (size_t id = layout.frozen_count; id < layout.parameters.size(); ++id) {
     if (layout.parameters[id].update_side == Side::kDevice) {
       updated_on_device += model.parameters[id].size();
     }
+  }
+  int64_t in_place = 0;
+  for (ParameterId id = 0; id < layout.frozen_count; ++id) {
+    in_place += layout.is_in_place(id) ? layout.entries[layout.parameters[id].weights].bytes : 0;
   }
   const Prediction& step = plan.prediction;
   return {{"version", 1},
           {"family", model.family},
           {"parameters", model.parameter_count()},
+          {"trained_parameters", count_values(model.trained())},
+          {"streamed_in_place_bytes", in_place},
           {"parameters_updated_on_device", updated_on_device},
           {"precision", name_of(layout.shape.format.precision)},
           {"optimizer", name_of(layout.shape.format.moments)},

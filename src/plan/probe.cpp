@@ -62,8 +62,9 @@ std::pair<Work, double> time_products(int64_t rows, int64_t in, int64_t out,
   const Affine affine{{filled(out, in, kind), false, &sink}};
   return {Work::product(rows, out, in) * 3, seconds_of(seconds, kind.device(), [&] {
             linear(x, affine, y);
-            linear_input_gradient(y, affine, d_x);
-            linear_weight_gradient(y, affine, x);
+            const LinearBackward backward(y, affine);
+            backward.to_input(d_x);
+            backward.to_weights(x);
           })};
 }
 

@@ -140,8 +140,9 @@ class Replay {
     for (EntryId id = 0; id < std::ssize(layout.entries); ++id) {
       if (layout.purposes[id] == Purpose::kActivations) table_.reset(id, micro_batches_.size());
     }
-    for (const Layout::ParameterEntries& own : layout.parameters) {
-      for (const EntryId id : {own.weights, own.gradient, own.state}) table_.fill(id);
+    for (const Layout::ParameterEntries& own : layout.parameters) table_.fill(own.weights);
+    for (const Layout::ParameterEntries& own : layout.trained()) {
+      for (const EntryId id : {own.gradient, own.state}) table_.fill(id);
     }
   }
 
@@ -217,7 +218,7 @@ class Replay {
       const double labelled =
           static_cast<double>(job_.data.labels) / static_cast<double>(job_.data.tokens);
       const int64_t targets = std::max<int64_t>(std::llround(labelled * tokens), 1);
-      if (!forward) {
+      if (!forward && !job_.compares) {
         result_.recompute_seconds += rates_.seconds(model_.head->work(
             targets, visit.tiles, {.chunk_rows = layout_.shape.head_chunk_rows()}));
       }
@@ -226,7 +227,7 @@ class Replay {
     const Block& block = *model_.blocks[visit.stage];
     const int64_t chunks = block.is_row_wise() ? ceil_div(tokens, layout_.shape.chunk_tokens) : 1;
     const BlockWork each =
-        block.work({tokens / chunks, std::min(job_.data.example_tokens(), tokens)});
+        block.work({tokens / chunks, std::min(job_.data.example_tokens(), tokens), layout_.shape.adapter_rank});
     const auto all = [&](const Work& work) { return work * static_cast<double>(chunks); };
     if (forward) return all(each.forward);
     if (task.kind == Task::Kind::kRebuild) {

@@ -16,7 +16,7 @@ class Builder {
   Schedule take() { return std::move(schedule_); }
 
   int32_t slices_of(ParameterId id) const {
-    return layout_.entries[layout_.parameters[id].state].max_parts;
+    return layout_.entries[layout_.parameters[id].source].max_parts;
   }
 
   void add(const Task& task) {
@@ -44,7 +44,10 @@ class Builder {
       return uses;
     }
     if (task.kind == Kind::kLoad) {
-      uses = {{own.source, slice, Access::kConsume}, filled};
+      if (layout_.entries[own.source].home == Home::kFile) {
+        uses.push_back({own.source, slice, Access::kConsume});
+      }
+      uses.push_back(filled);
       if (!own.starts_blank) uses.push_back({own.state, slice, Access::kWrite});
     } else if (task.kind == Kind::kRestore) {
       uses = {{own.record, slice, Access::kConsume}, filled, {own.state, slice, Access::kWrite}};
@@ -101,7 +104,7 @@ class Builder {
     } else if (forward) {
       use(layout_.stages[visit.stage + 1].input, continuing(first));
     } else {
-      use(layout_.d_hidden, visit.stage == 0 ? reading : Access::kUpdate);
+      use(layout_.d_hidden, visit.stage == layout_.first_backward_stage ? reading : Access::kUpdate);
     }
     return uses;
   }
@@ -124,7 +127,7 @@ class DueQueue {
       : layout_(layout), builder_(builder) {
     constexpr double kShareOfPass = 0.75;
     int64_t slices = 0;
-    for (ParameterId id = 0; id < std::ssize(layout.parameters); ++id) {
+    for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
       slices += is_resident(id) ? builder.slices_of(id) : 0;
     }
     const auto tasks = std::ssize(layout.stages) * pass.micro_batches * (pass.backward ? 2 : 1);
@@ -182,6 +185,7 @@ HeadPass head_pass(const Layout& layout, const Task& task, bool backward) {
   const bool forward = task.kind == Kind::kForward;
   return {.score = forward,
           .backward = !forward || (backward && layout.shape.whole_head),
+          .is_frozen = layout.frozen_count > 0,
           .chunk_rows = layout.shape.head_chunk_rows()};
 }
 
@@ -200,6 +204,7 @@ Schedule pass_schedule(const Layout& layout, const Pass& pass) {
     }
   }
   for (int32_t index = visits - 1; index >= 0 && pass.backward; --index) {
+    if (layout.visits[index].stage < layout.first_backward_stage) break;
     const bool done = index == visits - 1 && layout.shape.whole_head;
     if (layout.follows_rebuilt(layout.visits[index].stage)) {
       for (int32_t part = 0; part < pass.micro_batches; ++part) {
@@ -221,7 +226,7 @@ Schedule pass_schedule(const Layout& layout, const Pass& pass) {
 Schedule settle_schedule(const Layout& layout, const Dues& dues) {
   Builder builder(layout, {.dues = dues});
   std::deque<Task> tasks;
-  for (ParameterId id = 0; id < std::ssize(layout.parameters); ++id) {
+  for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
     builder.list_dues(id, tasks, tasks);
   }
   for (const Task& task : tasks) builder.add(task);
@@ -230,9 +235,18 @@ Schedule settle_schedule(const Layout& layout, const Dues& dues) {
 
 Schedule parameter_schedule(const Layout& layout, Kind kind) {
   Builder builder(layout, {});
-  for (ParameterId id = 0; id < std::ssize(layout.parameters); ++id) {
+  for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
     const int32_t parts = kind == Kind::kExport ? 1 : builder.slices_of(id);
     for (int32_t part = 0; part < parts; ++part) builder.add({kind, id, part});
+  }
+  return builder.take();
+}
+
+Schedule frozen_schedule(const Layout& layout) {
+  Builder builder(layout, {});
+  for (ParameterId id = 0; id < layout.frozen_count; ++id) {
+    const int32_t parts = layout.is_in_place(id) ? 0 : builder.slices_of(id);
+    for (int32_t part = 0; part < parts; ++part) builder.add({Kind::kLoad, id, part});
   }
   return builder.take();
 }

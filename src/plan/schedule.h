@@ -54,8 +54,11 @@ Schedule pass_schedule(const Layout& layout, const Pass& pass);
 // The dues alone.
 Schedule settle_schedule(const Layout& layout, const Dues& dues);
 
-// One kind of task for every parameter: kLoad, kRestore or kExport.
+// One kind of task for every trained parameter: kLoad, kRestore or kExport.
 Schedule parameter_schedule(const Layout& layout, Task::Kind kind);
+
+// Loads the frozen parameters that are not used in place.
+Schedule frozen_schedule(const Layout& layout);
 
 // What a task of the head is to do. A whole head runs backward within its forward task.
 HeadPass head_pass(const Layout& layout, const Task& task, bool backward);

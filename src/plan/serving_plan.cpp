@@ -27,11 +27,6 @@ struct Allowance {
 const std::array<std::vector<Allowance>, 3> kAllowances = {
     {{{4096, 1, 3}, {4096, 1, 2}, {4096, 4, 2}}, {{2048, 4, 2}}, {{512, 16, 1}}}};
 
-// A plan for a config alone takes the usual type.
-DType stored_type(const Parameter& parameter) {
-  return parameter.source.dtype.value_or(DType::kBF16);
-}
-
 // The largest value from `low` to `high` that passes, where `low` does.
 int64_t largest_where(int64_t low, int64_t high, const std::function<bool(int64_t)>& passes) {
   if (passes(high)) return high;
@@ -81,14 +76,14 @@ class ServingPlanner {
  private:
   bool has_device() const { return !hardware_.shares_memory(); }
   Method method() const {
-    return {job_.precision, hardware_.device.is_gpu, hardware_.device.runs_references};
+    return {job_.precision, hardware_.device.is_gpu, hardware_.device.runs_references, adapter_rank_};
   }
   int64_t longest_context() const { return job_.context_tokens.value_or(model_.max_positions); }
 
   void lay_out() {
     for (const Parameter& parameter : model_.parameters) {
       const int64_t rows = parameter.shape[0];
-      const int64_t row_bytes = parameter.size() / rows * size_of(stored_type(parameter));
+      const int64_t row_bytes = parameter.size() / rows * size_of(parameter.stored_type());
       const int64_t slice_rows =
           parameter.transposed || parameter.shape.size() == 1
               ? rows
@@ -109,19 +104,22 @@ class ServingPlanner {
 
   void add_visit(ServingPlan::Visit visit) {
     if (visit.tile) visit.parameters.push_back(visit.tile->id);
-    for (const ParameterId id : visit.parameters) {
+    for (const ParameterId id : model_.with_adapters(visit.parameters)) {
       visit.uses.push_back({plan_.parameters[id].weights});
-      plan_.parameters[id].is_multiplied =
-          visit.stage > 0 && model_.parameters[id].shape.size() == 2;
+      // The rows that replace some of a tile's are picked out in runs.
+      plan_.parameters[id].is_multiplied = visit.stage > 0 &&
+                                           model_.parameters[id].shape.size() == 2 &&
+                                           (!visit.tile || id == visit.tile->id);
     }
     plan_.visits.push_back(std::move(visit));
   }
 
-  // In the order of their claim on fast memory: vectors, matrices, and tables that are only looked
+  // In the order of their claim on fast memory: vectors, adapters, matrices, and tables that are only looked
   // up. Any number of the matrices is spread evenly over a pass, so that transfers never pause.
   void rank_parameters() {
     const auto claim = [&](ParameterId id) {
       if (model_.parameters[id].shape.size() == 1) return 0.0;
+      if (id >= std::ssize(model_.own())) return 0.5;
       return plan_.parameters[id].is_multiplied ? 1 + std::fmod(id * std::numbers::phi, 1.0) : 2;
     };
     std::iota(ranking_.begin(), ranking_.end(), 0);
@@ -210,7 +208,7 @@ class ServingPlanner {
   int64_t loading_bytes() const {
     int64_t most = 0;
     for (ParameterId id = 0; id < std::ssize(plan_.parameters); ++id) {
-      if (stored_type(model_.parameters[id]) == job_.precision) continue;
+      if (model_.parameters[id].stored_type() == job_.precision) continue;
       most = std::max(most, 2 * plan_.entries[plan_.parameters[id].source].part_bytes);
     }
     return most + kMiB;
@@ -255,6 +253,7 @@ class ServingPlanner {
   const Budgets& budgets_;
   ServingPlan plan_;
   std::vector<ParameterId> ranking_ = std::vector<ParameterId>(model_.parameters.size());
+  int64_t adapter_rank_ = model_.adapter_rank();
   int64_t vectors_ = 0;
   int64_t depth_ = 1;
 };
@@ -279,7 +278,7 @@ void ServingPlan::place_weights(const Model& model, const Hardware& hardware,
     const Parameter& parameter = model.parameters[id];
     ParameterEntries& own = parameters[id];
     Entry& entry = entries[own.weights];
-    const bool converts = homes[id] == Home::kFile && stored_type(parameter) != precision;
+    const bool converts = homes[id] == Home::kFile && parameter.stored_type() != precision;
     entry.home = converts ? Home::kDisk : homes[id];
     own.in_strips = own.is_multiplied && entry.home != Home::kFile && !hardware.device.is_gpu &&
                     !hardware.device.runs_references;

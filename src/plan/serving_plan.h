@@ -40,8 +40,8 @@ struct ServingPlan {
   struct Visit {
     int32_t stage = 0;
     std::optional<Tile> tile;
-    std::vector<ParameterId> parameters;
-    std::vector<Use> uses;
+    std::vector<ParameterId> parameters;  // The model's own.
+    std::vector<Use> uses;                // Of those, and of what adapters add to them.
   };
 
   DType precision = DType::kBF16;

@@ -8,7 +8,7 @@
 namespace headrace {
 namespace {
 
-constexpr int64_t kCheckpointVersion = 1;
+constexpr int64_t kCheckpointVersion = 2;
 constexpr std::string_view kStepPrefix = "step-";
 constexpr const char* kManifestName = "checkpoint.json";
 constexpr const char* kManifestSumName = "checkpoint.sum";
@@ -56,7 +56,7 @@ Json parameter_json(const Parameter& parameter, int64_t offset) {
 std::vector<int64_t> record_offsets(const Model& model, const StateFormat& format) {
   const int64_t slice = slice_values_of(model);
   std::vector<int64_t> offsets{0};
-  for (const Parameter& parameter : model.parameters) {
+  for (const Parameter& parameter : model.trained()) {
     const int64_t bytes = parameter.size() / slice * record_bytes(slice, format) +
                           record_bytes(parameter.size() % slice, format);
     offsets.push_back(offsets.back() + round_up(bytes, kBlockBytes));
@@ -86,11 +86,14 @@ std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path&
 
 std::vector<FileRange> create_records(const std::filesystem::path& folder, const Model& model,
                                       const StateFormat& format) {
+  return claim_records(File::create(folder / kTensorsName, File::Caching::kDirect), model, format);
+}
+
+std::vector<FileRange> claim_records(File in, const Model& model, const StateFormat& format) {
   const std::vector<int64_t> offsets = record_offsets(model, format);
-  const auto file =
-      std::make_shared<const File>(File::create(folder / kTensorsName, File::Caching::kDirect));
+  const auto file = std::make_shared<const File>(std::move(in));
   file->preallocate(offsets.back());
-  std::vector<FileRange> ranges(model.parameters.size());
+  std::vector<FileRange> ranges(model.trained().size());
   for (size_t id = 0; id < ranges.size(); ++id) ranges[id] = {file, offsets[id], true};
   return ranges;
 }
@@ -104,9 +107,9 @@ void describe_checkpoint(const std::filesystem::path& folder, Json facts, const 
                 {"slice_values", slice_values_of(model)},
                 {"files", Json::object()}});
   const std::vector<int64_t> offsets = record_offsets(model, format);
-  for (size_t id = 0; id < model.parameters.size(); ++id) {
+  for (size_t id = 0; id < model.trained().size(); ++id) {
     Json& json =
-        facts["parameters"].emplace_back(parameter_json(model.parameters[id], offsets[id]));
+        facts["parameters"].emplace_back(parameter_json(model.trained()[id], offsets[id]));
     for (const uint64_t sum : checksums.at(id)) json["checksums"].push_back(to_hex(sum));
   }
   std::error_code error;
@@ -122,7 +125,7 @@ Checkpoint::Checkpoint(std::filesystem::path folder) : folder_(std::move(folder)
   const std::filesystem::path path = folder_ / kManifestName;
   manifest_ =
       parse_json_object(read_checked_part(path, read_part(folder_ / kManifestSumName)), path);
-  if (const Json version = manifest_.value("version", Json()); version != kCheckpointVersion) {
+  if (const Json version = manifest_.value("version", Json()); version != kCheckpointVersion && version != 1) {
     refuse(
         "{}: this checkpoint has format version {}, but this Headrace reads up to {}\n  Upgrade "
         "Headrace.",
@@ -145,6 +148,18 @@ StateFormat Checkpoint::format() const {
          folder_.string());
 }
 
+Model Checkpoint::stored_parameters() const {
+  Model model;
+  std::map<std::string, int64_t> rows;
+  for (const Json& json : manifest_.at("parameters")) {
+    Parameter& parameter = model.parameters[model.add_parameter(json.at("name"), json.at("shape"))];
+    parameter.first_row = json.at("first_row");
+    rows[parameter.name] += parameter.shape[0];
+  }
+  for (Parameter& parameter : model.parameters) parameter.tensor_rows = rows[parameter.name];
+  return model;
+}
+
 std::vector<FileRange> Checkpoint::records(const Model& model) const {
   const std::vector<int64_t> offsets = record_offsets(model, format());
   if (tensors_->size_bytes() != offsets.back()) {
@@ -153,7 +168,7 @@ std::vector<FileRange> Checkpoint::records(const Model& model) const {
   }
   const Json& stored = manifest_.at("parameters");
   const int64_t slice = slice_values_of(model);
-  bool matches = stored.size() == model.parameters.size() && manifest_.at("slice_values") == slice;
+  bool matches = stored.size() == model.trained().size() && manifest_.at("slice_values") == slice;
   std::vector<FileRange> ranges;
   for (size_t id = 0; id < stored.size() && matches; ++id) {
     Json json = stored[id];
@@ -162,8 +177,8 @@ std::vector<FileRange> Checkpoint::records(const Model& model) const {
       range.checksums.push_back(std::stoull(sum.get<std::string>(), nullptr, 16));
     }
     json.erase("checksums");
-    matches = json == parameter_json(model.parameters[id], offsets[id]) &&
-              std::ssize(range.checksums) == ceil_div(model.parameters[id].size(), slice);
+    matches = json == parameter_json(model.trained()[id], offsets[id]) &&
+              std::ssize(range.checksums) == ceil_div(model.trained()[id].size(), slice);
   }
   if (!matches) refuse("{}: its tensors are not those of the model", folder_.string());
   return ranges;

@@ -8,7 +8,7 @@
 // a DiskError that names a file inside it.
 namespace headrace {
 
-// Where each parameter's records start in tensors.bin, and then the size of the file.
+// Where each trained parameter's records start in tensors.bin, and then the size of the file.
 std::vector<int64_t> record_offsets(const Model& model, const StateFormat& format);
 
 std::filesystem::path checkpoint_path(const std::filesystem::path& checkpoints, int64_t step);
@@ -19,6 +19,9 @@ std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path&
 // Makes tensors.bin in `folder`, and claims its room. Returns each parameter's range.
 std::vector<FileRange> create_records(const std::filesystem::path& folder, const Model& model,
                                       const StateFormat& format);
+
+// The same in any direct file.
+std::vector<FileRange> claim_records(File in, const Model& model, const StateFormat& format);
 
 // Writes all else. `facts` holds `step`, `recipe`, `arithmetic`, `progress` and `keep_checkpoints`.
 void describe_checkpoint(const std::filesystem::path& folder, Json facts, const Model& model,
@@ -36,7 +39,9 @@ class Checkpoint {
   int64_t step() const { return manifest_.at("step"); }
   StateFormat format() const;
 
-  // Each parameter's range, with the checksums that its reader must check.
+  // A model with no stages, that has just the parameters which were saved.
+  Model stored_parameters() const;
+  // Each trained parameter's range, with the checksums that its reader must check.
   std::vector<FileRange> records(const Model& model) const;
   SideFiles side_files() const;
 

@@ -39,24 +39,18 @@ std::vector<std::filesystem::path> candidates_for(const CheckpointExport& reques
 
 void write_model(const Checkpoint& checkpoint, const CheckpointExport& request) {
   const SideFiles side_files = checkpoint.side_files();
-  const auto config = side_files.find("config.json");
-  if (config == side_files.end()) refuse("{}: it has no config.json", checkpoint.folder().string());
-  const Model model = build_model(Config::parse(config->second, "the checkpoint's config.json"));
+  const Model model = checkpoint.stored_parameters();
   const StateFormat format = checkpoint.format();
   const std::vector<FileRange> records = checkpoint.records(model);
   const int64_t total = model.parameter_count();
-  const int64_t model_bytes = total * size_of(format.precision);
-  if (const int64_t free_bytes = volume_of(request.out).free_bytes; free_bytes < model_bytes) {
-    refuse("{}: too little disk: the model needs {}, but {} is free", request.out.string(),
-           format_size(model_bytes), format_size(free_bytes));
-  }
+  check_room_for_model(request.out, total * size_of(format.precision));
 
   const int64_t slice = slice_values_of(model);
   const int64_t ram_bytes = resident_bytes() + record_bytes(slice, format) + 8 * kMiB;
   check_memory(ram_bytes, 0, {request.ram_bytes.value_or(ram_bytes)});
 
   AtomicFolder folder(request.out);
-  WeightsWriter writer(folder.path(), model, format.precision);
+  WeightsWriter writer(folder.path(), model.parameters, format.precision, side_files.contains(kAdapterConfigName));
   const Region buffer = map_host_memory(record_bytes(slice, format));
   int64_t done = 0;
   for (ParameterId id = 0; id < std::ssize(records); ++id) {
@@ -85,16 +79,7 @@ void write_model(const Checkpoint& checkpoint, const CheckpointExport& request) 
 }  // namespace
 
 std::string export_checkpoint(const CheckpointExport& request) {
-  std::error_code missing;
-  if (exists(symlink_status(request.out, missing)) &&
-      !(is_directory(symlink_status(request.out)) && is_empty(request.out))) {
-    refuse("{}: something is already there, and is never overwritten\n  Choose another --out.",
-           request.out.string());
-  }
-  if (equivalent(request.out, ".", missing)) {
-    refuse("{}: the current folder cannot be replaced\n  Name a new folder with --out.",
-           request.out.string());
-  }
+  check_vacant(request.out);
   Json result = {{"model", request.out.string()}, {"warnings", Json::array()}};
   const auto use = [&](const Checkpoint& checkpoint) {
     write_model(checkpoint, request);

@@ -16,10 +16,10 @@ uint64_t checksum_of(const Example& example) {
 
 }  // namespace
 
-Dataset::Dataset(const std::filesystem::path& scratch_folder, int64_t vocabulary)
+Dataset::Dataset(const std::filesystem::path& scratch_folder, int64_t vocabulary, bool in_pairs)
     : records_(File::scratch(scratch_folder)),
       places_(File::scratch(scratch_folder)),
-      vocabulary_(vocabulary) {}
+      vocabulary_(vocabulary), group_size_(in_pairs ? 2 : 1) {}
 
 void Dataset::append(const Example& example) {
   const int64_t index = shape_.examples;
@@ -50,6 +50,17 @@ void Dataset::append(const Example& example) {
       std::max(shape_.densest, static_cast<double>(labels) / static_cast<double>(length));
   shape_.longest = std::max(shape_.longest, length);
   shape_.squared_lengths += static_cast<double>(length * length);
+  if (index % group_size_ == 1) {
+    shape_.longest_pair = std::max(shape_.longest_pair, length + locate(index - 1).length);
+  }
+}
+
+bool Dataset::lacks_reference(int64_t index) const {
+  return references_ && !references_->find(index, locate(index).contents_sum);
+}
+
+void Dataset::set_reference(int64_t index, double value) {
+  if (references_) references_->put(index, locate(index).contents_sum, value);
 }
 
 Dataset::Place Dataset::locate(int64_t index) const {
@@ -62,7 +73,7 @@ Dataset::Place Dataset::locate(int64_t index) const {
   return place;
 }
 
-Example Dataset::read(int64_t index) const {
+Example Dataset::read_tokens(int64_t index) const {
   const Place place = locate(index);
   const int64_t length = place.length;
   Example example{std::vector<int32_t>(length), std::vector<int32_t>(length)};
@@ -74,16 +85,22 @@ Example Dataset::read(int64_t index) const {
   return example;
 }
 
+Example Dataset::read(int64_t index) const {
+  Example example = read_tokens(index);
+  if (references_) example.reference = references_->at(index, locate(index).contents_sum);
+  return example;
+}
+
 std::vector<int64_t> BatchCursor::advance() {
-  const int64_t size = dataset_.shape().examples;
-  const int64_t epoch = taken_ / size;
+  const int64_t size = dataset_.groups();
+  const int64_t each = dataset_.group_size();
   std::vector<int64_t> indices;
-  for (int64_t tokens = 0; taken_ / size == epoch; ++taken_) {
-    const int64_t index =
-        seed_ ? permute(taken_ % size, size, random_bits(*seed_, epoch)) : taken_ % size;
-    tokens += dataset_.length(index);
+  for (int64_t tokens = 0; indices.empty() || !is_between_rounds(); ++taken_) {
+    const int64_t first =
+        each * (seed_ ? permute(taken_ % size, size, random_bits(*seed_, taken_ / size)) : taken_ % size);
+    for (int64_t i = 0; i < each; ++i) tokens += dataset_.length(first + i);
     if (tokens > batch_tokens_ && !indices.empty()) break;
-    indices.push_back(index);
+    for (int64_t i = 0; i < each; ++i) indices.push_back(first + i);
   }
   return indices;
 }

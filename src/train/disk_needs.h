@@ -5,7 +5,7 @@
 namespace headrace {
 
 // What a run needs of its disks: scratch space, the checkpoints that are kept, the one that is
-// being written, and the export.
+// being written, the state that a round falls back to, and the export.
 class DiskNeeds {
  public:
   // With `disk_bytes`, all of it goes on one disk of that size, and not on this machine's.
@@ -33,6 +33,7 @@ class DiskNeeds {
   bool is_local_;
   int64_t checkpoint_bytes_ = 0;
   int64_t checkpoints_ = 0;
+  int64_t fallback_bytes_ = 0;
   int64_t export_bytes_;
 };
 

@@ -14,10 +14,10 @@ constexpr int64_t kUsualExampleTokens = 2048;
 PlanInquiry::PlanInquiry(RunOptions options)
     : options_(std::move(options)),
       device_(open_device(options_.device)),
-      model_(build_model(Config::read(options_.model))),
+      model_(adapted(build_model(Config::read(options_.model)), options_)),
       scratch_folder_(stand_in_for_scratch(options_.out, options_.disk)),
-      train_data_(scratch_folder_, model_.vocabulary),
-      eval_data_(scratch_folder_, model_.vocabulary) {
+      train_data_(scratch_folder_, model_.vocabulary, options_.hyperparameters.compares()),
+      eval_data_(scratch_folder_, model_.vocabulary, options_.hyperparameters.compares()) {
   if (options_.out.empty()) options_.out = scratch_folder_;
 }
 
@@ -30,12 +30,14 @@ std::string PlanInquiry::answer(std::optional<int64_t> example_tokens,
   const int64_t length =
       std::clamp<int64_t>(model_.max_positions, 2, example_tokens.value_or(usual));
   const bool has_data = train_data_.shape().examples > 0;
+  DataShape assumed = DataShape::uniform(int64_t{1} << 30, length);
+  if (options_.hyperparameters.compares()) assumed.longest_pair = 2 * length;
   Forecast forecast = make_forecast({.options = options_,
                                      .model = model_,
                                      .device = *device_,
                                      .scratch_folder = scratch_folder_,
                                      .data = has_data ? &train_data_ : nullptr,
-                                     .assumed_data = DataShape::uniform(int64_t{1} << 30, length),
+                                     .assumed_data = assumed,
                                      .held_out = eval_data_.shape(),
                                      .is_inquiry = true,
                                      .hardware_file = hardware_file,

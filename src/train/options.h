@@ -1,19 +1,36 @@
 #pragma once
 
+#include "models/peft.h"
 #include "plan/machine.h"
 #include "train/learning_rate.h"
 
 namespace headrace {
 
+enum class Objective : uint8_t {
+  kLikelihood,
+  kPreference,  // DPO. Examples come in pairs, the chosen one first.
+};
+
 struct Hyperparameters {
   double weight_decay = 0;  // Of matrices only.
   double clip = 0;          // The largest gradient norm. 0 is no limit.
-  uint64_t seed = 0;        // Of the order of examples, and of stochastic rounding.
+  uint64_t seed = 0;        // Of the order of examples, and of all noise.
+  Objective objective = Objective::kLikelihood;
+  double beta = 0.1;  // How strongly DPO ties the model to its reference.
+
+  bool compares() const { return objective == Objective::kPreference; }
+};
+
+// Training in rounds, each of which is undone unless it lowers the held-out loss.
+struct Rounds {
+  int64_t examples = 200;
+  double least_gain = 0;  // The loss must fall by more than this.
 };
 
 struct RunOptions : MachineOptions {
   std::filesystem::path out;
   StateFormat format;
+  LoraOptions lora;
   std::optional<int64_t> micro_batch_tokens;
   Overflow overflow = Overflow::kAuto;
 
@@ -27,6 +44,7 @@ struct RunOptions : MachineOptions {
   int64_t warmup_steps = 0;
   Hyperparameters hyperparameters;
   std::optional<int64_t> eval_every;
+  std::optional<Rounds> rounds;
 
   std::optional<int64_t> save_every;  // 0: never.
   std::optional<int64_t> keep_checkpoints;
@@ -37,5 +55,11 @@ struct RunOptions : MachineOptions {
     return shuffle ? std::optional(hyperparameters.seed) : std::nullopt;
   }
 };
+
+// The model with the adapter that the options ask for, if any.
+inline Model adapted(Model model, const RunOptions& options) {
+  if (options.lora.is_wanted()) add_trained_adapter(model, options.lora, options.hyperparameters.seed);
+  return model;
+}
 
 }  // namespace headrace

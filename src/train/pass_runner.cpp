@@ -1,23 +1,35 @@
 #include "train/pass_runner.h"
 
+#include <ATen/ops/empty.h>
+
 #include <cmath>
 #include <numeric>
 
+#include "base/error.h"
 #include "ops/optimizer.h"
 
 namespace headrace {
 
-PassRunner::PassRunner(const Model& model, const Layout& layout,
-                       std::vector<MicroBatch> micro_batches, bool backward, Tensor logits)
+PassRunner::PassRunner(const Model& model, const Layout& layout, const Batch& batch,
+                       c10::Device device, PassOptions options)
     : model_(model),
       layout_(layout),
       precision_(layout.shape.format.precision),
-      micro_batches_(std::move(micro_batches)),
-      backward_(backward),
-      logits_(std::move(logits)),
-      sums_(micro_batches_.at(0).targets.ids.new_zeros({1 + std::ssize(model.parameters)},
-                                                       at::kDouble)) {
+      micro_batches_(pack_micro_batches(batch, layout.shape.micro_batch_tokens(), model.rope, device)),
+      options_(std::move(options)) {
   for (const MicroBatch& part : micro_batches_) loss_.labels += part.targets.rows.numel();
+  const int64_t compared = options_.beta ? std::ssize(batch) : 0;
+  HEADRACE_CHECK(compared % 2 == 0 && (compared == 0 || !layout.shape.whole_head),
+                 "DPO needs pairs, and a plan whose head is swept twice");
+  sums_ = micro_batches_.at(0).owners.new_zeros({1 + std::ssize(model.parameters) + compared}, at::kDouble);
+  if (compared == 0) return;
+  const Tensor references = at::empty({compared}, at::kDouble);
+  std::ranges::transform(batch, references.data_ptr<double>(), &Example::reference);
+  references_ = references.to(device);
+}
+
+Tensor PassRunner::example_sums(const Tensor& sums) const {
+  return sums.slice(0, 1 + std::ssize(model_.parameters));
 }
 
 std::vector<int64_t> PassRunner::micro_batch_tokens() const {
@@ -30,7 +42,11 @@ void PassRunner::fetch_results() {
   const Tensor host = sums_.cpu();
   const std::span sums(host.data_ptr<double>(), host.numel());
   loss_.sum = sums[0];
-  gradient_norm_ = std::sqrt(std::accumulate(sums.begin() + 1, sums.end(), 0.0));
+  const auto squares = sums.subspan(1, model_.parameters.size());
+  gradient_norm_ = std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0));
+  if (!options_.beta) return;
+  log_probabilities_.assign(squares.end(), sums.end());
+  loss_ = preference_loss(example_sums(host).sub(references_.cpu()), *options_.beta, loss_.labels);
 }
 
 void PassRunner::perform(const Task& task, const Buffers& buffers) {
@@ -50,7 +66,6 @@ void PassRunner::run_block(const Task& task, const Buffers& buffers) {
   const Block& block = *model_.blocks[visit.stage];
   const Context& context = micro_batches_[task.part].context;
   const bool forward = task.kind != Task::Kind::kBackward;
-  const Weights weights = weights_of(visit, buffers, !forward);
   const std::vector<SavedTensor> saved = block.saved();
   const int64_t tokens = context.ids().size();
   const int64_t chunks = block.is_row_wise() ? ceil_div(tokens, layout_.shape.chunk_tokens) : 1;
@@ -59,6 +74,8 @@ void PassRunner::run_block(const Task& task, const Buffers& buffers) {
       return all.defined() ? all.slice(0, tokens * chunk / chunks, tokens * (chunk + 1) / chunks)
                            : all;
     };
+    const Weights weights = weights_of(
+        visit, buffers, !forward, micro_batches_[task.part].first_token + tokens * chunk / chunks);
     // An inner activation that the task has no entry for is a temporary.
     Activations activations{.input = part(rows_of(own.input, buffers, precision_))};
     for (size_t i = 0; i < saved.size(); ++i) {
@@ -80,19 +97,29 @@ void PassRunner::run_block(const Task& task, const Buffers& buffers) {
 
 void PassRunner::run_head(const Task& task, const Buffers& buffers) {
   const Layout::Visit& visit = layout_.visits[task.subject];
-  HeadPass pass = head_pass(layout_, task, backward_);
-  const Weights weights = weights_of(visit, buffers, pass.backward);
+  HeadPass pass = head_pass(layout_, task, options_.backward);
+  const MicroBatch& part = micro_batches_[task.part];
+  const Weights weights = weights_of(visit, buffers, pass.backward, 0);
   const Tensor input = rows_of(layout_.stages[visit.stage].input, buffers, precision_);
-  if (logits_.defined()) {
-    model_.head->logits(weights, input, logits_);
+  if (options_.logits.defined()) {
+    model_.head->logits(weights, input, options_.logits);
     return;
   }
-  // Dividing by the labels of the whole step makes the gradient the same for any split.
-  pass.scale = 1 / static_cast<float>(loss_.labels);
+  Targets targets = part.targets;
+  if (!options_.beta) {
+    // Dividing by the labels of the whole step makes the gradient the same for any split.
+    pass.scale = 1 / static_cast<float>(loss_.labels);
+  } else if (pass.backward) {
+    if (!scales_.defined()) scales_ = preference_scales(example_sums(sums_).sub(references_), *options_.beta);
+    targets.scales = scales_.index_select(0, part.owners);
+  }
   pass.d_hidden = rows_of(layout_.d_hidden, buffers, precision_);
   pass.totals = rows_of(layout_.head_totals, buffers, DType::kF32);
   pass.d_normed = rows_of(layout_.head_gradient, buffers, DType::kF32);
-  sums_[0].add_(model_.head->run(weights, input, micro_batches_[task.part].targets, pass));
+  sums_[0].add_(model_.head->run(weights, input, targets, pass));
+  if (options_.beta && pass.score && weights.has(model_.head->table().back().id)) {
+    example_sums(sums_).index_add_(0, part.owners, losses_of(pass.totals.narrow(0, 0, part.owners.numel())), -1);
+  }
 }
 
 void PassRunner::finish_gradient(ParameterId id, const Buffers& buffers) {
@@ -103,15 +130,18 @@ void PassRunner::finish_gradient(ParameterId id, const Buffers& buffers) {
 }
 
 Weights PassRunner::weights_of(const Layout::Visit& visit, const Buffers& buffers,
-                               bool with_sinks) {
+                               bool with_sinks, int64_t first_token) {
   Weights weights;
   for (const ParameterId id : visit.parameters) {
     const Parameter& parameter = model_.parameters[id];
     Weight weight{buffers.view(layout_.parameters[id].weights, parameter.shape, precision_),
                   parameter.transposed};
-    if (with_sinks) weight.gradient = &sink_of(id, buffers, weight.value);
+    if (with_sinks && id >= layout_.frozen_count) weight.gradient = &sink_of(id, buffers, weight.value);
     weights.set(id, std::move(weight));
   }
+  Dropout dropout = options_.dropout;
+  dropout.first_token = first_token;
+  for (const Adapter& adapter : model_.adapters) adapter.apply(visit.parameters, weights, {}, dropout);
   return weights;
 }
 

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/checksum.h"
+#include "models/source_reader.h"
 
 namespace headrace {
 namespace {
@@ -33,19 +34,19 @@ void compare_keys(const Json& before, const Json& now, const std::string& prefix
 SliceChecksums checksum_weights(const Model& model,
                                 const std::function<void(double)>& on_progress) {
   const int64_t slice = slice_values_of(model);
-  const Region buffer = map_host_memory(slice * 4 + 2 * kBlockBytes);
-  DiskQueue queue;
-  const auto total = static_cast<double>(model.parameter_count());
+  // Several slices at once where they are small, as each read is waited for.
+  const int64_t span = std::max(slice, int64_t{1} << 21);
+  SourceReader reader(span * 4);
+  const auto total = static_cast<double>(count_values(model.parameters));
   SliceChecksums checksums;
   int64_t done = 0;
   for (const Parameter& parameter : model.parameters) {
-    const StoredTensor& source = parameter.source;
-    const int64_t slice_bytes = source.bytes / parameter.size() * slice;
     std::vector<uint64_t>& own = checksums.emplace_back();
-    for (int64_t at = 0; at < source.bytes; at += slice_bytes) {
-      const int64_t bytes = std::min(slice_bytes, source.bytes - at);
-      queue.read_now(*source.file, source.offset + at, buffer.get(), bytes);
-      own.push_back(checksum(buffer.get(), bytes));
+    for (int64_t at = 0; at < parameter.size() && !parameter.initialise; at += span) {
+      const Tensor values = reader.read(parameter, at, std::min(span, parameter.size() - at));
+      for (const Tensor& part : values.split(slice)) {
+        own.push_back(checksum(part.data_ptr(), static_cast<int64_t>(part.nbytes())));
+      }
     }
     done += parameter.size();
     on_progress(static_cast<double>(done) / total);
@@ -55,7 +56,7 @@ SliceChecksums checksum_weights(const Model& model,
 
 int64_t count_steps(const RunOptions& options, const Dataset& data, int64_t batch_tokens) {
   if (options.steps && !options.epochs) return *options.steps;
-  BatchCursor cursor(data, batch_tokens, options.shuffle_seed());
+  BatchCursor cursor(data, batch_tokens, options);
   int64_t steps = 0;
   for (; cursor.epochs() < options.epochs.value_or(1) && steps != options.steps; ++steps) {
     cursor.advance();
@@ -63,11 +64,11 @@ int64_t count_steps(const RunOptions& options, const Dataset& data, int64_t batc
   return steps;
 }
 
-Json make_recipe(const RunOptions& options, const Dataset& data, int64_t batch_tokens) {
+Json make_recipe(const RunOptions& options, const Model& model, const Dataset& data, const Dataset& held_out, int64_t batch_tokens) {
   constexpr std::array kDecays = {"constant", "linear", "cosine"};
   Json config = read_json_object(options.model / "config.json");
   for (const char* key : {"transformers_version", "_name_or_path"}) config.erase(key);
-  return {{"config", config},
+  Json recipe = {{"config", config},
           {"data",
            {{"examples", data.shape().examples},
             {"tokens", data.shape().tokens},
@@ -84,19 +85,44 @@ Json make_recipe(const RunOptions& options, const Dataset& data, int64_t batch_t
             {"no-shuffle", !options.shuffle},
             {"precision", name_of(options.format.precision)},
             {"optimizer", name_of(options.format.moments)}}}};
+  if (options.hyperparameters.compares()) {
+    recipe["options"].update({{"objective", "dpo"}, {"beta", options.hyperparameters.beta}});
+  }
+  if (options.rounds) {
+    recipe["options"].update({{"keep-if-better", true},
+                              {"round-examples", options.rounds->examples},
+                              {"min-gain", options.rounds->least_gain},
+                              {"eval-data", "of checksum " + to_hex(held_out.fingerprint())}});
+  }
+  for (const Adapter& adapter : model.adapters) {
+    recipe["adapter"] = Json::parse(adapter.config);
+    recipe["adapter"].erase("base_model_name_or_path");
+  }
+  return recipe;
 }
 
 void add_weights(Json& recipe, const SliceChecksums& checksums) {
   uint64_t sum = 0;
   for (const std::vector<uint64_t>& own : checksums) {
-    sum = checksum(own.data(), std::ssize(own) * 8, sum);
+    if (!own.empty()) sum = checksum(own.data(), std::ssize(own) * 8, sum);
   }
   recipe["weights"] = to_hex(sum);
+}
+
+uint64_t starting_model_key(const Json& recipe) {
+  return checksum(to_text({recipe.at("config"), recipe.at("weights"), recipe.value("adapter", Json()),
+                           recipe.at("options").at("precision")}));
 }
 
 std::vector<std::string> recipe_changes(const Json& before, const Json& now) {
   std::vector<std::string> changes;
   compare_keys(before.at("config"), now.at("config"), "In the model's config.json, ", changes);
+  if (before.contains("adapter") != now.contains("adapter")) {
+    changes.emplace_back(now.contains("adapter") ? "It trained every weight, but now trains an adapter."
+                                                 : "It trained an adapter, but now trains every weight.");
+  } else if (now.contains("adapter")) {
+    compare_keys(before["adapter"], now["adapter"], "The adapter's ", changes);
+  }
   if (now.contains("weights") && now["weights"] != before.at("weights")) {
     changes.emplace_back("The model's weights are not the ones that the run started from.");
   }

@@ -30,18 +30,27 @@ class Reporter {
 
   void begin(const char* phase) {
     phase_ = phase;
+    narrow_to(0, 1);
     send("progress", {{"phase", phase_}, {"fraction", 0}});
+  }
+
+  // From now on, fractions are of this part of the phase.
+  void narrow_to(int64_t part, int64_t parts) {
+    part_ = static_cast<double>(part);
+    parts_ = static_cast<double>(parts);
   }
 
   void progress(double fraction) {
     if (now_seconds() - sent_seconds_ >= 0.1) {
-      send("progress", {{"phase", phase_}, {"fraction", fraction}});
+      send("progress", {{"phase", phase_}, {"fraction", (part_ + fraction) / parts_}});
     }
   }
 
  private:
   const EventHandler& on_event_;
   const char* phase_ = "";
+  double part_ = 0;
+  double parts_ = 1;
   double sent_seconds_ = 0;
   bool stopping_ = false;
 };

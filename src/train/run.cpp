@@ -7,6 +7,7 @@
 #include "ops/open_device.h"
 #include "plan/compute_scope.h"
 #include "train/recipe.h"
+#include "train/references.h"
 
 namespace headrace {
 namespace {
@@ -30,10 +31,10 @@ int64_t bytes_of_checkpoints(const std::filesystem::path& checkpoints) {
 TrainingRun::TrainingRun(RunOptions options)
     : options_(std::move(options)),
       device_(open_device(options_.device)),
-      model_(open_model(options_.model)),
+      model_(adapted(open_model(options_.model), options_)),
       folder_(options_.out, options_.disk, options_.model),
-      train_data_(folder_.scratch(), model_.vocabulary),
-      eval_data_(folder_.scratch(), model_.vocabulary) {}
+      train_data_(folder_.scratch(), model_.vocabulary, options_.hyperparameters.compares()),
+      eval_data_(folder_.scratch(), model_.vocabulary, options_.hyperparameters.compares()) {}
 
 Trainer& TrainingRun::trainer() {
   if (!trainer_) fail("TrainingRun: the model has not been loaded");
@@ -45,6 +46,10 @@ std::string TrainingRun::run(const SideFiles& side_files, const EventHandler& on
   start_seconds_ = now_seconds();
   const int64_t longest = std::max(train_data_.shape().longest, eval_data_.shape().longest);
   if (train_data_.shape().examples == 0) refuse("there is no example to train on");
+  for (const Dataset* data : {&train_data_, &eval_data_}) {
+    if (data->shape().examples % data->group_size() != 0) refuse("a pair lacks its second example");
+  }
+  if (options_.rounds && eval_data_.shape().examples == 0) refuse("--keep-if-better needs --eval-data");
   if (longest > model_.max_positions) {
     refuse("an example has {} tokens, but the model takes {}", longest, model_.max_positions);
   }
@@ -76,7 +81,7 @@ Json TrainingRun::finished_summary(const Json& result, Reporter& reporter) {
       "{}: a model is already there, and is never overwritten. It was trained otherwise:",
       folder_.model().string());
   recipe_ =
-      make_recipe(options_, train_data_, options_.batch_tokens.value_or(batch_tokens_of(before)));
+      recipe_for(options_.batch_tokens.value_or(batch_tokens_of(before)));
   check_recipe(before, obstacle, "Choose another --out.");
   read_weights(reporter);
   check_recipe(before, obstacle, "Choose another --out.");
@@ -122,17 +127,26 @@ void TrainingRun::load(const Checkpoint* checkpoint, Reporter& reporter) {
       options_.keep_checkpoints = checkpoint->manifest().at("keep_checkpoints").get<int64_t>();
     }
     const int64_t recorded = batch_tokens_of(checkpoint->manifest().at("recipe"));
-    recipe_ = make_recipe(options_, train_data_, options_.batch_tokens.value_or(recorded));
+    recipe_ = recipe_for(options_.batch_tokens.value_or(recorded));
     check();
   }
   plan(checkpoint, reporter);
   read_weights(reporter);
   check();
 
-  Origin origin{.source_checksums = source_checksums_};
+  const Origin source{.source_checksums = source_checksums_};
+  Origin origin = source;
   if (checkpoint != nullptr) {
-    origin = {checkpoint->records(model_), checkpoint->manifest().at("progress").at("updates")};
+    origin.records = checkpoint->records(model_);
+    origin.updates = checkpoint->manifest().at("progress").at("updates");
   }
+  const int64_t batch_tokens = forecast_.scenario.job.batch_tokens;
+  std::optional<References> references;
+  if (options_.hyperparameters.compares()) {
+    references.emplace(folder_, starting_model_key(recipe_), train_data_, eval_data_,
+                       BatchCursor(train_data_, batch_tokens, options_), recipe_.at("steps"), batch_tokens);
+  }
+  const bool scores = references && references->are_missing();
   reporter.begin("load");
   on_task_ = [&reporter](double fraction) {
     reporter.progress(fraction);
@@ -145,7 +159,10 @@ void TrainingRun::load(const Checkpoint* checkpoint, Reporter& reporter) {
                             folder_.scratch(),
                             [this](double fraction) { return on_task_ && on_task_(fraction); },
                             options_.make_disk};
-  trainer_.emplace(model_, forecast_.scenario.plan, resources, options_.hyperparameters, origin);
+  trainer_.emplace(model_, forecast_.scenario.plan, resources, options_.hyperparameters, scores ? source : origin);
+  if (!scores) return;
+  references->compute(*trainer_, reporter);
+  if (checkpoint != nullptr) trainer_->restore(origin);
 }
 
 void TrainingRun::plan(const Checkpoint* checkpoint, Reporter& reporter) {
@@ -177,7 +194,7 @@ void TrainingRun::plan(const Checkpoint* checkpoint, Reporter& reporter) {
   const bool is_first = forecast_.json.is_null();
   forecast_ = make_forecast(prospect);
   if (checkpoint == nullptr) {
-    recipe_ = make_recipe(options_, train_data_, forecast_.scenario.job.batch_tokens);
+    recipe_ = recipe_for(forecast_.scenario.job.batch_tokens);
   }
   if (options_.warmup_steps >= recipe_["steps"]) {
     notes.emplace_back("the run ends before its warm-up does");
@@ -204,6 +221,10 @@ void TrainingRun::check_recipe(const Json& before, const std::string& obstacle,
   refuse("{}\n  {}\n  {}", obstacle, fmt::join(changes, "\n  "), remedy);
 }
 
+Json TrainingRun::recipe_for(int64_t batch_tokens) const {
+  return make_recipe(options_, model_, train_data_, eval_data_, batch_tokens);
+}
+
 void TrainingRun::read_weights(Reporter& reporter) {
   if (source_checksums_.empty()) {
     reporter.begin("check");
@@ -215,8 +236,9 @@ void TrainingRun::read_weights(Reporter& reporter) {
   add_weights(recipe_, source_checksums_);
 }
 
-Json TrainingRun::train_and_export(Progress progress, const SideFiles& side_files,
+Json TrainingRun::train_and_export(Progress progress, SideFiles side_files,
                                    Reporter& reporter) {
+  for (const Adapter& adapter : model_.adapters) side_files[kAdapterConfigName] = adapter.config;
   TrainingLoop loop({options_, forecast_.scenario, folder_, train_data_, eval_data_, side_files,
                      recipe_, trainer(), reporter, start_seconds_},
                     std::move(progress));

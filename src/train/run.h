@@ -28,8 +28,9 @@ class TrainingRun {
   void load(const Checkpoint* checkpoint, Reporter& reporter);
   void plan(const Checkpoint* checkpoint, Reporter& reporter);
   void check_recipe(const Json& before, const std::string& obstacle, const char* remedy) const;
+  Json recipe_for(int64_t batch_tokens) const;
   void read_weights(Reporter& reporter);
-  Json train_and_export(Progress progress, const SideFiles& side_files, Reporter& reporter);
+  Json train_and_export(Progress progress, SideFiles side_files, Reporter& reporter);
 
   RunOptions options_;
   std::unique_ptr<Device> device_;

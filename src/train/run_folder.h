@@ -33,6 +33,9 @@ class RunFolder {
   std::filesystem::path checkpoints() const { return path_ / kCheckpointsName; }
   std::filesystem::path metrics() const { return path_ / "metrics.jsonl"; }
   std::filesystem::path plan() const { return path_ / "plan.json"; }
+  std::filesystem::path references(bool held_out) const {
+    return path_ / (held_out ? "references-held-out.bin" : "references.bin");
+  }
 
   // The `recipe` and `summary` of the run that made the model, if there is one.
   const std::optional<Json>& result() const { return result_; }

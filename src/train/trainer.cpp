@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/random.h"
+#include "base/system.h"
 #include "train/weights_writer.h"
 
 namespace headrace {
@@ -19,23 +20,40 @@ Trainer::Trainer(const Model& model, const Plan& plan, const Resources& resource
       layout_(plan.layout),
       format_(plan.layout.shape.format),
       hyperparameters_(hyperparameters),
-      executor_(model, plan, resources),
-      updates_(origin.updates) {
-  const bool restoring = !origin.records.empty();
-  for (size_t id = 0; id < layout_.parameters.size(); ++id) {
+      executor_(model, plan, resources) {
+  for (ParameterId id = 0; id < std::ssize(layout_.parameters); ++id) {
     const Layout::ParameterEntries& own = layout_.parameters[id];
-    records_.push_back(own.record);
-    FileRange source{model.parameters[id].source.file, model.parameters[id].source.offset};
+    const StoredTensor& stored = model.parameters[id].source;
+    if (id >= layout_.frozen_count) records_.push_back(own.record);
+    if (stored.file == nullptr) continue;
+    FileRange source{stored.file, stored.offset};
+    if (layout_.is_in_place(id)) executor_.pager().attach(own.weights, source);
     if (!origin.source_checksums.empty()) source.checksums = origin.source_checksums[id];
-    executor_.pager().attach(restoring ? own.record : own.source,
-                             restoring ? origin.records[id] : source);
+    executor_.pager().attach(own.source, std::move(source));
   }
-  run_or_stop(parameter_schedule(layout_, restoring ? Kind::kRestore : Kind::kLoad),
-              std::bind_front(&Trainer::perform, this));
+  run_or_stop(frozen_schedule(layout_), std::bind_front(&Trainer::perform, this));
+  run_or_stop(start_from(origin), std::bind_front(&Trainer::perform, this));
+}
+
+Schedule Trainer::start_from(const Origin& origin) {
+  updates_ = origin.updates;
+  for (size_t i = 0; i < origin.records.size(); ++i) {
+    executor_.pager().attach(records_.at(i), origin.records[i]);
+  }
+  return parameter_schedule(layout_, origin.records.empty() ? Kind::kLoad : Kind::kRestore);
+}
+
+void Trainer::restore(const Origin& origin) {
+  HEADRACE_CHECK(!dues_.save, "Trainer::restore: a save is under way");
+  dues_ = {};
+  discard_gradients();
+  executor_.run(start_from(origin), std::bind_front(&Trainer::perform, this), false);
 }
 
 StepResult Trainer::step(const Batch& batch, double learning_rate) {
-  const PassRunner pass = run_pass(batch, true);
+  const Dropout dropout{model_.adapters.empty() ? 0 : model_.adapters[0].dropout,
+                        random_bits(~hyperparameters_.seed, updates_)};
+  const PassRunner pass = run_pass(batch, {.backward = true, .dropout = dropout});
   const double norm = pass.gradient_norm();
   const bool finite = std::isfinite(norm) && std::isfinite(pass.loss().sum);
   if (finite) {
@@ -51,12 +69,16 @@ StepResult Trainer::step(const Batch& batch, double learning_rate) {
   return {pass.loss(), norm, std::reduce(sizes.begin(), sizes.end()), !finite};
 }
 
-Loss Trainer::evaluate(const Batch& batch) { return run_pass(batch, false).loss(); }
+Loss Trainer::evaluate(const Batch& batch) { return run_pass(batch, {}).loss(); }
+
+std::vector<double> Trainer::log_probabilities(const Batch& batch) {
+  return run_pass(batch, {}).log_probabilities();
+}
 
 Tensor Trainer::logits(const std::vector<int32_t>& ids) {
   const Tensor out = at::empty({std::ssize(ids), model_.vocabulary},
                                at::dtype(at::kFloat).device(executor_.device().torch_device()));
-  run_pass({{ids, ids}}, false, out);
+  run_pass({{ids, ids}}, {.logits = out});
   return out.cpu();
 }
 
@@ -69,14 +91,12 @@ Tensor Trainer::pending_gradient(ParameterId id) {
       .clone();
 }
 
-PassRunner Trainer::run_pass(const Batch& batch, bool with_backward, const Tensor& logits) {
+PassRunner Trainer::run_pass(const Batch& batch, PassOptions options) {
+  if (hyperparameters_.compares() && !options.logits.defined()) options.beta = hyperparameters_.beta;
+  const bool with_backward = options.backward;
   std::unique_ptr<PassRunner> runner;
   executor_.run_on_device("pack", [&] {
-    runner = std::make_unique<PassRunner>(
-        model_, layout_,
-        pack_micro_batches(batch, layout_.shape.micro_batch_tokens(), model_.rope,
-                           executor_.device().torch_device()),
-        with_backward, logits);
+    runner = std::make_unique<PassRunner>(model_, layout_, batch, executor_.device().torch_device(), options);
   });
   PassRunner& pass = *runner;
   const std::vector<int64_t> sizes = pass.micro_batch_tokens();
@@ -84,11 +104,21 @@ PassRunner Trainer::run_pass(const Batch& batch, bool with_backward, const Tenso
   run_or_stop(pass_schedule(layout_, {static_cast<int32_t>(sizes.size()), with_backward, dues_}),
               [&](const Task& task, const Buffers& buffers) {
                 const bool due = task.kind == Kind::kUpdate || task.kind == Kind::kSave;
+                const double start_seconds = now_seconds();
                 due ? perform(task, buffers) : pass.perform(task, buffers);
+                if (!executor_.device().shares_host_memory()) return;
+                busy_seconds_[phase_of(task, with_backward)] += now_seconds() - start_seconds;
               });
   dues_ = {};
   executor_.run_on_device("results", [&] { pass.fetch_results(); });
   return std::move(pass);
+}
+
+const char* Trainer::phase_of(const Task& task, bool with_backward) const {
+  if (task.kind == Kind::kUpdate || task.kind == Kind::kSave) return "update";
+  if (!with_backward) return "eval";
+  if (task.is_visit() && layout_.is_head(layout_.visits[task.subject].stage)) return "loss";
+  return task.kind == Kind::kForward ? "forward" : "backward";
 }
 
 // A stop gives up the pass, but not the dues that are spread through it.
@@ -113,7 +143,7 @@ void Trainer::settle() {
 }
 
 void Trainer::discard_gradients() {
-  for (const auto& entries : layout_.parameters) executor_.pager().discard(entries.gradient);
+  for (const auto& entries : layout_.trained()) executor_.pager().discard(entries.gradient);
 }
 
 void Trainer::begin_save(std::vector<FileRange> records) {
@@ -139,10 +169,10 @@ SliceChecksums Trainer::finish_save() {
 
 void Trainer::export_weights(const std::filesystem::path& folder) {
   settle();
-  WeightsWriter writer(folder, model_, format_.precision);
+  WeightsWriter writer(folder, model_.trained(), format_.precision, !model_.adapters.empty());
   run_or_stop(parameter_schedule(layout_, Kind::kExport),
               [&](const Task& task, const Buffers& buffers) {
-                writer.write(task.subject, 0, buffers[layout_.parameters[task.subject].weights]);
+                writer.write(task.subject - layout_.frozen_count, 0, buffers[layout_.parameters[task.subject].weights]);
               });
   writer.finish();
 }
@@ -171,11 +201,13 @@ void Trainer::perform(const Task& task, const Buffers& buffers) {
 void Trainer::load(const Task& task, const Buffers& buffers, const Tensor& weights) const {
   const Parameter& parameter = model_.parameters[task.subject];
   const Layout::ParameterEntries& own = layout_.parameters[task.subject];
-  const Tensor source =
-      view_bytes(buffers[own.source], {-1}, parameter.source.dtype.value_or(DType::kBF16));
-  if (!std::isfinite(source.abs().max().item<double>())) {
-    refuse("{}: tensor \"{}\" holds NaN or infinite values", parameter.source.file->name(),
-           parameter.name);
+  Tensor source;
+  if (parameter.initialise) {
+    source = at::empty({weights.numel()}, at::kFloat);
+    parameter.initialise(task.part * layout_.slice_values,
+                         {source.data_ptr<float>(), static_cast<size_t>(source.numel())});
+  } else {
+    source = view_bytes(buffers[own.source], {-1}, parameter.stored_type());
   }
   std::ranges::fill(buffers[own.state], std::byte{0});
   load_weights(source, weights,

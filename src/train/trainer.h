@@ -12,12 +12,12 @@ struct StepResult {
   bool skipped = false;  // The loss or the gradient was not finite, so nothing changed.
 };
 
-// By parameter, then slice.
+// By parameter, then slice. Those of records leave out the frozen parameters.
 using SliceChecksums = std::vector<std::vector<uint64_t>>;
 
 // Where a trainer's state comes from.
 struct Origin {
-  // Each parameter's range of a checkpoint. With none, it starts from the model's weights.
+  // Each trained parameter's range of a checkpoint. With none, it starts from the model's weights.
   std::vector<FileRange> records;
   int64_t updates = 0;
   SliceChecksums source_checksums;  // Of those weights, if they were read before.
@@ -29,7 +29,7 @@ class Stopped : public std::exception {
   const char* what() const noexcept override { return "stopped"; }
 };
 
-// Full fine-tuning of a model under a plan. The model, the plan and the resources must outlive it.
+// Trains a model, or its adapter if it has one, under a plan. The model, the plan and the resources must outlive it.
 //
 // A step leaves its update pending. Whatever next needs the weights applies it, parameter by
 // parameter, just ahead of their use. So callers always see updated weights. A save is pending in
@@ -39,20 +39,23 @@ class Stopped : public std::exception {
 // After any other exception the trainer can only be destroyed.
 class Trainer {
  public:
-  // Throws InputError if a weight of the model is not finite.
   Trainer(const Model& model, const Plan& plan, const Resources& resources,
           const Hyperparameters& hyperparameters, const Origin& origin = {});
 
   // The batch must be within the plan's shape, and have a label.
   StepResult step(const Batch& batch, double learning_rate);
   Loss evaluate(const Batch& batch);
+  // Of each example's labels. For a trainer whose objective is DPO.
+  std::vector<double> log_probabilities(const Batch& batch);
   // fp32 [tokens, vocabulary], outside the budget.
   Tensor logits(const std::vector<int32_t>& ids);
   // A copy of the last step's gradient, before clipping. It is gone once its update is applied.
   Tensor pending_gradient(ParameterId id);
   int64_t updates() const { return updates_; }
+  // Puts the trained weights and their state back to what `origin` holds. No save may be under way.
+  void restore(const Origin& origin);
 
-  // Saves the state after the last step into these writable ranges, one for each parameter. It
+  // Saves the state after the last step into these writable ranges, one for each trained parameter. It
   // needs an update before it, and the last save to be written.
   void begin_save(std::vector<FileRange> records);
   // Both give the checksums once all has reached the file, though it is not flushed. The second
@@ -60,13 +63,17 @@ class Trainer {
   std::optional<SliceChecksums> poll_save();
   SliceChecksums finish_save();
 
-  // Writes the weights as safetensors, in the plan's precision.
+  // Writes the trained weights as safetensors, in the plan's precision.
   void export_weights(const std::filesystem::path& folder);
 
   Executor& executor() { return executor_; }
+  // Time in tasks so far, by the part of a step. It is counted only where the host computes.
+  const std::map<std::string, double>& busy_seconds() const { return busy_seconds_; }
 
  private:
-  PassRunner run_pass(const Batch& batch, bool with_backward, const Tensor& logits = {});
+  PassRunner run_pass(const Batch& batch, PassOptions options);
+  Schedule start_from(const Origin& origin);
+  const char* phase_of(const Task& task, bool with_backward) const;
   void settle();
   void discard_gradients();
   void run_or_stop(const Schedule& schedule, const Executor::Body& body);
@@ -84,6 +91,7 @@ class Trainer {
   Dues dues_;
   AdamWStep pending_;
   int64_t updates_ = 0;
+  std::map<std::string, double> busy_seconds_;
 };
 
 }  // namespace headrace

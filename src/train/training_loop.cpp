@@ -28,15 +28,27 @@ TrainingLoop::TrainingLoop(const Parts& parts, Progress progress)
   const std::string held_out = to_hex(parts.eval_data.fingerprint());
   if (std::exchange(progress_.held_out, held_out) != held_out && progress_.step > 0) {
     parts_.reporter.note("--eval-data has changed, so earlier held-out losses are of other data");
-    for (const char* key : {"eval_loss_before", "eval_loss"}) progress_.losses.erase(key);
+    const Json before = std::exchange(progress_.losses, Json::object());
+    for (const auto& [key, value] : before.items()) {
+      if (!key.starts_with("eval_")) progress_.losses[key] = value;
+    }
+  }
+  if (parts.options.rounds) {
+    fallback_.emplace(parts.trainer, *parts.scenario.model, parts.options.format, parts.folder.path());
+    round_start_ = progress_;
   }
 }
 
 void TrainingLoop::run() {
   if (progress_.step == 0 && parts_.eval_data.shape().examples > 0) {
-    const double loss = progress_.losses["eval_loss_before"] = held_out_loss();
-    parts_.reporter.send("eval", {{"step", 0}, {"eval_loss", loss}});
+    Json scores = score_held_out();
+    progress_.losses["eval_loss_before"] = scores["eval_loss"];
+    if (fallback_) progress_.losses.update(scores);
+    round_start_ = progress_;
+    scores["step"] = 0;
+    parts_.reporter.send("eval", scores);
   }
+  busy_seconds_ = parts_.trainer.busy_seconds();
   at_last_line_ = counters_now();
   moved_ = parts_.trainer.executor().pager().counters();
   if (!progress_.line.is_null()) finish_step();
@@ -47,7 +59,7 @@ void TrainingLoop::run() {
     // A model is about to be written, so a save at the end must be asked for.
     const bool wanted = progress_.step < steps_ || parts_.options.save_every;
     // A run that has diverged must not push out its last good checkpoint.
-    if (wanted && progress_.skips_in_a_row == 0 &&
+    if (wanted && progress_.skips_in_a_row == 0 && (!fallback_ || round_start_.step == progress_.step) &&
         checkpointer_.is_due(progress_.step, saved_step_)) {
       begin_save();
     }
@@ -56,12 +68,15 @@ void TrainingLoop::run() {
   checkpointer_.finish();
 }
 
+BatchCursor TrainingLoop::cursor() const {
+  return {parts_.train_data, parts_.scenario.job.batch_tokens, parts_.options, progress_.examples};
+}
+
 void TrainingLoop::take_step() {
   parts_.reporter.begin("train");
   const int64_t step = progress_.step + 1;
   const Vitals before = counters_now();
-  BatchCursor cursor(parts_.train_data, parts_.scenario.job.batch_tokens,
-                     parts_.options.shuffle_seed(), progress_.examples);
+  BatchCursor cursor = this->cursor();
   const StepResult result = parts_.trainer.step(cursor.read_next(), learning_rate_.at(step));
   progress_.step = step;
   progress_.updates = parts_.trainer.updates();
@@ -71,41 +86,69 @@ void TrainingLoop::take_step() {
   progress_.step_seconds += now_seconds() - at_last_line_.seconds;
   progress_.losses["loss"] = result.loss.mean();
   progress_.line = {{"step", step},
-                    {"loss", result.loss.mean()},
                     {"grad_norm", result.gradient_norm},
                     {"learning_rate", learning_rate_.at(step)},
                     {"tokens", result.tokens},
                     {"labels", result.loss.labels},
                     {"epoch", cursor.epochs()}};
+  progress_.line.update(result.loss.to_json(""));
   if (result.skipped) progress_.line["skipped"] = true;
   watch(result, before);
 }
 
 void TrainingLoop::finish_step() {
   const int64_t step = progress_.step;
+  const bool ends_round = fallback_ && (step == steps_ || cursor().is_between_rounds());
   if (parts_.eval_data.shape().examples > 0 &&
-      (step == steps_ || step % parts_.options.eval_every.value_or(steps_) == 0)) {
-    const double loss = held_out_loss();
-    progress_.line["eval_loss"] = progress_.losses["eval_loss"] = loss;
+      (ends_round || step == steps_ || step % parts_.options.eval_every.value_or(steps_) == 0)) {
+    const Json scores = score_held_out();
+    progress_.line.update(scores);
+    if (!fallback_) {
+      progress_.losses.update(scores);
+    } else if (ends_round) {
+      judge_round(*fallback_, scores);
+    }
   }
   Json line = std::exchange(progress_.line, nullptr);
+  if (ends_round) round_start_ = progress_;
   const Vitals before = std::exchange(at_last_line_, counters_now());
   const Pager::Counters moved = std::exchange(moved_, parts_.trainer.executor().pager().counters());
   line.update({{"seconds", at_last_line_.seconds - before.seconds},
                {"wait_seconds", at_last_line_.wait_seconds - before.wait_seconds},
                {"disk_read_bytes", moved_.disk_read_bytes - moved.disk_read_bytes},
                {"disk_written_bytes", moved_.disk_write_bytes - moved.disk_write_bytes},
-               {"peak_ram_bytes", peak_resident_bytes()}});
+               {"peak_ram_bytes", peak_resident_bytes()},
+               {"peak_disk_bytes", parts_.trainer.executor().scratch_bytes()}});
   add_device_peak(line);
+  for (const auto& [phase, seconds] : parts_.trainer.busy_seconds()) {
+    line[phase + "_seconds"] = seconds - std::exchange(busy_seconds_[phase], seconds);
+  }
   metrics_.append(to_text(line) + "\n");
   line["tokens_per_second"] = summary()["tokens_per_second"];
   parts_.reporter.send("step", line);
-  if (progress_.skips_in_a_row == kMaxSkipsInARow || (step == steps_ && progress_.updates == 0)) {
+  if (progress_.skips_in_a_row == kMaxSkipsInARow || (step == steps_ && progress_.updates + progress_.undone_updates == 0)) {
     fail(
         "the loss or the gradient was not finite in the last {} steps\n  Try a lower --lr, with "
         "another --out.",
         progress_.skips_in_a_row);
   }
+}
+
+void TrainingLoop::judge_round(Fallback& fallback, const Json& scores) {
+  const double gain = progress_.losses.at("eval_loss").get<double>() - scores.at("eval_loss").get<double>();
+  const bool kept = gain > parts_.options.rounds.value_or(Rounds()).least_gain;
+  progress_.line.update({{"gain", gain}, {"kept", kept}});
+  ++progress_.rounds;
+  checkpointer_.finish();
+  if (kept) {
+    ++progress_.kept_rounds;
+    progress_.losses.update(scores);
+    if (progress_.step < steps_) fallback.take();
+    return;
+  }
+  fallback.restore();
+  progress_.undone_updates += progress_.updates - parts_.trainer.updates();
+  progress_.updates = parts_.trainer.updates();
 }
 
 // The clock and the totals so far.
@@ -119,7 +162,7 @@ Vitals TrainingLoop::counters_now() {
 void TrainingLoop::watch(const StepResult& result, const Vitals& before) {
   const Vitals now = counters_now();
   const int64_t model_bytes =
-      parts_.scenario.model->parameter_count() * size_of(parts_.options.format.precision);
+      count_values(parts_.scenario.model->trained()) * size_of(parts_.options.format.precision);
   const Vitals vitals{.step = progress_.step,
                       .steps_left = steps_ - progress_.step,
                       .tokens = result.tokens,
@@ -138,21 +181,21 @@ void TrainingLoop::watch(const StepResult& result, const Vitals& before) {
   }
 }
 
-double TrainingLoop::held_out_loss() {
+Json TrainingLoop::score_held_out() {
   parts_.reporter.begin("eval");
   Loss total;
   BatchCursor cursor(parts_.eval_data, parts_.scenario.job.batch_tokens, std::nullopt);
   while (cursor.epochs() < 1) {
     if (parts_.reporter.is_stopping()) throw Stopped();
-    const Loss loss = parts_.trainer.evaluate(cursor.read_next());
-    total = {total.sum + loss.sum, total.labels + loss.labels};
+    total += parts_.trainer.evaluate(cursor.read_next());
   }
-  return total.mean();
+  return total.to_json("eval_");
 }
 
 // Before the first update, the source model is as good as a checkpoint.
 void TrainingLoop::begin_save() {
   if (progress_.updates == 0 || progress_.step == saved_step_) return;
+  if (fallback_) fallback_->finish();
   progress_.run_seconds = summary()["seconds"];
   checkpointer_.begin({{"step", progress_.step},
                        {"recipe", parts_.recipe},
@@ -169,6 +212,11 @@ void TrainingLoop::begin_save() {
 int64_t TrainingLoop::save_now() {
   if (parts_.options.saves()) {
     parts_.reporter.begin("save");
+    if (fallback_ && round_start_.step != progress_.step) {
+      checkpointer_.finish();
+      fallback_->restore();
+      progress_ = round_start_;
+    }
     begin_save();
     checkpointer_.finish();
   }
@@ -179,12 +227,13 @@ Json TrainingLoop::summary() const {
   Json summary = progress_.losses;
   summary.update(
       {{"steps", steps_},
-       {"skipped_steps", progress_.step - progress_.updates},
+       {"skipped_steps", progress_.step - progress_.updates - progress_.undone_updates},
        {"batch_tokens", parts_.scenario.job.batch_tokens},
        {"tokens", progress_.tokens},
        {"tokens_per_second", static_cast<double>(progress_.tokens) / progress_.step_seconds},
        {"seconds", earlier_seconds_ + now_seconds() - parts_.start_seconds},
        {"peak_ram_bytes", peak_resident_bytes()}});
+  if (fallback_) summary.update({{"rounds", progress_.rounds}, {"kept_rounds", progress_.kept_rounds}});
   add_device_peak(summary);
   return summary;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "train/checkpointer.h"
+#include "train/fallback.h"
 #include "train/forecast.h"
 #include "train/reporter.h"
 #include "train/watch.h"
@@ -10,7 +11,7 @@ namespace headrace {
 // How far a run has come. A checkpoint holds it.
 struct Progress {
   int64_t step = 0;
-  int64_t updates = 0;   // The steps that were not skipped.
+  int64_t updates = 0;   // The steps that were neither skipped nor undone.
   int64_t examples = 0;  // Taken from the data, over all epochs.
   int64_t tokens = 0;
   int64_t skips_in_a_row = 0;
@@ -20,10 +21,13 @@ struct Progress {
   Json losses = Json::object();
   // The last step's line of metrics, while it still waits for its evaluation. Else null.
   Json line;
+  int64_t rounds = 0;
+  int64_t kept_rounds = 0;
+  int64_t undone_updates = 0;
 };
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, step, updates, examples, tokens, skips_in_a_row,
-                                   step_seconds, run_seconds, held_out, losses, line)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, step, updates, examples, tokens, skips_in_a_row,
+                                   step_seconds, run_seconds, held_out, losses, line, rounds, kept_rounds, undone_updates)
 
 // The steps of a run, with their evaluations, metrics, checkpoints and watch.
 class TrainingLoop {
@@ -46,7 +50,7 @@ class TrainingLoop {
 
   // To the last step, and until the last checkpoint is written. Throws Stopped if asked to stop.
   void run();
-  // Saves the last finished step, unless it is saved or nothing is to be. Returns the step that a
+  // Saves the last finished step, or with rounds the last finished round, unless it is saved or nothing is to be. Returns the step that a
   // new run would go on from.
   int64_t save_now();
   // To be called between the trainer's tasks.
@@ -59,7 +63,9 @@ class TrainingLoop {
   void finish_step();
   void watch(const StepResult& result, const Vitals& before);
   Vitals counters_now();
-  double held_out_loss();
+  BatchCursor cursor() const;
+  Json score_held_out();
+  void judge_round(Fallback& fallback, const Json& scores);
   void begin_save();
   void add_device_peak(Json& json) const;
 
@@ -72,9 +78,13 @@ class TrainingLoop {
   File metrics_;
   Watch watch_;
   Checkpointer checkpointer_;
+  // With rounds: the state and the progress at the start of the present one.
+  std::optional<Fallback> fallback_;
+  Progress round_start_;
   // The counters at the last line of metrics.
   Vitals at_last_line_;
   Pager::Counters moved_;
+  std::map<std::string, double> busy_seconds_;
 };
 
 }  // namespace headrace

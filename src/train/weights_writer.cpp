@@ -1,11 +1,13 @@
 #include "train/weights_writer.h"
 
+#include "models/peft.h"
+
 namespace headrace {
 namespace {
 
-std::vector<SafetensorsWriter::Tensor> tensors_of(const Model& model) {
+std::vector<SafetensorsWriter::Tensor> tensors_of(std::span<const Parameter> parameters) {
   std::vector<SafetensorsWriter::Tensor> tensors;
-  for (const Parameter& parameter : model.parameters) {
+  for (const Parameter& parameter : parameters) {
     if (parameter.first_row == 0) tensors.push_back({parameter.name, parameter.tensor_shape()});
   }
   return tensors;
@@ -17,18 +19,25 @@ void write_side_files(const std::filesystem::path& folder, const SideFiles& file
   for (const auto& [name, text] : files) write_checked_file(folder / name, text);
 }
 
-WeightsWriter::WeightsWriter(const std::filesystem::path& folder, const Model& model, DType dtype)
-    : model_(model), dtype_(dtype), writer_(folder, tensors_of(model), dtype) {
+void check_room_for_model(const std::filesystem::path& folder, int64_t bytes) {
+  if (const int64_t free_bytes = volume_of(folder).free_bytes; free_bytes < bytes) {
+    refuse("{}: too little disk: the model needs {}, but {} is free", folder.string(),
+           format_size(bytes), format_size(free_bytes));
+  }
+}
+
+WeightsWriter::WeightsWriter(const std::filesystem::path& folder, std::span<const Parameter> parameters, DType dtype, bool is_adapter)
+    : parameters_(parameters), dtype_(dtype), writer_(folder, tensors_of(parameters), dtype, is_adapter ? INT64_MAX : SafetensorsWriter::kShardBytes, is_adapter ? kAdapterWeightsStem : "model") {
   int64_t index = -1;
-  for (const Parameter& parameter : model.parameters) {
+  for (const Parameter& parameter : parameters) {
     index += parameter.first_row == 0 ? 1 : 0;
     tensors_.push_back(index);
   }
 }
 
-void WeightsWriter::write(ParameterId id, int64_t first_value, std::span<const std::byte> data) {
-  writer_.write(tensors_.at(id),
-                (model_.parameters[id].first_value() + first_value) * size_of(dtype_), data);
+void WeightsWriter::write(size_t index, int64_t first_value, std::span<const std::byte> data) {
+  writer_.write(tensors_.at(index),
+                (parameters_[index].first_value() + first_value) * size_of(dtype_), data);
 }
 
 }  // namespace headrace

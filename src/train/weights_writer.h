@@ -12,17 +12,20 @@ using SideFiles = std::map<std::string, std::string>;
 
 void write_side_files(const std::filesystem::path& folder, const SideFiles& files);
 
-// Writes a model's weights as safetensors, a piece of a parameter at a time. The model must outlive
-// it.
+// Throws InputError unless the disk of that folder has the room.
+void check_room_for_model(const std::filesystem::path& folder, int64_t bytes);
+
+// Writes the weights of a model or an adapter as safetensors, a piece of a parameter at a time. The
+// parameters must outlive it.
 class WeightsWriter {
  public:
-  WeightsWriter(const std::filesystem::path& folder, const Model& model, DType dtype);
+  WeightsWriter(const std::filesystem::path& folder, std::span<const Parameter> parameters, DType dtype, bool is_adapter);
 
-  void write(ParameterId id, int64_t first_value, std::span<const std::byte> data);
+  void write(size_t index, int64_t first_value, std::span<const std::byte> data);
   void finish() const { writer_.finish(); }
 
  private:
-  const Model& model_;
+  std::span<const Parameter> parameters_;
   DType dtype_;
   std::vector<int64_t> tensors_;  // The index of each parameter's tensor.
   SafetensorsWriter writer_;

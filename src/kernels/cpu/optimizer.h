@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cpu/simd.h"
+#include "kernels/cpu/noise.h"
 
 namespace headrace::cpu::HEADRACE_ISA {
 
@@ -33,22 +33,6 @@ HEADRACE_INLINE IntVec rounding_thresholds(IntVec index) {
   const IntVec hash = (mixed ^ (mixed >> IntVec(kThresholdFold))) * IntVec(kThresholdSecondFactor);
   return (hash >> IntVec(16)) & IntVec(0xffff);
 }
-
-HEADRACE_INLINE IntVec indices_from(int64_t at) {
-  return IntVec::arange(0, 1) + IntVec(static_cast<int32_t>(at));
-}
-
-HEADRACE_INLINE IntVec noise(int64_t at, int32_t key) {
-  IntVec bits = indices_from(at) + IntVec(key);
-  for (const int32_t factor : kNoiseFactors) {
-    bits = bits * IntVec(factor);
-    bits = bits ^ ((bits >> IntVec(kNoiseFold)) & IntVec((1 << (32 - kNoiseFold)) - 1));
-  }
-  return bits;
-}
-
-HEADRACE_INLINE IntVec low_half(IntVec bits) { return bits & IntVec(0xffff); }
-HEADRACE_INLINE IntVec high_half(IntVec bits) { return low_half(bits >> IntVec(16)); }
 
 // Rounds up or down at random, so that the expected value is exact. `random` has 16 bits.
 HEADRACE_INLINE void store_stochastic(Bf16* to, Vec values, IntVec random, int64_t count) {

@@ -4,6 +4,7 @@
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/attention_backward.h"
 #include "kernels/cpu/cross_entropy.h"
+#include "kernels/cpu/dropout.h"
 #include "kernels/cpu/few_rows.h"
 #include "kernels/cpu/norm.h"
 #include "kernels/cpu/optimizer.h"
@@ -25,6 +26,7 @@ extern const Kernels kKernels = {
     .rope = rope,
     .swiglu = swiglu,
     .gelu = gelu,
+    .dropout = dropout,
     .softmax_totals = softmax_totals,
     .softmax_gradient = softmax_gradient,
     .round_gradient = round_gradient,

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cuda/access.h"
+#include "kernels/cuda/noise.h"
 
 // The stored bits mean what they do on the CPU, so a checkpoint goes on under either.
 namespace headrace::cuda {
@@ -32,14 +32,6 @@ __device__ __forceinline__ uint32_t rounding_threshold(int64_t index) {
   const uint32_t mixed = static_cast<uint32_t>(index) * kThresholdFirstFactor;
   const auto folded = static_cast<uint32_t>(static_cast<int32_t>(mixed) >> kThresholdFold);
   return ((mixed ^ folded) * kThresholdSecondFactor) >> 16;
-}
-
-__device__ __forceinline__ uint32_t noise(int64_t index, int32_t key) {
-  constexpr uint32_t kFirst = kNoiseFactors[0];
-  constexpr uint32_t kSecond = kNoiseFactors[1];
-  uint32_t bits = (static_cast<uint32_t>(index) + static_cast<uint32_t>(key)) * kFirst;
-  bits = (bits ^ (bits >> kNoiseFold)) * kSecond;
-  return bits ^ (bits >> kNoiseFold);
 }
 
 // `random` has 16 bits.

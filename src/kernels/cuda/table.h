@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/activation.h"
 #include "kernels/cuda/cross_entropy.h"
+#include "kernels/cuda/dropout.h"
 #include "kernels/cuda/few_rows.h"
 #include "kernels/cuda/norm.h"
 #include "kernels/cuda/optimizer.h"
@@ -23,6 +24,7 @@ constexpr Kernels kKernels = {
     .rope = rope,
     .swiglu = swiglu,
     .gelu = gelu,
+    .dropout = dropout,
     .softmax_totals = softmax_totals,
     .softmax_gradient = softmax_gradient,
     .round_gradient = round_gradient,

@@ -1,0 +1,34 @@
+#include "train/fallback.h"
+
+#include "train/checkpoint.h"
+
+namespace headrace {
+
+Fallback::Fallback(Trainer& trainer, const Model& model, const StateFormat& format,
+                   const std::filesystem::path& folder)
+    : trainer_(trainer),
+      records_(claim_records(File::scratch(folder, File::Caching::kDirect), model, format)) {
+  take();
+}
+
+void Fallback::take() {
+  finish();
+  origin_ = {.updates = trainer_.updates()};
+  is_saving_ = origin_.updates > 0;
+  if (is_saving_) trainer_.begin_save(records_);
+}
+
+void Fallback::finish() {
+  if (!std::exchange(is_saving_, false)) return;
+  SliceChecksums checksums = trainer_.finish_save();
+  for (size_t i = 0; i < records_.size(); ++i) {
+    origin_.records.push_back({records_[i].file, records_[i].offset, false, std::move(checksums.at(i))});
+  }
+}
+
+void Fallback::restore() {
+  finish();
+  trainer_.restore(origin_);
+}
+
+}  // namespace headrace

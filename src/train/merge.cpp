@@ -1,0 +1,109 @@
+#include "train/merge.h"
+
+#include <ATen/ops/empty.h>
+
+#include "base/system.h"
+#include "io/atomic_folder.h"
+#include "models/peft.h"
+#include "models/source_reader.h"
+#include "ops/kernel_choice.h"
+#include "ops/product.h"
+#include "ops/workspace.h"
+#include "plan/compute_scope.h"
+#include "plan/machine.h"
+#include "plan/overheads.h"
+
+namespace headrace {
+namespace {
+
+constexpr int64_t kMergedValues = int64_t{1} << 21;
+
+class Merger {
+ public:
+  Merger(const Model& model, const std::filesystem::path& folder, DType precision)
+      : model_(model), precision_(precision), writer_(folder, model.own(), precision, false) {}
+
+  void write(ParameterId id) {
+    const Parameter& parameter = model_.parameters[id];
+    const std::map<ParameterId, Adapter::Change>& changes = model_.adapters[0].changes;
+    const Adapter::Change change = changes.contains(id) ? changes.at(id) : Adapter::Change();
+    // The change to the stored matrix is `left` times `right`.
+    Tensor left;
+    Tensor right;
+    if (change.down != kNoParameter) {
+      const Tensor up = whole(change.up).mul_(change.scale);
+      const Tensor down = whole(change.down);
+      left = parameter.transposed ? down.t() : up;
+      right = parameter.transposed ? up.t() : down;
+    }
+    const Tensor replacements = change.runs.empty() ? Tensor() : whole(change.replacements);
+    const int64_t width = parameter.size() / parameter.shape[0];
+    for (int64_t first = 0; first < parameter.shape[0]; first += kMergedValues / width) {
+      const int64_t count = std::min(kMergedValues / width, parameter.shape[0] - first);
+      const Tensor rows =
+          reader_.read(parameter, first * width, count * width).view({count, width}).to(at::kFloat);
+      if (left.defined()) multiply(left.narrow(0, first, count), right, rows, rows);
+      for (const RowRun& run : change.runs) {
+        const int64_t end = std::min(run.row + run.count, first + count);
+        for (int64_t row = std::max(run.row, first); row < end; ++row) {
+          rows[row - first].copy_(replacements[run.place + row - run.row]);
+        }
+      }
+      const Tensor rounded = rows.to(scalar_type(precision_));
+      writer_.write(id, first * width, {static_cast<std::byte*>(rounded.data_ptr()), rounded.nbytes()});
+    }
+  }
+
+  void finish() const { writer_.finish(); }
+
+ private:
+  Tensor whole(ParameterId id) {
+    const Parameter& parameter = model_.parameters[id];
+    const Tensor values = at::empty({parameter.size()}, at::kFloat);
+    for (int64_t at = 0; at < parameter.size(); at += kMergedValues) {
+      const int64_t count = std::min(kMergedValues, parameter.size() - at);
+      values.narrow(0, at, count).copy_(reader_.read(parameter, at, count));
+    }
+    return values.view(parameter.shape);
+  }
+
+  const Model& model_;
+  DType precision_;
+  SourceReader reader_{kMergedValues * 4};
+  WeightsWriter writer_;
+};
+
+}  // namespace
+
+void merge_adapter(const Merge& merge) {
+  check_vacant(merge.out);
+  Model model = open_model(merge.model);
+  add_stored_adapter(model, merge.adapter);
+  check_room_for_model(merge.out, model.parameter_count() * size_of(merge.precision));
+  const ComputeScope compute(merge.threads);
+  default_kernels();
+  int64_t largest = 0;
+  for (const Parameter& parameter : model.trained()) largest = std::max(largest, parameter.size());
+  // A slice as it is read, widened, multiplied by a reference and rounded.
+  const int64_t ram_bytes =
+      resident_bytes() + growth_bytes({}, 0, thread_count(), false) + 2 * largest * 4 + kMergedValues * 16;
+  check_memory(ram_bytes, 0, {merge.ram_bytes.value_or(ram_bytes)});
+  Budget ram("RAM", merge.ram_bytes.value_or(ram_bytes), resident_bytes());
+  Workspace workspace(ram);
+  const Workspace::Scope scope(workspace);
+
+  AtomicFolder folder(merge.out);
+  Merger merger(model, folder.path(), merge.precision);
+  const auto total = static_cast<double>(model.parameter_count());
+  int64_t done = 0;
+  for (ParameterId id = 0; id < model.frozen_count(); ++id) {
+    merger.write(id);
+    done += model.parameters[id].size();
+    if (merge.on_progress) merge.on_progress(static_cast<double>(done) / total);
+  }
+  merger.finish();
+  write_side_files(folder.path(), merge.side_files);
+  folder.commit();
+}
+
+}  // namespace headrace
