@@ -1,0 +1,27 @@
+"""`headrace report`"""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+from headrace.options import Options
+from headrace.report.console import make_console, print_line
+from headrace.report.page import write_page
+from headrace.report.run_record import RunRecord
+from headrace.report.tensorboard import TensorBoardLog
+
+
+def run(options: Options, folder: Path) -> None:
+    log = TensorBoardLog(folder / "tensorboard") if options.tensorboard else None
+    record = RunRecord(folder)
+    out = options.out or folder
+    paths = {"path": out / "report.html" if out.is_dir() else out}
+    write_page(record, paths["path"])
+    if log and record.history.last:
+        with closing(log):
+            log.replay(record.history, record.first_score)
+        paths["tensorboard"] = folder / "tensorboard"
+    for path in paths.values():
+        print_line(make_console(stderr=True), "saved", str(path))
+    if options.json:
+        print(json.dumps(paths | record.figures(), default=str))

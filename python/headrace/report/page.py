@@ -1,0 +1,66 @@
+"""A run as one HTML page. The words and the layout are in templates/."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from headrace import __version__
+from headrace._engine import format_size
+from headrace.errors import InputError
+from headrace.report import plan
+from headrace.report.chart import Chart
+from headrace.report.console import format_duration, printable
+from headrace.report.history import Point, is_finite, split_time
+from headrace.report.run_record import RunRecord
+
+_MARK = b"<!DOCTYPE html>\n<!-- headrace report -->"
+
+
+def _number(value: Any, form: str = "") -> str:
+    if not is_finite(value):
+        return "n/a"
+    return format(value, form or (",.0f" if abs(value) >= 1000 else "#.4g" if value else ".0f"))
+
+
+def _clip(value: Any, limit: int = 1200) -> str:
+    text, half = str(value), limit // 2
+    if len(text) <= limit + 40:
+        return text
+    return f"{text[:half]} [… {len(text) - limit:,} characters …] {text[-half:]}"
+
+
+def render(run: RunRecord) -> str:
+    loader = PackageLoader("headrace.report")
+    jinja = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    jinja.filters.update(number=_number, clip=_clip, duration=format_duration)
+    jinja.filters.update(size=lambda size: format_size(int(size)))
+    jinja.globals.update(Chart=Chart, Point=Point, words=plan, version=__version__, run=run)
+    jinja.globals.update(figures=run.figures(), phases=split_time(run.history.totals))
+    # Autoescape disarms markup. This spells out what cannot be seen or encoded.
+    return printable(jinja.get_template("page.html").render())
+
+
+def write_page(run: RunRecord, path: Path) -> None:
+    """The page appears whole or not at all, and replaces nothing but an earlier report."""
+    if os.path.lexists(path) and not _is_report(path):
+        raise InputError(f"{path}: exists and is not a report, so it is kept\n  Choose an --out.")
+    if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise InputError(f"{path.parent}: not a folder that can be written\n  Choose an --out.")
+    partial = path.with_name(f".report-{os.getpid()}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(render(run).encode())
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_MARK)) == _MARK
