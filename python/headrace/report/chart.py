@@ -14,16 +14,16 @@ _SPIKE = 20
 
 
 def _round_stride(span: float) -> float:
-    """Cuts `span` into at most five parts."""
-    power = 10.0 ** math.floor(math.log10(span / 5))
-    return next(power * factor for factor in (1, 2, 5, 10) if span <= 5 * power * factor)
+    """Cuts `span` into at most six parts."""
+    power = 10.0 ** math.floor(math.log10(span / 6))
+    return next(power * factor for factor in (1, 2, 5, 10) if span <= 6 * power * factor)
 
 
 def _short(value: float) -> str:
     if value and not 1e-2 <= abs(value) < 1e7:
         digits, exponent = f"{value:.3e}".split("e")
         return f"{float(digits):g}e{int(exponent)}"
-    unit, size = ("M", 1e6) if value >= 1e6 else ("k", 1e3) if value >= 1e4 else ("", 1)
+    unit, size = ("M", 1e6) if value >= 1e6 else ("k", 1e3) if value >= 1e3 else ("", 1)
     return f"{value / size:,.5g}{unit}"
 
 

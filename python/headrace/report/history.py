@@ -75,7 +75,7 @@ class History:
         for row in bucket:
             row["speed"] = speed_of(row)
             if row.get("skipped"):
-                self._count("skipped", row["step"])
+                self._count("skipped_steps", row["step"])
                 row["skip_mark"] = 1
             for warning in row.get("warnings", []):
                 self._count("warnings", (row["step"], warning))

@@ -44,7 +44,7 @@ def render(run: RunRecord) -> str:
 
 def write_page(run: RunRecord, path: Path) -> None:
     """The page appears whole or not at all, and replaces nothing but an earlier report."""
-    if os.path.lexists(path) and not _is_report(path):
+    if os.path.lexists(path) and not (path.is_file() and _is_report(path)):
         raise InputError(f"{path}: exists and is not a report, so it is kept\n  Choose an --out.")
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise InputError(f"{path.parent}: not a folder that can be written\n  Choose an --out.")
@@ -60,7 +60,5 @@ def write_page(run: RunRecord, path: Path) -> None:
 
 
 def _is_report(path: Path) -> bool:
-    if not path.is_file():
-        return False
     with path.open("rb") as file:
         return file.read(len(_MARK)) == _MARK

@@ -23,13 +23,13 @@ class TensorBoardLog:
 
     def __init__(self, folder: Path) -> None:
         try:
-            from tensorboard.compat.proto import event_pb2
-            from tensorboard.summary.writer.record_writer import RecordWriter
+            from tensorboard.compat.proto import event_pb2  # type: ignore[import-untyped]
+            from tensorboard.summary.writer import record_writer  # type: ignore[import-untyped]
         except ImportError:
             raise InputError(
                 "--tensorboard needs TensorBoard\n  Run: pip install 'headrace[tensorboard]'"
             ) from None
-        self._folder, self._proto, self._make_writer = folder, event_pb2, RecordWriter
+        self._folder, self._proto, self._records = folder, event_pb2, record_writer
         self._writer: Any = None
 
     def event(self, event: dict[str, Any]) -> None:
@@ -50,7 +50,7 @@ class TensorBoardLog:
         if self._writer is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             path = self._folder / f"events.out.tfevents.{time.time_ns()}.headrace"
-            self._writer = self._make_writer(path.open("xb"))
+            self._writer = self._records.RecordWriter(path.open("xb"))
             self._write(file_version="brain.Event:2", **when)
             # Readers drop what earlier files hold from this step on, as a resume repeats it.
             self._write(session_log={"status": self._proto.SessionLog.START}, **when)
