@@ -19,22 +19,18 @@ _MARKS = [
 ]
 
 
-def _open(path: Path) -> io.BufferedReader:
+def open_bytes(path: Path) -> io.BufferedReader:
     try:
         return path.open("rb")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def _as_text(raw: "io.BufferedReader[Any]") -> TextIO:
+def as_text(raw: Any) -> TextIO:
+    """Bytes that do not decode become lone surrogates, so that their line can be named."""
     head = raw.peek(4)
     encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
     return io.TextIOWrapper(raw, encoding, errors="surrogateescape")
-
-
-def open_text(path: Path) -> TextIO:
-    """Bytes that do not decode become lone surrogates, so that their line can be named."""
-    return _as_text(_open(path))
 
 
 def is_unicode(text: str) -> bool:
@@ -46,11 +42,11 @@ def is_unicode(text: str) -> bool:
 
 
 def read_text(path: Path) -> str:
-    return _read_all(open_text(path), path)
+    return _read_all(as_text(open_bytes(path)), path)
 
 
 def read_standard_input() -> str:
-    return _read_all(_as_text(io.BufferedReader(io.FileIO(0, closefd=False))), "standard input")
+    return _read_all(as_text(io.BufferedReader(io.FileIO(0, closefd=False))), "standard input")
 
 
 def _read_all(file: TextIO, path: Path | str) -> str:
@@ -66,22 +62,29 @@ def _read_all(file: TextIO, path: Path | str) -> str:
     return text
 
 
-def parse_object(text: str, path: Path, first_line: int = 1) -> dict[str, Any]:
+def parse_object(text: str, path: Path) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
+        line = error.lineno
         cause = error.msg.removesuffix(" at")
         raise InputError(f"{path}:{line}: invalid JSON: {cause} at column {error.colno}") from None
     except RecursionError:
-        raise InputError(f"{path}:{first_line}: the JSON is nested too deeply") from None
+        raise InputError(f"{path}:1: the JSON is nested too deeply") from None
     except ValueError as error:
-        raise InputError(f"{path}:{first_line}: invalid JSON: {error}") from None
+        raise InputError(f"{path}:1: invalid JSON: {error}") from None
     if not isinstance(value, dict):
-        raise InputError(f"{path}:{first_line}: expected a JSON object, as in {{...}}")
+        raise InputError(f"{path}:1: expected a JSON object, as in {{...}}")
     return value
 
 
 def read_object(path: Path) -> dict[str, Any]:
     """An empty object if there is no such file."""
     return parse_object(read_text(path), path) if path.exists() else {}
+
+
+def write_object(path: Path, value: dict[str, Any]) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    unfinished = path.with_name(f".{path.name}.unfinished")
+    unfinished.write_text(json.dumps(value) + "\n")
+    unfinished.replace(path)

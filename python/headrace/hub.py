@@ -67,7 +67,7 @@ class ModelSource:
             names = {str(name) for name in shards.values()} if isinstance(shards, dict) else set()
             for name in sorted(names) or ["model.safetensors"]:
                 # The snapshot's name is its commit, which keeps weights and config together.
-                with self._explaining_failures():
+                with explaining_failures(self.name):
                     hf_hub_download(self.name, name, revision=self.folder.name)
 
     def _fetch_side_files(self) -> Path:
@@ -78,38 +78,35 @@ class ModelSource:
             def __init__(self, *arguments: Any, **options: Any) -> None:
                 super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
-        with self._explaining_failures():
+        with explaining_failures(self.name):
             files = [*SIDE_FILES, INDEX]
             return Path(snapshot_download(self.name, allow_patterns=files, tqdm_class=Silent))
 
-    @contextmanager
-    def _explaining_failures(self) -> Iterator[None]:
-        from huggingface_hub import errors
 
-        try:
-            yield
-        except errors.GatedRepoError:
-            raise InputError(
-                f"{self.name}: this model is gated\n"
-                "  Accept its terms on its page at the Hugging Face Hub, then run `hf auth login`."
-            ) from None
-        except errors.RepositoryNotFoundError:
-            raise InputError(
-                f"{self.name}: no such folder, and no such model on the Hugging Face Hub\n"
-                "  If it is private, run `hf auth login`."
-            ) from None
-        except errors.EntryNotFoundError as error:
-            if isinstance(error, errors.LocalEntryNotFoundError):
-                raise self._failed(error) from None
-            raise InputError(
-                f"{self.name}: this model has no weights in the safetensors format"
-            ) from None
-        except Exception as error:  # The client's failures share no narrower base.
-            raise self._failed(error) from None
+@contextmanager
+def explaining_failures(name: str, local: str = "folder", kind: str = "model") -> Iterator[None]:
+    from huggingface_hub import errors
 
-    def _failed(self, error: Exception) -> InputError:
+    try:
+        yield
+    except InputError:
+        raise
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{name}: this {kind} is gated\n"
+            "  Accept its terms on its page at the Hugging Face Hub, then run `hf auth login`."
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise InputError(
+            f"{name}: no such {local}, and no such {kind} on the Hugging Face Hub\n"
+            "  If it is private, run `hf auth login`."
+        ) from None
+    except Exception as error:  # The client's failures share no narrower base.
+        if kind == "model" and isinstance(error, errors.RemoteEntryNotFoundError):
+            raise InputError(
+                f"{name}: this model has no weights in the safetensors format"
+            ) from None
         cause = (str(error.__cause__ or error).strip() or repr(error)).splitlines()[0]
-        return InputError(
-            f"{self.name}: no such folder, and the download from the Hugging Face Hub failed\n"
-            f"  {cause}"
-        )
+        raise InputError(
+            f"{name}: no such {local}, and the download from the Hugging Face Hub failed\n  {cause}"
+        ) from None

@@ -5,7 +5,7 @@ import difflib
 import importlib
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from headrace.files import read_text
 
 Parser = Callable[[Any], Any]
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
 
 
 def _number(kind: type, low: float, high: float = 2**40) -> Parser:
@@ -57,6 +58,32 @@ def _path(value: Any) -> Path:
     return Path(os.path.expanduser(value))  # noqa: PTH111  (Path.expanduser raises on "~nobody")
 
 
+def _model(value: Any) -> str:
+    _path(value)
+    return str(os.fspath(value))
+
+
+def _paths(value: Any) -> list[Path]:
+    return [_path(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _columns(value: Any) -> dict[str, str]:
+    """From our name to the file's."""
+    from headrace.data.forms import KNOWN_COLUMNS
+
+    if isinstance(value, str) and all("=" in item for item in value.split(",")):
+        value = dict(item.split("=", 1) for item in value.split(","))
+    if not isinstance(value, Mapping) or not all(
+        isinstance(name, str | int | None) for name in value.values()
+    ):
+        raise InputError("expected pairs, as in prompt=NAME,completion=NAME")
+    columns = {_word(k).strip().lower(): _word(v or "").strip().lower() for k, v in value.items()}
+    for ours, theirs in columns.items():
+        if ours not in KNOWN_COLUMNS and theirs in ("prompt", "completion", "messages"):
+            raise InputError(f"the file's name comes second: {theirs}={ours}")
+    return columns
+
+
 def _switch(value: Any) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"expected true or false, got {value!r}")
@@ -89,6 +116,9 @@ _COMPUTING = f"train {_SIZING}"
 
 @dataclass(frozen=True)
 class Options:
+    # These two are arguments on the command line, and keys in a config file.
+    model: str | None = _option(None, _model, "MODEL", "", "")
+    data: list[Path] | None = _option(None, _paths, "DATA", "", "")
     out: Path | None = _option(
         None, _path, "PATH", "where to write", "train export merge eval report"
     )
@@ -101,6 +131,16 @@ class Options:
     )
     chat_template: Path | None = _option(
         None, _path, "FILE", "a Jinja chat template in place of the model's", f"data {_COMPUTING}"
+    )
+    columns: dict[str, str] | None = _option(
+        None,
+        _columns,
+        "MAP",
+        "the data's own names, as in prompt=Frage,completion=Antwort",
+        "data train plan eval",
+    )
+    split_turns: bool = _option(
+        False, _switch, None, "make an example of each assistant turn", "data train plan"
     )
     objective: str = _choice(["sft", "dpo"], "learn answers, or preferences", "data train plan")
     steps: int | None = _option(None, _COUNT, "N", "stop after this many steps")
@@ -288,6 +328,12 @@ class Options:
         False, _switch, None, "print the result as JSON", f"data export doctor {_COMPUTING}"
     )
 
+    def need(self, name: str) -> Any:
+        """The model or the data."""
+        if not getattr(self, name):
+            raise InputError(f"{name.upper()} is required, as an argument or in --config")
+        return getattr(self, name)
+
     def _fill(self, machine: _engine.MachineOptions) -> None:
         if self.device.startswith("npu"):
             # That backend is a Python package, which torch loads as it is imported.
@@ -358,6 +404,10 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _label(name: str) -> str:
+    return name if name in ("model", "data") else flag_of(name)
+
+
 def _parse_all(values: Mapping[Any, Any], label: Callable[[str], str]) -> dict[str, Any]:
     known = {field.name: field for field in dataclasses.fields(Options)}
     parsed = {}
@@ -388,7 +438,7 @@ def _read_config(path: Path) -> dict[Any, Any]:
     if not isinstance(values, dict | None):
         raise InputError(f"{path}: expected lines of `option: value`")
     for key, value in (values or {}).items():
-        if isinstance(value, list | dict):
+        if isinstance(value, list | dict) and key not in ("data", "columns"):
             raise InputError(f"{path}: {key}: expected a single value")
     return values or {}
 
@@ -399,4 +449,4 @@ def make_options(given: Mapping[str, Any]) -> Options:
     values = {}
     if (config := given.pop("config", None)) is not None:
         values = _parse_all(_read_config(_path(config)), lambda key: f"{config}: {key}")
-    return Options(**values | _parse_all(given, flag_of))
+    return Options(**values | _parse_all(given, _label))

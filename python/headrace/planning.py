@@ -12,23 +12,26 @@ from headrace.data.examples import ExampleReader
 from headrace.data.feed import data_files, feed
 from headrace.errors import InputError
 from headrace.hub import ModelSource
-from headrace.options import Options, PathLike, as_path, make_options
+from headrace.options import Options, PathLike, Paths, make_options
 from headrace.report.progress import ProgressReport
 
 _PROFILES = Path(__file__).parent / "hardware"
 
 
-def plan(model: PathLike, data: PathLike | None = None, **options: Any) -> dict[str, Any]:
+def plan(
+    model: PathLike | None = None, data: Paths | None = None, **options: Any
+) -> dict[str, Any]:
     """Predicts a run of `model`, which may be a config.json alone.
 
     The options are the flags of `headrace plan`. Returns what `--json` prints. Raises InputError
     for bad input, and for a budget that cannot work.
     """
-    as_path("model", model)
-    return plan_with(make_options(options), model, None if data is None else as_path("data", data))
+    parsed = make_options(options | {"model": model, "data": data})
+    unused = parsed.task == "serve" and data is None
+    return plan_with(parsed, parsed.need("model"), [] if unused else parsed.data or [])
 
 
-def plan_with(options: Options, model: PathLike, data: Path | None) -> dict[str, Any]:
+def plan_with(options: Options, model: PathLike, data: list[Path]) -> dict[str, Any]:
     hardware = _hardware_file(options.hardware)
     source = ModelSource(model, config_will_do=True)
     if options.task == "serve":
@@ -36,8 +39,9 @@ def plan_with(options: Options, model: PathLike, data: Path | None) -> dict[str,
     engine_options = options.for_engine()
     engine_options.model = source.config
     with closing(_engine.PlanInquiry(engine_options)) as inquiry, ProgressReport() as report:
-        if data is not None:
-            feed(inquiry.append, ExampleReader(source, options), data_files(data, options), report)
+        if data:
+            data_files(data, options)
+            feed(inquiry.append, ExampleReader(source, options), data, options.eval_data, report)
         once = functools.cache(lambda: report.line("probing", "this machine, once"))
         answer: dict[str, Any] = json.loads(
             inquiry.answer(options.max_length, hardware, options.sweep, once)
@@ -46,9 +50,9 @@ def plan_with(options: Options, model: PathLike, data: Path | None) -> dict[str,
 
 
 def _plan_serving(
-    options: Options, source: ModelSource, data: Path | None, hardware: Path | None
+    options: Options, source: ModelSource, data: list[Path], hardware: Path | None
 ) -> dict[str, Any]:
-    if data is not None or options.sweep:
+    if data or options.sweep:
         raise InputError("DATA and --sweep are for plans of training")
     # What a server holds before it plans, so that the same budget works there.
     importlib.import_module("headrace.server.running")

@@ -27,7 +27,7 @@ _CHILD = (
 )
 
 
-def supervise(options: Options, model: PathLike, data: Path) -> dict[str, Any]:
+def supervise(options: Options, model: PathLike, data: list[Path]) -> dict[str, Any]:
     for path in data_files(data, options):
         if not path.is_file() or path.absolute().is_relative_to("/dev/fd") or path.match("/dev/*"):
             raise InputError(f"{path}: --retries needs a file that can be read again")

@@ -10,27 +10,30 @@ from headrace import _engine
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import data_files, feed
 from headrace.errors import InputError
+from headrace.files import write_object
 from headrace.hub import ModelSource
-from headrace.options import Options, PathLike, as_path, make_options
+from headrace.options import Options, PathLike, Paths, make_options
 from headrace.paths import check_written_paths
 from headrace.report.training import TrainingReport
 from headrace.side_files import side_files
 from headrace.signals import StopRequests
 
 
-def train(model: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
-    """Fully fine-tunes `model` (a folder or a Hub id) on the JSONL file `data`.
+def train(
+    model: PathLike | None = None, data: Paths | None = None, **options: Any
+) -> dict[str, Any]:
+    """Fully fine-tunes `model` (a folder or a Hub id) on `data`, one path or several.
 
     The options are the flags of `headrace train`, and `out` is required. If that folder has
     checkpoints, the run goes on from the last. Progress goes to standard error. Returns what
     `--json` prints. Raises InputError for bad input, before the first step, and Error for a failure
     while running. On Ctrl-C or SIGTERM it saves, and then raises KeyboardInterrupt.
     """
-    as_path("model", model)
-    return train_with(make_options(options), model, as_path("data", data))
+    parsed = make_options(options | {"model": model, "data": data})
+    return train_with(parsed, parsed.need("model"), parsed.need("data"))
 
 
-def train_with(options: Options, model: PathLike, data: Path) -> dict[str, Any]:
+def train_with(options: Options, model: PathLike, data: list[Path]) -> dict[str, Any]:
     if options.retries:
         from headrace.supervisor import supervise
 
@@ -41,7 +44,7 @@ def train_with(options: Options, model: PathLike, data: Path) -> dict[str, Any]:
 
 @contextmanager
 def finished_run(
-    options: Options, model: PathLike, data: Path, reserved_ram: int = 0
+    options: Options, model: PathLike, data: list[Path], reserved_ram: int = 0
 ) -> Iterator[tuple[_engine.TrainingRun, dict[str, Any]]]:
     """Trains and exports, then yields the live run and its summary."""
     if options.out is None:
@@ -52,7 +55,7 @@ def finished_run(
         stop = stack.enter_context(StopRequests())
         files = data_files(data, options)
         source = ModelSource(model)
-        _check_paths(files, source.folder, options)
+        _check_paths([*data, *files], source.folder, options)
         reader = ExampleReader(source, options)
         source.fetch_weights()
         engine_options = options.for_engine()
@@ -69,12 +72,15 @@ def finished_run(
             report.line("metrics", server.url)
         if options.hardware is not None:
             report.line("note", "--hardware is for `plan`: a run plans for the machine it is on")
-        feed(run.append, reader, files, report)
+        account = feed(run.append, reader, data, options.eval_data, report)
+        account_path = options.out / "data.json"
         extras = side_files(source.folder, options.precision, reader.codec)
         del reader  # The tokenizer's memory is better spent on tensors.
 
         def on_event(text: str) -> bool:
             event = json.loads(text)
+            if event["event"] == "plan":
+                write_object(account_path, account)
             for listener in listeners:
                 listener(event)
             if stop.requested:
@@ -93,7 +99,7 @@ def finished_run(
 
 def _check_paths(files: list[Path], model: Path, options: Options) -> None:
     """What the run writes must stay clear of what it reads."""
-    names = ("metrics.jsonl", "plan.json", "result.json", "model", "checkpoints")
+    names = ("", "metrics.jsonl", "plan.json", "data.json", "result.json", "model", "checkpoints")
     written = [(options.out or Path()) / name for name in names]
     for path in filter(None, [*files, options.trace]):
         if path.resolve() in [own.resolve() for own in written]:

@@ -127,7 +127,7 @@ def test_the_reloaded_export_gives_the_live_logits(name, precision, token_rows, 
 
     def live_logits(source, out, **recipe):
         options = make_options(recipe | {"out": out, "precision": precision})
-        with finished_run(options, source, token_rows) as (run, _):
+        with finished_run(options, source, [token_rows]) as (run, _):
             return torch.frombuffer(bytearray(run.logits(ids)), dtype=torch.float32).view(40, -1)
 
     live = live_logits(model, tmp_path / "run", **RECIPE)

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
 
 from headrace import __version__
 from headrace._engine import format_size
@@ -17,7 +17,7 @@ from headrace.options import Options, flag_of, make_options
 from headrace.report.console import Log, printable
 
 _MODEL = "a Hugging Face folder or Hub id"
-_DATA = "JSONL of messages, prompt/completion, text or token rows"
+_DATA = "JSONL, JSON, CSV, TSV, Parquet or .txt files, folders of them, or Hub data sets"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,6 +28,8 @@ class _Parser(argparse.ArgumentParser):
 def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
     """A command lists its own options, but takes all, so that one command line serves each."""
     for field in dataclasses.fields(Options):
+        if not field.metadata["commands"]:
+            continue
         text, metavar = field.metadata["help"].replace("%", "%%"), field.metadata["metavar"]
         if command not in field.metadata["commands"]:
             text = argparse.SUPPRESS
@@ -61,22 +63,24 @@ def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
         return command
 
     for command in (
-        add("train", "MODEL DATA --out RUN", "fine-tune every weight of a model, or resume"),
-        add("data", "MODEL DATA", "show which tokens of a data file are trained"),
-        add("eval", "MODEL DATA", "score a model on held-out data"),
+        add("train", "MODEL DATA... --out RUN", "fine-tune every weight of a model, or resume"),
+        add("data", "MODEL DATA...", "show which tokens of a data file are trained"),
+        add("eval", "MODEL DATA...", "score a model on held-out data"),
     ):
-        command.add_argument("model", metavar="MODEL", help=_MODEL)
-        command.add_argument("data", metavar="DATA", type=Path, help=_DATA)
+        command.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL)
+        command.add_argument("data", metavar="DATA", nargs="*", help=_DATA)
     for command in (
         add("serve", "MODEL", "serve a model over the OpenAI API"),
         add("chat", "MODEL", "talk to a model"),
         add("generate", "MODEL PROMPT", "print a model's answer to one prompt"),
     ):
-        command.add_argument("model", metavar="MODEL", help=_MODEL)
+        command.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL)
     command.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
-    command = add("plan", "MODEL [DATA]", "predict the memory, time and disk of a run or a server")
-    command.add_argument("model", metavar="MODEL", help=f"{_MODEL}, or a config.json")
-    command.add_argument("data", metavar="DATA", type=Path, nargs="?", help=_DATA)
+    command = add(
+        "plan", "MODEL [DATA...]", "predict the memory, time and disk of a run or a server"
+    )
+    command.add_argument("model", metavar="MODEL", nargs="?", help=f"{_MODEL}, or a config.json")
+    command.add_argument("data", metavar="DATA", nargs="*", help=_DATA)
     command = add("export", "RUN --out DIR", "turn a checkpoint into a model folder")
     command.add_argument("folder", metavar="RUN", type=Path, help="a run, or one checkpoint of it")
     command = add("report", "RUN", "write a run's charts and figures as one HTML page")
@@ -92,8 +96,17 @@ def _run(words: Sequence[str]) -> None:
         parser.error("the command comes first")
     # Only a command's own parser takes flags between its arguments.
     arguments = vars(commands[words[0]].parse_intermixed_args(words[1:]))
-    own = {k: arguments.pop(k) for k in ("model", "data", "folder", "prompt") if k in arguments}
-    importlib.import_module(f"headrace.cli.{words[0]}").run(make_options(arguments), **own)
+    own: dict[str, Any] = {
+        key: arguments.pop(key) for key in ("folder", "prompt") if key in arguments
+    }
+    options = make_options(arguments | {"data": arguments.get("data") or None})
+    for name in ("model", "data"):
+        if name in arguments:
+            optional = (words[0], name) == ("plan", "data")
+            own[name] = options.data or [] if optional else options.need(name)
+    if words[0] == "plan" and options.task == "serve" and not arguments["data"]:
+        own["data"] = []  # A config file's data is for its training.
+    importlib.import_module(f"headrace.cli.{words[0]}").run(options, **own)
 
 
 def _flush_or_drop(stream: TextIO | None) -> None:

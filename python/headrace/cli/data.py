@@ -1,48 +1,55 @@
 """`headrace data`"""
 
-import itertools
 import json
+from bisect import bisect_left
+from itertools import accumulate
 from pathlib import Path
 
+from rich.table import Table
 from rich.text import Text
 
+from headrace.data.counts import Counts
 from headrace.data.examples import ExampleReader
+from headrace.data.feed import marked_pieces
 from headrace.hub import ModelSource
 from headrace.options import Options
 from headrace.report.console import describe_counts, make_console, printable
-from headrace.text.codec import IGNORED, Codec, Example
+
+_SHARES = {"least": 0, "25%": 0.25, "median": 0.5, "75%": 0.75, "95%": 0.95, "99%": 0.99, "most": 1}
 
 
-def _marked_text(example: Example, codec: Codec) -> Text:
-    """Brackets as well as colour, so that the marks survive a pipe."""
-    text = Text()
-    tokens = enumerate(zip(example.ids, example.labels, strict=True))
-    for trained, run in itertools.groupby(
-        tokens, lambda item: item[0] > 0 and item[1][1] != IGNORED
-    ):
-        ids = [token for _, (token, _) in run]
-        if codec.has_tokenizer:
-            piece = printable(codec.tokenizer.decode(ids, skip_special_tokens=False))
-        else:
-            piece = f" {' '.join(map(str, ids))} "
-        text.append(f"⟦{piece}⟧" if trained else piece, "green" if trained else "dim")
-    return text
+def _distribution(counts: Counts) -> Table:
+    table = Table("per example", box=None, pad_edge=False)
+    for title in _SHARES:
+        table.add_column(title, justify="right")
+    for name, tally in (("tokens", counts.lengths), ("labels", counts.label_counts)):
+        values = sorted(tally)
+        ranks = list(accumulate(tally[value] for value in values))
+        places = (bisect_left(ranks, share * counts.examples) for share in _SHARES.values())
+        table.add_row(name, *(f"{values[place]:,}" for place in places))
+    return table
 
 
-def run(options: Options, model: str, data: Path) -> None:
+def run(options: Options, model: str, data: list[Path]) -> None:
     reader = ExampleReader(ModelSource(model), options)
     console = make_console(stderr=options.json)
-    for example in reader.read(data):
+    for index, example in enumerate(reader.read(data)):
         if options.json:
             print(json.dumps({"input_ids": example.ids, "labels": example.labels}))
-        elif reader.counts.examples <= options.show:
-            console.print(
-                printable(f"{data}:{reader.counts.line}: {len(example.ids):,} tokens"), style="bold"
-            )
-            console.print(_marked_text(example, reader.codec), end="\n\n")
+        elif index < options.show:
+            side = (" (chosen)", " (rejected)")[index % 2] if options.objective == "dpo" else ""
+            title = f"{reader.counts.place}{side}: {len(example.ids):,} tokens"
+            console.print(printable(title), style="bold")
+            # Brackets as well as colour, so that the marks survive a pipe.
+            pieces = [
+                (f"⟦{printable(text)}⟧", "green") if trained else (printable(text), "dim")
+                for text, trained in marked_pieces(example, reader.codec)
+            ]
+            console.print(Text.assemble(*pieces), end="\n\n")
     if not options.json:
         console.print("Tokens in ⟦brackets⟧ are trained.")
     console.print(describe_counts(reader.counts))
+    console.print(_distribution(reader.counts))
     errors = make_console(stderr=True)
     for warning in reader.counts.warnings():
         errors.print(printable(f"warning: {warning}"))

@@ -57,7 +57,7 @@ def _sweep(plan: Plan) -> Table:
     return table
 
 
-def run(options: Options, model: str, data: Path | None) -> None:
+def run(options: Options, model: str, data: list[Path]) -> None:
     plan = plan_with(options, model, data)
     if options.json:
         print(json.dumps(plan))
@@ -69,7 +69,7 @@ def run(options: Options, model: str, data: Path | None) -> None:
         for label, text in serving_lines(plan) + [("warning", text) for text in plan["warnings"]]:
             print_line(console, label, text)
         return
-    if data is None:
+    if not data:
         assumed = f"examples of {plan['example_tokens']:,} tokens. Name DATA, or give --max-length"
         print_line(console, "assumed", assumed)
     console.print("", _placement(plan), "", sep="")

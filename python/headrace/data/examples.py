@@ -1,139 +1,166 @@
-"""Turns each row of a data file into token ids and labels."""
+"""Turns rows into token ids and labels."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import dataclasses
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from headrace._engine import resident_bytes
-from headrace.data.jsonl import read_lines
-from headrace.data.messages import clean_messages, clean_tools, show
+from headrace.data.counts import Counts
+from headrace.data.forms import KNOWN_COLUMNS, Chat, Pair, Text, Tokens, understand
+from headrace.data.messages import show
+from headrace.data.rows import Row, read_rows
 from headrace.errors import InputError
-from headrace.files import parse_object
 from headrace.hub import ModelSource
 from headrace.options import Options
-from headrace.text.codec import CHARACTERS_PER_TOKEN, IGNORED, Codec, Example
-from headrace.text.template import Message
+from headrace.text.codec import EARLIER_REASONING, IGNORED, Codec, Example
+from headrace.text.turns import shared_length
 
-# The tokenizer may not be loaded yet when a row is weighed.
-_TOKENIZER_BYTES = 64 * 2**20
-
-
-@dataclass
-class Counts:
-    """What one file has given so far."""
-
-    path: Path
-    line: int = 0
-    examples: int = 0
-    tokens: int = 0
-    labels: int = 0
-    longest: int = 0
-    # For each thing that befell rows: how many, and the line of the first.
-    incidents: dict[str, list[int]] = field(default_factory=dict)
-
-    def record(self, incident: str) -> None:
-        self.incidents.setdefault(incident, [0, self.line])[0] += 1
-
-    def warnings(self) -> list[str]:
-        return [
-            f"{self.path}:{line}: {incident}" + (f" ({count:,} rows in all)" if count > 1 else "")
-            for incident, (count, line) in self.incidents.items()
-        ]
+# Plain text fills any window, and a whole context of 128k tokens is seldom what is wanted.
+_USUAL_WINDOW = 2048
 
 
 def _count_labels(example: Example) -> int:
     """Nothing predicts the first token, so its label never counts."""
-    return sum(label != IGNORED for label in example.labels[1:])
+    labels = example.labels[1:]
+    return len(labels) - labels.count(IGNORED)
+
+
+class _Located(InputError):
+    """It names its place already."""
 
 
 class ExampleReader:
     def __init__(self, source: ModelSource, options: Options) -> None:
         self.codec = Codec(source.folder, options.chat_template)
-        self.counts = Counts(Path())
-        self._ram = options.ram
+        self.counts = Counts()
         self._vocabulary = source.shape.vocabulary
         # A limit above the model's context is no limit.
         self._max_length = min(options.max_length or 2**62, source.shape.max_positions)
+        self._window = min(options.max_length or _USUAL_WINDOW, self._max_length)
+        self._options = dataclasses.replace(options, max_length=self._max_length)
 
-    def read(self, path: Path) -> Iterator[Example]:
-        """Yields the examples that have something to train on, and keeps `counts` up to date."""
-        counts = self.counts = Counts(path)
-        for counts.line, line in read_lines(path):
-            self._check_room(len(line))
-            row = parse_object(line, path, counts.line)
+    def read(self, data: Sequence[Path]) -> Iterator[Example]:
+        """Yields the examples that have something to train on, and keeps `counts` up to date.
+
+        For DPO they come in twos: the chosen answer, and then the rejected one.
+        """
+        counts = self.counts = Counts()
+        rows, file = read_rows(data, self._options), None
+        for row in rows:
+            if row.file is not file:
+                file = row.file
+                self._begin_file(row)
+            counts.place = row.place
             try:
-                example = self._encode(row)
-                self._check_ids(example)
+                for group in self._encode(row, rows):
+                    yield from self._admit(group)
+            except _Located as error:
+                raise InputError(str(error)) from None
             except InputError as error:
-                raise InputError(f"{path}:{counts.line}: {error}") from None
+                raise InputError(f"{counts.place}: {error}") from None
             except RecursionError:
-                raise InputError(f"{path}:{counts.line}: the JSON is nested too deeply") from None
-            was_cut = len(example.ids) > self._max_length
-            del example.ids[self._max_length :], example.labels[self._max_length :]
-            if not (labels := _count_labels(example)):
-                within = f" in its first {self._max_length:,}" if was_cut else ""
-                counts.record(f"row dropped, as it has no trainable token{within}")
-                continue
-            if was_cut:
-                counts.record(f"row cut to {self._max_length:,} tokens")
-            if example.left_out:
-                counts.record(f"the chat template leaves out {example.left_out} of this row")
-            counts.examples += 1
-            counts.tokens += len(example.ids)
-            counts.labels += labels
-            counts.longest = max(counts.longest, len(example.ids))
-            yield example
+                raise InputError(f"{counts.place}: the JSON is nested too deeply") from None
         if not counts.examples:
-            first = next(iter(counts.warnings()), f"{path}: the file is empty")
-            raise InputError(f"{first}\n  No trainable token is left in the file.")
+            dropped = next(text for text in counts.warnings() if "row dropped" in text)
+            raise InputError(f"{dropped}\n  No trainable token is left in the data.")
 
-    def _check_room(self, characters: int) -> None:
-        """A row passes through several copies, and tokenising its start takes more still."""
-        if self._ram is None or characters < 2**16:
-            return
-        tokenised = min(characters, CHARACTERS_PER_TOKEN * self._max_length)
-        needed = resident_bytes() + 40 * characters + 200 * tokenised + _TOKENIZER_BYTES
-        if needed > self._ram:
+    def _begin_file(self, row: Row) -> None:
+        self.counts.place = row.file.name
+        self.counts.files.append(row.file.name)
+        # Numbers and single words are ids and scores. Sentences may have been meant for training.
+        prose = [key for key, value in row.fields.items() if _has_sentences(value)]
+        if unused := [key for key in prose if key not in KNOWN_COLUMNS]:
+            row.file.notes.append(f"columns that are not used: {show(unused)}")
+        for note in row.file.notes:
+            self.counts.incidents.setdefault(note, (1, row.file.name))
+
+    def _encode(self, row: Row, rows: Iterator[Row]) -> Iterator[list[Example]]:
+        """Groups of examples, each of which is kept or dropped as one."""
+        form = understand(dict.fromkeys(row.nulls, "") | row.fields)
+        if form == Text("") and not row.continues:
+            yield [Example([], [])]
+        elif isinstance(form, Pair):
+            sides = self._encode_pair(form)
+            if self._options.objective != "dpo":
+                del sides[1]
+                self.counts.record(
+                    "only the chosen answer of this pair is trained\n"
+                    "  To learn the preference, use --objective dpo."
+                )
+            yield sides
+        elif self._options.objective == "dpo":
             raise InputError(
-                f"{self.counts.path}:{self.counts.line}: a row of {characters:,} characters cannot "
-                f"be read within --ram\n  Shorten it, or use --ram {needed // 2**20 + 32}MiB."
+                f"--objective dpo needs pairs, but this row has the keys {show(list(row.fields))}\n"
+                '  A pair has "chosen" and "rejected". Map other names with --columns.'
             )
+        elif isinstance(form, Text):
+            windows = self.codec.encode_windows(self._parts(form, row, rows), self._window)
+            yield [next(windows)]
+            yield from ([window] for window in windows)
+        elif isinstance(form, Chat) and self._options.split_turns and form.trained:
+            for turn in form.trained:
+                part = dataclasses.replace(form, messages=form.messages[: turn + 1], trained=[turn])
+                yield [self._encode_one(part)]
+        else:
+            yield [self._encode_one(form)]
 
-    def _encode(self, row: dict[str, Any]) -> Example:
-        row = {key: value for key, value in row.items() if value is not None}
-        if row.get("label") is False:
-            raise InputError('"label" is false, so this answer must not be learned\n  Remove it.')
-        if "input_ids" in row:
-            return _token_row(row)
-        if "messages" in row:
-            return self._chat(row, [], clean_messages(row["messages"], "messages"))
-        if "prompt" in row and "completion" in row:
-            return self._chat(
-                row, _side(row, "prompt", "user"), _side(row, "completion", "assistant")
-            )
-        if "text" not in row:
-            raise InputError(
-                f"cannot tell what this row is from its keys {show(list(row))}\n"
-                '  A row has "messages", "prompt" and "completion", "text", or "input_ids".'
-            )
-        if not isinstance(row["text"], str):
-            raise InputError(f'"text" must be text, but is {show(row["text"])}')
-        return self.codec.encode_text(row["text"], self._max_length)
+    def _parts(self, form: Text, row: Row, rows: Iterator[Row]) -> Iterator[str]:
+        yield form.text
+        while row.continues:
+            try:
+                row = next(rows)
+            except InputError as error:
+                raise _Located(str(error)) from None
+            self.counts.place = row.place
+            yield row.fields["text"]
 
-    def _chat(self, row: dict[str, Any], context: list[Message], rest: list[Message]) -> Example:
-        trained = {
-            len(context) + index
-            for index, message in enumerate(rest)
-            if message["role"] == "assistant" and message.get("weight", 1)
-        }
-        if not trained:
+    def _encode_one(self, form: Tokens | Text | Chat) -> Example:
+        if isinstance(form, Tokens):
+            return Example(form.ids, form.labels)
+        if isinstance(form, Text):
+            return self.codec.encode_text(form.text, self._max_length)
+        if not form.trained:
             return Example([], [])
-        tools = clean_tools(row.get("tools", row.get("functions")))
-        return self.codec.encode_chat(context + rest, tools, trained, self._max_length)
+        return self.codec.encode_chat(form.messages, form.tools, form.trained, self._max_length)
+
+    def _encode_pair(self, pair: Pair) -> list[Example]:
+        sides = [self._encode_one(pair.chosen), self._encode_one(pair.rejected)]
+        if isinstance(pair.chosen, Text):
+            if self.codec.has_template:
+                self.counts.record(
+                    "a pair of plain strings takes no chat template, as in TRL\n"
+                    "  For a chat, give messages or use --columns question=prompt."
+                )
+            # A token may span the prompt's end, so the answers begin where the ids part.
+            prompt = self.codec.encode_text(pair.chosen.prompt, self._max_length, ended=False).ids
+            start = min(shared_length(prompt, side.ids) for side in sides)
+            for side in sides:
+                side.labels[:start] = [IGNORED] * start
+        return sides
+
+    def _admit(self, group: list[Example]) -> list[Example]:
+        was_cut = any(len(example.ids) > self._max_length for example in group)
+        for example in group:
+            self._check_ids(example)
+            del example.ids[self._max_length :], example.labels[self._max_length :]
+        labels = [_count_labels(example) for example in group]
+        if not all(labels):
+            within = f" in its first {self._max_length:,}" if was_cut else ""
+            self.counts.record(f"row dropped, as it has no trainable token{within}")
+            return []
+        if was_cut:
+            self.counts.record(f"row cut to {self._max_length:,} tokens")
+        if left_out := max(example.left_out for example in group):
+            offer = left_out == EARLIER_REASONING and len(group) == 1
+            self.counts.record(
+                f"the chat template leaves out {left_out} of this row"
+                + ("\n  To train it, --split-turns makes an example of each turn." if offer else "")
+            )
+        for example, count in zip(group, labels, strict=True):
+            self.counts.add(len(example.ids), count)
+        return group
 
     def _check_ids(self, example: Example) -> None:
-        labels = [label for label in example.labels if label != IGNORED]
+        labels = set(example.labels) - {IGNORED}
         for kind, values in (("token id", example.ids), ("label", labels)):
             for value in (min(values, default=0), max(values, default=0)):
                 if not 0 <= value < self._vocabulary:
@@ -142,29 +169,6 @@ class ExampleReader:
                     )
 
 
-def _side(row: dict[str, Any], key: str, role: str) -> list[Message]:
-    value = row[key]
-    return clean_messages(
-        value if isinstance(value, list) else [{"role": role, "content": value}], key
-    )
-
-
-def _is_whole(value: Any) -> bool:
-    """Tables write 5.0 once a column has held a missing value."""
-    return type(value) is int or (type(value) is float and value.is_integer())
-
-
-def _token_row(row: dict[str, Any]) -> Example:
-    ids = row["input_ids"]
-    masks = [key for key in ("completion_mask", "assistant_masks") if key in row]
-    columns = {"input_ids": ids, "labels": row.get("labels", ids)}
-    columns |= {key: row[key] for key in ("attention_mask", *masks) if key in row}
-    for key, values in columns.items():
-        if not isinstance(values, list) or not all(map(_is_whole, values)):
-            raise InputError(f'"{key}" must be a list of whole numbers, but is {show(values)}')
-        if len(values) != len(ids):
-            raise InputError(f'"{key}" has {len(values)} entries, but "input_ids" has {len(ids)}')
-    # Examples are packed, so padding is simply left out.
-    kept = [i for i, real in enumerate(columns.get("attention_mask", [1] * len(ids))) if real]
-    labels = [columns["labels"][i] if all(row[key][i] for key in masks) else IGNORED for i in kept]
-    return Example([int(ids[i]) for i in kept], list(map(int, labels)))
+def _has_sentences(value: object) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return any(isinstance(item, str) and (" " in item or items is value) for item in items)

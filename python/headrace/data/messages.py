@@ -1,6 +1,8 @@
 """Checks chat messages, and brings them into the form that chat templates expect."""
 
+import ast
 import json
+from contextlib import suppress
 from typing import Any
 
 from headrace.errors import InputError
@@ -8,22 +10,32 @@ from headrace.text.template import Message
 
 MAX_MESSAGES = 2000
 
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "tool": "tool",
-    "function": "tool",
+_ALIASES = {
+    "system": "developer",
+    "user": "human",
+    "assistant": "gpt chatgpt bing bard model function_call tool_call",
+    "tool": "function observation function_response tool_response ipython",
 }
+_ROLES = {name: role for role, names in _ALIASES.items() for name in [role, *names.split()]}
+# ShareGPT's keys, and the ways to say that a turn is not trained.
+_KEYS = {"from": "role", "value": "content", "train": "weight", "training": "weight"}
 
 
 def show(value: Any) -> str:
     """A value from the user's file, short enough for a message."""
-    text = json.dumps(value, ensure_ascii=False)
+    text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def parse_cell(value: Any) -> Any:
+    """A table holds a list or an object as text: in JSON, or from pandas as Python prints it."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+        # Python's parser takes hundreds of bytes a character.
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.loads(json.dumps(ast.literal_eval(value))) if len(value) < 2**18 else value
+    return value
 
 
 def _content(value: Any) -> str:
@@ -51,16 +63,24 @@ def _tool_call(call: Any) -> dict[str, Any]:
 
 
 def _message(raw: Any) -> Message:
-    if not isinstance(raw, dict) or "role" not in raw:
+    # Tables write null for every field that only other rows have.
+    items = raw.items() if isinstance(raw, dict) else ()
+    message = {str(key).lower(): value for key, value in items if value is not None}
+    for theirs in _KEYS.keys() & message.keys():
+        message.setdefault(_KEYS[theirs], message.pop(theirs))
+    if "role" not in message:
         raise InputError(f'a message needs "role" and "content", but is {show(raw)}')
-    role = _ROLES.get(str(raw["role"]).strip().lower())
+    speaker = str(message["role"]).strip().lower()
+    role = _ROLES.get(speaker)
     if role is None:
         raise InputError(
-            f"unknown role {show(raw['role'])}\n"
-            "  Known roles: system (developer), user (human), assistant (gpt), tool."
+            f"unknown role {show(message['role'])}\n"
+            "  Known roles: system (developer), user (human), assistant (gpt), tool (observation)."
         )
-    # Tables write null for every field that only other rows have.
-    message = {key: value for key, value in raw.items() if value is not None}
+    if speaker.endswith("_call") and "content" in message:
+        message["tool_calls"] = parse_cell(message.pop("content"))
+    elif role == "tool" and isinstance(message.get("content"), dict):
+        message["content"] = json.dumps(message["content"], ensure_ascii=False)
     if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
         message["tool_calls"] = [
             _tool_call(call) for call in (calls if isinstance(calls, list) else [calls])
@@ -86,11 +106,8 @@ def clean_messages(raw: Any, key: str) -> list[Message]:
 
 
 def clean_tools(raw: Any) -> list[Any] | None:
-    if isinstance(raw, str):
-        try:
-            raw = json.loads(raw or "null")
-        except ValueError:
-            raise InputError(f'"tools" is not JSON: {show(raw)}') from None
-    if not isinstance(raw, list | None):
-        raise InputError(f'"tools" must be a list, but is {show(raw)}')
-    return raw or None
+    """Each in OpenAI's wrapping, which templates expect."""
+    tools = parse_cell(raw) or []
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise InputError(f'"tools" must be a list of objects, but is {show(raw)}')
+    return [t if "function" in t else {"type": "function", "function": t} for t in tools] or None

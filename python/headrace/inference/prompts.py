@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from headrace.data.messages import clean_messages, show
+from headrace.data.messages import clean_messages, clean_tools, show
 from headrace.inference.settings import ChatFields, NamedChoice, SettingError, Settings
 from headrace.text.answer import END_THINK, THINK, Conventions
 from headrace.text.codec import Codec
 from headrace.text.template import Message
-from headrace.text.tool_calls import form_of, knows_tools, spell_out_tools
+from headrace.text.tool_calls import fit_tools, form_of
 
 if TYPE_CHECKING:
     from headrace.text.grammar import Grammars, Guide
@@ -80,17 +80,11 @@ class Prompts:
     def render(self, chat: ChatFields) -> tuple[str, str]:
         """The prompt's text, and the source of the template."""
         messages: list[Message] = clean_messages(chat.messages, "messages")
-        tools = [
-            tool if "function" in tool else {"type": "function", "function": tool}
-            for tool in chat.tools
-        ]
-        template = self._codec.template(bool(tools))
-        uses_tools = any(m["role"] == "tool" or "tool_calls" in m for m in messages)
-        if (tools or uses_tools) and not knows_tools(template):
-            messages, tools = spell_out_tools(messages, tools), []
+        template = self._codec.template(bool(chat.tools))
+        messages, tools = fit_tools(template, messages, clean_tools(list(chat.tools)))
         text = template.render(
             messages,
-            tools or None,
+            tools,
             prompt=chat.add_generation_prompt,
             extra=chat.chat_template_kwargs,
         )

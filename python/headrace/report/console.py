@@ -9,7 +9,7 @@ from typing import IO, Any, cast
 from rich.console import Console
 from rich.text import Text
 
-from headrace.data.examples import Counts
+from headrace.data.counts import Counts
 
 # Control characters could drive the terminal, and lone surrogates cannot be encoded.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

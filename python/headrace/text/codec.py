@@ -1,9 +1,10 @@
 """The one path from text or messages to token ids and labels."""
 
-from bisect import bisect_right
-from collections.abc import Collection, Sequence
+import itertools
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.errors import InputError
 from headrace.files import is_unicode, read_object, read_text
 from headrace.text.template import DEFAULT_TEMPLATE, ChatTemplate, Message
+from headrace.text.tool_calls import fit_tools
 from headrace.text.turns import RenderedChat, TurnFinder
 
 if TYPE_CHECKING:
@@ -20,6 +22,8 @@ IGNORED = -100
 # Well above what real text has.
 CHARACTERS_PER_TOKEN = 16
 _COUNTED_CHARACTERS = 16384
+_OVERLAP_CHARACTERS = 512
+EARLIER_REASONING = "the reasoning of earlier turns"
 
 
 @dataclass
@@ -31,7 +35,14 @@ class Example:
     left_out: str = ""  # What the chat template did not render.
 
 
-def _left_out(chat: RenderedChat, messages: Sequence[Message], tools: list[Any]) -> str:
+def _reasoning(message: Message) -> str:
+    inline = message["content"].rpartition("</think>")[0].replace("<think>", "", 1)
+    return str(message.get("reasoning_content", inline)).strip()
+
+
+def _left_out(
+    template: ChatTemplate, chat: RenderedChat, messages: list[Message], tools: list[Any]
+) -> str:
     if chat.omits_message:
         return "a message"
     functions = [tool.get("function", tool) for tool in tools if isinstance(tool, dict)]
@@ -39,10 +50,9 @@ def _left_out(chat: RenderedChat, messages: Sequence[Message], tools: list[Any])
     if any(isinstance(name, str) and name not in chat.text for name in names):
         return "the tools"
     for index, (start, end) in chat.turns.items():
-        inline = messages[index]["content"].rpartition("</think>")[0].replace("<think>", "", 1)
-        reasoning = str(messages[index].get("reasoning_content", inline))
-        if reasoning.strip() not in chat.text[start:end]:
-            return "reasoning"
+        if (reasoning := _reasoning(messages[index])) not in chat.text[start:end]:
+            kept_if_last = reasoning in template.render(messages[: index + 1], tools or None)
+            return EARLIER_REASONING if kept_if_last else "reasoning"
     return ""
 
 
@@ -197,27 +207,71 @@ class Codec:
         start = self._framing[0] if framed else []
         return ids if ids[: len(start)] == start else start + ids
 
-    def encode_text(self, text: str, max_tokens: int) -> Example:
+    def _text_frame(self) -> tuple[list[int], list[int]]:
+        """A start token if the tokenizer adds one, and an end token."""
+        eos = self._encode(self._named_tokens.get("eos_token", ""), 0).ids
+        return self._framing[0], self._framing[1] or eos
+
+    def encode_text(self, text: str, max_tokens: int, ended: bool = True) -> Example:
         """One start token if the tokenizer adds it, the text, and one end token."""
         ids = self._encode(text, max_tokens).ids
-        start, end = self._framing
-        if not end and "eos_token" in self._named_tokens:
-            end = self._encode(self._named_tokens["eos_token"], max_tokens).ids
-        if ids and ids[: len(start)] != start:
+        start, end = self._text_frame()
+        if ids[: len(start)] != start:
             ids = start + ids
-        if ids and ids[-len(end) :] != end:
+        if ended and ids[-len(end) :] != end:
             ids = ids + end
         return Example(ids, list(ids))
 
+    def _encode_parts(self, parts: Iterable[str]) -> Iterator[list[int]]:
+        """The ids of the joined parts. Stretches overlap, so that no cut changes a token."""
+        text, done = "", 0
+        for part in parts:
+            _check_characters(part)
+            for at in range(0, len(part), _COUNTED_CHARACTERS):
+                if len(text) >= _COUNTED_CHARACTERS:
+                    encoding = self.tokenizer.encode(text, add_special_tokens=False)
+                    starts = [0, *(start for start, _ in encoding.offsets[1:])]
+                    cut = len(text) - _OVERLAP_CHARACTERS
+                    yield encoding.ids[bisect_left(starts, done) : bisect_left(starts, cut)]
+                    kept = starts[bisect_left(starts, cut - _OVERLAP_CHARACTERS) - 1]
+                    text, done = text[kept:], cut - kept
+                text += part[at : at + _COUNTED_CHARACTERS]
+        encoding = self.tokenizer.encode(text, add_special_tokens=False)
+        yield encoding.ids[bisect_left(encoding.offsets, (done, 0)) if done else 0 :]
+
+    def encode_windows(self, parts: Iterable[str], length: int) -> Iterator[Example]:
+        """One text of any size, as examples of at most `length` that predict each token once.
+
+        Nothing predicts a window's first token, so that is the start token, or else the last one
+        of the window before.
+        """
+        stretches = self._encode_parts(parts)
+        ids = next(stretches)
+        start, end = self._text_frame()
+        ids = ids if ids[: len(start)] == start else start + ids
+        for more in itertools.chain(stretches, [None]):
+            ids += more if more is not None else end if ids[-len(end) :] != end else []
+            while len(ids) > length:
+                yield Example(ids[:length], ids[:length])
+                ids[:length] = start[:1] or ids[length - 1 : length]
+        yield Example(ids, list(ids))
+
     def encode_chat(
         self,
-        messages: Sequence[Message],
+        messages: list[Message],
         tools: list[Any] | None,
         trained: Collection[int],
         max_tokens: int,
     ) -> Example:
         """Labels the turns of the assistant's messages whose indices are in `trained`."""
-        chat = self._finder(bool(tools)).find(messages, tools)
+        finder = self._finder(bool(tools))
+        wanted = [i in trained for i, m in enumerate(messages) if m["role"] == "assistant"]
+        # This may join tool results, but keeps the assistant's messages.
+        messages, tools = fit_tools(finder.template, messages, tools)
+        answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        trained = list(itertools.compress(answers, wanted))
+        chat = finder.find(messages, tools, min(trained, default=0))
+        chat = replace(chat, turns={index: chat.turns[index] for index in trained})
         for index, (start, end) in chat.turns.items():
             names = [call["function"]["name"] for call in messages[index].get("tool_calls", [])]
             if any(name not in chat.text[start:end] for name in names):
@@ -225,11 +279,11 @@ class Codec:
                     f"the chat template leaves out a tool call of message {index + 1}\n"
                     "  Give --chat-template a template that knows tools."
                 )
-        spans = sorted(span for index, span in chat.turns.items() if index in trained)
-        ends = [end for _, end in spans]
         encoding = self._encode(chat.text, max_tokens)
-        labels = []
-        for token, (first, last) in zip(encoding.ids, encoding.offsets, strict=True):
-            turn = bisect_right(ends, first)
-            labels.append(token if turn < len(spans) and last > spans[turn][0] else IGNORED)
-        return Example(encoding.ids, labels, _left_out(chat, messages, tools or []))
+        ids, labels = encoding.ids, [IGNORED] * len(encoding)
+        offsets = encoding.offsets
+        for start, end in chat.turns.values():
+            first = bisect_right(offsets, start, key=lambda span: span[1])
+            last = bisect_left(offsets, (end, 0))
+            labels[first:last] = ids[first:last]
+        return Example(ids, labels, _left_out(finder.template, chat, messages, tools or []))

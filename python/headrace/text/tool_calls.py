@@ -1,5 +1,6 @@
 """The ways in which models write tool calls."""
 
+import itertools
 import json
 import re
 import secrets
@@ -110,7 +111,10 @@ def spell_out_tools(messages: Sequence[Message], tools: Sequence[Any]) -> list[M
             role, parts = "user", [f"<tool_response>\n{parts[0]}\n</tool_response>"]
             if plain and plain[-1]["role"] == "user":
                 parts.insert(0, plain.pop()["content"])
-        plain.append({"role": role, "content": "\n".join(filter(None, parts))})
+        thoughts: Message = {
+            k: v for k, v in message.items() if k in ("reasoning_content", "thinking")
+        }
+        plain.append({"role": role, "content": "\n".join(filter(None, parts)), **thoughts})
     if tools:
         listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         guide = (
@@ -119,3 +123,37 @@ def spell_out_tools(messages: Sequence[Message], tools: Sequence[Any]) -> list[M
         )
         plain[0]["content"] = f"{guide}\n\n{plain[0]['content']}"
     return plain
+
+
+def _with_short_ids(messages: Sequence[Message]) -> list[Message]:
+    """Mistral's templates demand ids of nine letters and digits. Results come in order."""
+    numbers = itertools.count(1)
+    waiting: list[tuple[Any, str]] = []
+    fitted = []
+
+    def short(given: Any) -> str:
+        fits = re.fullmatch("[A-Za-z0-9]{9}", str(given))
+        return str(given) if fits else f"call{next(numbers):05}"
+
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            waiting = [(call.get("id"), short(call.get("id"))) for call in calls]
+            calls = [call | {"id": new} for call, (_, new) in zip(calls, waiting, strict=True)]
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool" and waiting:
+            given = message.get("tool_call_id")
+            at = next((i for i, (old, _) in enumerate(waiting) if old == given), 0)
+            message = message | {"tool_call_id": waiting.pop(at)[1]}
+        fitted.append(message)
+    return fitted
+
+
+def fit_tools(
+    template: ChatTemplate, messages: list[Message], tools: list[Any] | None
+) -> tuple[list[Message], list[Any] | None]:
+    """The chat as this template can render it, for training and serving alike."""
+    if not tools and not any(m["role"] == "tool" or "tool_calls" in m for m in messages):
+        return messages, None
+    if not knows_tools(template):
+        return spell_out_tools(messages, tools or []), None
+    return _with_short_ids(messages) if form_of(template.source) is MISTRAL else messages, tools

@@ -7,8 +7,8 @@ assistant's. A turn then starts where the template's own generation prompt ends,
 mark before it. It ends with the last end token before the next mark.
 """
 
-import os.path
 import re
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,8 +50,9 @@ def _find_marks(marked: str) -> tuple[str, dict[int, int]]:
     return _MARK.sub("", marked), positions
 
 
-def _shared_length(a: str, b: str) -> int:
-    return len(os.path.commonprefix([a, b]))  # noqa: RUF071  (characters are what is meant)
+def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """Of their common start."""
+    return bisect_left(range(min(len(a), len(b))), True, key=lambda i: a[: i + 1] != b[: i + 1])
 
 
 class TurnFinder:
@@ -92,13 +93,17 @@ class TurnFinder:
                 found[places[-1][2]] = None
         return list(found)
 
-    def find(self, messages: Sequence[Message], tools: list[Any] | None) -> RenderedChat:
+    def find(
+        self, messages: Sequence[Message], tools: list[Any] | None, first: int = 0
+    ) -> RenderedChat:
+        """Turns before the message `first` may be left unfound, as each costs a rendering."""
         text = self.template.render(messages, tools)
         answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         if (spans := self._declared_turns(messages, tools, text)) and len(spans) == len(answers):
             return RenderedChat(text, dict(zip(answers, spans, strict=True)), False)
 
         marked, marks = self._mark(messages, tools, text)
+        answers = [index for index in answers if index >= first]
         starts = [self._turn_start(marked[:i], tools, text, marks) for i in answers]
         turns = {}
         for order, (index, start) in enumerate(zip(answers, starts, strict=True)):
@@ -110,7 +115,7 @@ class TurnFinder:
         omitted = [
             i
             for i, m in enumerate(messages)
-            if m["content"].strip() and i not in marks and i not in turns
+            if m["content"].strip() and i not in marks and m["role"] != "assistant"
         ]
         return RenderedChat(text, turns, bool(omitted))
 
@@ -158,7 +163,7 @@ class TurnFinder:
         at_prompt, at_text = (0, 0) if anchor is None else (prompt_marks[anchor], marks[anchor])
         # A prompt may go further than the finished turn does, as by opening a reasoning block.
         tail = prompt[at_prompt:]
-        shared = _shared_length(tail, text[at_text : at_text + len(tail)])
+        shared = shared_length(tail, text[at_text : at_text + len(tail)])
         if shared < len(tail) and (tag := _OPEN_TAG.search(tail, 0, shared)):
             shared = tag.start()  # The answer only happens to begin as that tag does.
         if self._end.search(tail, shared):
@@ -169,7 +174,7 @@ class TurnFinder:
         """Few templates render an empty chat, so the assistant's header is learned from another."""
         question = [{"role": "user", "content": "Q"}]
         prompt = self.template.render(question, prompt=True)
-        header = prompt[_shared_length(prompt, self.template.render(question)) :]
+        header = prompt[shared_length(prompt, self.template.render(question)) :]
         if not header or header not in text:
             raise InputError("cannot find the start of message 1's turn" + _ADVICE)
         return text.index(header) + len(header)

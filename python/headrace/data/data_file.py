@@ -1,0 +1,76 @@
+"""One data file, as the readers of every container see it."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TextIO
+
+from headrace._engine import resident_bytes
+from headrace.errors import InputError
+from headrace.files import MAX_TEXT_CHARACTERS, as_text, is_unicode, open_bytes
+from headrace.options import Options
+from headrace.text.codec import CHARACTERS_PER_TOKEN
+
+Records = Iterator[tuple[int, dict[str, Any]]]  # Each row with the number of its first line.
+
+BLOCK_CHARACTERS = 2**14
+# The tokenizer may not be loaded yet when a row is weighed.
+_TOKENIZER_BYTES = 64 * 2**20
+
+
+@dataclass
+class DataFile:
+    path: Path
+    name: str
+    options: Options
+    notes: list[str] = field(default_factory=list)  # What was assumed or passed over.
+    line: int = 1  # Where the next text comes from.
+
+    def error(self, line: int, cause: str) -> InputError:
+        return InputError(f"{self.name}:{line}: {cause}")
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        """Unpacks gzip. Failures to read, also those within the block, name the file."""
+        with ExitStack() as stack:
+            raw = stack.enter_context(open_bytes(self.path))
+            try:
+                packed = raw.peek(2).startswith(b"\x1f\x8b")
+                yield stack.enter_context(gzip.open(raw)) if packed else raw
+            except (OSError, EOFError, UnicodeError, zlib.error) as error:
+                raise self.error(self.line, f"cannot be read: {error}") from None
+
+    @contextmanager
+    def open_text(self) -> Iterator[TextIO]:
+        with self.open() as raw, as_text(raw) as text:
+            yield text
+
+    def take(self, text: TextIO, characters: int, rest_of_line: int = MAX_TEXT_CHARACTERS) -> str:
+        """So many characters, and then at most so many more to end their line."""
+        part = text.read(characters) + text.readline(rest_of_line + 1)
+        if "\0" in part or not is_unicode(part):
+            good = [is_unicode(line) and "\0" not in line for line in part.split("\n")]
+            raise self.error(
+                self.line + good.index(False),
+                "not UTF-8 text\n  Save it in UTF-8, as JSONL, JSON, CSV, TSV or .txt.",
+            )
+        self.line += part.count("\n")
+        return part
+
+    def weigh(self, line: int, characters: int) -> None:
+        """A row passes through several copies, and tokenising its start takes more still."""
+        if characters > MAX_TEXT_CHARACTERS:
+            raise self.error(line, f"over the limit of {MAX_TEXT_CHARACTERS:,} characters a row")
+        if self.options.ram is None or characters < 2**16:
+            return
+        tokenised = min(characters, CHARACTERS_PER_TOKEN * (self.options.max_length or 0))
+        needed = resident_bytes() + 40 * characters + 200 * tokenised + _TOKENIZER_BYTES
+        if needed > self.options.ram:
+            raise self.error(
+                line,
+                f"a row of {characters:,} characters cannot be read within --ram\n"
+                f"  Shorten it, or use --ram {needed // 2**20 + 32}MiB.",
+            )

@@ -1,0 +1,210 @@
+"""Tells from a row's keys what it is: token ids, a text, a chat or a preference pair."""
+
+import json
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+from headrace.data.messages import clean_messages, clean_tools, parse_cell, show
+from headrace.errors import InputError
+from headrace.text.codec import IGNORED
+from headrace.text.template import Message
+from headrace.text.turns import shared_length
+
+Fields = dict[str, Any]
+
+# The first name of each kind wins over the others.
+_CHATS = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "instruction", "question", "query", "problem")
+_ANSWERS = ("completion", "output", "response", "answer", "target")
+_CHOSEN = ("chosen", "preferred_output", "chosen_response")
+_REJECTED = ("rejected", "non_preferred_output", "rejected_response")
+_SYSTEM = ("system", "system_prompt")
+_TOOLS = ("tools", "functions")
+# These go with a prompt. Without one, they are the prompt.
+_INPUTS = ("input", "context")
+_MASKS = ("completion_mask", "assistant_masks")
+_TOKEN_PAIR = ("prompt_ids", "chosen_ids", "rejected_ids")
+KNOWN_COLUMNS = frozenset(
+    (*_CHATS, *_PROMPTS, *_ANSWERS, *_CHOSEN, *_REJECTED, *_SYSTEM, *_TOOLS, *_INPUTS, *_MASKS)
+) | {*_TOKEN_PAIR, "input_ids", "labels", "attention_mask", "text", "source", "history"}
+
+
+@dataclass
+class Tokens:
+    ids: list[int]
+    labels: list[int]
+
+
+@dataclass
+class Text:
+    text: str
+    prompt: str = ""  # In a pair, the start of `text` that is not trained.
+
+
+@dataclass
+class Chat:
+    messages: list[Message]
+    tools: list[Any] | None
+    trained: list[int]  # Indices of the assistant's messages.
+    references: list[str]  # Every acceptable text of the last answer. The first is in `messages`.
+
+
+@dataclass
+class Pair:
+    """Both sides are of one kind, and hold the prompt."""
+
+    chosen: Tokens | Text | Chat
+    rejected: Tokens | Text | Chat
+
+
+def understand(fields: Fields) -> Tokens | Text | Chat | Pair:
+    """A row whose answer or text is blank gives an empty Text."""
+    row = {key: value for key, value in fields.items() if value != ""}
+    if row.get("label") is False:
+        raise InputError('"label" is false, so this answer must not be learned\n  Remove it.')
+    if "input_ids" in row:
+        return _tokens(row)
+    if "chosen_ids" in row and "rejected_ids" in row:
+        prompt, *sides = (_numbers(row, key) if key in row else [] for key in _TOKEN_PAIR)
+        return Pair(*(Tokens(prompt + ids, [IGNORED] * len(prompt) + ids) for ids in sides))
+    if (chosen := _key(row, _CHOSEN)) and (rejected := _key(row, _REJECTED)):
+        return _pair(row, chosen, rejected)
+    if key := _key(row, _CHATS):
+        return _chat(row, [], clean_messages(parse_cell(row[key]), key))
+    has_prompt = any(key in fields for key in (*_PROMPTS, *_INPUTS, "source"))
+    answer = _key(row, _ANSWERS)
+    if answer and has_prompt:
+        return _answered(row, answer)
+    if "text" in row:
+        if answer:
+            raise InputError(
+                f'"text" may be plain text, or the prompt of "{answer}"\n'
+                f"  Say which: --columns prompt=text, or --columns {answer}= to leave that out."
+            )
+        return Text(_text(row["text"], "text"))
+    needed = (*_CHATS, *_ANSWERS, *_CHOSEN, *_REJECTED, "text", "input_ids")
+    if any(fields.get(key) == "" for key in needed):
+        return Text("")
+    raise InputError(
+        f"cannot tell what this row is from its keys {show(list(fields))}\n"
+        '  A row has "messages", "prompt" and "completion", "chosen" and "rejected", or "text".\n'
+        "  Map other names, as in --columns prompt=NAME,completion=NAME."
+    )
+
+
+def _key(row: Fields, names: tuple[str, ...]) -> str | None:
+    found = [name for name in names if name in row]
+    if len(found) > 1 and found[0] != names[0] and row[found[0]] != row[found[1]]:
+        raise InputError(
+            f'both "{found[0]}" and "{found[1]}" could be the {names[0]}\n'
+            f"  Choose one, as in --columns {names[0]}={found[0]}."
+        )
+    return found[0] if found else None
+
+
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _text(value: Any, key: str) -> str:
+    """A list is one text in sentences."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float) and value == value:
+        return json.dumps(value)
+    if not _is_texts(value):
+        raise InputError(f'"{key}" must be text, but is {show(value)}')
+    return " ".join(part.strip() for part in value)
+
+
+def _turns(value: Any, key: str, role: str) -> list[Message]:
+    if isinstance(value, dict):
+        return clean_messages(value.get("messages", [value]), key)
+    if isinstance(value, list) and not _is_texts(value):
+        return clean_messages(value, key)
+    return [{"role": role, "content": _text(value, key)}]
+
+
+def _context(row: Fields) -> list[Message]:
+    """The turns before the answer."""
+    keys = [key for key in (_key(row, _PROMPTS), *_INPUTS) if key and key in row]
+    key, *inputs = keys or [_key(row, _CHATS) or "source"]
+    turns = _turns(parse_cell(row[key]) if key in _CHATS else row.get(key, ""), key, "user")
+    for name in inputs if turns and isinstance(row[key], str) else []:
+        # Some data sets have put the input into the prompt already.
+        if (text := _text(row[name], name)).strip() and (key != "prompt" or text not in row[key]):
+            turns[-1]["content"] += f"\n\n{text}"
+    history = parse_cell(row.get("history", []))
+    if isinstance(history, list) and all(_is_texts(two) and len(two) == 2 for two in history):
+        roles = ("user", "assistant")
+        history = [{"role": roles[i], "content": two[i]} for two in history for i in (0, 1)]
+    return clean_messages(history, "history") + turns
+
+
+def _chat(row: Fields, context: list[Message], rest: list[Message]) -> Chat:
+    system = _key(row, _SYSTEM)
+    if system and not any(message["role"] == "system" for message in (context + rest)[:1]):
+        context = _turns(row[system], system, "system") + context
+    answers = {len(context) + i: m for i, m in enumerate(rest) if m["role"] == "assistant"}
+    # OpenAI's preference rows keep the tools beside the prompt's messages.
+    holder = row["input"] if isinstance(row.get("input"), dict) else row
+    return Chat(
+        context + rest,
+        clean_tools(holder.get(_key(holder, _TOOLS) or "")),
+        [index for index, message in answers.items() if message.get("weight", 1)],
+        [message["content"] for message in answers.values()][-1:],
+    )
+
+
+def _answered(row: Fields, key: str) -> Chat | Text:
+    texts = row[key] if _is_texts(row[key]) else None
+    answer = _turns(texts[0] if texts else row[key], key, "assistant")
+    if not any(message["content"].strip() or "tool_calls" in message for message in answer):
+        return Text("")
+    chat = _chat(row, _context(row), answer)
+    chat.references = texts or chat.references
+    return chat
+
+
+def _pair(row: Fields, *keys: str) -> Pair:
+    values = [row[key] for key in keys]
+    asked = row.keys() & {*_CHATS, *_PROMPTS, *_INPUTS, *_SYSTEM, *_TOOLS, "history"}
+    if asked <= {"prompt"} and _is_texts([prompt := row.get("prompt", ""), *values]):
+        # TRL's standard form, which takes no template.
+        texts = [prompt + value for value in values]
+        prompt = prompt or texts[0][: shared_length(*texts)].removesuffix(" ")
+        return Pair(*(Text(text, prompt) for text in texts))
+    sides = [_turns(row[key], key, "assistant") for key in keys]
+    if sides[0] and sides[0][0]["role"] in ("system", "user"):
+        # Each side is a whole chat, and a "prompt" beside them only repeats its start.
+        same = [a == b for a, b in zip(sides[0][:-1], sides[1][:-1], strict=False)]
+        shared = [*same, False].index(False)
+        if not shared:
+            raise InputError(f'"{keys[0]}" and "{keys[1]}" do not begin with the same prompt')
+        return Pair(*(_chat(row, side[:shared], side[shared:]) for side in sides))
+    return Pair(*(_chat(row, _context(row), side) for side in sides))
+
+
+def _numbers(row: Fields, key: str) -> list[int]:
+    values = parse_cell(row[key])
+    if isinstance(values, list) and set(map(type, values)) <= {int}:
+        return values
+    # Tables write 5.0 once a column has held a missing value.
+    if isinstance(values, list) and all(type(v) in (int, float) and v % 1 == 0 for v in values):
+        return list(map(int, values))
+    raise InputError(f'"{key}" must be a list of whole numbers, but is {show(values)}')
+
+
+def _tokens(row: Fields) -> Tokens:
+    ids = _numbers(row, "input_ids")
+    columns = {k: _numbers(row, k) for k in ("labels", "attention_mask", *_MASKS) if k in row}
+    for key, values in columns.items():
+        if len(values) != len(ids):
+            raise InputError(f'"{key}" has {len(values)} entries, but "input_ids" has {len(ids)}')
+    labels = columns.get("labels", ids)
+    for mask in (columns[key] for key in _MASKS if key in columns):
+        labels = [label if kept else IGNORED for label, kept in zip(labels, mask, strict=True)]
+    # Examples are packed, so padding is simply left out.
+    real = columns.get("attention_mask", [1] * len(ids))
+    return Tokens(list(compress(ids, real)), list(compress(labels, real)))

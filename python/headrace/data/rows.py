@@ -1,0 +1,102 @@
+"""The rows of DATA, whatever holds them."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from headrace.data.data_file import BLOCK_CHARACTERS, DataFile, Records
+from headrace.data.forms import KNOWN_COLUMNS
+from headrace.data.json_rows import read_json
+from headrace.data.messages import show
+from headrace.data.sources import container_of, find_files
+from headrace.data.tables import read_table
+from headrace.errors import InputError
+from headrace.options import Options
+
+_COLUMN = f'"?(?:{"|".join(KNOWN_COLUMNS)})"?'
+_NOT_PROSE = re.compile(rf"[\s\[]*\{{\s*{_COLUMN}\s*:|{_COLUMN}([\t,;]{_COLUMN})+\n", re.IGNORECASE)
+
+
+@dataclass
+class Row:
+    place: str  # As in "train.csv:12". In Parquet the number is the row's.
+    fields: dict[str, Any]  # In lower case and mapped by --columns, without nulls.
+    nulls: list[str]
+    file: DataFile
+    continues: bool = False  # A .txt file comes in parts, and this is not its last.
+
+
+def _read_prose(file: DataFile) -> Iterator[Row]:
+    """The file is one text. Blank lines before it and white space after it do not count."""
+    with file.open_text() as text:
+        line, held = 1, ""
+        while True:
+            next_line, part = file.line, file.take(text, BLOCK_CHARACTERS, BLOCK_CHARACTERS)
+            if not part:
+                break
+            part = part.replace("\ufeff", "").replace("\x1a", "")
+            if not held:
+                line, held = next_line, re.sub(r"\A\s*\n", "", part)
+                if _NOT_PROSE.match(held):
+                    raise file.error(
+                        line, "this looks like rows, not plain text\n  Name it .jsonl or .csv."
+                    )
+            elif part.strip():
+                yield Row(f"{file.name}:{line}", {"text": held}, [], file, continues=True)
+                line, held = next_line, part
+            else:
+                held += part
+                file.weigh(line, len(held))
+        if held.strip():
+            yield Row(f"{file.name}:{line}", {"text": held.rstrip()}, [], file)
+
+
+def _read_records(file: DataFile) -> Records:
+    container = container_of(file.name)
+    if container == "parquet":
+        from headrace.data.parquet import read_parquet
+
+        return read_parquet(file)
+    if container in ("csv", "tsv"):
+        return read_table(file, "," if container == "csv" else "\t")
+    return read_json(file)
+
+
+def _mapped(fields: dict[str, Any], columns: Mapping[str, str], seen: set[str]) -> dict[str, Any]:
+    """A name with dots reaches into an object."""
+    taken = {}
+    for ours, theirs in columns.items():
+        value: Any = fields
+        for key in [theirs] if theirs in fields else theirs.split("."):
+            inner = {k.lower(): v for k, v in value.items()} if isinstance(value, dict) else {}
+            value = inner.get(key)
+        if key in inner:
+            taken[ours] = value
+            seen.add(theirs)
+    dropped = {theirs or ours for ours, theirs in columns.items()}
+    return {key: value for key, value in fields.items() if key not in dropped} | taken
+
+
+def read_rows(data: Sequence[Path], options: Options) -> Iterator[Row]:
+    """Streams them in order. Memory does not grow with the size of a file."""
+    columns, seen = options.columns or {}, {""}
+    for file in find_files(data, options):
+        row = None
+        if container_of(file.name) == "txt":
+            for row in _read_prose(file):
+                yield row
+        else:
+            for line, record in _read_records(file):
+                fields = {key.strip().lower(): value for key, value in record.items()}
+                if len(fields) < len(record):
+                    raise file.error(line, f"some keys differ only in case: {show(list(record))}")
+                fields = _mapped(fields, columns, seen) if columns else fields
+                nulls = [key for key, value in fields.items() if value is None]
+                filled = {key: value for key, value in fields.items() if value is not None}
+                yield (row := Row(f"{file.name}:{line}", filled, nulls, file))
+        if row is None:
+            raise InputError(f"{file.name}: the file is empty")
+    if missing := [name for name in columns.values() if name not in seen]:
+        raise InputError(f"--columns: {file.name} has no column {show(missing[0])}")

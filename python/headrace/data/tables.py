@@ -1,0 +1,122 @@
+"""CSV and TSV, as programs and spreadsheets write them."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from headrace.data.data_file import DataFile, Records
+from headrace.data.forms import KNOWN_COLUMNS
+from headrace.data.messages import parse_cell, show
+from headrace.errors import InputError
+from headrace.files import MAX_TEXT_CHARACTERS
+
+_HEAD_LINES = 50
+_NAME = re.compile(r"[^\W\d][\w.:()/-]{0,29}(?: [\w.:()/-]{1,20}){0,2}(?<!\.)|#|")
+_MESSAGES = re.compile(r"""\[?\s*\{\s*["'](?:role|content|from|value|messages)["']\s*:""")
+
+Cells = tuple[int, list[str]]
+
+
+def _records(file: DataFile, lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
+    taken: list[str] = []
+
+    def watched() -> Iterator[str]:
+        characters = 0
+        for line in lines:
+            characters = len(line) + (characters if taken else 0)
+            file.weigh(number, characters)
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(watched(), delimiter=delimiter, strict=True, skipinitialspace=True)
+    while True:
+        number = reader.line_num + 1
+        taken.clear()
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            # Most TSV files know no quoting, so there a quotation mark may simply open a sentence.
+            if delimiter != "\t" or len(taken) > 1:
+                raise file.error(number, f"a quoted cell does not end properly: {error}") from None
+            cells = taken[0].rstrip("\n").split("\t")
+        if "".join(cells).strip():
+            yield number, cells
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.strip().lower() for cell in cells]
+
+
+def _width(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _find_start(file: DataFile, head: list[str], usual: str) -> tuple[str, int, list[str]]:
+    """The delimiter, and the row that starts the table: a header that we know, or the widest."""
+    known = KNOWN_COLUMNS | set((file.options.columns or {}).values())
+    found = []
+    for delimiter in dict.fromkeys(usual + ",\t;|"):
+        rows: list[Cells] = []
+        with suppress(InputError):  # The head may end within a cell.
+            rows.extend(_records(file, head, delimiter))
+        widths = [_width(cells) for _, cells in rows]
+        usual_width = max(widths, key=lambda width: (widths.count(width), width), default=0)
+        for number, cells in rows:
+            names = _names(cells)
+            score = len(known.intersection(names))
+            if score == 1 and (_width(cells) < usual_width or not all(map(_NAME.fullmatch, names))):
+                score = 0
+            fits = widths.count(usual_width) if _width(cells) >= usual_width > 1 else 0
+            found.append(((score, 0 if score else fits), delimiter, number, cells))
+    return max(found, key=lambda item: item[0])[1:] if found else (usual, 0, [])
+
+
+def _header(file: DataFile, number: int, cells: list[str]) -> list[str] | None:
+    """None if this row is data."""
+    names, wanted = _names(cells), list((file.options.columns or {}).values())
+    if wanted and all(name.isdigit() and name not in names for name in wanted):
+        return None
+    if all(map(_NAME.fullmatch, names)) or KNOWN_COLUMNS.union(wanted).intersection(names):
+        if twice := [name for name in names if name and names.count(name) > 1]:
+            raise file.error(number, f"two columns are named {show(twice[0])}")
+        return names
+    if wanted or _width(cells) != 2:
+        raise file.error(
+            number,
+            "no header names the columns\n"
+            "  Add one, or number them, as in --columns prompt=2,completion=3.",
+        )
+    file.notes.append("there is no header, so the columns are taken as prompt and completion")
+    return None
+
+
+def read_table(file: DataFile, usual_delimiter: str) -> Records:
+    csv.field_size_limit(MAX_TEXT_CHARACTERS)
+    with file.open_text() as text:
+        lines = (line.strip("\ufeff\x1a") for line in iter(lambda: file.take(text, 0), ""))
+        head: list[str] = []
+        for line in itertools.islice(lines, _HEAD_LINES):
+            head.append(line)
+            if sum(map(len, head)) > 2**20:
+                break
+        delimiter, start, first = _find_start(file, head, usual_delimiter)
+        header = _header(file, start, first)
+        numbers = [str(i + 1) for i in range(len(first))]
+        names = header or (numbers if file.options.columns else ["prompt", "completion"])
+        for number, cells in _records(file, itertools.chain(head, lines), delimiter):
+            if number < start:
+                file.notes.append(f"line {number} is above the table, and is passed over")
+            elif not header or len(cells[0]) > 99 or _names(cells) != header:
+                if _width(cells[len(names) :]):
+                    raise file.error(
+                        number,
+                        f"{len(cells)} cells, but the table has {len(names)} columns\n"
+                        f"  Put double quotes around a cell that holds {show(delimiter)}.",
+                    )
+                values = [parse_cell(cell) if _MESSAGES.match(cell) else cell for cell in cells]
+                pairs = itertools.zip_longest(names, values)
+                yield number, {name: value or None for name, value in pairs if name}
