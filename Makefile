@@ -15,7 +15,7 @@ COMMA := ,
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: build demo test sanitize lint format soak clean \
-        bench bench-training bench-serving bench-budgets bench-kernels bench-overlap
+        bench bench-training bench-serving bench-budgets bench-kernels bench-overlap bench-data bench-quality
 
 .venv/.made:
 	scripts/need-packages $(BUILD_PACKAGES)
@@ -91,6 +91,12 @@ soak: build
 
 bench-budgets: build .venv/.references
 	$(BIN)/python benchmarks/budgets.py $(BENCH_FLAGS)
+
+bench-data: build .venv/.references
+	$(BIN)/python benchmarks/data.py $(BENCH_FLAGS)
+
+bench-quality: build
+	$(BIN)/python benchmarks/quality.py $(BENCH_FLAGS)
 
 bench-kernels: build
 	cmake --build $(BUILD) --target kernels_bench

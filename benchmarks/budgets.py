@@ -81,18 +81,24 @@ class Bench:
         command = [sys.executable, "-m", "headrace", "plan", *map(str, words), "--json"]
         return subprocess.run(command, capture_output=True, text=True)
 
-    def fits(self, title, job, *flags):
-        run = self.train(job, "--ram", "2GiB", *flags)
+    def fits(self, title, job, *flags, ram_gib=2):
+        run = self.train(job, "--ram", f"{ram_gib}GiB", *flags)
         print(
             f"\n{title}: {run.summary['seconds']:.0f} s from load to export, a step in "
             f"{run.later('seconds'):.0f} s (planned {run.plan['step_seconds']:.0f}), "
             f"{format_size(run.plan['disk_bytes'])} of scratch"
         )
-        at_most("peak memory", run.peak_bytes, 2 * GIB, format_size)
+        at_most("peak memory", run.peak_bytes, ram_gib * GIB, format_size)
 
     def large(self):
         job = self.job("Qwen2.5-1.5B", [256] * 2)
         self.fits("Qwen2.5-1.5B's shape, two steps of 256 tokens", job, "--batch-tokens", 256)
+        shutil.rmtree(job[0])
+
+    def lora(self):
+        job = self.job("Qwen2.5-7B", [256] * 2)
+        title = "LoRA of rank 16 at Qwen2.5-7B's shape, two steps of 256 tokens"
+        self.fits(title, job, "--batch-tokens", 256, "--lora", 16, ram_gib=3)
         shutil.rmtree(job[0])
 
     def long(self):
@@ -188,7 +194,7 @@ class Bench:
 
 
 def main():
-    works = ["planning", "mixes", "large", "long", "offload", "optimizers"]
+    works = ["planning", "mixes", "large", "lora", "long", "offload", "optimizers"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=works, nargs="+", default=works)
     parser.add_argument("--steps", type=int, default=1, help="timed in each offloading run")

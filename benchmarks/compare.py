@@ -137,6 +137,23 @@ class Bench:
         peak = max(median(samples) for samples in self.peaks.values())
         verdict(f"{rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s at peak", rate / peak, 0.7, "{:.0%}")
 
+    def lora(self):
+        self.write_token_rows(4)
+        sides = {"Headrace": Side()}
+        job = ["--batch", 4, "--lora", 16]
+        for _ in range(self.options.rounds):
+            for name, flags, environment in [
+                ("PEFT", [], None),
+                ("PEFT, tuned malloc", [], KEEP_FREED_MEMORY),
+                ("PEFT, compiled, tuned malloc", ["--compile"], KEEP_FREED_MEMORY),
+            ]:
+                _, seconds = self.headrace(sides["Headrace"], "--batch-tokens", 2048, "--lora", 16)
+                sides["Headrace"].seconds += seconds[1:]
+                self.peer(sides, name, job + flags, environment)
+        self.table("LoRA of rank 16 on every projection, 4 x 512 tokens", 4 * LENGTH, sides)
+        verdict("against PEFT as it comes", self.speed_up(sides, "PEFT ("), 1.4)
+        verdict("against its best run", self.speed_up(sides, "PEFT"), 1.4)
+
     def chats(self):
         """TRL takes 8 chats a step. Headrace gets the step size that also makes ten steps."""
         self.write_data(map(json.loads, self.options.chats.read_text().splitlines()[:80]))
@@ -179,7 +196,7 @@ def count_steps(lengths, size):
 
 
 def main():
-    works = ["dense", "chats", "capped"]
+    works = ["dense", "lora", "chats", "capped"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=works, nargs="+", default=works)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

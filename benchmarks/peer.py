@@ -1,4 +1,4 @@
-"""One run of Transformers or TRL. Prints the seconds that it timed, as a JSON list."""
+"""One run of Transformers, PEFT or TRL. Prints the seconds that it timed, as a JSON list."""
 
 import argparse
 import json
@@ -15,7 +15,8 @@ def run_transformers(model, rows, options):
     if options.checkpointing:
         model.gradient_checkpointing_enable()
     model.train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=2e-5, fused=True)
     forward = torch.compile(model) if options.compile else model
     seconds = []
     for ids in torch.tensor([row["input_ids"] for row in rows]).split(options.batch):
@@ -23,7 +24,7 @@ def run_transformers(model, rows, options):
         with torch.autocast("cpu", torch.bfloat16, enabled=options.precision == "bf16"):
             loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - start)
@@ -55,12 +56,22 @@ def main():
     parser.add_argument("--precision", choices=["fp32", "bf16"], required=True)
     parser.add_argument("--threads", type=int, required=True)
     parser.add_argument("--batch", type=int)
+    parser.add_argument("--lora", type=int, help="the rank, on every projection")
     for switch in ("--trl", "--compile", "--checkpointing"):
         parser.add_argument(switch, action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     rows = [json.loads(line) for line in options.data.read_text().splitlines()]
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    # Frozen weights need no fp32 master.
+    dtype = torch.bfloat16 if options.lora and options.precision == "bf16" else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+    if options.lora:
+        from peft import LoraConfig, get_peft_model
+
+        config = LoraConfig(
+            r=options.lora, target_modules="all-linear", lora_alpha=2 * options.lora
+        )
+        model = get_peft_model(model, config)
     print(json.dumps((run_trl if options.trl else run_transformers)(model, rows, options)))
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from headrace import _libtorch  # noqa: F401  (loads what the engine links against)
 from headrace.errors import Error, InputError, TransientError
 from headrace.exporting import export
+from headrace.merging import merge
 from headrace.planning import plan
 from headrace.training import train
 
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from headrace.inference.llm import LLM
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "Error", "InputError", "TransientError", "export", "plan", "train"]
+__all__ = ["LLM", "Error", "InputError", "TransientError", "export", "merge", "plan", "train"]
 
 
 def __getattr__(name: str) -> Any:

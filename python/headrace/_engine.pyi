@@ -15,6 +15,16 @@ def export_checkpoint(
     ram_bytes: int | None,
     on_progress: Callable[[float], None],
 ) -> str: ...
+def merge_adapter(
+    model: Path,
+    adapter: Path,
+    out: Path,
+    precision: Precision,
+    side_files: Mapping[str, bytes],
+    ram_bytes: int | None,
+    threads: int | None,
+    on_progress: Callable[[float], None],
+) -> None: ...
 def measure_peak(precision: Precision, threads: int) -> float: ...
 
 class Precision(Enum):
@@ -37,6 +47,22 @@ class Optimizer(Enum):
     adamw_bf16 = ...
     adamw_8bit = ...
 
+class Objective(Enum):
+    sft = ...
+    dpo = ...
+
+class LoraOptions:
+    stored: Path | None
+    rank: int | None
+    alpha: float | None
+    dropout: float | None
+    modules: list[str]
+    tokens: list[int]
+    base_name: str
+
+class Rounds:
+    def __init__(self, examples: int, least_gain: float) -> None: ...
+
 class StateFormat:
     precision: Precision
     optimizer: Optimizer
@@ -50,6 +76,8 @@ class ModelShape:
 class Hyperparameters:
     weight_decay: float
     clip: float
+    objective: Objective
+    beta: float
     seed: int
 
 class MachineOptions:
@@ -77,6 +105,8 @@ class RunOptions(MachineOptions):
     warmup_steps: int
     hyperparameters: Hyperparameters
     eval_every: int | None
+    lora: LoraOptions
+    rounds: Rounds | None
     save_every: int | None
     keep_checkpoints: int | None
 
@@ -108,6 +138,7 @@ class ServingJob:
 
 class ServingOptions(MachineOptions):
     job: ServingJob
+    adapters: list[Path]
     kv_dir: Path | None
     kv_bytes: int | None
     always_loads: bool
@@ -130,7 +161,8 @@ class Request:
     sampling: Sampling
     end_ids: list[int]
     logprobs: int | None
-    scores_prompt: bool
+    first_scored: int | None
+    adapter: int | None
     is_guided: bool
     cache_salt: str
 

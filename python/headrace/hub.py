@@ -1,8 +1,9 @@
 """From MODEL, a folder or a Hub id, to a folder."""
 
+import copy
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from headrace.errors import InputError
 from headrace.files import read_object
 
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 # What an export carries over from its source, where the source has it.
 SIDE_FILES = [
@@ -29,35 +31,62 @@ SIDE_FILES = [
 
 
 class ModelSource:
-    """A model whose config the engine supports. Weights are downloaded only when asked for."""
+    """A model whose config the engine supports. Weights are downloaded only when asked for.
+
+    An adapter may stand for the model under it, with itself applied.
+    """
 
     def __init__(self, name: str | os.PathLike[str], config_will_do: bool = False) -> None:
-        self.name = os.fspath(name)
-        self.folder = Path(os.path.expanduser(self.name))  # noqa: PTH111
-        self._on_hub = not self.folder.exists() and bool(
-            re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name)
-        )
-        if config_will_do and self.folder.is_file():
-            self.config, self.folder = self.folder, self.folder.parent
+        self.name = self.base_name = os.fspath(name)
+        self.adapter: Path | None = None
+        if config_will_do and (path := _local(self.name)).is_file():
+            self.config, self.folder, self._on_hub = path, path.parent, False
         else:
-            self._find_folder()
+            self.folder, self._on_hub = _find_folder(self.name)
+            if (self.folder / ADAPTER_CONFIG).exists() and not (
+                self.folder / "config.json"
+            ).exists():
+                self._find_base()
             self.config = self.folder / "config.json"
+            if not self.config.exists():
+                raise InputError(
+                    f"{self.base_name}: no config.json, so this is not a Hugging Face model"
+                )
         self.shape = _engine.ModelShape(self.config)
 
-    def _find_folder(self) -> None:
-        if self.name.endswith(".json") and not self.folder.exists():
-            raise InputError(f"{self.name}: no such file")
-        if self._on_hub:
-            self.folder = self._fetch_side_files()
-        elif not self.folder.is_dir():
-            cause = (
-                "a file, but MODEL is the folder around it"
-                if self.folder.exists()
-                else "no such folder"
-            )
-            raise InputError(f"{self.name}: {cause}")
-        if not (self.folder / "config.json").exists():
-            raise InputError(f"{self.name}: no config.json, so this is not a Hugging Face model")
+    def _find_base(self) -> None:
+        self.adapter = find_adapter(self.name)
+        base = read_object(self.adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
+        remedy = f"Name the model as MODEL, and give --adapter {self.name}."
+        if not base or not isinstance(base, str) or "\0" in base:
+            raise InputError(f"{self.name}: this adapter does not name its model\n  {remedy}")
+        try:
+            self.base_name, (self.folder, self._on_hub) = base, _find_folder(base)
+        except InputError as error:
+            raise InputError(f"{self.name}: this adapter is for {error}\n  {remedy}") from None
+
+    def with_adapter(self, name: str) -> "ModelSource":
+        adapted = copy.copy(self)
+        adapted.adapter = find_adapter(name)
+        return adapted
+
+    @property
+    def lasting_name(self) -> str:
+        """Of the model without its adapter, from any working folder."""
+        return self.base_name if self._on_hub else str(self.folder.absolute())
+
+    @property
+    def text_folder(self) -> Path:
+        """Of the tokenizer and the chat template, which an adapter may bring along."""
+        brings = self.adapter and (self.adapter / "tokenizer.json").exists()
+        return self.adapter if self.adapter and brings else self.folder
+
+    def file(self, name: str) -> Path:
+        """One of SIDE_FILES. It may not exist."""
+        own = name == "config.json" or (
+            name == "generation_config.json" and not (self.text_folder / name).exists()
+        )
+        return (self.folder if own else self.text_folder) / name
 
     def fetch_weights(self) -> None:
         if self._on_hub:
@@ -67,20 +96,46 @@ class ModelSource:
             names = {str(name) for name in shards.values()} if isinstance(shards, dict) else set()
             for name in sorted(names) or ["model.safetensors"]:
                 # The snapshot's name is its commit, which keeps weights and config together.
-                with explaining_failures(self.name):
-                    hf_hub_download(self.name, name, revision=self.folder.name)
+                with explaining_failures(self.base_name):
+                    hf_hub_download(self.base_name, name, revision=self.folder.name)
 
-    def _fetch_side_files(self) -> Path:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import tqdm
 
-        class Silent(tqdm):
-            def __init__(self, *arguments: Any, **options: Any) -> None:
-                super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+def _local(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
-        with explaining_failures(self.name):
-            files = [*SIDE_FILES, INDEX]
-            return Path(snapshot_download(self.name, allow_patterns=files, tqdm_class=Silent))
+
+def _find_folder(name: str, more_files: Sequence[str] = ()) -> tuple[Path, bool]:
+    """Also whether it is from the Hub, and then has no weights yet."""
+    folder = _local(name)
+    if folder.is_dir():
+        return folder, False
+    if folder.exists():
+        raise InputError(f"{name}: a file, but MODEL is the folder around it")
+    if name.endswith(".json"):
+        raise InputError(f"{name}: no such file")
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise InputError(f"{name}: no such folder")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+    with explaining_failures(name):
+        files = [*SIDE_FILES, INDEX, ADAPTER_CONFIG, *more_files]
+        return Path(snapshot_download(name, allow_patterns=files, tqdm_class=Silent)), True
+
+
+def find_adapter(name: str) -> Path:
+    if _local(name).is_file():
+        raise InputError(f"{name}: a file, but an adapter is the folder around it")
+    folder, _ = _find_folder(name, ["adapter_model.safetensors"])
+    if not (folder / ADAPTER_CONFIG).exists():
+        inner = Path(name, "model")
+        hint = f"\n  This run's is {inner}." if (inner / ADAPTER_CONFIG).exists() else ""
+        raise InputError(f"{name}: no {ADAPTER_CONFIG}, so this is not a PEFT adapter{hint}")
+    return folder
 
 
 @contextmanager

@@ -67,6 +67,28 @@ def _paths(value: Any) -> list[Path]:
     return [_path(item) for item in (value if isinstance(value, list | tuple) else [value])]
 
 
+def _words(value: Any) -> list[str]:
+    items = value if isinstance(value, list | tuple) else _word(value).split(",")
+    if not (words := [word for item in items if (word := _word(item).strip())]):
+        raise InputError("it is empty")
+    return words
+
+
+def _adapters(value: Any) -> dict[str, str]:
+    """By name. One that has none is named as it was given."""
+    if isinstance(value, Mapping):
+        return {_key(name): _model(place) for name, place in value.items()}
+    named: dict[str, str] = {}
+    for item in map(_model, value if isinstance(value, list | tuple) else [value]):
+        name, mark, place = item.partition("=")
+        if not mark or _path(item).exists():
+            name = place = item
+        if name in named:
+            raise InputError(f"two are named {name}")
+        named[_key(name)] = _model(place)
+    return named
+
+
 def _columns(value: Any) -> dict[str, str]:
     """From our name to the file's."""
     from headrace.data.forms import KNOWN_COLUMNS
@@ -107,6 +129,7 @@ def _choice(choices: list[str], text: str, commands: str = "train plan") -> Any:
     return _option(choices[0], parse, "|".join(choices), text, commands)
 
 
+_LISTED = ("data", "columns", "adapter", "lora_modules", "lora_tokens")
 _COUNT = _number(int, 1)
 _ASKING = "generate chat"
 _INFERRING = "serve generate chat eval"
@@ -143,6 +166,31 @@ class Options:
         False, _switch, None, "make an example of each assistant turn", "data train plan"
     )
     objective: str = _choice(["sft", "dpo"], "learn answers, or preferences", "data train plan")
+    beta: float = _option(
+        0.1, _number(float, 1e-6, 100), "B", "how closely DPO stays to the start", "train"
+    )
+    lora: int | None = _option(
+        None, _number(int, 1, 512), "RANK", "train an adapter of this rank, and freeze the model"
+    )
+    lora_alpha: float | None = _option(
+        None, _number(float, 1e-6, 10**6), "A", "its scale is A / RANK (default: 2 x RANK)"
+    )
+    lora_dropout: float | None = _option(
+        None, _number(float, 0, 0.99), "P", "of its inputs (default: 0)"
+    )
+    lora_modules: list[str] | None = _option(
+        None, _words, "LIST", "such as q_proj,v_proj (default: every projection of the layers)"
+    )
+    lora_tokens: list[str] | None = _option(
+        None, _words, "LIST", "also train these tokens' rows: their text, ids, or `template`"
+    )
+    adapter: dict[str, str] | None = _option(
+        None,
+        _adapters,
+        "[NAME=]DIR",
+        "a PEFT adapter to apply, or to train on. A server takes several",
+        f"data {_COMPUTING}",
+    )
     steps: int | None = _option(None, _COUNT, "N", "stop after this many steps")
     epochs: float | None = _option(
         None,
@@ -164,7 +212,13 @@ class Options:
         "decides all that is random (default: 0 in training)",
         f"train {_ASKING}",
     )
-    lr: float = _option(2e-5, _number(float, 0, 10), "RATE", "peak learning rate", "train")
+    lr: float | None = _option(
+        None,
+        _number(float, 0, 10),
+        "RATE",
+        "peak learning rate (default: 2e-5, or 1e-6 for DPO, and ten times that for an adapter)",
+        "train",
+    )
     schedule: str = _choice(["linear", "cosine", "constant"], "the rate after warm-up", "train")
     warmup: int = _option(0, _number(int, 0), "N", "steps over which the rate rises", "train")
     weight_decay: float = _option(
@@ -177,12 +231,21 @@ class Options:
         ["adamw", "adamw-bf16", "adamw-8bit"], "with 10, 4 or 2 bytes of state a weight"
     )
     precision: str = _choice(
-        ["bf16", "fp32"], "of weights, activations, the KV cache and the export", _COMPUTING
+        ["bf16", "fp32"],
+        "of weights, activations, the KV cache and the export",
+        f"merge {_COMPUTING}",
     )
     eval_data: Path | None = _option(
         None, _path, "FILE", "held-out examples, scored before and after training", "train"
     )
     eval_every: int | None = _option(None, _COUNT, "N", "also score them every N steps", "train")
+    keep_if_better: bool = _option(
+        False, _switch, None, "train in rounds, and undo each that does not lower the held-out loss"
+    )
+    round_examples: int = _option(200, _COUNT, "N", "the examples of such a round", "train")
+    min_gain: float = _option(
+        0.0, _number(float, -100, 100), "LOSS", "by which it must lower it", "train"
+    )
     save_every: int | None = _option(
         None,
         _number(int, 0),
@@ -205,7 +268,7 @@ class Options:
         _size,
         "SIZE",
         "cap on the memory of the whole process (default: most of what is free)",
-        f"data export {_COMPUTING}",
+        f"data export merge {_COMPUTING}",
     )
     vram: int | None = _option(
         None,
@@ -325,7 +388,11 @@ class Options:
     step: int | None = _option(None, _COUNT, "N", "which checkpoint (default: the last)", "export")
     show: int = _option(3, _number(int, 0), "N", "examples to show", "data")
     json: bool = _option(
-        False, _switch, None, "print the result as JSON", f"data export doctor {_COMPUTING}"
+        False,
+        _switch,
+        None,
+        "print the result as JSON",
+        f"data export merge report doctor {_COMPUTING}",
     )
 
     def need(self, name: str) -> Any:
@@ -366,8 +433,8 @@ class Options:
             serving.front_bytes += self.request_ram + 16 * self.max_body
         return serving
 
-    def for_engine(self) -> _engine.RunOptions:
-        """All but the model."""
+    def for_engine(self, adapts: bool = False) -> _engine.RunOptions:
+        """All but the model and its adapter."""
         run = _engine.RunOptions()
         self._fill(run)
         if self.out is not None:
@@ -380,13 +447,18 @@ class Options:
         run.epochs = self.epochs
         run.batch_tokens = self.batch_tokens
         run.shuffle = not self.no_shuffle
-        run.learning_rate = self.lr
+        usual_rate = (1e-6 if self.objective == "dpo" else 2e-5) * (10 if adapts else 1)
+        run.learning_rate = usual_rate if self.lr is None else self.lr
         run.decay = getattr(_engine.Decay, self.schedule)
         run.warmup_steps = self.warmup
         run.hyperparameters.weight_decay = self.weight_decay
         run.hyperparameters.clip = self.clip
         run.hyperparameters.seed = self.seed or 0
+        run.hyperparameters.objective = getattr(_engine.Objective, self.objective)
+        run.hyperparameters.beta = self.beta
         run.eval_every = self.eval_every
+        if self.keep_if_better:
+            run.rounds = _engine.Rounds(self.round_examples, self.min_gain)
         run.save_every = self.save_every
         run.keep_checkpoints = self.keep_checkpoints
         return run
@@ -438,7 +510,7 @@ def _read_config(path: Path) -> dict[Any, Any]:
     if not isinstance(values, dict | None):
         raise InputError(f"{path}: expected lines of `option: value`")
     for key, value in (values or {}).items():
-        if isinstance(value, list | dict) and key not in ("data", "columns"):
+        if isinstance(value, list | dict) and str(key).replace("-", "_") not in _LISTED:
             raise InputError(f"{path}: {key}: expected a single value")
     return values or {}
 

@@ -1,12 +1,11 @@
 """What a command writes must stay clear of what it reads."""
 
-from pathlib import Path
-
 from headrace.errors import InputError
+from headrace.hub import ModelSource
 from headrace.options import Options
 
 
-def check_written_paths(model: Path, options: Options) -> None:
+def check_written_paths(source: ModelSource, options: Options) -> None:
     """Only an earlier trace is replaced."""
     for flag, path in (
         ("--out", options.out),
@@ -14,8 +13,9 @@ def check_written_paths(model: Path, options: Options) -> None:
         ("--trace", options.trace),
         ("--kv-dir", options.kv_dir),
     ):
-        if path is not None and path.resolve().is_relative_to(model.resolve()):
-            raise InputError(f"{flag}: {path} is in the source model, which is never written")
+        for kind, folder in (("model", source.folder), ("adapter", source.adapter)):
+            if path and folder and path.resolve().is_relative_to(folder.resolve()):
+                raise InputError(f"{flag}: {path} is in the source {kind}, which is never written")
     if (trace := options.trace) and trace.is_file() and trace.stat().st_size > 0:
         with trace.open("rb") as file:
             if not file.read(16).startswith(b'{"traceEvents"'):

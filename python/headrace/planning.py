@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace import _engine
+from headrace.adapters import run_options, source_of
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import data_files, feed
 from headrace.errors import InputError
@@ -33,15 +34,16 @@ def plan(
 
 def plan_with(options: Options, model: PathLike, data: list[Path]) -> dict[str, Any]:
     hardware = _hardware_file(options.hardware)
-    source = ModelSource(model, config_will_do=True)
     if options.task == "serve":
-        return _plan_serving(options, source, data, hardware)
-    engine_options = options.for_engine()
+        return _plan_serving(options, ModelSource(model, config_will_do=True), data, hardware)
+    source = source_of(model, options, config_will_do=True)
+    reader = ExampleReader(source, options)
+    engine_options = run_options(source, options, reader.codec)
     engine_options.model = source.config
     with closing(_engine.PlanInquiry(engine_options)) as inquiry, ProgressReport() as report:
         if data:
             data_files(data, options)
-            feed(inquiry.append, ExampleReader(source, options), data, options.eval_data, report)
+            feed(inquiry.append, reader, data, options.eval_data, report)
         once = functools.cache(lambda: report.line("probing", "this machine, once"))
         answer: dict[str, Any] = json.loads(
             inquiry.answer(options.max_length, hardware, options.sweep, once)
@@ -56,10 +58,10 @@ def _plan_serving(
         raise InputError("DATA and --sweep are for plans of training")
     # What a server holds before it plans, so that the same budget works there.
     importlib.import_module("headrace.server.running")
-    from headrace.inference.loaded import ModelText
+    from headrace.inference.loaded import load_texts
 
-    _held = ModelText(source, options, serves=True, guides=True)
     serving = options.for_serving(source.shape, over_http=True)
+    _held, serving.adapters = load_texts(source, options, serves=True, guides=True)
     serving.model = source.config
     with ProgressReport() as report:
         once = functools.cache(lambda: report.line("probing", "this machine, once"))

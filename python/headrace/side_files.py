@@ -1,12 +1,11 @@
-"""The files of an exported model other than its weights."""
+"""The files of an exported model or adapter other than its weights."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from headrace.errors import InputError
 from headrace.files import read_object
-from headrace.hub import SIDE_FILES
+from headrace.hub import SIDE_FILES, ModelSource
 from headrace.text.codec import Codec
 
 _DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
@@ -17,34 +16,46 @@ def _dump(value: dict[str, Any]) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
 
 
-def side_files(source: Path, precision: str, codec: Codec) -> dict[str, bytes]:
+def _generation_config(source: ModelSource) -> dict[str, Any]:
+    config = read_object(source.config)
+    tokens = {key: config[key] for key in _TOKEN_KEYS if config.get(key) is not None}
+    return tokens | read_object(source.file("generation_config.json"))
+
+
+def _end_ids(generation: dict[str, Any]) -> list[Any]:
+    listed = generation.get("eos_token_id")
+    return listed if isinstance(listed, list) else [] if listed is None else [listed]
+
+
+def new_end_ids(source: ModelSource, codec: Codec) -> list[int]:
+    """Those that the data's turns ended with, and that the model does not stop at yet."""
+    return sorted(codec.used_end_ids.difference(_end_ids(_generation_config(source))))
+
+
+def side_files(
+    source: ModelSource, precision: str, codec: Codec, of_adapter: bool = False
+) -> dict[str, bytes]:
     """For after the data is read, when the codec knows the template and end tokens it used."""
     try:
-        files = {
-            name: (source / name).read_bytes() for name in SIDE_FILES if (source / name).exists()
-        }
+        paths = {name: source.file(name) for name in SIDE_FILES}
+        files = {name: path.read_bytes() for name, path in paths.items() if path.exists()}
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
 
-    config = read_object(source / "config.json")
-    files["config.json"] = _dump(
-        config | dict.fromkeys(["dtype", "torch_dtype"], _DTYPES[precision])
-    )
+    types = dict.fromkeys(["dtype", "torch_dtype"], _DTYPES[precision])
+    files["config.json"] = _dump(read_object(source.config) | types)
+    if of_adapter:
+        del files["config.json"]  # With it, the folder would pass for a whole model.
 
-    generation = read_object(source / "generation_config.json")
-    generation = {
-        key: config[key] for key in _TOKEN_KEYS if config.get(key) is not None
-    } | generation
-    listed = generation.get("eos_token_id")
-    ends = listed if isinstance(listed, list) else [] if listed is None else [listed]
-    if missing := [token for token in sorted(codec.used_end_ids) if token not in ends]:
-        generation["eos_token_id"] = ends + missing
+    generation = _generation_config(source)
+    if missing := new_end_ids(source, codec):
+        generation["eos_token_id"] = _end_ids(generation) + missing
     # With this key, Transformers may prefer config.json's tokens to these.
     generation.pop("_from_model_config", None)
     files["generation_config.json"] = _dump(generation)
 
     if (template := codec.template_to_save()) is not None:
         files["chat_template.jinja"] = template.encode()
-        settings = read_object(source / "tokenizer_config.json")
+        settings = read_object(source.file("tokenizer_config.json"))
         files["tokenizer_config.json"] = _dump(settings | {"chat_template": template})
     return files

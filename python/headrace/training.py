@@ -7,22 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from headrace import _engine
+from headrace.adapters import UNLEARNED_END, run_options, source_of
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import data_files, feed
 from headrace.errors import InputError
 from headrace.files import write_object
 from headrace.hub import ModelSource
-from headrace.options import Options, PathLike, Paths, make_options
+from headrace.options import Options, PathLike, Paths, flag_of, make_options
 from headrace.paths import check_written_paths
 from headrace.report.training import TrainingReport
-from headrace.side_files import side_files
+from headrace.side_files import new_end_ids, side_files
 from headrace.signals import StopRequests
 
 
 def train(
     model: PathLike | None = None, data: Paths | None = None, **options: Any
 ) -> dict[str, Any]:
-    """Fully fine-tunes `model` (a folder or a Hub id) on `data`, one path or several.
+    """Fine-tunes `model` (a folder or a Hub id) on `data`, one path or several.
 
     The options are the flags of `headrace train`, and `out` is required. If that folder has
     checkpoints, the run goes on from the last. Progress goes to standard error. Returns what
@@ -49,16 +50,17 @@ def finished_run(
     """Trains and exports, then yields the live run and its summary."""
     if options.out is None:
         raise InputError("--out is required: it names the folder for the trained model")
-    if options.eval_every is not None and options.eval_data is None:
-        raise InputError("--eval-every needs --eval-data")
+    for name in ("eval_every", "keep_if_better"):
+        if getattr(options, name) and options.eval_data is None:
+            raise InputError(f"{flag_of(name)} needs --eval-data")
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequests())
         files = data_files(data, options)
-        source = ModelSource(model)
-        _check_paths([*data, *files], source.folder, options)
+        source = source_of(model, options)
+        _check_paths([*data, *files], source, options)
         reader = ExampleReader(source, options)
+        engine_options = run_options(source, options, reader.codec)
         source.fetch_weights()
-        engine_options = options.for_engine()
         engine_options.model = source.folder
         engine_options.reserved_ram_bytes = reserved_ram
         run = stack.enter_context(closing(_engine.TrainingRun(engine_options)))
@@ -70,11 +72,19 @@ def finished_run(
             server = MetricsServer(options.metrics_host, options.metrics_port)
             listeners.append(stack.enter_context(closing(server)).event)
             report.line("metrics", server.url)
+        if options.tensorboard:
+            from headrace.report.tensorboard import TensorBoardLog
+
+            log = TensorBoardLog(options.out / "tensorboard")
+            listeners.append(stack.enter_context(closing(log)).event)
         if options.hardware is not None:
             report.line("note", "--hardware is for `plan`: a run plans for the machine it is on")
         account = feed(run.append, reader, data, options.eval_data, report)
         account_path = options.out / "data.json"
-        extras = side_files(source.folder, options.precision, reader.codec)
+        adapts = bool(options.lora or source.adapter)
+        extras = side_files(source, options.precision, reader.codec, of_adapter=adapts)
+        if adapts and not options.lora_tokens and new_end_ids(source, reader.codec):
+            report.line("warning", UNLEARNED_END)
         del reader  # The tokenizer's memory is better spent on tensors.
 
         def on_event(text: str) -> bool:
@@ -97,11 +107,12 @@ def finished_run(
         yield run, summary
 
 
-def _check_paths(files: list[Path], model: Path, options: Options) -> None:
+def _check_paths(files: list[Path], source: ModelSource, options: Options) -> None:
     """What the run writes must stay clear of what it reads."""
     names = ("", "metrics.jsonl", "plan.json", "data.json", "result.json", "model", "checkpoints")
-    written = [(options.out or Path()) / name for name in names]
+    more = ("tensorboard", "references.bin", "references-held-out.bin")
+    written = [(options.out or Path()) / name for name in names + more]
     for path in filter(None, [*files, options.trace]):
         if path.resolve() in [own.resolve() for own in written]:
             raise InputError(f"{path}: the run writes there itself\n  Choose another --out.")
-    check_written_paths(model, options)
+    check_written_paths(source, options)

@@ -37,7 +37,8 @@ def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
             shown = format_size(int(str(field.default))) if metavar == "SIZE" else field.default
             text += f" (default: {shown})"
         if metavar:
-            parser.add_argument(flag_of(field.name), metavar=metavar, help=text)
+            action = "append" if field.name == "adapter" else "store"
+            parser.add_argument(flag_of(field.name), action=action, metavar=metavar, help=text)
         else:
             parser.add_argument(flag_of(field.name), action="store_true", default=None, help=text)
     parser.add_argument(
@@ -63,7 +64,7 @@ def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
         return command
 
     for command in (
-        add("train", "MODEL DATA... --out RUN", "fine-tune every weight of a model, or resume"),
+        add("train", "MODEL DATA... --out RUN", "fine-tune a model or an adapter, or resume"),
         add("data", "MODEL DATA...", "show which tokens of a data file are trained"),
         add("eval", "MODEL DATA...", "score a model on held-out data"),
     ):
@@ -83,6 +84,9 @@ def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     command.add_argument("data", metavar="DATA", nargs="*", help=_DATA)
     command = add("export", "RUN --out DIR", "turn a checkpoint into a model folder")
     command.add_argument("folder", metavar="RUN", type=Path, help="a run, or one checkpoint of it")
+    command = add("merge", "MODEL ADAPTER --out DIR", "write a model with its adapter merged in")
+    command.add_argument("model", metavar="MODEL", help=_MODEL)
+    command.add_argument("place", metavar="ADAPTER", nargs="?", help="a PEFT folder or Hub id")
     command = add("report", "RUN", "write a run's charts and figures as one HTML page")
     command.add_argument("folder", metavar="RUN", type=Path, help="a run, finished or not")
     add("doctor", "", "probe this machine, and say what holds it back")
@@ -97,7 +101,7 @@ def _run(words: Sequence[str]) -> None:
     # Only a command's own parser takes flags between its arguments.
     arguments = vars(commands[words[0]].parse_intermixed_args(words[1:]))
     own: dict[str, Any] = {
-        key: arguments.pop(key) for key in ("folder", "prompt") if key in arguments
+        key: arguments.pop(key) for key in ("folder", "prompt", "place") if key in arguments
     }
     options = make_options(arguments | {"data": arguments.get("data") or None})
     for name in ("model", "data"):

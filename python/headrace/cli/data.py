@@ -8,10 +8,10 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
+from headrace.adapters import source_of
 from headrace.data.counts import Counts
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import marked_pieces
-from headrace.hub import ModelSource
 from headrace.options import Options
 from headrace.report.console import describe_counts, make_console, printable
 
@@ -31,7 +31,7 @@ def _distribution(counts: Counts) -> Table:
 
 
 def run(options: Options, model: str, data: list[Path]) -> None:
-    reader = ExampleReader(ModelSource(model), options)
+    reader = ExampleReader(source_of(model, options), options)
     console = make_console(stderr=options.json)
     for index, example in enumerate(reader.read(data)):
         if options.json:

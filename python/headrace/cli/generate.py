@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 
+from headrace.adapters import check_one_adapter
 from headrace.errors import InputError
 from headrace.files import read_standard_input
 from headrace.inference.flags import chat_of, settings_of
@@ -23,6 +24,7 @@ from headrace.text.template import Message
 
 def load(model: str, options: Options, settings: Settings) -> LoadedModel:
     """For one answer at a time."""
+    check_one_adapter(options)
     options = dataclasses.replace(options, max_sequences=options.max_sequences or 1)
     return LoadedModel(model, options, serves=False, guides=settings.constraint is not None)
 
@@ -30,7 +32,7 @@ def load(model: str, options: Options, settings: Settings) -> LoadedModel:
 def chat_prompt(
     model: LoadedModel, messages: list[Message], options: Options, settings: Settings
 ) -> Prompt:
-    return model.prompts.chat(chat_of(options, messages, {}), settings)
+    return model.variant().text.prompts.chat(chat_of(options, messages, {}), settings)
 
 
 def answer(model: LoadedModel, prompt: Prompt, settings: Settings, as_json: bool) -> Completion:
@@ -52,7 +54,7 @@ def answer(model: LoadedModel, prompt: Prompt, settings: Settings, as_json: bool
                 print(shown(delta.text), end="\n" if delta.is_last else "", flush=True)
             yield delta
 
-    with closing(stream(model, [prompt], settings)) as deltas:
+    with closing(stream(model, model.variant(), [prompt], settings)) as deltas:
         [whole] = gather(printed(deltas), 1)
     if as_json:
         fields = dataclasses.asdict(whole)
@@ -87,8 +89,9 @@ def run(options: Options, model: str, prompt: str) -> None:
     if not prompt:
         raise InputError("the prompt is empty")
     with StopRequests(), closing(load(model, options, settings)) as loaded:
-        if options.raw or not (loaded.codec.has_template or options.system):
-            own = loaded.prompts.plain(prompt, settings)
+        text = loaded.variant().text
+        if options.raw or not (text.codec.has_template or options.system):
+            own = text.prompts.plain(prompt, settings)
         else:
             own = chat_prompt(loaded, [{"role": "user", "content": prompt}], options, settings)
         answer(loaded, own, settings, options.json)

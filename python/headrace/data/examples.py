@@ -30,7 +30,7 @@ class _Located(InputError):
 
 class ExampleReader:
     def __init__(self, source: ModelSource, options: Options) -> None:
-        self.codec = Codec(source.folder, options.chat_template)
+        self.codec = Codec(source.text_folder, options.chat_template)
         self.counts = Counts()
         self._vocabulary = source.shape.vocabulary
         # A limit above the model's context is no limit.

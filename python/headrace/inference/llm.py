@@ -11,7 +11,7 @@ from typing import Any
 
 from headrace.errors import Error, InputError
 from headrace.inference.flags import chat_of, settings_of
-from headrace.inference.loaded import LoadedModel
+from headrace.inference.loaded import LoadedModel, Variant
 from headrace.inference.prompts import Prompt
 from headrace.inference.reply import Completion, gather
 from headrace.inference.settings import ChatFields, Fields, Settings, TokenId, checked
@@ -27,11 +27,11 @@ class _Prompts(Fields):
 
 
 def stream(
-    model: LoadedModel, prompts: Sequence[Prompt], settings: Settings
+    model: LoadedModel, variant: Variant, prompts: Sequence[Prompt], settings: Settings
 ) -> Generator[Completion, None, None]:
     """What each step adds to each answer. Closing it cancels them."""
     arrived: deque[Completion] = deque()
-    numbers = model.start(prompts, settings, USUAL_TOKENS, arrived.append)
+    numbers = model.start(variant, prompts, settings, USUAL_TOKENS, arrived.append)
     waiter = select.poll()
     waiter.register(model, select.POLLIN)
     try:
@@ -59,7 +59,8 @@ class LLM:
     """A model that generates, with the flags of `headrace chat` as its options.
 
     The keyword arguments of its methods are the settings of docs/generating.md. Bad input raises
-    InputError. Calls from several threads take turns.
+    InputError. Calls from several threads take turns. Of several adapters, a call names one
+    as `adapter`.
     """
 
     def __init__(self, model: PathLike, **options: Any) -> None:
@@ -80,7 +81,9 @@ class LLM:
     def statistics(self) -> dict[str, Any]:
         return self._model.statistics()
 
-    def generate(self, prompts: Any, **settings: Any) -> list[Completion]:
+    def generate(
+        self, prompts: Any, *, adapter: str | None = None, **settings: Any
+    ) -> list[Completion]:
         """Continues a prompt, which is text or token ids, or each of a list of them at once.
 
         Returns `n` answers for each prompt, in order.
@@ -93,7 +96,10 @@ class LLM:
             isinstance(prompts, Sequence) and bool(prompts) and isinstance(prompts[0], int)
         )
         listed = checked(_Prompts, {"prompts": [prompts] if is_one else prompts}).prompts
-        return self._complete([self._model.prompts.plain(prompt, own) for prompt in listed], own)
+        variant = self._model.variant(adapter)
+        return self._complete(
+            variant, [variant.text.prompts.plain(one, own) for one in listed], own
+        )
 
     def chat(self, messages: Sequence[Message], **settings: Any) -> Completion:
         """Answers one conversation."""
@@ -102,16 +108,25 @@ class LLM:
         return self.chat_many([messages], **settings)[0]
 
     def chat_many(
-        self, conversations: Sequence[Sequence[Message]], **settings: Any
+        self,
+        conversations: Sequence[Sequence[Message]],
+        *,
+        adapter: str | None = None,
+        **settings: Any,
     ) -> list[Completion]:
         """Answers each of these at once. Returns `n` answers for each, in order."""
         shared = {key: settings.pop(key) for key in ChatFields.model_fields if key in settings}
         own = settings_of(self._options, settings)
         chats = [chat_of(self._options, each, shared) for each in conversations]
-        return self._complete([self._model.prompts.chat(chat, own) for chat in chats], own)
+        variant = self._model.variant(adapter)
+        return self._complete(
+            variant, [variant.text.prompts.chat(chat, own) for chat in chats], own
+        )
 
-    def _complete(self, prompts: Sequence[Prompt], settings: Settings) -> list[Completion]:
-        with self._turn, closing(stream(self._model, prompts, settings)) as deltas:
+    def _complete(
+        self, variant: Variant, prompts: Sequence[Prompt], settings: Settings
+    ) -> list[Completion]:
+        with self._turn, closing(stream(self._model, variant, prompts, settings)) as deltas:
             return gather(deltas, len(prompts) * settings.n)
 
     def close(self) -> None:

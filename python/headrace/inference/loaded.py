@@ -5,7 +5,8 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from headrace import _engine
 from headrace.errors import InputError
@@ -22,6 +23,12 @@ from headrace.text.pieces import Pieces
 if TYPE_CHECKING:
     from headrace.text.grammar import Guide
 
+_TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
 Listener = Callable[[Completion], None]
 
 
@@ -47,26 +54,53 @@ class ModelText:
         """With `guides`, what grammars need is loaded now, so that the plan counts it."""
         # The tokenizer's own threads would compete with the engine's.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        self.name = source.name
         self.vocabulary = source.shape.vocabulary
-        self.codec = Codec(source.folder, options.chat_template)
+        self.codec = Codec(source.text_folder, options.chat_template)
         self.pieces = Pieces(self.codec)
-        self._defaults, end_ids = read_defaults(source.folder, 1 if serves else 0)
+        self.defaults, end_ids = read_defaults(source, 1 if serves else 0)
         self.prompts = Prompts(self.codec, self.vocabulary, end_ids)
         if guides:
             with suppress(InputError):  # A request that needs them gets the cause.
                 self.prompts.grammars  # noqa: B018
 
 
-class LoadedModel(ModelText):
-    """What it adds is for one thread."""
+class Variant(NamedTuple):
+    """The model alone, or with one of its adapters."""
+
+    text: ModelText
+    adapter: int | None
+
+
+def load_texts(
+    source: ModelSource, options: Options, serves: bool, guides: bool
+) -> tuple[dict[str | None, Variant], list[Path]]:
+    """By the adapter's name, with None for MODEL as it was named. Also the adapters' folders."""
+    sources: dict[str | None, ModelSource] = {None: source}
+    sources |= {name: source.with_adapter(at) for name, at in (options.adapter or {}).items()}
+    if len(sources) == 2 and not serves and not source.adapter:
+        sources[None] = list(sources.values())[1]
+    folders = list(dict.fromkeys(own.adapter for own in sources.values() if own.adapter))
+    shared: dict[str, ModelText] = {}  # Most adapters only copy their model's files.
+    variants = {}
+    for name, own in sources.items():
+        check_written_paths(own, options)
+        paths = [path for path in map(own.file, _TEXT_FILES) if len(sources) > 1 and path.exists()]
+        key = repr((read_defaults(own, 0), [hash(path.read_bytes()) for path in paths]))
+        if key not in shared:
+            shared[key] = ModelText(own, options, serves, guides)
+        variants[name] = Variant(shared[key], folders.index(own.adapter) if own.adapter else None)
+    return variants, folders
+
+
+class LoadedModel:
+    """For one thread, but for its variants."""
 
     def __init__(self, model: PathLike, options: Options, *, serves: bool, guides: bool) -> None:
         source = ModelSource(model)
-        check_written_paths(source.folder, options)
+        self.name = source.name
         engine_options = options.for_serving(source.shape, serves)
         engine_options.model = source.folder
-        super().__init__(source, options, serves, guides)
+        self.variants, engine_options.adapters = load_texts(source, options, serves, guides)
         self._numbers = itertools.count()
         self._open: dict[int, tuple[Reply, Listener]] = {}
         self._guides: dict[int, Guide] = {}
@@ -78,7 +112,14 @@ class LoadedModel(ModelText):
             self.plan: dict[str, Any] = json.loads(self._service.plan())
             for warning in self.plan["warnings"]:
                 report.line("warning", warning)
-        self.prompts.context = self.plan["context_tokens"]
+        for variant in self.variants.values():
+            variant.text.prompts.context = self.plan["context_tokens"]
+
+    def variant(self, adapter: str | None = None) -> Variant:
+        if adapter not in self.variants:
+            known = ", ".join(name for name in self.variants if name) or "none"
+            raise InputError(f"there is no adapter named {adapter}\n  Loaded: {known}.")
+        return self.variants[adapter]
 
     @property
     def open_count(self) -> int:
@@ -93,25 +134,32 @@ class LoadedModel(ModelText):
         return figures
 
     def start(
-        self, prompts: Sequence[Prompt], settings: Settings, usual_tokens: int, listener: Listener
+        self,
+        variant: Variant,
+        prompts: Sequence[Prompt],
+        settings: Settings,
+        usual_tokens: int,
+        listener: Listener,
     ) -> list[int]:
         """Starts `n` answers to each prompt, or none. Returns their numbers, for `cancel`.
 
         Where nothing sets `max_tokens`, a chat may fill the context, and others get `usual_tokens`.
         """
+        text = variant.text
         requests, replies, guides = [], {}, {}
         for index, (prompt, choice) in enumerate(itertools.product(prompts, range(settings.n))):
             number, request = next(self._numbers), _engine.Request()
             request.prompt, request.end_ids = prompt.ids, prompt.end_ids
-            usual = self.prompts.context if prompt.is_chat else usual_tokens
-            limits = (settings.max_tokens, self._defaults.max_tokens, usual)
+            usual = text.prompts.context if prompt.is_chat else usual_tokens
+            limits = (settings.max_tokens, text.defaults.max_tokens, usual)
             request.max_tokens = next(limit for limit in limits if limit is not None)
-            request.logprobs, request.scores_prompt = settings.logprobs, settings.echo
+            request.logprobs, request.adapter = settings.logprobs, variant.adapter
+            request.first_scored = 1 if settings.echo else None
             request.cache_salt = settings.cache_salt
             request.is_guided = prompt.guide is not None
-            settings.fill(request.sampling, self._defaults, choice)
+            settings.fill(request.sampling, text.defaults, choice)
             requests.append((number, request))
-            replies[number] = (Reply(index, prompt, settings, self.pieces), listener)
+            replies[number] = (Reply(index, prompt, settings, text.pieces), listener)
             if prompt.guide is not None:
                 guides[number] = prompt.guide.fork()
         self._open |= replies

@@ -2,7 +2,6 @@
 
 import re
 import secrets
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -10,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from headrace import _engine
 from headrace.errors import InputError
 from headrace.files import read_object
+from headrace.hub import ModelSource
 
 Stop = Annotated[str, Field(max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -132,9 +132,9 @@ class ChatFields(Fields):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-def read_defaults(folder: Path, usual_temperature: float) -> tuple[Defaults, list[int]]:
+def read_defaults(source: ModelSource, usual_temperature: float) -> tuple[Defaults, list[int]]:
     """Also the end tokens."""
-    path = folder / "generation_config.json"
+    path = source.file("generation_config.json")
     stated = read_object(path)
     if stated.get("do_sample") is False:
         stated["temperature"] = 0
@@ -146,6 +146,6 @@ def read_defaults(folder: Path, usual_temperature: float) -> tuple[Defaults, lis
         raise InputError(f"{path}: {error}") from None
     ends = stated.get("eos_token_id")
     if ends is None:
-        ends = read_object(folder / "config.json").get("eos_token_id")
+        ends = read_object(source.config).get("eos_token_id")
     listed = ends if isinstance(ends, list) else [ends]
     return defaults, [token for token in listed if isinstance(token, int)]

@@ -32,11 +32,16 @@ LIMITS = {
 }
 
 
+def _count(count: int) -> str:
+    return f"{count / 1e9:,.2f}B" if count >= 1e9 else f"{count / 1e6:,.{1 + (count < 1e6)}f}M"
+
+
 def describe_model(name: str, plan: Plan) -> str:
-    count = plan["parameters"]
-    size = f"{count / 1e9:,.2f}B" if count >= 1e9 else f"{count / 1e6:,.1f}M"
+    size = f"{_count(plan['parameters'])} parameters"
+    if (trained := plan.get("trained_parameters", plan["parameters"])) != plan["parameters"]:
+        size += f" frozen and {_count(trained)} in the adapter"
     types = ", ".join(plan[key] for key in ("precision", "optimizer") if key in plan)
-    return f"{name} ({plan['family']}, {size} parameters, {types})"
+    return f"{name} ({plan['family']}, {size}, {types})"
 
 
 def describe_blocks(plan: Plan) -> str:

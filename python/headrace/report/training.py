@@ -12,6 +12,7 @@ _PHASES = {
     "probe": "probing this machine",
     "check": "checking the weights",
     "load": "loading",
+    "reference": "scoring the pairs as they start",
     "eval": "scoring",
     "save": "saving",
     "export": "exporting",
@@ -22,6 +23,14 @@ _LOG_SECONDS = 1.0
 def _number(value: float | None, form: str = ".4f") -> str:
     """JSON has null for what is not finite."""
     return format(math.nan if value is None else value, form)
+
+
+def _scores(event: dict[str, Any], prefix: str) -> str:
+    text = f"loss {_number(event[f'{prefix}loss'])}"
+    if f"{prefix}reward_margin" in event:
+        margin, accuracy = event[f"{prefix}reward_margin"], event[f"{prefix}reward_accuracy"]
+        text += f"  margin {_number(margin, '.3f')}  accuracy {accuracy:.0%}"
+    return text
 
 
 class TrainingReport(ProgressReport):
@@ -87,7 +96,8 @@ class TrainingReport(ProgressReport):
 
     def _on_eval(self, event: dict[str, Any]) -> None:
         when = f"after step {event['step']}" if event["step"] else "before training"
-        self.line("held out", f"loss {_number(event['eval_loss'])} {when}")
+        verdict = {True: ", so the round is kept", False: ", so the round is undone", None: ""}
+        self.line("held out", f"{_scores(event, 'eval_')} {when}{verdict[event.get('kept')]}")
 
     def _on_step(self, event: dict[str, Any]) -> None:
         self._step = event["step"]
@@ -98,7 +108,7 @@ class TrainingReport(ProgressReport):
             * (self._steps - self._step)
         )
         figures = (
-            f"loss {_number(event['loss'])}  {event['tokens_per_second']:,.0f} tokens/s  "
+            f"{_scores(event, '')}  {event['tokens_per_second']:,.0f} tokens/s  "
             f"{format_duration(left)} left  {format_size(event['peak_ram_bytes'])}"
         )
         self.figures = figures
@@ -115,7 +125,7 @@ class TrainingReport(ProgressReport):
             )
         for warning in event.get("warnings", []):
             self.line("warning", f"step {self._step}: {warning['text']}")
-        if "eval_loss" in event and self._step < self._steps:
+        if "kept" in event or ("eval_loss" in event and self._step < self._steps):
             self._on_eval(event)
 
     def finish(self, summary: dict[str, Any]) -> None:
@@ -133,4 +143,6 @@ class TrainingReport(ProgressReport):
             before = summary.get("eval_loss_before")
             start = "" if before is None else f"{_number(before)} before, "
             self.line("held out", f"loss {start}{_number(summary['eval_loss'])} after")
+        if "rounds" in summary:
+            self.line("rounds", f"{summary['kept_rounds']:,} of {summary['rounds']:,} were kept")
         self.line("saved", summary["model"])

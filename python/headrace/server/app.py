@@ -45,9 +45,9 @@ def _event(value: Any) -> str:
 
 
 class Routes:
-    def __init__(self, model: LoadedModel, names: list[str], capacity: Capacity) -> None:
+    def __init__(self, model: LoadedModel, served: requests.Served, capacity: Capacity) -> None:
         self._model = model
-        self._names = names
+        self._served = served
         self._capacity = capacity
         self._created = int(time.time())
         self._metrics = Metrics(model)
@@ -97,24 +97,23 @@ class Routes:
     async def metrics(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    def _card(self) -> dict[str, Any]:
-        card = {"id": self._names[0], "object": "model", "created": self._created}
-        return card | {"owned_by": "headrace", "max_model_len": self._model.prompts.context}
+    def _card(self, name: str) -> dict[str, Any]:
+        card = {"id": name, "object": "model", "created": self._created}
+        return card | {"owned_by": "headrace", "max_model_len": self._model.plan["context_tokens"]}
 
     async def models(self) -> Response:
-        return JSONResponse({"object": "list", "data": [self._card()]})
+        names = dict.fromkeys(name for name, _ in self._served.values())
+        return JSONResponse({"object": "list", "data": list(map(self._card, names))})
 
     async def model(self, name: str) -> Response:
-        if name not in self._names:
-            raise ApiError(404, "no such model", "model", "model_not_found")
-        return JSONResponse(self._card())
+        return JSONResponse(self._card(requests.find_model(self._served, name)[0]))
 
     async def tokenize(self, request: Request) -> Response:
-        read = partial(requests.tokenize, self._model, self._names)
+        read = partial(requests.tokenize, self._served)
         return JSONResponse((await self._read(request, read))[1])
 
     async def detokenize(self, request: Request) -> Response:
-        read = partial(requests.detokenize, self._model, self._names)
+        read = partial(requests.detokenize, self._served)
         return JSONResponse((await self._read(request, read))[1])
 
     async def chat(self, request: Request) -> Response:
@@ -139,10 +138,10 @@ class Routes:
         return exchange, result
 
     async def _generate(self, request: Request, is_chat: bool) -> Response:
-        read = partial(requests.read_order, self._model, self._names, is_chat)
+        read = partial(requests.read_order, self._served, is_chat)
         exchange, order = await self._read(request, read)
         exchange.start(order)
-        responses = Responses(order, self._names[0], self._model.pieces)
+        responses = Responses(order, order.name, order.variant.text.pieces)
         answers = [Completion(index) for index in range(len(order.prompts) * order.settings.n)]
         order.prompts.clear()
         if order.streams:

@@ -87,7 +87,7 @@ class Exchange:
             ids = len(prompt.ids) + len(order.settings.logit_bias)
             self._hold(ids * (_LISTED_ID_BYTES + n * _COPIED_ID_BYTES) + (n + 1) * grammar)
         self._numbers = self._model.start(
-            order.prompts, order.settings, _USUAL_COMPLETION_TOKENS, self._receive
+            order.variant, order.prompts, order.settings, _USUAL_COMPLETION_TOKENS, self._receive
         )
         self._unfinished = count
 

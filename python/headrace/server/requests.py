@@ -7,7 +7,7 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from headrace.data.messages import show
-from headrace.inference.loaded import LoadedModel
+from headrace.inference.loaded import Variant
 from headrace.inference.prompts import Prompt
 from headrace.inference.settings import (
     ChatFields,
@@ -33,6 +33,8 @@ _UNSUPPORTED = (
     "continue_final_message",
 )
 
+# By each name that a request may give: the one to answer with, and what it stands for.
+Served = dict[str, tuple[str, Variant]]
 Ids = Annotated[list[TokenId], Field(fail_fast=True)]
 
 
@@ -85,6 +87,8 @@ class _Detokenize(Fields):
 class Order:
     """What one request asks for."""
 
+    name: str
+    variant: Variant
     is_chat: bool
     prompts: list[Prompt]
     settings: Settings
@@ -93,19 +97,26 @@ class Order:
     returns_ids: bool
 
 
-def _parse(body: bytes, names: list[str]) -> dict[str, Any]:
+def _parse(body: bytes) -> dict[str, Any]:
     try:
         fields = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
         raise SettingError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise SettingError("the body must be a JSON object")
-    if (name := fields.get("model")) not in (None, "", *names):
-        message = f"the model {show(name)} is not served here, but {show(names[0])} is"
-        raise ApiError(404, message, "model", "model_not_found")
     for name in filter(fields.get, _UNSUPPORTED):
         raise SettingError(f"{name}: not supported", name)
     return fields
+
+
+def find_model(served: Served, name: Any) -> tuple[str, Variant]:
+    if name in (None, ""):
+        return next(iter(served.values()))
+    if not isinstance(name, str) or name not in served:
+        names = ", ".join(dict.fromkeys(show(own) for own, _ in served.values()))
+        message = f"the model {show(name)} is not served here. Served: {names}"
+        raise ApiError(404, message, "model", "model_not_found")
+    return served[name]
 
 
 def _constraints(fields: dict[str, Any], common: _Common) -> dict[str, Any]:
@@ -114,7 +125,7 @@ def _constraints(fields: dict[str, Any], common: _Common) -> dict[str, Any]:
     for kind in ("json", "regex", "choice", "grammar"):
         value = common.structured_outputs.get(kind, fields.get(f"guided_{kind}"))
         if kind == "json" and isinstance(value, str):
-            value = _parse(value.encode(), [""])
+            value = _parse(value.encode())
         if value is not None:
             given["json_schema" if kind == "json" else kind] = value
     if (wanted := common.response_format) and wanted.type != "text":
@@ -128,8 +139,10 @@ def _constraints(fields: dict[str, Any], common: _Common) -> dict[str, Any]:
     return given
 
 
-def read_order(model: LoadedModel, names: list[str], is_chat: bool, body: bytes) -> Order:
-    fields = _parse(body, names)
+def read_order(served: Served, is_chat: bool, body: bytes) -> Order:
+    fields = _parse(body)
+    name, variant = find_model(served, fields.get("model"))
+    model = variant.text
     common = checked(_Common, fields)
     fields |= _constraints(fields, common)
     if is_chat:
@@ -151,11 +164,14 @@ def read_order(model: LoadedModel, names: list[str], is_chat: bool, body: bytes)
             raise SettingError(f"a request may have {MAX_CHOICES} answers at most", "prompt")
         prompts = [model.prompts.plain(prompt, settings) for prompt in listed]
     usage = common.stream_options.include_usage
-    return Order(is_chat, prompts, settings, common.stream, usage, common.return_token_ids)
+    return Order(
+        name, variant, is_chat, prompts, settings, common.stream, usage, common.return_token_ids
+    )
 
 
-def tokenize(model: LoadedModel, names: list[str], body: bytes) -> dict[str, Any]:
-    fields = _parse(body, names)
+def tokenize(served: Served, body: bytes) -> dict[str, Any]:
+    fields = _parse(body)
+    model = find_model(served, fields.get("model"))[1].text
     if "messages" in fields:
         text, framed = model.prompts.render(checked(ChatFields, fields))[0], False
     else:
@@ -168,8 +184,10 @@ def tokenize(model: LoadedModel, names: list[str], body: bytes) -> dict[str, Any
     return {"count": len(ids), "max_model_len": model.prompts.context, "tokens": ids}
 
 
-def detokenize(model: LoadedModel, names: list[str], body: bytes) -> dict[str, Any]:
-    ids = checked(_Detokenize, _parse(body, names)).tokens
+def detokenize(served: Served, body: bytes) -> dict[str, Any]:
+    fields = _parse(body)
+    model = find_model(served, fields.get("model"))[1].text
+    ids = checked(_Detokenize, fields).tokens
     if len(ids) > (limit := max(LEAST_TOKENIZE_LIMIT, model.prompts.context)):
         raise SettingError(f"tokens: more than the limit of {limit}", "tokens")
     if max(ids, default=0) >= model.vocabulary:

@@ -22,6 +22,7 @@ from headrace.report.serving import serving_lines
 from headrace.server.app import Routes
 from headrace.server.errors import ApiError
 from headrace.server.exchange import Capacity
+from headrace.server.requests import Served
 from headrace.signals import StopRequests
 
 _BACKLOG = 2048
@@ -105,6 +106,8 @@ def _announce(model: LoadedModel, listener: socket.socket, options: Options, key
     host, port = listener.getsockname()[:2]
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     lines = [("model", describe_model(model.name, model.plan)), *serving_lines(model.plan)]
+    if options.adapter:
+        lines.append(("adapters", ", ".join(options.adapter)))
     if not keyed and not ipaddress.ip_address(host).is_loopback:
         lines.append(("warning", "anyone who reaches this address can use it. Give --api-key"))
     for label, text in [*lines, ("serving", f"{url}/v1")]:
@@ -115,15 +118,19 @@ def _announce(model: LoadedModel, listener: socket.socket, options: Options, key
 
 def serve(options: Options, name: str) -> None:
     api_key = options.api_key or os.environ.get("HEADRACE_API_KEY") or None
+    names = [options.served_model_name or name, name, Path(name).name]
+    names = [each.encode(errors="replace").decode() for each in names]
+    if names[0] in (options.adapter or {}):
+        raise InputError(f"--adapter: {names[0]} is the model's own name")
     with (
         StopRequests(),
         _bind(options.host, options.port) as listener,
         closing(LoadedModel(name, options, serves=True, guides=True)) as model,
     ):
-        names = [options.served_model_name or name, name, Path(name).name]
-        names = [each.encode(errors="replace").decode() for each in names]
+        served: Served = dict.fromkeys(names, (names[0], model.variant()))
+        served |= {own: (own, model.variant(own)) for own in options.adapter or {}}
         answers = model.plan["sequences"] + options.max_queue
-        routes = Routes(model, names, Capacity(answers, options.request_ram, options.max_body))
+        routes = Routes(model, served, Capacity(answers, options.request_ram, options.max_body))
         config = uvicorn.Config(
             routes.application(api_key),
             lifespan="off",

@@ -113,7 +113,8 @@ class Codec:
     def _named_tokens(self) -> dict[str, str]:
         """bos_token, eos_token and so on. Older folders give them only as ids in config.json."""
         tokens = {}
-        config = read_object(self._folder / "config.json")
+        config = read_object(self._folder / "generation_config.json")  # An adapter has no other.
+        config |= read_object(self._folder / "config.json")
         for name in ("bos_token", "eos_token"):
             ids = config.get(f"{name}_id")
             first = ids[0] if isinstance(ids, list) and ids else ids

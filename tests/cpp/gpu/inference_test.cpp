@@ -36,6 +36,17 @@ TEST_F(CudaInference, GivesTheScoresOfTheCpuResidentOrStreamed) {
   }
 }
 
+TEST_F(CudaInference, MixesRequestsWithAndWithoutAnAdapter) {
+  Model model = make_tiny_model(kAlignedConfig, folder_);
+  const TempFolder adapter;
+  save_tiny_adapter(folder_, adapter, tiny_lora(8), 0);
+  add_stored_adapter(model, adapter.path());
+  std::vector<Request> requests(2, with_fixed_answer(random_request(0, 20, 3)));
+  requests[0].adapter = 0;
+  Server server(model, {}, open_device("cuda"));
+  expect_scores_of_cpu(model, server, requests);
+}
+
 TEST_F(CudaInference, RestoresFromRamAndFromWhatTheCpuStored) {
   const Model model = make_tiny_model(kAlignedConfig, folder_);
   const ServerOptions options{{DType::kBF16, 96, 96, 2, 96}, folder_.path()};

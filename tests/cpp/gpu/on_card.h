@@ -24,9 +24,11 @@ class OnCard : public testing::Test {
   }
 
   static Session scattered(const Model& model, const StateFormat& format, Dice& dice,
-                           const Origin& origin = {}) {
-    const StepShape shape{format, kExamples * kLongest, kLongest, 150};
-    return {model, scatter(model, shape, true, dice), open_device("cuda"), origin};
+                           const Origin& origin = {},
+                           Objective objective = Objective::kLikelihood) {
+    const StepShape shape{format, kExamples * kLongest, kLongest, 150,
+                          objective == Objective::kLikelihood};
+    return {model, scatter(model, shape, true, dice), open_device("cuda"), origin, objective};
   }
 
   const c10::Device card_{c10::kCUDA, 0};

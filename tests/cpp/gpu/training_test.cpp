@@ -40,6 +40,22 @@ TEST_F(CudaTraining, AnyPlacementGivesTheLossesAndNormsOfTheCpu) {
   for (const StateFormat& format : kFormats) compare(kAlignedConfig, format);
 }
 
+TEST_F(CudaTraining, AnAdapterAndDpoGiveTheLossesAndNormsOfTheCpu) {
+  Dice dice(2);
+  const Model model = with_adapter(make_tiny_model(kAlignedConfig, folder_), tiny_lora(8));
+  for (const auto& [precision, objective] :
+       {std::pair{DType::kBF16, Objective::kLikelihood}, {DType::kF32, Objective::kPreference}}) {
+    const StepShape shape{{precision}, kExamples * kLongest, kLongest, 150, false};
+    Session actual = scattered(model, {precision}, dice, {}, objective);
+    Session expected(model, resident_plan(model, shape), make_cpu_device(), {}, objective);
+    for (uint64_t seed = 0; seed < 2; ++seed) {
+      Batch batch = random_batch(seed, 40);
+      batch.resize(4);
+      expect_close(actual.step(batch), expected.step(batch), {precision});
+    }
+  }
+}
+
 TEST_F(CudaTraining, ItsCheckpointGoesOnOnTheCpuAndOnTheCard) {
   const Model model = make_tiny_model(kAlignedConfig, folder_);
   Dice dice(1);

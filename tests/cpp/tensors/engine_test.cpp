@@ -10,7 +10,7 @@ std::vector<Request> mixed_requests() {
   for (const int64_t length : {1, 150, 31, 96, 33, 170, 96, 64}) {
     requests.push_back(random_request(length > 90 ? 0 : length, length, length < 90 ? 36 : 5));
     requests.back().sampling.seed = requests.size();
-    requests.back().scores_prompt = length == 33;
+    if (length == 33) requests.back().first_scored = 1;
   }
   return requests;
 }
@@ -146,7 +146,7 @@ TEST_F(OneModel, ForcedTokensTakeOnePassAndAFailedGuideStaysWithItsRequest) {
 TEST_F(OneModel, APromptThatIsScoredHoldsNoOtherUp) {
   Server server(model_, {{DType::kBF16, 320, 64, 4}});
   Request scored = random_request(0, 300);
-  scored.scores_prompt = true;
+  scored.first_scored = 1;
   server.engine.add(0, scored);
   server.engine.add(1, random_request(1, 3, 1));
   std::map<RequestId, Answer> answers;

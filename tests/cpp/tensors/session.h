@@ -15,7 +15,7 @@ using Outcome = std::pair<std::vector<double>, std::string>;
 // A trainer with all that it needs.
 struct Session {
   Session(const Model& model, Plan chosen, std::unique_ptr<Device> on = make_cpu_device(),
-          const Origin& origin = {})
+          const Origin& origin = {}, Objective objective = Objective::kLikelihood)
       : plan(std::move(chosen)),
         device(std::move(on)),
         trainer(model, plan,
@@ -24,7 +24,7 @@ struct Session {
                    if (on_task) on_task(done);
                    return --tasks_to_stop == 0;
                  }},
-                {.weight_decay = 0.1, .clip = 1}, origin) {}
+                {.weight_decay = 0.1, .clip = 1, .objective = objective}, origin) {}
 
   // Three steps, with an evaluation after the second.
   std::vector<double> advance(uint64_t stage) {
@@ -50,7 +50,9 @@ struct Session {
     }
     tasks_to_stop = 0;
     trainer.export_weights(folder.path());
-    return {figures, contents_of(folder.path() / "model.safetensors")};
+    const bool whole = plan.layout.frozen_count == 0;
+    return {figures, contents_of(folder.path() /
+                                 (whole ? "model.safetensors" : "adapter_model.safetensors"))};
   }
 
   TempFolder folder;
@@ -77,13 +79,18 @@ inline void recompute(Layout& layout, size_t stage) {
 
 // Any entry anywhere, any update on either side, any stage recomputed, either head, and few slots.
 inline Plan scatter(const Model& model, StepShape shape, bool with_device, Dice& dice) {
-  shape.whole_head = dice.flip();
+  shape.whole_head = dice.flip() && shape.whole_head;
   shape.halves_inputs = dice.flip();
   Plan plan = resident_plan(model, shape);
   SlotSizer sizer(plan.layout, !with_device);
   for (Entry& entry : plan.layout.entries) {
-    if (entry.home != Home::kFile) {
+    if (entry.home == Home::kRam) {
       entry.home = static_cast<Home>(dice.between(with_device ? 0 : 1, 2));
+    }
+  }
+  for (ParameterId id = 0; id < model.frozen_count(); ++id) {
+    if (model.parameters[id].stored_type() == shape.format.precision && dice.flip()) {
+      plan.layout.entries[plan.layout.parameters[id].weights].home = Home::kFile;
     }
   }
   for (Layout::ParameterEntries& own : plan.layout.parameters) {

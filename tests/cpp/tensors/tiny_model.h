@@ -2,10 +2,12 @@
 
 #include <ATen/ops/empty.h>
 
+#include "base/random.h"
 #include "io/safetensors_writer.h"
-#include "models/model.h"
+#include "models/peft.h"
 #include "support.h"
 #include "train/dataset.h"
+#include "train/weights_writer.h"
 
 namespace headrace {
 
@@ -38,6 +40,37 @@ inline Model make_tiny_model(const std::string& config, const TempFolder& folder
     writer.write(index, 0, std::as_bytes(std::span(values)));
   }
   return open_model(folder.path());
+}
+
+// Tokens in two tiles, out of order, and with a run across their border.
+inline LoraOptions tiny_lora(int64_t rank = 5) {
+  return {.rank = rank, .alpha = 7, .dropout = 0.2, .tokens = {300, 3, 149, 150, 151, 7, 8}};
+}
+
+// One that changes the model from the start, unlike a new one.
+inline Model with_adapter(Model model, const LoraOptions& options = tiny_lora(),
+                          uint64_t seed = 0) {
+  add_trained_adapter(model, options, seed);
+  for (Parameter& parameter : std::span(model.parameters).subspan(model.frozen_count())) {
+    parameter.initialise = [key = seed = random_bits(seed, 0)](int64_t at, std::span<float> out) {
+      for (float& value : out)
+        value = static_cast<float>(random_bits(key, at++) % 2001) * 1e-4F - 0.1F;
+    };
+  }
+  return model;
+}
+
+// Saves such an adapter for the model in `model_folder`, as PEFT would.
+inline void save_tiny_adapter(const TempFolder& model_folder, const TempFolder& folder,
+                              const LoraOptions& options, uint64_t seed) {
+  const Model model = with_adapter(open_model(model_folder.path()), options, seed);
+  WeightsWriter writer(folder.path(), model.trained(), DType::kF32, true);
+  for (size_t i = 0; i < model.trained().size(); ++i) {
+    std::vector<float> values(model.trained()[i].size());
+    model.trained()[i].initialise(0, values);
+    writer.write(i, 0, std::as_bytes(std::span(values)));
+  }
+  folder.write(kAdapterConfigName, model.adapters[0].config);
 }
 
 inline constexpr int64_t kLongest = 60;

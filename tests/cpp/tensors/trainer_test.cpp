@@ -1,17 +1,21 @@
 #include "train/trainer.h"
 
 #include <cmath>
+#include <numbers>
 
 #include "device/simulated_device.h"
 #include "ops/kernel_choice.h"
 #include "plan/overheads.h"
 #include "tensors/session.h"
 #include "train/checkpoint.h"
+#include "train/fallback.h"
+#include "train/recipe.h"
 
 namespace headrace {
 namespace {
 
-class TrainerTest : public testing::TestWithParam<const char*> {
+// Each family, trained whole and through an adapter.
+class TrainerTest : public testing::TestWithParam<std::tuple<const char*, bool>> {
  protected:
   Plan resident(const StateFormat& format, int64_t chunk_tokens = 150) const {
     return resident_plan(model_, {format, kExamples * kLongest, kLongest, chunk_tokens});
@@ -29,9 +33,9 @@ class TrainerTest : public testing::TestWithParam<const char*> {
   Tensor gradient_of(const Batch& batch, int64_t chunk_tokens) const {
     Session session(model_, resident({DType::kF32}, chunk_tokens));
     session.trainer.step(batch, 0);
-    Tensor all = at::empty({model_.parameter_count()});
+    Tensor all = at::empty({count_values(model_.trained())});
     int64_t at = 0;
-    for (ParameterId id = 0; id < std::ssize(model_.parameters); ++id) {
+    for (ParameterId id = model_.frozen_count(); id < std::ssize(model_.parameters); ++id) {
       const Tensor gradient = session.trainer.pending_gradient(id).flatten();
       all.narrow(0, std::exchange(at, at + gradient.numel()), gradient.numel()).copy_(gradient);
     }
@@ -39,13 +43,18 @@ class TrainerTest : public testing::TestWithParam<const char*> {
   }
 
   TempFolder folder_;
-  Model model_ = make_tiny_model(GetParam(), folder_);
+  Model model_ = [this] {
+    Model model = make_tiny_model(std::get<0>(GetParam()), folder_);
+    return std::get<1>(GetParam()) ? with_adapter(std::move(model)) : std::move(model);
+  }();
 };
 
-INSTANTIATE_TEST_SUITE_P(Families, TrainerTest, testing::ValuesIn(kTinyConfigs),
-                         [](const auto& config) {
-                           return build_model(Config::parse(config.param, "config")).family;
-                         });
+INSTANTIATE_TEST_SUITE_P(
+    Families, TrainerTest, testing::Combine(testing::ValuesIn(kTinyConfigs), testing::Bool()),
+    [](const auto& config) {
+      return build_model(Config::parse(std::get<0>(config.param), "config")).family +
+             (std::get<1>(config.param) ? "_lora" : "");
+    });
 
 double relative_error(const Tensor& actual, const Tensor& expected) {
   return actual.sub(expected).abs().max().item<double>() / expected.abs().max().item<double>();
@@ -63,6 +72,7 @@ TEST_P(TrainerTest, AnyMicroBatchSplitGivesTheSameGradient) {
 }
 
 TEST_P(TrainerTest, PackedEqualsUnpacked) {
+  for (Adapter& adapter : model_.adapters) adapter.dropout = 0;  // It goes by a token's number.
   const Batch batch = random_batch(1);
   const Tensor packed = gradient_of(batch, kExamples * kLongest);
   const Tensor sum = packed.new_zeros(packed.sizes());
@@ -171,10 +181,58 @@ TEST_P(TrainerTest, AStepThatIsNotFiniteIsSkipped) {
   EXPECT_FALSE(session.trainer.step(random_batch(0), 1e30).skipped);
   EXPECT_TRUE(session.trainer.step(random_batch(1), 1e-3).skipped);
   session.trainer.export_weights(session.folder.path());
-  session.folder.write("config.json", GetParam());
-  // Loading refuses weights that are not finite.
-  const Model exported = open_model(session.folder.path());
-  EXPECT_NO_THROW(Session(exported, resident_plan(exported, {{}, 2, 2, 2})));
+  Model exported = open_model(folder_.path());
+  if (model_.adapters.empty()) {
+    session.folder.write("config.json", std::get<0>(GetParam()));
+    exported = open_model(session.folder.path());
+  } else {
+    session.folder.write(kAdapterConfigName, model_.adapters[0].config);
+    add_stored_adapter(exported, session.folder.path());
+  }
+  // It refuses weights that are not finite.
+  EXPECT_NO_THROW(checksum_weights(exported, [](double) {}));
+}
+
+TEST_P(TrainerTest, AFallbackUndoesStepsBitForBit) {
+  Dice dice(3);
+  for (const StateFormat& format : kFormats) {
+    const Outcome expected = Session(model_, resident(format)).outcome();
+    Session session = scattered(format, format.precision == DType::kF32, dice);
+    Fallback fallback(session.trainer, model_, format, session.folder.path());
+    for (const bool from_source : {true, false}) {
+      for (int64_t steps = dice.between(1, 2); steps > 0; --steps) session.step(random_batch(9));
+      fallback.restore();
+      if (!from_source) continue;
+      session.advance(0);
+      fallback.take();
+    }
+    const auto [figures, weights] = session.outcome(1);
+    EXPECT_EQ(figures, std::vector(expected.first.begin() + 2, expected.first.end()));
+    EXPECT_TRUE(weights == expected.second);
+  }
+}
+
+TEST_P(TrainerTest, DpoStartsAtLogTwoAndGivesTheSameBitsUnderAnyPlacement) {
+  for (Adapter& adapter : model_.adapters) adapter.dropout = 0;
+  const StepShape shape{{}, kExamples * kLongest, kLongest, 70, false};
+  const auto losses = [&](Plan plan, std::unique_ptr<Device> device) {
+    Session session(model_, std::move(plan), std::move(device), {}, Objective::kPreference);
+    Batch pairs = random_batch(0);
+    pairs.resize(kExamples - 1);
+    const std::vector<double> references = session.trainer.log_probabilities(pairs);
+    for (size_t i = 0; i < pairs.size(); ++i) pairs[i].reference = references[i];
+    std::vector<double> means(3);
+    for (double& mean : means) mean = session.trainer.step(pairs, 1e-3).loss.mean();
+    return means;
+  };
+  const std::vector<double> expected = losses(resident_plan(model_, shape), make_cpu_device());
+  EXPECT_DOUBLE_EQ(expected[0], std::numbers::ln2);
+  EXPECT_LT(expected[2], expected[1]);
+  Dice dice(4);
+  EXPECT_EQ(losses(scatter(model_, shape, false, dice), make_cpu_device()), expected);
+  EXPECT_EQ(losses(scatter(model_, shape, true, dice),
+                   std::make_unique<SimulatedDevice>(SimulatedDevice::Options())),
+            expected);
 }
 
 }  // namespace

@@ -1,0 +1,51 @@
+"""`headrace.merge`"""
+
+import dataclasses
+from typing import Any
+
+from headrace import _engine
+from headrace.adapters import source_of
+from headrace.errors import InputError
+from headrace.options import Options, PathLike, make_options
+from headrace.paths import check_written_paths
+from headrace.report.progress import ProgressReport
+from headrace.side_files import side_files
+from headrace.signals import StopRequests
+from headrace.text.codec import Codec
+
+
+def merge(model: PathLike, adapter: PathLike | None = None, **options: Any) -> dict[str, Any]:
+    """Writes `model` with a PEFT adapter merged in to `out`. Returns what `--json` prints.
+
+    An adapter that names its model may be given alone.
+    """
+    parsed = make_options(options | {"model": model, "adapter": adapter})
+    return merge_with(parsed, parsed.need("model"), None)
+
+
+def merge_with(options: Options, model: PathLike, adapter: str | None) -> dict[str, Any]:
+    if options.out is None:
+        raise InputError("--out is required: it names the folder for the model")
+    out = options.out
+    if adapter is not None:
+        options = dataclasses.replace(options, adapter={adapter: adapter})
+    with StopRequests(), ProgressReport() as report:
+        source = source_of(model, options)
+        if source.adapter is None:
+            raise InputError(f"ADAPTER is required, as {source.name} is a whole model")
+        check_written_paths(source, options)
+        codec = Codec(source.text_folder, options.chat_template)
+        files = side_files(source, options.precision, codec)
+        source.fetch_weights()
+        _engine.merge_adapter(
+            source.folder,
+            source.adapter,
+            out,
+            getattr(_engine.Precision, options.precision),
+            files,
+            options.ram,
+            options.threads,
+            lambda done: report.show("merging", done),
+        )
+        report.line("saved", str(out))
+    return {"model": str(out)}
