@@ -1,5 +1,6 @@
 """Fine-tune and serve models bigger than your memory, on the machine you have."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from headrace import _libtorch  # noqa: F401  (loads what the engine links against)
@@ -9,16 +10,16 @@ from headrace.planning import plan
 from headrace.training import train
 
 if TYPE_CHECKING:
+    from headrace.evaluation.running import evaluate
     from headrace.inference.llm import LLM
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "Error", "InputError", "TransientError", "export", "plan", "train"]
+__all__ = ["LLM", "Error", "InputError", "TransientError", "evaluate", "export", "plan", "train"]
+_LATE = {"LLM": "headrace.inference.llm", "evaluate": "headrace.evaluation.running"}
 
 
 def __getattr__(name: str) -> Any:
     """Training does not pay for the libraries of inference."""
-    if name != "LLM":
+    if name not in _LATE:
         raise AttributeError(f"module 'headrace' has no attribute {name!r}")
-    from headrace.inference.llm import LLM
-
-    return LLM
+    return getattr(importlib.import_module(_LATE[name]), name)

@@ -1,0 +1,27 @@
+"""`headrace eval`"""
+
+import json
+from pathlib import Path
+
+from headrace.evaluation.running import evaluate_with
+from headrace.options import Options
+from headrace.report.console import format_duration, make_console, print_line
+
+
+def run(options: Options, model: str, data: list[Path]) -> None:
+    result, console = evaluate_with(options, model, data), make_console(stderr=False)
+    if options.json:
+        print(json.dumps(result))
+        return
+    for sample in result["samples"]:
+        for key in filter(sample.get, ("prompt", "reference", "output")):
+            text = " ".join(sample[key].split())
+            print_line(console, key, text if len(text) < 200 else f"{text[:120]} … {text[-70:]}")
+        console.print()
+    print_line(
+        console,
+        f"{'examples':<13}",
+        f"{result['examples']:,} in {format_duration(result['seconds'])}",
+    )
+    for name, value in result["metrics"].items():
+        print_line(console, f"{name:<13}", f"{value:.4f}")

@@ -1,0 +1,130 @@
+"""From rows to what is asked of the model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from headrace.data.examples import ExampleReader
+from headrace.data.forms import Chat, Pair, Text, Tokens, understand
+from headrace.data.rows import Row, read_rows
+from headrace.data.sources import container_of
+from headrace.errors import InputError
+from headrace.evaluation.choices import Choice, as_choice
+from headrace.hub import ModelSource
+from headrace.options import Options
+from headrace.text.codec import IGNORED, Example
+
+GENERATED = {"exact", "bleu", "rouge", "script"}
+TOO_LONG = "row skipped, as it is too long for {:,} tokens\n  Raise --max-length."
+
+
+@dataclass
+class Case:
+    metrics: set[str]  # Those that it can serve.
+    examples: list[Example] = field(default_factory=list)  # To score: one, or each choice.
+    prompt: Chat | str = ""
+    texts: list[str] = field(default_factory=list)  # The references, or the choices.
+    answer: int = 0
+    place: str = ""
+
+
+class CaseReader(ExampleReader):
+    """Ids and labels are training's, but a row that is too long is skipped, never cut."""
+
+    def __init__(self, source: ModelSource, options: Options, context: int) -> None:
+        super().__init__(source, options)
+        self._max_length = context
+
+    def cases(self, data: Sequence[Path], wanted: set[str]) -> Iterator[Case]:
+        rows, file, counts = read_rows(data, self._options), None, self.counts
+        for row in rows:
+            if row.file is not file:
+                counts.files.append((file := row.file).name)
+                counts.incidents |= dict.fromkeys(file.notes, (1, file.name))
+            counts.place = row.place
+            try:
+                for case in self._cases_of(row, rows, wanted):
+                    case.metrics, case.place = case.metrics & wanted, counts.place
+                    if any(len(each.ids) > self._max_length for each in case.examples):
+                        counts.record(TOO_LONG.format(self._max_length))
+                    elif case.metrics and all(map(self._has_label, case.examples)):
+                        yield case
+                    else:
+                        counts.record("row skipped, as it has nothing that the metrics can score")
+            except InputError as error:
+                place = "" if str(error).startswith(f"{row.file.name}:") else f"{row.place}: "
+                raise InputError(f"{place}{error}") from None
+
+    def _has_label(self, example: Example) -> bool:
+        self._check_ids(example)
+        if any(b not in (a, IGNORED) for a, b in zip(example.ids, example.labels, strict=True)):
+            raise InputError("each label must be its own token, or -100")
+        return any(label != IGNORED for label in example.labels[1:])
+
+    def _cases_of(self, row: Row, rows: Iterator[Row], wanted: set[str]) -> Iterator[Case]:
+        form: Choice | Tokens | Text | Chat | Pair | None = None
+        if wanted == {"script"}:
+            with suppress(InputError):  # A prompt alone will do.
+                form = understand({"target": " ?"} | row.fields)
+                if isinstance(form, Chat) and form.references == [" ?"]:
+                    form.references = []
+        fields = dict.fromkeys(row.nulls, "") | row.fields
+        form = form or as_choice(row.fields) or understand(fields)
+        if isinstance(form, Choice):
+            endings = [self._continuation(form.context, text) for text in form.endings]
+            yield Case({"choice"}, endings, form.context, form.endings, form.answer)
+        elif isinstance(form, Pair):
+            # The chosen one is last, so that a tie loses.
+            prompts, texts = zip(*map(_split, (form.rejected, form.chosen)), strict=True)
+            examples = self._encode_pair(form)[::-1]
+            yield Case({"choice"}, examples, prompts[0], ["".join(t[:1]) for t in texts], 1)
+        elif isinstance(form, Chat):
+            prompt, references = _split(form, self._options.raw)
+            case = Case(GENERATED if references else {"script"}, [], prompt, references)
+            if "perplexity" in wanted and isinstance(prompt, str):
+                case.examples = [self._continuation(prompt, text) for text in references[:1]]
+            elif "perplexity" in wanted and form.trained:
+                case.examples = [self._encode_one(_with_system(form, self._options.system))]
+            case.metrics = case.metrics | ({"perplexity"} if case.examples else set())
+            yield case
+        elif isinstance(form, Tokens):
+            yield Case({"perplexity"}, [self._encode_one(form)])
+        elif not form.text:
+            yield Case(set())
+        elif "script" in wanted:
+            lines = form.text.split("\n") if container_of(row.file.name) == "txt" else [form.text]
+            asks = self.codec.has_template and not self._options.raw
+            for line in filter(str.strip, lines):
+                chat = Chat([{"role": "user", "content": line}], None, [], [])
+                yield Case({"script"}, prompt=chat if asks else line)
+        else:
+            for window in self.codec.encode_windows(self._parts(form, row, rows), self._window):
+                yield Case({"perplexity"}, [window])
+
+    def _continuation(self, context: str, ending: str) -> Example:
+        """As in lm-eval, both are tokenised together, and white space goes with the ending."""
+        start, whole = (
+            self.codec.encode_text(text, self._max_length, ended=False).ids
+            for text in (context.rstrip(), f"{context} {ending}")
+        )
+        rest = whole[len(start) :]
+        return Example(start + rest, [IGNORED] * len(start) + rest)
+
+
+def _with_system(chat: Chat, system: str | None) -> Chat:
+    if not system or chat.messages[0]["role"] == "system":
+        return chat
+    messages = [{"role": "system", "content": system}, *chat.messages]
+    return Chat(messages, chat.tools, [index + 1 for index in chat.trained], chat.references)
+
+
+def _split(form: Tokens | Text | Chat, raw: bool = False) -> tuple[Chat | str, list[str]]:
+    """The prompt, and the answers that have text."""
+    if not isinstance(form, Chat):
+        plain = form if isinstance(form, Text) else Text("")
+        return plain.prompt, [plain.text[len(plain.prompt) :]]
+    is_answered = [message["role"] for message in form.messages[-1:]] == ["assistant"]
+    asked = form.messages[: len(form.messages) - is_answered]
+    prompt = "\n\n".join(m["content"] for m in asked) if raw else Chat(asked, form.tools, [], [])
+    return prompt, [text for text in form.references if is_answered and text.strip()]

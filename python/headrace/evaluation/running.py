@@ -1,0 +1,118 @@
+"""`headrace.evaluate`"""
+
+import itertools
+import pickle
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from headrace.data.counts import Counts
+from headrace.errors import InputError
+from headrace.evaluation.cases import Case, CaseReader
+from headrace.evaluation.overlap import Bleu, ExactMatch, Rouge
+from headrace.evaluation.scripts import LETTER, ScriptShare
+from headrace.evaluation.tally import Tally
+from headrace.evaluation.window import Window
+from headrace.files import write_object
+from headrace.hub import ModelSource
+from headrace.options import Options, PathLike, Paths, make_options
+from headrace.report.progress import ProgressReport
+from headrace.signals import StopRequests
+
+_METRICS = ("perplexity", "choice", "exact", "bleu", "rouge", "script")
+# It is fixed, so that no score depends on the memory at hand.
+_USUAL_CONTEXT = 4096
+_LOG_SECONDS = 30
+
+
+def evaluate(
+    model: PathLike | None = None, data: Paths | None = None, **options: Any
+) -> dict[str, Any]:
+    """Scores `model` on `data`, with the flags of `headrace eval`. Returns what `--json` prints."""
+    parsed = make_options(options | {"model": model, "data": data})
+    return evaluate_with(parsed, parsed.need("model"), parsed.need("data"))
+
+
+def _named_metrics(options: Options) -> set[str]:
+    named = set((options.metrics or "").lower().replace(",", " ").split())
+    if unknown := sorted(named.difference(_METRICS)):
+        raise InputError(
+            f"--metrics: unknown metric {unknown[0]!r}\n  Known: {', '.join(_METRICS)}."
+        )
+    if "script" in named and not options.script:
+        raise InputError("--metrics script needs --script, as in --script Hant")
+    return named.union(itertools.compress(("script", "exact"), (options.script, options.extract)))
+
+
+def _result_file(out: Path, data: list[Path]) -> Path:
+    out = out / "eval.json" if out.is_dir() else out
+    if out.resolve() in map(Path.resolve, data):
+        raise InputError(f"--out: {out} is the data, which is never written")
+    if not out.parent.is_dir():
+        raise InputError(f"--out: {out.parent}: no such folder")
+    return out
+
+
+def _check_some_are_left(count: int, counts: Counts) -> None:
+    if not count:
+        cause = next(text for text in counts.warnings() if "row skipped" in text)
+        raise InputError(f"{cause}\n  No row is left to score.")
+
+
+def _score(window: Window, cases: Iterator[Case], total: int, tally: Tally) -> None:
+    logged = time.monotonic()
+    with ProgressReport() as report:
+        for whole in window.steps(cases):
+            for case, outcomes in whole:
+                tally.add(case, outcomes)
+            report.figures = f"{tally.counts['examples']:,} of {total:,} examples"
+            report.show("scoring", tally.counts["examples"] / total)
+            if not report.is_live and time.monotonic() > logged + _LOG_SECONDS:
+                logged = time.monotonic()
+                report.line("scoring", report.figures)
+
+
+def evaluate_with(options: Options, model: PathLike, data: list[Path]) -> dict[str, Any]:
+    named, out = _named_metrics(options), options.out and _result_file(options.out, data)
+    judges: dict[str, Any] = {"exact": ExactMatch(options.extract)}
+    judges |= {"script": ScriptShare(options.script)} if options.script else {}
+    source = ModelSource(model)
+    context = min(options.max_length or _USUAL_CONTEXT, source.shape.max_positions)
+    reader = CaseReader(source, options, context)
+    total, served, letters, counts = 0, set[str](), Counter[str](), reader.counts
+    # Every row is checked before the model loads, and DATA may be a pipe.
+    with StopRequests(), tempfile.TemporaryFile() as spool:
+        cases = reader.cases(data, named or set(_METRICS) - {"script"})
+        with ProgressReport() as report:
+            for total, case in enumerate(itertools.islice(cases, options.limit), 1):
+                pickle.dump(case, spool)
+                served |= case.metrics
+                letters.update(LETTER.findall("".join(case.texts) * ("bleu" in case.metrics)))
+                report.show(f"reading {total:,} examples", 0)
+        del reader, cases  # The tokenizer's memory is better spent on tensors.
+        _check_some_are_left(total, counts)
+        if unserved := sorted(named - served):
+            raise InputError(f"{counts.files[0]}: no row has the form that {unserved[0]} needs")
+        judges |= {"bleu": Bleu(letters)} if "bleu" in served else {}
+        judges |= {"rouge": Rouge()} if "rouge" in served else {}
+        tally = Tally(judges, options.show)
+        with closing(Window(model, replace(options, max_length=context), counts)) as window:
+            started = time.monotonic()
+            spool.seek(0)
+            _score(window, (pickle.load(spool) for _ in range(total)), total, tally)
+            cost = {"seconds": time.monotonic() - started}
+            cost["peak_ram_bytes"] = window.model.statistics()["peak_ram_bytes"]
+    _check_some_are_left(tally.counts["examples"], counts)
+    for warning in counts.warnings():
+        report.line("warning", warning)
+    result: dict[str, Any] = {"version": 1, "model": source.name, "adapter": None}
+    result |= {"data": counts.files} | tally.result() | cost | {"warnings": counts.warnings()}
+    result["skipped"] = sum(n for why, (n, _) in counts.incidents.items() if "row skipped" in why)
+    if out:
+        write_object(out, result)
+    return result

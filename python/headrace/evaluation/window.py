@@ -1,0 +1,107 @@
+"""The requests that are open: enough to fill the engine's batches, and few enough for --ram."""
+
+import select
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from headrace.data.counts import Counts
+from headrace.errors import Error, InputError
+from headrace.evaluation.cases import GENERATED, TOO_LONG, Case
+from headrace.inference.flags import chat_of, settings_of
+from headrace.inference.loaded import Listener, LoadedModel
+from headrace.inference.prompts import Prompt
+from headrace.inference.reply import Completion
+from headrace.inference.settings import Settings
+from headrace.options import Options, PathLike
+from headrace.text.codec import IGNORED
+
+# Prompt tokens, with 32 more for each request. Cases that wait for earlier ones count too.
+_HELD = 32768
+_USUAL = {"max_tokens": 512, "temperature": 0, "seed": 0}
+
+
+@dataclass
+class Outcome:
+    labels: Iterator[int]  # Of the tokens whose scores are still to come.
+    prompt_tokens: int
+    tokens: int = 0  # Those scored, or those generated.
+    logprob: float = 0
+    text: str = ""
+    finish_reason: str | None = None
+
+    def add(self, delta: Completion) -> None:
+        if delta.error:
+            raise Error(delta.error)
+        labelled = zip(delta.logprobs, self.labels, strict=False)
+        scores = [token.logprob or 0 for token, label in labelled if label != IGNORED]
+        self.logprob = sum(scores, self.logprob)
+        self.tokens += len(scores) + len(delta.token_ids)
+        self.text, self.finish_reason = self.text + delta.text, delta.finish_reason
+
+
+def _start_scoring(model: LoadedModel, ids: list[int], first: int, listener: Listener) -> None:
+    """The listener gets the log-probabilities of ids[first:], where `first` is at least 1."""
+
+    def from_first(delta: Completion) -> None:
+        nonlocal first
+        delta.logprobs, first = delta.logprobs[first:], max(first - len(delta.logprobs), 0)
+        listener(delta)
+
+    model.start([Prompt(ids, [])], Settings(echo=True, logprobs=0, max_tokens=0), 0, from_first)
+
+
+class Window:
+    def __init__(self, model: PathLike, options: Options, counts: Counts) -> None:
+        usual = {name: getattr(options, name) or value for name, value in _USUAL.items()}
+        self._settings, self._options, self._counts = settings_of(options, usual), options, counts
+        guides = self._settings.constraint is not None
+        self.model = LoadedModel(model, options, serves=False, guides=guides)
+        self.close = self.model.close
+
+    def _start(self, case: Case) -> list[Outcome]:
+        """For each example, and then for the output."""
+        model, asked, outcomes = self.model, case.prompt, []
+        if case.metrics & GENERATED:
+            # The context's end may cut an output, so a prompt needs room for one token only.
+            any_length = self._settings.model_copy(update={"max_tokens": None})
+            if isinstance(asked, str):
+                prompt = model.prompts.plain(asked, any_length)
+            else:
+                chat = chat_of(self._options, asked.messages, {"tools": asked.tools})
+                prompt = model.prompts.chat(chat, any_length)
+            outcomes.append(Outcome(iter(()), len(prompt.ids)))
+            model.start([prompt], self._settings, 0, outcomes[0].add)
+        for index, example in enumerate(case.examples):
+            first = next(i for i, label in enumerate(example.labels) if i and label != IGNORED)
+            outcomes.insert(index, Outcome(iter(example.labels[first:]), len(example.ids)))
+            _start_scoring(model, example.ids, first, outcomes[index].add)
+        return outcomes
+
+    def steps(self, cases: Iterator[Case]) -> Iterator[list[tuple[Case, list[Outcome]]]]:
+        """After each step, the cases that are whole. They keep their order, and so do all sums."""
+        waiting: deque[tuple[Case, list[Outcome]]] = deque()
+        held, most, waiter = 0, 2 * self.model.plan["sequences"], select.poll()
+        waiter.register(self.model, select.POLLIN)
+        while True:
+            while self.model.open_count < most and held < _HELD and (case := next(cases, None)):
+                self._counts.place = case.place
+                try:
+                    waiting.append((case, self._start(case)))
+                    held += sum(outcome.prompt_tokens + 32 for outcome in waiting[-1][1])
+                except InputError as error:
+                    if getattr(error, "code", None) != "context_length_exceeded":
+                        raise InputError(f"{case.place}: {error}") from None
+                    self._counts.record(TOO_LONG.format(self.model.prompts.context))
+            if not waiting:
+                return
+            waiter.poll()
+            self.model.deliver()
+            whole = []
+            while waiting and all(outcome.finish_reason for outcome in waiting[0][1]):
+                whole.append(waiting.popleft())
+                held -= sum(outcome.prompt_tokens + 32 for outcome in whole[-1][1])
+                if whole[-1][0].metrics & GENERATED and whole[-1][1][-1].finish_reason == "length":
+                    self._counts.place = whole[-1][0].place
+                    self._counts.record("output cut by --max-tokens or --max-length")
+            yield whole
