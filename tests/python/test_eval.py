@@ -118,7 +118,7 @@ ARC = [{"text": "up", "label": "A"}, {"text": "down", "label": "B"}]
         ({"choices": ["up", "down"], "answer": 1}, LETTERED),
         ({"choices": '["up", "down"]', "answer": "1"}, LETTERED),
         ({"options": ["up", "down"], "answer": "down"}, LETTERED),
-        ({"a": "up", "b": "down", "answer": " b"}, LETTERED),
+        ({"a": "up", "b": " down ", "c": "", "answer": " b"}, LETTERED),
         ({"choices": {"text": ["up", "down"], "label": ["1", "2"]}, "answerkey": "2"}, CLOZE),
         ({"question": {"stem": "Why?", "choices": ARC}, "answerkey": "B"}, CLOZE),
         (
@@ -267,6 +267,7 @@ ASKED = {"question": "Why?", "choices": ["1", "0"]}
         (ANSWERED, {"max_length": 4}, "rows.jsonl:1: row skipped, as it is too long"),
         (ANSWERED, {"out": "rows.jsonl"}, "is the data"),
         (ANSWERED, {"out": "none/eval.json"}, "no such folder"),
+        ({"a": "1", "b": None, "c": "3"}, {}, "rows.jsonl:1: the choices must be a list of"),
         (ASKED, {}, "rows.jsonl:1: this row has choices, but no"),
         (ASKED | {"answer": 2}, {}, "rows.jsonl:1: the answer 2 is none of the choices"),
         (ASKED | {"answer": "0"}, {}, "both a choice's text and another's number"),

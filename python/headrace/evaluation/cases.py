@@ -70,7 +70,7 @@ class CaseReader(ExampleReader):
                 if isinstance(form, Chat) and form.references == [" ?"]:
                     form.references = []
         fields = dict.fromkeys(row.nulls, "") | row.fields
-        form = form or as_choice(row.fields) or understand(fields)
+        form = form or as_choice(fields) or understand(fields)
         if isinstance(form, Choice):
             endings = [self._continuation(form.context, text) for text in form.endings]
             yield Case({"choice"}, endings, form.context, form.endings, form.answer)

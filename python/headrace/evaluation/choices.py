@@ -27,8 +27,8 @@ def _first(fields: dict[str, Any], *keys: str) -> Any:
 
 def _texts(values: Any) -> list[str]:
     if isinstance(values, list) and 2 <= len(values) <= len(ascii_uppercase):
-        texts = [str(value) for value in values if isinstance(value, str | int | float)]
-        if len(texts) == len(values) and all(map(str.strip, texts)):
+        texts = [str(value).strip() for value in values if isinstance(value, str | int | float)]
+        if len(texts) == len(values) and all(texts):
             return texts
     raise InputError(f"the choices must be a list of 2 to 26 texts, but are {show(values)}")
 
@@ -39,7 +39,7 @@ def _index(answer: Any, texts: list[str], labels: list[str]) -> int:
         return labels.index(word.upper())
     found = {i for i in range(len(texts)) if word in (str(i), f"{i}.0")}
     if isinstance(answer, str):
-        found |= set([i for i, text in enumerate(texts) if text.strip() == word][:1])
+        found |= {texts.index(word)} if word in texts else set()
     if len(found) != 1:
         cause = "both a choice's text and another's number" if found else "none of the choices"
         raise InputError(
@@ -82,7 +82,7 @@ def as_choice(fields: dict[str, Any]) -> Choice | None:
     if question != fields.get("question"):
         return Choice(question, texts, answer)
     if is_arc:
-        return Choice(f"Question: {question}\nAnswer:", texts, answer)
+        return Choice(f"Question: {question.strip()}\nAnswer:", texts, answer)
     lines = [question.strip(), *map("{}. {}".format, letters, texts), "Answer:"]
     if subject := str(fields.get("subject") or "").replace("_", " "):
         lines[:0] = [
