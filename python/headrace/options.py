@@ -438,7 +438,8 @@ def _read_config(path: Path) -> dict[Any, Any]:
     if not isinstance(values, dict | None):
         raise InputError(f"{path}: expected lines of `option: value`")
     for key, value in (values or {}).items():
-        if isinstance(value, list | dict) and key not in ("data", "columns"):
+        inner = value if key == "data" and isinstance(value, list) else [value]
+        if key != "columns" and any(isinstance(item, list | dict) for item in inner):
             raise InputError(f"{path}: {key}: expected a single value")
     return values or {}
 

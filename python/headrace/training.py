@@ -79,8 +79,10 @@ def finished_run(
 
         def on_event(text: str) -> bool:
             event = json.loads(text)
-            if event["event"] == "plan":
+            # Not sooner, as a command that is refused must change nothing.
+            if account and event.get("phase") in ("train", "eval"):
                 write_object(account_path, account)
+                account.clear()
             for listener in listeners:
                 listener(event)
             if stop.requested:

@@ -115,7 +115,7 @@ def test_a_broken_config(tiny, refusal):
         ('{"text": "a"}', "text needs a tokenizer"),
         ('{"text": ' + "[" * 100_000, "the JSON is nested too deeply"),
         ('{"prompt": "a", "completion": "b", "label": false}', '"label" is false'),
-        ("[1, 2]", "expected JSONL"),
+        ("[1, 2]", "expected a JSON object"),
         ('{"text": "\udce9"}', "not UTF-8"),
     ],
     ids=lambda value: ascii(value[:40]),

@@ -6,8 +6,8 @@ from importlib.resources import files
 
 import pytest
 from headrace.data.messages import clean_messages
-from headrace.errors import InputError
 from headrace.text.codec import Codec
+from headrace.text.tool_calls import spell_out_tools
 from support import read_rows, run_cli, write_rows
 from tiny_models import FAMILIES, save_tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -103,12 +103,12 @@ def test_masks_equal_those_of_trl(name, chat, marks, tmp_path):
     assert [int(label != -100) for label in example.labels] == expected["assistant_masks"]
 
 
-# The end token of each model's last answer, and whether its template renders tool calls.
+# The end token of each model's last answer, and whether its template renders tools and their calls.
 REAL_TEMPLATES = {
     "HuggingFaceTB-SmolLM3-3B": ("<|im_end|>", False),
     "Qwen-Qwen2.5-7B-Instruct": ("<|im_end|>", True),
     "Qwen-Qwen3-0.6B": ("<|im_end|>", True),
-    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("<｜end▁of▁sentence｜>", True),  # noqa: RUF001
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("<｜end▁of▁sentence｜>", False),  # noqa: RUF001
     "meta-llama-Llama-3.1-8B-Instruct": ("<|eot_id|>", True),
     "meta-llama-Llama-3.2-3B-Instruct": ("<|eot_id|>", True),
     "microsoft-Phi-3.5-mini-instruct": ("<|end|>", False),
@@ -124,11 +124,9 @@ def test_real_templates_train_each_answer_and_its_end_token(name, chat, shared, 
     end, knows_tools = REAL_TEMPLATES[name]
     template = (shared / "chat_templates" / f"{name}.jinja").read_text()
     tokenizer = byte_tokenizer(template, tmp_path, end if end in ("</s>",) else "<eos>")
-    if chat == "tools" and not knows_tools:
-        with pytest.raises(InputError, match="chat template"):
-            encode(tmp_path, chat)
-        return
     messages, tools, example = encode(tmp_path, chat)
+    if chat == "tools" and not knows_tools:
+        messages, tools = spell_out_tools(messages, tools), None
     assert example.ids == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
     pieces = trained_pieces(tokenizer, example.labels)
     answers = [message for message in messages if message["role"] == "assistant"]
@@ -155,7 +153,7 @@ def test_a_blank_message_is_never_trained(name, shared, tmp_path):
 @pytest.mark.parametrize(
     ("name", "row", "left_out"),
     [
-        ("smollm2", {"messages": CHATS["one turn"], "tools": TOOLS}, "the tools"),
+        ("smollm2", {"messages": CHATS["one turn"], "tools": TOOLS}, ""),
         ("smollm2", {"messages": CHATS["thinking"]}, "reasoning"),
         ("qwen3", {"messages": CHATS["thinking"], "tools": TOOLS}, ""),
     ],

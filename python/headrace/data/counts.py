@@ -16,8 +16,8 @@ class Counts:
     # How many examples have so many tokens, and so many labels.
     lengths: Counter[int] = field(default_factory=Counter)
     label_counts: Counter[int] = field(default_factory=Counter)
-    # For each thing that befell rows: how many, and the place of the first.
-    incidents: dict[str, tuple[int, str]] = field(default_factory=dict)
+    # For each thing that befell rows or files: how many, of which, and the place of the first.
+    incidents: dict[str, tuple[int, str, str]] = field(default_factory=dict)
 
     @property
     def longest(self) -> int:
@@ -30,15 +30,15 @@ class Counts:
         self.lengths[tokens] += 1
         self.label_counts[labels] += 1
 
-    def record(self, incident: str) -> None:
-        count, place = self.incidents.get(incident, (0, self.place))
-        self.incidents[incident] = (count + 1, place)
+    def record(self, incident: str, of: str = "rows") -> None:
+        count, _, place = self.incidents.get(incident, (0, of, self.place))
+        self.incidents[incident] = (count + 1, of, place)
 
     def warnings(self) -> list[str]:
         """Advice follows an incident, on a line of its own."""
         texts = []
-        for incident, (count, place) in self.incidents.items():
+        for incident, (count, of, place) in self.incidents.items():
             what, newline, advice = incident.partition("\n")
-            total = f" ({count:,} rows in all)" if count > 1 else ""
+            total = f" ({count:,} {of} in all)" if count > 1 else ""
             texts.append(f"{place}: {what}{total}{newline}{advice}")
         return texts

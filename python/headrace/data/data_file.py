@@ -55,7 +55,7 @@ class DataFile:
             good = [is_unicode(line) and "\0" not in line for line in part.split("\n")]
             raise self.error(
                 self.line + good.index(False),
-                "not UTF-8 text\n  Save it in UTF-8, as JSONL, JSON, CSV, TSV or .txt.",
+                "not UTF-8 text, or it holds a NUL\n  Save it in UTF-8, as JSONL, CSV or .txt.",
             )
         self.line += part.count("\n")
         return part

@@ -71,7 +71,7 @@ class ExampleReader:
         if unused := [key for key in prose if key not in KNOWN_COLUMNS]:
             row.file.notes.append(f"columns that are not used: {show(unused)}")
         for note in row.file.notes:
-            self.counts.incidents.setdefault(note, (1, row.file.name))
+            self.counts.record(note, of="files")
 
     def _encode(self, row: Row, rows: Iterator[Row]) -> Iterator[list[Example]]:
         """Groups of examples, each of which is kept or dropped as one."""
@@ -120,6 +120,8 @@ class ExampleReader:
             return self.codec.encode_text(form.text, self._max_length)
         if not form.trained:
             return Example([], [])
+        if any(m["role"] == "user" and not m["content"] for m in form.messages):
+            self.counts.record("a prompt of this row is empty")
         return self.codec.encode_chat(form.messages, form.tools, form.trained, self._max_length)
 
     def _encode_pair(self, pair: Pair) -> list[Example]:

@@ -61,7 +61,7 @@ class Pair:
 def understand(fields: Fields) -> Tokens | Text | Chat | Pair:
     """A row whose answer or text is blank gives an empty Text."""
     row = {key: value for key, value in fields.items() if value != ""}
-    if row.get("label") is False:
+    if row.get("label") is False or row.get("label") in ("false", "False", "FALSE"):
         raise InputError('"label" is false, so this answer must not be learned\n  Remove it.')
     if "input_ids" in row:
         return _tokens(row)
@@ -72,10 +72,12 @@ def understand(fields: Fields) -> Tokens | Text | Chat | Pair:
         return _pair(row, chosen, rejected)
     if key := _key(row, _CHATS):
         return _chat(row, [], clean_messages(parse_cell(row[key]), key))
-    has_prompt = any(key in fields for key in (*_PROMPTS, *_INPUTS, "source"))
     answer = _key(row, _ANSWERS)
-    if answer and has_prompt:
+    if answer and any(key in fields for key in (*_PROMPTS, *_INPUTS)):
         return _answered(row, answer)
+    # Beside any other answer, "source" tells where the row came from.
+    if answer == "target" and "source" in fields:
+        return _answered(row | {"prompt": fields["source"]}, answer)
     if "text" in row:
         if answer:
             raise InputError(
@@ -129,11 +131,13 @@ def _turns(value: Any, key: str, role: str) -> list[Message]:
 def _context(row: Fields) -> list[Message]:
     """The turns before the answer."""
     keys = [key for key in (_key(row, _PROMPTS), *_INPUTS) if key and key in row]
-    key, *inputs = keys or [_key(row, _CHATS) or "source"]
+    key, *inputs = keys or [_key(row, _CHATS) or "prompt"]
     turns = _turns(parse_cell(row[key]) if key in _CHATS else row.get(key, ""), key, "user")
-    for name in inputs if turns and isinstance(row[key], str) else []:
+    for name in inputs if turns else []:
         # Some data sets have put the input into the prompt already.
-        if (text := _text(row[name], name)).strip() and (key != "prompt" or text not in row[key]):
+        if (text := _text(row[name], name)).strip() and (
+            key != "prompt" or text not in turns[-1]["content"]
+        ):
             turns[-1]["content"] += f"\n\n{text}"
     history = parse_cell(row.get("history", []))
     if isinstance(history, list) and all(_is_texts(two) and len(two) == 2 for two in history):

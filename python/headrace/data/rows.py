@@ -97,6 +97,6 @@ def read_rows(data: Sequence[Path], options: Options) -> Iterator[Row]:
                 filled = {key: value for key, value in fields.items() if value is not None}
                 yield (row := Row(f"{file.name}:{line}", filled, nulls, file))
         if row is None:
-            raise InputError(f"{file.name}: the file is empty")
+            raise InputError(f"{file.name}: the file is empty, or has only a header")
     if missing := [name for name in columns.values() if name not in seen]:
         raise InputError(f"--columns: {file.name} has no column {show(missing[0])}")

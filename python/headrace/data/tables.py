@@ -13,13 +13,16 @@ from headrace.errors import InputError
 from headrace.files import MAX_TEXT_CHARACTERS
 
 _HEAD_LINES = 50
+_QUOTING = '\n  Put a cell that holds a quotation mark in quotes, and write that mark as "".'
+# In a single column, spreadsheets of many countries leave a comma unquoted.
+_NO_DELIMITER = "\x1f"
 _NAME = re.compile(r"[^\W\d][\w.:()/-]{0,29}(?: [\w.:()/-]{1,20}){0,2}(?<!\.)|#|")
 _MESSAGES = re.compile(r"""\[?\s*\{\s*["'](?:role|content|from|value|messages)["']\s*:""")
 
 Cells = tuple[int, list[str]]
 
 
-def _records(file: DataFile, lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
+def _records(file: DataFile, lines: Iterable[str], delimiter: str, spaced: bool) -> Iterator[Cells]:
     taken: list[str] = []
 
     def watched() -> Iterator[str]:
@@ -30,7 +33,7 @@ def _records(file: DataFile, lines: Iterable[str], delimiter: str) -> Iterator[C
             taken.append(line)
             yield line
 
-    reader = csv.reader(watched(), delimiter=delimiter, strict=True, skipinitialspace=True)
+    reader = csv.reader(watched(), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
         number = reader.line_num + 1
         taken.clear()
@@ -38,11 +41,14 @@ def _records(file: DataFile, lines: Iterable[str], delimiter: str) -> Iterator[C
             cells = next(reader)
         except StopIteration:
             return
-        except csv.Error as error:
+        except csv.Error:
             # Most TSV files know no quoting, so there a quotation mark may simply open a sentence.
-            if delimiter != "\t" or len(taken) > 1:
-                raise file.error(number, f"a quoted cell does not end properly: {error}") from None
-            cells = taken[0].rstrip("\n").split("\t")
+            if delimiter not in ("\t", _NO_DELIMITER) or len(taken) > 1:
+                raise file.error(number, f"a quoted cell does not end{_QUOTING}") from None
+            cells = taken[0].rstrip("\n").split(delimiter)
+        whole = (line.strip().count("\t") == len(cells) - 1 > 0 for line in taken)
+        if delimiter == "\t" and len(taken) > 1 and all(whole):
+            raise file.error(number, f"this may be one quoted row, or {len(taken)} rows{_QUOTING}")
         if "".join(cells).strip():
             yield number, cells
 
@@ -55,14 +61,18 @@ def _width(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
+def _wanted(file: DataFile) -> set[str]:
+    return set((file.options.columns or {}).values()) - {""}
+
+
 def _find_start(file: DataFile, head: list[str], usual: str) -> tuple[str, int, list[str]]:
     """The delimiter, and the row that starts the table: a header that we know, or the widest."""
-    known = KNOWN_COLUMNS | set((file.options.columns or {}).values())
+    known = KNOWN_COLUMNS | _wanted(file)
     found = []
     for delimiter in dict.fromkeys(usual + ",\t;|"):
         rows: list[Cells] = []
         with suppress(InputError):  # The head may end within a cell.
-            rows.extend(_records(file, head, delimiter))
+            rows.extend(_records(file, head, delimiter, True))
         widths = [_width(cells) for _, cells in rows]
         usual_width = max(widths, key=lambda width: (widths.count(width), width), default=0)
         for number, cells in rows:
@@ -77,7 +87,7 @@ def _find_start(file: DataFile, head: list[str], usual: str) -> tuple[str, int, 
 
 def _header(file: DataFile, number: int, cells: list[str]) -> list[str] | None:
     """None if this row is data."""
-    names, wanted = _names(cells), list((file.options.columns or {}).values())
+    names, wanted = _names(cells), _wanted(file)
     if wanted and all(name.isdigit() and name not in names for name in wanted):
         return None
     if all(map(_NAME.fullmatch, names)) or KNOWN_COLUMNS.union(wanted).intersection(names):
@@ -106,11 +116,14 @@ def read_table(file: DataFile, usual_delimiter: str) -> Records:
         delimiter, start, first = _find_start(file, head, usual_delimiter)
         header = _header(file, start, first)
         numbers = [str(i + 1) for i in range(len(first))]
-        names = header or (numbers if file.options.columns else ["prompt", "completion"])
-        for number, cells in _records(file, itertools.chain(head, lines), delimiter):
+        names = header or (numbers if _wanted(file) else ["prompt", "completion"])
+        # Spaces belong to the text, unless the header shows that one follows every delimiter.
+        spaced = not header or f"{delimiter} " in "".join(head[start - 1 : start])
+        delimiter = _NO_DELIMITER if len(first) == 1 else delimiter
+        for number, cells in _records(file, itertools.chain(head, lines), delimiter, spaced):
             if number < start:
                 file.notes.append(f"line {number} is above the table, and is passed over")
-            elif not header or len(cells[0]) > 99 or _names(cells) != header:
+            elif not header or _names(cells) != header:  # Joined files repeat it.
                 if _width(cells[len(names) :]):
                     raise file.error(
                         number,

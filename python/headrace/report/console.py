@@ -71,4 +71,5 @@ def describe_counts(counts: Counts) -> str:
     return (
         f"{counts.examples:,} examples, {counts.tokens:,} tokens, {counts.labels:,} with a label, "
         f"longest {counts.longest:,}"
+        + (f", from {len(counts.files):,} files" if len(counts.files) > 1 else "")
     )

@@ -56,6 +56,16 @@ def _left_out(
     return ""
 
 
+def _span(encoding: "Encoding", token: int) -> tuple[int, int]:
+    """Asking for a few is far quicker than listing all offsets."""
+    return encoding.token_to_chars(token) or (0, 0)
+
+
+def _token_from(encoding: "Encoding", character: int) -> int:
+    """The first token that starts there or later."""
+    return bisect_left(range(len(encoding)), character, key=lambda i: _span(encoding, i)[0])
+
+
 def _check_characters(text: str) -> None:
     if not is_unicode(text):
         raise InputError("the text has half of a surrogate pair, which is no character")
@@ -230,14 +240,14 @@ class Codec:
             for at in range(0, len(part), _COUNTED_CHARACTERS):
                 if len(text) >= _COUNTED_CHARACTERS:
                     encoding = self.tokenizer.encode(text, add_special_tokens=False)
-                    starts = [0, *(start for start, _ in encoding.offsets[1:])]
                     cut = len(text) - _OVERLAP_CHARACTERS
-                    yield encoding.ids[bisect_left(starts, done) : bisect_left(starts, cut)]
-                    kept = starts[bisect_left(starts, cut - _OVERLAP_CHARACTERS) - 1]
+                    yield encoding.ids[_token_from(encoding, done) : _token_from(encoding, cut)]
+                    first = max(_token_from(encoding, cut - _OVERLAP_CHARACTERS) - 1, 0)
+                    kept = _span(encoding, first)[0]
                     text, done = text[kept:], cut - kept
                 text += part[at : at + _COUNTED_CHARACTERS]
         encoding = self.tokenizer.encode(text, add_special_tokens=False)
-        yield encoding.ids[bisect_left(encoding.offsets, (done, 0)) if done else 0 :]
+        yield encoding.ids[_token_from(encoding, done) :]
 
     def encode_windows(self, parts: Iterable[str], length: int) -> Iterator[Example]:
         """One text of any size, as examples of at most `length` that predict each token once.
@@ -281,9 +291,8 @@ class Codec:
                 )
         encoding = self._encode(chat.text, max_tokens)
         ids, labels = encoding.ids, [IGNORED] * len(encoding)
-        offsets = encoding.offsets
         for start, end in chat.turns.values():
-            first = bisect_right(offsets, start, key=lambda span: span[1])
-            last = bisect_left(offsets, (end, 0))
+            first = bisect_right(range(len(ids)), start, key=lambda i: _span(encoding, i)[1])
+            last = _token_from(encoding, end)
             labels[first:last] = ids[first:last]
         return Example(ids, labels, _left_out(finder.template, chat, messages, tools or []))

@@ -76,6 +76,8 @@ class ChatTemplate:
             raise InputError(
                 f"{origin}: line {error.lineno} of the chat template: {error.message}"
             ) from None
+        # Every rendering copies them, which is slow from Jinja's chain of mappings.
+        self._template.globals = dict(self._template.globals)
 
     def render(
         self,
