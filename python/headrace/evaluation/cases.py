@@ -40,8 +40,10 @@ class CaseReader(ExampleReader):
         rows, file, counts = read_rows(data, self._options), None, self.counts
         for row in rows:
             if row.file is not file:
-                counts.files.append((file := row.file).name)
-                counts.incidents |= dict.fromkeys(file.notes, (1, file.name))
+                file, counts.place = row.file, row.file.name
+                counts.files.append(file.name)
+                for note in file.notes:
+                    counts.record(note, of="files")
             counts.place = row.place
             try:
                 for case in self._cases_of(row, rows, wanted):

@@ -112,7 +112,7 @@ def evaluate_with(options: Options, model: PathLike, data: list[Path]) -> dict[s
         report.line("warning", warning)
     result: dict[str, Any] = {"version": 1, "model": source.name, "adapter": None}
     result |= {"data": counts.files} | tally.result() | cost | {"warnings": counts.warnings()}
-    result["skipped"] = sum(n for why, (n, _) in counts.incidents.items() if "row skipped" in why)
+    result["skipped"] = sum(n[0] for why, n in counts.incidents.items() if "row skipped" in why)
     if out:
         write_object(out, result)
     return result
