@@ -131,7 +131,7 @@ def _choice(choices: list[str], text: str, commands: str = "train plan") -> Any:
 
 _LISTED = ("data", "columns", "adapter", "lora_modules", "lora_tokens")
 _COUNT = _number(int, 1)
-_ASKING = "generate chat"
+_ASKING = "generate chat eval"
 _INFERRING = "serve generate chat eval"
 _SIZING = f"plan {_INFERRING}"
 _COMPUTING = f"train {_SIZING}"
@@ -342,7 +342,9 @@ class Options:
         60, _number(int, 0), "N", "how long answers may go on after SIGTERM", "serve"
     )
     system: str | None = _option(None, _word, "TEXT", "a system message", _ASKING)
-    raw: bool = _option(False, _switch, None, "continue PROMPT, with no chat template", "generate")
+    raw: bool = _option(
+        False, _switch, None, "continue PROMPT, with no chat template", "generate eval"
+    )
     no_think: bool = _option(False, _switch, None, "switch the model's reasoning off", _ASKING)
     max_tokens: int | None = _option(None, _COUNT, "N", "the most tokens of an answer", _ASKING)
     temperature: float | None = _option(
@@ -365,7 +367,7 @@ class Options:
         None, _number(float, 0.01, 100), "R", "as in Transformers", _ASKING
     )
     stop: str | None = _option(None, _word, "TEXT", "end the answer before this", _ASKING)
-    ignore_eos: bool = _option(False, _switch, None, "go on past the end token", _ASKING)
+    ignore_eos: bool = _option(False, _switch, None, "go on past the end token", "generate chat")
     json_schema: Path | None = _option(
         None, _path, "FILE", "answer in JSON of this schema", _ASKING
     )
@@ -377,7 +379,7 @@ class Options:
         None, _word, "NAME", "the wanted script, such as Hant, Hans, Thai or Latn", "eval"
     )
     extract: str | None = _option(
-        None, _word, "PATTERN", "compare only the last match of this in each answer", "eval"
+        None, _word, "PATTERN", "compare only the last match of this, or the last `number`", "eval"
     )
     limit: int | None = _option(None, _COUNT, "N", "score only the first N examples", "eval")
     task: str = _choice(["train", "serve"], "what to plan for", "plan")
@@ -386,7 +388,7 @@ class Options:
     )
     sweep: bool = _option(False, _switch, None, "show speed against --ram", "plan")
     step: int | None = _option(None, _COUNT, "N", "which checkpoint (default: the last)", "export")
-    show: int = _option(3, _number(int, 0), "N", "examples to show", "data")
+    show: int = _option(3, _number(int, 0), "N", "examples to show", "data eval")
     json: bool = _option(
         False,
         _switch,
@@ -510,7 +512,10 @@ def _read_config(path: Path) -> dict[Any, Any]:
     if not isinstance(values, dict | None):
         raise InputError(f"{path}: expected lines of `option: value`")
     for key, value in (values or {}).items():
-        if isinstance(value, list | dict) and str(key).replace("-", "_") not in _LISTED:
+        inner = [value]
+        if isinstance(value, list | dict) and str(key).replace("-", "_") in _LISTED:
+            inner = list(value.values() if isinstance(value, dict) else value)
+        if any(isinstance(item, list | dict) for item in inner):
             raise InputError(f"{path}: {key}: expected a single value")
     return values or {}
 

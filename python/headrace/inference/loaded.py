@@ -154,7 +154,7 @@ class LoadedModel:
             limits = (settings.max_tokens, text.defaults.max_tokens, usual)
             request.max_tokens = next(limit for limit in limits if limit is not None)
             request.logprobs, request.adapter = settings.logprobs, variant.adapter
-            request.first_scored = 1 if settings.echo else None
+            request.first_scored = max(prompt.first_echoed, 1) if settings.echo else None
             request.cache_salt = settings.cache_salt
             request.is_guided = prompt.guide is not None
             settings.fill(request.sampling, text.defaults, choice)

@@ -23,6 +23,7 @@ class Prompt:
     is_chat: bool = False
     conventions: Conventions = field(default_factory=Conventions)
     guide: "Guide | None" = None
+    first_echoed: int = 0  # With `echo`, scores start here. The text is echoed only whole.
 
 
 def _functions_of(tools: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -68,10 +68,11 @@ class Reply:
         self._stream = TextStream(pieces, prompt.conventions.markers, prompt.is_chat)
         self._splitter = AnswerSplitter(prompt.conventions)
         self._held = ""  # It might grow into a stop string.
-        self._echo = pieces.text_of(prompt.ids) if settings.echo else ""
+        first = prompt.first_echoed
+        self._echo = pieces.text_of(prompt.ids) if settings.echo and not first else ""
         scores_prompt = settings.echo and self._scores
-        self._first = [Scored(token, None, []) for token in prompt.ids[:1] if scores_prompt]
-        self._prompt_scores_left = len(prompt.ids) - 1 if scores_prompt else 0
+        self._first = [Scored(token, None, []) for token in prompt.ids[first:1] if scores_prompt]
+        self._prompt_scores_left = len(prompt.ids) - max(first, 1) if scores_prompt else 0
 
     def add(self, output: _engine.Output) -> Completion:
         delta = Completion(self._index, self._echo, logprobs=self._first, error=output.error)
