@@ -154,9 +154,11 @@ def test_quotes_and_commas_that_nobody_escaped_are_text(read):
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr])
-def test_a_cell_may_hold_messages(spell, read):
+def test_a_cell_may_hold_messages_or_sentences(spell, read):
     row = {"prompt": [{"role": "user", "content": "It's?"}], "completion": '["a", "b"]'}
     assert read("d.csv", table([row | {"prompt": spell(row["prompt"])}])) == [row]
+    row = {"source": ["One.", "Two."], "target": ["A", "B"]}
+    assert read("d.csv", table([{key: spell(value) for key, value in row.items()}])) == [row]
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,6 @@ class ExampleReader:
             )
         elif isinstance(form, Text):
             windows = self.codec.encode_windows(self._parts(form, row, rows), self._window)
-            yield [next(windows)]
             yield from ([window] for window in windows)
         elif isinstance(form, Chat) and self._options.split_turns and form.trained:
             for turn in form.trained:

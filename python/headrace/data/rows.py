@@ -1,5 +1,6 @@
 """The rows of DATA, whatever holds them."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -56,6 +57,8 @@ def _read_prose(file: DataFile) -> Iterator[Row]:
 def _read_records(file: DataFile) -> Records:
     container = container_of(file.name)
     if container == "parquet":
+        # Arrow's own allocator keeps 30 MiB more, which the run would then lack.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
         from headrace.data.parquet import read_parquet
 
         return read_parquet(file)

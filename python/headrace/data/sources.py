@@ -95,7 +95,7 @@ def local_files(path: Path, options: Options) -> list[DataFile] | None:
         chosen = _choose(path, "split", _split_of(split) or split or None, "train", splits)
         files = [DataFile(folder / name, str(folder / name), options) for name in chosen]
         if others := [name for names in splits.values() if names != chosen for name in names]:
-            files[0].notes.append(f"not read, as they are of other splits: {', '.join(others)}")
+            files[0].notes.append(f"its folder's other splits are not read: {', '.join(others)}")
         return files
     if path.exists():
         return [DataFile(path, str(path), options)]

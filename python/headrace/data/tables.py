@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
 from headrace.data.data_file import DataFile, Records
 from headrace.data.forms import KNOWN_COLUMNS
@@ -104,6 +105,12 @@ def _header(file: DataFile, number: int, cells: list[str]) -> list[str] | None:
     return None
 
 
+def _value(name: str, cell: str) -> Any:
+    """Elsewhere a list is text, as an answer may well be JSON."""
+    is_list = name in ("source", "target") and cell.startswith(("['", '["'))
+    return parse_cell(cell) if is_list or _MESSAGES.match(cell) else cell or None
+
+
 def read_table(file: DataFile, usual_delimiter: str) -> Records:
     csv.field_size_limit(MAX_TEXT_CHARACTERS)
     with file.open_text() as text:
@@ -130,6 +137,5 @@ def read_table(file: DataFile, usual_delimiter: str) -> Records:
                         f"{len(cells)} cells, but the table has {len(names)} columns\n"
                         f"  Put double quotes around a cell that holds {show(delimiter)}.",
                     )
-                values = [parse_cell(cell) if _MESSAGES.match(cell) else cell for cell in cells]
-                pairs = itertools.zip_longest(names, values)
-                yield number, {name: value or None for name, value in pairs if name}
+                pairs = itertools.zip_longest(names, cells, fillvalue="")
+                yield number, {name: _value(name, cell) for name, cell in pairs if name}
