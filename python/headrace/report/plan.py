@@ -38,7 +38,7 @@ def _count(count: int) -> str:
 
 def describe_model(name: str, plan: Plan) -> str:
     size = f"{_count(plan['parameters'])} parameters"
-    if (trained := plan.get("trained_parameters", plan["parameters"])) != plan["parameters"]:
+    if (trained := int(plan.get("trained_parameters") or plan["parameters"])) != plan["parameters"]:
         size += f" frozen and {_count(trained)} in the adapter"
     types = ", ".join(plan[key] for key in ("precision", "optimizer") if key in plan)
     return f"{name} ({plan['family']}, {size}, {types})"
