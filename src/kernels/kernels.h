@@ -31,7 +31,15 @@ struct GemmArgs {
   Matrix bias;     // [1, n]
   Matrix partial;  // fp32 [m, n] for the sums between passes, if there are several. May be `out`.
   bool b_in_strips = false;  // Its strides then mean nothing.
+  // For more than kFewRows rows on a CPU: a second product of the same type, in one pass, that is
+  // added to `addend` first. It gives the bits that an fp32 result in memory would.
+  Matrix extra_a;
+  Matrix extra_b;
+  bool extra_b_in_strips = false;
 };
+
+// Up to this many rows, a CPU's product takes the weights past all rows at once.
+inline constexpr int64_t kFewRows = 64;
 
 // CUDA's own product takes this many rows, where `a` and the columns of `b` are contiguous.
 inline constexpr int kGpuFewRows = 4;

@@ -16,6 +16,7 @@
 #include "ops/norm.h"
 #include "ops/optimizer.h"
 #include "ops/paged_attention.h"
+#include "ops/product.h"
 #include "ops/rope.h"
 #include "ops/strips.h"
 
@@ -78,6 +79,12 @@ Results try_linear(Arguments& make) {
   affine.weight.transposed = transposed;
   if (make.flip()) affine.bias = make.weight(make.vector(out), sinks[1]);
   const Tensor x = make.matrix(rows, in);
+  const Tensor both = make.matrix(rows + kFewRows, out);
+  const int64_t rank = make.width();
+  const Tensor wide = make.matrix(both.size(0), in);
+  const Tensor narrow = make.matrix(both.size(0), rank);
+  const Weight up{make.matrix(out, rank)};
+  project_both(wide, affine, narrow, up, both, make.flip() ? both : Tensor());
   const Tensor y = make.matrix(rows, out);
   linear(x, affine, y, make.flip() ? make.matrix(rows, out) : Tensor());
   const Tensor d_y = make.matrix(rows, out);
@@ -85,7 +92,7 @@ Results try_linear(Arguments& make) {
   const LinearBackward backward(d_y, affine);
   backward.to_input(d_x, make.flip() ? d_x : Tensor());
   backward.to_weights(x);
-  return {y, d_x, sinks[0].sum, sinks[1].sum};
+  return {y, d_x, sinks[0].sum, sinks[1].sum, both};
 }
 
 Results try_attention(Arguments& make) {

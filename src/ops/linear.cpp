@@ -25,23 +25,16 @@ Tensor narrowed(const Tensor& kept, const Adaptation& adaptation) {
   return scaled(narrow, adaptation);
 }
 
-// Low-rank terms join the weight's product in fp32. Added to a rounded result, small ones would be
-// lost. `product(result, addend)` runs the weight's, of which a GPU's would round the addend first.
-template <class Product>
-void finish_sum(const Tensor& sum, const Tensor& out, const Product& product) {
-  if (out.is_cpu() || sum.is_same(out)) {
-    product(out, sum);
-    return;
-  }
-  product(sum, sum);
-  out.copy_(sum);
-}
+// Projecting with it multiplies by W, and not by its transpose.
+Weight turned(const Weight& weight) { return {matrix_of(weight), true}; }
 
 Tensor replacements_of(const Tensor& all, const RowRun& run) {
   return all.narrow(0, run.place, run.count);
 }
 
-Tensor columns_of(const Tensor& all, const RowRun& run) { return all.narrow(1, run.row, run.count); }
+Tensor columns_of(const Tensor& all, const RowRun& run) {
+  return all.narrow(1, run.row, run.count);
+}
 
 void add_to_sink(const Weight& weight, const Tensor& d_out, const Tensor& x) {
   GradientSink* sink = weight.gradient;
@@ -66,15 +59,18 @@ void linear(const Tensor& x, const Affine& affine, const Tensor& out, const Tens
     }
     return;
   }
+  if (const Adaptation& own = adaptations[0]; own.reach.covers(x)) {
+    project_both(x, affine, narrowed(dropped(x, own), own), own.up, out, addend);
+    return;
+  }
   const Tensor sum = new_rows(x, out.size(1), DType::kF32);
-  const bool covers = adaptations[0].reach.covers(x);
-  if (!covers) addend.defined() ? sum.copy_(addend) : sum.zero_();
+  addend.defined() ? sum.copy_(addend) : sum.zero_();
   for (const Adaptation& adaptation : adaptations) {
     const Tensor own = adaptation.reach.of(sum);
     project(narrowed(dropped(adaptation.reach.of(x), adaptation), adaptation), {adaptation.up}, own,
-            covers ? addend : own);
+            own);
   }
-  finish_sum(sum, out, [&](const Tensor& to, const Tensor& rest) { project(x, affine, to, rest); });
+  project_onto(x, affine, out, sum);
 }
 
 LinearBackward::LinearBackward(Tensor d_out, Affine affine)
@@ -106,13 +102,14 @@ void LinearBackward::to_input(const Tensor& d_x, const Tensor& addend) const {
     }
     return;
   }
-  const bool drops = own->dropout.rate > 0;
-  const Tensor sum =
-      d_x.scalar_type() == at::kFloat && !drops ? d_x : new_rows(d_x, d_x.size(1), DType::kF32);
-  multiply(d_narrow_, matrix_of(own->down), sum, drops ? Tensor() : addend);
-  if (drops) drop(own->dropout, sum, sum, addend);
-  finish_sum(sum, d_x,
-             [&](const Tensor& to, const Tensor& rest) { multiply(d_out_, matrix, to, rest); });
+  if (own->dropout.rate == 0) {
+    project_both(d_out_, {turned(affine_.weight)}, d_narrow_, turned(own->down), d_x, addend);
+    return;
+  }
+  const Tensor sum = new_rows(d_x, d_x.size(1), DType::kF32);
+  multiply(d_narrow_, matrix_of(own->down), sum);
+  drop(own->dropout, sum, sum, addend);
+  project_onto(d_out_, {turned(affine_.weight)}, d_x, sum);
 }
 
 void LinearBackward::to_weights(const Tensor& x) const {

@@ -54,6 +54,27 @@ void run_kernel(const Kernels& kernels, GemmArgs args, const Tensor& out) {
   kernels.gemm(args);
 }
 
+// W^T for the kernels, to be multiplied with `x` into `cols` columns.
+Matrix right_operand(const Tensor& x, const Weight& weight, int64_t cols) {
+  const Matrix b = weight.in_strips ? Matrix{weight.value.data_ptr(), to_matrix(x).dtype,
+                                             (*weight.in_strips)[1], weight.rows()}
+                                    : to_matrix(matrix_of(weight).t());
+  expect_rows("linear", "x", x, x.size(0), b.rows, weight.value.scalar_type());
+  HEADRACE_CHECK(b.cols == cols, "linear: expected a weight of {} rows, got {}", cols, b.cols);
+  return b;
+}
+
+GemmArgs projection_args(const Tensor& x, const Affine& affine, const Tensor& out,
+                         const Tensor& addend) {
+  check_result(x, out.size(1), out, addend, affine.bias.value);
+  return {.a = to_matrix(x),
+          .b = right_operand(x, affine.weight, out.size(1)),
+          .out = to_matrix(out),
+          .addend = to_matrix(addend),
+          .bias = to_matrix(affine.bias.value),
+          .b_in_strips = affine.weight.in_strips.has_value()};
+}
+
 }  // namespace
 
 void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend,
@@ -101,13 +122,34 @@ void project(const Tensor& x, const Affine& affine, const Tensor& out, const Ten
     multiply(x, matrix_of(weight).t(), out, addend, bias.value);
     return;
   }
-  const auto [cols, depth] = *weight.in_strips;
-  expect_rows("linear", "x", x, x.size(0), depth, weight.value.scalar_type());
-  check_result(x, cols, out, addend, bias.value);
-  const Matrix a = to_matrix(x);
-  const Matrix b{weight.value.data_ptr(), a.dtype, depth, cols};
-  run_kernel(*kernels, {a, b, to_matrix(out), to_matrix(addend), to_matrix(bias.value), {}, true},
-             out);
+  run_kernel(*kernels, projection_args(x, affine, out, addend), out);
+}
+
+// A GPU's product would round the addend to the result's type first.
+void project_onto(const Tensor& x, const Affine& affine, const Tensor& out, const Tensor& sum) {
+  project(x, affine, out.is_cpu() ? out : sum, sum);
+  if (!out.is_cpu()) out.copy_(sum);
+}
+
+void project_both(const Tensor& x, const Affine& affine, const Tensor& narrow, const Weight& up,
+                  const Tensor& out, const Tensor& addend) {
+  const bool fuses = x.is_cpu() && x.size(0) > kFewRows && narrow.size(1) <= kMaxSinglePassDepth;
+  const Kernels* kernels =
+      fuses ? kernels_for(Operation::kLinear, {x, affine.weight.value, affine.bias.value, narrow,
+                                               up.value, out, addend})
+            : nullptr;
+  if (kernels == nullptr) {
+    const Tensor sum = new_rows(x, out.size(1), DType::kF32);
+    project(narrow, {up}, sum, addend);
+    project_onto(x, affine, out, sum);
+    return;
+  }
+  expect_rows("linear", "the narrow input", narrow, x.size(0), narrow.size(1), x.scalar_type());
+  GemmArgs args = projection_args(x, affine, out, addend);
+  args.extra_a = to_matrix(narrow);
+  args.extra_b = right_operand(narrow, up, out.size(1));
+  args.extra_b_in_strips = up.in_strips.has_value();
+  run_kernel(*kernels, args, out);
 }
 
 int64_t product_workspace_bytes(int64_t rows, int64_t cols, int64_t depth, const Method& method) {

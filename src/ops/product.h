@@ -14,6 +14,15 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor&
 // out = x W^T + bias + addend
 void project(const Tensor& x, const Affine& affine, const Tensor& out, const Tensor& addend = {});
 
+// The two that follow round once, so that small terms are not lost beside large ones.
+
+// The same with an fp32 addend that it may overwrite.
+void project_onto(const Tensor& x, const Affine& affine, const Tensor& out, const Tensor& sum);
+
+// out = x W^T + bias + (narrow U^T + addend), where `narrow` has few columns.
+void project_both(const Tensor& x, const Affine& affine, const Tensor& narrow, const Weight& up,
+                  const Tensor& out, const Tensor& addend);
+
 // [out, in]
 Tensor matrix_of(const Weight& weight);
 

@@ -7,8 +7,6 @@
 // token's result does not depend on what else is in its step.
 namespace headrace::cpu::HEADRACE_ISA {
 
-inline constexpr int64_t kFewRows = 64;
-
 template <class T>
 class FewRows {
  public:

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "base/system.h"
+#include "kernels/cpu/operands.h"
 #include "kernels/cpu/scratch.h"
-#include "kernels/cpu/strip_tile.h"
 
 // out = a b + addend + bias, for operands in either orientation.
 //
@@ -11,7 +11,6 @@
 // is taken in one pass when it can be, so each output is finished, and rounded, at once.
 namespace headrace::cpu::HEADRACE_ISA {
 
-inline constexpr int64_t kPanelWidth = kTileVectors * kLanes;
 inline constexpr int64_t kPanelsPerTask = 4;
 // A band is packed in groups of rows that fill whole vectors and whole tiles.
 inline constexpr int64_t kRowGroup = std::max(kLanes, kTileRows);
@@ -19,7 +18,7 @@ inline constexpr int64_t kMaxBandRows = 96;
 // The depth of a pass when there must be several.
 inline constexpr int64_t kPassDepth = 768;
 
-static_assert(kMaxBandRows * kMaxSinglePassDepth * 4 <= kThreadScratchBytes);
+static_assert(kMaxBandRows * 2 * padded_row_words(kMaxSinglePassDepth) * 4 <= kThreadScratchBytes);
 
 inline int64_t pass_depth(int64_t depth) {
   const int64_t passes = depth <= kMaxSinglePassDepth ? 1 : ceil_div(depth, kPassDepth);
@@ -69,15 +68,23 @@ struct Epilogue {
         [](const float* sum, auto* to, int64_t count) { store(to, load(sum), count); });
   }
 
-  HEADRACE_INLINE void apply(float* tile, const Corner& corner) const {
-    add<kPanelWidth>(tile, corner);
+  // `extra` is null, or a second tile to add.
+  HEADRACE_INLINE void apply(float* tile, float* extra, const Corner& corner) const {
+    if (extra == nullptr) {
+      add<kPanelWidth>(tile, corner);
+    } else {
+      Epilogue{.bias = bias}.add<kPanelWidth>(tile, corner);
+      Epilogue{.addend = addend}.add<kPanelWidth>(extra, corner);
+      Epilogue{.addend = {extra, DType::kF32, 0, 0, kPanelWidth}}.add<kPanelWidth>(
+          tile, {0, corner.rows, 0, corner.cols});
+    }
     write<kPanelWidth>(tile, corner);
   }
 
   // With constant sizes, all of the above unrolls.
-  [[gnu::flatten, gnu::noinline]] void apply_whole(float* __restrict tile, int64_t row,
-                                                   int64_t col) const {
-    apply(tile, {row, kTileRows, col, kPanelWidth});
+  [[gnu::flatten, gnu::noinline]] void apply_whole(float* __restrict tile, float* __restrict extra,
+                                                   int64_t row, int64_t col) const {
+    apply(tile, extra, {row, kTileRows, col, kPanelWidth});
   }
 
  private:
@@ -96,113 +103,65 @@ struct Epilogue {
   }
 };
 
-template <class Dot, int Vectors>
-[[gnu::noinline]] void multiply_panel(const float* rows, const float* panel, int64_t steps,
-                                      float* tile) {
-  multiply_tile<Dot, Vectors>(
-      {rows, 1, kTileRows}, panel, kPanelWidth, steps,
-      [tile](int r, int v, Vec sum) { sum.store(tile + r * kPanelWidth + v * kLanes); });
-}
-
 // One pass over the output: the part [first, first + depth) of the summed dimension.
 template <class T>
 class GemmPass {
  public:
   GemmPass(const GemmArgs& args, const Epilogue& epilogue, int64_t first, int64_t depth)
-      : a_(args.a),
-        b_(args.b),
-        b_in_strips_(args.b_in_strips),
+      : rows_(args.a.rows),
+        cols_(args.b.cols),
         epilogue_(epilogue),
-        first_(first),
-        depth_(depth),
-        steps_(ceil_div(depth, Dot::kPerWord)),
-        band_rows_(std::clamp(round_down(l2_cache_bytes() * 3 / 8 / (steps_ * 4), kRowGroup),
+        main_(args.a, args.b, args.b_in_strips, first, depth),
+        extra_(args.extra_a, args.extra_b, args.extra_b_in_strips, 0,
+               first == 0 ? args.extra_a.cols : 0),
+        band_rows_(std::clamp(round_down(l2_cache_bytes() * 3 / 8 / (steps() * 4), kRowGroup),
                               kRowGroup, kMaxBandRows)) {}
 
   void run() const {
-    const int64_t all_panels = ceil_div(b_.cols, kPanelWidth);
-    const int64_t blocks = ceil_div(all_panels, kSharedScratchBytes / (steps_ * kPanelWidth * 4));
+    const int64_t all_panels = ceil_div(cols_, kPanelWidth);
+    const int64_t blocks = ceil_div(all_panels, kSharedScratchBytes / (steps() * kPanelWidth * 4));
     for (int64_t index = 0; index < blocks; ++index) {
       const int64_t col = all_panels * index / blocks * kPanelWidth;
-      const int64_t cols = std::min(all_panels * (index + 1) / blocks * kPanelWidth, b_.cols) - col;
-      const Block block{shared_scratch(), col, cols, ceil_div(cols, kPanelsPerTask * kPanelWidth)};
-      pack_block(block);
-      parallel_for(ceil_div(a_.rows, band_rows_) * block.parts, [&](int64_t task) {
-        multiply(block, task / block.parts * band_rows_, task % block.parts);
+      const int64_t cols = std::min(all_panels * (index + 1) / blocks * kPanelWidth, cols_) - col;
+      const int64_t panels = ceil_div(cols, kPanelWidth);
+      const Block block{shared_scratch(), shared_scratch() + panels * kPanelWidth * main_.steps(),
+                        col, cols};
+      main_.pack_block(col, cols, block.panels);
+      if (extra_.steps() > 0) extra_.pack_block(col, cols, block.extra_panels);
+      const int64_t parts = ceil_div(panels, kPanelsPerTask);
+      parallel_for(ceil_div(rows_, band_rows_) * parts, [&](int64_t task) {
+        const int64_t part = task % parts;
+        multiply(block, task / parts * band_rows_, panels * part / parts,
+                 panels * (part + 1) / parts);
       });
     }
   }
 
  private:
-  using Dot = DotFor<T>;
-
   struct Block {
     float* panels;
+    float* extra_panels;
     int64_t col;
     int64_t cols;
-    int64_t parts;  // A task is one band by one of these.
   };
 
-  const T* a_at(int64_t row) const { return row_of<T>(a_, row) + first_ * a_.col_stride; }
-
-  // A task takes whole rows of b's memory, so that it reads long runs.
-  void pack_block(const Block& block) const {
-    constexpr int64_t kDepthPerTask = 32;
-    const T* from = row_of<T>(b_, first_) + block.col * b_.col_stride;
-    if (b_in_strips_) {
-      parallel_ranges(block.cols, kPanelWidth, [&](int64_t begin, int64_t end) {
-        widen_strips(block.col + begin, end - begin, block.panels + begin * steps_);
-      });
-    } else if (b_.col_stride == 1) {
-      parallel_ranges(depth_, kDepthPerTask, [&](int64_t begin, int64_t end) {
-        pack_interleaved(from + begin * b_.row_stride, b_.row_stride, block.cols, end - begin,
-                         block.panels + begin / Dot::kPerWord * kPanelWidth, kPanelWidth, steps_);
-      });
-    } else {
-      parallel_ranges(block.cols, kPanelWidth, [&](int64_t begin, int64_t end) {
-        pack_transposed(from + begin * b_.col_stride, b_.col_stride, end - begin, depth_,
-                        block.panels + begin * steps_, kPanelWidth);
-      });
-    }
-  }
-
-  void widen_strips(int64_t col, int64_t cols, float* panel) const {
-    constexpr int64_t kStepsPerLine = kValuesPerWord<T> / Dot::kPerWord;
-    const float* lines[kTileVectors];
-    for (int64_t v = 0; v < kTileVectors; ++v) {
-      lines[v] = reinterpret_cast<const float*>(
-          static_cast<const T*>(b_.data) +
-          index_in_strips(col + (v * kLanes < cols ? v * kLanes : 0), first_,
-                          padded_for_strips(b_.rows), b_.dtype));
-    }
-    for (int64_t step = 0; step < steps_; ++step, panel += kPanelWidth) {
-      for (int64_t v = 0; v < kTileVectors; ++v) {
-        const Vec words = Vec::loadu(lines[v] + step / kStepsPerLine * kStripColumns);
-        (kStepsPerLine == 1 ? words : half_of(words, step % 2)).store(panel + v * kLanes);
-      }
-    }
-  }
+  int64_t steps() const { return main_.steps() + extra_.steps(); }
+  float* extra_band() const { return thread_scratch() + band_rows_ * main_.row_words(); }
 
   // Into the thread's scratch memory, unless its last task left it there.
   void pack_band(int64_t row, int64_t rows) const {
     thread_local std::pair<uint64_t, int64_t> held{0, 0};
     if (std::exchange(held, {id_, row}) == std::pair(id_, row)) return;
-    if (a_.col_stride == 1) {
-      pack_tiles_from_rows(a_at(row), a_.row_stride, rows, depth_, thread_scratch());
-    } else {
-      pack_tiles_from_columns(a_at(row), a_.col_stride, rows, depth_, thread_scratch());
-    }
+    main_.pack_band(row, rows, thread_scratch());
+    if (extra_.steps() > 0) extra_.pack_band(row, rows, extra_band());
   }
 
-  void multiply(const Block& block, int64_t band_row, int64_t part) const {
-    static constexpr std::array kByWidth = {multiply_panel<Dot, 1>, multiply_panel<Dot, 2>,
-                                            multiply_panel<Dot, 3>};
-    const int64_t band_rows = std::min(band_rows_, a_.rows - band_row);
-    const int64_t panels = ceil_div(block.cols, kPanelWidth);
-    const int64_t begin = panels * part / block.parts;
-    const int64_t end = panels * (part + 1) / block.parts;
+  // A band by the panels from `begin` up to `end`.
+  void multiply(const Block& block, int64_t band_row, int64_t begin, int64_t end) const {
+    const int64_t band_rows = std::min(band_rows_, rows_ - band_row);
     pack_band(band_row, band_rows);
     const float* band = thread_scratch();
+    const float* other_band = extra_band();
 
     for (int64_t c = begin * kPanelWidth; c < end * kPanelWidth; c += kPanelWidth) {
       const int64_t col = block.col + c;
@@ -211,11 +170,14 @@ class GemmPass {
         const int64_t rows = std::min(kTileRows, band_rows - r);
         epilogue_.prefetch(band_row + r, col);
         alignas(64) float tile[kTileRows * kPanelWidth];
-        kByWidth[(cols - 1) / kLanes](band + r * steps_, block.panels + c * steps_, steps_, tile);
+        alignas(64) float other[kTileRows * kPanelWidth];
+        float* extra = extra_.steps() > 0 ? other : nullptr;
+        main_.multiply(band, r, block.panels, c, cols, tile);
+        if (extra != nullptr) extra_.multiply(other_band, r, block.extra_panels, c, cols, extra);
         if (rows == kTileRows && cols == kPanelWidth) {
-          epilogue_.apply_whole(tile, band_row + r, col);
+          epilogue_.apply_whole(tile, extra, band_row + r, col);
         } else {
-          epilogue_.apply(tile, {band_row + r, rows, col, cols});
+          epilogue_.apply(tile, extra, {band_row + r, rows, col, cols});
         }
       }
     }
@@ -224,13 +186,11 @@ class GemmPass {
   static inline std::atomic<uint64_t> next_id{1};
 
   const uint64_t id_ = next_id++;  // Tells a thread whether its packed band is of this pass.
-  const Matrix a_;
-  const Matrix b_;
-  const bool b_in_strips_;
+  const int64_t rows_;
+  const int64_t cols_;
   const Epilogue epilogue_;
-  const int64_t first_;
-  const int64_t depth_;
-  const int64_t steps_;
+  const Operands<T> main_;
+  const Operands<T> extra_;
   const int64_t band_rows_;
 };
 
