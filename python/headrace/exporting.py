@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace import _engine
 from headrace.errors import InputError
-from headrace.options import Options, PathLike, as_path, make_options
+from headrace.options import Options, PathLike, make_options, path_argument
 from headrace.report.progress import ProgressReport
 from headrace.signals import StopRequests
 
@@ -16,7 +16,7 @@ def export(run: PathLike, **options: Any) -> dict[str, Any]:
 
     That is the last whole checkpoint, or the one of `step`. Returns what `--json` prints.
     """
-    return export_with(make_options(options), as_path("run", run))
+    return export_with(make_options(options), path_argument("run", run))
 
 
 def export_with(options: Options, run: Path) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import importlib
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,103 +12,24 @@ from typing import Any
 from headrace import _engine
 from headrace.errors import InputError
 from headrace.files import read_text
+from headrace.values import (
+    Parser,
+    as_adapters,
+    as_columns,
+    as_key,
+    as_model,
+    as_number,
+    as_path,
+    as_paths,
+    as_size,
+    as_size_or_zero,
+    as_switch,
+    as_word,
+    as_words,
+)
 
-Parser = Callable[[Any], Any]
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
-
-
-def _number(kind: type, low: float, high: float = 2**40) -> Parser:
-    def parse(value: Any) -> Any:
-        try:
-            number = math.nan if isinstance(value, bool) else float(value)
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
-        if not low <= number <= high or (kind is int and not number.is_integer()):
-            noun = "a whole number" if kind is int else "a number"
-            raise InputError(f"expected {noun} from {low} to {high}, got {value!r}")
-        return kind(number)
-
-    return parse
-
-
-def _word(value: Any) -> str:
-    return str(value).encode(errors="backslashreplace").decode()
-
-
-def _key(value: Any) -> str:
-    """An unset variable in a script must not leave the server open."""
-    if not _word(value).strip():
-        raise InputError("it is empty")
-    return _word(value)
-
-
-def _size(value: Any) -> int:
-    return _engine.parse_size(_word(value))
-
-
-def _size_or_zero(value: Any) -> int:
-    return 0 if _word(value) == "0" else _size(value)
-
-
-def _path(value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
-        raise InputError(f"expected a path, got {value!r}")
-    return Path(os.path.expanduser(value))  # noqa: PTH111  (Path.expanduser raises on "~nobody")
-
-
-def _model(value: Any) -> str:
-    _path(value)
-    return str(os.fspath(value))
-
-
-def _paths(value: Any) -> list[Path]:
-    return [_path(item) for item in (value if isinstance(value, list | tuple) else [value])]
-
-
-def _words(value: Any) -> list[str]:
-    items = value if isinstance(value, list | tuple) else _word(value).split(",")
-    if not (words := [word for item in items if (word := _word(item).strip())]):
-        raise InputError("it is empty")
-    return words
-
-
-def _adapters(value: Any) -> dict[str, str]:
-    """By name. One that has none is named as it was given."""
-    if isinstance(value, Mapping):
-        return {_key(name): _model(place) for name, place in value.items()}
-    named: dict[str, str] = {}
-    for item in map(_model, value if isinstance(value, list | tuple) else [value]):
-        name, mark, place = item.partition("=")
-        if not mark or _path(item).exists():
-            name = place = item
-        if name in named:
-            raise InputError(f"two are named {name}")
-        named[_key(name)] = _model(place)
-    return named
-
-
-def _columns(value: Any) -> dict[str, str]:
-    """From our name to the file's."""
-    from headrace.data.forms import KNOWN_COLUMNS
-
-    if isinstance(value, str) and all("=" in item for item in value.split(",")):
-        value = dict(item.split("=", 1) for item in value.split(","))
-    if not isinstance(value, Mapping) or not all(
-        isinstance(name, str | int | None) for name in value.values()
-    ):
-        raise InputError("expected pairs, as in prompt=NAME,completion=NAME")
-    columns = {_word(k).strip().lower(): _word(v or "").strip().lower() for k, v in value.items()}
-    for ours, theirs in columns.items():
-        if ours not in KNOWN_COLUMNS and theirs in ("prompt", "completion", "messages"):
-            raise InputError(f"the file's name comes second: {theirs}={ours}")
-    return columns
-
-
-def _switch(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"expected true or false, got {value!r}")
-    return value
 
 
 def _option(
@@ -130,7 +50,7 @@ def _choice(choices: list[str], text: str, commands: str = "train plan") -> Any:
 
 
 _LISTED = ("data", "columns", "adapter", "lora_modules", "lora_tokens")
-_COUNT = _number(int, 1)
+_COUNT = as_number(int, 1)
 _ASKING = "generate chat eval"
 _INFERRING = "serve generate chat eval"
 _SIZING = f"plan {_INFERRING}"
@@ -140,53 +60,53 @@ _COMPUTING = f"train {_SIZING}"
 @dataclass(frozen=True)
 class Options:
     # These two are arguments on the command line, and keys in a config file.
-    model: str | None = _option(None, _model, "MODEL", "", "")
-    data: list[Path] | None = _option(None, _paths, "DATA", "", "")
+    model: str | None = _option(None, as_model, "MODEL", "", "")
+    data: list[Path] | None = _option(None, as_paths, "DATA", "", "")
     out: Path | None = _option(
-        None, _path, "PATH", "where to write", "train export merge eval report"
+        None, as_path, "PATH", "where to write", "train export merge eval report"
     )
     max_length: int | None = _option(
         None,
-        _number(int, 2),
+        as_number(int, 2),
         "N",
         "the most tokens of an example, or of a prompt and its answer (default: the context)",
         f"data {_COMPUTING}",
     )
     chat_template: Path | None = _option(
-        None, _path, "FILE", "a Jinja chat template in place of the model's", f"data {_COMPUTING}"
+        None, as_path, "FILE", "a Jinja chat template in place of the model's", f"data {_COMPUTING}"
     )
     columns: dict[str, str] | None = _option(
         None,
-        _columns,
+        as_columns,
         "MAP",
         "the data's own names, as in prompt=Frage,completion=Antwort",
         "data train plan eval",
     )
     split_turns: bool = _option(
-        False, _switch, None, "make an example of each assistant turn", "data train plan"
+        False, as_switch, None, "make an example of each assistant turn", "data train plan"
     )
     objective: str = _choice(["sft", "dpo"], "learn answers, or preferences", "data train plan")
     beta: float = _option(
-        0.1, _number(float, 1e-6, 100), "B", "how closely DPO stays to the start", "train"
+        0.1, as_number(float, 1e-6, 100), "B", "how closely DPO stays to the start", "train"
     )
     lora: int | None = _option(
-        None, _number(int, 1, 512), "RANK", "train an adapter of this rank, and freeze the model"
+        None, as_number(int, 1, 512), "RANK", "train an adapter of this rank, and freeze the model"
     )
     lora_alpha: float | None = _option(
-        None, _number(float, 1e-6, 10**6), "A", "its scale is A / RANK (default: 2 x RANK)"
+        None, as_number(float, 1e-6, 10**6), "A", "its scale is A / RANK (default: 2 x RANK)"
     )
     lora_dropout: float | None = _option(
-        None, _number(float, 0, 0.99), "P", "of its inputs (default: 0)"
+        None, as_number(float, 0, 0.99), "P", "of its inputs (default: 0)"
     )
     lora_modules: list[str] | None = _option(
-        None, _words, "LIST", "such as q_proj,v_proj (default: every projection of the layers)"
+        None, as_words, "LIST", "such as q_proj,v_proj (default: every projection of the layers)"
     )
     lora_tokens: list[str] | None = _option(
-        None, _words, "LIST", "also train these tokens' rows: their text, ids, or `template`"
+        None, as_words, "LIST", "also train these tokens' rows: their text, ids, or `template`"
     )
     adapter: dict[str, str] | None = _option(
         None,
-        _adapters,
+        as_adapters,
         "[NAME=]DIR",
         "a PEFT adapter to apply, or to train on. A server takes several",
         f"data {_COMPUTING}",
@@ -194,38 +114,38 @@ class Options:
     steps: int | None = _option(None, _COUNT, "N", "stop after this many steps")
     epochs: float | None = _option(
         None,
-        _number(float, 1e-6, 10**6),
+        as_number(float, 1e-6, 10**6),
         "E",
         "stop after this many passes over the data (default: 1, unless --steps is given)",
     )
     batch_tokens: int | None = _option(
         None,
-        _number(int, 1, 2**26),
+        as_number(int, 1, 2**26),
         "N",
         "a step takes whole examples up to this many tokens (default: planned, from 4096 up)",
     )
-    no_shuffle: bool = _option(False, _switch, None, "take examples in file order", "train")
+    no_shuffle: bool = _option(False, as_switch, None, "take examples in file order", "train")
     seed: int | None = _option(
         None,
-        _number(int, 0, 2**53),
+        as_number(int, 0, 2**53),
         "N",
         "decides all that is random (default: 0 in training)",
         f"train {_ASKING}",
     )
     lr: float | None = _option(
         None,
-        _number(float, 0, 10),
+        as_number(float, 0, 10),
         "RATE",
         "peak learning rate (default: 2e-5, or 1e-6 for DPO, and ten times that for an adapter)",
         "train",
     )
     schedule: str = _choice(["linear", "cosine", "constant"], "the rate after warm-up", "train")
-    warmup: int = _option(0, _number(int, 0), "N", "steps over which the rate rises", "train")
+    warmup: int = _option(0, as_number(int, 0), "N", "steps over which the rate rises", "train")
     weight_decay: float = _option(
-        0.0, _number(float, 0, 100), "RATE", "spares norms and biases", "train"
+        0.0, as_number(float, 0, 100), "RATE", "spares norms and biases", "train"
     )
     clip: float = _option(
-        1.0, _number(float, 0), "NORM", "largest gradient norm, or 0 for any", "train"
+        1.0, as_number(float, 0), "NORM", "largest gradient norm, or 0 for any", "train"
     )
     optimizer: str = _choice(
         ["adamw", "adamw-bf16", "adamw-8bit"], "with 10, 4 or 2 bytes of state a weight"
@@ -236,56 +156,59 @@ class Options:
         f"merge {_COMPUTING}",
     )
     eval_data: Path | None = _option(
-        None, _path, "FILE", "held-out examples, scored before and after training", "train"
+        None, as_path, "FILE", "held-out examples, scored before and after training", "train"
     )
     eval_every: int | None = _option(None, _COUNT, "N", "also score them every N steps", "train")
     keep_if_better: bool = _option(
-        False, _switch, None, "train in rounds, and undo each that does not lower the held-out loss"
+        False,
+        as_switch,
+        None,
+        "train in rounds, and undo each that does not lower the held-out loss",
     )
     round_examples: int = _option(200, _COUNT, "N", "the examples of such a round", "train")
     min_gain: float = _option(
-        0.0, _number(float, -100, 100), "LOSS", "by which it must lower it", "train"
+        0.0, as_number(float, -100, 100), "LOSS", "by which it must lower it", "train"
     )
     save_every: int | None = _option(
         None,
-        _number(int, 0),
+        as_number(int, 0),
         "N",
         "steps between checkpoints, or 0 for none (default: from the time that a save takes)",
     )
     keep_checkpoints: int | None = _option(
-        None, _number(int, 1, 10**4), "N", "how many of them to keep (default: as before, or 2)"
+        None, as_number(int, 1, 10**4), "N", "how many of them to keep (default: as before, or 2)"
     )
     retries: int = _option(
-        0, _number(int, 0, 10**4), "N", "restarts after a crash or a disk error", "train"
+        0, as_number(int, 0, 10**4), "N", "restarts after a crash or a disk error", "train"
     )
     metrics_port: int | None = _option(
-        None, _number(int, 0, 65535), "PORT", "serve Prometheus metrics here", "train"
+        None, as_number(int, 0, 65535), "PORT", "serve Prometheus metrics here", "train"
     )
-    metrics_host: str = _option("127.0.0.1", _word, "HOST", "and on this address", "train")
-    tensorboard: bool = _option(False, _switch, None, "log to RUN/tensorboard", "train report")
+    metrics_host: str = _option("127.0.0.1", as_word, "HOST", "and on this address", "train")
+    tensorboard: bool = _option(False, as_switch, None, "log to RUN/tensorboard", "train report")
     ram: int | None = _option(
         None,
-        _size,
+        as_size,
         "SIZE",
         "cap on the memory of the whole process (default: most of what is free)",
         f"data export merge {_COMPUTING}",
     )
     vram: int | None = _option(
         None,
-        _size,
+        as_size,
         "SIZE",
         "cap on what it takes of the GPU (default: 90% of what is free)",
         _COMPUTING,
     )
     disk: Path | None = _option(
         None,
-        _path,
+        as_path,
         "DIR",
         "where scratch files go (default: RUN, or the user's cache)",
         f"doctor {_COMPUTING}",
     )
     disk_size: int | None = _option(
-        None, _size_or_zero, "SIZE", "cap on the tensors kept there", _COMPUTING
+        None, as_size_or_zero, "SIZE", "cap on the tensors kept there", _COMPUTING
     )
     activations: str = _choice(
         ["auto", "keep", "spill", "recompute"], "what becomes of them when memory is short"
@@ -294,24 +217,24 @@ class Options:
         None, _COUNT, "N", "tokens that pass through a stage at once (default: planned)", _COMPUTING
     )
     device: str = _option(
-        "auto", _word, "auto|cpu|cuda[:N]", "where to compute", f"doctor {_COMPUTING}"
+        "auto", as_word, "auto|cpu|cuda[:N]", "where to compute", f"doctor {_COMPUTING}"
     )
     threads: int | None = _option(
         None,
-        _number(int, 1, 1024),
+        as_number(int, 1, 1024),
         "N",
         "compute threads (default: one for each core)",
         f"doctor {_COMPUTING}",
     )
     trace: Path | None = _option(
-        None, _path, "FILE", "write a timeline for Perfetto", f"train {_INFERRING}"
+        None, as_path, "FILE", "write a timeline for Perfetto", f"train {_INFERRING}"
     )
     kv_dir: Path | None = _option(
-        None, _path, "DIR", "keep the KV cache here, across restarts", _SIZING
+        None, as_path, "DIR", "keep the KV cache here, across restarts", _SIZING
     )
     kv_size: int | None = _option(
         None,
-        _size,
+        as_size,
         "SIZE",
         "cap on that (default: a quarter of what is free, up to 32GiB)",
         _SIZING,
@@ -320,78 +243,86 @@ class Options:
         ["auto", "always"], "load cached blocks where that is quicker, or always", _INFERRING
     )
     kv_tokens: int | None = _option(
-        None, _number(int, 32, 2**24), "N", "cap on the tokens cached where it computes", _SIZING
+        None, as_number(int, 32, 2**24), "N", "cap on the tokens cached where it computes", _SIZING
     )
     max_sequences: int | None = _option(
-        None, _number(int, 1, 4096), "N", "answers computed at once (default: planned)", _SIZING
+        None, as_number(int, 1, 4096), "N", "answers computed at once (default: planned)", _SIZING
     )
-    host: str = _option("127.0.0.1", _word, "HOST", "the address to listen on", "serve")
-    port: int = _option(8000, _number(int, 0, 65535), "PORT", "or 0 for any", "serve")
+    host: str = _option("127.0.0.1", as_word, "HOST", "the address to listen on", "serve")
+    port: int = _option(8000, as_number(int, 0, 65535), "PORT", "or 0 for any", "serve")
     api_key: str | None = _option(
-        None, _key, "KEY", "clients must send this (default: $HEADRACE_API_KEY)", "serve"
+        None, as_key, "KEY", "clients must send this (default: $HEADRACE_API_KEY)", "serve"
     )
     served_model_name: str | None = _option(
-        None, _word, "NAME", "the model's id (default: MODEL)", "serve"
+        None, as_word, "NAME", "the model's id (default: MODEL)", "serve"
     )
-    max_queue: int = _option(512, _number(int, 0, 2**20), "N", "answers that may wait", "serve")
-    max_body: int = _option(4 * 2**20, _size, "SIZE", "cap on a request's body", "serve")
+    max_queue: int = _option(512, as_number(int, 0, 2**20), "N", "answers that may wait", "serve")
+    max_body: int = _option(4 * 2**20, as_size, "SIZE", "cap on a request's body", "serve")
     request_ram: int = _option(
-        64 * 2**20, _size, "SIZE", "of --ram, what open requests may hold", "serve"
+        64 * 2**20, as_size, "SIZE", "of --ram, what open requests may hold", "serve"
     )
     drain_seconds: int = _option(
-        60, _number(int, 0), "N", "how long answers may go on after SIGTERM", "serve"
+        60, as_number(int, 0), "N", "how long answers may go on after SIGTERM", "serve"
     )
-    system: str | None = _option(None, _word, "TEXT", "a system message", _ASKING)
+    system: str | None = _option(None, as_word, "TEXT", "a system message", _ASKING)
     raw: bool = _option(
-        False, _switch, None, "continue PROMPT, with no chat template", "generate eval"
+        False, as_switch, None, "continue PROMPT, with no chat template", "generate eval"
     )
-    no_think: bool = _option(False, _switch, None, "switch the model's reasoning off", _ASKING)
+    no_think: bool = _option(False, as_switch, None, "switch the model's reasoning off", _ASKING)
     max_tokens: int | None = _option(None, _COUNT, "N", "the most tokens of an answer", _ASKING)
     temperature: float | None = _option(
-        None, _number(float, 0, 100), "T", "0 is greedy (default: the model's, or 0)", _ASKING
+        None, as_number(float, 0, 100), "T", "0 is greedy (default: the model's, or 0)", _ASKING
     )
     top_p: float | None = _option(
-        None, _number(float, 0, 1), "P", "draw from the likeliest that make up this share", _ASKING
+        None,
+        as_number(float, 0, 1),
+        "P",
+        "draw from the likeliest that make up this share",
+        _ASKING,
     )
     top_k: int | None = _option(
-        None, _number(int, 0, 2**30), "K", "draw from this many, or 0 for all", _ASKING
+        None, as_number(int, 0, 2**30), "K", "draw from this many, or 0 for all", _ASKING
     )
     min_p: float | None = _option(
         None,
-        _number(float, 0, 1),
+        as_number(float, 0, 1),
         "P",
         "leave out those under this share of the likeliest",
         _ASKING,
     )
     repetition_penalty: float | None = _option(
-        None, _number(float, 0.01, 100), "R", "as in Transformers", _ASKING
+        None, as_number(float, 0.01, 100), "R", "as in Transformers", _ASKING
     )
-    stop: str | None = _option(None, _word, "TEXT", "end the answer before this", _ASKING)
-    ignore_eos: bool = _option(False, _switch, None, "go on past the end token", "generate chat")
+    stop: str | None = _option(None, as_word, "TEXT", "end the answer before this", _ASKING)
+    ignore_eos: bool = _option(False, as_switch, None, "go on past the end token", "generate chat")
     json_schema: Path | None = _option(
-        None, _path, "FILE", "answer in JSON of this schema", _ASKING
+        None, as_path, "FILE", "answer in JSON of this schema", _ASKING
     )
-    regex: str | None = _option(None, _word, "PATTERN", "answer with a match of this", _ASKING)
+    regex: str | None = _option(None, as_word, "PATTERN", "answer with a match of this", _ASKING)
     metrics: str | None = _option(
-        None, _word, "LIST", "of perplexity, choice, exact, bleu, rouge and script", "eval"
+        None, as_word, "LIST", "of perplexity, choice, exact, bleu, rouge and script", "eval"
     )
     script: str | None = _option(
-        None, _word, "NAME", "the wanted script, such as Hant, Hans, Thai or Latn", "eval"
+        None, as_word, "NAME", "the wanted script, such as Hant, Hans, Thai or Latn", "eval"
     )
     extract: str | None = _option(
-        None, _word, "PATTERN", "compare only the last match of this, or the last `number`", "eval"
+        None,
+        as_word,
+        "PATTERN",
+        "compare only the last match of this, or the last `number`",
+        "eval",
     )
     limit: int | None = _option(None, _COUNT, "N", "score only the first N examples", "eval")
     task: str = _choice(["train", "serve"], "what to plan for", "plan")
     hardware: Path | None = _option(
-        None, _path, "FILE", "plan for another machine: a file, rtx4090, h100 or gh200", "plan"
+        None, as_path, "FILE", "plan for another machine: a file, rtx4090, h100 or gh200", "plan"
     )
-    sweep: bool = _option(False, _switch, None, "show speed against --ram", "plan")
+    sweep: bool = _option(False, as_switch, None, "show speed against --ram", "plan")
     step: int | None = _option(None, _COUNT, "N", "which checkpoint (default: the last)", "export")
-    show: int = _option(3, _number(int, 0), "N", "examples to show", "data eval")
+    show: int = _option(3, as_number(int, 0), "N", "examples to show", "data eval")
     json: bool = _option(
         False,
-        _switch,
+        as_switch,
         None,
         "print the result as JSON",
         f"data export merge report doctor {_COMPUTING}",
@@ -466,10 +397,10 @@ class Options:
         return run
 
 
-def as_path(name: str, value: Any) -> Path:
+def path_argument(name: str, value: Any) -> Path:
     """For the arguments of the Python functions."""
     try:
-        return _path(value)
+        return as_path(value)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
 
@@ -525,5 +456,5 @@ def make_options(given: Mapping[str, Any]) -> Options:
     given = dict(given)
     values = {}
     if (config := given.pop("config", None)) is not None:
-        values = _parse_all(_read_config(_path(config)), lambda key: f"{config}: {key}")
+        values = _parse_all(_read_config(as_path(config)), lambda key: f"{config}: {key}")
     return Options(**values | _parse_all(given, _label))

@@ -308,3 +308,15 @@ def test_the_server_answers_what_lm_eval_asks(talker):
     assert greedy == [True, False]
     assert written["choices"][0]["text"] == tokenizer.decode(prompts[0][len(context) :])
     assert said["choices"][0]["message"]["content"] != ""
+
+
+def test_a_folders_test_split_is_the_held_out_one(tiny, tmp_path):
+    (tmp_path / "data").mkdir()
+    for name, length in (("train", 9), ("test", 5)):
+        (tmp_path / "data" / f"{name}.jsonl").write_text(f'{{"input_ids": {list(range(length))}}}')
+    scores = headrace.evaluate(tiny, tmp_path / "data", precision="fp32")
+    assert scores["scored_tokens"] == 4
+    options = {"eval_data": tmp_path / "data", "precision": "fp32", "out": tmp_path / "run"}
+    summary = headrace.train(tiny, tmp_path / "data", **options)
+    assert summary["tokens"] == 9
+    assert abs(summary["eval_loss_before"] - scores["metrics"]["loss"]) < 1e-5

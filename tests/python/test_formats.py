@@ -2,6 +2,7 @@
 
 The archives in stored/ are never rewritten. Each holds a tiny model with random weights, random
 token rows, and a finished run of four steps for each format, with its checkpoint of step 3.
+That of version 2 has one run instead, of DPO in rounds with an adapter.
 """
 
 import json
@@ -83,7 +84,7 @@ def read_checkpoint(folder):
 
 
 def weights_in(folder):
-    tensors = load_file(folder / "model.safetensors")
+    tensors = load_file(next(folder.glob("*model.safetensors")))
     return {name: tensor.float().flatten().numpy() for name, tensor in tensors.items()}
 
 
@@ -111,17 +112,20 @@ def test_the_documented_state_is_that_of_torchs_adamw(
             np.testing.assert_allclose(masters, parameter.detach().numpy(), 0, 2e-7)
 
 
-@pytest.fixture
-def stored(tmp_path):
-    archive = Path(__file__).parent / "stored" / "runs-v1.tar.xz"
-    shutil.unpack_archive(archive, tmp_path, filter="data")
-    return tmp_path
+ROUNDS = {"lora": 3, "lora_tokens": [5], "objective": "dpo", "eval_data": "data.jsonl"}
+ROUNDS |= {"keep_if_better": True, "round_examples": 1, "min_gain": -1}
+STORED = [(1, "-".join(pair), {"precision": pair[0], "optimizer": pair[1]}) for pair in FORMATS]
 
 
-@each_format
-def test_a_run_of_version_1_exports_and_resumes(precision, optimizer, stored):
-    run = stored / f"{precision}-{optimizer}"
-    job = RECIPE | {"out": run, "precision": precision, "optimizer": optimizer}
+@pytest.mark.parametrize(("version", "name", "options"), [*STORED, (2, "run", ROUNDS)])
+def test_a_stored_run_exports_and_resumes(version, name, options, tmp_path, monkeypatch):
+    stored = tmp_path
+    archive = Path(__file__).parent / "stored" / f"runs-v{version}.tar.xz"
+    shutil.unpack_archive(archive, stored, filter="data")
+    monkeypatch.chdir(stored)
+    run = stored / name
+    job = RECIPE | {"out": run} | options
+    references = {path: path.read_bytes() for path in run.glob("references*")}
     summary = headrace.train(stored / "source", stored / "data.jsonl", **job)
     assert summary["seconds"] == json.loads((run / "result.json").read_text())["summary"]["seconds"]
 
@@ -140,6 +144,7 @@ def test_a_run_of_version_1_exports_and_resumes(precision, optimizer, stored):
     headrace.train(stored / "source", stored / "data.jsonl", **job)
     now, resumed = weights_in(run / "model"), read_rows(run / "metrics.jsonl")
     assert resumed[:3] == lines[:3]
+    assert references == {path: path.read_bytes() for path in references}
     assert resumed[3]["loss"] == pytest.approx(lines[3]["loss"], 1e-3)
 
     def distance(other):

@@ -38,13 +38,13 @@ class ExampleReader:
         self._window = min(options.max_length or _USUAL_WINDOW, self._max_length)
         self._options = dataclasses.replace(options, max_length=self._max_length)
 
-    def read(self, data: Sequence[Path]) -> Iterator[Example]:
+    def read(self, data: Sequence[Path], usual_split: str = "train") -> Iterator[Example]:
         """Yields the examples that have something to train on, and keeps `counts` up to date.
 
         For DPO they come in twos: the chosen answer, and then the rejected one.
         """
         counts = self.counts = Counts()
-        rows, file = read_rows(data, self._options), None
+        rows, file = read_rows(data, self._options, usual_split), None
         for row in rows:
             if row.file is not file:
                 file = row.file

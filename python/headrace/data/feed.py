@@ -23,10 +23,11 @@ Pieces = list[tuple[str, bool]]
 def data_files(data: Sequence[Path], options: Options) -> list[Path]:
     """The local files that a run reads. A wrong name fails here, before any download."""
     held_out = options.eval_data
-    if held_out and local_files(held_out, options) is None and ":" not in held_out.name:
+    own = local_files(held_out, options, "test") if held_out else []
+    if held_out and own is None and ":" not in held_out.name:
         raise InputError(f"--eval-data: name a split of this data set, as in {held_out}:test")
-    paths = filter(None, [*data, held_out])
-    return [file.path for path in paths for file in local_files(path, options) or []]
+    files = [file for path in data for file in local_files(path, options, "train") or []]
+    return [file.path for file in files + (own or [])]
 
 
 def marked_pieces(example: Example, codec: Codec) -> Pieces:
@@ -59,7 +60,7 @@ def feed(
 ) -> dict[str, Any]:
     def read(paths: Sequence[Path], is_held_out: bool) -> list[Example]:
         first: list[Example] = []
-        for example in reader.read(paths):
+        for example in reader.read(paths, "test" if is_held_out else "train"):
             append(is_held_out, example.ids, example.labels)
             if len(first) < _SAMPLES:
                 first.append(example)

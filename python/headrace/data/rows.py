@@ -82,10 +82,10 @@ def _mapped(fields: dict[str, Any], columns: Mapping[str, str], seen: set[str]) 
     return {key: value for key, value in fields.items() if key not in dropped} | taken
 
 
-def read_rows(data: Sequence[Path], options: Options) -> Iterator[Row]:
+def read_rows(data: Sequence[Path], options: Options, usual_split: str = "train") -> Iterator[Row]:
     """Streams them in order. Memory does not grow with the size of a file."""
     columns, seen = options.columns or {}, {""}
-    for file in find_files(data, options):
+    for file in find_files(data, options, usual_split):
         row = None
         if container_of(file.name) == "txt":
             for row in _read_prose(file):

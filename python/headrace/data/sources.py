@@ -70,7 +70,7 @@ def _declared_splits(config: dict[str, Any], names: list[str]) -> dict[str, list
     return splits
 
 
-def _hub_files(path: Path, options: Options) -> Iterator[DataFile]:
+def _hub_files(path: Path, options: Options, usual_split: str) -> Iterator[DataFile]:
     from huggingface_hub import dataset_info, hf_hub_download
 
     repo, subset, split = _HUB_ID.findall(str(path))[0]
@@ -81,18 +81,18 @@ def _hub_files(path: Path, options: Options) -> Iterator[DataFile]:
         subsets = {str(c.get("config_name", "default")): c for c in configs}
         usual = next((name for name, c in subsets.items() if c.get("default")), "default")
         splits = _declared_splits(_choose(path, "subset", subset or None, usual, subsets), names)
-    for name in _choose(path, "split", split or None, "train", splits):
+    for name in _choose(path, "split", split or None, usual_split, splits):
         with explaining_failures(repo, "file", "data set"):
             local = hf_hub_download(repo, name, repo_type="dataset", revision=info.sha)
         yield DataFile(Path(local), f"{repo}/{name}", options)
 
 
-def local_files(path: Path, options: Options) -> list[DataFile] | None:
+def local_files(path: Path, options: Options, usual_split: str) -> list[DataFile] | None:
     """None for a Hub data set."""
     name, _, split = (str(path), "", "") if path.exists() else str(path).rpartition(":")
     if name and (folder := Path(name)).is_dir():
         splits = _by_split([item.name for item in folder.iterdir() if not item.is_dir()])
-        chosen = _choose(path, "split", _split_of(split) or split or None, "train", splits)
+        chosen = _choose(path, "split", _split_of(split) or split or None, usual_split, splits)
         files = [DataFile(folder / name, str(folder / name), options) for name in chosen]
         if others := [name for names in splits.values() if names != chosen for name in names]:
             files[0].notes.append(f"its folder's other splits are not read: {', '.join(others)}")
@@ -105,7 +105,7 @@ def local_files(path: Path, options: Options) -> list[DataFile] | None:
     raise InputError(f"{path}: no such file")
 
 
-def find_files(data: Sequence[Path], options: Options) -> Iterator[DataFile]:
+def find_files(data: Sequence[Path], options: Options, usual_split: str) -> Iterator[DataFile]:
     """Each file of a Hub data set is downloaded when its turn comes."""
-    for path, files in [(path, local_files(path, options)) for path in data]:
-        yield from files or _hub_files(path, options)
+    for path, files in [(path, local_files(path, options, usual_split)) for path in data]:
+        yield from files or _hub_files(path, options, usual_split)

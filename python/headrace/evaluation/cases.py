@@ -37,7 +37,7 @@ class CaseReader(ExampleReader):
         self._max_length = context
 
     def cases(self, data: Sequence[Path], wanted: set[str]) -> Iterator[Case]:
-        rows, file, counts = read_rows(data, self._options), None, self.counts
+        rows, file, counts = read_rows(data, self._options, "test"), None, self.counts
         for row in rows:
             if row.file is not file:
                 file, counts.place = row.file, row.file.name

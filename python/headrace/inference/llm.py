@@ -15,7 +15,7 @@ from headrace.inference.loaded import LoadedModel, Variant
 from headrace.inference.prompts import Prompt
 from headrace.inference.reply import Completion, gather
 from headrace.inference.settings import ChatFields, Fields, Settings, TokenId, checked
-from headrace.options import PathLike, as_path, make_options
+from headrace.options import PathLike, make_options, path_argument
 from headrace.text.template import Message
 
 # A model that was not tuned for chat may never end by itself.
@@ -64,7 +64,7 @@ class LLM:
     """
 
     def __init__(self, model: PathLike, **options: Any) -> None:
-        as_path("model", model)
+        path_argument("model", model)
         self._options = make_options(options)
         for option in dataclasses.fields(self._options):
             if option.name in options and "chat" not in option.metadata["commands"]:
