@@ -124,8 +124,10 @@ void bind_train(py::module_& module) {
       "merge_adapter",
       [](const std::filesystem::path& model, const std::filesystem::path& adapter,
          const std::filesystem::path& out, DType precision, const SideFiles& side_files,
-         std::optional<int64_t> ram_bytes, std::optional<int> threads, const std::function<void(double)>& on_progress) {
-        merge_adapter({model, adapter, out, precision, side_files, ram_bytes, threads, on_progress});
+         std::optional<int64_t> ram_bytes, std::optional<int> threads,
+         const std::function<void(double)>& on_progress) {
+        merge_adapter(
+            {model, adapter, out, precision, side_files, ram_bytes, threads, on_progress});
       },
       WithoutGil());
   module.def("run_doctor", run_doctor, WithoutGil());

@@ -98,7 +98,8 @@ void Engine::add(RequestId id, Request request) {
   sequence.max_length =
       sequence.length() + std::min(request.max_tokens, plan_.context_tokens - sequence.length());
   sequence.told = sequence.length();
-  if (request.logprobs) sequence.told = std::min(sequence.told, request.first_scored.value_or(INT64_MAX));
+  if (request.logprobs)
+    sequence.told = std::min(sequence.told, request.first_scored.value_or(INT64_MAX));
   sequence.chain.root = root_key(identities_[request.adapter.value_or(-1) + 1], request.cache_salt);
   sequence.request = std::move(request);
   scheduler_.add(std::move(sequence));
@@ -109,7 +110,8 @@ std::vector<Output> Engine::step() {
   scheduler_.admit();
   consult_guide(outputs);
   std::vector<Piece> pieces = scheduler_.fill();
-  std::ranges::stable_sort(pieces, {}, [](const Piece& piece) { return piece.sequence->request.adapter; });
+  std::ranges::stable_sort(pieces, {},
+                           [](const Piece& piece) { return piece.sequence->request.adapter; });
   const std::span<float> logits = compute(pieces);
   std::vector<RequestId> spoiled = finish_restores();
   std::vector<std::optional<Token>> tokens = sample(pieces, logits);

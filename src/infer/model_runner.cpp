@@ -72,8 +72,7 @@ void ModelRunner::load_slice(ParameterId id, int32_t slice, const Buffers& buffe
   const ServingPlan::ParameterEntries& own = plan_.parameters[id];
   Shape shape = parameter.shape;
   shape[0] = -1;
-  const Tensor source =
-      view_bytes(buffers[own.source], shape, parameter.stored_type());
+  const Tensor source = view_bytes(buffers[own.source], shape, parameter.stored_type());
   const Tensor all = weight_in(id, buffers[own.weights], c10::kCPU).value;
   const int64_t first = slice * own.slice_rows;
   if (!own.in_strips) {
@@ -188,9 +187,11 @@ void ModelRunner::begin(Pass& pass) const {
                     : new_rows(pass.logit_rows, model_.vocabulary, DType::kF32);
 }
 
-Weights ModelRunner::weights_of(const ServingPlan::Visit& visit, const Buffers& buffers, const StepRows& rows) {
+Weights ModelRunner::weights_of(const ServingPlan::Visit& visit, const Buffers& buffers,
+                                const StepRows& rows) {
   Weights weights;
-  for (const ParameterId id : rows.adapted.empty() ? visit.parameters : model_.with_adapters(visit.parameters)) {
+  for (const ParameterId id :
+       rows.adapted.empty() ? visit.parameters : model_.with_adapters(visit.parameters)) {
     const std::span<std::byte> bytes = buffers[plan_.parameters[id].weights];
     if (!views_[id].value.defined() || views_[id].value.data_ptr() != bytes.data()) {
       views_[id] = weight_in(id, bytes, buffers.device());

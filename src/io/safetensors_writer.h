@@ -24,7 +24,8 @@ class SafetensorsWriter {
   };
 
   SafetensorsWriter(const std::filesystem::path& folder, const std::vector<Tensor>& tensors,
-                    DType dtype, int64_t shard_bytes = kShardBytes, const std::string& stem = "model");
+                    DType dtype, int64_t shard_bytes = kShardBytes,
+                    const std::string& stem = "model");
 
   // Fills tensors[index] from its byte `offset` on.
   void write(int64_t index, int64_t offset, std::span<const std::byte> data);

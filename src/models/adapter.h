@@ -19,8 +19,8 @@ struct Adapter {
 
   std::map<ParameterId, Change> changes;  // By the weight that they change.
   ParameterId first_parameter = 0;
-  int64_t rank = 0;   // The largest.
-  float dropout = 0;  // In training.
+  int64_t rank = 0;    // The largest.
+  float dropout = 0;   // In training.
   std::string config;  // Its adapter_config.json.
 
   // To those of `ids` that it changes. `weights` holds them, and the adapter's parameters for them.

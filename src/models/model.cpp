@@ -86,7 +86,8 @@ std::vector<ParameterId> Model::with_adapters(std::vector<ParameterId> ids) cons
     for (size_t i = 0; i < count; ++i) {
       const auto found = adapter.changes.find(ids[i]);
       if (found == adapter.changes.end()) continue;
-      for (const ParameterId id : {found->second.down, found->second.up, found->second.replacements}) {
+      for (const ParameterId id :
+           {found->second.down, found->second.up, found->second.replacements}) {
         if (id != kNoParameter && std::ranges::count(ids, id) == 0) ids.push_back(id);
       }
     }

@@ -23,7 +23,9 @@ struct Parameter {
   std::function<void(int64_t, std::span<float>)> initialise;
 
   // A plan for a config alone takes the usual type.
-  DType stored_type() const { return initialise ? DType::kF32 : source.dtype.value_or(DType::kBF16); }
+  DType stored_type() const {
+    return initialise ? DType::kF32 : source.dtype.value_or(DType::kBF16);
+  }
   int64_t size() const { return element_count(shape); }
   // The tensor's values before these.
   int64_t first_value() const { return first_row * (size() / shape[0]); }
@@ -60,7 +62,9 @@ struct Model {
   const Stage& stage(int32_t index) const;
   // With adapters, all of the model's own parameters are frozen. Else none is.
   ParameterId frozen_count() const { return adapters.empty() ? 0 : adapters[0].first_parameter; }
-  std::span<const Parameter> trained() const { return std::span(parameters).subspan(frozen_count()); }
+  std::span<const Parameter> trained() const {
+    return std::span(parameters).subspan(frozen_count());
+  }
   std::span<const Parameter> own() const {
     return std::span(parameters).first(adapters.empty() ? parameters.size() : frozen_count());
   }

@@ -62,14 +62,16 @@ const Adapter::Change& add_low_rank(Model& model, ParameterId id, int64_t rank, 
   Adapter& adapter = model.adapters.back();
   adapter.rank = std::max(adapter.rank, rank);
   return adapter.changes[id] = {
-             .down = model.add_parameter(peft_name(weight, "lora_A.weight"), {rank, weight.size() / out}),
+             .down = model.add_parameter(peft_name(weight, "lora_A.weight"),
+                                         {rank, weight.size() / out}),
              .up = model.add_parameter(peft_name(weight, "lora_B.weight"), {out, rank}),
              .scale = static_cast<float>(scale)};
 }
 
 ParameterId add_replacements(Model& model, const Table& table, const std::vector<int64_t>& tokens) {
   if (std::ssize(tokens) > kMaxAdaptedTokens) {
-    refuse("an adapter may train the rows of {} tokens, not of {}", kMaxAdaptedTokens, tokens.size());
+    refuse("an adapter may train the rows of {} tokens, not of {}", kMaxAdaptedTokens,
+           tokens.size());
   }
   const ParameterId id =
       model.add_parameter(replacements_name(model, table), {std::ssize(tokens), model.hidden});
@@ -147,7 +149,8 @@ Json add_new_adapter(Model& model, const LoraOptions& options, uint64_t seed) {
   begin_adapter(model);
   for (const ParameterId id : ids) {
     if (options.modules.empty()) modules.insert(last_part(module_of(model.parameters[id])));
-    const Adapter::Change& change = add_low_rank(model, id, rank, alpha / static_cast<double>(rank));
+    const Adapter::Change& change =
+        add_low_rank(model, id, rank, alpha / static_cast<double>(rank));
     Parameter& down = model.parameters[change.down];
     down.initialise = [key = random_bits(seed, id), bound = 1 / std::sqrt(down.shape[1])](
                           int64_t first, std::span<float> out) {
@@ -175,9 +178,10 @@ Json add_new_adapter(Model& model, const LoraOptions& options, uint64_t seed) {
 void check_agreement(const Model& model, const LoraOptions& options, const PeftConfig& stored) {
   const auto expect = [&](bool agrees, const char* flag) {
     if (agrees) return;
-    refuse("{} differs from the adapter that is continued, {}\n  Leave the flag out, or merge that "
-           "adapter and train a new one.",
-           flag, stored.source());
+    refuse(
+        "{} differs from the adapter that is continued, {}\n  Leave the flag out, or merge that "
+        "adapter and train a new one.",
+        flag, stored.source());
   };
   expect(options.rank.value_or(stored.rank()) == stored.rank(), "--lora");
   expect(options.alpha.value_or(stored.alpha()) == stored.alpha(), "--lora-alpha");
@@ -227,8 +231,10 @@ void add_stored_adapter(Model& model, const std::filesystem::path& folder) {
     auto found = tensors.extract(parameter.name);
     if (!found) refuse("{}: tensor \"{}\" is missing", folder.string(), parameter.name);
     if (found.mapped().shape != parameter.shape) {
-      refuse("{}: this adapter is for another model\n  Tensor \"{}\" has shape {}, but this one needs {}.",
-             folder.string(), parameter.name, found.mapped().shape, parameter.shape);
+      refuse(
+          "{}: this adapter is for another model\n  Tensor \"{}\" has shape {}, but this one needs "
+          "{}.",
+          folder.string(), parameter.name, found.mapped().shape, parameter.shape);
     }
     check_source(parameter, found.mapped());
     parameter.source = std::move(found.mapped());

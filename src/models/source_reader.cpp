@@ -14,7 +14,8 @@ Tensor SourceReader::read(const Parameter& parameter, int64_t first, int64_t cou
   const StoredTensor& source = parameter.source;
   const int64_t size = size_of(parameter.stored_type());
   HEADRACE_CHECK(count * size <= most_bytes_ && first + count <= parameter.size(),
-                 "SourceReader: cannot read {} values at {} of {}", count, first, parameter.label());
+                 "SourceReader: cannot read {} values at {} of {}", count, first,
+                 parameter.label());
   queue_.read_now(*source.file, source.offset + first * size, buffer_.get(), count * size);
   Tensor values =
       view_bytes({buffer_.get(), static_cast<size_t>(count * size)}, {-1}, parameter.stored_type());

@@ -55,7 +55,7 @@ struct BlockWork {
 struct Rows {
   int64_t tokens = 0;
   int64_t example_tokens = 0;  // The length of the example that a typical token is in.
-  int64_t adapter_rank = 0;  // With an adapter, the weights themselves get no gradient.
+  int64_t adapter_rank = 0;    // With an adapter, the weights themselves get no gradient.
 };
 
 }  // namespace headrace

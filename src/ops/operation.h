@@ -31,7 +31,7 @@ inline constexpr size_t kOperationCount = static_cast<size_t>(Operation::kAdamW8
 struct Method {
   DType precision = DType::kBF16;
   bool on_gpu = false;
-  bool references = false;  // Some operation has no tuned kernel there.
+  bool references = false;   // Some operation has no tuned kernel there.
   int64_t adapter_rank = 0;  // The largest, or 0 without an adapter.
 
   // The references widen their arguments, and hold several results between them.

@@ -69,7 +69,8 @@ Advice best_flag(const Scenario& base) {
     trials.with_new_plan(fmt::format("--ram {}MiB", ram_mib),
                          [&](Scenario& s) { s.budgets.ram_bytes = ram_mib * kMiB; });
   }
-  if (job.format.moments != Moments::kByte && base.model->adapters.empty() && step.disk_seconds + step.remote_seconds > 0) {
+  if (job.format.moments != Moments::kByte && base.model->adapters.empty() &&
+      step.disk_seconds + step.remote_seconds > 0) {
     trials.with_new_plan("--optimizer adamw-8bit",
                          [](Scenario& s) { s.job.format.moments = Moments::kByte; });
   }

@@ -13,7 +13,7 @@ struct DataShape {
   int64_t labels = 0;
   int64_t longest = 0;
   double squared_lengths = 0;
-  double densest = 0;  // The largest share of any example that is labelled.
+  double densest = 0;        // The largest share of any example that is labelled.
   int64_t longest_pair = 0;  // Where examples come in pairs, which a step takes together.
 
   // Examples of one length, with every token labelled.
@@ -54,8 +54,9 @@ struct Job {
   int64_t longest_example() const { return std::max(data.longest, held_out.longest); }
   // The most in any step.
   int64_t step_tokens() const {
-    return std::clamp(batch_tokens, std::max({longest_example(), data.longest_pair, held_out.longest_pair}),
- std::max(data.tokens, held_out.tokens));
+    return std::clamp(batch_tokens,
+                      std::max({longest_example(), data.longest_pair, held_out.longest_pair}),
+                      std::max(data.tokens, held_out.tokens));
   }
 };
 

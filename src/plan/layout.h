@@ -76,7 +76,8 @@ struct Layout {
     int32_t stage = 0;
     Table tiles;
     std::vector<ParameterId> parameters;
-    // The trained ones that no earlier visit uses. Their gradients are final after its backward pass.
+    // The trained ones that no earlier visit uses. Their gradients are final after its backward
+    // pass.
     std::vector<ParameterId> firsts;
   };
 

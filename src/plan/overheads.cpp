@@ -57,7 +57,8 @@ int64_t visit_workspace_bytes(const Model& model, const Layout& layout,
 int64_t workspace_bytes(const Model& model, const Layout& layout) {
   std::vector<bool> has_sink(model.parameters.size());
   const auto own_sink_bytes = [&](ParameterId id) {
-    return id < layout.frozen_count || layout.parameters[id].sink ? 0 : model.parameters[id].size() * 4;
+    return id < layout.frozen_count || layout.parameters[id].sink ? 0
+                                                                  : model.parameters[id].size() * 4;
   };
   int64_t sink_bytes = 0;
   int64_t peak = update_bytes(model, layout);

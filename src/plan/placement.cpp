@@ -103,8 +103,8 @@ std::vector<Placer::Unit> Placer::saved_units() const {
 }
 
 // What every tile or block touches comes first. Weights move three or four times a step, and the
-// rest twice. An adapter is small, and the frozen weights under it take the rank of optimizer state:
-// they too move twice, though they are only read.
+// rest twice. An adapter is small, and the frozen weights under it take the rank of optimizer
+// state: they too move twice, though they are only read.
 void Placer::rank_units(const Policy& policy) {
   const Layout& layout = plan_.layout;
   using Own = Layout::ParameterEntries;

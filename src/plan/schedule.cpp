@@ -104,7 +104,8 @@ class Builder {
     } else if (forward) {
       use(layout_.stages[visit.stage + 1].input, continuing(first));
     } else {
-      use(layout_.d_hidden, visit.stage == layout_.first_backward_stage ? reading : Access::kUpdate);
+      use(layout_.d_hidden,
+          visit.stage == layout_.first_backward_stage ? reading : Access::kUpdate);
     }
     return uses;
   }

@@ -76,7 +76,8 @@ class ServingPlanner {
  private:
   bool has_device() const { return !hardware_.shares_memory(); }
   Method method() const {
-    return {job_.precision, hardware_.device.is_gpu, hardware_.device.runs_references, adapter_rank_};
+    return {job_.precision, hardware_.device.is_gpu, hardware_.device.runs_references,
+            adapter_rank_};
   }
   int64_t longest_context() const { return job_.context_tokens.value_or(model_.max_positions); }
 
@@ -114,8 +115,9 @@ class ServingPlanner {
     plan_.visits.push_back(std::move(visit));
   }
 
-  // In the order of their claim on fast memory: vectors, adapters, matrices, and tables that are only looked
-  // up. Any number of the matrices is spread evenly over a pass, so that transfers never pause.
+  // In the order of their claim on fast memory: vectors, adapters, matrices, and tables that are
+  // only looked up. Any number of the matrices is spread evenly over a pass, so that transfers
+  // never pause.
   void rank_parameters() {
     const auto claim = [&](ParameterId id) {
       if (model_.parameters[id].shape.size() == 1) return 0.0;

@@ -108,8 +108,7 @@ void describe_checkpoint(const std::filesystem::path& folder, Json facts, const 
                 {"files", Json::object()}});
   const std::vector<int64_t> offsets = record_offsets(model, format);
   for (size_t id = 0; id < model.trained().size(); ++id) {
-    Json& json =
-        facts["parameters"].emplace_back(parameter_json(model.trained()[id], offsets[id]));
+    Json& json = facts["parameters"].emplace_back(parameter_json(model.trained()[id], offsets[id]));
     for (const uint64_t sum : checksums.at(id)) json["checksums"].push_back(to_hex(sum));
   }
   std::error_code error;
@@ -125,7 +124,8 @@ Checkpoint::Checkpoint(std::filesystem::path folder) : folder_(std::move(folder)
   const std::filesystem::path path = folder_ / kManifestName;
   manifest_ =
       parse_json_object(read_checked_part(path, read_part(folder_ / kManifestSumName)), path);
-  if (const Json version = manifest_.value("version", Json()); version != kCheckpointVersion && version != 1) {
+  if (const Json version = manifest_.value("version", Json());
+      version != kCheckpointVersion && version != 1) {
     refuse(
         "{}: this checkpoint has format version {}, but this Headrace reads up to {}\n  Upgrade "
         "Headrace.",

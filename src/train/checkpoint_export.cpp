@@ -50,7 +50,8 @@ void write_model(const Checkpoint& checkpoint, const CheckpointExport& request) 
   check_memory(ram_bytes, 0, {request.ram_bytes.value_or(ram_bytes)});
 
   AtomicFolder folder(request.out);
-  WeightsWriter writer(folder.path(), model.parameters, format.precision, side_files.contains(kAdapterConfigName));
+  WeightsWriter writer(folder.path(), model.parameters, format.precision,
+                       side_files.contains(kAdapterConfigName));
   const Region buffer = map_host_memory(record_bytes(slice, format));
   int64_t done = 0;
   for (ParameterId id = 0; id < std::ssize(records); ++id) {

@@ -19,7 +19,8 @@ uint64_t checksum_of(const Example& example) {
 Dataset::Dataset(const std::filesystem::path& scratch_folder, int64_t vocabulary, bool in_pairs)
     : records_(File::scratch(scratch_folder)),
       places_(File::scratch(scratch_folder)),
-      vocabulary_(vocabulary), group_size_(in_pairs ? 2 : 1) {}
+      vocabulary_(vocabulary),
+      group_size_(in_pairs ? 2 : 1) {}
 
 void Dataset::append(const Example& example) {
   const int64_t index = shape_.examples;
@@ -97,7 +98,8 @@ std::vector<int64_t> BatchCursor::advance() {
   std::vector<int64_t> indices;
   for (int64_t tokens = 0; indices.empty() || !is_between_rounds(); ++taken_) {
     const int64_t first =
-        each * (seed_ ? permute(taken_ % size, size, random_bits(*seed_, taken_ / size)) : taken_ % size);
+        each *
+        (seed_ ? permute(taken_ % size, size, random_bits(*seed_, taken_ / size)) : taken_ % size);
     for (int64_t i = 0; i < each; ++i) tokens += dataset_.length(first + i);
     if (tokens > batch_tokens_ && !indices.empty()) break;
     for (int64_t i = 0; i < each; ++i) indices.push_back(first + i);

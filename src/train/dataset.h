@@ -40,7 +40,9 @@ class Dataset {
   uint64_t fingerprint() const { return fingerprint_; }
 
   // From now on, examples are read with their references, which this file keeps.
-  void use_references(const std::filesystem::path& path, uint64_t key) { references_.emplace(path, key); }
+  void use_references(const std::filesystem::path& path, uint64_t key) {
+    references_.emplace(path, key);
+  }
   bool lacks_reference(int64_t index) const;
   void set_reference(int64_t index, double value);
 
@@ -76,10 +78,16 @@ class BatchCursor {
   // Without a seed, examples come in file order.
   BatchCursor(const Dataset& dataset, int64_t batch_tokens, std::optional<uint64_t> seed,
               int64_t taken = 0, int64_t round_groups = INT64_MAX)
-      : dataset_(dataset), batch_tokens_(batch_tokens), seed_(seed), taken_(taken), round_groups_(round_groups) {}
+      : dataset_(dataset),
+        batch_tokens_(batch_tokens),
+        seed_(seed),
+        taken_(taken),
+        round_groups_(round_groups) {}
   // As a run trains.
-  BatchCursor(const Dataset& dataset, int64_t batch_tokens, const RunOptions& options, int64_t taken = 0)
-      : BatchCursor(dataset, batch_tokens, options.shuffle_seed(), taken, options.rounds ? options.rounds->examples : INT64_MAX) {}
+  BatchCursor(const Dataset& dataset, int64_t batch_tokens, const RunOptions& options,
+              int64_t taken = 0)
+      : BatchCursor(dataset, batch_tokens, options.shuffle_seed(), taken,
+                    options.rounds ? options.rounds->examples : INT64_MAX) {}
 
   // The indices of the next step's examples.
   std::vector<int64_t> advance();

@@ -17,7 +17,8 @@ DiskNeeds::DiskNeeds(const Prospect& prospect, std::optional<int64_t> disk_bytes
       out_(disk_bytes ? Volume{0, *disk_bytes} : volume_of(prospect.options.out)),
       scratch_(disk_bytes ? out_ : volume_of(prospect.scratch_folder)),
       is_local_(!disk_bytes),
-      export_bytes_(count_values(prospect.model.trained()) * size_of(prospect.options.format.precision)) {
+      export_bytes_(count_values(prospect.model.trained()) *
+                    size_of(prospect.options.format.precision)) {
   const RunOptions& options = prospect.options;
   const int64_t state_bytes = record_offsets(prospect.model, options.format).back();
   if (options.rounds) fallback_bytes_ = state_bytes;
@@ -63,7 +64,8 @@ std::string DiskNeeds::describe_shortage(int64_t scratch_bytes) const {
     remedies.emplace_back(options.kept_checkpoints() > 1 ? "lower --keep-checkpoints"
                                                          : "use --save-every 0");
   }
-  if (of_out && fallback_bytes_ > 0) parts.push_back(format_size(fallback_bytes_) + " to undo a round");
+  if (of_out && fallback_bytes_ > 0)
+    parts.push_back(format_size(fallback_bytes_) + " to undo a round");
   if (of_out) parts.push_back(format_size(export_bytes_) + " for the trained model");
   const std::filesystem::path& folder = of_out ? options.out : prospect_.scratch_folder;
   return fmt::format(

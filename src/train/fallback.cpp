@@ -22,7 +22,8 @@ void Fallback::finish() {
   if (!std::exchange(is_saving_, false)) return;
   SliceChecksums checksums = trainer_.finish_save();
   for (size_t i = 0; i < records_.size(); ++i) {
-    origin_.records.push_back({records_[i].file, records_[i].offset, false, std::move(checksums.at(i))});
+    origin_.records.push_back(
+        {records_[i].file, records_[i].offset, false, std::move(checksums.at(i))});
   }
 }
 

@@ -62,7 +62,7 @@ class Forecaster {
              options_.micro_batch_tokens,
              options_.overflow,
              options_.saves() || prospect_.steps_done > 0 || options_.rounds.has_value(),
- options_.hyperparameters.compares()};
+             options_.hyperparameters.compares()};
   }
 
   // A probe must not take more memory than the run will.
@@ -163,10 +163,13 @@ class Forecaster {
       written = written_in(left) + static_cast<double>(disk.export_bytes());
       span = "this run writes";
       // DPO first takes its examples forward, which is about a third of a step.
-      const double scored = job().compares && prospect_.steps_done == 0 ? std::min(left, std::ceil(per_epoch)) / 3 : 0;
+      const double scored = job().compares && prospect_.steps_done == 0
+                                ? std::min(left, std::ceil(per_epoch)) / 3
+                                : 0;
       json.update({{"updates", steps},
                    {"steps_done", prospect_.steps_done},
-                   {"hours", (left + scored) * (step.step_seconds - unfilled * step.compute_seconds) / 3600},
+                   {"hours",
+                    (left + scored) * (step.step_seconds - unfilled * step.compute_seconds) / 3600},
                    {"terabytes_written", written / 1e12}});
     }
     const auto endurance = static_cast<double>(hardware().disk.endurance_bytes);

@@ -27,7 +27,8 @@ struct Loss {
 // `gains` is on the host.
 Loss preference_loss(const Tensor& gains, double beta, int64_t labels);
 
-// In fp32, by what each example's cross-entropy is multiplied to give the gradient of the mean loss.
+// In fp32, by what each example's cross-entropy is multiplied to give the gradient of the mean
+// loss.
 Tensor preference_scales(const Tensor& gains, double beta);
 
 }  // namespace headrace

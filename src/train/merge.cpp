@@ -50,7 +50,8 @@ class Merger {
         }
       }
       const Tensor rounded = rows.to(scalar_type(precision_));
-      writer_.write(id, first * width, {static_cast<std::byte*>(rounded.data_ptr()), rounded.nbytes()});
+      writer_.write(id, first * width,
+                    {static_cast<std::byte*>(rounded.data_ptr()), rounded.nbytes()});
     }
   }
 
@@ -85,8 +86,8 @@ void merge_adapter(const Merge& merge) {
   int64_t largest = 0;
   for (const Parameter& parameter : model.trained()) largest = std::max(largest, parameter.size());
   // A slice as it is read, widened, multiplied by a reference and rounded.
-  const int64_t ram_bytes =
-      resident_bytes() + growth_bytes({}, 0, thread_count(), false) + 2 * largest * 4 + kMergedValues * 16;
+  const int64_t ram_bytes = resident_bytes() + growth_bytes({}, 0, thread_count(), false) +
+                            2 * largest * 4 + kMergedValues * 16;
   check_memory(ram_bytes, 0, {merge.ram_bytes.value_or(ram_bytes)});
   Budget ram("RAM", merge.ram_bytes.value_or(ram_bytes), resident_bytes());
   Workspace workspace(ram);

@@ -5,7 +5,8 @@
 namespace headrace {
 namespace {
 
-MicroBatch pack(std::span<const Example> examples, int64_t first_example, const Rope& rope, c10::Device device) {
+MicroBatch pack(std::span<const Example> examples, int64_t first_example, const Rope& rope,
+                c10::Device device) {
   std::vector<int64_t> ids;
   std::vector<int64_t> starts{0};
   std::vector<int64_t> rows;
@@ -22,7 +23,8 @@ MicroBatch pack(std::span<const Example> examples, int64_t first_example, const 
     starts.push_back(std::ssize(ids));
   }
   return {PackedContext(ids, std::move(starts), rope, device),
-          {to_tensor(rows, device), to_tensor(targets, device)}, to_tensor(owners, device)};
+          {to_tensor(rows, device), to_tensor(targets, device)},
+          to_tensor(owners, device)};
 }
 
 }  // namespace
@@ -35,8 +37,9 @@ std::vector<MicroBatch> pack_micro_batches(const Batch& batch, int64_t max_token
   std::vector<MicroBatch> packed;
   int64_t tokens = 0;
   for (size_t i = 1; i < firsts.size(); ++i) {
-    MicroBatch& part = packed.emplace_back(
-        pack(std::span(batch).subspan(firsts[i - 1], firsts[i] - firsts[i - 1]), static_cast<int64_t>(firsts[i - 1]), rope, device));
+    MicroBatch& part =
+        packed.emplace_back(pack(std::span(batch).subspan(firsts[i - 1], firsts[i] - firsts[i - 1]),
+                                 static_cast<int64_t>(firsts[i - 1]), rope, device));
     part.first_token = std::exchange(tokens, tokens + part.tokens());
   }
   return packed;

@@ -9,7 +9,7 @@ namespace headrace {
 struct MicroBatch {
   PackedContext context;
   Targets targets;
-  Tensor owners;  // For each target, the index in the batch of its example.
+  Tensor owners;            // For each target, the index in the batch of its example.
   int64_t first_token = 0;  // Of the batch.
 
   int64_t tokens() const { return context.ids().size(); }

@@ -58,7 +58,8 @@ struct RunOptions : MachineOptions {
 
 // The model with the adapter that the options ask for, if any.
 inline Model adapted(Model model, const RunOptions& options) {
-  if (options.lora.is_wanted()) add_trained_adapter(model, options.lora, options.hyperparameters.seed);
+  if (options.lora.is_wanted())
+    add_trained_adapter(model, options.lora, options.hyperparameters.seed);
   return model;
 }
 

@@ -15,13 +15,15 @@ PassRunner::PassRunner(const Model& model, const Layout& layout, const Batch& ba
     : model_(model),
       layout_(layout),
       precision_(layout.shape.format.precision),
-      micro_batches_(pack_micro_batches(batch, layout.shape.micro_batch_tokens(), model.rope, device)),
+      micro_batches_(
+          pack_micro_batches(batch, layout.shape.micro_batch_tokens(), model.rope, device)),
       options_(std::move(options)) {
   for (const MicroBatch& part : micro_batches_) loss_.labels += part.targets.rows.numel();
   const int64_t compared = options_.beta ? std::ssize(batch) : 0;
   HEADRACE_CHECK(compared % 2 == 0 && (compared == 0 || !layout.shape.whole_head),
                  "DPO needs pairs, and a plan whose head is swept twice");
-  sums_ = micro_batches_.at(0).owners.new_zeros({1 + std::ssize(model.parameters) + compared}, at::kDouble);
+  sums_ = micro_batches_.at(0).owners.new_zeros({1 + std::ssize(model.parameters) + compared},
+                                                at::kDouble);
   if (compared == 0) return;
   const Tensor references = at::empty({compared}, at::kDouble);
   std::ranges::transform(batch, references.data_ptr<double>(), &Example::reference);
@@ -110,7 +112,8 @@ void PassRunner::run_head(const Task& task, const Buffers& buffers) {
     // Dividing by the labels of the whole step makes the gradient the same for any split.
     pass.scale = 1 / static_cast<float>(loss_.labels);
   } else if (pass.backward) {
-    if (!scales_.defined()) scales_ = preference_scales(example_sums(sums_).sub(references_), *options_.beta);
+    if (!scales_.defined())
+      scales_ = preference_scales(example_sums(sums_).sub(references_), *options_.beta);
     targets.scales = scales_.index_select(0, part.owners);
   }
   pass.d_hidden = rows_of(layout_.d_hidden, buffers, precision_);
@@ -118,7 +121,8 @@ void PassRunner::run_head(const Task& task, const Buffers& buffers) {
   pass.d_normed = rows_of(layout_.head_gradient, buffers, DType::kF32);
   sums_[0].add_(model_.head->run(weights, input, targets, pass));
   if (options_.beta && pass.score && weights.has(model_.head->table().back().id)) {
-    example_sums(sums_).index_add_(0, part.owners, losses_of(pass.totals.narrow(0, 0, part.owners.numel())), -1);
+    example_sums(sums_).index_add_(0, part.owners,
+                                   losses_of(pass.totals.narrow(0, 0, part.owners.numel())), -1);
   }
 }
 
@@ -129,19 +133,21 @@ void PassRunner::finish_gradient(ParameterId id, const Buffers& buffers) {
   sinks_.erase(id);
 }
 
-Weights PassRunner::weights_of(const Layout::Visit& visit, const Buffers& buffers,
-                               bool with_sinks, int64_t first_token) {
+Weights PassRunner::weights_of(const Layout::Visit& visit, const Buffers& buffers, bool with_sinks,
+                               int64_t first_token) {
   Weights weights;
   for (const ParameterId id : visit.parameters) {
     const Parameter& parameter = model_.parameters[id];
     Weight weight{buffers.view(layout_.parameters[id].weights, parameter.shape, precision_),
                   parameter.transposed};
-    if (with_sinks && id >= layout_.frozen_count) weight.gradient = &sink_of(id, buffers, weight.value);
+    if (with_sinks && id >= layout_.frozen_count)
+      weight.gradient = &sink_of(id, buffers, weight.value);
     weights.set(id, std::move(weight));
   }
   Dropout dropout = options_.dropout;
   dropout.first_token = first_token;
-  for (const Adapter& adapter : model_.adapters) adapter.apply(visit.parameters, weights, {}, dropout);
+  for (const Adapter& adapter : model_.adapters)
+    adapter.apply(visit.parameters, weights, {}, dropout);
   return weights;
 }
 

@@ -18,7 +18,8 @@ struct PassOptions {
 class PassRunner {
  public:
   // It waits for the device.
-  PassRunner(const Model& model, const Layout& layout, const Batch& batch, c10::Device device, PassOptions options);
+  PassRunner(const Model& model, const Layout& layout, const Batch& batch, c10::Device device,
+             PassOptions options);
 
   std::vector<int64_t> micro_batch_tokens() const;
   void perform(const Task& task, const Buffers& buffers);
@@ -36,7 +37,8 @@ class PassRunner {
   Tensor example_sums(const Tensor& sums) const;
   void finish_gradient(ParameterId id, const Buffers& buffers);
 
-  Weights weights_of(const Layout::Visit& visit, const Buffers& buffers, bool with_sinks, int64_t first_token);
+  Weights weights_of(const Layout::Visit& visit, const Buffers& buffers, bool with_sinks,
+                     int64_t first_token);
   GradientSink& sink_of(ParameterId id, const Buffers& buffers, const Tensor& like);
   // Absent if the task does not use the entry.
   Tensor rows_of(std::optional<EntryId> id, const Buffers& buffers, DType dtype) const;

@@ -64,27 +64,28 @@ int64_t count_steps(const RunOptions& options, const Dataset& data, int64_t batc
   return steps;
 }
 
-Json make_recipe(const RunOptions& options, const Model& model, const Dataset& data, const Dataset& held_out, int64_t batch_tokens) {
+Json make_recipe(const RunOptions& options, const Model& model, const Dataset& data,
+                 const Dataset& held_out, int64_t batch_tokens) {
   constexpr std::array kDecays = {"constant", "linear", "cosine"};
   Json config = read_json_object(options.model / "config.json");
   for (const char* key : {"transformers_version", "_name_or_path"}) config.erase(key);
   Json recipe = {{"config", config},
-          {"data",
-           {{"examples", data.shape().examples},
-            {"tokens", data.shape().tokens},
-            {"checksum", to_hex(data.fingerprint())}}},
-          {"steps", count_steps(options, data, batch_tokens)},
-          {"options",
-           {{"batch-tokens", batch_tokens},
-            {"lr", options.learning_rate},
-            {"schedule", kDecays[static_cast<size_t>(options.decay)]},
-            {"warmup", options.warmup_steps},
-            {"weight-decay", options.hyperparameters.weight_decay},
-            {"clip", options.hyperparameters.clip},
-            {"seed", options.hyperparameters.seed},
-            {"no-shuffle", !options.shuffle},
-            {"precision", name_of(options.format.precision)},
-            {"optimizer", name_of(options.format.moments)}}}};
+                 {"data",
+                  {{"examples", data.shape().examples},
+                   {"tokens", data.shape().tokens},
+                   {"checksum", to_hex(data.fingerprint())}}},
+                 {"steps", count_steps(options, data, batch_tokens)},
+                 {"options",
+                  {{"batch-tokens", batch_tokens},
+                   {"lr", options.learning_rate},
+                   {"schedule", kDecays[static_cast<size_t>(options.decay)]},
+                   {"warmup", options.warmup_steps},
+                   {"weight-decay", options.hyperparameters.weight_decay},
+                   {"clip", options.hyperparameters.clip},
+                   {"seed", options.hyperparameters.seed},
+                   {"no-shuffle", !options.shuffle},
+                   {"precision", name_of(options.format.precision)},
+                   {"optimizer", name_of(options.format.moments)}}}};
   if (options.hyperparameters.compares()) {
     recipe["options"].update({{"objective", "dpo"}, {"beta", options.hyperparameters.beta}});
   }
@@ -110,16 +111,17 @@ void add_weights(Json& recipe, const SliceChecksums& checksums) {
 }
 
 uint64_t starting_model_key(const Json& recipe) {
-  return checksum(to_text({recipe.at("config"), recipe.at("weights"), recipe.value("adapter", Json()),
-                           recipe.at("options").at("precision")}));
+  return checksum(to_text({recipe.at("config"), recipe.at("weights"),
+                           recipe.value("adapter", Json()), recipe.at("options").at("precision")}));
 }
 
 std::vector<std::string> recipe_changes(const Json& before, const Json& now) {
   std::vector<std::string> changes;
   compare_keys(before.at("config"), now.at("config"), "In the model's config.json, ", changes);
   if (before.contains("adapter") != now.contains("adapter")) {
-    changes.emplace_back(now.contains("adapter") ? "It trained every weight, but now trains an adapter."
-                                                 : "It trained an adapter, but now trains every weight.");
+    changes.emplace_back(now.contains("adapter")
+                             ? "It trained every weight, but now trains an adapter."
+                             : "It trained an adapter, but now trains every weight.");
   } else if (now.contains("adapter")) {
     compare_keys(before["adapter"], now["adapter"], "The adapter's ", changes);
   }

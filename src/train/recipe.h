@@ -15,7 +15,8 @@ SliceChecksums checksum_weights(const Model& model, const std::function<void(dou
 int64_t count_steps(const RunOptions& options, const Dataset& data, int64_t batch_tokens);
 
 // Without the weights, which take long to read.
-Json make_recipe(const RunOptions& options, const Model& model, const Dataset& data, const Dataset& held_out, int64_t batch_tokens);
+Json make_recipe(const RunOptions& options, const Model& model, const Dataset& data,
+                 const Dataset& held_out, int64_t batch_tokens);
 void add_weights(Json& recipe, const SliceChecksums& checksums);
 
 // Of all in a recipe that decides what the starting model computes.

@@ -7,8 +7,8 @@
 namespace headrace {
 
 // A number for each example of a dataset, as docs/run-folder.md describes. Each has a checksum that
-// covers the key and the example's contents, so one that is missing, damaged, or of another model or
-// example is simply not found.
+// covers the key and the example's contents, so one that is missing, damaged, or of another model
+// or example is simply not found.
 class ReferenceFile {
  public:
   ReferenceFile(const std::filesystem::path& path, uint64_t key);

@@ -5,7 +5,8 @@
 namespace headrace {
 
 References::References(const RunFolder& folder, uint64_t key, Dataset& train_data,
-                       Dataset& eval_data, BatchCursor training, int64_t steps, int64_t batch_tokens)
+                       Dataset& eval_data, BatchCursor training, int64_t steps,
+                       int64_t batch_tokens)
     : train_data_(train_data),
       eval_data_(eval_data),
       training_(training),

@@ -49,7 +49,8 @@ std::string TrainingRun::run(const SideFiles& side_files, const EventHandler& on
   for (const Dataset* data : {&train_data_, &eval_data_}) {
     if (data->shape().examples % data->group_size() != 0) refuse("a pair lacks its second example");
   }
-  if (options_.rounds && eval_data_.shape().examples == 0) refuse("--keep-if-better needs --eval-data");
+  if (options_.rounds && eval_data_.shape().examples == 0)
+    refuse("--keep-if-better needs --eval-data");
   if (longest > model_.max_positions) {
     refuse("an example has {} tokens, but the model takes {}", longest, model_.max_positions);
   }
@@ -80,8 +81,7 @@ Json TrainingRun::finished_summary(const Json& result, Reporter& reporter) {
   const std::string obstacle = fmt::format(
       "{}: a model is already there, and is never overwritten. It was trained otherwise:",
       folder_.model().string());
-  recipe_ =
-      recipe_for(options_.batch_tokens.value_or(batch_tokens_of(before)));
+  recipe_ = recipe_for(options_.batch_tokens.value_or(batch_tokens_of(before)));
   check_recipe(before, obstacle, "Choose another --out.");
   read_weights(reporter);
   check_recipe(before, obstacle, "Choose another --out.");
@@ -144,7 +144,8 @@ void TrainingRun::load(const Checkpoint* checkpoint, Reporter& reporter) {
   std::optional<References> references;
   if (options_.hyperparameters.compares()) {
     references.emplace(folder_, starting_model_key(recipe_), train_data_, eval_data_,
-                       BatchCursor(train_data_, batch_tokens, options_), recipe_.at("steps"), batch_tokens);
+                       BatchCursor(train_data_, batch_tokens, options_), recipe_.at("steps"),
+                       batch_tokens);
   }
   const bool scores = references && references->are_missing();
   reporter.begin("load");
@@ -159,7 +160,8 @@ void TrainingRun::load(const Checkpoint* checkpoint, Reporter& reporter) {
                             folder_.scratch(),
                             [this](double fraction) { return on_task_ && on_task_(fraction); },
                             options_.make_disk};
-  trainer_.emplace(model_, forecast_.scenario.plan, resources, options_.hyperparameters, scores ? source : origin);
+  trainer_.emplace(model_, forecast_.scenario.plan, resources, options_.hyperparameters,
+                   scores ? source : origin);
   if (!scores) return;
   references->compute(*trainer_, reporter);
   if (checkpoint != nullptr) trainer_->restore(origin);
@@ -236,8 +238,7 @@ void TrainingRun::read_weights(Reporter& reporter) {
   add_weights(recipe_, source_checksums_);
 }
 
-Json TrainingRun::train_and_export(Progress progress, SideFiles side_files,
-                                   Reporter& reporter) {
+Json TrainingRun::train_and_export(Progress progress, SideFiles side_files, Reporter& reporter) {
   for (const Adapter& adapter : model_.adapters) side_files[kAdapterConfigName] = adapter.config;
   TrainingLoop loop({options_, forecast_.scenario, folder_, train_data_, eval_data_, side_files,
                      recipe_, trainer(), reporter, start_seconds_},

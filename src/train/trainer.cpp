@@ -92,11 +92,13 @@ Tensor Trainer::pending_gradient(ParameterId id) {
 }
 
 PassRunner Trainer::run_pass(const Batch& batch, PassOptions options) {
-  if (hyperparameters_.compares() && !options.logits.defined()) options.beta = hyperparameters_.beta;
+  if (hyperparameters_.compares() && !options.logits.defined())
+    options.beta = hyperparameters_.beta;
   const bool with_backward = options.backward;
   std::unique_ptr<PassRunner> runner;
   executor_.run_on_device("pack", [&] {
-    runner = std::make_unique<PassRunner>(model_, layout_, batch, executor_.device().torch_device(), options);
+    runner = std::make_unique<PassRunner>(model_, layout_, batch, executor_.device().torch_device(),
+                                          options);
   });
   PassRunner& pass = *runner;
   const std::vector<int64_t> sizes = pass.micro_batch_tokens();
@@ -172,7 +174,8 @@ void Trainer::export_weights(const std::filesystem::path& folder) {
   WeightsWriter writer(folder, model_.trained(), format_.precision, !model_.adapters.empty());
   run_or_stop(parameter_schedule(layout_, Kind::kExport),
               [&](const Task& task, const Buffers& buffers) {
-                writer.write(task.subject - layout_.frozen_count, 0, buffers[layout_.parameters[task.subject].weights]);
+                writer.write(task.subject - layout_.frozen_count, 0,
+                             buffers[layout_.parameters[task.subject].weights]);
               });
   writer.finish();
 }

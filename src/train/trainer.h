@@ -29,7 +29,8 @@ class Stopped : public std::exception {
   const char* what() const noexcept override { return "stopped"; }
 };
 
-// Trains a model, or its adapter if it has one, under a plan. The model, the plan and the resources must outlive it.
+// Trains a model, or its adapter if it has one, under a plan. The model, the plan and the resources
+// must outlive it.
 //
 // A step leaves its update pending. Whatever next needs the weights applies it, parameter by
 // parameter, just ahead of their use. So callers always see updated weights. A save is pending in
@@ -55,8 +56,8 @@ class Trainer {
   // Puts the trained weights and their state back to what `origin` holds. No save may be under way.
   void restore(const Origin& origin);
 
-  // Saves the state after the last step into these writable ranges, one for each trained parameter. It
-  // needs an update before it, and the last save to be written.
+  // Saves the state after the last step into these writable ranges, one for each trained parameter.
+  // It needs an update before it, and the last save to be written.
   void begin_save(std::vector<FileRange> records);
   // Both give the checksums once all has reached the file, though it is not flushed. The second
   // does what is left at once, and waits.

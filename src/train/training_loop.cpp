@@ -34,7 +34,8 @@ TrainingLoop::TrainingLoop(const Parts& parts, Progress progress)
     }
   }
   if (parts.options.rounds) {
-    fallback_.emplace(parts.trainer, *parts.scenario.model, parts.options.format, parts.folder.path());
+    fallback_.emplace(parts.trainer, *parts.scenario.model, parts.options.format,
+                      parts.folder.path());
     round_start_ = progress_;
   }
 }
@@ -59,7 +60,8 @@ void TrainingLoop::run() {
     // A model is about to be written, so a save at the end must be asked for.
     const bool wanted = progress_.step < steps_ || parts_.options.save_every;
     // A run that has diverged must not push out its last good checkpoint.
-    if (wanted && progress_.skips_in_a_row == 0 && (!fallback_ || round_start_.step == progress_.step) &&
+    if (wanted && progress_.skips_in_a_row == 0 &&
+        (!fallback_ || round_start_.step == progress_.step) &&
         checkpointer_.is_due(progress_.step, saved_step_)) {
       begin_save();
     }
@@ -126,7 +128,8 @@ void TrainingLoop::finish_step() {
   metrics_.append(to_text(line) + "\n");
   line["tokens_per_second"] = summary()["tokens_per_second"];
   parts_.reporter.send("step", line);
-  if (progress_.skips_in_a_row == kMaxSkipsInARow || (step == steps_ && progress_.updates + progress_.undone_updates == 0)) {
+  if (progress_.skips_in_a_row == kMaxSkipsInARow ||
+      (step == steps_ && progress_.updates + progress_.undone_updates == 0)) {
     fail(
         "the loss or the gradient was not finite in the last {} steps\n  Try a lower --lr, with "
         "another --out.",
@@ -135,7 +138,8 @@ void TrainingLoop::finish_step() {
 }
 
 void TrainingLoop::judge_round(Fallback& fallback, const Json& scores) {
-  const double gain = progress_.losses.at("eval_loss").get<double>() - scores.at("eval_loss").get<double>();
+  const double gain =
+      progress_.losses.at("eval_loss").get<double>() - scores.at("eval_loss").get<double>();
   const bool kept = gain > parts_.options.rounds.value_or(Rounds()).least_gain;
   progress_.line.update({{"gain", gain}, {"kept", kept}});
   ++progress_.rounds;
@@ -233,7 +237,8 @@ Json TrainingLoop::summary() const {
        {"tokens_per_second", static_cast<double>(progress_.tokens) / progress_.step_seconds},
        {"seconds", earlier_seconds_ + now_seconds() - parts_.start_seconds},
        {"peak_ram_bytes", peak_resident_bytes()}});
-  if (fallback_) summary.update({{"rounds", progress_.rounds}, {"kept_rounds", progress_.kept_rounds}});
+  if (fallback_)
+    summary.update({{"rounds", progress_.rounds}, {"kept_rounds", progress_.kept_rounds}});
   add_device_peak(summary);
   return summary;
 }

@@ -26,8 +26,9 @@ struct Progress {
   int64_t undone_updates = 0;
 };
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, step, updates, examples, tokens, skips_in_a_row,
-                                   step_seconds, run_seconds, held_out, losses, line, rounds, kept_rounds, undone_updates)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Progress, step, updates, examples, tokens,
+                                                skips_in_a_row, step_seconds, run_seconds, held_out,
+                                                losses, line, rounds, kept_rounds, undone_updates)
 
 // The steps of a run, with their evaluations, metrics, checkpoints and watch.
 class TrainingLoop {
@@ -50,8 +51,8 @@ class TrainingLoop {
 
   // To the last step, and until the last checkpoint is written. Throws Stopped if asked to stop.
   void run();
-  // Saves the last finished step, or with rounds the last finished round, unless it is saved or nothing is to be. Returns the step that a
-  // new run would go on from.
+  // Saves the last finished step, or with rounds the last finished round, unless it is saved or
+  // nothing is to be. Returns the step that a new run would go on from.
   int64_t save_now();
   // To be called between the trainer's tasks.
   void poll() { checkpointer_.poll(); }

@@ -19,7 +19,8 @@ void check_room_for_model(const std::filesystem::path& folder, int64_t bytes);
 // parameters must outlive it.
 class WeightsWriter {
  public:
-  WeightsWriter(const std::filesystem::path& folder, std::span<const Parameter> parameters, DType dtype, bool is_adapter);
+  WeightsWriter(const std::filesystem::path& folder, std::span<const Parameter> parameters,
+                DType dtype, bool is_adapter);
 
   void write(size_t index, int64_t first_value, std::span<const std::byte> data);
   void finish() const { writer_.finish(); }
