@@ -17,13 +17,17 @@ def check_one_adapter(options: Options) -> None:
         raise InputError("--adapter: only `serve` takes several")
 
 
+def check_is_whole(source: ModelSource) -> None:
+    if source.adapter:
+        raise InputError(f"{source.name} is an adapter already, and --adapter names another")
+
+
 def source_of(model: PathLike, options: Options, config_will_do: bool = False) -> ModelSource:
     """With its one adapter, if it has any."""
     check_one_adapter(options)
     source = ModelSource(model, config_will_do)
     for name in (options.adapter or {}).values():
-        if source.adapter:
-            raise InputError(f"{source.name} is an adapter already, and --adapter names another")
+        check_is_whole(source)
         source = source.with_adapter(name)
     return source
 
@@ -54,15 +58,18 @@ def _token_ids(words: list[str], codec: Codec) -> list[int]:
 def run_options(source: ModelSource, options: Options, codec: Codec) -> _engine.RunOptions:
     """All but the model."""
     adapts = bool(options.lora or source.adapter)
-    for name in ("lora_alpha", "lora_dropout", "lora_modules", "lora_tokens"):
-        if not adapts and getattr(options, name) is not None:
-            raise InputError(f"{flag_of(name)} needs --lora")
+    for switch, is_on, names in (
+        ("--lora", adapts, "lora_alpha lora_dropout lora_modules lora_tokens"),
+        ("--objective dpo", options.objective == "dpo", "beta"),
+        ("--keep-if-better", options.keep_if_better, "round_examples min_gain"),
+    ):
+        for name in names.split():
+            if not is_on and getattr(options, name) != getattr(Options, name):
+                raise InputError(f"{flag_of(name)} needs {switch}")
     run = options.for_engine(adapts)
     lora = run.lora
     lora.stored, lora.base_name = source.adapter, source.lasting_name
     lora.rank, lora.alpha, lora.dropout = options.lora, options.lora_alpha, options.lora_dropout
-    if options.objective == "dpo" and lora.dropout is None:
-        lora.dropout = 0  # As in TRL: noise would set the model apart from its own reference.
-    lora.modules = options.lora_modules or []
+    lora.modules = [] if options.lora_modules == ["all-linear"] else options.lora_modules or []
     lora.tokens = _token_ids(options.lora_tokens or [], codec)
     return run

@@ -11,6 +11,8 @@ from typing import Any
 from headrace import _engine
 from headrace.errors import InputError
 from headrace.files import read_object
+from headrace.report.console import make_console, print_line
+from headrace.text.codec import Codec
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -43,14 +45,14 @@ class ModelSource:
             self.config, self.folder, self._on_hub = path, path.parent, False
         else:
             self.folder, self._on_hub = _find_folder(self.name)
-            if (self.folder / ADAPTER_CONFIG).exists() and not (
-                self.folder / "config.json"
-            ).exists():
+            weights = [self.folder / name for name in ("model.safetensors", INDEX)]
+            if (self.folder / ADAPTER_CONFIG).exists() and not any(map(Path.exists, weights)):
                 self._find_base()
             self.config = self.folder / "config.json"
             if not self.config.exists():
                 raise InputError(
                     f"{self.base_name}: no config.json, so this is not a Hugging Face model"
+                    + _hint_of_run(self.base_name)
                 )
         self.shape = _engine.ModelShape(self.config)
 
@@ -68,7 +70,21 @@ class ModelSource:
     def with_adapter(self, name: str) -> "ModelSource":
         adapted = copy.copy(self)
         adapted.adapter = find_adapter(name)
+        named = str(
+            read_object(adapted.adapter / ADAPTER_CONFIG).get("base_model_name_or_path") or ""
+        )
+        own = f"{self.base_name} {self.folder.absolute()}".lower()
+        if Path(named).name.lower() not in own:
+            text = f"{name} was trained on {named}, which may be another model"
+            print_line(make_console(stderr=True), "warning", text)
         return adapted
+
+    def codec(self, template: Path | None) -> Codec:
+        """With that chat template, if it is given."""
+        lone = self.file("chat_template.jinja")
+        return Codec(
+            self.text_folder, template or (None if lone.parent == self.text_folder else lone)
+        )
 
     @property
     def lasting_name(self) -> str:
@@ -83,10 +99,15 @@ class ModelSource:
 
     def file(self, name: str) -> Path:
         """One of SIDE_FILES. It may not exist."""
-        own = name == "config.json" or (
-            name == "generation_config.json" and not (self.text_folder / name).exists()
-        )
-        return (self.folder if own else self.text_folder) / name
+        if (
+            name in ("generation_config.json", "chat_template.jinja")
+            and self.adapter
+            and (self.adapter / name).exists()
+        ):
+            return self.adapter / name
+        return (
+            self.folder if name in ("config.json", "generation_config.json") else self.text_folder
+        ) / name
 
     def fetch_weights(self) -> None:
         if self._on_hub:
@@ -102,6 +123,11 @@ class ModelSource:
 
 def _local(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def _hint_of_run(name: str) -> str:
+    made = Path(name, "model")
+    return f"\n  What this run made is {made}." if Path(name, "result.json").exists() else ""
 
 
 def _find_folder(name: str, more_files: Sequence[str] = ()) -> tuple[Path, bool]:
@@ -132,8 +158,7 @@ def find_adapter(name: str) -> Path:
         raise InputError(f"{name}: a file, but an adapter is the folder around it")
     folder, _ = _find_folder(name, ["adapter_model.safetensors"])
     if not (folder / ADAPTER_CONFIG).exists():
-        inner = Path(name, "model")
-        hint = f"\n  This run's is {inner}." if (inner / ADAPTER_CONFIG).exists() else ""
+        hint = _hint_of_run(name)
         raise InputError(f"{name}: no {ADAPTER_CONFIG}, so this is not a PEFT adapter{hint}")
     return folder
 

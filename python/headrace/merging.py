@@ -11,7 +11,6 @@ from headrace.paths import check_written_paths
 from headrace.report.progress import ProgressReport
 from headrace.side_files import side_files
 from headrace.signals import StopRequests
-from headrace.text.codec import Codec
 
 
 def merge(model: PathLike, adapter: PathLike | None = None, **options: Any) -> dict[str, Any]:
@@ -34,7 +33,7 @@ def merge_with(options: Options, model: PathLike, adapter: str | None) -> dict[s
         if source.adapter is None:
             raise InputError(f"ADAPTER is required, as {source.name} is a whole model")
         check_written_paths(source, options)
-        codec = Codec(source.text_folder, options.chat_template)
+        codec = source.codec(options.chat_template)
         files = side_files(source, options.precision, codec)
         source.fetch_weights()
         _engine.merge_adapter(

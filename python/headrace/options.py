@@ -380,7 +380,7 @@ class Options:
         run.epochs = self.epochs
         run.batch_tokens = self.batch_tokens
         run.shuffle = not self.no_shuffle
-        usual_rate = (1e-6 if self.objective == "dpo" else 2e-5) * (10 if adapts else 1)
+        usual_rate = {"sft": (2e-5, 2e-4), "dpo": (1e-6, 1e-5)}[self.objective][adapts]
         run.learning_rate = usual_rate if self.lr is None else self.lr
         run.decay = getattr(_engine.Decay, self.schedule)
         run.warmup_steps = self.warmup

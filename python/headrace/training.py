@@ -80,6 +80,7 @@ def finished_run(
         if options.hardware is not None:
             report.line("note", "--hardware is for `plan`: a run plans for the machine it is on")
         account = feed(run.append, reader, data, options.eval_data, report)
+        account["model"] = source.name
         account_path = options.out / "data.json"
         adapts = bool(options.lora or source.adapter)
         extras = side_files(source, options.precision, reader.codec, of_adapter=adapts)

@@ -128,7 +128,7 @@ std::vector<ParameterId> choose_projections(const Model& model,
     for (const ParameterId id : all) {
       const std::string module = module_of(model.parameters[id]);
       known.insert(last_part(module));
-      if (!("." + module).ends_with("." + wanted)) continue;
+      if (!is_named(module, wanted)) continue;
       chosen.insert(id);
       matches = true;
     }
@@ -209,7 +209,8 @@ StoredTensors read_adapter_tensors(const std::filesystem::path& folder) {
 
 }  // namespace
 
-// The file says which modules are adapted, and at what rank. The config's patterns only repeat it.
+// The file says which modules are adapted, and at what rank. The config's patterns only repeat
+// that.
 void add_stored_adapter(Model& model, const std::filesystem::path& folder) {
   const PeftConfig config(folder / kAdapterConfigName);
   StoredTensors tensors = read_adapter_tensors(folder);
@@ -218,6 +219,11 @@ void add_stored_adapter(Model& model, const std::filesystem::path& folder) {
   adapter.dropout = static_cast<float>(config.dropout());
   for (const ParameterId id : projections_of(model)) {
     const auto down = tensors.find(peft_name(model.parameters[id], "lora_A.weight"));
+    if (down == tensors.end() && !tensors.empty() &&
+        config.surely_targets(module_of(model.parameters[id]))) {
+      refuse("{}: this adapter is for another model, or is incomplete\n  It has no tensors for {}.",
+             folder.string(), module_of(model.parameters[id]));
+    }
     if (down == tensors.end() || down->second.shape.size() != 2) continue;
     const int64_t rank = std::max<int64_t>(down->second.shape[0], 1);
     add_low_rank(model, id, rank, config.scale(module_of(model.parameters[id]), rank));

@@ -20,6 +20,10 @@ bool is_set(const Json& value) { return !value.empty() && value != false; }
 
 }  // namespace
 
+bool is_named(const std::string& module, const std::string& ending) {
+  return ("." + module).ends_with("." + ending);
+}
+
 PeftConfig::PeftConfig(const std::filesystem::path& path)
     : source_(path), json_(read_json_object(path)), config_(Config::read(path)) {
   config_.choice("peft_type", {"LORA"});
@@ -40,6 +44,15 @@ double PeftConfig::dropout() const {
   const double rate = config_.number("lora_dropout", 0);
   if (rate >= 1) config_.reject("lora_dropout", "Expected a number under 1.");
   return rate;
+}
+
+bool PeftConfig::surely_targets(const std::string& module) const {
+  if (!json_.value("target_modules", Json()).is_array() || config_.has("layers_to_transform") ||
+      config_.has("exclude_modules")) {
+    return false;
+  }
+  return std::ranges::any_of(config_.strings("target_modules"),
+                             [&](const std::string& name) { return is_named(module, name); });
 }
 
 double PeftConfig::scale(const std::string& module, int64_t rank) const {
@@ -70,7 +83,7 @@ std::vector<int64_t> PeftConfig::tokens(const std::string& module, bool is_embed
   const Json& all = json_.at(kTokensKey);
   Json own = is_embedding && !all.is_object() ? all : Json::array();
   for (const auto& [name, list] : all.items()) {
-    if (all.is_object() && ("." + module).ends_with("." + name)) own = list;
+    if (all.is_object() && is_named(module, name)) own = list;
   }
   if (!own.is_array() || !std::ranges::all_of(own, std::mem_fn(&Json::is_number_integer))) {
     config_.reject(kTokensKey, "Expected a list of token ids, or such lists by module.");

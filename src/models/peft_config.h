@@ -5,6 +5,9 @@
 
 namespace headrace {
 
+// Whether a module's name ends with these whole parts.
+bool is_named(const std::string& module, const std::string& ending);
+
 // An adapter_config.json. Every fault throws InputError with the file and the key, as does a
 // setting that would change the arithmetic and is not implemented.
 class PeftConfig {
@@ -16,6 +19,8 @@ class PeftConfig {
   int64_t rank() const { return config_.count("r", 8); }
   double alpha() const { return config_.number("lora_alpha", 8); }
   double dropout() const;
+  // False where only a pattern or a choice of layers could tell.
+  bool surely_targets(const std::string& module) const;
   // Of the low-rank change to a module, such as model.layers.0.mlp.up_proj.
   double scale(const std::string& module, int64_t rank) const;
 

@@ -58,7 +58,8 @@ class Builder {
               {own.weights, 0, Access::kUpdate},
               {own.state, slice, blank ? Access::kWrite : Access::kUpdate}};
     } else if (task.kind == Kind::kSave) {
-      uses = {{own.weights}, {own.state, slice}, {own.record, slice, Access::kWrite}};
+      uses = {{own.weights}, {own.record, slice, Access::kWrite}};
+      if (!own.starts_blank || !pass_.dues.saves_start) uses.push_back({own.state, slice});
     } else {
       uses = {{own.weights}};
     }

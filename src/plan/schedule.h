@@ -38,7 +38,8 @@ struct Schedule {
 struct Dues {
   bool update = false;
   bool first_update = false;
-  bool save = false;  // Of the state after that update.
+  bool save = false;         // Of the state after that update.
+  bool saves_start = false;  // No update has been made, so some state is still blank.
 };
 
 struct Pass {

@@ -58,8 +58,10 @@ struct RunOptions : MachineOptions {
 
 // The model with the adapter that the options ask for, if any.
 inline Model adapted(Model model, const RunOptions& options) {
-  if (options.lora.is_wanted())
-    add_trained_adapter(model, options.lora, options.hyperparameters.seed);
+  if (!options.lora.is_wanted()) return model;
+  add_trained_adapter(model, options.lora, options.hyperparameters.seed);
+  // As in TRL: noise would set the model apart from its own reference.
+  if (options.hyperparameters.compares() && !options.lora.dropout) model.adapters[0].dropout = 0;
   return model;
 }
 

@@ -97,6 +97,7 @@ Json make_recipe(const RunOptions& options, const Model& model, const Dataset& d
   }
   for (const Adapter& adapter : model.adapters) {
     recipe["adapter"] = Json::parse(adapter.config);
+    if (adapter.dropout == 0) recipe["adapter"]["lora_dropout"] = 0.0;
     recipe["adapter"].erase("base_model_name_or_path");
   }
   return recipe;

@@ -149,11 +149,12 @@ void Trainer::discard_gradients() {
 }
 
 void Trainer::begin_save(std::vector<FileRange> records) {
-  HEADRACE_CHECK(updates_ > 0 && !dues_.save, "Trainer::begin_save: there is nothing new to save");
+  HEADRACE_CHECK(!dues_.save, "Trainer::begin_save: a save is pending already");
   for (size_t id = 0; id < records_.size(); ++id) {
     executor_.pager().attach(records_[id], std::move(records.at(id)));
   }
   dues_.save = true;
+  dues_.saves_start = updates_ == 0;
 }
 
 std::optional<SliceChecksums> Trainer::poll_save() {
@@ -190,7 +191,8 @@ void Trainer::perform(const Task& task, const Buffers& buffers) {
   const std::span<std::byte> state = buffers[own.state];
   const std::span<std::byte> record = buffers[own.record];
   if (task.kind == Kind::kSave) {
-    std::ranges::copy(state, std::ranges::copy(weights, record.begin()).out);
+    std::fill(std::ranges::copy(state, std::ranges::copy(weights, record.begin()).out).out,
+              record.end(), std::byte{0});
   } else if (task.kind == Kind::kRestore) {
     std::ranges::copy(record.first(weights.size()), weights.begin());
     std::ranges::copy(record.subspan(weights.size()), state.begin());

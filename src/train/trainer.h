@@ -57,7 +57,7 @@ class Trainer {
   void restore(const Origin& origin);
 
   // Saves the state after the last step into these writable ranges, one for each trained parameter.
-  // It needs an update before it, and the last save to be written.
+  // It needs the last save to be written.
   void begin_save(std::vector<FileRange> records);
   // Both give the checksums once all has reached the file, though it is not flushed. The second
   // does what is left at once, and waits.

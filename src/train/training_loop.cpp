@@ -128,7 +128,7 @@ void TrainingLoop::finish_step() {
   metrics_.append(to_text(line) + "\n");
   line["tokens_per_second"] = summary()["tokens_per_second"];
   parts_.reporter.send("step", line);
-  if (progress_.skips_in_a_row == kMaxSkipsInARow ||
+  if ((progress_.skips_in_a_row == kMaxSkipsInARow && !fallback_) ||
       (step == steps_ && progress_.updates + progress_.undone_updates == 0)) {
     fail(
         "the loss or the gradient was not finite in the last {} steps\n  Try a lower --lr, with "
@@ -151,6 +151,7 @@ void TrainingLoop::judge_round(Fallback& fallback, const Json& scores) {
     return;
   }
   fallback.restore();
+  progress_.skips_in_a_row = 0;
   progress_.undone_updates += progress_.updates - parts_.trainer.updates();
   progress_.updates = parts_.trainer.updates();
 }
@@ -196,9 +197,9 @@ Json TrainingLoop::score_held_out() {
   return total.to_json("eval_");
 }
 
-// Before the first update, the source model is as good as a checkpoint.
+// Before the first update, the source model is as good as a checkpoint, unless rounds were undone.
 void TrainingLoop::begin_save() {
-  if (progress_.updates == 0 || progress_.step == saved_step_) return;
+  if ((progress_.updates == 0 && !fallback_) || progress_.step == saved_step_) return;
   if (fallback_) fallback_->finish();
   progress_.run_seconds = summary()["seconds"];
   checkpointer_.begin({{"step", progress_.step},

@@ -10,6 +10,7 @@ import pytest
 import reference
 import torch
 from datasets import Dataset
+from headrace.data.forms import Chat, understand
 from support import VOCABULARY, read_rows, result_of, write_rows
 from test_families import column
 from test_lora import load_adapter, save_adapter
@@ -104,6 +105,8 @@ def test_ten_fp32_steps_match_trl(name, adapts, tmp_path):
     assert actual[0]["loss"] == pytest.approx(math.log(2), abs=1e-12)
 
     if adapts:
+        config = json.loads((tmp_path / "run" / "model" / "adapter_config.json").read_text())
+        assert config["lora_dropout"] == 0.3
         model, frozen = load_adapter(source, adapter, trainable=True), None
     else:
         model, frozen = reference.load(source), reference.load(source)
@@ -167,3 +170,8 @@ def test_a_short_run_scores_only_the_pairs_that_it_takes(job, tmp_path):
         )
     value = torch.frombuffer(bytearray(stored[16:24]), dtype=torch.float64).item()
     assert value == pytest.approx(-loss * len(first["chosen_ids"]), rel=0.01)
+
+
+def test_a_blank_system_cell_does_not_change_a_pairs_form():
+    row = {"prompt": "Q", "chosen": "A", "rejected": "B"}
+    assert [type(understand(row | {"system": text}).chosen) for text in ("S", "")] == [Chat, Chat]

@@ -320,3 +320,10 @@ def test_a_folders_test_split_is_the_held_out_one(tiny, tmp_path):
     summary = headrace.train(tiny, tmp_path / "data", **options)
     assert summary["tokens"] == 9
     assert abs(summary["eval_loss_before"] - scores["metrics"]["loss"]) < 1e-5
+
+
+def test_out_replaces_only_an_earlier_result(tiny, token_rows, tmp_path):
+    for _ in range(2):
+        headrace.evaluate(tiny, token_rows, out=tmp_path)
+    with pytest.raises(headrace.InputError, match="is not a result"):
+        headrace.evaluate(tiny, token_rows, out=tiny / "config.json")

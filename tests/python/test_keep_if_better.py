@@ -1,6 +1,8 @@
 """Rounds that do not help are undone exactly."""
 
+import shutil
 import signal
+from pathlib import Path
 
 import headrace
 import pytest
@@ -51,6 +53,27 @@ def test_with_no_round_kept_the_model_is_the_source(tiny, files, tmp_path):
     assert result_of(tmp_path / "a")[1] == result_of(tmp_path / "b")[1]
     with pytest.raises(headrace.InputError, match="--keep-if-better needs --eval-data"):
         headrace.train(tiny, files["good"], out=tmp_path / "c", keep_if_better=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora": 4}, {"optimizer": "adamw-8bit"}])
+def test_undone_rounds_are_not_repeated_by_a_resume(options, tiny, files, tmp_path):
+    options = RECIPE | options | {"eval_data": files["held"], "keep_if_better": True}
+    options |= {"round_examples": ROUND, "min_gain": 0.25, "save_every": 4, "keep_checkpoints": 9}
+    headrace.train(tiny, files["mixed"], out=tmp_path / "a", **options)
+    first = Path("checkpoints", "step-00000004")
+    shutil.copytree(tmp_path / "a" / first, tmp_path / "b" / first)
+    headrace.train(tiny, files["mixed"], out=tmp_path / "b", **options)
+    assert read_rows(tmp_path / "b" / "metrics.jsonl")[0]["step"] == 5
+    ours, theirs = (next((tmp_path / run / "model").glob("*.safetensors")) for run in "ab")
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
+def test_a_round_that_diverges_is_undone(tiny, files, tmp_path):
+    options = RECIPE | {"lora": 4, "lora_alpha": 10**6, "lr": 10, "clip": 0, "epochs": 2}
+    options |= {"eval_data": files["held"], "keep_if_better": True}
+    summary = headrace.train(tiny, files["mixed"], out=tmp_path / "run", **options)
+    assert summary["skipped_steps"] > 20
+    assert (summary["rounds"], summary["kept_rounds"]) == (2, 0)
 
 
 def test_a_run_that_is_stopped_or_killed_goes_on_to_the_same_result(tiny, files, tmp_path):

@@ -1,6 +1,7 @@
 """LoRA against PEFT: training, adapters in both directions, merging and serving."""
 
 import json
+import shutil
 
 import headrace
 import peft
@@ -202,6 +203,19 @@ def test_template_tokens_are_trained_and_the_adapter_brings_its_template(gpt2, t
     assert (answer["token_ids"], answer["finish_reason"]) == ([17250, 50259], "stop")
 
 
+def test_an_adapter_stands_for_its_model_and_takes_no_second_one(tiny, tmp_path, capsys):
+    adapter = save_adapter(tiny, tmp_path / "adapter")
+    shutil.copy(tiny / "config.json", adapter)  # As some trainers save it.
+    with headrace.LLM(adapter, precision="fp32") as llm:
+        assert our_scores(llm) == scores_of(load_adapter(tiny, adapter))
+    with pytest.raises(headrace.InputError, match="is an adapter already"):
+        headrace.LLM(adapter, adapter=adapter)
+    assert "another model" not in capsys.readouterr().err
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="org/other-7b")
+    headrace.merge(tiny, adapter, out=tmp_path / "merged")
+    assert "org/other-7b, which may be another model" in capsys.readouterr().err
+
+
 def change_tensor(folder, change):
     tensors = load_file(folder / WEIGHTS)
     change(tensors, next(iter(tensors)))
@@ -219,7 +233,8 @@ def change_tensor(folder, change):
         ({"alpha_pattern": {"(": 3}}, "no regular expression"),
         ({"trainable_token_indices": [999]}, "outside the model's vocabulary"),
         ({"trainable_token_indices": [3]}, 'trainable_tokens_delta" is missing'),
-        (lambda tensors, key: tensors.pop(key), "has no place in this model"),
+        (lambda tensors, key: tensors.pop(key), "It has no tensors for model.layers.0"),
+        (lambda tensors, key: tensors.update(more=torch.ones(1)), "has no place in this model"),
         (lambda tensors, key: tensors.update({key: torch.ones(5, 9)}), "for another model"),
         (lambda tensors, key: tensors[key].fill_(torch.nan), "NaN or infinite"),
         (lambda tensors, key: tensors.clear(), "has no tensors"),
@@ -242,6 +257,7 @@ def test_a_bad_adapter_is_refused_with_its_cause(damage, message, tiny, token_ro
     ("options", "message"),
     [
         ({"lora": 513}, "from 1 to 512"),
+        ({"beta": 0.5}, "--beta needs --objective dpo"),
         ({"lora_alpha": 4}, "--lora-alpha needs --lora"),
         ({"lora": 4, "lora_modules": "q_proj,query"}, 'no projection "query"\n  It has: down_proj'),
         ({"lora": 4, "adapter": True}, "--lora differs from the adapter"),

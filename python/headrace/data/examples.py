@@ -11,7 +11,7 @@ from headrace.data.rows import Row, read_rows
 from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.options import Options
-from headrace.text.codec import EARLIER_REASONING, IGNORED, Codec, Example
+from headrace.text.codec import EARLIER_REASONING, IGNORED, Example
 from headrace.text.turns import shared_length
 
 # Plain text fills any window, and a whole context of 128k tokens is seldom what is wanted.
@@ -30,7 +30,7 @@ class _Located(InputError):
 
 class ExampleReader:
     def __init__(self, source: ModelSource, options: Options) -> None:
-        self.codec = Codec(source.text_folder, options.chat_template)
+        self.codec = source.codec(options.chat_template)
         self.counts = Counts()
         self._vocabulary = source.shape.vocabulary
         # A limit above the model's context is no limit.

@@ -61,15 +61,19 @@ class Pair:
 def understand(fields: Fields) -> Tokens | Text | Chat | Pair:
     """A row whose answer or text is blank gives an empty Text."""
     row = {key: value for key, value in fields.items() if value != ""}
-    if row.get("label") is False or row.get("label") in ("false", "False", "FALSE"):
-        raise InputError('"label" is false, so this answer must not be learned\n  Remove it.')
+    label = str(row.get("label")).lower()
+    if label == "false" or (label == "0" and "completion" in row):
+        raise InputError(
+            '"label" is false, so this answer must not be learned\n'
+            "  Remove the row, or use --columns label=."
+        )
     if "input_ids" in row:
         return _tokens(row)
     if "chosen_ids" in row and "rejected_ids" in row:
         prompt, *sides = (_numbers(row, key) if key in row else [] for key in _TOKEN_PAIR)
         return Pair(*(Tokens(prompt + ids, [IGNORED] * len(prompt) + ids) for ids in sides))
     if (chosen := _key(row, _CHOSEN)) and (rejected := _key(row, _REJECTED)):
-        return _pair(row, chosen, rejected)
+        return _pair(row, fields, chosen, rejected)
     if key := _key(row, _CHATS):
         return _chat(row, [], clean_messages(parse_cell(row[key]), key))
     answer = _key(row, _ANSWERS)
@@ -171,9 +175,10 @@ def _answered(row: Fields, key: str) -> Chat | Text:
     return chat
 
 
-def _pair(row: Fields, *keys: str) -> Pair:
+def _pair(row: Fields, columns: Fields, *keys: str) -> Pair:
+    """Blank columns count too, so that all rows of a table are read alike."""
     values = [row[key] for key in keys]
-    asked = row.keys() & {*_CHATS, *_PROMPTS, *_INPUTS, *_SYSTEM, *_TOOLS, "history"}
+    asked = columns.keys() & {*_CHATS, *_PROMPTS, *_INPUTS, *_SYSTEM, *_TOOLS, "history"}
     if asked <= {"prompt"} and _is_texts([prompt := row.get("prompt", ""), *values]):
         # TRL's standard form, which takes no template.
         texts = [prompt + value for value in values]

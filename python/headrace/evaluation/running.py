@@ -19,7 +19,7 @@ from headrace.evaluation.overlap import Bleu, ExactMatch, Rouge
 from headrace.evaluation.scripts import LETTER, ScriptShare
 from headrace.evaluation.tally import Tally
 from headrace.evaluation.window import Window
-from headrace.files import write_object
+from headrace.files import read_object, write_object
 from headrace.options import Options, PathLike, Paths, make_options
 from headrace.report.progress import ProgressReport
 from headrace.signals import StopRequests
@@ -49,12 +49,21 @@ def _named_metrics(options: Options) -> set[str]:
     return named.union(itertools.compress(("script", "exact"), (options.script, options.extract)))
 
 
+def _is_result(path: Path) -> bool:
+    try:
+        return read_object(path).keys() >= {"version", "metrics"}
+    except InputError:
+        return False
+
+
 def _result_file(out: Path, data: list[Path]) -> Path:
-    out = out / "eval.json" if out.is_dir() else out
+    out = out / "eval.json" if out.is_dir() or not out.suffix else out
     if out.resolve() in map(Path.resolve, data):
         raise InputError(f"--out: {out} is the data, which is never written")
     if not out.parent.is_dir():
         raise InputError(f"--out: {out.parent}: no such folder")
+    if out.is_file() and out.stat().st_size and not _is_result(out):
+        raise InputError(f"--out: {out} exists and is not a result of `eval`, so it is kept")
     return out
 
 

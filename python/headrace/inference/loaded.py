@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from headrace import _engine
+from headrace.adapters import check_is_whole
 from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.inference.prompts import Prompt, Prompts
@@ -17,7 +18,6 @@ from headrace.inference.settings import Settings, read_defaults
 from headrace.options import Options, PathLike
 from headrace.paths import check_written_paths
 from headrace.report.progress import ProgressReport
-from headrace.text.codec import Codec
 from headrace.text.pieces import Pieces
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class ModelText:
         # The tokenizer's own threads would compete with the engine's.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self.vocabulary = source.shape.vocabulary
-        self.codec = Codec(source.text_folder, options.chat_template)
+        self.codec = source.codec(options.chat_template)
         self.pieces = Pieces(self.codec)
         self.defaults, end_ids = read_defaults(source, 1 if serves else 0)
         self.prompts = Prompts(self.codec, self.vocabulary, end_ids)
@@ -77,8 +77,9 @@ def load_texts(
     """By the adapter's name, with None for MODEL as it was named. Also the adapters' folders."""
     sources: dict[str | None, ModelSource] = {None: source}
     sources |= {name: source.with_adapter(at) for name, at in (options.adapter or {}).items()}
-    if len(sources) == 2 and not serves and not source.adapter:
-        sources[None] = list(sources.values())[1]
+    if options.adapter and not serves:
+        check_is_whole(source)
+        sources[None] = list(sources.values())[1] if len(sources) == 2 else source
     folders = list(dict.fromkeys(own.adapter for own in sources.values() if own.adapter))
     shared: dict[str, ModelText] = {}  # Most adapters only copy their model's files.
     variants = {}

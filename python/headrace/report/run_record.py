@@ -10,8 +10,9 @@ from headrace.report.history import History, Row, speed_of, split_time
 
 def _read(path: Path, *keys: str) -> Row:
     content = read_object(path)
-    if (version := content.get("version", 1)) != 1:
-        raise InputError(f"{path}: this release reads version 1, not {version!r}")
+    latest = 2 if path.name == "checkpoint.json" else 1
+    if (version := content.get("version", 1)) not in range(1, latest + 1):
+        raise InputError(f"{path}: this release reads version {latest}, not {version!r}")
     if content and (missing := [key for key in keys if key not in content]):
         raise InputError(f"{path}: not written by headrace, as it has no {missing[0]!r}")
     return content
