@@ -41,7 +41,7 @@ int64_t scale_of(const Model& miniature) { return 3584 / miniature.hidden; }
 
 Model make_miniature(int64_t scale, const std::filesystem::path& folder) {
   Model model = qwen_7b(scale);
-  WeightsWriter writer(folder, model, DType::kF32);
+  WeightsWriter writer(folder, model.parameters, DType::kF32, false);
   for (ParameterId id = 0; id < std::ssize(model.parameters); ++id) {
     std::vector<float> values(model.parameters[id].size());
     for (size_t i = 0; i < values.size(); ++i) {

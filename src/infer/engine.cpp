@@ -98,8 +98,9 @@ void Engine::add(RequestId id, Request request) {
   sequence.max_length =
       sequence.length() + std::min(request.max_tokens, plan_.context_tokens - sequence.length());
   sequence.told = sequence.length();
-  if (request.logprobs)
+  if (request.logprobs) {
     sequence.told = std::min(sequence.told, request.first_scored.value_or(INT64_MAX));
+  }
   sequence.chain.root = root_key(identities_[request.adapter.value_or(-1) + 1], request.cache_salt);
   sequence.request = std::move(request);
   scheduler_.add(std::move(sequence));

@@ -269,7 +269,7 @@ void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed
   if (!options.tokens.empty() && !has_tokens) add_new_replacements(model, options.tokens, config);
   Adapter& adapter = model.adapters.back();
   if (options.dropout) {
-    if (!(*options.dropout >= 0 && *options.dropout < 1)) refuse("--lora-dropout must be under 1");
+    if (*options.dropout < 0 || *options.dropout >= 1) refuse("--lora-dropout must be under 1");
     config["lora_dropout"] = *options.dropout;
     adapter.dropout = static_cast<float>(*options.dropout);
   }

@@ -59,8 +59,9 @@ double PeftConfig::scale(const std::string& module, int64_t rank) const {
   const Config patterns = config_.object("alpha_pattern");
   std::optional<double> own;
   for (const std::string& pattern : patterns.keys()) {
-    if (pattern.size() > kMaxPatternBytes)
+    if (pattern.size() > kMaxPatternBytes) {
       config_.reject("alpha_pattern", "A pattern is too long.");
+    }
     try {
       if (!std::regex_match(module, std::regex("(.*\\.)?(" + pattern + ")"))) continue;
     } catch (const std::regex_error&) {

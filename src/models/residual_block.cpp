@@ -61,8 +61,9 @@ BlockWork ResidualBlock::frame_work(const Rows& rows, int64_t mixed_width) const
     work.backward += product + down * 3 + up * 2;
     return product + down + up;
   };
-  for (const Projection& projection : frame_.in)
+  for (const Projection& projection : frame_.in) {
     work.recompute += add(projection.width, frame_.hidden);
+  }
   work.forward = work.recompute + add(frame_.hidden, mixed_width);
   return work;
 }

@@ -35,17 +35,22 @@ class Weights {
  public:
   void set(ParameterId id, Weight weight) { weights_[id] = std::move(weight); }
   void adapt(ParameterId id, Adaptation adaptation) {
-    weights_.at(id).adaptations.push_back(std::move(adaptation));
+    adaptations_[id].push_back(std::move(adaptation));
   }
   bool has(ParameterId id) const { return weights_.contains(id); }
 
   Weight operator[](ParameterId id) const {
-    return id == kNoParameter ? Weight() : weights_.at(id);
+    if (id == kNoParameter) return {};
+    Weight weight = weights_.at(id);
+    const auto found = adaptations_.find(id);
+    if (found != adaptations_.end()) weight.adaptations = &found->second;
+    return weight;
   }
   Affine operator[](AffineIds ids) const { return {(*this)[ids.weight], (*this)[ids.bias]}; }
 
  private:
   std::map<ParameterId, Weight> weights_;
+  std::map<ParameterId, std::vector<Adaptation>> adaptations_;
 };
 
 // A step of a model. It holds no tensors and no state: it names its parameters, and is handed them

@@ -37,7 +37,7 @@ Lookup::Range Lookup::between(int64_t low, int64_t high) const {
 void embed(const TableTile& tile, const Lookup& lookup, const Tensor& out) {
   const auto [rows, ids] = lookup.between(tile.first_id, tile.first_id + tile.weight.rows());
   out.index_copy_(0, rows, rows_of(tile.weight, ids.sub(tile.first_id)).narrow(1, 0, out.size(1)));
-  for (const Adaptation& adaptation : tile.weight.adaptations) {
+  for (const Adaptation& adaptation : adaptations_of(tile.weight)) {
     for (const RowRun& run : adaptation.runs) {
       const int64_t first_id = tile.first_id + run.row;
       const auto [own_rows, own_ids] = lookup.between(first_id, first_id + run.count);
@@ -66,7 +66,7 @@ void embed_backward(const TableTile& tile, const Lookup& lookup, const Tensor& d
     add(frozen_id.value_or(end) + 1, end);
   };
   if (GradientSink* sink = tile.weight.gradient) add_to(sink->for_adding(), tile.first_id);
-  for (const Adaptation& adaptation : tile.weight.adaptations) {
+  for (const Adaptation& adaptation : adaptations_of(tile.weight)) {
     GradientSink* sink = adaptation.replacements.gradient;
     if (sink == nullptr) continue;
     for (const RowRun& run : adaptation.runs) {

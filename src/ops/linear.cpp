@@ -7,7 +7,7 @@ namespace headrace {
 namespace {
 
 // Narrow matrices take the factor, as they have the fewest values.
-Tensor scaled(Tensor narrow, const Adaptation& adaptation) {
+Tensor scaled(const Tensor& narrow, const Adaptation& adaptation) {
   const float factor = adaptation.scale / (1 - adaptation.dropout.rate);
   return factor == 1 ? narrow : narrow.mul_(factor);
 }
@@ -46,7 +46,7 @@ void add_to_sink(const Weight& weight, const Tensor& d_out, const Tensor& x) {
 }  // namespace
 
 void linear(const Tensor& x, const Affine& affine, const Tensor& out, const Tensor& addend) {
-  const std::vector<Adaptation>& adaptations = affine.weight.adaptations;
+  const std::span<const Adaptation> adaptations = adaptations_of(affine.weight);
   if (adaptations.empty() || !adaptations[0].is_low_rank()) {
     project(x, affine, out, addend);
     for (const Adaptation& adaptation : adaptations) {
@@ -85,7 +85,8 @@ LinearBackward::LinearBackward(Tensor d_out, Affine affine)
 }
 
 const Adaptation* LinearBackward::adaptation() const {
-  return affine_.weight.adaptations.empty() ? nullptr : affine_.weight.adaptations.data();
+  const std::span<const Adaptation> all = adaptations_of(affine_.weight);
+  return all.empty() ? nullptr : all.data();
 }
 
 void LinearBackward::to_input(const Tensor& d_x, const Tensor& addend) const {

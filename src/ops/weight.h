@@ -26,7 +26,7 @@ struct Weight {
   GradientSink* gradient = nullptr;  // Null if no gradient is wanted.
   // If present, `value` is in strips, and this is the matrix's [out, in]. For inference on a CPU.
   std::optional<std::array<int64_t, 2>> in_strips;
-  std::vector<Adaptation> adaptations;  // No two reach the same token.
+  const std::vector<Adaptation>* adaptations = nullptr;  // No two reach the same token.
 
   int64_t rows() const { return in_strips ? (*in_strips)[0] : value.size(0); }
 };
@@ -61,6 +61,10 @@ struct Adaptation {
 
   bool is_low_rank() const { return down.value.defined(); }
 };
+
+inline std::span<const Adaptation> adaptations_of(const Weight& weight) {
+  return weight.adaptations != nullptr ? *weight.adaptations : std::span<const Adaptation>();
+}
 
 // The parameters of a projection or a norm. The bias may be absent.
 struct Affine {

@@ -106,8 +106,10 @@ Layout make_layout(const Model& model, const StepShape& shape, bool saves) {
   for (const Layout::Visit& visit : layout.visits) {
     for (const ParameterId id : visit.firsts) first_stages[id] = visit.stage;
     for (const ParameterId id : visit.parameters) {
-      if (id < layout.frozen_count || first_stages[id] == visit.stage || layout.parameters[id].sink)
+      if (id < layout.frozen_count || first_stages[id] == visit.stage ||
+          layout.parameters[id].sink) {
         continue;
+      }
       const int64_t bytes = model.parameters[id].size() * 4;
       layout.parameters[id].sink =
           add_entry(layout, Purpose::kGradients,

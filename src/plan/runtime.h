@@ -66,7 +66,9 @@ class Runtime {
   // What transfers have taken since the last call for that file.
   DiskTimes take_times(const File& file) { return disk_.take_times(file); }
   DiskTimes take_scratch_times();
-  int64_t scratch_bytes() const { return store_.scratch() ? store_.scratch()->size_bytes() : 0; }
+  int64_t scratch_bytes() const {
+    return store_.scratch() != nullptr ? store_.scratch()->size_bytes() : 0;
+  }
 
  private:
   Device& device_;

@@ -64,8 +64,9 @@ std::string DiskNeeds::describe_shortage(int64_t scratch_bytes) const {
     remedies.emplace_back(options.kept_checkpoints() > 1 ? "lower --keep-checkpoints"
                                                          : "use --save-every 0");
   }
-  if (of_out && fallback_bytes_ > 0)
+  if (of_out && fallback_bytes_ > 0) {
     parts.push_back(format_size(fallback_bytes_) + " to undo a round");
+  }
   if (of_out) parts.push_back(format_size(export_bytes_) + " for the trained model");
   const std::filesystem::path& folder = of_out ? options.out : prospect_.scratch_folder;
   return fmt::format(

@@ -112,8 +112,9 @@ void PassRunner::run_head(const Task& task, const Buffers& buffers) {
     // Dividing by the labels of the whole step makes the gradient the same for any split.
     pass.scale = 1 / static_cast<float>(loss_.labels);
   } else if (pass.backward) {
-    if (!scales_.defined())
+    if (!scales_.defined()) {
       scales_ = preference_scales(example_sums(sums_).sub(references_), *options_.beta);
+    }
     targets.scales = scales_.index_select(0, part.owners);
   }
   pass.d_hidden = rows_of(layout_.d_hidden, buffers, precision_);
@@ -140,14 +141,16 @@ Weights PassRunner::weights_of(const Layout::Visit& visit, const Buffers& buffer
     const Parameter& parameter = model_.parameters[id];
     Weight weight{buffers.view(layout_.parameters[id].weights, parameter.shape, precision_),
                   parameter.transposed};
-    if (with_sinks && id >= layout_.frozen_count)
+    if (with_sinks && id >= layout_.frozen_count) {
       weight.gradient = &sink_of(id, buffers, weight.value);
+    }
     weights.set(id, std::move(weight));
   }
   Dropout dropout = options_.dropout;
   dropout.first_token = first_token;
-  for (const Adapter& adapter : model_.adapters)
+  for (const Adapter& adapter : model_.adapters) {
     adapter.apply(visit.parameters, weights, {}, dropout);
+  }
   return weights;
 }
 

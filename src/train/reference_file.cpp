@@ -31,8 +31,9 @@ std::optional<double> ReferenceFile::find(int64_t index, uint64_t contents) cons
   if (reference_offset(index + 1) > file_.size_bytes()) return std::nullopt;
   ReferenceRecord record;
   file_.read(reference_offset(index), &record, kReferenceBytes);
-  if (record.sum != checksum(&record.value, sizeof record.value, key_ ^ contents))
+  if (record.sum != checksum(&record.value, sizeof record.value, key_ ^ contents)) {
     return std::nullopt;
+  }
   return record.value;
 }
 

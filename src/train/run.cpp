@@ -49,8 +49,9 @@ std::string TrainingRun::run(const SideFiles& side_files, const EventHandler& on
   for (const Dataset* data : {&train_data_, &eval_data_}) {
     if (data->shape().examples % data->group_size() != 0) refuse("a pair lacks its second example");
   }
-  if (options_.rounds && eval_data_.shape().examples == 0)
+  if (options_.rounds && eval_data_.shape().examples == 0) {
     refuse("--keep-if-better needs --eval-data");
+  }
   if (longest > model_.max_positions) {
     refuse("an example has {} tokens, but the model takes {}", longest, model_.max_positions);
   }

@@ -92,8 +92,9 @@ Tensor Trainer::pending_gradient(ParameterId id) {
 }
 
 PassRunner Trainer::run_pass(const Batch& batch, PassOptions options) {
-  if (hyperparameters_.compares() && !options.logits.defined())
+  if (hyperparameters_.compares() && !options.logits.defined()) {
     options.beta = hyperparameters_.beta;
+  }
   const bool with_backward = options.backward;
   std::unique_ptr<PassRunner> runner;
   executor_.run_on_device("pack", [&] {

@@ -238,8 +238,9 @@ Json TrainingLoop::summary() const {
        {"tokens_per_second", static_cast<double>(progress_.tokens) / progress_.step_seconds},
        {"seconds", earlier_seconds_ + now_seconds() - parts_.start_seconds},
        {"peak_ram_bytes", peak_resident_bytes()}});
-  if (fallback_)
+  if (fallback_) {
     summary.update({{"rounds", progress_.rounds}, {"kept_rounds", progress_.kept_rounds}});
+  }
   add_device_peak(summary);
   return summary;
 }

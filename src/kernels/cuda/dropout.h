@@ -10,8 +10,9 @@ __global__ void __launch_bounds__(kThreads) dropout_kernel(DropoutArgs args, Vec
   const Run x = load(args.x, place, length);
   Run sum = load(args.addend, place, length);
   HEADRACE_EACH_OF_RUN(i) {
-    const uint32_t random = noise(place.row * rows.width + first + i, args.key) >> 16;
-    sum[i] += random >= static_cast<uint32_t>(args.threshold) ? x[i] : 0;
+    const auto random =
+        static_cast<int32_t>(noise(place.row * rows.width + first + i, args.key) >> 16);
+    sum[i] += random >= args.threshold ? x[i] : 0;
   }
   store(args.out, place, sum, length);
 }

@@ -35,11 +35,11 @@ TEST(LowRank, WithDropoutGivesTheGradientsOfAutograd) {
 
   GradientSink d_up{at::empty({37, 3})};
   GradientSink d_down{at::empty({3, 29})};
-  Affine affine{{matrix}};
-  affine.weight.adaptations.push_back({.up = {up.detach(), false, &d_up},
-                                       .down = {down.detach(), false, &d_down},
-                                       .scale = 1.5F,
-                                       .dropout = dropout});
+  const std::vector<Adaptation> adaptations{{.up = {up.detach(), false, &d_up},
+                                             .down = {down.detach(), false, &d_down},
+                                             .scale = 1.5F,
+                                             .dropout = dropout}};
+  const Affine affine{{.value = matrix, .adaptations = &adaptations}};
   const Tensor out = at::empty({70, 37});
   const Tensor d_x = at::empty({70, 29});
   linear(x.detach(), affine, out);

@@ -53,8 +53,9 @@ inline Model with_adapter(Model model, const LoraOptions& options = tiny_lora(),
   add_trained_adapter(model, options, seed);
   for (Parameter& parameter : std::span(model.parameters).subspan(model.frozen_count())) {
     parameter.initialise = [key = seed = random_bits(seed, 0)](int64_t at, std::span<float> out) {
-      for (float& value : out)
+      for (float& value : out) {
         value = static_cast<float>(random_bits(key, at++) % 2001) * 1e-4F - 0.1F;
+      }
     };
   }
   return model;
