@@ -3,6 +3,7 @@
 import json
 import random
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import headrace
@@ -16,6 +17,7 @@ from headrace.inference.prompts import Prompts
 from headrace.inference.settings import ChatFields
 from headrace.options import make_options
 from headrace.text import codec
+from headrace.text.codec import Codec
 from support import read_rows, write_rows
 from test_masks import (
     CHATS,
@@ -51,7 +53,8 @@ SHAREGPT_TOOLS = {
 
 def reader_for(folder, **options):
     shape = SimpleNamespace(vocabulary=10**6, max_positions=10**5)
-    return ExampleReader(SimpleNamespace(folder=folder, shape=shape), make_options(options))
+    source = SimpleNamespace(codec=partial(Codec, folder), shape=shape)
+    return ExampleReader(source, make_options(options))
 
 
 def encoded(folder, rows, **options):
@@ -293,7 +296,7 @@ def test_a_recipe_names_model_data_and_columns_and_the_run_keeps_an_account(tiny
     examples = ExampleReader(ModelSource(tiny_chat), make_options({"columns": columns}))
     tokens = sum(len(e.ids) for e in examples.read([tmp_path / "a.csv", tmp_path / "b.txt"]))
     counted = {"examples": 2, "tokens": tokens, "labels": 6, "warnings": []}
-    assert account == {"version": 1, "files": data, **counted}
+    assert account == {"version": 1, "model": str(tiny_chat), "files": data, **counted}
 
 
 def test_data_prints_the_distribution_and_needs_its_arguments(tiny, tmp_path, capsys):

@@ -57,6 +57,7 @@ def test_the_smallest_budget_that_a_refusal_names_holds(job, tmp_path):
     summary = json.loads(run_cli(*job, "--out", tmp_path, "--ram", f"{budget}MiB", "--json").stdout)
     assert 0.7 * budget * 2**20 < summary["peak_ram_bytes"] <= budget * 2**20
     assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "data.json",
         "metrics.jsonl",
         "model",
         "plan.json",
@@ -76,7 +77,7 @@ def test_memory_does_not_grow_with_the_data_file(tiny, tmp_path):
 
 
 def test_a_huge_row_is_read_within_the_budget_that_its_refusal_names(tiny, tmp_path):
-    data = write_rows(tmp_path / "data.jsonl", [{"input_ids": [1, 2] * 10**6}])
+    data = write_rows(tmp_path / "data.jsonl", [{"input_ids": [1, 2] * 2_700_000}])
     job = ["train", tiny, data, "--out", tmp_path / "run", "--json"]
     refusal = run_cli(*job, "--ram", "250MiB").stderr
     budget = int(re.search(r"data.jsonl:1: a row of .*\n.*--ram (\d+)MiB", refusal)[1])

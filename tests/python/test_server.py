@@ -231,7 +231,7 @@ def test_a_full_queue_is_429_and_clients_that_leave_free_everything(long_winded)
 
 def test_a_request_that_is_too_large_takes_no_room_from_others():
     capacity = Capacity(answers=9, size_bytes=2**20, body_bytes=2**20)
-    order = Order(False, [Prompt([1] * 10**5, [])], Settings(), False, False, False)
+    order = Order("model", None, False, [Prompt([1] * 10**5, [])], Settings(), False, False, False)
     with pytest.raises(ApiError, match="too large"):
         Exchange(SimpleNamespace(open_count=0), capacity, None).start(order)
     assert capacity.held_bytes == 0
