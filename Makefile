@@ -20,7 +20,9 @@ COMMA := ,
 .venv/.made:
 	scripts/need-packages $(BUILD_PACKAGES)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --disable-pip-version-check 'scikit-build-core>=0.11' torch==2.11.0
+	@# rouge-score comes as source, and older setuptools cannot make a wheel by itself.
+	$(BIN)/pip install -q --disable-pip-version-check 'scikit-build-core>=0.11' 'setuptools>=70.1' \
+	  torch==2.11.0
 	touch $@
 
 .venv/.references: requirements-dev.txt .venv/.made

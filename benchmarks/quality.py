@@ -76,7 +76,7 @@ class Bench:
         random.Random(0).shuffle(rows)
         data, test = [self.write("papers", rows[:400])], self.write("papers-test", rows[450:550])
         flags = ["--eval-data", self.write("papers-held-out", rows[400:450])]
-        flags += ["--schedule", "constant"]
+        flags += ["--schedule", "constant", "--epochs", 1]
         in_rounds = [*flags, "--keep-if-better", "--round-examples", 50]
         models = {
             "before": self.model,

@@ -8,4 +8,5 @@ lora: 16
 lr: 5e-4
 schedule: cosine
 warmup: 2
+epochs: 5
 batch-tokens: 1024
