@@ -16,6 +16,11 @@ from itertools import count
 from pathlib import Path
 
 
+def sources_in(file: str) -> list[str]:
+    """A file that CMake made for a unity build stands for those that it includes."""
+    return re.findall(r'#include "(.+)"', Path(file).read_text()) if "/Unity/" in file else [file]
+
+
 def units(build: Path) -> dict[tuple[str, tuple[str, ...]], list[str]]:
     """The source files, by target and flags."""
     found = defaultdict(list)
@@ -26,7 +31,7 @@ def units(build: Path) -> dict[tuple[str, tuple[str, ...]], list[str]]:
         # clang cannot read GCC's precompiled header.
         command = re.sub(r"-Winvalid-pch|-include \S+|-Werror| -o .*", "", entry["command"])
         target = re.findall(r"CMakeFiles/(\w+)\.dir", entry["command"])[-1]
-        found[target, tuple(shlex.split(command)[1:])].append(entry["file"])
+        found[target, tuple(shlex.split(command)[1:])].extend(sources_in(entry["file"]))
     return found
 
 

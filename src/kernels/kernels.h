@@ -3,22 +3,12 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/strips.h"
+#include "kernels/matrix.h"
+#include "kernels/paged.h"
 
 // The tuned loops, over raw pointers, as a table that each instruction set and CUDA fill in.
 // Arguments are trusted: the operations in ops/ check them, and say what each one computes.
 namespace headrace {
-
-// A strided view, with strides in elements. A null `data` marks an absent argument. Unless stated,
-// `col_stride` is 1 and the type is fp32 or bf16.
-struct Matrix {
-  void* data = nullptr;
-  DType dtype = DType::kF32;
-  int64_t rows = 0;
-  int64_t cols = 0;
-  int64_t row_stride = 0;
-  int64_t col_stride = 1;
-};
 
 // A product deeper than this is summed in several passes over its output.
 inline constexpr int64_t kMaxSinglePassDepth = 1536;
@@ -64,29 +54,6 @@ struct AttentionGradients {
   Matrix d_out, d_q, d_k, d_v;
   // fp32 [heads, tokens, 2, padded head_dim]
   float* scratch = nullptr;
-};
-
-// Where a token stands in the KV cache.
-struct PagedRow {
-  int32_t table = 0;  // Where its sequence's blocks start in the tables.
-  int32_t position = 0;
-  int32_t block = 0;  // That its key and value go to, or -1.
-};
-
-inline constexpr int64_t kGpuPagedHeadDim = 256;
-
-// The rows of a sequence are neighbours, in the order of their positions.
-struct PagedArgs {
-  Matrix q, k, v, out;  // As for attention.
-  Matrix blocks;        // One layer of the cache, with a row for each block.
-  const PagedRow* rows = nullptr;
-  const int32_t* tables = nullptr;
-  int64_t head_dim = 0;
-  int64_t window = 0;
-  float scale = 1;
-  // On a GPU: among how many tasks a row's keys are shared, and their scratch memory.
-  int64_t splits = 1;
-  float* partials = nullptr;  // [tokens, heads, splits, head_dim + 2]
 };
 
 // A row holds one or more vectors of the weight's width, each normalised alone.

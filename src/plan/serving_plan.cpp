@@ -44,6 +44,7 @@ class ServingPlanner {
       : model_(model), job_(job), hardware_(hardware), budgets_(budgets) {
     plan_.precision = job.precision;
     plan_.cache = cache_layout_of(model, job.precision);
+    plan_.pool_layers = std::min(plan_.cache.layers, job.pool_layers.value_or(INT64_MAX));
     lay_out();
     rank_parameters();
   }
@@ -178,7 +179,7 @@ class ServingPlanner {
     const int64_t useful =
         std::min(kMaxCacheTokens, plan_.sequences * round_up(longest_context(), kBlockTokens));
     grow(plan_.blocks, ceil_div(job_.cache_tokens.value_or(useful), kBlockTokens));
-    if (!has_device()) return;
+    if (!has_device() || plan_.pool_layers < plan_.cache.layers) return;
     grow(plan_.ram_blocks,
          std::min(ceil_div(useful, kBlockTokens), kMaxRamTierBytes / plan_.cache.block_bytes()));
   }
@@ -219,7 +220,10 @@ class ServingPlanner {
   bool fits() {
     plan_.context_tokens = std::min(longest_context(), plan_.blocks * kBlockTokens);
     const Footprint store = footprint_of(plan_.entries, plan_.slots);
-    const int64_t cache_bytes = plan_.blocks * plan_.cache.block_bytes();
+    const int64_t cache_bytes = plan_.blocks * plan_.pool_layers * plan_.cache.layer_bytes;
+    if (plan_.pool_layers < plan_.cache.layers) {
+      plan_.ram_blocks = job_.spills_layers ? plan_.blocks : 0;
+    }
     const int threads = hardware_.host.threads;
     // The sampler's rows, and each running sequence's tokens, blocks and mask.
     const int64_t engine_bytes =

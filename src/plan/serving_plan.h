@@ -15,6 +15,9 @@ struct ServingJob {
   std::optional<int64_t> step_tokens;
   std::optional<int64_t> sequences;  // That run at once.
   std::optional<int64_t> cache_tokens;
+  // The layers of the cache that are where the device computes at any one time. By default, all.
+  std::optional<int64_t> pool_layers;
+  bool spills_layers = false;  // RAM holds every layer of every block that the device works on.
 };
 
 struct CacheLayout {
@@ -55,8 +58,9 @@ struct ServingPlan {
   int64_t sequences = 0;  // And the rows of logits in a step.
   int64_t context_tokens = 0;
   CacheLayout cache;
-  int64_t blocks = 0;      // Where the device computes.
-  int64_t ram_blocks = 0;  // Behind a device with its own memory.
+  int64_t blocks = 0;       // Where the device computes.
+  int64_t pool_layers = 0;  // Of those blocks.
+  int64_t ram_blocks = 0;   // Behind a device with its own memory.
 
   int64_t workspace_bytes = 0;
   int64_t process_bytes = 0;

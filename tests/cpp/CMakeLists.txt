@@ -12,8 +12,7 @@ if(NOT HEADRACE_SANITIZE)
   add_executable(tensors_tests ${sources})
   target_include_directories(tensors_tests PRIVATE .)
   target_link_libraries(tensors_tests PRIVATE headrace_train GTest::gmock_main)
-  set_source_files_properties(tensors/kv_cache_test.cpp PROPERTIES COMPILE_DEFINITIONS
-                              HEADRACE_SHARED="${PROJECT_SOURCE_DIR}/../shared")
+  target_compile_definitions(tensors_tests PRIVATE HEADRACE_SHARED="${PROJECT_SOURCE_DIR}/../shared")
   use_aten_header(tensors_tests)
   add_test(NAME tensors COMMAND tensors_tests)
   # Suites run side by side, where ATen's idle threads would spin on each other's cores.

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "kernels/matrix.h"
+#include "kernels/strips.h"
+
+// The arguments of attention over the KV cache.
+namespace headrace {
+
+// Where a token stands in the KV cache.
+struct PagedRow {
+  int32_t table = 0;  // Where its sequence's blocks start in the tables.
+  int32_t position = 0;
+  int32_t block = 0;  // That its key and value go to, or -1.
+};
+
+inline constexpr int64_t kGpuPagedHeadDim = 256;
+
+// The rows of a sequence are neighbours, in the order of their positions.
+struct PagedArgs {
+  Matrix q, k, v, out;  // As for attention.
+  Matrix blocks;        // One layer of the cache, with a row for each block.
+  const PagedRow* rows = nullptr;
+  const int32_t* tables = nullptr;
+  int64_t head_dim = 0;
+  int64_t window = 0;
+  float scale = 1;
+  // On a GPU: among how many tasks a row's keys are shared, and their scratch memory.
+  int64_t splits = 1;
+  float* partials = nullptr;  // [tokens, heads, splits, head_dim + 2]
+};
+
+}  // namespace headrace
