@@ -8,6 +8,7 @@ from headrace.errors import Error, InputError, TransientError
 from headrace.exporting import export
 from headrace.merging import merge
 from headrace.planning import plan
+from headrace.quantising import quantize
 from headrace.training import train
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ __all__ = [
     "export",
     "merge",
     "plan",
+    "quantize",
     "train",
 ]
 _LATE = {"LLM": "headrace.inference.llm", "evaluate": "headrace.evaluation.running"}

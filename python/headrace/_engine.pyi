@@ -25,11 +25,25 @@ def merge_adapter(
     threads: int | None,
     on_progress: Callable[[float], None],
 ) -> None: ...
+def quantise_model(
+    model: Path,
+    out: Path,
+    format: WeightFormat,
+    side_files: Mapping[str, bytes],
+    ram_bytes: int | None,
+    threads: int | None,
+    on_progress: Callable[[float], None],
+) -> str: ...
 def measure_peak(precision: Precision, threads: int) -> float: ...
 
 class Precision(Enum):
     bf16 = ...
     fp32 = ...
+
+class WeightFormat(Enum):
+    bf16 = ...
+    int8 = ...
+    fp6 = ...
 
 class Overflow(Enum):
     auto = ...
@@ -82,6 +96,7 @@ class Hyperparameters:
 
 class MachineOptions:
     model: Path
+    weights: WeightFormat | None
     device: str
     threads: int | None
     ram_bytes: int | None

@@ -40,13 +40,15 @@ def _option(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def _choice(choices: list[str], text: str, commands: str = "train plan") -> Any:
+def _choice(
+    choices: list[str], text: str, commands: str = "train plan", has_default: bool = True
+) -> Any:
     def parse(value: Any) -> Any:
         if value not in choices:
             raise InputError(f"expected one of {', '.join(choices)}, got {value!r}")
         return value
 
-    return _option(choices[0], parse, "|".join(choices), text, commands)
+    return _option(choices[0] if has_default else None, parse, "|".join(choices), text, commands)
 
 
 _LISTED = ("data", "columns", "adapter", "lora_modules", "lora_tokens")
@@ -63,7 +65,7 @@ class Options:
     model: str | None = _option(None, as_model, "MODEL", "", "")
     data: list[Path] | None = _option(None, as_paths, "DATA", "", "")
     out: Path | None = _option(
-        None, as_path, "PATH", "where to write", "train export merge eval report"
+        None, as_path, "PATH", "where to write", "train export merge quantize eval report"
     )
     max_length: int | None = _option(
         None,
@@ -155,6 +157,12 @@ class Options:
         "of weights, activations, the KV cache and the export",
         f"merge {_COMPUTING}",
     )
+    weights: str | None = _choice(
+        ["bf16", "int8", "fp6"],
+        "of the model's matrices, frozen if quantised (default: as its files have them)",
+        f"quantize {_COMPUTING}",
+        has_default=False,
+    )
     eval_data: Path | None = _option(
         None, as_path, "FILE", "held-out examples, scored before and after training", "train"
     )
@@ -191,7 +199,7 @@ class Options:
         as_size,
         "SIZE",
         "cap on the memory of the whole process (default: most of what is free)",
-        f"data export merge {_COMPUTING}",
+        f"data export merge quantize {_COMPUTING}",
     )
     vram: int | None = _option(
         None,
@@ -325,7 +333,7 @@ class Options:
         as_switch,
         None,
         "print the result as JSON",
-        f"data export merge report doctor {_COMPUTING}",
+        f"data export merge quantize report doctor {_COMPUTING}",
     )
 
     def need(self, name: str) -> Any:
@@ -338,6 +346,7 @@ class Options:
         if self.device.startswith("npu"):
             # That backend is a Python package, which torch loads as it is imported.
             importlib.import_module("torch")
+        machine.weights = getattr(_engine.WeightFormat, self.weights) if self.weights else None
         machine.device = self.device
         machine.threads = self.threads
         machine.ram_bytes = self.ram

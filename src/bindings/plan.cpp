@@ -6,6 +6,7 @@ namespace headrace {
 void bind_plan(py::module_& module) {
   py::class_<MachineOptions>(module, "MachineOptions")
       .def_readwrite("model", &MachineOptions::model)
+      .def_readwrite("weights", &MachineOptions::weights)
       .def_readwrite("device", &MachineOptions::device)
       .def_readwrite("threads", &MachineOptions::threads)
       .def_readwrite("ram_bytes", &MachineOptions::ram_bytes)

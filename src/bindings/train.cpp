@@ -2,6 +2,7 @@
 #include "train/checkpoint_export.h"
 #include "train/inquiry.h"
 #include "train/merge.h"
+#include "train/quantise_model.h"
 #include "train/run.h"
 
 namespace headrace {
@@ -128,6 +129,14 @@ void bind_train(py::module_& module) {
          const std::function<void(double)>& on_progress) {
         merge_adapter(
             {model, adapter, out, precision, side_files, ram_bytes, threads, on_progress});
+      },
+      WithoutGil());
+  module.def(
+      "quantise_model",
+      [](const std::filesystem::path& model, const std::filesystem::path& out, WeightFormat format,
+         const SideFiles& side_files, std::optional<int64_t> ram_bytes, std::optional<int> threads,
+         const std::function<void(double)>& on_progress) {
+        return quantise_model({model, out, format, side_files, ram_bytes, threads, on_progress});
       },
       WithoutGil());
   module.def("run_doctor", run_doctor, WithoutGil());

@@ -6,6 +6,7 @@
 
 #include "base/checksum.h"
 #include "base/random.h"
+#include "ops/quantised.h"
 #include "ops/strips.h"
 
 namespace headrace {
@@ -26,6 +27,7 @@ ModelRunner::ModelRunner(const Model& model, const ServingPlan& plan, const Reso
       runtime_(plan.entries, plan.slots, plan.workspace_bytes, resources),
       views_(model.parameters.size()),
       weights_hashes_(1 + model.adapters.size()) {
+  if (model.format != WeightFormat::kPlain) weights_hashes_[0] = checksum(name_of(model.format));
   const int64_t logit_bytes = round_up(plan.sequences * model.vocabulary * 4, kBlockBytes);
   resources.ram.charge(logit_bytes, "logits");
   logits_ = resources.device.allocate_host(logit_bytes);
@@ -70,11 +72,17 @@ void ModelRunner::load(const std::function<bool(double)>& on_task, bool hashes) 
 void ModelRunner::load_slice(ParameterId id, int32_t slice, const Buffers& buffers) const {
   const Parameter& parameter = model_.parameters[id];
   const ServingPlan::ParameterEntries& own = plan_.parameters[id];
+  const int64_t offset = slice * plan_.entries[own.source].part_bytes;
+  if (parameter.is_quantised()) {
+    load_quantised(parameter, buffers[own.source],
+                   buffers[own.weights].subspan(quantised_offset(parameter, offset)));
+    return;
+  }
   Shape shape = parameter.shape;
   shape[0] = -1;
   const Tensor source = view_bytes(buffers[own.source], shape, parameter.stored_type());
   const Tensor all = weight_in(id, buffers[own.weights], c10::kCPU).value;
-  const int64_t first = slice * own.slice_rows;
+  const int64_t first = offset / (parameter.stored_bytes() / parameter.shape[0]);
   if (!own.in_strips) {
     all.narrow(0, first, source.size(0)).copy_(source);
     return;
@@ -87,25 +95,26 @@ void ModelRunner::load_slice(ParameterId id, int32_t slice, const Buffers& buffe
 // A sum over rows, so that neither slices nor tiles nor shards change it.
 void ModelRunner::hash_slice(ParameterId id, int32_t slice, std::span<const std::byte> bytes) {
   const Parameter& parameter = model_.parameters[id];
+  const int64_t slice_bytes = plan_.entries[plan_.parameters[id].source].part_bytes;
   const int64_t rows = parameter.shape.size() == 1 ? 1 : parameter.shape[0];
-  const int64_t row_bytes = parameter.source.bytes / rows;
+  const int64_t row_bytes =
+      parameter.is_stored_quantised ? slice_bytes : parameter.source.bytes / rows;
   uint64_t place = checksum(parameter.name + parameter.source.type_name) + parameter.first_row +
-                   slice * plan_.parameters[id].slice_rows;
+                   slice * slice_bytes / row_bytes;
   uint64_t& sum = weights_hashes_[std::ranges::count_if(
       model_.adapters, [&](const Adapter& adapter) { return adapter.first_parameter <= id; })];
   for (int64_t at = 0; at < std::ssize(bytes); at += row_bytes) {
-    sum += random_bits(checksum(&bytes[at], row_bytes), place++);
+    sum += random_bits(checksum(&bytes[at], std::min(row_bytes, std::ssize(bytes) - at)), place++);
   }
 }
 
 Weight ModelRunner::weight_in(ParameterId id, std::span<std::byte> bytes,
                               c10::Device device) const {
   const Parameter& parameter = model_.parameters[id];
-  if (!plan_.parameters[id].in_strips) {
-    return {view_bytes(bytes, parameter.shape, plan_.precision, device), parameter.transposed};
-  }
-  const int64_t out = parameter.shape[parameter.transposed ? 1 : 0];
-  const int64_t in = parameter.size() / out;
+  if (!plan_.parameters[id].in_strips)
+    return view_weight(parameter, bytes, plan_.precision, device);
+  const int64_t out = parameter.outputs();
+  const int64_t in = parameter.inputs();
   return {.value = view_bytes(bytes, shape_in_strips(out, in, scalar_type(plan_.precision)),
                               plan_.precision, device),
           .in_strips = {{out, in}}};

@@ -27,8 +27,8 @@ class ModelRunner {
   // throw. With `hashes`, every weight is read.
   ModelRunner(const Model& model, const ServingPlan& plan, const Resources& resources, bool hashes);
 
-  // Of the model's own tensors, or of an adapter's. It depends on their names and bytes alone. 0
-  // without `hashes`.
+  // Of the model's own tensors, or of an adapter's. It depends on their names, bytes and format
+  // alone, and means nothing without `hashes`.
   uint64_t weights_hash(int32_t adapter = -1) const { return weights_hashes_[adapter + 1]; }
 
   // Returns fp32 [logit rows, vocabulary] on the host, which the next call overwrites. It calls

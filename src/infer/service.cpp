@@ -90,7 +90,7 @@ std::string Service::statistics() const {
 
 void Service::run(const ServingOptions& options, Guide guide) {
   const std::unique_ptr<Device> device = open_device(options.device);
-  Model model = open_model(options.model);
+  Model model = open_model(options.model, options.weights);
   for (const std::filesystem::path& folder : options.adapters) add_stored_adapter(model, folder);
   const ComputeScope compute(options.threads);
   const ServingSetup setup = set_up_serving(options, model, *device);

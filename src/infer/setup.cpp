@@ -47,7 +47,7 @@ std::string inquire_about_serving(const ServingOptions& options,
                                   const std::optional<std::filesystem::path>& hardware_file,
                                   const std::function<void()>& before_probe) {
   const std::unique_ptr<Device> device = open_device(options.device);
-  Model model = build_model(Config::read(options.model));
+  Model model = build_model(Config::read(options.model), options.weights);
   for (const std::filesystem::path& folder : options.adapters) add_stored_adapter(model, folder);
   const ComputeScope scope(options.threads);
   const std::filesystem::path scratch = stand_in_for_scratch(cache_folder(), options.disk);

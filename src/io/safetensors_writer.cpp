@@ -18,20 +18,21 @@ std::string shard_name(const std::string& stem, size_t shard, size_t count) {
 }  // namespace
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& folder,
-                                     const std::vector<Tensor>& tensors, DType dtype,
-                                     int64_t shard_bytes, const std::string& stem) {
+                                     const std::vector<Tensor>& tensors, int64_t shard_bytes,
+                                     const std::string& stem) {
   std::vector<Json> headers;
   int64_t offset = 0;
   int64_t total_bytes = 0;
   for (const Tensor& tensor : tensors) {
-    const int64_t bytes = element_count(tensor.shape) * size_of(dtype);
+    const int64_t bytes = element_count(tensor.shape) * (tensor.dtype ? size_of(*tensor.dtype) : 1);
     if (headers.empty() || offset + bytes > shard_bytes) {
       headers.push_back({{"__metadata__", {{"format", "pt"}}}});
       offset = 0;
     }
-    headers.back()[tensor.name] = {{"dtype", kTypeNames[static_cast<size_t>(dtype)]},
-                                   {"shape", tensor.shape},
-                                   {"data_offsets", {offset, offset + bytes}}};
+    headers.back()[tensor.name] = {
+        {"dtype", tensor.dtype ? kTypeNames[static_cast<size_t>(*tensor.dtype)] : "U8"},
+        {"shape", tensor.shape},
+        {"data_offsets", {offset, offset + bytes}}};
     places_.push_back({headers.size() - 1, offset, bytes});
     offset += bytes;
     total_bytes += bytes;

@@ -21,11 +21,11 @@ class SafetensorsWriter {
   struct Tensor {
     std::string name;
     Shape shape;
+    std::optional<DType> dtype;  // Without one, it holds bytes.
   };
 
   SafetensorsWriter(const std::filesystem::path& folder, const std::vector<Tensor>& tensors,
-                    DType dtype, int64_t shard_bytes = kShardBytes,
-                    const std::string& stem = "model");
+                    int64_t shard_bytes = kShardBytes, const std::string& stem = "model");
 
   // Fills tensors[index] from its byte `offset` on.
   void write(int64_t index, int64_t offset, std::span<const std::byte> data);

@@ -5,6 +5,7 @@
 
 #include "kernels/matrix.h"
 #include "kernels/paged.h"
+#include "kernels/quantised.h"
 
 // The tuned loops, over raw pointers, as a table that each instruction set and CUDA fill in.
 // Arguments are trusted: the operations in ops/ check them, and say what each one computes.
@@ -148,7 +149,10 @@ struct AdamWArgs {
 struct Kernels {
   const char* name;
   void (*gemm)(const GemmArgs&);
-  // CUDA has no use for the first of these three, and leaves the others to flash attention.
+  void (*multiply_quantised)(const QuantisedProductArgs&);
+  void (*widen)(const WidenArgs&);
+  // CUDA has no use for the first two of these four, and leaves the others to flash attention.
+  void (*quantise)(const Matrix& b, const QuantisedMatrix& weights);
   void (*pack_strips)(const Matrix& b, void* strips);
   void (*attention)(const AttentionArgs&);
   void (*attention_backward)(const AttentionArgs&, const AttentionGradients&);

@@ -19,6 +19,7 @@
 namespace headrace {
 
 inline constexpr int64_t kStripColumns = 16;
+inline constexpr int64_t kLineBytes = 64;
 
 HEADRACE_ANYWHERE int64_t values_per_word(DType dtype) { return dtype == DType::kF32 ? 1 : 2; }
 

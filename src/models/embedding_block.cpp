@@ -1,11 +1,14 @@
 #include "models/embedding_block.h"
 
 #include "ops/embedding.h"
+#include "ops/quantised.h"
 
 namespace headrace {
 
 int64_t EmbeddingBlock::workspace_bytes(int64_t tokens, const Method& method) const {
-  return tokens * (spec_.hidden * (4 + size_of(method.precision)) + 32);
+  // The reference widens a whole tile to look up some of its rows.
+  return tokens * (spec_.hidden * (4 + size_of(method.precision)) + 32) +
+         (method.references ? widening_bytes(table()[0].rows, spec_.hidden, method) : 0);
 }
 
 BlockWork EmbeddingBlock::work(const Rows& rows) const {

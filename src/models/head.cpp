@@ -6,6 +6,7 @@
 #include "ops/linear.h"
 #include "ops/norm.h"
 #include "ops/product.h"
+#include "ops/quantised.h"
 
 namespace headrace {
 namespace {
@@ -23,7 +24,7 @@ int64_t Head::workspace_bytes(int64_t rows, std::span<const Tile> tiles,
   return rows * row_bytes + norm_workspace_bytes(rows, spec_.hidden) +
          std::max(method.references
                       ? product_workspace_bytes(rows, tiles[0].rows, spec_.hidden, method)
-                      : 0,
+                      : widening_bytes(tiles[0].rows, spec_.hidden, method),
                   method.reference_bytes(rows * std::max(tiles[0].rows, spec_.hidden)));
 }
 

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "models/families.h"
+#include "ops/quantised.h"
 
 namespace headrace {
 namespace {
@@ -50,28 +51,52 @@ StoredTensor take_tensor(const Model& model, const Parameter& parameter, StoredT
   return std::move(found.mapped());
 }
 
+void choose_format(const Config& config, std::optional<WeightFormat> wanted, Model& model) {
+  model.format = wanted.value_or(WeightFormat::kPlain);
+  model.is_stored_quantised = config.has(kQuantisedKey);
+  if (model.is_stored_quantised) {
+    const Config stored = config.object(kQuantisedKey);
+    if (stored.count("version") > kQuantisedVersion) {
+      stored.reject("version", "A later Headrace wrote this model. Upgrade to read it.");
+    }
+    const bool is_fp6 = stored.choice("format", {"int8", "fp6"}) == "fp6";
+    model.format = is_fp6 ? WeightFormat::kFp6 : WeightFormat::kInt8;
+    if (wanted.value_or(model.format) != model.format) {
+      stored.reject("format", "Leave out --weights, or give the model that it was made from.");
+    }
+  }
+  for (Parameter& parameter : model.parameters) {
+    if (!parameter.may_be_quantised || parameter.is_quantised()) continue;
+    parameter.format = model.format;
+    parameter.is_stored_quantised = model.is_stored_quantised;
+  }
+}
+
+// A quantised folder has a tensor for each parameter, under its label.
+StoredTensor take_by_label(const Parameter& parameter, StoredTensors& tensors,
+                           const std::string& source) {
+  auto found = tensors.extract(parameter.label());
+  if (!found) {
+    refuse("{}: tensor \"{}\" is missing, though config.json implies it", source,
+           parameter.label());
+  }
+  const StoredTensor& tensor = found.mapped();
+  const bool fits = parameter.is_quantised()
+                        ? tensor.type_name == "U8" && tensor.bytes == parameter.stored_bytes()
+                        : tensor.dtype && tensor.shape == parameter.shape;
+  if (!fits) {
+    refuse("{}: tensor \"{}\" is {} {}, but config.json implies {} in {}", tensor.file->name(),
+           parameter.label(), tensor.type_name, tensor.shape, parameter.shape,
+           parameter.is_quantised() ? name_of(parameter.format) : "floats");
+  }
+  return std::move(found.mapped());
+}
+
 }  // namespace
-
-Shape Parameter::tensor_shape() const {
-  Shape whole = shape;
-  whole[0] = tensor_rows;
-  return whole;
-}
-
-std::string Parameter::label() const {
-  if (shape[0] == tensor_rows) return name;
-  return fmt::format("{}[{}:{}]", name, first_row, first_row + shape[0]);
-}
 
 const Stage& Model::stage(int32_t index) const {
   if (index == std::ssize(blocks)) return *head;
   return *blocks.at(index);
-}
-
-int64_t count_values(std::span<const Parameter> parameters) {
-  int64_t count = 0;
-  for (const Parameter& parameter : parameters) count += parameter.size();
-  return count;
 }
 
 int64_t Model::adapter_rank() const {
@@ -103,8 +128,9 @@ ParameterId Model::add_parameter(std::string name, Shape shape, bool transposed)
 
 AffineIds Model::add_affine(const std::string& name, Shape shape, int64_t bias_size,
                             bool transposed) {
-  return {add_parameter(name + ".weight", std::move(shape), transposed),
-          bias_size > 0 ? add_parameter(name + ".bias", {bias_size}) : kNoParameter};
+  const ParameterId weight = add_parameter(name + ".weight", std::move(shape), transposed);
+  parameters[weight].may_be_quantised = parameters[weight].shape.size() == 2;
+  return {weight, bias_size > 0 ? add_parameter(name + ".bias", {bias_size}) : kNoParameter};
 }
 
 Table Model::add_table(const std::string& name, int64_t tile_rows) {
@@ -115,6 +141,7 @@ Table Model::add_table(const std::string& name, int64_t tile_rows) {
     table.push_back({add_parameter(name, {rows, hidden}), first, rows});
     parameters.back().first_row = first;
     parameters.back().tensor_rows = vocabulary;
+    parameters.back().may_be_quantised = true;
   }
   return table;
 }
@@ -138,7 +165,7 @@ void Model::note_dropout(const Config& config, const std::vector<std::string>& k
   }
 }
 
-Model build_model(const Config& config) {
+Model build_model(const Config& config, std::optional<WeightFormat> format) {
   std::vector<std::string> types;
   types.reserve(kFamilies.size());
   for (const Family& family : kFamilies) types.emplace_back(family.model_type);
@@ -158,6 +185,7 @@ Model build_model(const Config& config) {
   }
   model.vocabulary = config.count("vocab_size");
   kFamilies[std::ranges::find(types, model.family) - types.begin()].build(config, model);
+  choose_format(config, format, model);
   return model;
 }
 
@@ -175,6 +203,10 @@ void check_source(const Parameter& parameter, const StoredTensor& source) {
 void attach_weights(Model& model, StoredTensors tensors, const std::string& source) {
   StoredTensor whole;
   for (Parameter& parameter : model.parameters) {
+    if (model.is_stored_quantised) {
+      parameter.source = take_by_label(parameter, tensors, source);
+      continue;
+    }
     if (parameter.first_row == 0) whole = take_tensor(model, parameter, tensors, source);
     const int64_t row_bytes = whole.bytes / parameter.tensor_rows;
     parameter.source = whole;
@@ -191,8 +223,8 @@ void attach_weights(Model& model, StoredTensors tensors, const std::string& sour
   }
 }
 
-Model open_model(const std::filesystem::path& folder) {
-  Model model = build_model(Config::read(folder / "config.json"));
+Model open_model(const std::filesystem::path& folder, std::optional<WeightFormat> format) {
+  Model model = build_model(Config::read(folder / "config.json"), format);
   attach_weights(model, read_safetensors_folder(folder), folder);
   return model;
 }

@@ -1,40 +1,14 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <memory>
 
-#include "io/safetensors.h"
 #include "models/adapter.h"
 #include "models/config.h"
 #include "models/head.h"
+#include "models/parameter.h"
 
 namespace headrace {
-
-// A tensor of the checkpoint, or one tile of it.
-struct Parameter {
-  std::string name;  // As Transformers saves the tensor.
-  Shape shape;
-  bool transposed = false;  // A projection stored as [in, out].
-  int64_t first_row = 0;
-  int64_t tensor_rows = 0;
-  StoredTensor source;  // Of these rows alone. Set by attach_weights.
-  // For one that no file holds: fills in its starting values, from the given one on.
-  std::function<void(int64_t, std::span<float>)> initialise;
-
-  // A plan for a config alone takes the usual type.
-  DType stored_type() const {
-    return initialise ? DType::kF32 : source.dtype.value_or(DType::kBF16);
-  }
-  int64_t size() const { return element_count(shape); }
-  // The tensor's values before these.
-  int64_t first_value() const { return first_row * (size() / shape[0]); }
-  Shape tensor_shape() const;
-  // The name, and for a tile its rows.
-  std::string label() const;
-};
-
-int64_t count_values(std::span<const Parameter> parameters);
 
 // The shape of a model: its parameters, and the stages that use them. It holds no tensors.
 struct Model {
@@ -47,6 +21,10 @@ struct Model {
   std::vector<std::unique_ptr<const Block>> blocks;
   std::unique_ptr<const Head> head;
   std::vector<Adapter> adapters;  // Their parameters follow the model's own.
+
+  // Of the parameters that may be quantised.
+  WeightFormat format = WeightFormat::kPlain;
+  bool is_stored_quantised = false;  // Its folder is one that `headrace quantize` wrote.
 
   // Checkpoints of the base model leave this out of their names.
   std::string name_prefix;
@@ -69,6 +47,7 @@ struct Model {
     return std::span(parameters).first(adapters.empty() ? parameters.size() : frozen_count());
   }
   int64_t parameter_count() const { return count_values(own()); }
+  bool has_quantised() const { return std::ranges::any_of(parameters, &Parameter::is_quantised); }
   // The largest, or 0 without an adapter.
   int64_t adapter_rank() const;
   // These, and then what the adapters add to them.
@@ -85,8 +64,13 @@ struct Model {
   void note_dropout(const Config& config, const std::vector<std::string>& keys, double fallback);
 };
 
-// Throws InputError for a family or a setting that is not implemented.
-Model build_model(const Config& config);
+// The key of config.json that marks a quantised folder, and the version of that format.
+inline constexpr const char* kQuantisedKey = "headrace_weights";
+inline constexpr int64_t kQuantisedVersion = 1;
+
+// `format` is that of its matrices, and by default that of its files. Throws InputError for a
+// family or a setting that is not implemented, or if the files are quantised in another format.
+Model build_model(const Config& config, std::optional<WeightFormat> format = std::nullopt);
 
 // Throws InputError unless the tensor has the parameter's shape, and a type that we read.
 void check_source(const Parameter& parameter, const StoredTensor& source);
@@ -96,6 +80,7 @@ void check_source(const Parameter& parameter, const StoredTensor& source);
 void attach_weights(Model& model, StoredTensors tensors, const std::string& source);
 
 // Both of the above, for a Hugging Face folder.
-Model open_model(const std::filesystem::path& folder);
+Model open_model(const std::filesystem::path& folder,
+                 std::optional<WeightFormat> format = std::nullopt);
 
 }  // namespace headrace

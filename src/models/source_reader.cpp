@@ -10,20 +10,28 @@ namespace headrace {
 SourceReader::SourceReader(int64_t most_bytes)
     : most_bytes_(most_bytes), buffer_(map_host_memory(most_bytes + 2 * kBlockBytes)) {}
 
-Tensor SourceReader::read(const Parameter& parameter, int64_t first, int64_t count) {
+std::span<std::byte> SourceReader::read_bytes(const Parameter& parameter, int64_t offset,
+                                              int64_t count) {
   const StoredTensor& source = parameter.source;
-  const int64_t size = size_of(parameter.stored_type());
-  HEADRACE_CHECK(count * size <= most_bytes_ && first + count <= parameter.size(),
-                 "SourceReader: cannot read {} values at {} of {}", count, first,
+  HEADRACE_CHECK(count <= most_bytes_ && offset + count <= source.bytes,
+                 "SourceReader: cannot read {} bytes at {} of {}", count, offset,
                  parameter.label());
-  queue_.read_now(*source.file, source.offset + first * size, buffer_.get(), count * size);
-  Tensor values =
-      view_bytes({buffer_.get(), static_cast<size_t>(count * size)}, {-1}, parameter.stored_type());
-  const auto [least, most] = values.aminmax();
+  queue_.read_now(*source.file, source.offset + offset, buffer_.get(), count);
+  const std::span bytes(buffer_.get(), count);
+  if (parameter.is_stored_quantised) return bytes;
+  const auto [least, most] = view_bytes(bytes, {-1}, parameter.stored_type()).aminmax();
   if (!std::isfinite(least.item<double>()) || !std::isfinite(most.item<double>())) {
     refuse("{}: tensor \"{}\" holds NaN or infinite values", source.file->name(), parameter.name);
   }
-  return values;
+  return bytes;
+}
+
+Tensor SourceReader::read(const Parameter& parameter, int64_t first, int64_t count) {
+  HEADRACE_CHECK(!parameter.is_stored_quantised, "SourceReader: {} is quantised",
+                 parameter.label());
+  const int64_t size = size_of(parameter.stored_type());
+  return view_bytes(read_bytes(parameter, first * size, count * size), {-1},
+                    parameter.stored_type());
 }
 
 }  // namespace headrace

@@ -12,8 +12,9 @@ class SourceReader {
   // No read is larger.
   explicit SourceReader(int64_t most_bytes);
 
-  // `count` values from `first` on, flat and in the stored type. The next call overwrites them.
-  // Throws InputError if one is not finite.
+  // The next call overwrites them. Throws InputError if they hold a value that is not finite.
+  std::span<std::byte> read_bytes(const Parameter& parameter, int64_t offset, int64_t count);
+  // The same as `count` values from `first` on, flat and in the stored type.
   Tensor read(const Parameter& parameter, int64_t first, int64_t count);
 
  private:

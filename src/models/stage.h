@@ -18,6 +18,7 @@ inline constexpr ParameterId kNoParameter = -1;
 struct AffineIds {
   ParameterId weight = kNoParameter;
   ParameterId bias = kNoParameter;
+  ParameterId scales = kNoParameter;  // Of a weight in MXFP4.
 };
 
 // A table of the vocabulary's size is several parameters, each of about the size of a layer's
@@ -46,7 +47,11 @@ class Weights {
     if (found != adaptations_.end()) weight.adaptations = &found->second;
     return weight;
   }
-  Affine operator[](AffineIds ids) const { return {(*this)[ids.weight], (*this)[ids.bias]}; }
+  Affine operator[](AffineIds ids) const {
+    Affine affine{(*this)[ids.weight], (*this)[ids.bias]};
+    if (affine.weight.quantised) affine.weight.quantised->scales = (*this)[ids.scales].value;
+    return affine;
+  }
 
  private:
   std::map<ParameterId, Weight> weights_;
@@ -74,7 +79,7 @@ class Stage {
   }
 
   void add_parameters(AffineIds ids) {
-    for (const ParameterId id : {ids.weight, ids.bias}) {
+    for (const ParameterId id : {ids.weight, ids.bias, ids.scales}) {
       if (id != kNoParameter) parameters_.push_back(id);
     }
   }

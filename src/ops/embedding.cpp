@@ -5,11 +5,14 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/quantised.h"
+
 namespace headrace {
 namespace {
 
 // Strips pad them.
 Tensor rows_of(const Weight& table, const Tensor& indices) {
+  if (table.quantised) return widened(table, indices);
   if (!table.in_strips) return table.value.index_select(0, indices);
   const c10::List<std::optional<Tensor>> places(
       {indices.floor_divide(kStripColumns), indices.remainder(kStripColumns)});

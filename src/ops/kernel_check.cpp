@@ -17,6 +17,7 @@
 #include "ops/optimizer.h"
 #include "ops/paged_attention.h"
 #include "ops/product.h"
+#include "ops/quantised.h"
 #include "ops/rope.h"
 #include "ops/strips.h"
 
@@ -47,6 +48,15 @@ class Arguments {
       value = static_cast<float>(between(-(1 << 20), 1 << 20)) * 0x1p-19F;
     }
     return values.to(scalar_type(dtype.value_or(dtype_))).to(device_);
+  }
+
+  // Each has `base`, and random bits where `mask` has them.
+  Tensor bytes(int64_t count, uint8_t mask, uint8_t base = 0) {
+    const Tensor values = at::empty({count}, at::kByte);
+    for (uint8_t& value : std::span(values.data_ptr<uint8_t>(), count)) {
+      value = base | (between(0, 255) & mask);
+    }
+    return values;
   }
 
   // Often a slice of wider rows, whose other columns are NaN and must never be read.
@@ -139,6 +149,45 @@ Results try_few_rows(Arguments& make) {
       const Tensor y = make.matrix(rows, out, make.flip() ? DType::kF32 : make.dtype());
       linear(x, affine, results.emplace_back(y), make.flip() ? y : Tensor());
     }
+  }
+  return results;
+}
+
+// Random codes, with scales that are powers of two, and an input that int8 holds exactly. So every
+// way to multiply them has the same result.
+Results try_quantised(Arguments& make) {
+  Results results;
+  for (const WeightFormat format :
+       {WeightFormat::kInt8, WeightFormat::kFp6, WeightFormat::kMxfp4}) {
+    const bool is_mx = format == WeightFormat::kMxfp4;
+    const int64_t in = round_up(make.width() * make.between(1, 6), is_mx ? kGroupDepth : 1);
+    const int64_t out = make.width();
+    Quantisation form{format, out, in, make.dtype()};
+    const Tensor bytes = make.bytes(quantised_bytes(format, out, in), 0xff);
+    if (is_mx) {
+      form.scales = make.bytes(out * in / kGroupDepth, 3, 124).to(make.device());
+    } else {
+      const Tensor scales =
+          bytes.view(at::kBFloat16).view({-1, slab_bytes(format) / 2}).narrow(1, 0, kLineBytes / 2);
+      scales.copy_(make.bytes(scales.numel(), 3).view(scales.sizes()).exp2().div_(64));
+    }
+    const Affine affine{{.value = bytes.to(make.device()), .quantised = form},
+                        {make.flip() ? make.vector(out) : Tensor()}};
+    const std::array rows = {make.between(0, out - 1), make.between(0, out - 1)};
+    results.push_back(widened(affine.weight));
+    results.push_back(widened(affine.weight, to_tensor(rows, make.device())));
+    for (const int64_t count : {make.between(1, 2), make.size()}) {
+      const Tensor x = make.matrix(count, in).mul_(60).round_();
+      x.slice(1, 0, in, kGroupDepth).fill_(127);
+      const Tensor y = make.matrix(count, out, make.flip() ? DType::kF32 : make.dtype());
+      linear(x.div_(1024), affine, results.emplace_back(y), make.flip() ? y : Tensor());
+    }
+    if (is_mx) continue;
+    // Values that the format holds exactly leave no choice of codes.
+    const Tensor values =
+        make.matrix(out, in).cpu().sign().mul_(format == WeightFormat::kFp6 ? 7.5 : 127);
+    quantise(values, format, bytes);
+    results.push_back(widened({.value = bytes.to(make.device()), .quantised = form}));
   }
   return results;
 }
@@ -280,6 +329,7 @@ constexpr std::array<Trial, kOperationCount> kTrials = {
     Trial{"linear", try_linear},
     Trial{"attention", try_attention, Rounding::kInside},
     Trial{"few-rows", try_few_rows},
+    Trial{"quantised", try_quantised},
     Trial{"paged-attention", try_paged_attention, Rounding::kInside},
     Trial{"norm", try_norm},
     Trial{"rope", try_rope},

@@ -26,7 +26,7 @@ Tensor narrowed(const Tensor& kept, const Adaptation& adaptation) {
 }
 
 // Projecting with it multiplies by W, and not by its transpose.
-Weight turned(const Weight& weight) { return {matrix_of(weight), true}; }
+Weight turned(const Tensor& matrix) { return {matrix, true}; }
 
 Tensor replacements_of(const Tensor& all, const RowRun& run) {
   return all.narrow(0, run.place, run.count);
@@ -104,13 +104,13 @@ void LinearBackward::to_input(const Tensor& d_x, const Tensor& addend) const {
     return;
   }
   if (own->dropout.rate == 0) {
-    project_both(d_out_, {turned(affine_.weight)}, d_narrow_, turned(own->down), d_x, addend);
+    project_both(d_out_, {turned(matrix)}, d_narrow_, turned(matrix_of(own->down)), d_x, addend);
     return;
   }
   const Tensor sum = new_rows(d_x, d_x.size(1), DType::kF32);
   multiply(d_narrow_, matrix_of(own->down), sum);
   drop(own->dropout, sum, sum, addend);
-  project_onto(d_out_, {turned(affine_.weight)}, d_x, sum);
+  project_onto(d_out_, {turned(matrix)}, d_x, sum);
 }
 
 void LinearBackward::to_weights(const Tensor& x) const {

@@ -12,6 +12,7 @@ enum class Operation : uint8_t {
   kLinear,
   kAttention,
   kFewRows,
+  kQuantised,
   kPagedAttention,
   kNorm,
   kRope,
@@ -33,6 +34,7 @@ struct Method {
   bool on_gpu = false;
   bool references = false;   // Some operation has no tuned kernel there.
   int64_t adapter_rank = 0;  // The largest, or 0 without an adapter.
+  bool widens = false;       // Some product first makes a plain copy of its quantised weight.
 
   // The references widen their arguments, and hold several results between them.
   int64_t reference_bytes(int64_t values) const { return references ? values * 4 * 6 : 0; }

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "ops/kernel_choice.h"
+#include "ops/quantised.h"
 #include "ops/strips.h"
 
 namespace headrace {
@@ -108,12 +109,17 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor&
 }
 
 Tensor matrix_of(const Weight& weight) {
+  if (weight.quantised) return widened(weight);
   if (!weight.in_strips) return weight.transposed ? weight.value.t() : weight.value;
   return read_strips(weight.value).narrow(0, 0, weight.rows()).narrow(1, 0, (*weight.in_strips)[1]);
 }
 
 void project(const Tensor& x, const Affine& affine, const Tensor& out, const Tensor& addend) {
   const auto& [weight, bias] = affine;
+  if (weight.quantised) {
+    check_result(x, weight.rows(), out, addend, bias.value);
+    if (multiply_quantised(x, affine, out, addend)) return;
+  }
   const Kernels* kernels =
       weight.in_strips && x.is_cpu()
           ? kernels_for(Operation::kFewRows, {x, weight.value, out, addend, bias.value})
@@ -133,7 +139,8 @@ void project_onto(const Tensor& x, const Affine& affine, const Tensor& out, cons
 
 void project_both(const Tensor& x, const Affine& affine, const Tensor& narrow, const Weight& up,
                   const Tensor& out, const Tensor& addend) {
-  const bool fuses = x.is_cpu() && x.size(0) > kFewRows && narrow.size(1) <= kMaxSinglePassDepth;
+  const bool fuses = x.is_cpu() && x.size(0) > kFewRows && narrow.size(1) <= kMaxSinglePassDepth &&
+                     !affine.weight.quantised;
   const Kernels* kernels =
       fuses ? kernels_for(Operation::kLinear, {x, affine.weight.value, affine.bias.value, narrow,
                                                up.value, out, addend})
@@ -153,8 +160,9 @@ void project_both(const Tensor& x, const Affine& affine, const Tensor& narrow, c
 }
 
 int64_t product_workspace_bytes(int64_t rows, int64_t cols, int64_t depth, const Method& method) {
-  if (method.references) return (rows * cols + (rows + cols) * depth) * 4;
-  return depth > kMaxSinglePassDepth && !method.on_gpu ? rows * cols * 4 : 0;
+  const int64_t weight = widening_bytes(cols, depth, method);
+  if (method.references) return weight + (rows * cols + (rows + cols) * depth) * 4;
+  return weight + (depth > kMaxSinglePassDepth && !method.on_gpu ? rows * cols * 4 : 0);
 }
 
 }  // namespace headrace

@@ -23,10 +23,10 @@ void project_onto(const Tensor& x, const Affine& affine, const Tensor& out, cons
 void project_both(const Tensor& x, const Affine& affine, const Tensor& narrow, const Weight& up,
                   const Tensor& out, const Tensor& addend);
 
-// [out, in]
+// [out, in]. Of a weight in strips or a quantised one, it is a copy.
 Tensor matrix_of(const Weight& weight);
 
-// The temporary of a product that sums `depth` terms into bf16 [rows, cols].
+// The temporaries of a product that sums `depth` terms into bf16 [rows, cols].
 int64_t product_workspace_bytes(int64_t rows, int64_t cols, int64_t depth, const Method& method);
 
 }  // namespace headrace

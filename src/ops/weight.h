@@ -19,6 +19,15 @@ struct GradientSink {
 
 struct Adaptation;
 
+// What a weight's bytes stand for.
+struct Quantisation {
+  WeightFormat format = WeightFormat::kInt8;
+  int64_t rows = 0;  // Its outputs.
+  int64_t cols = 0;
+  DType precision = DType::kBF16;  // That it is widened to.
+  Tensor scales;                   // The bytes that go with MXFP4.
+};
+
 // How an operation gets a parameter. `value` lies in a leased slot, so it must not be kept.
 struct Weight {
   Tensor value;
@@ -27,8 +36,12 @@ struct Weight {
   // If present, `value` is in strips, and this is the matrix's [out, in]. For inference on a CPU.
   std::optional<std::array<int64_t, 2>> in_strips;
   const std::vector<Adaptation>* adaptations = nullptr;  // No two reach the same token.
+  std::optional<Quantisation> quantised;                 // Such a weight is frozen.
 
-  int64_t rows() const { return in_strips ? (*in_strips)[0] : value.size(0); }
+  int64_t rows() const {
+    if (quantised) return quantised->rows;
+    return in_strips ? (*in_strips)[0] : value.size(0);
+  }
 };
 
 // `count` rows of a table from `row` on, and where their replacements start.

@@ -51,11 +51,9 @@ Layout::ParameterEntries add_parameter_entries(Layout& layout, const Parameter& 
                      {name + what, home, size / slice * bytes_of(slice) + bytes_of(size % slice),
                       bytes_of(slice), static_cast<int32_t>(ceil_div(size, slice))});
   };
-  const int64_t bytes = size * size_of(format.precision);
-  const DType source_type = parameter.stored_type();
+  const int64_t bytes = parameter.bytes(format.precision);
   const EntryId source =
-      sliced(" source", Purpose::kFile, parameter.initialise ? Home::kNone : Home::kFile,
-             [&](int64_t values) { return values * size_of(source_type); });
+      add_entry(layout, Purpose::kFile, source_entry(parameter, layout.slice_values));
   const Entry weights{name, Home::kRam, bytes, bytes};
   if (is_frozen) {
     return {.source = source,
@@ -70,7 +68,7 @@ Layout::ParameterEntries add_parameter_entries(Layout& layout, const Parameter& 
           .weights = add_entry(layout, Purpose::kWeights, weights),
           .gradient = add_entry(layout, Purpose::kGradients,
                                 {name + " gradient", Home::kRam, bytes, bytes}),
-          .starts_blank = !format.keeps_low_halves() || source_type == DType::kBF16};
+          .starts_blank = !format.keeps_low_halves() || parameter.stored_type() == DType::kBF16};
 }
 
 }  // namespace
@@ -88,12 +86,20 @@ int64_t slice_values_of(const Model& model) {
   return std::clamp(share, int64_t{1} << 20, int64_t{1} << 24);
 }
 
+Entry source_entry(const Parameter& parameter, int64_t slice_values) {
+  const int64_t slice_bytes = parameter.slice_bytes(slice_values);
+  return {parameter.label() + " source", parameter.initialise ? Home::kNone : Home::kFile,
+          parameter.stored_bytes(), slice_bytes,
+          static_cast<int32_t>(ceil_div(parameter.stored_bytes(), slice_bytes))};
+}
+
 Layout make_layout(const Model& model, const StepShape& shape, bool saves) {
   Layout layout{.shape = shape,
                 .slice_values = slice_values_of(model),
                 .frozen_count = model.frozen_count(),
                 .visits = list_visits(model, shape.whole_head)};
   layout.shape.adapter_rank = model.adapter_rank();
+  layout.shape.has_quantised = model.has_quantised();
   for (const Parameter& parameter : model.parameters) {
     const bool is_frozen = std::ssize(layout.parameters) < layout.frozen_count;
     layout.parameters.push_back(add_parameter_entries(layout, parameter, is_frozen, saves));

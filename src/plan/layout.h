@@ -26,9 +26,13 @@ struct StepShape {
   // Only every other block's input is kept. The backward pass first runs that block's forward pass
   // again, which rebuilds its inner activations and the next block's input.
   bool halves_inputs = false;
-  int64_t adapter_rank = 0;  // make_layout takes it from the model.
+  // make_layout takes these from the model.
+  int64_t adapter_rank = 0;
+  bool has_quantised = false;
 
-  Method method() const { return {format.precision, on_gpu, references, adapter_rank}; }
+  Method method() const {
+    return {format.precision, on_gpu, references, adapter_rank, has_quantised};
+  }
   // Each chunk of the head reads and writes the fp32 gradient of the whole vocabulary.
   int64_t head_chunk_rows() const { return std::max<int64_t>(chunk_tokens / 4, 512); }
   // A micro-batch holds whole examples.
@@ -40,6 +44,9 @@ struct StepShape {
 // Loading, updating and saving go through a parameter in slices of this many values. It depends on
 // the trained shapes alone, as checkpoints are laid out by it.
 int64_t slice_values_of(const Model& model);
+
+// A parameter in its file, with a part for each slice.
+Entry source_entry(const Parameter& parameter, int64_t slice_values);
 
 // A slice's weights and then its state, as a checkpoint holds them.
 inline int64_t record_bytes(int64_t values, const StateFormat& format) {

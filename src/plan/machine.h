@@ -15,6 +15,7 @@ using DiskFactory = std::function<std::unique_ptr<DiskBackend>()>;
 // Values are taken as valid. What is absent is chosen by the engine.
 struct MachineOptions {
   std::filesystem::path model;
+  std::optional<WeightFormat> weights;  // By default, as its files have them.
   std::string device = "auto";
   std::optional<int> threads;
   std::optional<int64_t> ram_bytes;

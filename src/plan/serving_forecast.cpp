@@ -1,3 +1,4 @@
+#include "ops/quantised.h"
 #include "plan/plan.h"
 #include "plan/serving_plan.h"
 
@@ -62,6 +63,8 @@ Json to_json(const ServingPlan& plan, const Model& model) {
           {"family", model.family},
           {"parameters", model.parameter_count()},
           {"precision", name_of(plan.precision)},
+          {"weights",
+           model.format == WeightFormat::kPlain ? name_of(plan.precision) : name_of(model.format)},
           {"step_tokens", plan.step_tokens},
           {"sequences", plan.sequences},
           {"context_tokens", plan.context_tokens},

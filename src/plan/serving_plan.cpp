@@ -5,6 +5,8 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "ops/quantised.h"
+#include "plan/layout.h"
 #include "plan/machine.h"
 #include "plan/overheads.h"
 
@@ -77,24 +79,23 @@ class ServingPlanner {
  private:
   bool has_device() const { return !hardware_.shares_memory(); }
   Method method() const {
-    return {job_.precision, hardware_.device.is_gpu, hardware_.device.runs_references,
-            adapter_rank_};
+    const bool on_gpu = hardware_.device.is_gpu;
+    const bool references = hardware_.device.runs_references;
+    return {job_.precision, on_gpu, references, adapter_rank_,
+            has_quantised_ && (on_gpu || references || job_.precision == DType::kF32)};
   }
   int64_t longest_context() const { return job_.context_tokens.value_or(model_.max_positions); }
 
   void lay_out() {
     for (const Parameter& parameter : model_.parameters) {
-      const int64_t rows = parameter.shape[0];
-      const int64_t row_bytes = parameter.size() / rows * size_of(parameter.stored_type());
-      const int64_t slice_rows =
+      const int64_t strip_values = kStripColumns * parameter.size() / parameter.shape[0];
+      const int64_t slice_values =
           parameter.transposed || parameter.shape.size() == 1
-              ? rows
-              : std::min(rows, padded_for_strips(ceil_div(kLoadSliceBytes, row_bytes)));
+              ? parameter.size()
+              : round_up(kLoadSliceBytes / size_of(parameter.stored_type()), strip_values);
       const auto source = static_cast<EntryId>(plan_.entries.size());
-      plan_.parameters.push_back({source, source + 1, slice_rows});
-      plan_.entries.push_back({parameter.label() + " source", Home::kFile, rows * row_bytes,
-                               slice_rows * row_bytes,
-                               static_cast<int32_t>(ceil_div(rows, slice_rows))});
+      plan_.parameters.push_back({source, source + 1});
+      plan_.entries.push_back(source_entry(parameter, slice_values));
       plan_.entries.push_back({parameter.label()});
     }
     for (int32_t stage = 0; stage < model_.stage_count(); ++stage) {
@@ -211,7 +212,7 @@ class ServingPlanner {
   int64_t loading_bytes() const {
     int64_t most = 0;
     for (ParameterId id = 0; id < std::ssize(plan_.parameters); ++id) {
-      if (model_.parameters[id].stored_type() == job_.precision) continue;
+      if (model_.parameters[id].is_stored_as_used(job_.precision)) continue;
       most = std::max(most, 2 * plan_.entries[plan_.parameters[id].source].part_bytes);
     }
     return most + kMiB;
@@ -260,6 +261,7 @@ class ServingPlanner {
   ServingPlan plan_;
   std::vector<ParameterId> ranking_ = std::vector<ParameterId>(model_.parameters.size());
   int64_t adapter_rank_ = model_.adapter_rank();
+  bool has_quantised_ = model_.has_quantised();
   int64_t vectors_ = 0;
   int64_t depth_ = 1;
 };
@@ -284,14 +286,14 @@ void ServingPlan::place_weights(const Model& model, const Hardware& hardware,
     const Parameter& parameter = model.parameters[id];
     ParameterEntries& own = parameters[id];
     Entry& entry = entries[own.weights];
-    const bool converts = homes[id] == Home::kFile && parameter.stored_type() != precision;
+    const bool converts = homes[id] == Home::kFile && !parameter.is_stored_as_used(precision);
     entry.home = converts ? Home::kDisk : homes[id];
-    own.in_strips = own.is_multiplied && entry.home != Home::kFile && !hardware.device.is_gpu &&
-                    !hardware.device.runs_references;
-    const int64_t values = own.in_strips ? padded_for_strips(parameter.shape[0]) *
-                                               padded_for_strips(parameter.shape[1])
-                                         : parameter.size();
-    entry.bytes = entry.part_bytes = values * size_of(precision);
+    own.in_strips = own.is_multiplied && !parameter.is_quantised() && entry.home != Home::kFile &&
+                    !hardware.device.is_gpu && !hardware.device.runs_references;
+    entry.bytes = entry.part_bytes = own.in_strips ? padded_for_strips(parameter.outputs()) *
+                                                         padded_for_strips(parameter.inputs()) *
+                                                         size_of(precision)
+                                                   : parameter.bytes(precision);
     streams = streams || entry.home != (hardware.shares_memory() ? Home::kRam : Home::kDevice);
     purposes[own.source] = Purpose::kFile;
     demands.push_back({load_uses(id, 0), false});
@@ -325,7 +327,8 @@ ServingPlan plan_serving(const Model& model, const ServingJob& job, const Hardwa
     refuse(
         "weights that are not stored as {} need {} of scratch space, but there is {}\n  Give more "
         "--ram or --disk-size, or name another --disk.",
-        name_of(job.precision), format_size(plan.disk_bytes), format_size(budgets.disk_bytes));
+        model.format == WeightFormat::kPlain ? name_of(job.precision) : name_of(model.format),
+        format_size(plan.disk_bytes), format_size(budgets.disk_bytes));
   }
   return plan;
 }

@@ -32,9 +32,8 @@ inline constexpr int64_t kBlockIndexBytes = 320;
 
 struct ServingPlan {
   struct ParameterEntries {
-    EntryId source = 0;   // In slices of `slice_rows`.
-    EntryId weights = 0;  // With Home::kFile, it is used where it lies in the user's file.
-    int64_t slice_rows = 0;
+    EntryId source = 0;          // In slices of whole strips, unless it is stored quantised.
+    EntryId weights = 0;         // With Home::kFile, it is used where it lies in the user's file.
     bool is_multiplied = false;  // And not only looked up.
     bool in_strips = false;
   };

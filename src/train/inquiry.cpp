@@ -14,7 +14,7 @@ constexpr int64_t kUsualExampleTokens = 2048;
 PlanInquiry::PlanInquiry(RunOptions options)
     : options_(std::move(options)),
       device_(open_device(options_.device)),
-      model_(adapted(build_model(Config::read(options_.model)), options_)),
+      model_(adapted(build_model(Config::read(options_.model), options_.weights), options_)),
       scratch_folder_(stand_in_for_scratch(options_.out, options_.disk)),
       train_data_(scratch_folder_, model_.vocabulary, options_.hyperparameters.compares()),
       eval_data_(scratch_folder_, model_.vocabulary, options_.hyperparameters.compares()) {

@@ -79,6 +79,12 @@ class Merger {
 void merge_adapter(const Merge& merge) {
   check_vacant(merge.out);
   Model model = open_model(merge.model);
+  if (model.has_quantised()) {
+    refuse(
+        "{}: an adapter cannot be merged into quantised weights\n  Merge it into the unquantised "
+        "model, or apply it with --adapter.",
+        merge.model.string());
+  }
   add_stored_adapter(model, merge.adapter);
   check_room_for_model(merge.out, model.parameter_count() * size_of(merge.precision));
   const ComputeScope compute(merge.threads);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/error.h"
 #include "models/peft.h"
 #include "plan/machine.h"
 #include "train/learning_rate.h"
@@ -58,6 +59,10 @@ struct RunOptions : MachineOptions {
 
 // The model with the adapter that the options ask for, if any.
 inline Model adapted(Model model, const RunOptions& options) {
+  if (!options.lora.is_wanted() && model.has_quantised()) {
+    refuse(
+        "quantised weights cannot be trained\n  Give --lora RANK to train an adapter over them.");
+  }
   if (!options.lora.is_wanted()) return model;
   add_trained_adapter(model, options.lora, options.hyperparameters.seed);
   // As in TRL: noise would set the model apart from its own reference.

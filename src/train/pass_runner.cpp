@@ -138,9 +138,8 @@ Weights PassRunner::weights_of(const Layout::Visit& visit, const Buffers& buffer
                                int64_t first_token) {
   Weights weights;
   for (const ParameterId id : visit.parameters) {
-    const Parameter& parameter = model_.parameters[id];
-    Weight weight{buffers.view(layout_.parameters[id].weights, parameter.shape, precision_),
-                  parameter.transposed};
+    Weight weight = view_weight(model_.parameters[id], buffers[layout_.parameters[id].weights],
+                                precision_, buffers.device());
     if (with_sinks && id >= layout_.frozen_count) {
       weight.gradient = &sink_of(id, buffers, weight.value);
     }

@@ -4,6 +4,7 @@
 
 #include "base/checksum.h"
 #include "models/source_reader.h"
+#include "ops/quantised.h"
 
 namespace headrace {
 namespace {
@@ -35,21 +36,28 @@ SliceChecksums checksum_weights(const Model& model,
                                 const std::function<void(double)>& on_progress) {
   const int64_t slice = slice_values_of(model);
   // Several slices at once where they are small, as each read is waited for.
-  const int64_t span = std::max(slice, int64_t{1} << 21);
-  SourceReader reader(span * 4);
-  const auto total = static_cast<double>(count_values(model.parameters));
+  int64_t most_bytes = 4 * std::max(slice, int64_t{1} << 21);
+  int64_t total = 0;
+  for (const Parameter& parameter : model.parameters) {
+    most_bytes = std::max(most_bytes, parameter.slice_bytes(slice));
+    total += parameter.stored_bytes();
+  }
+  SourceReader reader(most_bytes);
   SliceChecksums checksums;
   int64_t done = 0;
   for (const Parameter& parameter : model.parameters) {
     std::vector<uint64_t>& own = checksums.emplace_back();
-    for (int64_t at = 0; at < parameter.size() && !parameter.initialise; at += span) {
-      const Tensor values = reader.read(parameter, at, std::min(span, parameter.size() - at));
-      for (const Tensor& part : values.split(slice)) {
-        own.push_back(checksum(part.data_ptr(), static_cast<int64_t>(part.nbytes())));
+    const int64_t part = parameter.slice_bytes(slice);
+    const int64_t span = round_down(most_bytes, part);
+    for (int64_t at = 0; at < parameter.stored_bytes() && !parameter.initialise; at += span) {
+      const std::span bytes =
+          reader.read_bytes(parameter, at, std::min(span, parameter.stored_bytes() - at));
+      for (int64_t first = 0; first < std::ssize(bytes); first += part) {
+        own.push_back(checksum(&bytes[first], std::min(part, std::ssize(bytes) - first)));
       }
     }
-    done += parameter.size();
-    on_progress(static_cast<double>(done) / total);
+    done += parameter.stored_bytes();
+    on_progress(static_cast<double>(done) / static_cast<double>(total));
   }
   return checksums;
 }
@@ -89,6 +97,7 @@ Json make_recipe(const RunOptions& options, const Model& model, const Dataset& d
   if (options.hyperparameters.compares()) {
     recipe["options"].update({{"objective", "dpo"}, {"beta", options.hyperparameters.beta}});
   }
+  if (model.format != WeightFormat::kPlain) recipe["options"]["weights"] = name_of(model.format);
   if (options.rounds) {
     recipe["options"].update({{"keep-if-better", true},
                               {"round-examples", options.rounds->examples},
@@ -112,8 +121,10 @@ void add_weights(Json& recipe, const SliceChecksums& checksums) {
 }
 
 uint64_t starting_model_key(const Json& recipe) {
+  const Json& options = recipe.at("options");
   return checksum(to_text({recipe.at("config"), recipe.at("weights"),
-                           recipe.value("adapter", Json()), recipe.at("options").at("precision")}));
+                           recipe.value("adapter", Json()), options.at("precision")}) +
+                  options.value("weights", ""));
 }
 
 std::vector<std::string> recipe_changes(const Json& before, const Json& now) {

@@ -31,7 +31,7 @@ int64_t bytes_of_checkpoints(const std::filesystem::path& checkpoints) {
 TrainingRun::TrainingRun(RunOptions options)
     : options_(std::move(options)),
       device_(open_device(options_.device)),
-      model_(adapted(open_model(options_.model), options_)),
+      model_(adapted(open_model(options_.model, options_.weights), options_)),
       folder_(options_.out, options_.disk, options_.model),
       train_data_(folder_.scratch(), model_.vocabulary, options_.hyperparameters.compares()),
       eval_data_(folder_.scratch(), model_.vocabulary, options_.hyperparameters.compares()) {}

@@ -186,6 +186,12 @@ void Trainer::export_weights(const std::filesystem::path& folder) {
 
 void Trainer::perform(const Task& task, const Buffers& buffers) {
   const Layout::ParameterEntries& own = layout_.parameters[task.subject];
+  if (const Parameter& parameter = model_.parameters[task.subject]; parameter.is_quantised()) {
+    const int64_t offset = task.part * layout_.entries[own.source].part_bytes;
+    load_quantised(parameter, buffers[own.source],
+                   buffers[own.weights].subspan(quantised_offset(parameter, offset)));
+    return;
+  }
   const auto slice_bytes = static_cast<size_t>(layout_.slice_values * size_of(format_.precision));
   const std::span<std::byte> rest = buffers[own.weights].subspan(task.part * slice_bytes);
   const std::span<std::byte> weights = rest.first(std::min(rest.size(), slice_bytes));

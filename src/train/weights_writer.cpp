@@ -5,10 +5,12 @@
 namespace headrace {
 namespace {
 
-std::vector<SafetensorsWriter::Tensor> tensors_of(std::span<const Parameter> parameters) {
+std::vector<SafetensorsWriter::Tensor> tensors_of(std::span<const Parameter> parameters,
+                                                  DType dtype) {
   std::vector<SafetensorsWriter::Tensor> tensors;
   for (const Parameter& parameter : parameters) {
-    if (parameter.first_row == 0) tensors.push_back({parameter.name, parameter.tensor_shape()});
+    if (parameter.first_row == 0)
+      tensors.push_back({parameter.name, parameter.tensor_shape(), dtype});
   }
   return tensors;
 }
@@ -30,7 +32,7 @@ WeightsWriter::WeightsWriter(const std::filesystem::path& folder,
                              std::span<const Parameter> parameters, DType dtype, bool is_adapter)
     : parameters_(parameters),
       dtype_(dtype),
-      writer_(folder, tensors_of(parameters), dtype,
+      writer_(folder, tensors_of(parameters, dtype),
               is_adapter ? INT64_MAX : SafetensorsWriter::kShardBytes,
               is_adapter ? kAdapterWeightsStem : "model") {
   int64_t index = -1;

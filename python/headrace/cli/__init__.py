@@ -87,6 +87,8 @@ def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     command = add("merge", "MODEL ADAPTER --out DIR", "write a model with its adapter merged in")
     command.add_argument("model", metavar="MODEL", help=_MODEL)
     command.add_argument("place", metavar="ADAPTER", nargs="?", help="a PEFT folder or Hub id")
+    command = add("quantize", "MODEL --weights fp6 --out DIR", "write a model in int8 or FP6")
+    command.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL)
     command = add("report", "RUN", "write a run's charts and figures as one HTML page")
     command.add_argument("folder", metavar="RUN", type=Path, help="a run, finished or not")
     add("doctor", "", "probe this machine, and say what holds it back")

@@ -21,7 +21,6 @@ inline constexpr int kPaneRows = 2;
 inline constexpr int kPaneRows = std::min(8, kMaxSums / kStripVectors);
 #endif
 inline constexpr int kMaxStrips = 3;
-inline constexpr int64_t kLineBytes = 64;
 
 template <class T>
 inline constexpr int kValuesPerWord = std::is_same_v<T, float> ? 1 : 2;
@@ -128,7 +127,8 @@ void multiply_strips(const StripProduct<T>& product, int64_t rows, int64_t strip
 // Rows, shared evenly among the fewest panes.
 class Panes {
  public:
-  explicit Panes(int64_t rows) : rows_(rows), count_(ceil_div(rows, kPaneRows)) {}
+  explicit Panes(int64_t rows, int64_t most = kPaneRows)
+      : rows_(rows), count_(ceil_div(rows, most)) {}
 
   int64_t count() const { return count_; }
   int64_t first_row(int64_t pane) const { return rows_ * pane / count_; }

@@ -9,6 +9,7 @@
 #include "kernels/cpu/norm.h"
 #include "kernels/cpu/optimizer.h"
 #include "kernels/cpu/paged_attention.h"
+#include "kernels/cpu/quantised_product.h"
 #include "kernels/cpu/rope.h"
 
 namespace headrace::cpu::HEADRACE_ISA {
@@ -16,6 +17,9 @@ namespace headrace::cpu::HEADRACE_ISA {
 extern const Kernels kKernels = {
     .name = C10_STRINGIZE(HEADRACE_ISA),
     .gemm = multiply_matrices,
+    .multiply_quantised = multiply_quantised,
+    .widen = widen,
+    .quantise = quantise,
     .pack_strips = pack_strips,
     .attention = attention,
     .attention_backward = attention_backward,

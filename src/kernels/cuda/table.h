@@ -10,6 +10,7 @@
 #include "kernels/cuda/norm.h"
 #include "kernels/cuda/optimizer.h"
 #include "kernels/cuda/paged_attention.h"
+#include "kernels/cuda/quantised.h"
 #include "kernels/cuda/rope.h"
 
 namespace headrace::cuda {
@@ -17,6 +18,8 @@ namespace headrace::cuda {
 constexpr Kernels kKernels = {
     .name = "cuda",
     .gemm = few_rows,
+    .multiply_quantised = multiply_quantised,
+    .widen = widen,
     .paged_store = paged_store,
     .paged_attention = paged_attention,
     .norm = norm,

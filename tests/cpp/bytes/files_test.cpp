@@ -21,9 +21,10 @@ std::string tensor(const std::string& name, const std::string& shape, int begin,
 TEST(Safetensors, WhatIsWrittenIsReadBackWithAndWithoutShards) {
   for (const int64_t shard_bytes : {int64_t{100}, kGiB}) {
     const TempFolder folder;
-    const std::vector<SafetensorsWriter::Tensor> tensors = {{"a", {3, 7}}, {"c", {99}}, {"b", {1}}};
+    const std::vector<SafetensorsWriter::Tensor> tensors = {
+        {"a", {3, 7}, DType::kBF16}, {"c", {99}, DType::kBF16}, {"b", {1}, DType::kBF16}};
     const std::string values = Dice(0).bytes(300);
-    SafetensorsWriter writer(folder.path(), tensors, DType::kBF16, shard_bytes);
+    SafetensorsWriter writer(folder.path(), tensors, shard_bytes);
     for (const int index : {2, 0, 1}) {
       const auto bytes =
           std::as_bytes(std::span(values)).subspan(index, 2 * element_count(tensors[index].shape));

@@ -120,6 +120,40 @@ T __shfl_xor_sync(unsigned /*mask*/, T value, int distance) {
   return value;
 }
 
+float half_of_pair(uint32_t pair, unsigned half) {
+  return __uint_as_float(pair >> (16 * half) << 16);
+}
+
+// The kernels' results are exact, so they need no rounding.
+uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t pair = 0;
+  for (unsigned half = 0; half < 2; ++half) {
+    const float value = half_of_pair(a, half) * half_of_pair(b, half) + half_of_pair(c, half);
+    pair |= __float_as_uint(value) >> 16 << (16 * half);
+  }
+  return pair;
+}
+
+// mma.m16n8k16, with the fragments that the PTX manual gives each lane.
+void multiply_fragments(const uint32_t (&a)[4], const uint32_t (&b)[2], float (&sums)[4]) {
+  static float left[kWarps][16][16];
+  static float right[kWarps][16][8];
+  const unsigned warp = threadIdx.x / kLanes;
+  const unsigned group = threadIdx.x % kLanes / 4;
+  const unsigned place = threadIdx.x % 4 * 2;
+  for (unsigned i = 0; i < 8; ++i) {
+    left[warp][group + i / 2 % 2 * 8][place + i % 2 + i / 4 * 8] = half_of_pair(a[i / 2], i % 2);
+    if (i < 4) right[warp][place + i % 2 + i / 2 * 8][group] = half_of_pair(b[i / 2], i % 2);
+  }
+  __syncwarp();
+  for (unsigned i = 0; i < 4; ++i) {
+    for (int k = 0; k < 16; ++k) {
+      sums[i] += left[warp][group + i / 2 * 8][k] * right[warp][k][place + i % 2];
+    }
+  }
+  __syncwarp();
+}
+
 template <class... Args>
 void launch(void (*kernel)(Args...), int64_t blocks, const std::type_identity_t<Args>&... args) {
   static int64_t launches = 0;

@@ -27,9 +27,10 @@ inline Model make_tiny_model(const std::string& config, const TempFolder& folder
   std::vector<SafetensorsWriter::Tensor> tensors;
   tensors.reserve(shape.parameters.size());
   for (const Parameter& parameter : shape.parameters) {
-    if (parameter.first_row == 0) tensors.push_back({parameter.name, parameter.tensor_shape()});
+    if (parameter.first_row == 0)
+      tensors.push_back({parameter.name, parameter.tensor_shape(), DType::kF32});
   }
-  SafetensorsWriter writer(folder.path(), tensors, DType::kF32);
+  SafetensorsWriter writer(folder.path(), tensors);
   Dice dice(0);
   for (int64_t index = 0; index < std::ssize(tensors); ++index) {
     const float centre = tensors[index].shape.size() == 1 ? 0.5F : 0;

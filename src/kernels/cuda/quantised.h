@@ -1,0 +1,224 @@
+#pragma once
+
+#include "kernels/cuda/access.h"
+
+// Products with quantised weights on tensor cores, and widening.
+//
+// The weights are the 16 x 16 operand of mma.m16n8k16, and 8 tokens are the other. Codes are exact
+// in bf16, so they go in unscaled, and each group's fp32 sum is scaled afterwards. An instruction
+// does not care in what order outputs and depth come, so each thread takes the words that lie side
+// by side in memory, and no weight passes through shared memory.
+namespace headrace::cuda {
+
+#ifdef __CUDACC__
+// Every thread of the warp must call it.
+__device__ __forceinline__ void multiply_fragments(const uint32_t (&a)[4], const uint32_t (&b)[2],
+                                                   float (&sums)[4]) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// a b + c, on pairs of bf16. It keeps subnormal numbers.
+__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+#endif
+
+// The codes in bytes 0 and 2 of a word, as a pair of bf16.
+template <WeightFormat Format>
+__device__ __forceinline__ uint32_t decode_pair(uint32_t codes) {
+  if constexpr (Format == WeightFormat::kInt8) {
+    // 128 plus the low seven bits, less 128 or 256.
+    return multiply_add_pairs((codes & 0x007f007fU) | 0x43004300U, 0x3f803f80U,
+                              (codes & 0x00800080U) ^ 0xc380c380U);
+  }
+  // One product moves the sign and the rest into place, where they mean 2^-126 of their value.
+  return multiply_add_pairs((codes & 0x003f003fU) * 0x410U & 0x81f081f0U, 0x7e807e80U, 0);
+}
+
+struct alignas(8) WordPair {
+  uint32_t words[2];
+};
+
+// Which two outputs of a strip a thread has, and which of each instruction's four quads of depth.
+__device__ __forceinline__ int this_pair() { return this_lane() / 4; }
+__device__ __forceinline__ int this_quad() { return this_lane() % 4; }
+
+// A thread's share of a slab: for each of four instructions, four codes of each of its outputs.
+template <WeightFormat Format>
+struct SlabShare {
+  static constexpr int kLoads = Format == WeightFormat::kInt8 ? 4 : 3;
+
+  WordPair scales = {};
+  WordPair stored[kLoads] = {};
+
+  __device__ __forceinline__ void fetch(const QuantisedMatrix& weights, int64_t strip,
+                                        int64_t slab) {
+    if constexpr (Format == WeightFormat::kMxfp4) {
+      HEADRACE_EACH_OF(i, 4) {
+        const int64_t row = strip * kStripColumns + int64_t{2} * this_pair() + i % 2;
+        const int64_t col = slab * kSlabDepth + i / 2 * kGroupDepth;
+        if (row >= weights.rows || col >= weights.cols) continue;
+        const int64_t group = (row * weights.cols + col) / kGroupDepth;
+        stored[i / 2].words[i % 2] =
+            reinterpret_cast<const uint32_t*>(weights.data)[4 * group + this_quad()];
+        scales.words[i % 2] |= bits_of_power(weights.scales[group]) << (i / 2 * 16);
+      }
+    } else {
+      const uint8_t* start =
+          weights.data + (strip * slabs_in(weights.cols) + slab) * slab_bytes(Format);
+      const WordPair* own = reinterpret_cast<const WordPair*>(start) + this_pair();
+      scales = *own;
+      HEADRACE_EACH_OF(i, kLoads) stored[i] = own[(1 + 4 * i + this_quad()) * kLineBytes / 8];
+    }
+  }
+
+  // Where in the slab those four codes are.
+  __device__ __forceinline__ static int depth_of(int step) {
+    if (Format == WeightFormat::kMxfp4) return step / 2 * 32 + 8 * this_quad() + step % 2 * 4;
+    return 16 * step + 4 * this_quad();
+  }
+
+  // A byte for each. E2M1 comes as E2M3.
+  __device__ __forceinline__ uint32_t codes(int step, int output) const {
+    if constexpr (Format == WeightFormat::kMxfp4) {
+      const uint32_t half = (stored[step / 2].words[output] >> (step % 2 * 16)) & 0xffff;
+      const uint32_t spread = (half | (half << 8)) & 0x00ff00ffU;
+      return ((spread | (spread << 4)) & 0x0f0f0f0fU) << 2;
+    } else {
+      if (step < kLoads) return stored[step].words[output];
+      return ((stored[0].words[output] >> 6) & 0x03030303U) |
+             ((stored[1].words[output] >> 4) & 0x0c0c0c0cU) |
+             ((stored[2].words[output] >> 2) & 0x30303030U);
+    }
+  }
+};
+
+inline constexpr int kTileTokens = 8;
+
+// Adds one slab of `Size` strips, times `Size` tiles of tokens, to the thread's totals.
+template <WeightFormat Format, int Size>
+__device__ __forceinline__ void add_slab(const SlabShare<Format> (&shares)[Size], const Matrix& a,
+                                         Place first, float (&totals)[Size][Size][4]) {
+  HEADRACE_EACH_OF(group, 2) {
+    float sums[Size][Size][4] = {};
+    HEADRACE_EACH_OF(half, 2) {
+      const int step = 2 * group + half;
+      uint32_t tokens[Size][2];
+      HEADRACE_EACH_OF(tile, Size) {
+        const Place place{first.row + int64_t{tile} * kTileTokens + this_pair(),
+                          first.col + SlabShare<Format>::depth_of(step)};
+        WordPair four = {};
+        if (place.row < a.rows && place.col < a.cols) four = *address_of<WordPair>(a, place);
+        tokens[tile][0] = (four.words[0] & 0xffffU) | (four.words[1] << 16);
+        tokens[tile][1] = (four.words[0] >> 16) | (four.words[1] & 0xffff0000U);
+      }
+      HEADRACE_EACH_OF(strip, Size) {
+        uint32_t weights[4];
+        HEADRACE_EACH_OF(i, 4) {
+          weights[i] = decode_pair<Format>(shares[strip].codes(step, i % 2) >> (i / 2 * 8));
+        }
+        HEADRACE_EACH_OF(tile, Size) multiply_fragments(weights, tokens[tile], sums[strip][tile]);
+      }
+    }
+    HEADRACE_EACH_OF(i, Size * Size * 4) {
+      const int strip = i / (4 * Size);
+      const float scale = from_bf16(shares[strip].scales.words[i % 4 / 2] >> (16 * group));
+      totals[strip][i / 4 % Size][i % 4] += sums[strip][i / 4 % Size][i % 4] * scale;
+    }
+  }
+}
+
+// A block takes `Size` strips and as many tiles of tokens, and its warps share the depth. With two
+// of each, the tokens' trips from the cache stay about as large as the weights' from memory.
+template <WeightFormat Format, int Size>
+__global__ void __launch_bounds__(kThreads) quantised_kernel(QuantisedProductArgs args) {
+  constexpr int kInFlight = 4 / Size;
+  constexpr int kResults = Size * Size * 4;
+  const int64_t bands = groups_of(args.a.rows, int64_t{Size} * kTileTokens);
+  const int64_t first_token = blockIdx.x % bands * Size * kTileTokens;
+  const int64_t first_strip = blockIdx.x / bands * Size;
+  const int64_t slabs = slabs_in(args.a.cols);
+  float totals[Size][Size][4] = {};
+  for (int64_t first = this_warp(); first < slabs; first += int64_t{kInFlight} * kWarps) {
+    SlabShare<Format> shares[kInFlight][Size];
+    HEADRACE_EACH_OF(i, kInFlight * Size) {
+      const int64_t slab = first + int64_t{i / Size} * kWarps;
+      const int64_t strip = first_strip + i % Size;
+      if (slab >= slabs || strip * kStripColumns >= args.weights.rows) continue;
+      shares[i / Size][i % Size].fetch(args.weights, strip, slab);
+    }
+    HEADRACE_EACH_OF(i, kInFlight) {
+      const int64_t slab = first + int64_t{i} * kWarps;
+      if (slab < slabs) add_slab(shares[i], args.a, {first_token, slab * kSlabDepth}, totals);
+    }
+  }
+
+  __shared__ float of_warps[kWarps][kResults][kLanes];
+  HEADRACE_EACH_OF(i, kResults) {
+    of_warps[this_warp()][i][this_lane()] = totals[i / (4 * Size)][i / 4 % Size][i % 4];
+  }
+  __syncthreads();
+  for (int i = this_warp(); i < kResults; i += kWarps) {
+    const Place place{
+        first_token + (i / 4 % Size * kTileTokens + 2 * this_quad() + i % 2),
+        (first_strip + i / (4 * Size)) * kStripColumns + (2 * this_pair() + i % 4 / 2)};
+    if (place.row >= args.out.rows || place.col >= args.out.cols) continue;
+    float sum = load(args.bias, {0, place.col}, 1)[0] + load(args.addend, place, 1)[0];
+    HEADRACE_EACH_OF(warp, kWarps) sum += of_warps[warp][i][this_lane()];
+    store(args.out, place, {{sum}}, 1);
+  }
+}
+
+template <WeightFormat Format>
+void launch_quantised(const QuantisedProductArgs& args) {
+  const int64_t size = args.a.rows <= kTileTokens ? 1 : 2;
+  launch(
+      size == 1 ? quantised_kernel<Format, 1> : quantised_kernel<Format, 2>,
+      groups_of(args.out.cols, size * kStripColumns) * groups_of(args.a.rows, size * kTileTokens),
+      args);
+}
+
+// The rows of `a` are whole and aligned words of eight bytes.
+inline void multiply_quantised(const QuantisedProductArgs& args) {
+  if (args.weights.format == WeightFormat::kInt8) {
+    launch_quantised<WeightFormat::kInt8>(args);
+  } else if (args.weights.format == WeightFormat::kFp6) {
+    launch_quantised<WeightFormat::kFp6>(args);
+  } else {
+    launch_quantised<WeightFormat::kMxfp4>(args);
+  }
+}
+
+// A block takes 16 rows and kWidenedCols columns: two slabs, which its first reads bring into L1.
+inline constexpr int64_t kWidenedCols = kThreads / kStripColumns * kRun;
+
+__global__ void __launch_bounds__(kThreads) widen_kernel(WidenArgs args) {
+  constexpr int64_t kRuns = kWidenedCols / kRun;
+  const int64_t across = groups_of(args.out.cols, kWidenedCols);
+  const Place place{blockIdx.x / across * kStripColumns + threadIdx.x / kRuns,
+                    blockIdx.x % across * kWidenedCols + threadIdx.x % kRuns * kRun};
+  const int length = run_length(place.col, args.out.cols);
+  if (place.row >= args.out.rows || length == 0) return;
+  const int64_t row = args.rows != nullptr ? args.rows[place.row] : place.row;
+  Run run;
+  HEADRACE_EACH_OF_RUN(i) {
+    // A run never leaves its slab or its group, so those past the end can be read too.
+    const CodedWeight weight = weight_at(args.weights, row, place.col + i);
+    run[i] = static_cast<float>(weight.units) * unit_of(args.weights.format) *
+             from_bf16(weight.scale_bits);
+  }
+  store(args.out, place, run, length);
+}
+
+inline void widen(const WidenArgs& args) {
+  launch(widen_kernel,
+         groups_of(args.out.rows, kStripColumns) * groups_of(args.out.cols, kWidenedCols), args);
+}
+
+}  // namespace headrace::cuda

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+
+#include "io/safetensors.h"
+#include "ops/weight.h"
+
+namespace headrace {
+
+// A tensor of the checkpoint, or one tile of it.
+struct Parameter {
+  std::string name;  // As Transformers saves the tensor.
+  Shape shape;
+  bool transposed = false;  // A projection stored as [in, out].
+  int64_t first_row = 0;
+  int64_t tensor_rows = 0;
+  StoredTensor source;  // Of these rows alone. Set by attach_weights.
+  // For one that no file holds: fills in its starting values, from the given one on.
+  std::function<void(int64_t, std::span<float>)> initialise;
+
+  bool may_be_quantised = false;  // Only `linear` and `embed` read it, and it is large.
+  WeightFormat format = WeightFormat::kPlain;  // As operations get it.
+  bool is_stored_quantised = false;            // Its file has that format.
+
+  // A plan for a config alone takes the usual type.
+  DType stored_type() const {
+    return initialise ? DType::kF32 : source.dtype.value_or(DType::kBF16);
+  }
+  int64_t size() const { return element_count(shape); }
+  // The tensor's values before these.
+  int64_t first_value() const { return first_row * (size() / shape[0]); }
+  Shape tensor_shape() const;
+  // The name, and for a tile its rows.
+  std::string label() const;
+
+  bool is_quantised() const { return format != WeightFormat::kPlain; }
+  // Of a matrix.
+  int64_t outputs() const { return shape[transposed ? 1 : 0]; }
+  int64_t inputs() const { return size() / outputs(); }
+  // As operations get it, and in its file.
+  int64_t bytes(DType precision) const;
+  int64_t stored_bytes() const {
+    return is_stored_quantised ? bytes({}) : size() * size_of(stored_type());
+  }
+  bool is_stored_as_used(DType precision) const {
+    return is_quantised() ? is_stored_quantised : stored_type() == precision;
+  }
+  // The bytes of a slice of its file that has about this many values, and can be loaded alone.
+  int64_t slice_bytes(int64_t values) const;
+};
+
+int64_t count_values(std::span<const Parameter> parameters);
+
+// The handle of a parameter whose bytes lie there.
+Weight view_weight(const Parameter& parameter, std::span<std::byte> bytes, DType precision,
+                   c10::Device device);
+
+// For a quantised parameter: where the slice of its file that starts at this byte goes, and so
+// where the one before it ends.
+int64_t quantised_offset(const Parameter& parameter, int64_t source_offset);
+// Fills the start of `to` from a slice of its file, on the host.
+void load_quantised(const Parameter& parameter, std::span<std::byte> slice,
+                    std::span<std::byte> to);
+
+}  // namespace headrace
