@@ -5,6 +5,10 @@ add_executable(overlap_bench EXCLUDE_FROM_ALL overlap.cpp)
 target_link_libraries(overlap_bench PRIVATE headrace_train)
 use_aten_header(overlap_bench)
 
+add_executable(gpu_products_bench EXCLUDE_FROM_ALL gpu_products.cpp)
+target_link_libraries(gpu_products_bench PRIVATE headrace_ops)
+use_aten_header(gpu_products_bench)
+
 add_executable(bandwidth_bench EXCLUDE_FROM_ALL bandwidth.cpp)
 target_link_libraries(bandwidth_bench PRIVATE headrace_base)
 target_compile_options(bandwidth_bench PRIVATE -march=native)

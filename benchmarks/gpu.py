@@ -44,8 +44,12 @@ def infer(options, folder):
         tokens = len(prompts) * max(max_tokens, len(prompts[0]))
         return f"{tokens / (time.perf_counter() - start):,.1f} tokens/s", answers[0].cached_tokens
 
-    for title, budget, tokens in (("resident", None, 64), (f"under --vram {vram}", vram, 8)):
-        with headrace.LLM(model, device=device, vram=budget, max_length=4096) as llm:
+    for title, settings, tokens in (
+        ("resident", {}, 64),
+        ("resident in FP6", {"weights": "fp6"}, 64),
+        (f"under --vram {vram}", {"vram": vram}, 8),
+    ):
+        with headrace.LLM(model, device=device, max_length=4096, **settings) as llm:
             rate([[1] * 64], 2)
             print(title, *llm.plan["warnings"], sep="\n")
             for streams in (1, 4, 16, 64):

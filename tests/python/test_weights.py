@@ -72,7 +72,6 @@ def make_models(tmp_path, name, weights, **sizes):
     return source, tmp_path / weights, save_decoded(source, tmp_path / weights, tmp_path / "plain")
 
 
-@pytest.mark.any_device
 @pytest.mark.parametrize("weights", FORMATS)
 @pytest.mark.parametrize("name", ["llama", "llama2-fp16-v4", "qwen3", "gpt2-untied"])
 def test_a_quantised_model_generates_as_transformers_does_with_its_values(name, weights, tmp_path):
@@ -112,7 +111,6 @@ def test_neither_the_place_of_the_weights_nor_the_batch_changes_a_bit(weights, t
         assert [answer.logprobs for answer in together] == alone
 
 
-@pytest.mark.any_device
 @pytest.mark.parametrize(("name", "weights"), [("llama", "fp6"), ("gpt2", "int8")])
 def test_an_adapter_trains_over_quantised_weights_as_pefts_does(name, weights, tmp_path):
     source, quantised, plain = make_models(tmp_path, name, weights)

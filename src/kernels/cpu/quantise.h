@@ -123,8 +123,12 @@ void widen_strip(const WidenArgs& args, int64_t row, int64_t rows) {
     alignas(64) uint8_t slab[kExpandedSlabBytes];
     alignas(64) uint8_t turned[kStripColumns * kSlabDepth];
     expand(weights, row, first / kSlabDepth, 1, slab);
-    at::vec::transpose_mxn<float, 16, 16>(reinterpret_cast<float*>(slab + kLineBytes), 16,
-                                          reinterpret_cast<float*>(turned), 16);
+    for (int64_t line = 0; line < 16; line += kLanes) {
+      for (int64_t lane = 0; lane < kStripColumns; lane += kLanes) {
+        transpose_words(slab + (1 + line) * kLineBytes + lane * 4, kStripColumns,
+                        turned + lane * kSlabDepth + line * 4, 16);
+      }
+    }
     for (int64_t r = 0; r < rows; ++r) {
       T* to = row_of<T>(args.out, row + r) + first;
       const Vec scales(reinterpret_cast<float*>(slab)[r]);

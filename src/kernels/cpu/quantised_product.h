@@ -30,7 +30,7 @@ class QuantisedProduct {
   static constexpr int64_t kTaskColumns = kMaxStrips * kStripColumns;
   static constexpr int64_t kBandPanes = 96 / kByteTileRows;
   // So few rows decode FP6 in registers, where more share a copy in bytes.
-  static constexpr int kDecodingRows = 2;
+  static constexpr int kDecodingRows = 4;
   static constexpr int64_t kLeadBytes = 2048;
 
   RoundedGroup* left_of(int64_t pane) const { return left_ + panes_.first_row(pane) * 2 * slabs_; }
@@ -50,18 +50,18 @@ class QuantisedProduct {
     }
   }
 
-  // Each pane fetches a share of what comes after these slabs.
-  void look_ahead(ByteProduct& product, const uint8_t* strips, int64_t first, int64_t pane,
-                  int64_t panes) const {
+  // Each pane, and expanding too, fetches a share of what comes after these slabs.
+  void look_ahead(ByteProduct& product, const uint8_t* strips, int64_t first, int64_t share,
+                  int64_t shares) const {
     const int64_t bytes = slab_bytes(format_);
     const int64_t next_task = task_step_ * strip_bytes_;
     int64_t next = first + product.slabs < slabs_ ? (first + product.slabs) * bytes : next_task;
     // The 16 rows of an MXFP4 strip lie one after the other, so no part of it comes first.
     if (format_ == WeightFormat::kMxfp4) next = next_task + first * bytes;
     if (!expands_ && panes_.count() == 1) next = kLeadBytes;
-    product.ahead = strips + next + product.slabs * bytes * pane / panes;
+    product.ahead = strips + next + product.slabs * bytes * share / shares;
     product.ahead_stride = strip_step_ * strip_bytes_;
-    product.ahead_step = bytes / 2 / panes;
+    product.ahead_step = bytes / 2 / shares;
     product.ahead_lines = ceil_div(product.ahead_step, kLineBytes);
   }
 
@@ -86,21 +86,32 @@ class QuantisedProduct {
     };
     std::fill(totals, totals_of(end), 0.0F);
     const int64_t strips = std::min(width_, ceil_div(strips_ - task * task_step_, strip_step_));
+    for (int64_t strip = 0; format_ == WeightFormat::kMxfp4 && strip < strips; ++strip) {
+      const int64_t bytes = kStripColumns * args_.a.cols / kGroupDepth;
+      const uint8_t* next =
+          args_.weights.scales + column_of(task + 1, strip) / kStripColumns * bytes;
+      for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(next + at, 0, 2);
+    }
     const uint8_t* stored = args_.weights.data + task * task_step_ * strip_bytes_;
     const int64_t step = !expands_ && panes_.count() == 1 ? slabs_ : kMostExpandedSlabs;
+    const int64_t shares = end - begin + (expands_ ? 1 : 0);
     for (int64_t first = 0; first < slabs_; first += step) {
       ByteProduct product{
           .strips = expands_ ? expanded[0] : stored + first * slab_bytes(format_),
           .strip_stride = expands_ ? int64_t{sizeof(expanded[0])} : strip_step_ * strip_bytes_,
           .slabs = std::min(step, slabs_ - first)};
       for (int64_t strip = 0; expands_ && strip < strips; ++strip) {
+        look_ahead(product, stored + strip * strip_step_ * strip_bytes_, first, 0, shares);
+        for (int64_t at = 0; at < 2 * product.slabs * product.ahead_step; at += kLineBytes) {
+          __builtin_prefetch(product.ahead + at, 0, 2);
+        }
         expand(args_.weights, column_of(task, strip), first, product.slabs, expanded[strip]);
       }
       for (int64_t pane = begin; pane < end; ++pane) {
         const int64_t rows = panes_.rows(pane);
         product.left = left_of(pane) + 2 * first * rows;
         product.totals = totals_of(pane);
-        look_ahead(product, stored, first, pane - begin, end - begin);
+        look_ahead(product, stored, first, shares - (end - pane), shares);
         multiply_pane(product, rows, strips);
       }
     }

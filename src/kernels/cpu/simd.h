@@ -132,6 +132,13 @@ HEADRACE_INLINE void store(Bf16* to, Vec values, int64_t count = kLanes) {
 #endif
 }
 
+// kLanes rows of as many words. Unless it is flattened, it tests those sizes as it runs.
+[[gnu::flatten]] inline void transpose_words(const void* from, int64_t from_stride, void* to,
+                                             int64_t to_stride) {
+  at::vec::transpose_mxn<float, kLanes, kLanes>(static_cast<const float*>(from), from_stride,
+                                                static_cast<float*>(to), to_stride);
+}
+
 HEADRACE_INLINE Vec fmadd(Vec a, Vec b, Vec c) { return at::vec::fmadd(a, b, c); }
 // Cheaper than at::vec::maximum, as it makes no promise about NaN.
 HEADRACE_INLINE Vec larger(Vec a, Vec b) { return at::vec::clamp_min(a, b); }

@@ -174,9 +174,8 @@ void pack_strip(const Matrix& b, int64_t col, int64_t first, int64_t depth, T* t
       cols == kStripColumns && has_columns_of_words(b) ? round_down(depth, kLanes * kPerWord) : 0;
   for (int64_t at = 0; at < quick; at += kLanes * kPerWord) {
     for (int64_t c = 0; c < kStripColumns; c += kLanes) {
-      at::vec::transpose_mxn<float, kLanes, kLanes>(
-          reinterpret_cast<const float*>(from + c * b.col_stride + at), b.col_stride / kPerWord,
-          reinterpret_cast<float*>(to + at * kStripColumns) + c, kStripColumns);
+      transpose_words(from + c * b.col_stride + at, b.col_stride / kPerWord,
+                      reinterpret_cast<float*>(to + at * kStripColumns) + c, kStripColumns);
     }
   }
   for (int64_t at = quick; at < padded_for_strips(depth); ++at) {

@@ -182,7 +182,7 @@ void pack_transposed(const T* from, int64_t stride, int64_t lines, int64_t depth
       }
       float* target = panel + at / Dot::kPerWord * width;
       if (count == kSpan) {
-        at::vec::transpose_mxn<float, kLanes, kLanes>(block, kLanes, target, width);
+        transpose_words(block, kLanes, target, width);
         return;
       }
       for (int64_t step = 0; step < ceil_div(count, Dot::kPerWord); ++step) {
@@ -235,7 +235,7 @@ void pack_tiles_from_rows(const T* from, int64_t stride, int64_t lines, int64_t 
         (line + i < lines ? Dot::along_row(from + (line + i) * stride + at, count) : Vec(0))
             .store(block + i * kLanes);
       }
-      at::vec::transpose_mxn<float, kLanes, kLanes>(block, kLanes, turned, kLanes);
+      transpose_words(block, kLanes, turned, kLanes);
       for (int64_t i = 0; i < ceil_div(count, Dot::kPerWord); ++i) {
         store_in_tiles(turned + i * kLanes, line, at / Dot::kPerWord + i, steps, to);
       }

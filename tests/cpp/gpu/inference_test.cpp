@@ -36,6 +36,16 @@ TEST_F(CudaInference, GivesTheScoresOfTheCpuResidentOrStreamed) {
   }
 }
 
+// The long prompt's weights are widened, and the other steps go to the tensor cores.
+TEST_F(CudaInference, GivesTheScoresOfTheCpuWithQuantisedWeights) {
+  make_tiny_model(kAlignedConfig, folder_);
+  for (const WeightFormat format : {WeightFormat::kInt8, WeightFormat::kFp6}) {
+    const Model model = open_model(folder_.path(), format);
+    Server server(model, {.streams = format == WeightFormat::kFp6}, open_device("cuda"));
+    expect_scores_of_cpu(model, server, {with_fixed_answer(random_request(1, 90, 2))});
+  }
+}
+
 TEST_F(CudaInference, MixesRequestsWithAndWithoutAnAdapter) {
   Model model = make_tiny_model(kAlignedConfig, folder_);
   const TempFolder adapter;

@@ -56,6 +56,15 @@ TEST_F(CudaTraining, AnAdapterAndDpoGiveTheLossesAndNormsOfTheCpu) {
   }
 }
 
+TEST_F(CudaTraining, AnAdapterOverQuantisedWeightsGivesTheLossesAndNormsOfTheCpu) {
+  Dice dice(3);
+  make_tiny_model(kAlignedConfig, folder_);
+  const Model model = with_adapter(open_model(folder_.path(), WeightFormat::kFp6), tiny_lora(8));
+  Batch batch = random_batch(0, 40);
+  batch.resize(2);
+  expect_close(scattered(model, {}, dice).step(batch), on_cpu(model, {}).step(batch), {});
+}
+
 TEST_F(CudaTraining, ItsCheckpointGoesOnOnTheCpuAndOnTheCard) {
   const Model model = make_tiny_model(kAlignedConfig, folder_);
   Dice dice(1);
