@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 
+#include "kernels/experts.h"
 #include "kernels/matrix.h"
 #include "kernels/paged.h"
 
@@ -160,6 +161,10 @@ struct Kernels {
   void (*rope)(const Matrix& x, const Matrix& table, bool inverse);
   void (*swiglu)(const ActivationArgs&);
   void (*gelu)(const ActivationArgs&);
+  // CUDA leaves these three to ATen.
+  void (*clamped_swiglu)(const ActivationArgs&, float slope, float limit);
+  void (*move_rows)(const RowMoveArgs&);
+  void (*add_sinks)(const SinkArgs&);
   void (*dropout)(const DropoutArgs&);
   // Adds the tile to the totals, which the tile at id 0 starts afresh.
   void (*softmax_totals)(const SoftmaxArgs&);

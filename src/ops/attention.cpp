@@ -173,7 +173,9 @@ void attention_backward(const AttentionShape& shape, const Sequences& sequences,
     const Tensor d_v = sequence.zeros_like_keys();
     sequence.for_each_block([&](int64_t first, const Tensor& scores, const Tensor& q,
                                 const Tensor& k, const Tensor& v) {
-      const Tensor weights = scores.softmax(-1);
+      // With a sink, they add up to less than one.
+      const Tensor lse = attended.lse.narrow(0, starts[i - 1] + first, q.size(2));
+      const Tensor weights = scores.sub_(lse.t().unflatten(0, {q.size(0), -1}).unsqueeze(3)).exp_();
       const Tensor d_y = d_all.narrow(2, first, q.size(2));
       const Tensor d_scores = d_y.matmul(v.mT());
       d_scores.sub_(d_scores.mul(weights).sum(-1, true)).mul_(weights).mul_(shape.scale());

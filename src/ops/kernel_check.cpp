@@ -9,6 +9,7 @@
 #include "base/sizes.h"
 #include "ops/activation.h"
 #include "ops/attention.h"
+#include "ops/attention_sinks.h"
 #include "ops/cross_entropy.h"
 #include "ops/dropout.h"
 #include "ops/kernel_choice.h"
@@ -19,6 +20,7 @@
 #include "ops/product.h"
 #include "ops/rope.h"
 #include "ops/strips.h"
+#include "ops/typed_product.h"
 
 namespace headrace {
 namespace {
@@ -210,6 +212,29 @@ Results try_activation(Arguments& make) {
   return {y, d_y, d_x};
 }
 
+Results try_experts(Arguments& make) {
+  const int64_t rows = make.size();
+  const int64_t width = make.width();
+  const Clamping clamping{1.7F, 3};
+  const Tensor x = make.matrix(rows, 2 * width).mul_(2);
+  const Tensor y = activate(Activation::kClampedSwiGlu, x, clamping);
+  const Tensor d_y = make.matrix(rows, width);
+  const Tensor d_x = activate_backward(Activation::kClampedSwiGlu, x, d_y, clamping);
+
+  std::vector<int64_t> picks(make.size());
+  for (int64_t& pick : picks) pick = make.between(0, rows - 1);
+  const Tensor indices = to_tensor(picks, make.device());
+  const Tensor gathered = make.matrix(std::ssize(picks), 2 * width);
+  move_rows(x, {.gather = indices}, gathered);
+  const Tensor sum = make.matrix(rows, 2 * width, DType::kF32);
+  move_rows(gathered, {{}, indices, make.vector(std::ssize(picks), DType::kF32)}, sum);
+
+  const int64_t heads = make.between(1, 3);
+  const Attended attended{make.matrix(rows, heads * width), make.matrix(rows, heads, DType::kF32)};
+  add_sinks({make.vector(heads)}, attended);
+  return {y, d_y, d_x, gathered, sum, attended.out, attended.lse};
+}
+
 Results try_dropout(Arguments& make) {
   const int64_t rows = make.size();
   const int64_t width = make.width();
@@ -285,6 +310,7 @@ constexpr std::array<Trial, kOperationCount> kTrials = {
     Trial{"rope", try_rope},
     Trial{"swiglu", try_activation<Activation::kSwiGlu>},
     Trial{"gelu", try_activation<Activation::kGelu>},
+    Trial{"experts", try_experts},
     Trial{"dropout", try_dropout},
     Trial{"cross-entropy", try_cross_entropy},
     Trial{"gradient-cast", try_round_gradient},

@@ -17,6 +17,7 @@ enum class Operation : uint8_t {
   kRope,
   kSwiGlu,
   kGelu,
+  kExperts,  // Moving rows, the clamped SwiGLU and sinks.
   kDropout,
   kCrossEntropy,
   kRoundGradient,

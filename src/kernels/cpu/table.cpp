@@ -5,6 +5,7 @@
 #include "kernels/cpu/attention_backward.h"
 #include "kernels/cpu/cross_entropy.h"
 #include "kernels/cpu/dropout.h"
+#include "kernels/cpu/experts.h"
 #include "kernels/cpu/few_rows.h"
 #include "kernels/cpu/norm.h"
 #include "kernels/cpu/optimizer.h"
@@ -26,6 +27,9 @@ extern const Kernels kKernels = {
     .rope = rope,
     .swiglu = swiglu,
     .gelu = gelu,
+    .clamped_swiglu = clamped_swiglu,
+    .move_rows = move_rows,
+    .add_sinks = add_sinks,
     .dropout = dropout,
     .softmax_totals = softmax_totals,
     .softmax_gradient = softmax_gradient,

@@ -1,0 +1,64 @@
+#include "ops/routing.h"
+
+namespace headrace {
+namespace {
+
+Tensor gates_of(const RouterShape& shape, const Tensor& routes) {
+  return routes.narrow(1, shape.chosen, shape.chosen);
+}
+
+}  // namespace
+
+void choose_routes(const RouterShape& shape, const Tensor& logits, const Tensor& routes) {
+  expect_rows("choose_routes", "the logits", logits, routes.size(0), shape.experts, at::kFloat);
+  expect_rows("choose_routes", "the routes", routes, logits.size(0), int64_t{2} * shape.chosen,
+              at::kFloat);
+  const auto [best, experts] = logits.topk(shape.chosen, 1);
+  routes.narrow(1, 0, shape.chosen).copy_(experts);
+  gates_of(shape, routes)
+      .copy_(shape.normalises ? best.softmax(1) : logits.softmax(1).gather(1, experts));
+}
+
+void routes_backward(const RouterShape& shape, const Tensor& logits, const Tensor& routes,
+                     const Tensor& d_gates) {
+  expect_rows("routes_backward", "d_gates", d_gates, logits.size(0), shape.chosen, at::kFloat);
+  const Tensor experts = routes.narrow(1, 0, shape.chosen).to(at::kLong);
+  const Tensor gates = gates_of(shape, routes);
+  const Tensor own = d_gates.mul(gates);
+  const Tensor shares =
+      shape.normalises ? logits.zero_().scatter_(1, experts, gates) : logits.softmax(1);
+  logits.copy_(shares.mul_(own.sum(1, true).neg_())).scatter_add_(1, experts, own);
+}
+
+SortedItems sort_routes(const RouterShape& shape, const Tensor& routes) {
+  const auto rows = routes.accessor<float, 2>();
+  std::vector<int32_t> experts;
+  experts.reserve(rows.size(0) * shape.chosen);
+  for (int64_t token = 0; token < rows.size(0); ++token) {
+    for (int32_t choice = 0; choice < shape.chosen; ++choice) {
+      experts.push_back(static_cast<int32_t>(rows[token][choice]));
+    }
+  }
+  return sort_by_type(experts, shape.experts);
+}
+
+RowMap map_routes(const RouterShape& shape, const Tensor& routes, const Tensor& order) {
+  const Tensor tokens = order.floor_divide(shape.chosen);
+  return {tokens, tokens, gates_of(shape, routes).flatten().index_select(0, order)};
+}
+
+std::vector<std::span<const Segment>> runs_of(std::span<const Segment> segments,
+                                              int64_t most_items) {
+  std::vector<std::span<const Segment>> runs;
+  while (!segments.empty()) {
+    size_t count = 1;
+    while (count < segments.size() && segments[count].end - segments[0].begin <= most_items) {
+      ++count;
+    }
+    runs.push_back(segments.first(count));
+    segments = segments.subspan(count);
+  }
+  return runs;
+}
+
+}  // namespace headrace
