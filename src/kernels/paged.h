@@ -24,6 +24,7 @@ struct PagedArgs {
   int64_t head_dim = 0;
   int64_t window = 0;
   float scale = 1;
+  Matrix lse = {};  // As for attention, or absent.
   // On a GPU: among how many tasks a row's keys are shared, and their scratch memory.
   int64_t splits = 1;
   float* partials = nullptr;  // [tokens, heads, splits, head_dim + 2]

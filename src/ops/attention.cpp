@@ -186,11 +186,12 @@ void attention_backward(const AttentionShape& shape, const Sequences& sequences,
   }
 }
 
-void attention_of_last(const AttentionShape& shape, const Qkv& qkv, const Tensor& out) {
+void attention_of_last(const AttentionShape& shape, const Qkv& qkv, const Attended& attended) {
   const Sequence sequence(shape, qkv, 0, qkv.q.size(0));
   sequence.for_each_block(
       [&](int64_t first, const Tensor& scores, const Tensor&, const Tensor&, const Tensor& v) {
-        sequence.write(out, scores.softmax(-1).matmul(v), first);
+        if (attended.lse.defined()) sequence.write(attended.lse, scores.logsumexp(-1, true), first);
+        sequence.write(attended.out, scores.softmax(-1).matmul(v), first);
       });
 }
 

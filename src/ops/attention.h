@@ -60,8 +60,8 @@ void attention(const AttentionShape& shape, const Sequences& sequences, const Qk
 void attention_backward(const AttentionShape& shape, const Sequences& sequences, const Qkv& qkv,
                         const Attended& attended, const Tensor& d_out, const Qkv& d_qkv);
 
-// The reference for one sequence, where q has only its last tokens.
-void attention_of_last(const AttentionShape& shape, const Qkv& qkv, const Tensor& out);
+// The reference for one sequence, where q has only its last tokens. The lse may be absent.
+void attention_of_last(const AttentionShape& shape, const Qkv& qkv, const Attended& attended);
 
 int64_t attention_workspace_bytes(int64_t tokens, int64_t heads, int64_t head_dim,
                                   const Method& method);

@@ -65,10 +65,12 @@ void flash_attention(const AttentionShape& shape, const Sequences& sequences, co
 }
 
 void flash_attention_of_last(const AttentionShape& shape, const Tensor& starts, const Qkv& qkv,
-                             const Tensor& out) {
+                             const Attended& attended) {
   const Sequences::Group keys{0, qkv.k.size(0), qkv.k.size(0), starts[1]};
   const FlashCall call(shape, keys);
-  out.copy_(call.forward(call.heads(qkv.q), starts[0], qkv.q.size(0), qkv).first.flatten(1));
+  const auto [out, lse] = call.forward(call.heads(qkv.q), starts[0], qkv.q.size(0), qkv);
+  attended.out.copy_(out.flatten(1));
+  if (attended.lse.defined()) attended.lse.copy_(lse.t());
 }
 
 void flash_attention_backward(const AttentionShape& shape, const Sequences& sequences,

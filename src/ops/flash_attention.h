@@ -13,7 +13,7 @@ void flash_attention(const AttentionShape& shape, const Sequences& sequences, co
 
 // As attention_of_last. `starts` is int32 [[0, queries], [0, keys]] on the device.
 void flash_attention_of_last(const AttentionShape& shape, const Tensor& starts, const Qkv& qkv,
-                             const Tensor& out);
+                             const Attended& attended);
 
 void flash_attention_backward(const AttentionShape& shape, const Sequences& sequences,
                               const Qkv& qkv, const Attended& attended, const Tensor& d_out,

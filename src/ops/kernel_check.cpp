@@ -169,8 +169,10 @@ Results try_paged_attention(Arguments& make) {
     }
     const auto vectors = [&](int64_t count) { return make.matrix(tokens, count * shape.head_dim); };
     const Qkv qkv{vectors(cache.heads), vectors(cache.kv_heads), vectors(cache.kv_heads)};
-    paged_attention(shape, PagedRows(runs, make.device()), blocks, qkv,
-                    results.emplace_back(vectors(cache.heads)));
+    const Tensor out = vectors(cache.heads);
+    const Tensor lse = make.flip() ? make.matrix(tokens, cache.heads, DType::kF32) : Tensor();
+    paged_attention(shape, PagedRows(runs, make.device()), blocks, qkv, out, lse);
+    results.insert(results.end(), {out, lse});
   }
   return results;
 }

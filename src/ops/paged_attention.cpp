@@ -79,8 +79,8 @@ class PagedCall {
   using Run = PagedRows::Run;
 
   PagedCall(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,
-            const Qkv& qkv, const Tensor& out)
-      : shape_(shape), rows_(rows), blocks_(blocks), qkv_(qkv), out_(out) {
+            const Qkv& qkv, const Tensor& out, const Tensor& lse)
+      : shape_(shape), rows_(rows), blocks_(blocks), qkv_(qkv), out_(out), lse_(lse) {
     const int64_t tokens = rows.rows().size(0);
     const at::ScalarType type = blocks.scalar_type();
     HEADRACE_CHECK(cache_.kv_heads > 0 && cache_.heads % cache_.kv_heads == 0 &&
@@ -91,10 +91,12 @@ class PagedCall {
     expect_rows("paged attention", "k", qkv.k, tokens, cache_.kv_heads * shape.head_dim, type);
     expect_rows("paged attention", "v", qkv.v, tokens, qkv.k.size(1), type);
     expect_rows("paged attention", "the result", out, tokens, qkv.q.size(1), type);
+    expect_rows("paged attention", "lse", lse, tokens, cache_.heads, at::kFloat);
   }
 
   PagedArgs args(int64_t begin, int64_t end) const {
     const auto part = [&](const Tensor& all) {
+      if (!all.defined()) return Matrix();
       Matrix matrix = to_matrix(all);
       matrix.data = static_cast<char*>(matrix.data) + begin * all.stride(0) * all.element_size();
       matrix.rows = end - begin;
@@ -109,7 +111,8 @@ class PagedCall {
             rows_.tables().data_ptr<int32_t>(),
             shape_.head_dim,
             shape_.window,
-            shape_.scale()};
+            shape_.scale(),
+            part(lse_)};
   }
 
   void attend_on_gpu(const Kernels& kernels, std::span<const Run> runs) const {
@@ -139,10 +142,11 @@ class PagedCall {
   void attend_gathered(const Run& run) const {
     const auto [k, v] = GatheredBlocks(blocks_, table_of(run), cache_).read(run.keys());
     const Qkv qkv{own(qkv_.q, run), k, v};
+    const Attended attended{own(out_, run), lse_.defined() ? own(lse_, run) : lse_};
     if (takes_flash(run)) {
-      flash_attention_of_last(shape_, run.starts, qkv, own(out_, run));
+      flash_attention_of_last(shape_, run.starts, qkv, attended);
     } else {
-      attention_of_last(shape_, qkv, own(out_, run));
+      attention_of_last(shape_, qkv, attended);
     }
   }
 
@@ -164,6 +168,7 @@ class PagedCall {
   const Tensor& blocks_;
   const Qkv& qkv_;
   const Tensor& out_;
+  const Tensor& lse_;
   CacheShape cache_{qkv_.q.size(1) / shape_.head_dim, qkv_.k.size(1) / shape_.head_dim,
                     shape_.head_dim};
 };
@@ -196,10 +201,10 @@ PagedRows::PagedRows(std::span<const TokenRun> runs, c10::Device device) {
 }
 
 void paged_attention(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,
-                     const Qkv& qkv, const Tensor& out) {
-  const PagedCall call(shape, rows, blocks, qkv, out);
+                     const Qkv& qkv, const Tensor& out, const Tensor& lse) {
+  const PagedCall call(shape, rows, blocks, qkv, out, lse);
   const Kernels* kernels =
-      kernels_for(Operation::kPagedAttention, {qkv.q, qkv.k, qkv.v, out, blocks, rows.rows()});
+      kernels_for(Operation::kPagedAttention, {qkv.q, qkv.k, qkv.v, out, lse, blocks, rows.rows()});
   if (kernels == nullptr || (!out.is_cpu() && shape.head_dim > kGpuPagedHeadDim)) {
     for (const PagedRows::Run& run : rows.runs()) {
       call.store_gathered(run);

@@ -52,9 +52,10 @@ class PagedRows {
   Tensor tables_;
 };
 
-// Stores k and v in `blocks`, which is [blocks, at least block_values], and then attends.
+// Stores k and v in `blocks`, which is [blocks, at least block_values], and then attends. `lse`
+// is as in Attended, and may be absent.
 void paged_attention(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,
-                     const Qkv& qkv, const Tensor& out);
+                     const Qkv& qkv, const Tensor& out, const Tensor& lse = {});
 
 // For `tokens` rows, of which none sees more than `keys`.
 int64_t paged_attention_workspace_bytes(int64_t tokens, int64_t keys, const CacheShape& shape,

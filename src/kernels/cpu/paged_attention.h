@@ -89,7 +89,13 @@ class QueryPane {
 
   void finish() const {
     for (int64_t i = 0; i < range_.count; ++i) {
-      const Vec factor(1 / sum_lanes(totals_[i]));
+      const float total = sum_lanes(totals_[i]);
+      if (args_.lse.data != nullptr) {
+        const int64_t query = range_.first + i;
+        row_of<float>(args_.lse, query / group_)[range_.kv_head * group_ + query % group_] =
+            maxima_[i] + std::log(total);
+      }
+      const Vec factor(1 / total);
       T* to = vector_of(args_.out, i);
       for_each_in_pane(padded_, i, range_.count, [&](int64_t at, int64_t offset) {
         const int64_t count = std::min(kLanes, args_.head_dim - at);

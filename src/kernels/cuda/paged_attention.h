@@ -205,6 +205,9 @@ __global__ void __launch_bounds__(kThreads) paged_merge_kernel(PagedArgs args) {
     total += factor * part[dim + 1];
   }
   store(args.out, place, {{sum / total}}, 1);
+  if (args.lse.data != nullptr && place.col % dim == 0) {
+    *address_of<float>(args.lse, {place.row, place.col / dim}) = largest + logf(total);
+  }
 }
 
 inline void paged_store(const PagedArgs& args) {
