@@ -24,6 +24,7 @@ ModelRunner::ModelRunner(const Model& model, const ServingPlan& plan, const Reso
     : model_(model),
       plan_(plan),
       runtime_(plan.entries, plan.slots, plan.workspace_bytes, resources),
+      host_(plan, model, resources),
       views_(model.parameters.size()),
       weights_hashes_(1 + model.adapters.size()) {
   const int64_t logit_bytes = round_up(plan.sequences * model.vocabulary * 4, kBlockBytes);
@@ -117,11 +118,23 @@ std::span<float> ModelRunner::run(const StepRows& rows, const BlockPool& pool,
                                   const std::function<void(int64_t)>& await) {
   Pass pass{rows};
   const int64_t logit_rows = std::ssize(rows.logit_rows);
+  const ExpertRunner::Step step{
+      pass.hidden,
+      [&](const auto& visit, const Buffers& buffers) { return weights_of(visit, buffers, rows); },
+      [&] { schedule_to_router(rows); }};
   runtime_.finish_after([&] {
     const std::vector<const ServingPlan::Visit*> visits = schedule(rows);
     runtime_.launch("pack", [&] { begin(pass); });
     int64_t layer = 0;
     for (const ServingPlan::Visit* visit : visits) {
+      if (!visit->experts.empty()) {
+        experts_.run(*visit, tokens_at(*visit, rows), step);
+        continue;
+      }
+      if (is_for_host(*visit, rows)) {
+        perform_on_host(*visit, pass);
+        continue;
+      }
       std::span<std::byte> blocks;
       if (!visit->tile && model_.blocks[visit->stage]->cache_shape()) {
         await(layer);
@@ -133,12 +146,13 @@ std::span<float> ModelRunner::run(const StepRows& rows, const BlockPool& pool,
                          pass.context->use_blocks(view_bytes(blocks, {pool.slots, -1},
                                                              plan_.precision, buffers.device()));
                        }
-                       perform(*visit, buffers, pass);
+                       perform(*visit, buffers, pass, pass.hidden);
                      });
     }
     if (runtime_.device().shares_host_memory() || logit_rows == 0) return;
     runtime_.launch("logits", [&] { host_logits(logit_rows).copy_(pass.logits); });
   });
+  experts_.end_step();
   return {reinterpret_cast<float*>(logits_.get()),
           static_cast<size_t>(logit_rows * model_.vocabulary)};
 }
@@ -155,19 +169,46 @@ std::vector<const ServingPlan::Visit*> ModelRunner::schedule(const StepRows& row
                                [&](int64_t id) { return id >= visit.tile->first_id && id < end; });
   };
   std::vector<const ServingPlan::Visit*> visits;
-  std::vector<std::vector<Use>> groups;
   for (const ServingPlan::Visit& visit : plan_.visits) {
-    if (!is_needed(visit)) continue;
-    visits.push_back(&visit);
-    groups.push_back(visit.uses);
+    if (is_needed(visit)) visits.push_back(&visit);
   }
+  unscheduled_.assign(visits.begin(), visits.end());
   // The next step's layers are known already, so the pager reads on while this one is sampled.
   for (const ServingPlan::Visit& visit : plan_.visits) {
-    if (plan_.streams && !visit.tile) groups.push_back(visit.uses);
+    if (plan_.streams && !visit.tile) unscheduled_.push_back(&visit);
   }
   runtime_.pager().cancel();
-  runtime_.pager().schedule(groups);
+  schedule_to_router(rows);
   return visits;
+}
+
+// What follows a router is known only once it has run.
+void ModelRunner::schedule_to_router(const StepRows& rows) {
+  std::vector<std::vector<Use>> groups;
+  for (bool routes = false; !routes && !unscheduled_.empty(); unscheduled_.pop_front()) {
+    const ServingPlan::Visit& visit = *unscheduled_.front();
+    groups.push_back(is_for_host(visit, rows) ? on_the_host(visit.uses) : visit.uses);
+    routes = !visit.experts.empty();
+  }
+  runtime_.pager().schedule(groups);
+}
+
+int64_t ModelRunner::tokens_at(const ServingPlan::Visit& visit, const StepRows& rows) const {
+  return std::ssize(visit.stage <= last_mixing_stage_ ? rows.ids : rows.logit_rows);
+}
+
+bool ModelRunner::is_for_host(const ServingPlan::Visit& visit, const StepRows& rows) const {
+  return tokens_at(visit, rows) <= std::min(plan_.host_rows, plan_.sequences) &&
+         suits_the_host(plan_, model_, visit);
+}
+
+Json ModelRunner::statistics() const {
+  const ExpertRunner::Counters& experts = experts_.counters();
+  return {{"expert_reads", experts.reads},
+          {"expert_hits", experts.hits},
+          {"expert_uploads", experts.uploads},
+          {"experts_on_host", experts.on_host},
+          {"layers_on_host", layers_on_host_}};
 }
 
 Tensor ModelRunner::host_logits(int64_t rows) const {
@@ -205,20 +246,30 @@ Weights ModelRunner::weights_of(const ServingPlan::Visit& visit, const Buffers& 
   return weights;
 }
 
-void ModelRunner::perform(const ServingPlan::Visit& visit, const Buffers& buffers, Pass& pass) {
+void ModelRunner::perform(const ServingPlan::Visit& visit, const Buffers& buffers, Pass& pass,
+                          Tensor& hidden) {
   const Weights weights = weights_of(visit, buffers, pass.rows);
   if (visit.stage == std::ssize(model_.blocks) || !pass.context) {
-    model_.head->logits(weights, pass.hidden, pass.logits);
+    model_.head->logits(weights, hidden, pass.logits);
     return;
   }
   const Block& block = *model_.blocks[visit.stage];
-  Activations activations{pass.hidden};
+  Activations activations{hidden};
   for (const SavedTensor& saved : block.saved()) {
-    activations.saved.push_back(new_rows(pass.hidden, saved.width, saved.dtype(plan_.precision)));
+    activations.saved.push_back(new_rows(hidden, saved.width, saved.dtype(plan_.precision)));
   }
-  block.forward(weights, *pass.context, activations, pass.hidden);
+  block.forward(weights, *pass.context, activations, hidden);
   // From here on, a row matters to no other.
-  if (visit.stage == last_mixing_stage_) pass.hidden = pass.hidden.index_select(0, pass.logit_rows);
+  if (visit.stage == last_mixing_stage_) hidden = hidden.index_select(0, pass.logit_rows);
+}
+
+void ModelRunner::perform_on_host(const ServingPlan::Visit& visit, Pass& pass) {
+  Tensor hidden = host_.rows(tokens_at(visit, pass.rows));
+  runtime_.finish_after([&] { runtime_.launch("rows down", [&] { hidden.copy_(pass.hidden); }); });
+  runtime_.start(model_.stage(visit.stage).name(), on_the_host(visit.uses),
+                 [&](const Buffers& buffers) { perform(visit, buffers, pass, hidden); });
+  runtime_.launch("rows up", [&pass, hidden] { pass.hidden.copy_(hidden); });
+  ++layers_on_host_;
 }
 
 }  // namespace headrace

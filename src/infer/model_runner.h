@@ -1,7 +1,9 @@
 #pragma once
 
+#include <deque>
+
+#include "infer/expert_runner.h"
 #include "infer/tier.h"
-#include "plan/runtime.h"
 
 namespace headrace {
 
@@ -37,6 +39,8 @@ class ModelRunner {
                        const std::function<void(int64_t)>& await);
 
   Runtime& runtime() { return runtime_; }
+  // Where the experts that steps used came from, and what the host computed in a device's place.
+  Json statistics() const;
 
  private:
   struct Pass;
@@ -47,14 +51,22 @@ class ModelRunner {
   Weight weight_in(ParameterId id, std::span<std::byte> bytes, c10::Device device) const;
   Weights weights_of(const ServingPlan::Visit& visit, const Buffers& buffers, const StepRows& rows);
   std::vector<const ServingPlan::Visit*> schedule(const StepRows& rows);
+  void schedule_to_router(const StepRows& rows);
+  int64_t tokens_at(const ServingPlan::Visit& visit, const StepRows& rows) const;
+  bool is_for_host(const ServingPlan::Visit& visit, const StepRows& rows) const;
   void begin(Pass& pass) const;
-  void perform(const ServingPlan::Visit& visit, const Buffers& buffers, Pass& pass);
+  void perform(const ServingPlan::Visit& visit, const Buffers& buffers, Pass& pass, Tensor& hidden);
+  void perform_on_host(const ServingPlan::Visit& visit, Pass& pass);
   Tensor host_logits(int64_t rows) const;
 
   const Model& model_;
   const ServingPlan& plan_;
   Runtime runtime_;
   Region logits_;
+  HostBuffers host_;
+  ExpertRunner experts_{model_, plan_, runtime_, host_};
+  std::deque<const ServingPlan::Visit*> unscheduled_;
+  int64_t layers_on_host_ = 0;
   std::vector<Weight> views_;  // Each is used again while its parameter stays where it is.
   int32_t last_mixing_stage_ = 0;
   std::vector<uint64_t> weights_hashes_;

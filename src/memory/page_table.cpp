@@ -182,6 +182,15 @@ bool PageTable::is_home(EntryId id) {
   return std::ranges::all_of(parts_.at(id), [](Part& part) { return part.current_at_home(); });
 }
 
+bool PageTable::is_in(EntryId id, Side side) const {
+  return std::ranges::all_of(
+      parts_.at(id), [&](const Part& part) { return part.frame(side_of({.side = side})).current; });
+}
+
+void PageTable::set_heat(EntryId id, double heat) {
+  for (Part& part : parts_.at(id)) part.heat = heat;
+}
+
 // The background's side.
 
 void PageTable::finish(Part& part, bool succeeded) {
@@ -244,7 +253,8 @@ bool PageTable::find_slot(const Booking& booking, Side side) {
     if (owner != nullptr && !can_evict(*owner, side)) continue;
     const int64_t wanted = owner != nullptr ? next_use(*owner) : kNever;
     const bool costs_nothing = owner == nullptr || (owner->empty() && wanted >= booking.group_end);
-    if (costs_nothing || wanted > best_next_use) {
+    if (costs_nothing || wanted > best_next_use ||
+        (wanted == kNever && owner->heat < owners[best]->heat)) {
       best = slot;
       best_next_use = wanted;
     }

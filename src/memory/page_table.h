@@ -15,8 +15,9 @@ namespace headrace {
 // The caller schedules groups of uses, and then takes them one at a time and in the same order. A
 // cursor runs ahead through the schedule, and gives each use a slot for as long as slots can be
 // had. What has a slot is fetched at once, what was changed is written home behind the caller, and
-// the slot to give up is the one whose contents are needed last. So the schedule always advances,
-// provided that each single group fits in the slots.
+// the slot to give up is the one whose contents are needed last, or among those that no scheduled
+// use needs, the coldest. So the schedule always advances, provided that each single group fits in
+// the slots.
 //
 // Not thread-safe.
 class PageTable {
@@ -48,6 +49,7 @@ class PageTable {
     Route route = Route::kRead;  // Of that transfer.
     Booking* first = nullptr;
     Booking* last = nullptr;
+    double heat = 0;
 
     Frame& frame(Side side) { return frames[static_cast<size_t>(side)]; }
     const Frame& frame(Side side) const { return frames[static_cast<size_t>(side)]; }
@@ -105,6 +107,9 @@ class PageTable {
   void fill(EntryId id);
   // Whether all of it has been written, and has reached its home.
   bool is_home(EntryId id);
+  // Whether all of it is in that side's memory.
+  bool is_in(EntryId id, Side side) const;
+  void set_heat(EntryId id, double heat);
 
  private:
   Side side_of(const Use& use) const { return shared_memory_ ? Side::kHost : use.side; }

@@ -141,6 +141,16 @@ void Pager::flush(std::span<const EntryId> ids) {
   counters_.wait_seconds += now_seconds() - start_seconds;
 }
 
+bool Pager::is_in(EntryId id, Side side) const {
+  const std::scoped_lock lock(mutex_);
+  return table_.is_in(id, side);
+}
+
+void Pager::set_heat(EntryId id, double heat) {
+  const std::scoped_lock lock(mutex_);
+  table_.set_heat(id, heat);
+}
+
 std::vector<uint64_t> Pager::checksums(EntryId id) const {
   const std::scoped_lock lock(mutex_);
   std::vector<uint64_t> values;

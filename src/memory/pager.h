@@ -85,6 +85,11 @@ class Pager {
   // Of each part, as it was last written to its file.
   std::vector<uint64_t> checksums(EntryId id) const;
 
+  // For a caller who cannot foresee its uses, and so has the slots serve as a cache. Whether a use
+  // on that side would need no transfer, and how likely a use is that is not scheduled yet.
+  bool is_in(EntryId id, Side side) const;
+  void set_heat(EntryId id, double heat);
+
   Counters counters() const;
 
  private:

@@ -1,5 +1,6 @@
 #include "models/attention_block.h"
 
+#include "ops/attention_sinks.h"
 #include "ops/linear.h"
 #include "ops/norm.h"
 #include "ops/rope.h"
@@ -19,6 +20,11 @@ AttentionBlock::AttentionBlock(Frame frame, const Spec& spec)
     : ResidualBlock(std::move(frame)), spec_(spec) {
   add_parameters(spec.q_norm);
   add_parameters(spec.k_norm);
+  add_parameters({spec.sinks});
+}
+
+int64_t AttentionBlock::sinks_bytes(int64_t tokens) const {
+  return has_sinks() ? sinks_workspace_bytes(tokens, q_width()) : 0;
 }
 
 std::vector<SavedTensor> AttentionBlock::saved() const {
@@ -28,12 +34,14 @@ std::vector<SavedTensor> AttentionBlock::saved() const {
 int64_t AttentionBlock::workspace_bytes(int64_t tokens, const Method& method) const {
   const int64_t columns = q_width() + projected_width() * (has_qk_norm() ? 2 : 1);
   return tokens * columns * size_of(method.precision) + tokens * spec_.heads * kNormFacts * 4 +
-         attention_workspace_bytes(tokens, spec_.heads, spec_.shape.head_dim, method) +
+         std::max(attention_workspace_bytes(tokens, spec_.heads, spec_.shape.head_dim, method),
+                  sinks_bytes(tokens)) +
          frame_workspace_bytes(tokens, method, q_width());
 }
 
 int64_t AttentionBlock::forward_workspace_bytes(int64_t tokens, const Method& method) const {
   return (has_qk_norm() ? tokens * projected_width() * size_of(method.precision) : 0) +
+         (method.on_gpu || method.references ? sinks_bytes(tokens) : 0) +
          frame_workspace_bytes(tokens, method, q_width());
 }
 
@@ -74,6 +82,7 @@ void AttentionBlock::forward(const Weights& weights, const Context& context,
   project_in(weights, activations.input, projected);
   if (!has_qk_norm()) rotate(context, split_qkv(projected, q_width()), Rotation::kForward);
   context.attend(spec_.shape, attention_inputs(weights, context, projected), attended);
+  if (has_sinks()) add_sinks(weights[spec_.sinks], attended);
   if (output.defined()) linear(attended.out, weights[frame().out], output, activations.input);
 }
 
@@ -87,6 +96,7 @@ void AttentionBlock::backward(const Weights& weights, const Context& context,
   const LinearBackward out(d_hidden, weights[frame().out]);
   out.to_weights(attended.out);
   out.to_input(d_attended);
+  if (has_sinks()) sinks_backward(weights[spec_.sinks], attended, d_attended);
   context.attend_backward(spec_.shape, attention_inputs(weights, context, projected), attended,
                           d_attended, d_qkv);
   rotate(context, d_qkv, Rotation::kBackward);

@@ -12,6 +12,7 @@ class AttentionBlock final : public ResidualBlock {
     AttentionShape shape;
     AffineIds q_norm;  // With k_norm, for models that normalise each head before the rope.
     AffineIds k_norm;
+    ParameterId sinks = kNoParameter;
   };
 
   AttentionBlock(Frame frame, const Spec& spec);
@@ -29,6 +30,8 @@ class AttentionBlock final : public ResidualBlock {
  private:
   int64_t q_width() const { return spec_.heads * spec_.shape.head_dim; }
   bool has_qk_norm() const { return spec_.q_norm.weight != kNoParameter; }
+  bool has_sinks() const { return spec_.sinks != kNoParameter; }
+  int64_t sinks_bytes(int64_t tokens) const;
   Qkv attention_inputs(const Weights& weights, const Context& context, const Tensor& saved) const;
 
   Spec spec_;

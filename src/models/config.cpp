@@ -106,6 +106,13 @@ std::vector<std::string> Config::strings(const std::string& key) const {
   return value != nullptr ? value->get<std::vector<std::string>>() : std::vector<std::string>();
 }
 
+std::vector<int64_t> Config::integers(const std::string& key) const {
+  const Json* value = find(key, true, "Expected a list of whole numbers.", [](const Json& json) {
+    return json.is_array() && std::ranges::all_of(json, std::mem_fn(&Json::is_number_integer));
+  });
+  return value != nullptr ? value->get<std::vector<int64_t>>() : std::vector<int64_t>();
+}
+
 Config Config::object(const std::string& key) const {
   const Json* value = find(key, true, "Expected an object.", std::mem_fn(&Json::is_object));
   return {value != nullptr ? *value : Json::object(), source_, prefix_ + key + "."};

@@ -67,10 +67,9 @@ class CachedContext final : public Context {
   // The layer of the cache that the next stage attends to.
   void use_blocks(Tensor blocks) { blocks_ = std::move(blocks); }
 
-  // It leaves the logsumexp alone.
   void attend(const AttentionShape& shape, const Qkv& qkv,
               const Attended& attended) const override {
-    paged_attention(shape, rows_, blocks_, qkv, attended.out);
+    paged_attention(shape, rows_, blocks_, qkv, attended.out, attended.lse);
   }
   void attend_backward(const AttentionShape& shape, const Qkv& qkv, const Attended& attended,
                        const Tensor& d_out, const Qkv& d_qkv) const override;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "models/expert_block.h"
 #include "models/model.h"
 
 // A family maps config.json and checkpoint names onto the shared blocks. Nothing else in the engine
@@ -11,20 +12,30 @@ inline constexpr int64_t kMaxWidth = int64_t{1} << 18;
 
 void build_llama(const Config& config, Model& model);
 void build_mistral(const Config& config, Model& model);
+void build_mixtral(const Config& config, Model& model);
 void build_qwen2(const Config& config, Model& model);
 void build_qwen3(const Config& config, Model& model);
+void build_qwen3_moe(const Config& config, Model& model);
 void build_gpt2(const Config& config, Model& model);
+void build_gpt_oss(const Config& config, Model& model);
 
 // How a family departs from Llama, whose layout and names it otherwise has.
 struct LlamaVariant {
   int64_t default_max_positions = 2048;
   int64_t default_kv_heads = 0;  // 0: one for each query head.
   int64_t default_head_dim = 0;  // 0: the hidden size over the heads.
+  double default_epsilon = 1e-6;
+  RopeDefaults default_rope;
   bool qkv_bias = false;
   bool out_bias = false;
   bool mlp_bias = false;
   bool qk_norm = false;
+  bool sinks = false;
   std::vector<int64_t> windows;  // Of each layer, with 0 for none. Empty if no layer has one.
+  // Completes a spec that has its name and its norm, or returns null for a layer with a dense MLP.
+  std::function<std::unique_ptr<const Block>(int64_t layer, const std::string& prefix,
+                                             ExpertBlock::Spec)>
+      make_experts;
 };
 
 void build_llama_variant(const Config& config, const LlamaVariant& variant, Model& model);

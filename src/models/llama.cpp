@@ -20,7 +20,7 @@ void build_llama_variant(const Config& config, const LlamaVariant& variant, Mode
       config.count("num_key_value_heads", one_each ? heads : variant.default_kv_heads);
   const int64_t head_dim = config.count(
       "head_dim", variant.default_head_dim > 0 ? variant.default_head_dim : hidden / heads);
-  const auto epsilon = static_cast<float>(config.number("rms_norm_eps", 1e-6));
+  const auto epsilon = static_cast<float>(config.number("rms_norm_eps", variant.default_epsilon));
   if (heads % kv_heads != 0) {
     config.reject("num_key_value_heads", fmt::format("Expected a divisor of the {} heads.", heads));
   }
@@ -33,7 +33,8 @@ void build_llama_variant(const Config& config, const LlamaVariant& variant, Mode
   config.require("is_causal", true);
   model.note_dropout(config, {"attention_dropout"}, 0);
   model.rope = read_rope(config, head_dim,
-                         config.count("max_position_embeddings", variant.default_max_positions));
+                         config.count("max_position_embeddings", variant.default_max_positions),
+                         variant.default_rope);
   model.max_positions = model.rope.max_positions;
   model.name_prefix = "model.";
   model.ignored_suffixes = {"rotary_emb.inv_freq"};
@@ -68,10 +69,17 @@ void build_llama_variant(const Config& config, const LlamaVariant& variant, Mode
       attention.q_norm = norm("self_attn.q_norm", head_dim);
       attention.k_norm = norm("self_attn.k_norm", head_dim);
     }
+    if (variant.sinks) attention.sinks = model.add_parameter(prefix + "self_attn.sinks", {heads});
     model.blocks.push_back(std::make_unique<AttentionBlock>(frame, attention));
 
-    frame.name = fmt::format("layer {} mlp", layer);
     frame.norm = norm("post_attention_layernorm", hidden);
+    const ExpertBlock::Spec spec{fmt::format("layer {} experts", layer), hidden, frame.norm,
+                                 epsilon};
+    if (auto experts = variant.make_experts ? variant.make_experts(layer, prefix, spec) : nullptr) {
+      model.blocks.push_back(std::move(experts));
+      continue;
+    }
+    frame.name = fmt::format("layer {} mlp", layer);
     frame.in = {project("mlp.gate_proj", inner, hidden, variant.mlp_bias),
                 project("mlp.up_proj", inner, hidden, variant.mlp_bias)};
     frame.out = project("mlp.down_proj", hidden, inner, variant.mlp_bias).ids;

@@ -1,3 +1,4 @@
+#include "models/expert_layers.h"
 #include "models/families.h"
 
 namespace headrace {
@@ -10,6 +11,23 @@ void build_mistral(const Config& config, Model& model) {
                                      read_window(config));
   build_llama_variant(
       config, {.default_max_positions = 131072, .default_kv_heads = 8, .windows = windows}, model);
+}
+
+void build_mixtral(const Config& config, Model& model) {
+  const RouterShape shape = read_router_shape(config, 8, 2, model);
+  const int64_t inner = config.count("intermediate_size", {}, kMaxWidth);
+  LlamaVariant variant{.default_max_positions = 131072,
+                       .default_kv_heads = 8,
+                       .default_epsilon = 1e-5,
+                       .default_rope = {1e6}};
+  variant.windows.assign(config.count("num_hidden_layers", {}, kMaxLayers),
+                         config.count("sliding_window", 0));
+  variant.make_experts = [&](int64_t, const std::string& prefix, ExpertBlock::Spec spec) {
+    spec.shape = shape;
+    return make_swiglu_experts(std::move(spec), prefix, {"block_sparse_moe", "w1", "w3", "w2"},
+                               inner, model);
+  };
+  build_llama_variant(config, variant, model);
 }
 
 }  // namespace headrace

@@ -21,8 +21,10 @@ struct Family {
 };
 
 constexpr std::array kFamilies = {
-    Family{"llama", build_llama}, Family{"mistral", build_mistral}, Family{"qwen2", build_qwen2},
-    Family{"qwen3", build_qwen3}, Family{"gpt2", build_gpt2},
+    Family{"llama", build_llama},         Family{"mistral", build_mistral},
+    Family{"qwen2", build_qwen2},         Family{"qwen3", build_qwen3},
+    Family{"gpt2", build_gpt2},           Family{"mixtral", build_mixtral},
+    Family{"qwen3_moe", build_qwen3_moe}, Family{"gpt_oss", build_gpt_oss},
 };
 
 // Takes a parameter's tensor out of `tensors`.
@@ -54,11 +56,13 @@ StoredTensor take_tensor(const Model& model, const Parameter& parameter, StoredT
 
 Shape Parameter::tensor_shape() const {
   Shape whole = shape;
-  whole[0] = tensor_rows;
+  if (stacked) whole.insert(whole.begin(), 0);
+  whole[0] = stacked ? tensor_rows / shape[0] : tensor_rows;
   return whole;
 }
 
 std::string Parameter::label() const {
+  if (stacked) return fmt::format("{}[{}]", name, first_row / shape[0]);
   if (shape[0] == tensor_rows) return name;
   return fmt::format("{}[{}:{}]", name, first_row, first_row + shape[0]);
 }
@@ -71,6 +75,18 @@ const Stage& Model::stage(int32_t index) const {
 int64_t count_values(std::span<const Parameter> parameters) {
   int64_t count = 0;
   for (const Parameter& parameter : parameters) count += parameter.size();
+  return count;
+}
+
+int64_t Model::active_parameter_count() const {
+  int64_t count = parameter_count();
+  for (const std::unique_ptr<const Block>& block : blocks) {
+    const ExpertBlock* layer = as_experts(*block);
+    if (layer == nullptr) continue;
+    for (const ParameterId id : layer->experts()[0].parameters()) {
+      count -= parameters[id].size() * (layer->shape().experts - layer->shape().chosen);
+    }
+  }
   return count;
 }
 
@@ -105,6 +121,18 @@ AffineIds Model::add_affine(const std::string& name, Shape shape, int64_t bias_s
                             bool transposed) {
   return {add_parameter(name + ".weight", std::move(shape), transposed),
           bias_size > 0 ? add_parameter(name + ".bias", {bias_size}) : kNoParameter};
+}
+
+std::vector<ParameterId> Model::add_stack(const std::string& name, int64_t count,
+                                          const Shape& shape, bool transposed) {
+  std::vector<ParameterId> ids;
+  for (int64_t index = 0; index < count; ++index) {
+    ids.push_back(add_parameter(name, shape, transposed));
+    parameters.back().first_row = index * shape[0];
+    parameters.back().tensor_rows = count * shape[0];
+    parameters.back().stacked = true;
+  }
+  return ids;
 }
 
 Table Model::add_table(const std::string& name, int64_t tile_rows) {
@@ -173,6 +201,7 @@ void check_source(const Parameter& parameter, const StoredTensor& source) {
 }
 
 void attach_weights(Model& model, StoredTensors tensors, const std::string& source) {
+  for (const auto& respell : model.respellings) respell(tensors);
   StoredTensor whole;
   for (Parameter& parameter : model.parameters) {
     if (parameter.first_row == 0) whole = take_tensor(model, parameter, tensors, source);

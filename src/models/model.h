@@ -11,7 +11,7 @@
 
 namespace headrace {
 
-// A tensor of the checkpoint, or one tile of it.
+// A tensor of the checkpoint, or one tile of it, or one of the experts that are stacked in it.
 struct Parameter {
   std::string name;  // As Transformers saves the tensor.
   Shape shape;
@@ -21,6 +21,8 @@ struct Parameter {
   StoredTensor source;  // Of these rows alone. Set by attach_weights.
   // For one that no file holds: fills in its starting values, from the given one on.
   std::function<void(int64_t, std::span<float>)> initialise;
+  // The tensor has one more dimension, in front. The rows are counted through both.
+  bool stacked = false;
 
   // A plan for a config alone takes the usual type.
   DType stored_type() const {
@@ -52,6 +54,8 @@ struct Model {
   std::string name_prefix;
   // Endings of the names of constants that some checkpoints carry.
   std::vector<std::string> ignored_suffixes;
+  // Each turns another layout that checkpoints come in into the names above.
+  std::vector<std::function<void(StoredTensors&)>> respellings;
   // The tensor that is also lm_head.weight, if one is.
   std::string tied_to_head;
   // Where training departs from the config, for the user to read.
@@ -69,6 +73,8 @@ struct Model {
     return std::span(parameters).first(adapters.empty() ? parameters.size() : frozen_count());
   }
   int64_t parameter_count() const { return count_values(own()); }
+  // Without the experts that a token does not go to.
+  int64_t active_parameter_count() const;
   // The largest, or 0 without an adapter.
   int64_t adapter_rank() const;
   // These, and then what the adapters add to them.
@@ -79,6 +85,9 @@ struct Model {
   // Adds NAME.weight, and NAME.bias unless `bias_size` is 0.
   AffineIds add_affine(const std::string& name, Shape shape, int64_t bias_size = 0,
                        bool transposed = false);
+  // A tensor of [count, shape...], as a parameter for each.
+  std::vector<ParameterId> add_stack(const std::string& name, int64_t count, const Shape& shape,
+                                     bool transposed = false);
   // A tensor of [vocabulary, hidden], in tiles of at least `tile_rows`.
   Table add_table(const std::string& name, int64_t tile_rows);
   void add_head(AffineIds norm, float epsilon, const Table& embedding, bool tied);

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "io/json.h"
+#include "models/expert_block.h"
 #include "models/peft_config.h"
 #include "models/source_reader.h"
 
@@ -27,11 +28,12 @@ std::string peft_name(const Parameter& weight, std::string_view tensor) {
   return fmt::format("base_model.model.{}.{}", module_of(weight), tensor);
 }
 
-// The weights that a low-rank change can apply to, in the model's order.
+// The weights that a low-rank change can apply to, in the model's order. Experts and their
+// routers stay as they are.
 std::vector<ParameterId> projections_of(const Model& model) {
   std::vector<ParameterId> ids;
   for (const std::unique_ptr<const Block>& block : model.blocks) {
-    if (!block->table().empty()) continue;
+    if (!block->table().empty() || as_experts(*block) != nullptr) continue;
     std::ranges::copy_if(block->parameters(), std::back_inserter(ids),
                          [&](ParameterId id) { return model.parameters[id].shape.size() == 2; });
   }
@@ -267,6 +269,9 @@ void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed
     config = add_new_adapter(model, options, seed);
   }
   if (!options.tokens.empty() && !has_tokens) add_new_replacements(model, options.tokens, config);
+  if (std::ranges::any_of(model.blocks, [](const auto& block) { return as_experts(*block); })) {
+    model.notes.emplace_back("the adapter leaves the experts and their routers as they are");
+  }
   Adapter& adapter = model.adapters.back();
   if (options.dropout) {
     if (*options.dropout < 0 || *options.dropout >= 1) refuse("--lora-dropout must be under 1");

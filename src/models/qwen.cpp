@@ -1,3 +1,4 @@
+#include "models/expert_layers.h"
 #include "models/families.h"
 
 namespace headrace {
@@ -36,6 +37,32 @@ void build_qwen3(const Config& config, Model& model) {
   variant.default_head_dim = 128;
   variant.qkv_bias = variant.out_bias = config.flag("attention_bias", false);
   variant.qk_norm = true;
+  build_llama_variant(config, variant, model);
+}
+
+void build_qwen3_moe(const Config& config, Model& model) {
+  RouterShape shape = read_router_shape(config, 128, 8, model);
+  shape.normalises = config.flag("norm_topk_prob", false);
+  const int64_t inner = config.count("moe_intermediate_size", 768, kMaxWidth);
+  const int64_t sparse_step = config.count("decoder_sparse_step", 1);
+  const std::vector<int64_t> dense_layers = config.integers("mlp_only_layers");
+  const bool bias = config.flag("attention_bias", false);
+  LlamaVariant variant{.default_max_positions = 32768,
+                       .default_kv_heads = 4,
+                       .qkv_bias = bias,
+                       .out_bias = bias,
+                       .qk_norm = true};
+  // Unlike its dense sibling, it has the window on every layer or on none.
+  variant.windows.assign(config.count("num_hidden_layers", {}, kMaxLayers),
+                         config.flag("use_sliding_window", false) ? read_window(config) : 0);
+  variant.make_experts = [&](int64_t layer, const std::string& prefix, ExpertBlock::Spec spec) {
+    spec.shape = shape;
+    const bool dense =
+        (layer + 1) % sparse_step != 0 || std::ranges::count(dense_layers, layer) > 0;
+    return dense ? nullptr
+                 : make_swiglu_experts(std::move(spec), prefix,
+                                       {"mlp", "gate_proj", "up_proj", "down_proj"}, inner, model);
+  };
   build_llama_variant(config, variant, model);
 }
 

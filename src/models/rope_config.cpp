@@ -54,9 +54,12 @@ double yarn_factor(const Config& scaling, double stretch) {
 
 }  // namespace
 
-Rope read_rope(const Config& config, int64_t head_dim, int64_t max_positions) {
+Rope read_rope(const Config& config, int64_t head_dim, int64_t max_positions,
+               const RopeDefaults& defaults) {
   const bool old_form = !config.object("rope_scaling").keys().empty();
-  const Config scaling = config.object(old_form ? "rope_scaling" : "rope_parameters");
+  const Config scaling = old_form || config.has("rope_parameters")
+                             ? config.object(old_form ? "rope_scaling" : "rope_parameters")
+                             : Config::parse(defaults.scaling, "the default rope");
   for (const char* key : {"full_attention", "sliding_attention"}) {
     if (scaling.has(key)) scaling.reject(key, "Rope settings per layer type are not supported.");
   }
@@ -66,7 +69,7 @@ Rope read_rope(const Config& config, int64_t head_dim, int64_t max_positions) {
     }
   }
   config.require("rope_interleaved", false);
-  const double theta = scaling.number("rope_theta", config.number("rope_theta", 10000));
+  const double theta = scaling.number("rope_theta", config.number("rope_theta", defaults.theta));
   const std::string type = scaling.choice(scaling.has("rope_type") ? "rope_type" : "type",
                                           {"default", "linear", "llama3", "yarn"});
   const std::string trained_key = "original_max_position_embeddings";

@@ -29,8 +29,8 @@ void run_clamped(Clamping clamping, const Tensor& x, const Tensor& out, const Te
   const Tensor scaled = gate.mul(slope);
   const Tensor gated = scaled.sigmoid().mul_(gate);
   if (d_out.defined()) {
-    every_other(d_x, 0).copy_(at::silu_backward(up.mul(d_out), scaled)
-                                  .masked_fill_(every_other(input, 0).gt(limit), 0));
+    every_other(d_x, 0).copy_(
+        at::silu_backward(up.mul(d_out), scaled).masked_fill_(every_other(input, 0).gt(limit), 0));
     every_other(d_x, 1).copy_(
         gated.mul(d_out).masked_fill_(every_other(input, 1).abs().gt(limit), 0));
   }
@@ -38,8 +38,8 @@ void run_clamped(Clamping clamping, const Tensor& x, const Tensor& out, const Te
 }
 
 // With d_out and d_x absent, the forward pass alone.
-void run(Activation kind, Clamping clamping, const Tensor& x, const Tensor& out, const Tensor& d_out,
-         const Tensor& d_x) {
+void run(Activation kind, Clamping clamping, const Tensor& x, const Tensor& out,
+         const Tensor& d_out, const Tensor& d_x) {
   expect_rows("activate", "the result", out, x.size(0), out.size(1), x.scalar_type());
   expect_rows("activate", "x", x, x.size(0), out.size(1) * inputs_per_output(kind));
   if (kind == Activation::kClampedSwiGlu) {

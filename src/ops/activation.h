@@ -23,6 +23,7 @@ constexpr int64_t inputs_per_output(Activation kind) { return kind == Activation
 Tensor activate(Activation kind, const Tensor& x, Clamping clamping = {});
 
 // Returns the gradient of x, and replaces `d_out` with activate(kind, x).
-Tensor activate_backward(Activation kind, const Tensor& x, const Tensor& d_out, Clamping clamping = {});
+Tensor activate_backward(Activation kind, const Tensor& x, const Tensor& d_out,
+                         Clamping clamping = {});
 
 }  // namespace headrace

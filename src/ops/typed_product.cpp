@@ -17,13 +17,13 @@ const T* data_or_null(const Tensor& vector) {
 // A kernel trusts its indices, and those on the host are cheap to look at.
 void check_indices(const Tensor& indices, int64_t items, int64_t rows) {
   const auto is_a_row = [rows](int64_t row) { return row >= 0 && row < rows; };
-  HEADRACE_CHECK(!indices.defined()
-                     ? rows == items
-                     : indices.numel() == items && indices.is_contiguous() &&
-                           (!indices.is_cpu() ||
-                            std::ranges::all_of(std::span(indices.data_ptr<int64_t>(), items),
-                                                is_a_row)),
-                 "move_rows: expected {} items, each with one of {} rows", items, rows);
+  HEADRACE_CHECK(
+      !indices.defined()
+          ? rows == items
+          : indices.numel() == items && indices.is_contiguous() &&
+                (!indices.is_cpu() ||
+                 std::ranges::all_of(std::span(indices.data_ptr<int64_t>(), items), is_a_row)),
+      "move_rows: expected {} items, each with one of {} rows", items, rows);
 }
 
 // A segment's rows of `all`, through indices that are by item, if there are any.
@@ -123,12 +123,14 @@ int64_t typed_product_workspace_bytes(int64_t items, int64_t out, int64_t in,
                                       const Method& method) {
   const int64_t moving = method.on_gpu || method.references ? items * std::max(out, in) * 8 : 0;
   return items * (in * size_of(method.precision) + out * 4) +
-         std::max(moving, linear_workspace_bytes(items, std::max(out, in), std::max(out, in), method));
+         std::max(moving,
+                  linear_workspace_bytes(items, std::max(out, in), std::max(out, in), method));
 }
 
 int64_t typed_backward_workspace_bytes(int64_t items, int64_t out, int64_t in,
                                        const Method& method) {
-  // Also the gradient of the rows with the copies that its product with them takes, and a scaled one.
+  // Also the gradient of the rows with the copies that its product with them takes, and a scaled
+  // one.
   return typed_product_workspace_bytes(items, out, in, method) +
          items * (in * 8 + out * size_of(method.precision) + 8);
 }

@@ -16,8 +16,10 @@ std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head) {
   std::vector<bool> seen(model.parameters.size());
   for (int32_t index = 0; index < model.stage_count(); ++index) {
     const Stage& stage = model.stage(index);
-    const auto add = [&](const Table& tiles) {
-      Layout::Visit& visit = visits.emplace_back(Layout::Visit{index, tiles, stage.parameters()});
+    const ExpertBlock* experts = as_experts(stage);
+    const auto add = [&](const Table& tiles, std::optional<ExpertCall> call = std::nullopt) {
+      Layout::Visit& visit = visits.emplace_back(Layout::Visit{
+          index, tiles, call ? experts->parameters_of(*call) : stage.parameters(), {}, call});
       for (const Tile& tile : tiles) visit.parameters.push_back(tile.id);
       visit.parameters = model.with_adapters(std::move(visit.parameters));
       for (const ParameterId id : visit.parameters) {
@@ -25,7 +27,9 @@ std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head) {
         seen[id] = true;
       }
     };
-    if (stage.table().empty() || (whole_head && &stage == model.head.get())) {
+    if (experts != nullptr) {
+      for (const ExpertCall& call : experts->calls()) add({}, call);
+    } else if (stage.table().empty() || (whole_head && &stage == model.head.get())) {
       add(stage.table());
     } else {
       for (const Tile& tile : stage.table()) add({tile});
@@ -128,7 +132,7 @@ Layout make_layout(const Model& model, const StepShape& shape, bool saves) {
                                 int64_t width, DType dtype) {
     if (!is_shared) return add_activation(stage + " " + what, width, dtype);
     const auto [found, is_new] = shared.try_emplace({what, width});
-    if (is_new) found->second = add_activation("rebuilt " + what, width, dtype);
+    if (is_new) found->second = add_activation("shared " + what, width, dtype);
     return found->second;
   };
   const DType precision = shape.format.precision;
@@ -145,6 +149,13 @@ Layout make_layout(const Model& model, const StepShape& shape, bool saves) {
     for (const SavedTensor& saved : model.blocks[index]->saved()) {
       stage.saved.push_back(
           add_of_stage(stage.is_rebuilt, name, saved.name, saved.width, saved.dtype(precision)));
+    }
+    if (const ExpertBlock* experts = as_experts(*model.blocks[index])) {
+      const int64_t chosen = experts->shape().chosen;
+      stage.routed = {add_of_stage(true, name, "experts' input", model.hidden, precision),
+                      add_of_stage(false, name, "routes", 2 * chosen, DType::kF32),
+                      add_of_stage(true, name, "experts' sum", model.hidden, DType::kF32),
+                      add_of_stage(true, name, "gates' gradient", chosen, DType::kF32)};
     }
   }
   layout.d_hidden = add_activation("hidden gradient", model.hidden, precision);

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "memory/entry.h"
+#include "models/expert_block.h"
 #include "models/model.h"
 #include "ops/optimizer_state.h"
 
@@ -63,12 +64,21 @@ struct Layout {
     Side update_side = Side::kHost;
   };
 
+  // Of a mixture of experts. It shares all but the routes with the others.
+  struct RoutedEntries {
+    std::optional<EntryId> normed;
+    std::optional<EntryId> routes;
+    std::optional<EntryId> sum;
+    std::optional<EntryId> d_gates;
+  };
+
   // Each has a part per micro-batch.
   struct StageEntries {
     std::optional<EntryId> input;  // The first stage has none.
     std::vector<EntryId> saved;    // At Home::kNone if they are recomputed.
     // Its saved entries and the next stage's input are shared with other such stages.
     bool is_rebuilt = false;
+    RoutedEntries routed;
   };
 
   // A stage with some of its tiles. All micro-batches pass through one visit before the next.
@@ -79,6 +89,7 @@ struct Layout {
     // The trained ones that no earlier visit uses. Their gradients are final after its backward
     // pass.
     std::vector<ParameterId> firsts;
+    std::optional<ExpertCall> call;  // A mixture of experts is visited call by call.
   };
 
   StepShape shape;

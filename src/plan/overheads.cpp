@@ -44,7 +44,7 @@ int64_t visit_workspace_bytes(const Model& model, const Layout& layout,
   const int64_t rows = block.is_row_wise() ? shape.chunk_tokens : shape.micro_batch_tokens();
   int64_t bytes = block.workspace_bytes(rows, shape.method());
   // Evaluation holds these as temporaries too, but in the room that it does not need for backward.
-  if (layout.is_recomputed(visit.stage)) {
+  if (layout.is_recomputed(visit.stage) && !visit.call) {
     for (const EntryId id : layout.stages[visit.stage].saved) {
       bytes += rows * layout.token_bytes(id);
     }

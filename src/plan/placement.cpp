@@ -136,11 +136,14 @@ void Placer::rank_units(const Policy& policy) {
   add(layout.stages[1].input);
   add(layout.stages.back().input);
   for (size_t stage = 0; stage < layout.stages.size(); ++stage) {
+    const Layout::RoutedEntries& routed = layout.stages[stage].routed;
+    for (const auto id : {routed.normed, routed.sum, routed.d_gates}) add(id);
     if (!layout.stages[stage].is_rebuilt) continue;
     add(layout.stages[stage + 1].input);
     for (const EntryId id : layout.stages[stage].saved) add(id);
   }
   for (Unit& unit : units_) unit.is_hot = true;
+  for (const Layout::StageEntries& stage : layout.stages) add(stage.routed.routes);
   add_parameters(&Own::weights, frozen, parameters);
   add_parameters(&Own::gradient, frozen, frozen > 0 ? parameters : embedding_parameters);
   if (frozen > 0) add_parameters(&Own::state, frozen, parameters);

@@ -56,6 +56,7 @@ Json to_json(const Plan& plan, const Model& model) {
   return {{"version", 1},
           {"family", model.family},
           {"parameters", model.parameter_count()},
+          {"active_parameters", model.active_parameter_count()},
           {"trained_parameters", count_values(model.trained())},
           {"streamed_in_place_bytes", in_place},
           {"parameters_updated_on_device", updated_on_device},

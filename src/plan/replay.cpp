@@ -226,9 +226,10 @@ class Replay {
     }
     const Block& block = *model_.blocks[visit.stage];
     const int64_t chunks = block.is_row_wise() ? ceil_div(tokens, layout_.shape.chunk_tokens) : 1;
+    const Rows rows{tokens / chunks, std::min(job_.data.example_tokens(), tokens),
+                    layout_.shape.adapter_rank};
     const BlockWork each =
-        block.work({tokens / chunks, std::min(job_.data.example_tokens(), tokens),
-                    layout_.shape.adapter_rank});
+        visit.call ? as_experts(block)->work_of(*visit.call, rows) : block.work(rows);
     const auto all = [&](const Work& work) { return work * static_cast<double>(chunks); };
     if (forward) return all(each.forward);
     if (task.kind == Task::Kind::kRebuild) {

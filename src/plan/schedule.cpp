@@ -4,6 +4,8 @@
 #include <deque>
 #include <set>
 
+#include "plan/expert_uses.h"
+
 namespace headrace {
 namespace {
 
@@ -90,6 +92,10 @@ class Builder {
         uses.push_back({*sink, 0, continuing(summing_.insert(id).second)});
       }
     }
+    if (visit.call) {
+      add_expert_uses(layout_, task.subject, task.part, forward, pass_.backward, uses);
+      return uses;
+    }
     const auto use = [&](std::optional<EntryId> id, Access access) {
       if (id) uses.push_back({*id, task.part, access});
     };
@@ -132,7 +138,11 @@ class DueQueue {
     for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
       slices += is_resident(id) ? builder.slices_of(id) : 0;
     }
-    const auto tasks = std::ssize(layout.stages) * pass.micro_batches * (pass.backward ? 2 : 1);
+    const auto expert_calls = std::ranges::count_if(layout.visits, [](const Layout::Visit& visit) {
+      return visit.call && visit.call->kind != ExpertCall::Kind::kRoute;
+    });
+    const auto tasks =
+        (std::ssize(layout.stages) + expert_calls) * pass.micro_batches * (pass.backward ? 2 : 1);
     saves_per_task_ = static_cast<double>(slices) / (kShareOfPass * static_cast<double>(tasks));
   }
 
@@ -208,9 +218,12 @@ Schedule pass_schedule(const Layout& layout, const Pass& pass) {
   for (int32_t index = visits - 1; index >= 0 && pass.backward; --index) {
     if (layout.visits[index].stage < layout.first_backward_stage) break;
     const bool done = index == visits - 1 && layout.shape.whole_head;
-    if (layout.follows_rebuilt(layout.visits[index].stage)) {
+    const int32_t stage = layout.visits[index].stage;
+    if (layout.follows_rebuilt(stage) && layout.visits[index + 1].stage != stage) {
+      int32_t rebuilt = index;
+      while (layout.visits[rebuilt].stage == stage) --rebuilt;
       for (int32_t part = 0; part < pass.micro_batches; ++part) {
-        builder.add({Kind::kRebuild, index - 1, part});
+        builder.add({Kind::kRebuild, rebuilt, part});
       }
     }
     for (int32_t part = 0; part < pass.micro_batches && !done; ++part) {

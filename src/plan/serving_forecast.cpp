@@ -1,5 +1,7 @@
+#include "models/expert_block.h"
+#include "plan/expert_cache.h"
+#include "plan/host_share.h"
 #include "plan/plan.h"
-#include "plan/serving_plan.h"
 
 namespace headrace {
 namespace {
@@ -11,30 +13,46 @@ struct StepTime {
   const char* limited_by = "";
 };
 
+bool runs_on_host(const ServingPlan& plan, const Model& model, const ServingPlan::Visit& visit,
+                  int64_t tokens) {
+  if (tokens > plan.sequences) return false;
+  if (visit.experts.empty()) return tokens <= plan.host_rows && suits_the_host(plan, model, visit);
+  const RouterShape shape = as_experts(model.stage(visit.stage))->shape();
+  return tokens * shape.chosen <= plan.host_rows * shape.experts &&
+         suits_the_host(plan, model, visit.experts[0]);
+}
+
 // Transfers overlap compute, so a step takes as long as the slowest of them.
 StepTime time_step(const ServingPlan& plan, const Model& model, const Hardware& hardware,
                    int64_t tokens, int64_t logit_rows) {
   Work work;
   Footprint weights;
+  int64_t on_host_bytes = 0;
   for (const ServingPlan::Visit& visit : plan.visits) {
     if (visit.stage == 0) continue;
     work += visit.tile ? Work::product(logit_rows, visit.tile->rows, model.hidden)
                        : model.blocks[visit.stage]->work({tokens, 2 * kTypicalKeys}).forward;
+    Footprint own = expected_expert_bytes(plan, model, visit, tokens);
     for (const Use& use : visit.uses) {
       const Entry& entry = plan.entries[use.entry];
-      weights.add(entry.home == Home::kFile ? Home::kDisk : entry.home, entry.bytes);
+      own.add(entry.home == Home::kFile ? Home::kDisk : entry.home, entry.bytes);
     }
+    weights = {weights.ram_bytes + own.ram_bytes, weights.device_bytes + own.device_bytes,
+               weights.disk_bytes + own.disk_bytes};
+    if (runs_on_host(plan, model, visit, tokens)) on_host_bytes += own.ram_bytes + own.disk_bytes;
   }
   const auto from_disk = static_cast<double>(weights.disk_bytes);
-  const double uploaded = from_disk + static_cast<double>(weights.ram_bytes);
+  const double uploaded = from_disk + static_cast<double>(weights.ram_bytes - on_host_bytes);
   const double all = uploaded + static_cast<double>(weights.device_bytes);
   const Rates& rates = hardware.rates(plan.precision);
   const auto value_bytes = static_cast<double>(size_of(plan.precision));
   work.values = std::max(work.values - all / value_bytes, 0.0);
   const double bandwidth = hardware.device.is_gpu ? rates.values_per_second * value_bytes
                                                   : hardware.host.bytes_per_second;
+  const double memory_seconds =
+      all / bandwidth + static_cast<double>(on_host_bytes) / hardware.host.bytes_per_second;
   return std::ranges::max(
-      {StepTime{rates.seconds(work), "compute"}, StepTime{all / bandwidth, "memory"},
+      {StepTime{rates.seconds(work), "compute"}, StepTime{memory_seconds, "memory"},
        StepTime{hardware.shares_memory() ? 0 : uploaded / hardware.link.bytes_per_second, "link"},
        StepTime{from_disk / hardware.disk.read_bytes_per_second, "disk"}},
       {}, &StepTime::seconds);
@@ -51,6 +69,10 @@ Json to_json(const ServingPlan& plan, const Model& model) {
     in_place += entry.home == Home::kFile ? entry.bytes : 0;
   }
   const bool has_device = plan.vram_bytes > 0;
+  const Footprint common = footprint_of({}, plan.common_slots);
+  const auto cached = [&](Side side, bool any) {
+    return any ? std::min(plan.cached_experts[static_cast<size_t>(side)], count_experts(plan)) : 0;
+  };
   Footprint cache{plan.ram_blocks * plan.cache.block_bytes()};
   cache.add(has_device ? Home::kDevice : Home::kRam, plan.blocks * plan.cache.block_bytes());
   const Footprint buffers = footprint_of({}, plan.slots);
@@ -61,6 +83,12 @@ Json to_json(const ServingPlan& plan, const Model& model) {
           {"task", "serve"},
           {"family", model.family},
           {"parameters", model.parameter_count()},
+          {"active_parameters", model.active_parameter_count()},
+          {"experts", count_experts(plan)},
+          {"experts_cached_in_ram", cached(Side::kHost, buffers.ram_bytes > common.ram_bytes)},
+          {"experts_cached_on_device",
+           cached(Side::kDevice, buffers.device_bytes > common.device_bytes)},
+          {"host_rows", plan.host_rows},
           {"precision", name_of(plan.precision)},
           {"step_tokens", plan.step_tokens},
           {"sequences", plan.sequences},

@@ -5,6 +5,9 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "models/expert_block.h"
+#include "plan/expert_cache.h"
+#include "plan/host_share.h"
 #include "plan/machine.h"
 #include "plan/overheads.h"
 
@@ -45,6 +48,7 @@ class ServingPlanner {
     plan_.precision = job.precision;
     plan_.cache = cache_layout_of(model, job.precision);
     plan_.pool_layers = std::min(plan_.cache.layers, job.pool_layers.value_or(INT64_MAX));
+    if (has_device()) plan_.host_rows = job.host_rows.value_or(rows_worth_the_host(hardware));
     lay_out();
     rank_parameters();
   }
@@ -67,6 +71,7 @@ class ServingPlanner {
     for (const std::vector<Allowance>& group : kAllowances) {
       if (std::ranges::any_of(group, fits_whole) || std::ranges::any_of(group, fits_streamed) ||
           std::ranges::any_of(group, fits_at_all)) {
+        grow_expert_cache();
         grow_cache();
         return std::move(plan_);
       }
@@ -99,12 +104,17 @@ class ServingPlanner {
     }
     for (int32_t stage = 0; stage < model_.stage_count(); ++stage) {
       const Stage& own = model_.stage(stage);
-      if (own.table().empty()) add_visit({stage, std::nullopt, own.parameters()});
-      for (const Tile& tile : own.table()) add_visit({stage, tile, own.parameters()});
+      if (own.table().empty()) add_visit({stage, std::nullopt, own.parameters()}, plan_.visits);
+      for (const Tile& tile : own.table()) add_visit({stage, tile, own.parameters()}, plan_.visits);
+      if (as_experts(own) == nullptr) continue;
+      for (const ExpertBlock::Expert& expert : as_experts(own)->experts()) {
+        add_visit({stage, std::nullopt, expert.parameters()}, plan_.visits.back().experts);
+        for (const ParameterId id : expert.parameters()) plan_.parameters[id].is_expert = true;
+      }
     }
   }
 
-  void add_visit(ServingPlan::Visit visit) {
+  void add_visit(ServingPlan::Visit visit, std::vector<ServingPlan::Visit>& visits) {
     if (visit.tile) visit.parameters.push_back(visit.tile->id);
     for (const ParameterId id : model_.with_adapters(visit.parameters)) {
       visit.uses.push_back({plan_.parameters[id].weights});
@@ -113,21 +123,32 @@ class ServingPlanner {
                                            model_.parameters[id].shape.size() == 2 &&
                                            (!visit.tile || id == visit.tile->id);
     }
-    plan_.visits.push_back(std::move(visit));
+    visits.push_back(std::move(visit));
   }
 
-  // In the order of their claim on fast memory: vectors, adapters, matrices, and tables that are
-  // only looked up. Any number of the matrices is spread evenly over a pass, so that transfers
-  // never pause.
+  // In the order of their claim on fast memory: vectors, adapters, matrices, MLPs that the host can
+  // compute, experts, and tables that are only looked up. Any number of the matrices is spread
+  // evenly over a pass, so that transfers never pause.
   void rank_parameters() {
+    std::vector<double> claims(ranking_.size());
+    for (const ServingPlan::Visit& visit : plan_.visits) {
+      if (!suits_the_host(plan_, model_, visit)) continue;
+      for (const ParameterId id : visit.parameters) {
+        claims[id] = 2 + std::fmod(visit.stage * std::numbers::phi, 1.0);
+      }
+    }
     const auto claim = [&](ParameterId id) {
+      if (plan_.parameters[id].is_expert) return 3.0;
       if (model_.parameters[id].shape.size() == 1) return 0.0;
       if (id >= std::ssize(model_.own())) return 0.5;
-      return plan_.parameters[id].is_multiplied ? 1 + std::fmod(id * std::numbers::phi, 1.0) : 2;
+      if (!plan_.parameters[id].is_multiplied) return 4.0;
+      return std::max(claims[id], 1 + std::fmod(id * std::numbers::phi, 1.0));
     };
     std::iota(ranking_.begin(), ranking_.end(), 0);
     std::ranges::stable_sort(ranking_, {}, claim);
     vectors_ = std::ranges::count(ranking_, 0.0, claim);
+    first_expert_ = std::ranges::lower_bound(ranking_, 3.0, {}, claim) - ranking_.begin();
+    end_of_experts_ = first_expert_ + std::ranges::count(ranking_, 3.0, claim);
   }
 
   // A step that streams the weights takes more tokens to pay for them.
@@ -145,7 +166,10 @@ class ServingPlanner {
   }
 
   // The first parameters go where the device computes, and those up to `in_memory` into RAM.
+  // Unless a tier holds every expert, it is home to none, and the room is their cache.
   bool place(int64_t nearest, int64_t in_memory) {
+    if (nearest < end_of_experts_) nearest = std::min(nearest, first_expert_);
+    if (in_memory < end_of_experts_) in_memory = std::min(in_memory, first_expert_);
     std::vector<Home> homes(ranking_.size(), Home::kFile);
     for (int64_t rank = 0; rank < in_memory; ++rank) {
       homes[ranking_[rank]] = rank < nearest && has_device() ? Home::kDevice : Home::kRam;
@@ -166,6 +190,17 @@ class ServingPlanner {
   bool place_most(int64_t nearest) {
     const auto fit = [&](int64_t in_memory) { return place(nearest, in_memory); };
     return fit(largest_where(nearest, std::ssize(ranking_), fit));
+  }
+
+  void grow_expert_cache() {
+    for (int64_t& cached : plan_.cached_experts) {
+      const auto fit = [&](int64_t count) {
+        cached = count;
+        plan_.slots = slots_with_experts(plan_, !has_device());
+        return fits();
+      };
+      fit(largest_where(cached, std::max(cached, count_experts(plan_)), fit));
+    }
   }
 
   void grow_cache() {
@@ -191,7 +226,10 @@ class ServingPlanner {
                                                 std::span(model_.head->table()).first(1), method());
     for (const std::unique_ptr<const Block>& block : model_.blocks) {
       int64_t bytes = block->forward_workspace_bytes(tokens, method());
+      // The input of experts, their sum and their products.
+      if (as_experts(*block) != nullptr) bytes += tokens * model_.hidden * (size + 8);
       for (const SavedTensor& saved : block->saved()) {
+        if (as_experts(*block) != nullptr) break;
         bytes += tokens * saved.width * size_of(saved.dtype(job_.precision));
       }
       if (const std::optional<CacheShape> shape = block->cache_shape()) {
@@ -229,7 +267,8 @@ class ServingPlanner {
     const int64_t engine_bytes =
         logit_bytes() + std::min<int64_t>(threads, plan_.sequences) * model_.vocabulary * 16 +
         plan_.sequences * (plan_.context_tokens * 10 + model_.vocabulary / 8) +
-        (plan_.blocks + plan_.ram_blocks) * kBlockIndexBytes;
+        (plan_.blocks + plan_.ram_blocks) * kBlockIndexBytes + expert_bookkeeping_bytes(plan_) +
+        hand_over_of(plan_, model_).bytes();
     plan_.workspace_bytes = workspace_bytes();
     plan_.process_bytes =
         budgets_.baseline_bytes + engine_bytes +
@@ -238,8 +277,10 @@ class ServingPlanner {
                          (method().on_gpu ? gpu_growth_bytes(model_, plan_.step_tokens) : 0);
     plan_.ram_bytes =
         plan_.process_bytes + store.ram_bytes +
-        (has_device() ? loading_bytes() + plan_.ram_blocks * plan_.cache.block_bytes()
-                      : std::max(loading_bytes(), plan_.workspace_bytes) + cache_bytes);
+        (has_device()
+             ? std::max(loading_bytes(), host_share_workspace_bytes(plan_, model_, method())) +
+                   plan_.ram_blocks * plan_.cache.block_bytes()
+             : std::max(loading_bytes(), plan_.workspace_bytes) + cache_bytes);
     plan_.vram_bytes =
         has_device() ? plan_.driver_bytes + store.device_bytes + plan_.workspace_bytes + cache_bytes
                      : 0;
@@ -261,6 +302,8 @@ class ServingPlanner {
   std::vector<ParameterId> ranking_ = std::vector<ParameterId>(model_.parameters.size());
   int64_t adapter_rank_ = model_.adapter_rank();
   int64_t vectors_ = 0;
+  int64_t first_expert_ = 0;  // In the ranking.
+  int64_t end_of_experts_ = 0;
   int64_t depth_ = 1;
 };
 
@@ -296,9 +339,14 @@ void ServingPlan::place_weights(const Model& model, const Hardware& hardware,
     purposes[own.source] = Purpose::kFile;
     demands.push_back({load_uses(id, 0), false});
   }
-  for (const Visit& visit : visits) demands.push_back({visit.uses});
-  slots = SlotSizer(std::move(demands), std::move(purposes), hardware.shares_memory())
-              .size(entries, depth);
+  for (const Visit& visit : visits) {
+    demands.push_back({visit.uses});
+    if (suits_the_host(*this, model, visit)) demands.push_back({on_the_host(visit.uses)});
+  }
+  common_slots = SlotSizer(std::move(demands), std::move(purposes), hardware.shares_memory())
+                     .size(entries, depth);
+  cached_experts.fill(depth);
+  slots = slots_with_experts(*this, hardware.shares_memory());
 }
 
 CacheLayout cache_layout_of(const Model& model, DType precision) {

@@ -18,6 +18,7 @@ struct ServingJob {
   // The layers of the cache that are where the device computes at any one time. By default, all.
   std::optional<int64_t> pool_layers;
   bool spills_layers = false;  // RAM holds every layer of every block that the device works on.
+  std::optional<int64_t> host_rows;  // As ServingPlan has it.
 };
 
 struct CacheLayout {
@@ -37,6 +38,7 @@ struct ServingPlan {
     int64_t slice_rows = 0;
     bool is_multiplied = false;  // And not only looked up.
     bool in_strips = false;
+    bool is_expert = false;
   };
 
   // A stage with one of its tiles, if it has any.
@@ -45,6 +47,8 @@ struct ServingPlan {
     std::optional<Tile> tile;
     std::vector<ParameterId> parameters;  // The model's own.
     std::vector<Use> uses;                // Of those, and of what adapters add to them.
+    // Of a router. Its routes decide which of them follow it.
+    std::vector<Visit> experts;
   };
 
   DType precision = DType::kBF16;
@@ -53,6 +57,11 @@ struct ServingPlan {
   std::vector<Visit> visits;
   Slots slots;
   bool streams = false;  // Some weights move in every step.
+  // `slots` are these, and by Side those of this many experts.
+  Slots common_slots;
+  std::array<int64_t, 2> cached_experts{};
+  // Behind a device, the host computes an expert or an MLP that is in RAM on up to this many rows.
+  int64_t host_rows = 0;
 
   int64_t step_tokens = 0;
   int64_t sequences = 0;  // And the rows of logits in a step.

@@ -45,10 +45,12 @@ std::string read_checked_part(const std::filesystem::path& path, const std::stri
 
 // All of a parameter's entry in the manifest but its checksums.
 Json parameter_json(const Parameter& parameter, int64_t offset) {
-  return {{"name", parameter.name},
-          {"shape", parameter.shape},
-          {"first_row", parameter.first_row},
-          {"offset", offset}};
+  Json json = {{"name", parameter.name},
+               {"shape", parameter.shape},
+               {"first_row", parameter.first_row},
+               {"offset", offset}};
+  if (parameter.stacked) json["stacked"] = true;
+  return json;
 }
 
 }  // namespace
@@ -154,6 +156,7 @@ Model Checkpoint::stored_parameters() const {
   for (const Json& json : manifest_.at("parameters")) {
     Parameter& parameter = model.parameters[model.add_parameter(json.at("name"), json.at("shape"))];
     parameter.first_row = json.at("first_row");
+    parameter.stacked = json.value("stacked", false);
     rows[parameter.name] += parameter.shape[0];
   }
   for (Parameter& parameter : model.parameters) parameter.tensor_rows = rows[parameter.name];

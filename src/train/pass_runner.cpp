@@ -78,8 +78,20 @@ void PassRunner::run_block(const Task& task, const Buffers& buffers) {
     };
     const Weights weights = weights_of(
         visit, buffers, !forward, micro_batches_[task.part].first_token + tokens * chunk / chunks);
-    // An inner activation that the task has no entry for is a temporary.
     Activations activations{.input = part(rows_of(own.input, buffers, precision_))};
+    const Tensor result = part(rows_of(
+        forward ? layout_.stages[visit.stage + 1].input : layout_.d_hidden, buffers, precision_));
+    if (visit.call) {
+      activations.saved = {part(rows_of(own.saved[0], buffers, precision_))};
+      const Routed routed{part(rows_of(own.routed.normed, buffers, precision_)),
+                          part(rows_of(own.routed.routes, buffers, DType::kF32)),
+                          part(rows_of(own.routed.sum, buffers, DType::kF32)),
+                          part(rows_of(own.routed.d_gates, buffers, DType::kF32))};
+      const auto call = forward ? &ExpertBlock::forward_call : &ExpertBlock::backward_call;
+      (as_experts(block)->*call)(*visit.call, weights, activations, routed, result);
+      continue;
+    }
+    // An inner activation that the task has no entry for is a temporary.
     for (size_t i = 0; i < saved.size(); ++i) {
       const DType dtype = saved[i].dtype(precision_);
       const Tensor stored = rows_of(own.saved[i], buffers, dtype);
@@ -87,13 +99,11 @@ void PassRunner::run_block(const Task& task, const Buffers& buffers) {
           stored.defined() ? part(stored) : new_rows(activations.input, saved[i].width, dtype));
     }
     if (forward) {
-      const Tensor output = rows_of(layout_.stages[visit.stage + 1].input, buffers, precision_);
-      block.forward(weights, context, activations, part(output));
+      block.forward(weights, context, activations, result);
       continue;
     }
     if (layout_.is_recomputed(visit.stage)) block.forward(weights, context, activations, {});
-    block.backward(weights, context, activations,
-                   part(rows_of(layout_.d_hidden, buffers, precision_)));
+    block.backward(weights, context, activations, result);
   }
 }
 

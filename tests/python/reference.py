@@ -9,7 +9,11 @@ from transformers import AutoModelForCausalLM, get_scheduler
 def load(folder):
     """Fails if the folder lacks a tensor or has one too many."""
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not any(report.values()), report
     return model.eval()
@@ -42,10 +46,10 @@ def mean_loss(model, rows):
 
 def train(model, rows, *, steps, batch_tokens, lr, schedule, warmup, weight_decay, clip):
     """Returns a line of metrics for each step."""
-    groups = [
-        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": weight_decay},
-        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
-    ]
+    groups = [{"params": [], "weight_decay": weight_decay}, {"params": [], "weight_decay": 0.0}]
+    for name, parameter in model.named_parameters():
+        # The biases of a layer's experts are stacked into a matrix.
+        groups[parameter.dim() == 1 or name.endswith("bias")]["params"].append(parameter)
     optimizer = torch.optim.AdamW(groups, lr=lr)
     name = "constant_with_warmup" if schedule == "constant" else schedule
     scheduler = get_scheduler(name, optimizer, warmup, steps)

@@ -160,7 +160,11 @@ def test_the_real_gpt2_checkpoint_matches_transformers(gpt2, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama3_1_8b", "llama3_2_1b", "mistral_7b", "qwen2.5_0.5b", "qwen3_0.6b", "qwen3_8b"]
+    "name",
+    [
+        *("llama3_1_8b", "llama3_2_1b", "mistral_7b", "qwen2.5_0.5b", "qwen3_0.6b", "qwen3_8b"),
+        *("mixtral_8x7b", "qwen3_30b_a3b"),
+    ],
 )
 def test_real_configs_give_the_parameter_count_of_transformers(name, shared):
     path = shared / "configs" / f"{name}.json"

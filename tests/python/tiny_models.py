@@ -27,6 +27,7 @@ class Family:
     dtype: torch.dtype = torch.float32
     sharded: bool = False
     version_4: bool = False  # The config is rewritten as Transformers 4 wrote it.
+    as_in_memory: bool = False  # Experts are saved in stacks, and not as the Hub has them.
 
 
 def _rope(kind, **settings):
@@ -36,6 +37,10 @@ def _rope(kind, **settings):
 _SHORT = {"original_max_position_embeddings": 64, "factor": 4.0}
 _LLAMA3 = _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_SHORT)
 _WINDOWS = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
+_QWEN_MOE = {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
+_MIXTRAL = {"num_local_experts": 5, "num_experts_per_tok": 2}
+# A limit that the tiny model's values pass.
+_GPT_OSS = {"num_local_experts": 7, "head_dim": 18, "sliding_window": 11, "swiglu_limit": 1.1}
 
 FAMILIES = {
     "llama": Family("llama", {"tie_word_embeddings": True}),
@@ -55,6 +60,14 @@ FAMILIES = {
     "qwen3-yarn": Family("qwen3", {"head_dim": 32, **_rope("yarn", beta_fast=8.0, **_SHORT)}),
     "gpt2": Family("gpt2", _NO_DROPOUT),
     "gpt2-untied": Family("gpt2", _NO_DROPOUT | {"tie_word_embeddings": False, "n_inner": 77}),
+    "qwen3-moe": Family("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True}, torch.bfloat16, True),
+    "qwen3-moe-mixed-stacks": Family(
+        "qwen3_moe",
+        _QWEN_MOE | {"mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 19},
+        as_in_memory=True,
+    ),
+    "mixtral-v4": Family("mixtral", _MIXTRAL, version_4=True),
+    "gpt-oss": Family("gpt_oss", _GPT_OSS),
 }
 
 
@@ -80,7 +93,9 @@ def save_tiny_model(family, folder, **overrides):
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
     model.to(family.dtype).save_pretrained(
-        folder, max_shard_size="40KB" if family.sharded else "1GB"
+        folder,
+        max_shard_size="40KB" if family.sharded else "1GB",
+        save_original_format=not family.as_in_memory,
     )
     if family.version_4:
         path = folder / "config.json"

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "models/expert_block.h"
+#include "models/model.h"
+
+// What the families with experts share in reading a config and a checkpoint.
+namespace headrace {
+
+// Also notes the settings for the router that training does not follow.
+RouterShape read_router_shape(const Config& config, int64_t default_experts, int64_t default_chosen,
+                              Model& model);
+
+// Each after the layer's prefix.
+struct ExpertNames {
+  std::string module;  // It holds `gate`, which is the router, and `experts`.
+  std::string gate;
+  std::string up;
+  std::string down;
+};
+
+// A layer of SwiGLU experts with a tensor for each matrix, as the Hub's checkpoints have them. It
+// also reads the stacks that Transformers 5 holds in memory, and saves if asked to.
+std::unique_ptr<const Block> make_swiglu_experts(ExpertBlock::Spec spec, const std::string& prefix,
+                                                 const ExpertNames& names, int64_t inner,
+                                                 Model& model);
+
+}  // namespace headrace

@@ -1,0 +1,69 @@
+#include "base/error.h"
+#include "models/expert_layers.h"
+#include "models/families.h"
+
+namespace headrace {
+namespace {
+
+constexpr const char* kGptOssRope = R"({"rope_type": "yarn", "factor": 32.0, "truncate": false,
+                                        "original_max_position_embeddings": 4096})";
+
+std::vector<int64_t> gpt_oss_windows(const Config& config) {
+  const int64_t layers = config.count("num_hidden_layers", {}, kMaxLayers);
+  const std::vector<std::string> types = config.strings("layer_types");
+  if (config.has("layer_types") && std::ssize(types) != layers) {
+    config.reject("layer_types", "Expected one type for each layer.");
+  }
+  std::vector<int64_t> windows;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const bool sliding = types.empty() ? layer % 2 == 0 : types[layer] != "full_attention";
+    if (sliding && !types.empty() && types[layer] != "sliding_attention") {
+      config.reject("layer_types", "Supported: full_attention, sliding_attention.");
+    }
+    if (sliding && config.is_null("sliding_window")) {
+      config.reject("sliding_window", "Some layers are sliding_attention.");
+    }
+    windows.push_back(sliding ? config.count("sliding_window", 128) : 0);
+  }
+  return windows;
+}
+
+}  // namespace
+
+void build_gpt_oss(const Config& config, Model& model) {
+  const RouterShape shape = read_router_shape(config, 128, 4, model);
+  const int64_t inner = config.count("intermediate_size", {}, kMaxWidth);
+  const Clamping clamping{static_cast<float>(config.number("swiglu_alpha", 1.702)),
+                          static_cast<float>(config.number("swiglu_limit", 7))};
+  const bool bias = config.flag("attention_bias", true);
+  LlamaVariant variant{.default_max_positions = 131072,
+                       .default_kv_heads = 8,
+                       .default_head_dim = config.is_null("head_dim") ? 0 : 64,
+                       .default_epsilon = 1e-5,
+                       .default_rope = {150000, kGptOssRope},
+                       .qkv_bias = bias,
+                       .out_bias = bias,
+                       .sinks = true,
+                       .windows = gpt_oss_windows(config)};
+  variant.make_experts = [&](int64_t, const std::string& prefix, ExpertBlock::Spec spec) {
+    const auto add_stacks = [&](const char* matrix, int64_t out, int64_t in) {
+      const std::string name = prefix + "mlp.experts." + matrix;
+      return std::pair(model.add_stack(name, shape.experts, {in, out}, true),
+                       model.add_stack(name + "_bias", shape.experts, {out}));
+    };
+    spec.shape = shape;
+    spec.activation = Activation::kClampedSwiGlu;
+    spec.clamping = clamping;
+    spec.router =
+        model.add_affine(prefix + "mlp.router", {shape.experts, spec.hidden}, shape.experts);
+    const auto [ins, in_biases] = add_stacks("gate_up_proj", 2 * inner, spec.hidden);
+    const auto [outs, out_biases] = add_stacks("down_proj", spec.hidden, inner);
+    for (int32_t i = 0; i < shape.experts; ++i) {
+      spec.experts.push_back({{{{ins[i], in_biases[i]}, 2 * inner}}, {outs[i], out_biases[i]}});
+    }
+    return std::make_unique<ExpertBlock>(std::move(spec));
+  };
+  build_llama_variant(config, variant, model);
+}
+
+}  // namespace headrace
