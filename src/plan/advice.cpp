@@ -36,8 +36,9 @@ class Trials {
   void with_same_plan(const std::string& name, const Change& change) {
     Scenario changed = base_;
     change(changed);
-    changed.plan.prediction = replay_step(*changed.model, changed.plan.layout, changed.plan.slots,
-                                          changed.job, changed.hardware);
+    changed.plan.prediction = replay_step(
+        *changed.model, changed.plan.sample ? *changed.plan.sample : changed.plan.layout,
+        changed.plan.slots, changed.job, changed.hardware);
     keep(name, changed);
   }
 

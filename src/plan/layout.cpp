@@ -6,12 +6,14 @@
 #include <numeric>
 
 #include "base/sizes.h"
+#include "plan/sample.h"
 
 namespace headrace {
 namespace {
 
 // A table's tiles are visited one by one, but for those of a whole head.
-std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head) {
+std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head,
+                                       int32_t sampled_experts) {
   std::vector<Layout::Visit> visits;
   std::vector<bool> seen(model.parameters.size());
   for (int32_t index = 0; index < model.stage_count(); ++index) {
@@ -28,7 +30,12 @@ std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head) {
       }
     };
     if (experts != nullptr) {
-      for (const ExpertCall& call : experts->calls()) add({}, call);
+      for (const ExpertCall& call : experts->calls()) {
+        if (call.first >= sampled_experts) continue;
+        add({}, call);
+        if (call.end == 0) continue;
+        visits.back().repeats = std::max(1.0 * experts->shape().experts / sampled_experts, 1.0);
+      }
     } else if (stage.table().empty() || (whole_head && &stage == model.head.get())) {
       add(stage.table());
     } else {
@@ -41,6 +48,7 @@ std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head) {
 EntryId add_entry(Layout& layout, Purpose purpose, Entry entry) {
   layout.entries.push_back(std::move(entry));
   layout.purposes.push_back(purpose);
+  layout.copies.push_back(1);
   return static_cast<EntryId>(layout.entries.size() - 1);
 }
 
@@ -92,15 +100,24 @@ int64_t slice_values_of(const Model& model) {
   return std::clamp(share, int64_t{1} << 20, int64_t{1} << 24);
 }
 
-Layout make_layout(const Model& model, const StepShape& shape, bool saves) {
+Layout make_layout(const Model& model, const StepShape& shape, bool saves,
+                   int32_t sampled_experts) {
   Layout layout{.shape = shape,
                 .slice_values = slice_values_of(model),
                 .frozen_count = model.frozen_count(),
-                .visits = list_visits(model, shape.whole_head)};
+                .visits = list_visits(model, shape.whole_head, sampled_experts)};
   layout.shape.adapter_rank = model.adapter_rank();
-  for (const Parameter& parameter : model.parameters) {
-    const bool is_frozen = std::ssize(layout.parameters) < layout.frozen_count;
-    layout.parameters.push_back(add_parameter_entries(layout, parameter, is_frozen, saves));
+  const std::vector<ParameterId> stand_ins = representatives(model, sampled_experts);
+  std::vector<int32_t> copies(stand_ins.size());
+  for (const ParameterId id : stand_ins) ++copies[id];
+  for (ParameterId id = 0; id < std::ssize(stand_ins); ++id) {
+    const auto first_entry = std::ssize(layout.entries);
+    layout.parameters.push_back(
+        copies[id] == 0
+            ? layout.parameters[stand_ins[id]]
+            : add_parameter_entries(layout, model.parameters[id], id < layout.frozen_count, saves));
+    layout.parameters[id].copies = copies[id];
+    std::fill(layout.copies.begin() + first_entry, layout.copies.end(), copies[id]);
   }
   const bool trains_embedding = std::ranges::any_of(layout.visits, [](const Layout::Visit& visit) {
     return visit.stage == 0 && !visit.firsts.empty();

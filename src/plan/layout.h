@@ -62,6 +62,8 @@ struct Layout {
     // The state starts as zeros, so it is neither written nor read before the first update.
     bool starts_blank = false;
     Side update_side = Side::kHost;
+    // In a sample, how many it stands for. With 0, its entries are those of another.
+    int32_t copies = 1;
   };
 
   // Of a mixture of experts. It shares all but the routes with the others.
@@ -90,12 +92,14 @@ struct Layout {
     // pass.
     std::vector<ParameterId> firsts;
     std::optional<ExpertCall> call;  // A mixture of experts is visited call by call.
+    double repeats = 1;              // In a sample, how many it stands for.
   };
 
   StepShape shape;
   int64_t slice_values = 0;
   std::vector<Entry> entries;
   std::vector<Purpose> purposes;
+  std::vector<int32_t> copies;  // As their parameters have.
   std::vector<ParameterEntries> parameters;
   ParameterId frozen_count = 0;
   int32_t first_backward_stage = 0;  // Below it, nothing needs a gradient.
@@ -122,8 +126,10 @@ struct Layout {
   }
 };
 
-// Every home is RAM, but for the files. Without `saves`, the records have none.
-Layout make_layout(const Model& model, const StepShape& shape, bool saves);
+// Every home is RAM, but for the files. Without `saves`, the records have none. With a number of
+// experts for each layer, it is a sample, as plan/sample.h describes.
+Layout make_layout(const Model& model, const StepShape& shape, bool saves,
+                   int32_t sampled_experts = INT32_MAX);
 
 // Groups consecutive examples into micro-batches of about equal size, and of at most `limit`
 // tokens. Returns the index of each one's first example, and then the number of examples.

@@ -16,6 +16,8 @@ constexpr int64_t kMarginBytes = 8 * kMiB;
 // A use in the schedule with its booking, and a part in the Store and the page table.
 constexpr int64_t kUseBytes = 80;
 constexpr int64_t kPartBytes = 160;
+// Its entries with their names, and its part of a checkpoint's manifest. Only experts are so many.
+constexpr int64_t kExpertTensorBytes = 3 * kKiB;
 // cuBLAS and ATen load a kernel when it is first used, and the driver keeps a copy in RAM.
 constexpr int64_t kGpuLibraryBytes = 384 * kMiB;
 // torch keeps tensors of under a megabyte in blocks of their own, and rounds each block up.
@@ -23,7 +25,9 @@ constexpr int64_t kSmallTensorBytes = 64 * kMiB;
 
 int64_t largest_slice(const Model& model, const Layout& layout) {
   int64_t largest = 0;
-  for (const Parameter& parameter : model.trained()) largest = std::max(largest, parameter.size());
+  for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
+    if (layout.parameters[id].copies > 0) largest = std::max(largest, model.parameters[id].size());
+  }
   return std::min(largest, layout.slice_values);
 }
 
@@ -78,6 +82,7 @@ int64_t workspace_bytes(const Model& model, const Layout& layout) {
 int64_t host_workspace_bytes(const Model& model, const Layout& layout) {
   int64_t peak = std::max(update_bytes(model, layout), layout.shape.micro_batch_tokens() * 16);
   for (size_t id = 0; id < model.parameters.size(); ++id) {
+    if (layout.parameters[id].copies == 0) continue;
     // Making up a slice while loading, or splitting it into halves.
     const int64_t values = std::min(model.parameters[id].size(), layout.slice_values);
     peak = std::max(peak, values * (layout.parameters[id].starts_blank ? 4 : 20));
@@ -87,10 +92,18 @@ int64_t host_workspace_bytes(const Model& model, const Layout& layout) {
 
 int64_t growth_bytes(const Layout& layout, int threads) {
   int64_t uses = 0;
+  int64_t more_bytes = 0;
   for (const Layout::Visit& visit : layout.visits) {
-    uses += (std::ssize(visit.parameters) + 2) * 2 * layout.shape.max_micro_batches();
+    const auto all = [&](int64_t each) { return std::llround(std::ceil(visit.repeats * each)); };
+    uses += all(std::ssize(visit.parameters) + (visit.call ? 6 : 2)) * 2 *
+            layout.shape.max_micro_batches();
+    if (visit.call) more_bytes += all(std::ssize(visit.parameters)) * kExpertTensorBytes;
   }
-  return growth_bytes(layout.entries, uses, threads, layout.shape.on_gpu) +
+  for (size_t id = 0; id < layout.entries.size(); ++id) {
+    more_bytes += int64_t{layout.copies[id] - 1} * layout.entries[id].max_parts *
+                  (kPartBytes + 2 * kUseBytes);
+  }
+  return more_bytes + growth_bytes(layout.entries, uses, threads, layout.shape.on_gpu) +
          layout.shape.step_tokens * 16 + layout.shape.micro_batch_tokens() * 64;
 }
 

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "plan/overheads.h"
+#include "plan/sample.h"
 
 namespace headrace {
 namespace {
@@ -50,7 +51,7 @@ Placer::Placer(const Model& model, const Job& job, const Hardware& hardware, con
       job_(job),
       hardware_(hardware),
       budgets_(budgets),
-      plan_{make_layout(model, shape, job.saves)},
+      plan_{make_layout(model, shape, job.saves, sampled_experts(model))},
       sizer_(plan_.layout, hardware.shares_memory()) {}
 
 std::optional<Plan> Placer::fit(const Policy& policy) {
@@ -123,6 +124,7 @@ void Placer::rank_units(const Policy& policy) {
   const auto add_parameters = [&](auto Own::* kind, ParameterId begin, ParameterId end) {
     std::vector<ParameterId> ids(end - begin);
     std::iota(ids.begin(), ids.end(), begin);
+    std::erase_if(ids, [&](ParameterId id) { return layout.parameters[id].copies == 0; });
     spread_evenly(ids);
     for (const ParameterId id : ids) add(layout.parameters[id].*kind, id);
   };
@@ -219,7 +221,8 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
       return Home::kFile;
     }
     int64_t bytes = 0;
-    for (const EntryId id : unit.entries) bytes += layout.entries[id].extent_bytes();
+    for (const EntryId id : unit.entries)
+      bytes += layout.entries[id].extent_bytes() * layout.copies[id];
     if (bytes > remote_bytes) return Home::kDisk;
     remote_bytes -= bytes;
     return Home::kRemote;
@@ -240,7 +243,7 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
 }
 
 void Placer::count_bytes() {
-  plan_.store = footprint_of(plan_.layout.entries, plan_.slots);
+  plan_.store = whole_footprint(plan_.layout, plan_.slots);
   plan_.workspace_bytes = workspace_bytes(model_, plan_.layout);
   plan_.process_bytes =
       budgets_.baseline_bytes + growth_bytes(plan_.layout, hardware_.host.threads);

@@ -33,7 +33,8 @@ struct Policy {
 };
 
 // Gives homes to the entries of one layout. It ranks them by what they are worth in memory, and
-// keeps the longest prefix that fits. The plans that it returns have no prediction.
+// keeps the longest prefix that fits. The plans that it returns have no prediction, and are of
+// a sample.
 class Placer {
  public:
   Placer(const Model& model, const Job& job, const Hardware& hardware, const Budgets& budgets,

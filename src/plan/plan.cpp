@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "plan/placement.h"
+#include "plan/sample.h"
 
 namespace headrace {
 namespace {
@@ -182,7 +183,7 @@ class Search {
       homes.push_back(static_cast<int64_t>(entry.home));
     }
     for (const Layout::ParameterEntries& own : plan->layout.parameters) {
-      homes.push_back(static_cast<int64_t>(own.update_side));
+      if (own.copies > 0) homes.push_back(static_cast<int64_t>(own.update_side));
     }
     for (const auto& classes : plan->slots) {
       for (const SlotClass& group : classes) homes.push_back(group.count);
@@ -225,6 +226,7 @@ std::optional<Plan> find_plan(const Model& model, const Job& job, const Hardware
     best = std::move(plan);
     if (lost_share(best->prediction) < kLeastGainForOtherBits) break;
   }
+  if (best) fill_out(*best, model, job.saves);
   return best;
 }
 
@@ -237,6 +239,7 @@ Plan smallest_plan(const Model& model, const Job& job, const Hardware& hardware,
     if (least && plan.ram_bytes + plan.vram_bytes > least->ram_bytes + least->vram_bytes) break;
     least = std::move(plan);
   }
+  if (least) fill_out(*least, model, job.saves);
   return std::move(least).value_or(Plan());
 }
 

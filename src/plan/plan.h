@@ -9,6 +9,7 @@ namespace headrace {
 // Every choice about memory. The engine executes it, and decides nothing else.
 struct Plan {
   Layout layout;
+  std::shared_ptr<const Layout> sample;  // That the choices were made on, if it is not the whole.
   Depths depths;
   Slots slots;
 

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "memory/page_table.h"
+#include "plan/sample.h"
 
 namespace headrace {
 namespace {
@@ -178,8 +179,11 @@ class Replay {
   void perform(const Task& task) {
     const bool update = task.kind == Task::Kind::kUpdate;
     const bool on_host = table_.front().front().side == Side::kHost;
-    const double seconds = kCallsPerTask * rates_.call_seconds +
-                           (update ? update_seconds(task, on_host) : rates_.seconds(work_of(task)));
+    const double repeats = task.is_visit() ? layout_.visits[task.subject].repeats
+                                           : layout_.parameters[task.subject].copies;
+    const double seconds =
+        repeats * (kCallsPerTask * rates_.call_seconds +
+                   (update ? update_seconds(task, on_host) : rates_.seconds(work_of(task))));
     (update ? result_.update_seconds : result_.compute_seconds) += seconds;
     if (on_host) {
       const double end = clock_.now() + seconds + std::exchange(owed_seconds_, 0);
@@ -237,7 +241,7 @@ class Replay {
       return all(each.forward);
     }
     if (!layout_.is_recomputed(visit.stage)) return all(each.backward);
-    result_.recompute_seconds += rates_.seconds(all(each.recompute));
+    result_.recompute_seconds += rates_.seconds(all(each.recompute)) * visit.repeats;
     return all(each.recompute + each.backward);
   }
 
@@ -251,16 +255,18 @@ class Replay {
 
   void start_transfer(PageTable::Part& part) {
     const Route route = part.route;
-    const int64_t bytes = bytes_of(part);
+    const double repeats = transfer_weights_[part.entry];
+    const int64_t bytes = std::llround(repeats * static_cast<double>(bytes_of(part)));
     const auto start = [&](Timelines::Name channel, double rate, double latency) {
       clock_.start({&part, channel, static_cast<double>(bytes) / rate, latency});
     };
     const bool write = route == Route::kWrite;
     if (route == Route::kUpload || route == Route::kDownload) {
-      const double end = (route == Route::kUpload ? uploads_ : downloads_)
-                             .queue(std::max(clock_.now(), last_compute(part)),
-                                    rates_.call_seconds + static_cast<double>(bytes) /
-                                                              hardware_.link.bytes_per_second);
+      const double end =
+          (route == Route::kUpload ? uploads_ : downloads_)
+              .queue(std::max(clock_.now(), last_compute(part)),
+                     repeats * rates_.call_seconds +
+                         static_cast<double>(bytes) / hardware_.link.bytes_per_second);
       if (route == Route::kUpload) upload_ends_[&part] = end;
       clock_.end_at(end, part);
     } else if (part.home == Home::kRemote) {
@@ -282,6 +288,7 @@ class Replay {
   const Hardware& hardware_;
   const Rates& rates_;
   std::vector<int64_t> micro_batches_;
+  std::vector<double> transfer_weights_ = transfer_weights(layout_);
   PageTable table_;
   Timelines clock_;
   StreamClock compute_;

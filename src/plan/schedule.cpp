@@ -18,7 +18,8 @@ class Builder {
   Schedule take() { return std::move(schedule_); }
 
   int32_t slices_of(ParameterId id) const {
-    return layout_.entries[layout_.parameters[id].source].max_parts;
+    const Layout::ParameterEntries& own = layout_.parameters[id];
+    return own.copies > 0 ? layout_.entries[own.source].max_parts : 0;
   }
 
   void add(const Task& task) {
