@@ -63,11 +63,9 @@ Layout::ParameterEntries add_parameter_entries(Layout& layout, const Parameter& 
                      {name + what, home, size / slice * bytes_of(slice) + bytes_of(size % slice),
                       bytes_of(slice), static_cast<int32_t>(ceil_div(size, slice))});
   };
-  const int64_t bytes = size * size_of(format.precision);
-  const DType source_type = parameter.stored_type();
+  const int64_t bytes = parameter.bytes(format.precision);
   const EntryId source =
-      sliced(" source", Purpose::kFile, parameter.initialise ? Home::kNone : Home::kFile,
-             [&](int64_t values) { return values * size_of(source_type); });
+      add_entry(layout, Purpose::kFile, source_entry(parameter, layout.slice_values));
   const Entry weights{name, Home::kRam, bytes, bytes};
   if (is_frozen) {
     return {.source = source,
@@ -82,7 +80,7 @@ Layout::ParameterEntries add_parameter_entries(Layout& layout, const Parameter& 
           .weights = add_entry(layout, Purpose::kWeights, weights),
           .gradient = add_entry(layout, Purpose::kGradients,
                                 {name + " gradient", Home::kRam, bytes, bytes}),
-          .starts_blank = !format.keeps_low_halves() || source_type == DType::kBF16};
+          .starts_blank = !format.keeps_low_halves() || parameter.stored_type() == DType::kBF16};
 }
 
 }  // namespace
@@ -100,6 +98,13 @@ int64_t slice_values_of(const Model& model) {
   return std::clamp(share, int64_t{1} << 20, int64_t{1} << 24);
 }
 
+Entry source_entry(const Parameter& parameter, int64_t slice_values) {
+  const int64_t slice_bytes = parameter.slice_bytes(slice_values);
+  return {parameter.label() + " source", parameter.initialise ? Home::kNone : Home::kFile,
+          parameter.stored_bytes(), slice_bytes,
+          static_cast<int32_t>(ceil_div(parameter.stored_bytes(), slice_bytes))};
+}
+
 Layout make_layout(const Model& model, const StepShape& shape, bool saves,
                    int32_t sampled_experts) {
   Layout layout{.shape = shape,
@@ -107,6 +112,7 @@ Layout make_layout(const Model& model, const StepShape& shape, bool saves,
                 .frozen_count = model.frozen_count(),
                 .visits = list_visits(model, shape.whole_head, sampled_experts)};
   layout.shape.adapter_rank = model.adapter_rank();
+  layout.shape.has_quantised = model.has_quantised();
   const std::vector<ParameterId> stand_ins = representatives(model, sampled_experts);
   std::vector<int32_t> copies(stand_ins.size());
   for (const ParameterId id : stand_ins) ++copies[id];

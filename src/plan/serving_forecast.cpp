@@ -1,6 +1,7 @@
 #include "models/expert_block.h"
 #include "plan/expert_cache.h"
 #include "plan/host_share.h"
+#include "ops/quantised.h"
 #include "plan/plan.h"
 
 namespace headrace {
@@ -90,6 +91,8 @@ Json to_json(const ServingPlan& plan, const Model& model) {
            cached(Side::kDevice, buffers.device_bytes > common.device_bytes)},
           {"host_rows", plan.host_rows},
           {"precision", name_of(plan.precision)},
+          {"weights",
+           model.format == WeightFormat::kPlain ? name_of(plan.precision) : name_of(model.format)},
           {"step_tokens", plan.step_tokens},
           {"sequences", plan.sequences},
           {"context_tokens", plan.context_tokens},
