@@ -22,9 +22,9 @@ struct ExpertBlock::Run {
 std::vector<ParameterId> ExpertBlock::Expert::parameters() const {
   std::vector<ParameterId> ids;
   for (const Projection& projection : in) {
-    ids.insert(ids.end(), {projection.ids.weight, projection.ids.bias});
+    ids.insert(ids.end(), {projection.ids.weight, projection.ids.bias, projection.ids.scales});
   }
-  ids.insert(ids.end(), {out.weight, out.bias});
+  ids.insert(ids.end(), {out.weight, out.bias, out.scales});
   std::erase(ids, kNoParameter);
   return ids;
 }
@@ -69,8 +69,7 @@ int64_t ExpertBlock::forward_workspace_bytes(int64_t tokens, const Method& metho
   const int64_t hidden = spec_.hidden;
   const int64_t routing =
       tokens * shape().experts * 4 * 4 + norm_workspace_bytes(tokens, hidden) +
-      std::max(linear_workspace_bytes(tokens, std::max<int64_t>(shape().experts, hidden), hidden,
-                                      method),
+      std::max(typed_product_workspace_bytes(tokens, shape().experts, hidden, method),
                method.reference_bytes(tokens * hidden));
   const bool widens =
       method.references || (method.on_gpu && spec_.activation == Activation::kClampedSwiGlu);

@@ -58,6 +58,32 @@ RouterShape read_router_shape(const Config& config, int64_t default_experts, int
   return {static_cast<int32_t>(experts), static_cast<int32_t>(chosen)};
 }
 
+AffineIds add_router(const std::string& name, const ExpertBlock::Spec& spec, bool has_bias,
+                     Model& model) {
+  const int64_t experts = spec.shape.experts;
+  const AffineIds ids = model.add_affine(name, {experts, spec.hidden}, has_bias ? experts : 0);
+  model.parameters[ids.weight].may_be_quantised = false;
+  return ids;
+}
+
+std::vector<AffineIds> add_mxfp4_stack(const std::string& name, int64_t experts, int64_t out,
+                                       int64_t in, Model& model) {
+  const auto add = [&](const char* suffix, int64_t cols, WeightFormat format) {
+    std::vector<ParameterId> ids = model.add_stack(name + suffix, experts, {out, cols});
+    for (const ParameterId id : ids) {
+      model.parameters[id].format = format;
+      model.parameters[id].is_stored_quantised = true;
+    }
+    return ids;
+  };
+  const std::vector<ParameterId> codes = add("_blocks", in, WeightFormat::kMxfp4);
+  const std::vector<ParameterId> scales =
+      add("_scales", in / kGroupDepth, WeightFormat::kMxfp4Scales);
+  std::vector<AffineIds> matrices(experts);
+  for (int64_t i = 0; i < experts; ++i) matrices[i] = {.weight = codes[i], .scales = scales[i]};
+  return matrices;
+}
+
 std::unique_ptr<const Block> make_swiglu_experts(ExpertBlock::Spec spec, const std::string& prefix,
                                                  const ExpertNames& names, int64_t inner,
                                                  Model& model) {
@@ -67,7 +93,7 @@ std::unique_ptr<const Block> make_swiglu_experts(ExpertBlock::Spec spec, const s
   const auto module_of = [=](int64_t expert, const std::string& matrix) {
     return fmt::format("{}{}.experts.{}.{}", prefix, names.module, expert, matrix);
   };
-  spec.router = model.add_affine(router, {experts, hidden});
+  spec.router = add_router(router, spec, false, model);
   for (int64_t expert = 0; expert < experts; ++expert) {
     spec.experts.push_back(
         {{{model.add_affine(module_of(expert, names.gate), {inner, hidden}), inner},

@@ -10,6 +10,15 @@ namespace headrace {
 RouterShape read_router_shape(const Config& config, int64_t default_experts, int64_t default_chosen,
                               Model& model);
 
+// It is never quantised: it is small, and its errors would send tokens to other experts.
+AffineIds add_router(const std::string& name, const ExpertBlock::Spec& spec, bool has_bias,
+                     Model& model);
+
+// A matrix of each expert, in the two tensors NAME_blocks and NAME_scales of MXFP4. The biases are
+// absent.
+std::vector<AffineIds> add_mxfp4_stack(const std::string& name, int64_t experts, int64_t out,
+                                       int64_t in, Model& model);
+
 // Each after the layer's prefix.
 struct ExpertNames {
   std::string module;  // It holds `gate`, which is the router, and `experts`.

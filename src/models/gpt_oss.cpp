@@ -28,6 +28,19 @@ std::vector<int64_t> gpt_oss_windows(const Config& config) {
   return windows;
 }
 
+bool is_in_mxfp4(const Config& config) {
+  if (!config.has("quantization_config")) return false;
+  const Config settings = config.object("quantization_config");
+  if (settings.text("quant_method", "") != "mxfp4")
+    settings.reject("quant_method", "Supported: mxfp4.");
+  for (const char* key : {"hidden_size", "intermediate_size"}) {
+    if (config.count(key) % kGroupDepth != 0) {
+      config.reject(key, fmt::format("MXFP4 needs a multiple of {}.", kGroupDepth));
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 void build_gpt_oss(const Config& config, Model& model) {
@@ -35,6 +48,7 @@ void build_gpt_oss(const Config& config, Model& model) {
   const int64_t inner = config.count("intermediate_size", {}, kMaxWidth);
   const Clamping clamping{static_cast<float>(config.number("swiglu_alpha", 1.702)),
                           static_cast<float>(config.number("swiglu_limit", 7))};
+  const bool in_mxfp4 = is_in_mxfp4(config);
   const bool bias = config.flag("attention_bias", true);
   LlamaVariant variant{.default_max_positions = 131072,
                        .default_kv_heads = 8,
@@ -46,21 +60,27 @@ void build_gpt_oss(const Config& config, Model& model) {
                        .sinks = true,
                        .windows = gpt_oss_windows(config)};
   variant.make_experts = [&](int64_t, const std::string& prefix, ExpertBlock::Spec spec) {
-    const auto add_stacks = [&](const char* matrix, int64_t out, int64_t in) {
+    const auto add_matrices = [&](const char* matrix, int64_t out, int64_t in) {
       const std::string name = prefix + "mlp.experts." + matrix;
-      return std::pair(model.add_stack(name, shape.experts, {in, out}, true),
-                       model.add_stack(name + "_bias", shape.experts, {out}));
+      std::vector<AffineIds> ids;
+      if (in_mxfp4) {
+        ids = add_mxfp4_stack(name, shape.experts, out, in, model);
+      } else {
+        for (const ParameterId id : model.add_stack(name, shape.experts, {in, out}, true))
+          ids.push_back({id});
+      }
+      const std::vector<ParameterId> biases = model.add_stack(name + "_bias", shape.experts, {out});
+      for (int32_t i = 0; i < shape.experts; ++i) ids[i].bias = biases[i];
+      return ids;
     };
     spec.shape = shape;
     spec.activation = Activation::kClampedSwiGlu;
     spec.clamping = clamping;
-    spec.router =
-        model.add_affine(prefix + "mlp.router", {shape.experts, spec.hidden}, shape.experts);
-    const auto [ins, in_biases] = add_stacks("gate_up_proj", 2 * inner, spec.hidden);
-    const auto [outs, out_biases] = add_stacks("down_proj", spec.hidden, inner);
-    for (int32_t i = 0; i < shape.experts; ++i) {
-      spec.experts.push_back({{{{ins[i], in_biases[i]}, 2 * inner}}, {outs[i], out_biases[i]}});
-    }
+    spec.router = add_router(prefix + "mlp.router", spec, true, model);
+    const std::vector<AffineIds> ins = add_matrices("gate_up_proj", 2 * inner, spec.hidden);
+    const std::vector<AffineIds> outs = add_matrices("down_proj", spec.hidden, inner);
+    for (int32_t i = 0; i < shape.experts; ++i)
+      spec.experts.push_back({{{ins[i], 2 * inner}}, outs[i]});
     return std::make_unique<ExpertBlock>(std::move(spec));
   };
   build_llama_variant(config, variant, model);

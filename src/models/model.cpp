@@ -107,7 +107,8 @@ int64_t Model::active_parameter_count() const {
     const ExpertBlock* layer = as_experts(*block);
     if (layer == nullptr) continue;
     for (const ParameterId id : layer->experts()[0].parameters()) {
-      count -= parameters[id].size() * (layer->shape().experts - layer->shape().chosen);
+      count -=
+          count_values({&parameters[id], 1}) * (layer->shape().experts - layer->shape().chosen);
     }
   }
   return count;
@@ -155,6 +156,7 @@ std::vector<ParameterId> Model::add_stack(const std::string& name, int64_t count
     parameters.back().first_row = index * shape[0];
     parameters.back().tensor_rows = count * shape[0];
     parameters.back().stacked = true;
+    parameters.back().may_be_quantised = shape.size() == 2;
   }
   return ids;
 }
@@ -200,10 +202,6 @@ Model build_model(const Config& config, std::optional<WeightFormat> format) {
   }
   Model model;
   model.family = config.choice("model_type", types);
-  if (config.has("quantization_config")) {
-    config.reject("quantization_config",
-                  "Quantised checkpoints are not supported. Use the bf16 release.");
-  }
   for (const std::string& name : config.strings("architectures")) {
     if (!name.ends_with("ForCausalLM") && !name.ends_with("Model")) {
       config.reject("architectures", "Only causal language models are supported.");
@@ -211,14 +209,18 @@ Model build_model(const Config& config, std::optional<WeightFormat> format) {
   }
   model.vocabulary = config.count("vocab_size");
   kFamilies[std::ranges::find(types, model.family) - types.begin()].build(config, model);
+  if (config.has("quantization_config") && !model.has_quantised()) {
+    config.reject("quantization_config",
+                  "Of quantised checkpoints, only gpt-oss's are supported. Use the bf16 release.");
+  }
   choose_format(config, format, model);
   return model;
 }
 
 void check_source(const Parameter& parameter, const StoredTensor& source) {
-  if (!source.dtype) {
-    refuse("{}: tensor \"{}\" has type {}\n  Supported: BF16, F16, F32.", source.file->name(),
-           parameter.name, source.type_name);
+  if (parameter.is_stored_quantised ? source.type_name != "U8" : !source.dtype) {
+    refuse("{}: tensor \"{}\" has type {}\n  Supported: {}.", source.file->name(), parameter.name,
+           source.type_name, parameter.is_stored_quantised ? "U8" : "BF16, F16, F32");
   }
   if (source.shape != parameter.tensor_shape()) {
     refuse("{}: tensor \"{}\" has shape {}, but config.json implies {}", source.file->name(),

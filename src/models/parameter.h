@@ -29,8 +29,6 @@ struct Parameter {
     return initialise ? DType::kF32 : source.dtype.value_or(DType::kBF16);
   }
   int64_t size() const { return element_count(shape); }
-  // The tensor's values before these.
-  int64_t first_value() const { return first_row * (size() / shape[0]); }
   Shape tensor_shape() const;
   // The name, and for a tile its rows.
   std::string label() const;

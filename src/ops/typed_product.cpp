@@ -123,8 +123,8 @@ int64_t typed_product_workspace_bytes(int64_t items, int64_t out, int64_t in,
                                       const Method& method) {
   const int64_t moving = method.on_gpu || method.references ? items * std::max(out, in) * 8 : 0;
   return items * (in * size_of(method.precision) + out * 4) +
-         std::max(moving,
-                  linear_workspace_bytes(items, std::max(out, in), std::max(out, in), method));
+         std::max({moving, linear_workspace_bytes(items, out, in, method),
+                   linear_workspace_bytes(items, in, out, method)});
 }
 
 int64_t typed_backward_workspace_bytes(int64_t items, int64_t out, int64_t in,

@@ -25,6 +25,13 @@ class Merger {
 
   void write(ParameterId id) {
     const Parameter& parameter = model_.parameters[id];
+    if (parameter.is_quantised()) {
+      for (int64_t at = 0; at < parameter.stored_bytes(); at += kMergedValues) {
+        const int64_t count = std::min(kMergedValues, parameter.stored_bytes() - at);
+        writer_.write(id, at, reader_.read_bytes(parameter, at, count));
+      }
+      return;
+    }
     const std::map<ParameterId, Adapter::Change>& changes = model_.adapters[0].changes;
     const Adapter::Change change = changes.contains(id) ? changes.at(id) : Adapter::Change();
     // The change to the stored matrix is `left` times `right`.
@@ -79,14 +86,17 @@ class Merger {
 void merge_adapter(const Merge& merge) {
   check_vacant(merge.out);
   Model model = open_model(merge.model);
-  if (model.has_quantised()) {
+  // No adapter changes experts in MXFP4, so those are copied.
+  if (model.format != WeightFormat::kPlain) {
     refuse(
         "{}: an adapter cannot be merged into quantised weights\n  Merge it into the unquantised "
         "model, or apply it with --adapter.",
         merge.model.string());
   }
   add_stored_adapter(model, merge.adapter);
-  check_room_for_model(merge.out, model.parameter_count() * size_of(merge.precision));
+  int64_t model_bytes = 0;
+  for (const Parameter& parameter : model.own()) model_bytes += parameter.bytes(merge.precision);
+  check_room_for_model(merge.out, model_bytes);
   const ComputeScope compute(merge.threads);
   default_kernels();
   int64_t largest = 0;
@@ -105,7 +115,7 @@ void merge_adapter(const Merge& merge) {
   int64_t done = 0;
   for (ParameterId id = 0; id < model.frozen_count(); ++id) {
     merger.write(id);
-    done += model.parameters[id].size();
+    done += count_values({&model.parameters[id], 1});
     if (merge.on_progress) merge.on_progress(static_cast<double>(done) / total);
   }
   merger.finish();

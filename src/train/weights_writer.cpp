@@ -9,8 +9,9 @@ std::vector<SafetensorsWriter::Tensor> tensors_of(std::span<const Parameter> par
                                                   DType dtype) {
   std::vector<SafetensorsWriter::Tensor> tensors;
   for (const Parameter& parameter : parameters) {
-    if (parameter.first_row == 0)
-      tensors.push_back({parameter.name, parameter.tensor_shape(), dtype});
+    if (parameter.first_row > 0) continue;
+    tensors.push_back({parameter.name, parameter.tensor_shape(),
+                       parameter.is_quantised() ? std::nullopt : std::optional(dtype)});
   }
   return tensors;
 }
@@ -43,8 +44,12 @@ WeightsWriter::WeightsWriter(const std::filesystem::path& folder,
 }
 
 void WeightsWriter::write(size_t index, int64_t first_value, std::span<const std::byte> data) {
+  const Parameter& parameter = parameters_[index];
+  const int64_t row_bytes = parameter.bytes(dtype_) / parameter.shape[0];
   writer_.write(tensors_.at(index),
-                (parameters_[index].first_value() + first_value) * size_of(dtype_), data);
+                parameter.first_row * row_bytes +
+                    first_value * (parameter.is_quantised() ? 1 : size_of(dtype_)),
+                data);
 }
 
 }  // namespace headrace

@@ -22,6 +22,7 @@ class WeightsWriter {
   WeightsWriter(const std::filesystem::path& folder, std::span<const Parameter> parameters,
                 DType dtype, bool is_adapter);
 
+  // The values of a parameter in MXFP4 are its bytes.
   void write(size_t index, int64_t first_value, std::span<const std::byte> data);
   void finish() const { writer_.finish(); }
 

@@ -81,7 +81,9 @@ def test_schedules_and_clipping_match_transformers(changes, tiny, tmp_path):
     assert_same_steps(actual, expected)
 
 
-@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen3", "qwen3-yarn", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["llama-biases", "mistral-window", "qwen3", "qwen3-yarn", "gpt2", "gpt-oss"]
+)
 @pytest.mark.any_device
 def test_bf16_follows_the_fp32_loss(name, tmp_path):
     model = save_tiny_model(FAMILIES[name], tmp_path / "source")

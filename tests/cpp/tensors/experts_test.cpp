@@ -10,7 +10,7 @@
 namespace headrace {
 namespace {
 
-// Several groups each, of which the last is short.
+// Each has several groups of experts.
 constexpr std::array kExpertConfigs = {
     R"({"model_type": "gpt_oss", "vocab_size": 301, "hidden_size": 38, "intermediate_size": 45,
         "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 10,
@@ -20,6 +20,9 @@ constexpr std::array kExpertConfigs = {
         "num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 1,
         "moe_intermediate_size": 21, "num_experts": 7, "num_experts_per_tok": 2,
         "mlp_only_layers": [1]})",
+    R"({"model_type": "gpt_oss", "vocab_size": 301, "hidden_size": 32, "intermediate_size": 96,
+        "num_hidden_layers": 1, "num_attention_heads": 8, "head_dim": 6, "num_local_experts": 5,
+        "num_experts_per_tok": 1, "quantization_config": {"quant_method": "mxfp4"}})",
 };
 
 Tensor seeded_matrix(Dice& dice, int64_t rows, int64_t cols) {
@@ -100,12 +103,14 @@ class Experts : public testing::TestWithParam<const char*> {
 };
 
 INSTANTIATE_TEST_SUITE_P(Families, Experts, testing::ValuesIn(kExpertConfigs), [](const auto& own) {
-  return build_model(Config::parse(own.param, "config")).family;
+  const Model model = build_model(Config::parse(own.param, "config"));
+  return model.family + (model.has_quantised() ? "_mxfp4" : "");
 });
 
 TEST_P(Experts, TrainToTheSameBitsWhereverTheyAre) {
   Dice dice(0);
   for (const bool adapts : {false, true}) {
+    if (!adapts && model_.has_quantised()) continue;
     if (adapts) model_ = with_adapter(std::move(model_));
     // With the adapter, an example is longer than a chunk.
     const StepShape shape{kFormats[adapts ? 1 : 0], kExamples * kLongest, kLongest,

@@ -27,12 +27,21 @@ inline Model make_tiny_model(const std::string& config, const TempFolder& folder
   std::vector<SafetensorsWriter::Tensor> tensors;
   tensors.reserve(shape.parameters.size());
   for (const Parameter& parameter : shape.parameters) {
-    if (parameter.first_row == 0)
-      tensors.push_back({parameter.name, parameter.tensor_shape(), DType::kF32});
+    if (parameter.first_row > 0) continue;
+    tensors.push_back({parameter.name, parameter.tensor_shape(),
+                       parameter.is_quantised() ? std::nullopt : std::optional(DType::kF32)});
   }
   SafetensorsWriter writer(folder.path(), tensors);
   Dice dice(0);
   for (int64_t index = 0; index < std::ssize(tensors); ++index) {
+    if (!tensors[index].dtype) {
+      std::string bytes = dice.bytes(element_count(tensors[index].shape));
+      for (char& byte : bytes) {
+        if (tensors[index].name.ends_with("_scales")) byte = static_cast<char>(120 + (byte & 3));
+      }
+      writer.write(index, 0, std::as_bytes(std::span(bytes)));
+      continue;
+    }
     const float centre = tensors[index].shape.size() == 1 ? 0.5F : 0;
     std::vector<float> values(element_count(tensors[index].shape));
     for (float& value : values) {
