@@ -13,7 +13,7 @@ void choose_routes(const RouterShape& shape, const Tensor& logits, const Tensor&
   expect_rows("choose_routes", "the logits", logits, routes.size(0), shape.experts, at::kFloat);
   expect_rows("choose_routes", "the routes", routes, logits.size(0), int64_t{2} * shape.chosen,
               at::kFloat);
-  const auto [best, experts] = logits.topk(shape.chosen, 1);
+  const auto [best, experts] = logits.topk(shape.chosen, 1, /*largest=*/true, /*sorted=*/false);
   routes.narrow(1, 0, shape.chosen).copy_(experts);
   gates_of(shape, routes)
       .copy_(shape.normalises ? best.softmax(1) : logits.softmax(1).gather(1, experts));

@@ -32,6 +32,7 @@ int64_t largest_slice(const Model& model, const Layout& layout) {
 }
 
 int64_t update_bytes(const Model& model, const Layout& layout) {
+  if (!layout.shape.references) return 0;
   return layout.shape.method().reference_bytes(2 * largest_slice(model, layout));
 }
 

@@ -15,7 +15,8 @@ namespace {
 constexpr int64_t kSmallEntryBytes = 64 * kKiB;
 
 double spread_key(size_t index) {
-  return std::fmod(static_cast<double>(index) * std::numbers::phi, 1);
+  const double turns = static_cast<double>(index) * std::numbers::phi;
+  return turns - std::floor(turns);
 }
 
 // Orders a list so that every prefix is spread evenly over it, starting with its first item. The
@@ -171,7 +172,7 @@ void Placer::rank_units(const Policy& policy) {
     return unit.bytes < kSmallEntryBytes && unit.parameter != kNoParameter;
   });
   for (Unit& unit : std::span(units_.begin(), rest.begin())) unit.is_hot = true;
-  rank_for_device(policy.residents);
+  if (!hardware_.shares_memory()) rank_for_device(policy.residents);
 }
 
 void Placer::rank_for_device(Residents residents) {
@@ -189,11 +190,11 @@ void Placer::rank_for_device(Residents residents) {
     return {is_state ? state : weights,
             spread_key(unit->parameter) - (unit->parameter < embedding_parameters ? 1 : 0)};
   };
-  std::vector<Unit*> order;
+  std::vector<std::pair<std::pair<int, double>, Unit*>> order;
   order.reserve(units_.size());
-  for (Unit& unit : units_) order.push_back(&unit);
-  std::ranges::stable_sort(order, {}, key_of);
-  for (size_t rank = 0; rank < order.size(); ++rank) order[rank]->device_rank = rank;
+  for (Unit& unit : units_) order.emplace_back(key_of(&unit), &unit);
+  std::ranges::sort(order);
+  for (size_t rank = 0; rank < order.size(); ++rank) order[rank].second->device_rank = rank;
 }
 
 const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram) {

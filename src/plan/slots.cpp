@@ -61,6 +61,7 @@ Slots SlotSizer::size(const std::vector<Entry>& entries, int64_t depth) const {
 
 std::vector<SlotClass> SlotSizer::size_side(const std::vector<Entry>& entries, const Depths& depths,
                                             Side side) const {
+  if (shared_memory_ && side == Side::kDevice) return {};
   const auto is_paged = [&](const Use& use) {
     return needs_slot(entries[use.entry].home, shared_memory_ ? Side::kHost : use.side, side);
   };
@@ -82,11 +83,15 @@ std::vector<SlotClass> SlotSizer::size_side(const std::vector<Entry>& entries, c
   };
   std::vector<Need> needs(classes.size());
   std::vector<Need> own;
+  std::vector<size_t> class_of(entries.size());
+  for (size_t id = 0; id < entries.size(); ++id) {
+    if (seen[id]) class_of[id] = slot_class_of(entries[id], classes);
+  }
   for (const Demand& demand : demands_) {
     own.assign(classes.size(), {});
     for (const Use& use : demand.uses) {
       if (!is_paged(use)) continue;
-      const size_t index = slot_class_of(entries[use.entry], classes);
+      const size_t index = class_of[use.entry];
       Need& need = needs[index];
       need.least = std::max(need.least, ++own[index].least);
       if (purposes_[use.entry] == Purpose::kOptimizer) {
