@@ -22,8 +22,10 @@ struct Family {
 };
 
 constexpr std::array kFamilies = {
-    Family{"llama", build_llama}, Family{"mistral", build_mistral}, Family{"qwen2", build_qwen2},
-    Family{"qwen3", build_qwen3}, Family{"gpt2", build_gpt2},
+    Family{"llama", build_llama},         Family{"mistral", build_mistral},
+    Family{"qwen2", build_qwen2},         Family{"qwen3", build_qwen3},
+    Family{"gpt2", build_gpt2},           Family{"mixtral", build_mixtral},
+    Family{"qwen3_moe", build_qwen3_moe}, Family{"gpt_oss", build_gpt_oss},
 };
 
 // Takes a parameter's tensor out of `tensors`.
@@ -99,6 +101,19 @@ const Stage& Model::stage(int32_t index) const {
   return *blocks.at(index);
 }
 
+int64_t Model::active_parameter_count() const {
+  int64_t count = parameter_count();
+  for (const std::unique_ptr<const Block>& block : blocks) {
+    const ExpertBlock* layer = as_experts(*block);
+    if (layer == nullptr) continue;
+    for (const ParameterId id : layer->experts()[0].parameters()) {
+      count -=
+          count_values({&parameters[id], 1}) * (layer->shape().experts - layer->shape().chosen);
+    }
+  }
+  return count;
+}
+
 int64_t Model::adapter_rank() const {
   int64_t rank = adapters.empty() ? 0 : 1;
   for (const Adapter& adapter : adapters) rank = std::max(rank, adapter.rank);
@@ -131,6 +146,19 @@ AffineIds Model::add_affine(const std::string& name, Shape shape, int64_t bias_s
   const ParameterId weight = add_parameter(name + ".weight", std::move(shape), transposed);
   parameters[weight].may_be_quantised = parameters[weight].shape.size() == 2;
   return {weight, bias_size > 0 ? add_parameter(name + ".bias", {bias_size}) : kNoParameter};
+}
+
+std::vector<ParameterId> Model::add_stack(const std::string& name, int64_t count,
+                                          const Shape& shape, bool transposed) {
+  std::vector<ParameterId> ids;
+  for (int64_t index = 0; index < count; ++index) {
+    ids.push_back(add_parameter(name, shape, transposed));
+    parameters.back().first_row = index * shape[0];
+    parameters.back().tensor_rows = count * shape[0];
+    parameters.back().stacked = true;
+    parameters.back().may_be_quantised = shape.size() == 2;
+  }
+  return ids;
 }
 
 Table Model::add_table(const std::string& name, int64_t tile_rows) {
@@ -174,10 +202,6 @@ Model build_model(const Config& config, std::optional<WeightFormat> format) {
   }
   Model model;
   model.family = config.choice("model_type", types);
-  if (config.has("quantization_config")) {
-    config.reject("quantization_config",
-                  "Quantised checkpoints are not supported. Use the bf16 release.");
-  }
   for (const std::string& name : config.strings("architectures")) {
     if (!name.ends_with("ForCausalLM") && !name.ends_with("Model")) {
       config.reject("architectures", "Only causal language models are supported.");
@@ -185,14 +209,18 @@ Model build_model(const Config& config, std::optional<WeightFormat> format) {
   }
   model.vocabulary = config.count("vocab_size");
   kFamilies[std::ranges::find(types, model.family) - types.begin()].build(config, model);
+  if (config.has("quantization_config") && !model.has_quantised()) {
+    config.reject("quantization_config",
+                  "Of quantised checkpoints, only gpt-oss's are supported. Use the bf16 release.");
+  }
   choose_format(config, format, model);
   return model;
 }
 
 void check_source(const Parameter& parameter, const StoredTensor& source) {
-  if (!source.dtype) {
-    refuse("{}: tensor \"{}\" has type {}\n  Supported: BF16, F16, F32.", source.file->name(),
-           parameter.name, source.type_name);
+  if (parameter.is_stored_quantised ? source.type_name != "U8" : !source.dtype) {
+    refuse("{}: tensor \"{}\" has type {}\n  Supported: {}.", source.file->name(), parameter.name,
+           source.type_name, parameter.is_stored_quantised ? "U8" : "BF16, F16, F32");
   }
   if (source.shape != parameter.tensor_shape()) {
     refuse("{}: tensor \"{}\" has shape {}, but config.json implies {}", source.file->name(),
@@ -201,6 +229,7 @@ void check_source(const Parameter& parameter, const StoredTensor& source) {
 }
 
 void attach_weights(Model& model, StoredTensors tensors, const std::string& source) {
+  for (const auto& respell : model.respellings) respell(tensors);
   StoredTensor whole;
   for (Parameter& parameter : model.parameters) {
     if (model.is_stored_quantised) {

@@ -8,11 +8,14 @@ namespace headrace {
 
 Shape Parameter::tensor_shape() const {
   Shape whole = shape;
-  whole[0] = tensor_rows;
+  if (format == WeightFormat::kMxfp4) whole = {shape[0], shape[1] / kGroupDepth, kGroupDepth / 2};
+  if (stacked) whole.insert(whole.begin(), 0);
+  whole[0] = stacked ? tensor_rows / shape[0] : tensor_rows;
   return whole;
 }
 
 std::string Parameter::label() const {
+  if (stacked) return fmt::format("{}[{}]", name, first_row / shape[0]);
   if (shape[0] == tensor_rows) return name;
   return fmt::format("{}[{}:{}]", name, first_row, first_row + shape[0]);
 }

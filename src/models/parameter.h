@@ -7,7 +7,7 @@
 
 namespace headrace {
 
-// A tensor of the checkpoint, or one tile of it.
+// A tensor of the checkpoint, or one tile of it, or one of the experts that are stacked in it.
 struct Parameter {
   std::string name;  // As Transformers saves the tensor.
   Shape shape;
@@ -17,6 +17,8 @@ struct Parameter {
   StoredTensor source;  // Of these rows alone. Set by attach_weights.
   // For one that no file holds: fills in its starting values, from the given one on.
   std::function<void(int64_t, std::span<float>)> initialise;
+  // The tensor has one more dimension, in front. The rows are counted through both.
+  bool stacked = false;
 
   bool may_be_quantised = false;  // Only `linear` and `embed` read it, and it is large.
   WeightFormat format = WeightFormat::kPlain;  // As operations get it.
@@ -27,8 +29,6 @@ struct Parameter {
     return initialise ? DType::kF32 : source.dtype.value_or(DType::kBF16);
   }
   int64_t size() const { return element_count(shape); }
-  // The tensor's values before these.
-  int64_t first_value() const { return first_row * (size() / shape[0]); }
   Shape tensor_shape() const;
   // The name, and for a tile its rows.
   std::string label() const;

@@ -6,18 +6,22 @@
 #include <numeric>
 
 #include "base/sizes.h"
+#include "plan/sample.h"
 
 namespace headrace {
 namespace {
 
 // A table's tiles are visited one by one, but for those of a whole head.
-std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head) {
+std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head,
+                                       int32_t sampled_experts) {
   std::vector<Layout::Visit> visits;
   std::vector<bool> seen(model.parameters.size());
   for (int32_t index = 0; index < model.stage_count(); ++index) {
     const Stage& stage = model.stage(index);
-    const auto add = [&](const Table& tiles) {
-      Layout::Visit& visit = visits.emplace_back(Layout::Visit{index, tiles, stage.parameters()});
+    const ExpertBlock* experts = as_experts(stage);
+    const auto add = [&](const Table& tiles, std::optional<ExpertCall> call = std::nullopt) {
+      Layout::Visit& visit = visits.emplace_back(Layout::Visit{
+          index, tiles, call ? experts->parameters_of(*call) : stage.parameters(), {}, call});
       for (const Tile& tile : tiles) visit.parameters.push_back(tile.id);
       visit.parameters = model.with_adapters(std::move(visit.parameters));
       for (const ParameterId id : visit.parameters) {
@@ -25,7 +29,14 @@ std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head) {
         seen[id] = true;
       }
     };
-    if (stage.table().empty() || (whole_head && &stage == model.head.get())) {
+    if (experts != nullptr) {
+      for (const ExpertCall& call : experts->calls()) {
+        if (call.first >= sampled_experts) continue;
+        add({}, call);
+        if (call.end == 0) continue;
+        visits.back().repeats = std::max(1.0 * experts->shape().experts / sampled_experts, 1.0);
+      }
+    } else if (stage.table().empty() || (whole_head && &stage == model.head.get())) {
       add(stage.table());
     } else {
       for (const Tile& tile : stage.table()) add({tile});
@@ -37,6 +48,7 @@ std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head) {
 EntryId add_entry(Layout& layout, Purpose purpose, Entry entry) {
   layout.entries.push_back(std::move(entry));
   layout.purposes.push_back(purpose);
+  layout.copies.push_back(1);
   return static_cast<EntryId>(layout.entries.size() - 1);
 }
 
@@ -93,16 +105,25 @@ Entry source_entry(const Parameter& parameter, int64_t slice_values) {
           static_cast<int32_t>(ceil_div(parameter.stored_bytes(), slice_bytes))};
 }
 
-Layout make_layout(const Model& model, const StepShape& shape, bool saves) {
+Layout make_layout(const Model& model, const StepShape& shape, bool saves,
+                   int32_t sampled_experts) {
   Layout layout{.shape = shape,
                 .slice_values = slice_values_of(model),
                 .frozen_count = model.frozen_count(),
-                .visits = list_visits(model, shape.whole_head)};
+                .visits = list_visits(model, shape.whole_head, sampled_experts)};
   layout.shape.adapter_rank = model.adapter_rank();
   layout.shape.has_quantised = model.has_quantised();
-  for (const Parameter& parameter : model.parameters) {
-    const bool is_frozen = std::ssize(layout.parameters) < layout.frozen_count;
-    layout.parameters.push_back(add_parameter_entries(layout, parameter, is_frozen, saves));
+  const std::vector<ParameterId> stand_ins = representatives(model, sampled_experts);
+  std::vector<int32_t> copies(stand_ins.size());
+  for (const ParameterId id : stand_ins) ++copies[id];
+  for (ParameterId id = 0; id < std::ssize(stand_ins); ++id) {
+    const auto first_entry = std::ssize(layout.entries);
+    layout.parameters.push_back(
+        copies[id] == 0
+            ? layout.parameters[stand_ins[id]]
+            : add_parameter_entries(layout, model.parameters[id], id < layout.frozen_count, saves));
+    layout.parameters[id].copies = copies[id];
+    std::fill(layout.copies.begin() + first_entry, layout.copies.end(), copies[id]);
   }
   const bool trains_embedding = std::ranges::any_of(layout.visits, [](const Layout::Visit& visit) {
     return visit.stage == 0 && !visit.firsts.empty();
@@ -134,7 +155,7 @@ Layout make_layout(const Model& model, const StepShape& shape, bool saves) {
                                 int64_t width, DType dtype) {
     if (!is_shared) return add_activation(stage + " " + what, width, dtype);
     const auto [found, is_new] = shared.try_emplace({what, width});
-    if (is_new) found->second = add_activation("rebuilt " + what, width, dtype);
+    if (is_new) found->second = add_activation("shared " + what, width, dtype);
     return found->second;
   };
   const DType precision = shape.format.precision;
@@ -151,6 +172,13 @@ Layout make_layout(const Model& model, const StepShape& shape, bool saves) {
     for (const SavedTensor& saved : model.blocks[index]->saved()) {
       stage.saved.push_back(
           add_of_stage(stage.is_rebuilt, name, saved.name, saved.width, saved.dtype(precision)));
+    }
+    if (const ExpertBlock* experts = as_experts(*model.blocks[index])) {
+      const int64_t chosen = experts->shape().chosen;
+      stage.routed = {add_of_stage(true, name, "experts' input", model.hidden, precision),
+                      add_of_stage(false, name, "routes", 2 * chosen, DType::kF32),
+                      add_of_stage(true, name, "experts' sum", model.hidden, DType::kF32),
+                      add_of_stage(true, name, "gates' gradient", chosen, DType::kF32)};
     }
   }
   layout.d_hidden = add_activation("hidden gradient", model.hidden, precision);

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "memory/entry.h"
+#include "models/expert_block.h"
 #include "models/model.h"
 #include "ops/optimizer_state.h"
 
@@ -68,6 +69,16 @@ struct Layout {
     // The state starts as zeros, so it is neither written nor read before the first update.
     bool starts_blank = false;
     Side update_side = Side::kHost;
+    // In a sample, how many it stands for. With 0, its entries are those of another.
+    int32_t copies = 1;
+  };
+
+  // Of a mixture of experts. It shares all but the routes with the others.
+  struct RoutedEntries {
+    std::optional<EntryId> normed;
+    std::optional<EntryId> routes;
+    std::optional<EntryId> sum;
+    std::optional<EntryId> d_gates;
   };
 
   // Each has a part per micro-batch.
@@ -76,6 +87,7 @@ struct Layout {
     std::vector<EntryId> saved;    // At Home::kNone if they are recomputed.
     // Its saved entries and the next stage's input are shared with other such stages.
     bool is_rebuilt = false;
+    RoutedEntries routed;
   };
 
   // A stage with some of its tiles. All micro-batches pass through one visit before the next.
@@ -86,12 +98,15 @@ struct Layout {
     // The trained ones that no earlier visit uses. Their gradients are final after its backward
     // pass.
     std::vector<ParameterId> firsts;
+    std::optional<ExpertCall> call;  // A mixture of experts is visited call by call.
+    double repeats = 1;              // In a sample, how many it stands for.
   };
 
   StepShape shape;
   int64_t slice_values = 0;
   std::vector<Entry> entries;
   std::vector<Purpose> purposes;
+  std::vector<int32_t> copies;  // As their parameters have.
   std::vector<ParameterEntries> parameters;
   ParameterId frozen_count = 0;
   int32_t first_backward_stage = 0;  // Below it, nothing needs a gradient.
@@ -118,8 +133,10 @@ struct Layout {
   }
 };
 
-// Every home is RAM, but for the files. Without `saves`, the records have none.
-Layout make_layout(const Model& model, const StepShape& shape, bool saves);
+// Every home is RAM, but for the files. Without `saves`, the records have none. With a number of
+// experts for each layer, it is a sample, as plan/sample.h describes.
+Layout make_layout(const Model& model, const StepShape& shape, bool saves,
+                   int32_t sampled_experts = INT32_MAX);
 
 // Groups consecutive examples into micro-batches of about equal size, and of at most `limit`
 // tokens. Returns the index of each one's first example, and then the number of examples.

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "plan/overheads.h"
+#include "plan/sample.h"
 
 namespace headrace {
 namespace {
@@ -14,7 +15,8 @@ namespace {
 constexpr int64_t kSmallEntryBytes = 64 * kKiB;
 
 double spread_key(size_t index) {
-  return std::fmod(static_cast<double>(index) * std::numbers::phi, 1);
+  const double turns = static_cast<double>(index) * std::numbers::phi;
+  return turns - std::floor(turns);
 }
 
 // Orders a list so that every prefix is spread evenly over it, starting with its first item. The
@@ -50,7 +52,7 @@ Placer::Placer(const Model& model, const Job& job, const Hardware& hardware, con
       job_(job),
       hardware_(hardware),
       budgets_(budgets),
-      plan_{make_layout(model, shape, job.saves)},
+      plan_{make_layout(model, shape, job.saves, sampled_experts(model))},
       sizer_(plan_.layout, hardware.shares_memory()) {}
 
 std::optional<Plan> Placer::fit(const Policy& policy) {
@@ -123,6 +125,7 @@ void Placer::rank_units(const Policy& policy) {
   const auto add_parameters = [&](auto Own::* kind, ParameterId begin, ParameterId end) {
     std::vector<ParameterId> ids(end - begin);
     std::iota(ids.begin(), ids.end(), begin);
+    std::erase_if(ids, [&](ParameterId id) { return layout.parameters[id].copies == 0; });
     spread_evenly(ids);
     for (const ParameterId id : ids) add(layout.parameters[id].*kind, id);
   };
@@ -136,11 +139,14 @@ void Placer::rank_units(const Policy& policy) {
   add(layout.stages[1].input);
   add(layout.stages.back().input);
   for (size_t stage = 0; stage < layout.stages.size(); ++stage) {
+    const Layout::RoutedEntries& routed = layout.stages[stage].routed;
+    for (const auto id : {routed.normed, routed.sum, routed.d_gates}) add(id);
     if (!layout.stages[stage].is_rebuilt) continue;
     add(layout.stages[stage + 1].input);
     for (const EntryId id : layout.stages[stage].saved) add(id);
   }
   for (Unit& unit : units_) unit.is_hot = true;
+  for (const Layout::StageEntries& stage : layout.stages) add(stage.routed.routes);
   add_parameters(&Own::weights, frozen, parameters);
   add_parameters(&Own::gradient, frozen, frozen > 0 ? parameters : embedding_parameters);
   if (frozen > 0) add_parameters(&Own::state, frozen, parameters);
@@ -166,7 +172,7 @@ void Placer::rank_units(const Policy& policy) {
     return unit.bytes < kSmallEntryBytes && unit.parameter != kNoParameter;
   });
   for (Unit& unit : std::span(units_.begin(), rest.begin())) unit.is_hot = true;
-  rank_for_device(policy.residents);
+  if (!hardware_.shares_memory()) rank_for_device(policy.residents);
 }
 
 void Placer::rank_for_device(Residents residents) {
@@ -184,11 +190,11 @@ void Placer::rank_for_device(Residents residents) {
     return {is_state ? state : weights,
             spread_key(unit->parameter) - (unit->parameter < embedding_parameters ? 1 : 0)};
   };
-  std::vector<Unit*> order;
+  std::vector<std::pair<std::pair<int, double>, Unit*>> order;
   order.reserve(units_.size());
-  for (Unit& unit : units_) order.push_back(&unit);
-  std::ranges::stable_sort(order, {}, key_of);
-  for (size_t rank = 0; rank < order.size(); ++rank) order[rank]->device_rank = rank;
+  for (Unit& unit : units_) order.emplace_back(key_of(&unit), &unit);
+  std::ranges::sort(order);
+  for (size_t rank = 0; rank < order.size(); ++rank) order[rank].second->device_rank = rank;
 }
 
 const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram) {
@@ -216,7 +222,8 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
       return Home::kFile;
     }
     int64_t bytes = 0;
-    for (const EntryId id : unit.entries) bytes += layout.entries[id].extent_bytes();
+    for (const EntryId id : unit.entries)
+      bytes += layout.entries[id].extent_bytes() * layout.copies[id];
     if (bytes > remote_bytes) return Home::kDisk;
     remote_bytes -= bytes;
     return Home::kRemote;
@@ -237,7 +244,7 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
 }
 
 void Placer::count_bytes() {
-  plan_.store = footprint_of(plan_.layout.entries, plan_.slots);
+  plan_.store = whole_footprint(plan_.layout, plan_.slots);
   plan_.workspace_bytes = workspace_bytes(model_, plan_.layout);
   plan_.process_bytes =
       budgets_.baseline_bytes + growth_bytes(plan_.layout, hardware_.host.threads);

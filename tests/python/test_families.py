@@ -81,7 +81,9 @@ def test_schedules_and_clipping_match_transformers(changes, tiny, tmp_path):
     assert_same_steps(actual, expected)
 
 
-@pytest.mark.parametrize("name", ["llama-biases", "mistral-window", "qwen3", "qwen3-yarn", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["llama-biases", "mistral-window", "qwen3", "qwen3-yarn", "gpt2", "gpt-oss"]
+)
 @pytest.mark.any_device
 def test_bf16_follows_the_fp32_loss(name, tmp_path):
     model = save_tiny_model(FAMILIES[name], tmp_path / "source")
@@ -160,7 +162,11 @@ def test_the_real_gpt2_checkpoint_matches_transformers(gpt2, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama3_1_8b", "llama3_2_1b", "mistral_7b", "qwen2.5_0.5b", "qwen3_0.6b", "qwen3_8b"]
+    "name",
+    [
+        *("llama3_1_8b", "llama3_2_1b", "mistral_7b", "qwen2.5_0.5b", "qwen3_0.6b", "qwen3_8b"),
+        *("mixtral_8x7b", "qwen3_30b_a3b"),
+    ],
 )
 def test_real_configs_give_the_parameter_count_of_transformers(name, shared):
     path = shared / "configs" / f"{name}.json"
