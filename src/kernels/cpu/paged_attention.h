@@ -5,13 +5,16 @@
 #include <vector>
 
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/paged_bundles.h"
 #include "kernels/cpu/strip_tile.h"
 
 // Attention over the KV cache, for decoding and prefill alike. A query is one head of one token,
-// and the queries of a key head share each read of its blocks.
+// and the queries of a key head share each read of its blocks. So do those of neighbouring
+// sequences, for the spans that lie in the same blocks.
 //
 // The running softmax advances by spans of keys that start at fixed positions, and a span that a
-// query cannot see changes nothing. So a result does not depend on how tokens are split into steps.
+// query cannot see changes nothing. So a result does not depend on how tokens are split into steps,
+// or on what shares their reads.
 namespace headrace::cpu::HEADRACE_ISA {
 
 inline constexpr int64_t kKeySpan = 4 * kBlockTokens;
@@ -37,17 +40,18 @@ void store_in_blocks(const PagedArgs& args, int64_t kv_head) {
   }
 }
 
-// Queries of one sequence and one key head, numbered by token and then by head.
+// Queries of one key head, numbered by token and then by head.
 struct QueryRange {
   int64_t kv_head = 0;
   int64_t first = 0;
   int64_t count = 0;
 };
 
+// They see the same blocks up to `end_key`, and look no further.
 template <class T>
 class QueryPane {
  public:
-  QueryPane(const PagedArgs& args, const QueryRange& range, ScratchCursor& scratch)
+  QueryPane(const PagedArgs& args, const QueryRange& range, int64_t end_key, ScratchCursor& scratch)
       : args_(args),
         range_(range),
         queries_(reinterpret_cast<PaneElement<T>*>(scratch.take(range.count * padded_))),
@@ -58,11 +62,27 @@ class QueryPane {
       positions_[i] = args.rows[(range.first + i) / group_].position;
       maxima_[i] = std::numeric_limits<float>::lowest();
       totals_[i] = Vec(0);
+      first_key_ = std::min(first_key_, first_key_of(i));
+      end_key_ = std::max(end_key_, std::min(positions_[i] + 1, end_key));
     }
   }
 
-  int64_t first_key() const { return first_key_of(0); }
-  int64_t end_key() const { return positions_[range_.count - 1] + 1; }
+  int64_t first_key() const { return first_key_; }
+  int64_t end_key() const { return end_key_; }
+
+  // Goes on from where `other` has got to, with the queries that both have.
+  void take_over(const QueryPane& other) {
+    for (int64_t i = 0; i < range_.count; ++i) {
+      const int64_t theirs = range_.first + i - other.range_.first;
+      if (theirs < 0 || theirs >= other.range_.count) continue;
+      maxima_[i] = other.maxima_[theirs];
+      totals_[i] = other.totals_[theirs];
+      for (int64_t at = 0; at < padded_; at += kStripColumns) {
+        std::copy_n(other.out_ + at * other.range_.count + theirs * kStripColumns, kStripColumns,
+                    out_ + at * range_.count + i * kStripColumns);
+      }
+    }
+  }
 
   void attend(int64_t span) {
     const int64_t begin = std::max(span, round_down(first_key(), kBlockTokens));
@@ -162,31 +182,67 @@ class QueryPane {
   const int32_t* table_ = args_.tables + args_.rows[range_.first / group_].table;
   PaneElement<T>* queries_;
   float* out_;
+  int64_t first_key_ = INT64_MAX;
+  int64_t end_key_ = 0;
   int64_t positions_[kPaneRows];
   float maxima_[kPaneRows];  // Of the scaled scores so far.
   Vec totals_[kPaneRows];
 };
 
+// Several panes take each span in turn, while it is in the cache.
 template <class T>
-void attend_queries(const PagedArgs& args, const QueryRange& range) {
-  const Panes split(range.count);
-  ScratchCursor scratch;
-  std::optional<QueryPane<T>> storage[kMaxTaskQueries / kPaneRows];
-  int64_t begin = INT64_MAX;
-  int64_t end = 0;
-  for (int64_t i = 0; i < split.count(); ++i) {
-    const QueryPane<T>& pane = storage[i].emplace(
-        args, QueryRange{range.kv_head, range.first + split.first_row(i), split.rows(i)}, scratch);
-    begin = std::min(begin, round_down(pane.first_key(), kKeySpan));
-    end = pane.end_key();
-  }
-  for (int64_t span = begin; span < end; span += kKeySpan) {
-    for (std::optional<QueryPane<T>>& pane : storage) {
-      if (pane) pane->attend(span);
+class QueryPanes {
+ public:
+  QueryPanes(const PagedArgs& args, const QueryRange& range, int64_t end_key,
+             ScratchCursor& scratch) {
+    const Panes split(range.count);
+    for (; count_ < split.count(); ++count_) {
+      const QueryRange own{range.kv_head, range.first + split.first_row(count_),
+                           split.rows(count_)};
+      const QueryPane<T>& pane = panes_[count_].emplace(args, own, end_key, scratch);
+      begin_ = std::min(begin_, round_down(pane.first_key(), kKeySpan));
+      end_ = std::max(end_, pane.end_key());
     }
   }
-  for (const std::optional<QueryPane<T>>& pane : storage) {
-    if (pane) pane->finish();
+
+  void take_over(const QueryPanes& other) {
+    for (int64_t i = 0; i < count_; ++i) {
+      for (int64_t j = 0; j < other.count_; ++j) panes_[i]->take_over(*other.panes_[j]);
+    }
+  }
+
+  void attend(int64_t first_key) {
+    for (int64_t span = std::max(begin_, first_key); span < end_; span += kKeySpan) {
+      for (int64_t i = 0; i < count_; ++i) panes_[i]->attend(span);
+    }
+  }
+
+  void finish() const {
+    for (int64_t i = 0; i < count_; ++i) panes_[i]->finish();
+  }
+
+ private:
+  std::optional<QueryPane<T>> panes_[kMaxTaskQueries / kPaneRows];
+  int64_t count_ = 0;
+  int64_t begin_ = INT64_MAX;
+  int64_t end_ = 0;
+};
+
+template <class T>
+void attend_queries(const PagedArgs& args, int64_t kv_head, const QueryBundle& bundle) {
+  const int64_t group = args.q.cols / args.k.cols;
+  const int64_t end = bundle.first + bundle.count;
+  ScratchCursor scratch;
+  QueryPanes<T> shared(args, {kv_head, bundle.first, bundle.shared_keys > 0 ? bundle.count : 0},
+                       bundle.shared_keys, scratch);
+  shared.attend(0);
+  for (int64_t first = bundle.first, next = 0; first < end; first = next) {
+    next = std::min(end_of_run(args, first / group, ceil_div(end, group)) * group, end);
+    ScratchCursor rest = scratch;
+    QueryPanes<T> own(args, {kv_head, first, next - first}, INT64_MAX, rest);
+    own.take_over(shared);
+    own.attend(bundle.shared_keys);
+    own.finish();
   }
 }
 
@@ -202,17 +258,12 @@ inline void paged_attention(const PagedArgs& args) {
   const int64_t group = args.q.cols / args.k.cols;
   const int64_t most =
       std::min(ceil_div(args.q.rows * group * kv_heads, thread_count()), kMaxTaskQueries);
-  std::vector<QueryRange> tasks;
-  for (int64_t kv_head = 0; kv_head < kv_heads; ++kv_head) {
-    for (int64_t row = 0, end = 0; row < args.q.rows; row = end) {
-      while (end < args.q.rows && args.rows[end].table == args.rows[row].table) ++end;
-      for (int64_t first = row * group; first < end * group; first += most) {
-        tasks.push_back({kv_head, first, std::min(most, end * group - first)});
-      }
-    }
-  }
+  const std::vector<QueryBundle> bundles = bundle_queries(args, most, kKeySpan);
+  const int64_t count = std::ssize(bundles);
   with_type(args.q.dtype, [&]<class T>(T) {
-    parallel_for(std::ssize(tasks), [&](int64_t task) { attend_queries<T>(args, tasks[task]); });
+    parallel_for(kv_heads * count, [&](int64_t task) {
+      attend_queries<T>(args, task / count, bundles[task % count]);
+    });
   });
 }
 
