@@ -11,6 +11,7 @@ from headrace.planning import plan
 from headrace.training import train
 
 if TYPE_CHECKING:
+    from headrace.batching.running import batch
     from headrace.evaluation.running import evaluate
     from headrace.inference.llm import LLM
 
@@ -20,13 +21,18 @@ __all__ = [
     "Error",
     "InputError",
     "TransientError",
+    "batch",
     "evaluate",
     "export",
     "merge",
     "plan",
     "train",
 ]
-_LATE = {"LLM": "headrace.inference.llm", "evaluate": "headrace.evaluation.running"}
+_LATE = {
+    "LLM": "headrace.inference.llm",
+    "batch": "headrace.batching.running",
+    "evaluate": "headrace.evaluation.running",
+}
 
 
 def __getattr__(name: str) -> Any:

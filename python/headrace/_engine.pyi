@@ -162,6 +162,8 @@ class Request:
     end_ids: list[int]
     logprobs: int | None
     first_scored: int | None
+    watched: list[int]
+    kept_tokens: int | None
     adapter: int | None
     is_guided: bool
     cache_salt: str
@@ -191,15 +193,33 @@ class GuideQuery:
 class GuideAnswer:
     def __init__(self, forced: list[int], allowed: bytes, error: str) -> None: ...
 
+class Workload:
+    sequences: int
+    prompt_tokens: int
+    unshared_tokens: int
+    label_rows: int
+    sequence_bytes: int
+
+class BatchOrder:
+    workload: Workload
+    def __len__(self) -> int: ...
+    def __getitem__(self, place: int) -> tuple[int, int]: ...
+
+class BatchPlanner:
+    def add(self, prompts: list[list[int]], scope: str, answers: int, max_tokens: int) -> None: ...
+    def plan(self) -> BatchOrder: ...
+
 class Service:
     def __init__(
         self,
         options: ServingOptions,
         guide: Callable[[list[GuideQuery]], list[GuideAnswer]],
         on_progress: Callable[[float], None],
+        workload: Workload | None,
     ) -> None: ...
     def close(self) -> None: ...
     def plan(self) -> str: ...
+    def hold(self, holds: bool) -> None: ...
     def submit(self, requests: list[tuple[int, Request]]) -> None: ...
     def cancel(self, number: int) -> None: ...
     def fileno(self) -> int: ...

@@ -49,10 +49,10 @@ def _choice(choices: list[str], text: str, commands: str = "train plan") -> Any:
     return _option(choices[0], parse, "|".join(choices), text, commands)
 
 
-_LISTED = ("data", "columns", "adapter", "lora_modules", "lora_tokens")
+_LISTED = ("data", "columns", "adapter", "lora_modules", "lora_tokens", "choices")
 _COUNT = as_number(int, 1)
-_ASKING = "generate chat eval"
-_INFERRING = "serve generate chat eval"
+_ASKING = "generate chat eval batch"
+_INFERRING = "serve generate chat eval batch"
 _SIZING = f"plan {_INFERRING}"
 _COMPUTING = f"train {_SIZING}"
 
@@ -63,7 +63,7 @@ class Options:
     model: str | None = _option(None, as_model, "MODEL", "", "")
     data: list[Path] | None = _option(None, as_paths, "DATA", "", "")
     out: Path | None = _option(
-        None, as_path, "PATH", "where to write", "train export merge eval report"
+        None, as_path, "PATH", "where to write", "train export merge eval batch report"
     )
     max_length: int | None = _option(
         None,
@@ -80,7 +80,7 @@ class Options:
         as_columns,
         "MAP",
         "the data's own names, as in prompt=Frage,completion=Antwort",
-        "data train plan eval",
+        "data train plan eval batch",
     )
     split_turns: bool = _option(
         False, as_switch, None, "make an example of each assistant turn", "data train plan"
@@ -266,7 +266,7 @@ class Options:
     )
     system: str | None = _option(None, as_word, "TEXT", "a system message", _ASKING)
     raw: bool = _option(
-        False, as_switch, None, "continue PROMPT, with no chat template", "generate eval"
+        False, as_switch, None, "continue PROMPT, with no chat template", "generate eval batch"
     )
     no_think: bool = _option(False, as_switch, None, "switch the model's reasoning off", _ASKING)
     max_tokens: int | None = _option(None, _COUNT, "N", "the most tokens of an answer", _ASKING)
@@ -294,11 +294,19 @@ class Options:
         None, as_number(float, 0.01, 100), "R", "as in Transformers", _ASKING
     )
     stop: str | None = _option(None, as_word, "TEXT", "end the answer before this", _ASKING)
-    ignore_eos: bool = _option(False, as_switch, None, "go on past the end token", "generate chat")
+    ignore_eos: bool = _option(
+        False, as_switch, None, "go on past the end token", "generate chat batch"
+    )
     json_schema: Path | None = _option(
         None, as_path, "FILE", "answer in JSON of this schema", _ASKING
     )
     regex: str | None = _option(None, as_word, "PATTERN", "answer with a match of this", _ASKING)
+    prompt_template: str | None = _option(
+        None, as_word, "TEXT|FILE", "makes a prompt of each row, as in 'Translate: {text}'", "batch"
+    )
+    choices: list[str] | None = _option(
+        None, as_words, "LIST", "label each row with one of these, as in yes,no", "batch"
+    )
     metrics: str | None = _option(
         None, as_word, "LIST", "of perplexity, choice, exact, bleu, rouge and script", "eval"
     )

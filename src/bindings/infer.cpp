@@ -23,6 +23,8 @@ void bind_requests(py::module_& module) {
       .def_readwrite("end_ids", &Request::end_ids)
       .def_readwrite("logprobs", &Request::logprobs)
       .def_readwrite("first_scored", &Request::first_scored)
+      .def_readwrite("watched", &Request::watched)
+      .def_readwrite("kept_tokens", &Request::kept_tokens)
       .def_readwrite("adapter", &Request::adapter)
       .def_readwrite("is_guided", &Request::is_guided)
       .def_readwrite("cache_salt", &Request::cache_salt);
@@ -65,13 +67,51 @@ void bind_serving_options(py::module_& module) {
       .def_readwrite("front_bytes", &ServingOptions::front_bytes);
 }
 
+// pybind11's own conversion takes several times as long as the planning does.
+std::vector<TokenId> ids_of(const py::list& listed) {
+  std::vector<TokenId> ids(listed.size());
+  PyObject** item = PySequence_Fast_ITEMS(listed.ptr());
+  for (TokenId *id = ids.data(), *end = id + ids.size(); id != end; ++id) {
+    *id = static_cast<TokenId>(PyLong_AsLong(*item++));
+  }
+  if (PyErr_Occurred() != nullptr) throw py::error_already_set();
+  return ids;
+}
+
+void bind_batches(py::module_& module) {
+  py::class_<Workload>(module, "Workload")
+      .def_readonly("sequences", &Workload::sequences)
+      .def_readonly("prompt_tokens", &Workload::prompt_tokens)
+      .def_readonly("unshared_tokens", &Workload::unshared_tokens)
+      .def_readwrite("label_rows", &Workload::label_rows)
+      .def_readwrite("sequence_bytes", &Workload::sequence_bytes);
+  py::class_<BatchOrder>(module, "BatchOrder")
+      .def("__len__", [](const BatchOrder& order) { return order.entries.size(); })
+      .def("__getitem__",
+           [](const BatchOrder& order, size_t place) {
+             return std::pair(order.entries.at(place), order.kept_tokens[place]);
+           })
+      .def_readonly("workload", &BatchOrder::workload);
+  py::class_<BatchPlanner>(module, "BatchPlanner")
+      .def(py::init())
+      .def("add",
+           [](BatchPlanner& planner, const std::vector<py::list>& listed, const std::string& scope,
+              int64_t answers, int64_t max_tokens) {
+             std::vector<std::vector<TokenId>> prompts(listed.size());
+             std::ranges::transform(listed, prompts.begin(), ids_of);
+             planner.add(prompts, scope, answers, max_tokens);
+           })
+      .def("plan", &BatchPlanner::plan);
+}
+
 // The engine's thread takes the GIL to call the guide, so it must not be joined with the GIL held.
 class ServiceHandle {
  public:
   ServiceHandle(const ServingOptions& options, Guide guide,
-                const std::function<void(double)>& on_progress) {
+                const std::function<void(double)>& on_progress,
+                const std::optional<Workload>& workload) {
     const py::gil_scoped_release unlocked;
-    service_ = std::make_unique<Service>(options, std::move(guide), on_progress);
+    service_ = std::make_unique<Service>(options, std::move(guide), on_progress, workload);
   }
   ~ServiceHandle() { close(); }
   ServiceHandle(const ServiceHandle&) = delete;
@@ -98,15 +138,18 @@ class ServiceHandle {
 void bind_infer(py::module_& module) {
   bind_requests(module);
   bind_serving_options(module);
+  bind_batches(module);
   using Self = const ServiceHandle&;
   py::class_<ServiceHandle>(module, "Service")
-      .def(py::init<const ServingOptions&, Guide, const std::function<void(double)>&>())
+      .def(py::init<const ServingOptions&, Guide, const std::function<void(double)>&,
+                    const std::optional<Workload>&>())
       .def("close", &ServiceHandle::close)
       .def("plan", [](Self self) { return self->plan_json(); })
       .def("submit",
            [](Self self, std::vector<std::pair<RequestId, Request>> requests) {
              self->submit(std::move(requests));
            })
+      .def("hold", [](Self self, bool holds) { self->hold(holds); })
       .def("cancel", [](Self self, RequestId id) { self->cancel(id); })
       .def("fileno", [](Self self) { return self->descriptor(); })
       .def("take", [](Self self) { return self->take(); })

@@ -45,6 +45,7 @@ void BlockIndex::unpin(Slot slot) {
   State& state = states_[slot];
   HEADRACE_CHECK(state.pins > 0, "BlockIndex: slot {} is not pinned", slot);
   if (--state.pins > 0) return;
+  if (std::exchange(state.expires, false)) forget(slot);
   if (state.key) {
     state.place = idle_.insert(idle_.end(), slot);
   } else {

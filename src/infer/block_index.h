@@ -37,11 +37,14 @@ class BlockIndex {
   void publish(Slot slot, const BlockKey& key);
   // For a pinned slot, which is free once its pins have gone.
   void forget(Slot slot);
+  // Likewise, but it can be found until then.
+  void expire(Slot slot) { states_[slot].expires = true; }
 
  private:
   struct State {
     std::optional<BlockKey> key;
     int32_t pins = 0;
+    bool expires = false;
     std::list<Slot>::iterator place;  // If it is idle.
   };
 

@@ -17,15 +17,21 @@ constexpr int64_t kTimedPrefillTokens = 2 * kBlockTokens;
 constexpr int64_t kReadyBlocks = 256;
 
 BlockPool make_pool(const ServingPlan& plan, const Resources& resources) {
-  const int64_t bytes = plan.blocks * plan.cache.block_bytes();
+  const int64_t bytes = plan.blocks * plan.pool_layers * plan.cache.layer_bytes;
   const bool on_host = resources.device.shares_host_memory();
   (on_host ? resources.ram : resources.vram).charge(bytes, "the KV cache");
-  BlockPool pool{plan.cache, plan.blocks, resources.device.allocate(bytes)};
-  for (int64_t layer = 0; on_host && layer < plan.cache.layers; ++layer) {
+  BlockPool pool{plan.cache, plan.blocks, resources.device.allocate(bytes), plan.pool_layers};
+  for (int64_t layer = 0; on_host && layer < pool.layers; ++layer) {
     std::fill_n(pool.at(layer, 0), std::min(kReadyBlocks, plan.blocks) * plan.cache.layer_bytes,
                 std::byte{0});
   }
   return pool;
+}
+
+BlockPool make_ram_pool(const ServingPlan& plan, const Resources& resources) {
+  const int64_t bytes = plan.ram_blocks * plan.cache.block_bytes();
+  resources.ram.charge(bytes, "the KV cache");
+  return {plan.cache, plan.ram_blocks, resources.device.allocate_host(bytes)};
 }
 
 Output failure(const Sequence& sequence, std::string cause) {
@@ -45,7 +51,10 @@ Engine::Engine(const Model& model, const ServingPlan& plan, const Resources& res
       identities_{fmt::format("{} {} {}", to_hex(runner_.weights_hash()), name_of(plan.precision),
                               options.config)},
       cache_(plan.blocks, plan.cache, make_tiers(resources, options), options.always_loads),
-      scheduler_(cache_, plan.step_tokens, plan.sequences) {
+      scheduler_(cache_, plan.step_tokens, plan.sequences, keeps_no_cache()) {
+  if (pool_.layers < plan.cache.layers && !keeps_no_cache()) {
+    spill_.emplace(resources.device, pool_, make_ram_pool(plan, resources));
+  }
   for (int32_t index = 0; index < std::ssize(model.adapters); ++index) {
     // Without a lasting cache nothing is hashed, and its number tells an adapter from the others.
     const uint64_t content = options.site ? runner_.weights_hash(index) : index;
@@ -57,11 +66,13 @@ Engine::Engine(const Model& model, const ServingPlan& plan, const Resources& res
 std::vector<std::unique_ptr<Tier>> Engine::make_tiers(const Resources& resources,
                                                       const CacheOptions& options) {
   std::vector<std::unique_ptr<Tier>> tiers;
+  if (pool_.layers < plan_.cache.layers) {
+    HEADRACE_CHECK(!options.site, "Engine: a cache on disk needs a pool with every layer");
+    return tiers;
+  }
   BlockPool in_ram = pool_;
   if (!resources.device.shares_host_memory()) {
-    const int64_t bytes = plan_.ram_blocks * plan_.cache.block_bytes();
-    resources.ram.charge(bytes, "the KV cache");
-    in_ram = {plan_.cache, plan_.ram_blocks, resources.device.allocate_host(bytes)};
+    in_ram = make_ram_pool(plan_, resources);
     tiers.push_back(std::make_unique<RamTier>(resources.device, pool_, in_ram));
   }
   if (options.site) {
@@ -82,6 +93,7 @@ void Engine::check(const Request& request) const {
     refuse("token {} is outside the model's vocabulary of {}", id, model_.vocabulary);
   };
   std::ranges::for_each(request.prompt, check_id);
+  std::ranges::for_each(request.watched, check_id);
   std::ranges::for_each(request.sampling.logit_bias | std::views::keys, check_id);
   if (request.max_tokens < 0 || request.logprobs.value_or(0) < 0) refuse("a count is negative");
   if (request.first_scored.value_or(1) < 1) refuse("the first token of a prompt has no score");
@@ -89,6 +101,12 @@ void Engine::check(const Request& request) const {
     refuse("there is no adapter {}", *request.adapter);
   }
   if (request.is_guided && !guide_) refuse("a request is guided, but the engine has no guide");
+  if (request.kept_tokens.value_or(0) < 0) refuse("a count is negative");
+  const int64_t rows = length - std::min(request.first_scored.value_or(length), length) + 1;
+  if (keeps_no_cache() && (request.max_tokens > 1 || request.is_guided ||
+                           length > plan_.step_tokens || rows > plan_.sequences)) {
+    refuse("the request takes more than one step, and this plan keeps no cache between them");
+  }
 }
 
 void Engine::add(RequestId id, Request request) {
@@ -102,15 +120,16 @@ void Engine::add(RequestId id, Request request) {
     sequence.told = std::min(sequence.told, request.first_scored.value_or(INT64_MAX));
   }
   sequence.chain.root = root_key(identities_[request.adapter.value_or(-1) + 1], request.cache_salt);
+  if (request.kept_tokens) sequence.chain.kept = *request.kept_tokens / kBlockTokens;
+  if (keeps_no_cache()) sequence.chain.kept = 0;
   sequence.request = std::move(request);
   scheduler_.add(std::move(sequence));
 }
 
 std::vector<Output> Engine::step() {
   std::vector<Output> outputs;
-  scheduler_.admit();
-  consult_guide(outputs);
-  std::vector<Piece> pieces = scheduler_.fill();
+  std::vector<Piece> pieces = scheduler_.next_step([&] { consult_guide(outputs); });
+  peak_blocks_ = std::max(peak_blocks_, cache_.held_blocks());
   std::ranges::stable_sort(pieces, {},
                            [](const Piece& piece) { return piece.sequence->request.adapter; });
   const std::span<float> logits = compute(pieces);
@@ -167,7 +186,7 @@ void Engine::consult_guide(std::vector<Output>& outputs) {
 std::span<float> Engine::compute(std::span<const Piece> pieces) {
   if (pieces.empty()) return {};
   StepRows rows;
-  for (const auto& [sequence, tokens, logit_rows] : pieces) {
+  for (const auto& [sequence, tokens, logit_rows, stored] : pieces) {
     if (const std::optional<int32_t> adapter = sequence->request.adapter) {
       const auto starting = [](int64_t row) { return Reach{row, row}; };
       StepRows::Adapted& own =
@@ -180,15 +199,18 @@ std::span<float> Engine::compute(std::span<const Piece> pieces) {
     }
     const auto first = sequence->tokens.begin() + sequence->computed;
     rows.ids.insert(rows.ids.end(), first, first + tokens);
-    rows.runs.push_back(
-        {sequence->chain.slots, sequence->computed, tokens, sequence->chain.full * kBlockTokens});
+    rows.runs.push_back({sequence->chain.slots, sequence->computed, tokens, stored});
+    computed_prompt_tokens_ +=
+        std::clamp<int64_t>(sequence->prompt_tokens - sequence->computed, 0, tokens);
     for (int64_t back = logit_rows; back > 0; --back) {
       rows.logit_rows.push_back(std::ssize(rows.ids) - back);
     }
   }
   const double start_seconds = now_seconds();
-  const std::span<float> logits =
-      runner_.run(rows, pool_, std::bind_front(&PrefixCache::await, &cache_));
+  if (spill_) spill_->begin(rows.runs);
+  const std::span<float> logits = runner_.run(
+      rows, pool_, [this](int64_t layer) { spill_ ? spill_->await(layer) : cache_.await(layer); });
+  if (spill_) spill_->finish();
   if (std::ssize(rows.ids) >= kTimedPrefillTokens) {
     cache_.note_prefill(std::ssize(rows.ids), now_seconds() - start_seconds);
   }
@@ -215,7 +237,7 @@ std::vector<RequestId> Engine::finish_restores() {
 std::vector<std::optional<Token>> Engine::sample(std::span<const Piece> pieces,
                                                  std::span<float> logits) const {
   std::vector<std::pair<const Sequence*, int64_t>> places;
-  for (const auto& [sequence, tokens, logit_rows] : pieces) {
+  for (const auto& [sequence, tokens, logit_rows, stored] : pieces) {
     for (int64_t back = logit_rows; back > 0; --back) {
       places.emplace_back(sequence, sequence->computed + tokens - back + 1);
     }
@@ -225,7 +247,9 @@ std::vector<std::optional<Token>> Engine::sample(std::span<const Piece> pieces,
     const auto& [sequence, place] = places[i];
     LogitRow row(logits.subspan(i * model_.vocabulary, model_.vocabulary));
     if (!row.is_finite()) return;
-    if (const std::optional<int64_t> likeliest = sequence->request.logprobs) row.score(*likeliest);
+    if (const std::optional<int64_t> likeliest = sequence->request.logprobs) {
+      row.score(*likeliest, sequence->request.watched);
+    }
     const std::optional<TokenId> id = place < sequence->length()
                                           ? sequence->tokens[place]
                                           : row.sample(sequence->request.sampling, sequence->tokens,
@@ -274,11 +298,19 @@ bool Engine::write_behind(bool wait) {
 
 Json Engine::statistics() {
   const Pager::Counters pager = runner_.runtime().pager().counters();
-  return {{"running", scheduler_.running_count()},     {"waiting", scheduler_.waiting_count()},
-          {"preemptions", scheduler_.preemptions()},   {"steps", steps_},
-          {"prompt_tokens", prompt_tokens_},           {"cached_tokens", cached_tokens_},
-          {"output_tokens", output_tokens_},           {"weight_read_bytes", pager.disk_read_bytes},
-          {"weight_wait_seconds", pager.wait_seconds}, {"cache", cache_.statistics()}};
+  return {{"running", scheduler_.running_count()},
+          {"waiting", scheduler_.waiting_count()},
+          {"preemptions", scheduler_.preemptions()},
+          {"steps", steps_},
+          {"prompt_tokens", prompt_tokens_},
+          {"cached_tokens", cached_tokens_},
+          {"output_tokens", output_tokens_},
+          {"weight_read_bytes", pager.disk_read_bytes},
+          {"weight_wait_seconds", pager.wait_seconds},
+          {"cache", cache_.statistics()},
+          {"computed_prompt_tokens", computed_prompt_tokens_},
+          {"peak_kv_tokens", peak_blocks_ * kBlockTokens},
+          {"kv_spilled_bytes", spill_ ? spill_->moved_bytes() : 0}};
 }
 
 }  // namespace headrace

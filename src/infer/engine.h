@@ -1,6 +1,7 @@
 #pragma once
 
 #include "infer/disk_tier.h"
+#include "infer/layer_spill.h"
 #include "infer/model_runner.h"
 #include "infer/scheduler.h"
 
@@ -14,6 +15,9 @@ struct CacheOptions {
 
 // Generates for many requests at once. On a CPU, a request's tokens and log-probabilities have the
 // same bits whatever else runs, and wherever the weights and its blocks are.
+//
+// If the plan's pool has only some layers, the others spill to RAM. With no RAM for them, each
+// layer overwrites the last, and a request must end in the step that it starts in.
 //
 // For one thread, but for check(). The model, the plan and the resources must outlive it. After
 // step() has thrown, it can only be destroyed.
@@ -38,6 +42,7 @@ class Engine {
   Json statistics();
 
  private:
+  bool keeps_no_cache() const { return pool_.layers < plan_.cache.layers && plan_.ram_blocks == 0; }
   std::vector<std::unique_ptr<Tier>> make_tiers(const Resources& resources,
                                                 const CacheOptions& options);
   void consult_guide(std::vector<Output>& outputs);
@@ -53,11 +58,14 @@ class Engine {
   BlockPool pool_;
   ModelRunner runner_;
   std::vector<std::string> identities_;  // Of the model, and then of it with each adapter.
+  std::optional<LayerSpill> spill_;
   PrefixCache cache_;
   Scheduler scheduler_;
   int64_t steps_ = 0;
   int64_t prompt_tokens_ = 0;
   int64_t cached_tokens_ = 0;
+  int64_t computed_prompt_tokens_ = 0;  // Again after a pre-emption.
+  int64_t peak_blocks_ = 0;
   int64_t output_tokens_ = 0;
 };
 

@@ -206,9 +206,14 @@ void PrefixCache::publish(Chain& chain, std::span<const TokenId> computed) {
   const int64_t end = std::ssize(computed) / kBlockTokens;
   for (int64_t block = chain.full; block < end; ++block) {
     pool_.publish(chain.slots[block], chain.keys[block]);
-    if (!writes_.empty()) writes_[0].add(chain.keys[block], tokens_of_block(computed, block));
+    if (writes_.empty() || block >= chain.kept) continue;
+    writes_[0].add(chain.keys[block], tokens_of_block(computed, block));
   }
   withdraw_promises(chain, end);
+}
+
+void PrefixCache::expire(const Chain& chain) {
+  for (const Slot slot : chain.slots | std::views::drop(chain.kept)) pool_.expire(slot);
 }
 
 void PrefixCache::release(Chain& chain) {

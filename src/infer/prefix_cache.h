@@ -13,6 +13,7 @@ struct Chain {
   std::vector<Slot> slots;     // In the pool. Empty unless it is admitted.
   int64_t full = 0;            // The leading blocks that hold all their tokens, or are arriving.
   int64_t promised = 0;        // Others wait for its blocks up to here, and do not compute them.
+  int64_t kept = INT64_MAX;    // No later sequence needs its blocks from here on.
 };
 
 // The KV cache's bookkeeping: the pool that the device computes on, and the tiers below it. Full
@@ -37,10 +38,14 @@ class PrefixCache {
   Admission admit(Chain& chain, const Demand& demand);
   // Returns false, and changes nothing, if there is no room.
   bool grow(Chain& chain, int64_t tokens);
-  // Offers the full blocks of these tokens, which have been computed, to others.
+  // Offers the full blocks of these tokens to others. They are computed, or will be in the next
+  // step.
   void publish(Chain& chain, std::span<const TokenId> computed);
+  // Has the blocks that it does not keep freed, once every chain has released them.
+  void expire(const Chain& chain);
   void release(Chain& chain);
 
+  bool is_restoring(const Chain& chain) const { return restores_.contains(&chain); }
   // Waits until this layer of every chain has arrived.
   void await(int64_t layer);
   // Waits for all of it. Returns false if a block failed its check, and is gone from the cache:
@@ -52,6 +57,8 @@ class PrefixCache {
   bool is_sinking() const;
   void note_prefill(int64_t tokens, double seconds);
 
+  // That hold anything, in use or not.
+  int64_t held_blocks() const { return pool_.slots() - pool_.free_slots(); }
   Json statistics() const;
 
  private:

@@ -36,9 +36,14 @@ struct Request {
   // With `logprobs`: the output starts with the prompt's tokens, from this one on, which is
   // never the first. What comes before may be taken from the cache.
   std::optional<int64_t> first_scored;
+  // With `logprobs`: these tokens are listed after the likeliest, in this order.
+  std::vector<TokenId> watched;
   std::optional<int32_t> adapter;  // An index into the model's.
   bool is_guided = false;
   std::string cache_salt;  // Only requests with the same salt share blocks.
+  // For the requests of a planned batch, which start strictly in order: no later one needs more of
+  // its tokens than these, so its other blocks are freed when it ends.
+  std::optional<int64_t> kept_tokens;
 };
 
 // Log-probabilities are the model's own, before any setting of Sampling.

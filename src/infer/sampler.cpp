@@ -109,12 +109,13 @@ std::vector<Weighted> LogitRow::top(int64_t count) const {
   return {found.begin(), end};
 }
 
-void LogitRow::score(int64_t likeliest) {
+void LogitRow::score(int64_t likeliest, std::span<const TokenId> watched) {
   logprobs_.assign(logits_.begin(), logits_.end());
   const auto log_total = static_cast<float>(std::log(exponentiate(logprobs_, largest_, 1)));
   std::ranges::transform(logits_, logprobs_.begin(),
                          [&](float logit) { return logit - largest_ - log_total; });
   likeliest_ = top(likeliest);
+  for (const TokenId id : watched) likeliest_.emplace_back(id, 0);
   for (auto& [id, value] : likeliest_) value = logprobs_[id];
 }
 

@@ -12,8 +12,9 @@ class LogitRow {
   // Nothing else may be called otherwise.
   bool is_finite() const;
 
-  // Call it first, to have token() give log-probabilities, with this many of the likeliest.
-  void score(int64_t likeliest);
+  // Call it first, to have token() give log-probabilities, with this many of the likeliest, and
+  // then those that are watched.
+  void score(int64_t likeliest, std::span<const TokenId> watched = {});
   Token token(TokenId id) const;
 
   // Draws what follows `tokens`, of which the first are the prompt. The draw is a function of the

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "infer/batch_planner.h"
 #include "infer/prefix_cache.h"
 #include "infer/request.h"
 
@@ -18,6 +19,7 @@ struct Sequence {
   std::optional<int64_t> cached_tokens;  // Of the prompt, once its first step has held.
   int64_t guided = 0;                    // Its length when the guide last answered.
   std::string allowed;
+  bool is_in_step = false;
 
   int64_t length() const { return std::ssize(tokens); }
   // The first row whose logits are needed: to score a known token, or else to sample.
@@ -29,14 +31,21 @@ struct Piece {
   Sequence* sequence = nullptr;
   int64_t tokens = 0;
   int64_t logit_rows = 0;  // The last of them.
+  int64_t stored = 0;      // As in TokenRun.
 };
 
 // Decides which tokens a step computes. Requests start in the order that they came, each with room
 // for all its tokens so far. When the cache runs out, the youngest gives its blocks back and waits.
+// Those of a planned batch also leave room for the answers that are under way, as none is in a
+// hurry.
 class Scheduler {
  public:
-  Scheduler(PrefixCache& cache, int64_t step_tokens, int64_t sequences)
-      : cache_(cache), step_tokens_(step_tokens), sequences_(sequences) {}
+  // With `takes_whole`, a sequence starts only if the step can take all of it.
+  Scheduler(PrefixCache& cache, int64_t step_tokens, int64_t sequences, bool takes_whole)
+      : cache_(cache),
+        step_tokens_(step_tokens),
+        sequences_(sequences),
+        takes_whole_(takes_whole) {}
 
   void add(Sequence sequence) { waiting_.push_back(std::move(sequence)); }
   // In whatever state it is, if it is there at all.
@@ -44,10 +53,9 @@ class Scheduler {
   // Puts a running sequence back at the head of the queue.
   void set_back(RequestId id);
 
-  // Starts waiting sequences, for as long as the next step has use for them.
-  void admit();
-  // Single tokens first, and then chunks of the longer runs.
-  std::vector<Piece> fill();
+  // The pieces of the next step. It calls `prepare` whenever sequences may have started, which may
+  // add tokens to those that have no piece yet, or remove them.
+  std::vector<Piece> next_step(const std::function<void()>& prepare);
 
   std::list<Sequence>& running() { return running_; }
   int64_t running_count() const { return std::ssize(running_); }
@@ -55,11 +63,18 @@ class Scheduler {
   int64_t preemptions() const { return preemptions_; }
 
  private:
+  bool admit();
+  int64_t blocks_to_come(const Sequence& sequence) const;
   void make_room();
+  void fill(std::vector<Piece>& pieces);
+  bool share(std::span<const Piece> pieces);
 
   PrefixCache& cache_;
   int64_t step_tokens_;
   int64_t sequences_;
+  bool takes_whole_;
+  double usual_answer_ = Workload::kUsualAnswer;  // The mean of the latest.
+  int64_t answers_ = 0;
   // Lists, so that a sequence keeps its address.
   std::list<Sequence> waiting_;
   std::list<Sequence> running_;

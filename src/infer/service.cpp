@@ -20,7 +20,8 @@ Service::Signal::Signal() : descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
 Service::Signal::~Signal() { close(descriptor); }
 
 Service::Service(ServingOptions options, Guide guide,
-                 const std::function<void(double)>& on_progress) {
+                 const std::function<void(double)>& on_progress, std::optional<Workload> workload)
+    : workload_(workload) {
   thread_ = std::thread([this, options = std::move(options), guide = std::move(guide)]() mutable {
     std::exception_ptr error;
     try {
@@ -64,8 +65,15 @@ void Service::submit(std::vector<std::pair<RequestId, Request>> requests) {
   changed_.notify_all();
 }
 
+void Service::hold(bool holds) {
+  const std::scoped_lock lock(mutex_);
+  holds_ = holds;
+  changed_.notify_all();
+}
+
 void Service::cancel(RequestId id) {
   const std::scoped_lock lock(mutex_);
+  if (std::erase_if(submitted_, [id](const auto& own) { return own.first == id; }) > 0) return;
   cancelled_.push_back(id);
   changed_.notify_all();
 }
@@ -93,7 +101,8 @@ void Service::run(const ServingOptions& options, Guide guide) {
   Model model = open_model(options.model);
   for (const std::filesystem::path& folder : options.adapters) add_stored_adapter(model, folder);
   const ComputeScope compute(options.threads);
-  const ServingSetup setup = set_up_serving(options, model, *device);
+  const ServingSetup setup = workload_ ? set_up_batch(options, *workload_, model, *device)
+                                       : set_up_serving(options, model, *device);
   plan_json_ = to_text(setup.json);
   if (setup.plan.disk_bytes > 0) create_directories(setup.scratch_folder);
   std::optional<TraceFile> trace;
@@ -141,14 +150,15 @@ void Service::serve(Engine& engine) {
 bool Service::take_orders(Engine& engine, bool is_writing) {
   std::unique_lock lock(mutex_);
   const auto has_orders = [this] {
-    return stopping_ || !submitted_.empty() || !cancelled_.empty();
+    return stopping_ || (!submitted_.empty() && !holds_) || !cancelled_.empty();
   };
   if (is_writing) {
     changed_.wait_for(lock, 1ms, has_orders);
   } else if (!engine.has_requests()) {
     changed_.wait(lock, has_orders);
   }
-  auto submitted = std::exchange(submitted_, {});
+  std::vector<std::pair<RequestId, Request>> submitted;
+  if (!holds_) submitted.swap(submitted_);
   const std::vector<RequestId> cancelled = std::exchange(cancelled_, {});
   const bool goes_on = !stopping_;
   statistics_["waiting"] = statistics_["waiting"].get<int64_t>() + std::ssize(submitted);

@@ -2,8 +2,8 @@
 
 #include <thread>
 
+#include "infer/batch_sizing.h"
 #include "infer/engine.h"
-#include "infer/setup.h"
 
 namespace headrace {
 
@@ -13,8 +13,10 @@ namespace headrace {
 class Service {
  public:
   // Returns once the model is loaded. Until then it calls `on_progress` often, on this thread; if
-  // that throws, the load is given up. Throws InputError for a bad model, option or budget.
-  Service(ServingOptions options, Guide guide, const std::function<void(double)>& on_progress);
+  // that throws, the load is given up. Throws InputError for a bad model, option or budget. With a
+  // `workload`, it is sized for that batch.
+  Service(ServingOptions options, Guide guide, const std::function<void(double)>& on_progress,
+          std::optional<Workload> workload = std::nullopt);
   // Ends the step that is running, drops all requests, and writes out what the cache still owes.
   ~Service();
   Service(const Service&) = delete;
@@ -24,6 +26,8 @@ class Service {
 
   // All or none. Throws InputError for a request that cannot be served.
   void submit(std::vector<std::pair<RequestId, Request>> requests);
+  // While it holds, what is submitted does not reach the engine, and then arrives as one.
+  void hold(bool holds);
   // An output that is on its way may still follow.
   void cancel(RequestId id);
 
@@ -50,12 +54,14 @@ class Service {
   void stop();
 
   Signal signal_;
+  const std::optional<Workload> workload_;
   std::string plan_json_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   double loaded_ = 0;
   const Engine* engine_ = nullptr;  // While it serves.
   bool stopping_ = false;
+  bool holds_ = false;
   std::exception_ptr error_;
   std::vector<std::pair<RequestId, Request>> submitted_;
   std::vector<RequestId> cancelled_;

@@ -15,9 +15,10 @@ struct BlockPool {
   CacheLayout layout;
   int64_t slots = 0;
   Region memory;
+  int64_t layers = layout.layers;  // With fewer than a block has, its layers take turns.
 
   std::byte* at(int64_t layer, Slot slot) const {
-    return memory.get() + (layer * slots + slot) * layout.layer_bytes;
+    return memory.get() + (layer % layers * slots + slot) * layout.layer_bytes;
   }
 };
 

@@ -77,6 +77,10 @@ def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     ):
         command.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL)
     command.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
+    command = add("batch", "MODEL IN --out OUT.jsonl", "answer a file of prompts, or resume")
+    command.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL)
+    text = "OpenAI batch requests, a .txt file with a prompt on each line, or rows as for `eval`"
+    command.add_argument("data", metavar="IN", nargs="*", help=text)
     command = add(
         "plan", "MODEL [DATA...]", "predict the memory, time and disk of a run or a server"
     )

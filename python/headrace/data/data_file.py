@@ -2,7 +2,7 @@
 
 import gzip
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,9 +28,16 @@ class DataFile:
     options: Options
     notes: list[str] = field(default_factory=list)  # What was assumed or passed over.
     line: int = 1  # Where the next text comes from.
+    on_bad_row: Callable[[InputError], None] | None = None
 
     def error(self, line: int, cause: str) -> InputError:
         return InputError(f"{self.name}:{line}: {cause}")
+
+    def reject(self, error: InputError) -> None:
+        """For a row that cannot be read, where the next one still can."""
+        if self.on_bad_row is None:
+            raise error
+        self.on_bad_row(error)
 
     @contextmanager
     def open(self) -> Iterator[Any]:

@@ -22,11 +22,15 @@ _NOT_PROSE = re.compile(rf"[\s\[]*\{{\s*{_COLUMN}\s*:|{_COLUMN}([\t,;]{_COLUMN})
 
 @dataclass
 class Row:
-    place: str  # As in "train.csv:12". In Parquet the number is the row's.
+    line: int  # In Parquet it is the row's number.
     fields: dict[str, Any]  # In lower case and mapped by --columns, without nulls.
     nulls: list[str]
     file: DataFile
     continues: bool = False  # A .txt file comes in parts, and this is not its last.
+
+    @property
+    def place(self) -> str:
+        return f"{self.file.name}:{self.line}"
 
 
 def _read_prose(file: DataFile) -> Iterator[Row]:
@@ -45,16 +49,16 @@ def _read_prose(file: DataFile) -> Iterator[Row]:
                         line, "this looks like rows, not plain text\n  Name it .jsonl or .csv."
                     )
             elif part.strip():
-                yield Row(f"{file.name}:{line}", {"text": held}, [], file, continues=True)
+                yield Row(line, {"text": held}, [], file, continues=True)
                 line, held = next_line, part
             else:
                 held += part
                 file.weigh(line, len(held))
         if held.strip():
-            yield Row(f"{file.name}:{line}", {"text": held.rstrip()}, [], file)
+            yield Row(line, {"text": held.rstrip()}, [], file)
 
 
-def _read_records(file: DataFile) -> Records:
+def read_records(file: DataFile) -> Records:
     container = container_of(file.name)
     if container == "parquet":
         # Arrow's own allocator keeps 30 MiB more, which the run would then lack.
@@ -82,23 +86,29 @@ def _mapped(fields: dict[str, Any], columns: Mapping[str, str], seen: set[str]) 
     return {key: value for key, value in fields.items() if key not in dropped} | taken
 
 
+def rows_of(file: DataFile, records: Records, seen: set[str]) -> Iterator[Row]:
+    """`seen` gains the names of --columns that are found."""
+    columns = file.options.columns
+    for line, record in records:
+        fields = {key.strip().lower(): value for key, value in record.items()}
+        if len(fields) < len(record):
+            file.reject(file.error(line, f"some keys differ only in case: {show(list(record))}"))
+            continue
+        fields = _mapped(fields, columns, seen) if columns else fields
+        nulls = [key for key, value in fields.items() if value is None]
+        yield Row(
+            line, {key: value for key, value in fields.items() if value is not None}, nulls, file
+        )
+
+
 def read_rows(data: Sequence[Path], options: Options, usual_split: str = "train") -> Iterator[Row]:
     """Streams them in order. Memory does not grow with the size of a file."""
     columns, seen = options.columns or {}, {""}
     for file in find_files(data, options, usual_split):
         row = None
-        if container_of(file.name) == "txt":
-            for row in _read_prose(file):
-                yield row
-        else:
-            for line, record in _read_records(file):
-                fields = {key.strip().lower(): value for key, value in record.items()}
-                if len(fields) < len(record):
-                    raise file.error(line, f"some keys differ only in case: {show(list(record))}")
-                fields = _mapped(fields, columns, seen) if columns else fields
-                nulls = [key for key, value in fields.items() if value is None]
-                filled = {key: value for key, value in fields.items() if value is not None}
-                yield (row := Row(f"{file.name}:{line}", filled, nulls, file))
+        is_prose = container_of(file.name) == "txt"
+        for row in _read_prose(file) if is_prose else rows_of(file, read_records(file), seen):
+            yield row
         if row is None:
             raise InputError(f"{file.name}: the file is empty, or has only a header")
     if missing := [name for name in columns.values() if name not in seen]:

@@ -132,10 +132,9 @@ def read_table(file: DataFile, usual_delimiter: str) -> Records:
                 file.notes.append(f"line {number} is above the table, and is passed over")
             elif not header or _names(cells) != header:  # Joined files repeat it.
                 if _width(cells[len(names) :]):
-                    raise file.error(
-                        number,
-                        f"{len(cells)} cells, but the table has {len(names)} columns\n"
-                        f"  Put double quotes around a cell that holds {show(delimiter)}.",
-                    )
+                    cause = f"{len(cells)} cells, but the table has {len(names)} columns\n"
+                    cause += f"  Put double quotes around a cell that holds {show(delimiter)}."
+                    file.reject(file.error(number, cause))
+                    continue
                 pairs = itertools.zip_longest(names, cells, fillvalue="")
                 yield number, {name: _value(name, cell) for name, cell in pairs if name}

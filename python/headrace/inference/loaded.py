@@ -3,8 +3,8 @@
 import itertools
 import json
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -96,25 +96,37 @@ def load_texts(
 class LoadedModel:
     """For one thread, but for its variants."""
 
-    def __init__(self, model: PathLike, options: Options, *, serves: bool, guides: bool) -> None:
-        source = ModelSource(model)
-        self.name = source.name
-        engine_options = options.for_serving(source.shape, serves)
-        engine_options.model = source.folder
-        self.variants, engine_options.adapters = load_texts(source, options, serves, guides)
+    def __init__(
+        self, model: PathLike, options: Options, *, serves: bool, guides: bool, loads: bool = True
+    ) -> None:
+        """Without `loads`, only its text can be used until `load`."""
+        self.source = source = ModelSource(model)
+        self.name, self.max_positions = source.name, source.shape.max_positions
+        self.engine_options = options.for_serving(source.shape, serves)
+        self.engine_options.model = source.folder
+        self.variants, self.engine_options.adapters = load_texts(source, options, serves, guides)
         self._numbers = itertools.count()
         self._open: dict[int, tuple[Reply, Listener]] = {}
         self._guides: dict[int, Guide] = {}
+        self.plan: dict[str, Any] = {}
         source.fetch_weights()
+        if loads:
+            self.load()
+            self.set_context(self.plan["context_tokens"])
+
+    def load(self, workload: _engine.Workload | None = None) -> None:
+        guide = _consulting(self._guides)
         with ProgressReport() as report:
             self._service = _engine.Service(
-                engine_options, _consulting(self._guides), lambda done: report.show("loading", done)
+                self.engine_options, guide, lambda done: report.show("loading", done), workload
             )
-            self.plan: dict[str, Any] = json.loads(self._service.plan())
+            self.plan = json.loads(self._service.plan())
             for warning in self.plan["warnings"]:
                 report.line("warning", warning)
+
+    def set_context(self, tokens: int) -> None:
         for variant in self.variants.values():
-            variant.text.prompts.context = self.plan["context_tokens"]
+            variant.text.prompts.context = tokens
 
     def variant(self, adapter: str | None = None) -> Variant:
         if adapter not in self.variants:
@@ -141,10 +153,13 @@ class LoadedModel:
         settings: Settings,
         usual_tokens: int,
         listener: Listener,
+        kept_tokens: int | None = None,
+        watched: Sequence[int] = (),
     ) -> list[int]:
         """Starts `n` answers to each prompt, or none. Returns their numbers, for `cancel`.
 
         Where nothing sets `max_tokens`, a chat may fill the context, and others get `usual_tokens`.
+        In a planned batch, `kept_tokens` are those that the next call starts with too.
         """
         text = variant.text
         requests, replies, guides = [], {}, {}
@@ -157,6 +172,13 @@ class LoadedModel:
             request.logprobs, request.adapter = settings.logprobs, variant.adapter
             request.first_scored = max(prompt.first_echoed, 1) if settings.echo else None
             request.cache_salt = settings.cache_salt
+            request.watched = list(watched)
+            if kept_tokens is not None:
+                is_last = index + 1 == len(prompts) * settings.n
+                after = [] if is_last else prompts[(index + 1) // settings.n].ids
+                pairs = zip(prompt.ids, after, strict=False)
+                common = sum(1 for _ in itertools.takewhile(lambda ids: ids[0] == ids[1], pairs))
+                request.kept_tokens = max(kept_tokens, common)
             request.is_guided = prompt.guide is not None
             settings.fill(request.sampling, text.defaults, choice)
             requests.append((number, request))
@@ -171,6 +193,15 @@ class LoadedModel:
             self.cancel(list(replies))
             raise
         return list(replies)
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """What is started within reaches the engine as one, and can share its first pass."""
+        self._service.hold(True)
+        try:
+            yield
+        finally:
+            self._service.hold(False)
 
     def cancel(self, numbers: Sequence[int]) -> None:
         for number in numbers:
@@ -190,4 +221,5 @@ class LoadedModel:
 
     def close(self) -> None:
         self._open.clear()
-        self._service.close()
+        if self.plan:
+            self._service.close()

@@ -1,4 +1,4 @@
-"""A plan for inference in words, for `plan` and for `serve`."""
+"""A plan for inference in words, for `plan`, `serve` and `batch`."""
 
 from headrace._engine import format_size
 from headrace.report.plan import LIMITS, Lines, Plan, describe_homes, memory_lines
@@ -10,9 +10,13 @@ def serving_lines(plan: Plan) -> Lines:
         weights += f", {format_size(plan['streamed_in_place_bytes'])} streamed from its files"
     tiers = {"kv_tokens": "", "kv_ram_tier_tokens": " in RAM", "kv_disk_tokens": " on disk"}
     cache = ", ".join(f"{plan[key]:,} tokens{place}" for key, place in tiers.items() if plan[key])
+    cache += f", at {format_size(plan['kv_token_bytes'])} a token"
+    if (held := plan.get("kv_pool_layers")) and held < plan["kv_layers"]:
+        spilled = f"{cache}, with {held} layers at a time on the device"
+        cache = spilled if plan["kv_ram_tier_tokens"] else "none: each layer overwrites the last"
     lines = [
         ("weights", weights),
-        ("KV cache", f"{cache}, at {format_size(plan['kv_token_bytes'])} a token"),
+        ("KV cache", cache),
         ("context", f"{plan['context_tokens']:,} tokens"),
         ("step", f"up to {plan['step_tokens']:,} tokens of {plan['sequences']:,} sequences"),
         *memory_lines(plan),

@@ -1,0 +1,1 @@
+"""A file of requests, answered as fast as the model allows."""

@@ -1,0 +1,122 @@
+"""From the rows of IN, whatever their form, to the bodies of requests."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from headrace.data.data_file import DataFile
+from headrace.data.lines import read_json_lines, read_lines, spans_lines
+from headrace.data.messages import show
+from headrace.data.rows import Row, read_records, rows_of
+from headrace.data.sources import container_of
+from headrace.errors import InputError
+from headrace.files import read_text
+from headrace.inference.flags import chat_of, settings_of
+from headrace.options import Options, path_argument
+
+_IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
+# Other braces are text, as in an example of JSON.
+_FIELD = re.compile(r"\{\{ *(\w[\w .-]*?) *\}\}|\{(\w[\w .-]*)\}")
+_JSON_ROW = re.compile(r'\s*\{\s*"(custom_id|body|method|prompt|messages)"\s*:')
+
+
+def _read_prompts(file: DataFile) -> Iterator[tuple[int, dict[str, Any]]]:
+    for count, (number, line) in enumerate(read_lines(file)):
+        if not count and _JSON_ROW.match(line):
+            raise file.error(number, "this looks like JSON, not a prompt\n  Name the file .jsonl.")
+        yield number, {"text": line}
+
+
+def read_file(file: DataFile) -> Iterator[Row]:
+    container = container_of(file.name)
+    if container == "txt":
+        return rows_of(file, _read_prompts(file), set())
+    by_line = "json" in container and not spans_lines(file)
+    return rows_of(file, read_json_lines(file) if by_line else read_records(file), set())
+
+
+def _read_template(given: str | None) -> str | None:
+    if given is None or _FIELD.search(given):
+        return given
+    path = path_argument("--prompt-template", given)
+    if len(given) > 1024 or not path.is_file() or not _FIELD.search(text := read_text(path)):
+        raise InputError(
+            "--prompt-template: it names no column, as in {text}, nor a file that does"
+        )
+    return text.removesuffix("\n")
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+class Bodies:
+    """The flags are defaults for each."""
+
+    def __init__(self, options: Options, has_chat_template: bool) -> None:
+        if options.raw and options.system:
+            raise InputError("--system needs the chat template, which --raw leaves out")
+        self._options = options
+        self.template = _read_template(options.prompt_template)
+        self.usual = settings_of(options, {}).model_dump(exclude_unset=True, exclude_defaults=True)
+        self._chats = not options.raw and (has_chat_template or bool(options.system))
+        self.columns = [(a or b).strip().lower() for a, b in _FIELD.findall(self.template or "")]
+
+    def is_request(self, row: Row) -> bool:
+        return self.template is None and ("body" in row.fields or "url" in row.fields)
+
+    def custom_id(self, row: Row, usual: str) -> str | None:
+        if self.is_request(row):
+            return _as_text(row.fields["custom_id"]) if "custom_id" in row.fields else None
+        return _as_text(row.fields.get("custom_id", row.fields.get("id", usual)))
+
+    def read(self, row: Row) -> tuple[bool, bytes]:
+        """Whether it is a chat, and the body."""
+        is_chat, body = self._of_request(row.fields) if self.is_request(row) else self._of_row(row)
+        body = self.usual | {key: value for key, value in body.items() if value is not None}
+        if is_chat and (self._options.system or self._options.no_think):
+            chat = chat_of(self._options, body.get("messages"), body)
+            body |= {"messages": chat.messages, "chat_template_kwargs": chat.chat_template_kwargs}
+        # A file that was written for another model names that one. Only adapters are told apart.
+        if len(self._options.adapter or {}) < 2:
+            body.pop("model", None)
+        return is_chat, json.dumps(body | {"stream": False}).encode()
+
+    @staticmethod
+    def _of_request(fields: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
+        body, url = fields.get("body"), fields.get("url")
+        if not isinstance(body, dict):
+            raise InputError('"body" must be a JSON object\n  For a table, give --prompt-template.')
+        if "custom_id" not in fields:
+            raise InputError('"custom_id" is missing')
+        if str(fields.get("method", "POST")).upper() != "POST":
+            raise InputError(f'"method" must be "POST", but is {show(fields["method"])}')
+        if url is not None and str(url) not in _IS_CHAT:
+            raise InputError(f'"url" must be {" or ".join(_IS_CHAT)}, but is {show(url)}')
+        return _IS_CHAT.get(str(url), "messages" in body), body
+
+    def _of_row(self, row: Row) -> tuple[bool, dict[str, Any]]:
+        fields, names = row.fields, [*row.fields, *row.nulls]
+        # A row of JSON may carry its own settings. A table's other columns are only data.
+        body = fields if self.template is None and "json" in container_of(row.file.name) else {}
+        if self.template is not None:
+            for name in (name for name in self.columns if name not in fields):
+                cause = "is empty" if name in row.nulls else f"is not among {show(names)}"
+                raise InputError(f"--prompt-template: the column {show(name)} {cause}")
+            texts = (_as_text(fields[name]) for name in self.columns)
+            prompt: Any = _FIELD.sub(lambda _: next(texts), self.template)
+        elif "messages" in fields:
+            return True, body | {"messages": fields["messages"]}
+        else:
+            known = [name for name in ("prompt", "input_ids", "text", "question") if name in names]
+            if not known:
+                raise InputError(
+                    f'no "prompt" or "messages" is among {show(names)}\n  Give --prompt-template.'
+                )
+            prompt = fields.get(known[0], "")
+        if prompt == "":
+            raise InputError("the prompt is empty")
+        if self._chats and isinstance(prompt, str):
+            return True, body | {"messages": [{"role": "user", "content": prompt}]}
+        return False, body | {"prompt": prompt}

@@ -1,0 +1,192 @@
+"""`headrace.batch`"""
+
+import select
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from headrace.batching.inputs import Bodies
+from headrace.batching.intake import Intake
+from headrace.batching.jobs import Jobs, Line, describe
+from headrace.batching.results import Results, digest
+from headrace.data.sources import find_files
+from headrace.errors import Error, InputError
+from headrace.inference.loaded import LoadedModel
+from headrace.inference.reply import Completion
+from headrace.options import Options, PathLike, Paths, make_options
+from headrace.report.console import format_duration
+from headrace.report.progress import ProgressReport
+from headrace.report.serving import serving_lines
+from headrace.signals import StopRequests
+
+_LOG_SECONDS = 30
+# Open answers for each that runs, so that a step never waits for Python.
+_AHEAD = 2
+_SAMPLE_BYTES = 2**16
+
+
+def batch(
+    model: PathLike | None = None, data: Paths | None = None, **options: Any
+) -> dict[str, Any]:
+    """Takes the flags of `headrace batch`, with `out`. Returns what `--json` prints."""
+    parsed = make_options(options | {"model": model, "data": data})
+    return batch_with(parsed, parsed.need("model"), parsed.need("data"))
+
+
+def _settings_digest(model: LoadedModel, options: Options, bodies: Bodies) -> str:
+    """Of what decides every answer. Samples of the weights tell a tuned model from its source."""
+    parts: list[Any] = [options.precision, options.choices, options.system, options.raw]
+    parts += [bodies.usual, bodies.template, list(options.adapter or {})]
+    parts += [options.chat_template.read_bytes()] if options.chat_template else []
+    for folder in (model.source.folder, *model.engine_options.adapters):
+        for path in sorted([*folder.glob("*config.json"), *folder.glob("*.safetensors")]):
+            with path.open("rb") as file:
+                for eighth in range(8):
+                    file.seek(path.stat().st_size * eighth // 8)
+                    parts.append(digest(file.read(_SAMPLE_BYTES)))
+    return digest(*parts, size=4)
+
+
+class _Window:
+    """The requests that are open, in the planned order."""
+
+    def __init__(self, model: LoadedModel, jobs: Jobs, results: Results, room_bytes: int) -> None:
+        self._model, self._jobs, self._results, self._free_bytes = model, jobs, results, room_bytes
+        self.usage = Counter[str]()
+
+    def _start(self, line: Line, kept_tokens: int) -> None:
+        job = self._jobs.of(line)
+        answers = [Completion(i) for i in range(len(job.prompts) * job.settings.n)]
+        size = job.size_bytes
+
+        def receive(delta: Completion) -> None:
+            answers[delta.index].extend(delta)
+            if delta.error:
+                self._model.cancel(numbers)
+                self._fail(
+                    line, {"code": "server_error", "message": f"{line.place}: {delta.error}"}
+                )
+            elif delta.is_last and all(answer.is_last for answer in answers):
+                self._results.write(line.key, line.custom_id, body := job.body(answers))
+                self.usage["prompt_tokens"] += body["usage"]["prompt_tokens"]
+                self.usage["output_tokens"] += body["usage"]["completion_tokens"]
+            else:
+                return
+            self._free_bytes += size
+
+        watched = job.labels.watched if job.labels else []
+        numbers = self._model.start(
+            job.order.variant, job.prompts, job.settings, 0, receive, kept_tokens, watched
+        )
+        job.prompts = []
+        self._free_bytes -= size
+
+    def _fail(self, line: Line, error: dict[str, str]) -> None:
+        """Under a key that no line claims, so that a resume tries it again."""
+        self._results.write(digest(line.key), line.custom_id, error=error)
+
+    def steps(self, lines: Iterator[tuple[Line, int]]) -> Iterator[None]:
+        model, waiter = self._model, select.poll()
+        waiter.register(model, select.POLLIN)
+        most = _AHEAD * model.plan["sequences"]
+        while True:
+            with model.holding():
+                while (
+                    model.open_count < most and self._free_bytes > 0 and (own := next(lines, None))
+                ):
+                    try:
+                        self._start(*own)
+                    except InputError as error:
+                        self._fail(own[0], describe(error, f"{own[0].place}: "))
+            if not model.open_count:
+                return
+            waiter.poll()
+            model.deliver()
+            yield
+
+
+def _follow(steps: Iterator[None], results: Results, total: int) -> None:
+    started = logged = time.monotonic()
+    earlier = results.count
+    with ProgressReport() as report:
+        report.show("answering", earlier / total)
+        for _ in steps:
+            now, done = time.monotonic(), results.count - earlier
+            report.figures = f"{results.count:,} of {total:,} requests, {results.failed:,} failed"
+            if done:
+                left = (total - results.count) * (now - started) / done
+                report.figures += f", {format_duration(left)} left"
+            report.show("answering", results.count / total)
+            if not report.is_live and now > logged + _LOG_SECONDS:
+                logged = now
+                report.line("answering", report.figures)
+
+
+def batch_with(options: Options, name: PathLike, data: list[Path]) -> dict[str, Any]:
+    started, out = time.monotonic(), options.out
+    if out is None:
+        raise InputError("--out is required, as in --out results.jsonl")
+    if options.choices:
+        options = replace(options, no_think=True)
+    files = list(find_files(data, options, "test"))
+    if out.exists() and any(out.samefile(file.path) for file in files):
+        raise InputError(f"--out: {out} is the input, which is never written")
+    with StopRequests(), ExitStack() as stack:
+        model = LoadedModel(name, options, serves=False, guides=False, loads=False)
+        stack.callback(model.close)
+        context = min(filter(None, (options.max_length, options.kv_tokens, model.max_positions)))
+        model.engine_options.job.context_tokens = context
+        model.set_context(context)
+        bodies = Bodies(options, model.variant().text.codec.has_template)
+        jobs = Jobs(model, options)
+        results = stack.enter_context(
+            closing(Results(out, _settings_digest(model, options, bodies)))
+        )
+        results.read()
+        # Beside OUT, since the usual temporary folder may be in RAM.
+        folder = options.disk if options.disk and options.disk.is_dir() else out.resolve().parent
+        try:
+            with ProgressReport() as report, ExitStack() as on_failure:
+                spool = on_failure.enter_context(tempfile.TemporaryFile(dir=folder))
+                intake = Intake(bodies, jobs, results, spool)
+                intake.read(files, report)
+                planning = time.monotonic()
+                order = intake.plan()
+                stack.push(on_failure.pop_all())
+        except OSError as error:
+            raise Error(f"{folder}: cannot keep the requests here: {error.strerror}") from None
+        summary: dict[str, Any] = {
+            "version": 1,
+            "requests": intake.requests,
+            "resumed": results.count,
+        }
+        summary |= {"planning_seconds": time.monotonic() - planning}
+        summary |= dict.fromkeys(("prompt_tokens", "computed_prompt_tokens", "output_tokens"), 0)
+        results.begin()
+        for record in intake.errors():
+            results.write(*record)
+        if len(order):
+            work = order.workload
+            work.label_rows = jobs.label_rows
+            work.sequence_bytes = _AHEAD * intake.all_bytes // work.sequences
+            model.engine_options.front_bytes = 2**23 + intake.parsing_bytes + intake.largest_bytes
+            model.load(work)
+            for label, text in serving_lines(model.plan):
+                report.line(label, text)
+            window = _Window(model, jobs, results, work.sequence_bytes * model.plan["sequences"])
+            answering = time.monotonic()
+            try:
+                _follow(window.steps(intake.lines(order)), results, intake.requests)
+            except KeyboardInterrupt:
+                done = f"{results.count:,} of {intake.requests:,} requests are in {out}"
+                raise KeyboardInterrupt(f"interrupted: {done}. The same command resumes.") from None
+            figures = model.statistics()
+            kept = "computed_prompt_tokens steps peak_kv_tokens peak_ram_bytes weight_read_bytes"
+            summary |= {key: figures[key] for key in kept.split()} | dict(window.usage)
+            summary |= {"answering_seconds": time.monotonic() - answering, "plan": model.plan}
+    return summary | {"failed": results.failed, "seconds": time.monotonic() - started}

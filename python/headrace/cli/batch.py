@@ -1,0 +1,22 @@
+"""`headrace batch`"""
+
+import json
+from pathlib import Path
+
+from headrace.batching.running import batch_with
+from headrace.options import Options
+from headrace.report.console import format_duration, make_console, print_line
+
+
+def run(options: Options, model: str, data: list[Path]) -> None:
+    result, console = batch_with(options, model, data), make_console(stderr=False)
+    if options.json:
+        print(json.dumps(result))
+        return
+    text = "{requests:,}, of which {failed:,} failed and {resumed:,} were done before"
+    print_line(console, "requests", text.format_map(result))
+    text = (
+        "{prompt_tokens:,} of prompts, {computed_prompt_tokens:,} computed, {output_tokens:,} new"
+    )
+    print_line(console, "tokens", text.format_map(result))
+    print_line(console, "results", f"{options.out}, after {format_duration(result['seconds'])}")
