@@ -77,3 +77,26 @@ def complete_all(port, prompts, max_tokens):
     if not all(counts):
         sys.exit(f"error: a request failed: {replies[counts.index([])][1][-400:]}")
     return seconds, sum(int(count[-1]) for count in counts)
+
+
+def complete_in_lanes(port, prompts, max_tokens, lanes):
+    """For llama.cpp. Each slot takes a run of neighbours in turn, so it finds their prefix cached.
+
+    Returns the seconds, and the replies in order.
+    """
+    body = {"n_predict": max_tokens, "temperature": 0, "ignore_eos": True, "cache_prompt": True}
+
+    async def lane(slot):
+        own = prompts[len(prompts) * slot // lanes : len(prompts) * (slot + 1) // lanes]
+        return [await post(port, "/completion", body | {"prompt": p, "id_slot": slot}) for p in own]
+
+    async def run():
+        return [reply for own in await asyncio.gather(*map(lane, range(lanes))) for reply in own]
+
+    start = time.perf_counter()
+    replies = asyncio.run(run())
+    seconds = time.perf_counter() - start
+    for status, text in replies:
+        if status != 200:
+            sys.exit(f"error: a request failed: {text[-400:]}")
+    return seconds, [json.loads(text.partition("\r\n\r\n")[2]) for _, text in replies]

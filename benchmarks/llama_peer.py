@@ -14,6 +14,37 @@ VERSION = "0.3.38"
 TYPES = {"bf16": gguf.GGMLQuantizationType.BF16, "f16": gguf.GGMLQuantizationType.F16}
 
 
+def _write_weights(writer, model, type_name):
+    config = json.loads((model / "config.json").read_text())
+    is_llama = config["model_type"] == "llama"
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
+    writer.add_rope_freq_base(config.get("rope_theta", 10000))
+    family = gguf.MODEL_ARCH.LLAMA if is_llama else gguf.MODEL_ARCH.QWEN2
+    names = gguf.get_tensor_name_map(family, config["num_hidden_layers"])
+    half = config["hidden_size"] // config["num_attention_heads"] // 2
+    with safe_open(model / "model.safetensors", "pt") as tensors:
+        for key in tensors.keys():  # noqa: SIM118
+            own, tensor = names.get_name(key, (".weight", ".bias")), tensors.get_tensor(key)
+            if is_llama and key.endswith(("q_proj.weight", "k_proj.weight")):
+                # Its rope turns neighbours, where that of Transformers turns a head's two halves.
+                tensor = tensor.unflatten(0, (-1, 2, half)).transpose(1, 2).flatten(0, 2)
+            if tensor.dim() == 1:
+                writer.add_tensor(own, tensor.float().numpy())
+            else:
+                bits = (tensor if type_name == "bf16" else tensor.half()).view(torch.int16)
+                writer.add_tensor(own, bits.numpy(), raw_dtype=TYPES[type_name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 class LlamaCpp:
     def __init__(self, folder):
         """Builds it in `folder`, once."""
@@ -51,38 +82,37 @@ class LlamaCpp:
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.save(str(model / "tokenizer.json"))
 
-        config = json.loads((model / "config.json").read_text())
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, config["num_hidden_layers"])
-        for name, kind in TYPES.items():
+        for name in TYPES:
             writer = gguf.GGUFWriter(model.parent / f"{name}.gguf", "qwen2")
-            writer.add_block_count(config["num_hidden_layers"])
-            writer.add_context_length(config["max_position_embeddings"])
-            writer.add_embedding_length(config["hidden_size"])
-            writer.add_feed_forward_length(config["intermediate_size"])
-            writer.add_head_count(config["num_attention_heads"])
-            writer.add_head_count_kv(config["num_key_value_heads"])
-            writer.add_layer_norm_rms_eps(1e-6)
             for key, field in fields.items():
                 writer.add_key_value(key, contents[key], *field.types)
-            with safe_open(model / "model.safetensors", "pt") as tensors:
-                for key in tensors.keys():  # noqa: SIM118
-                    own, tensor = names.get_name(key, (".weight", ".bias")), tensors.get_tensor(key)
-                    if tensor.dim() == 1:
-                        writer.add_tensor(own, tensor.float().numpy())
-                    else:
-                        bits = (tensor if name == "bf16" else tensor.half()).view(torch.int16)
-                        writer.add_tensor(own, bits.numpy(), raw_dtype=kind)
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-            writer.close()
+            _write_weights(writer, model, name)
 
-    def tokens_per_second(self, file, flash, threads, prompt=0, output=0):
+    @staticmethod
+    def convert_smollm(model, folder):
+        """Writes SmolLM2, with its own vocabulary, into `folder` in each type."""
+        stated = json.loads((model / "tokenizer.json").read_text())
+        vocabulary, added = stated["model"]["vocab"], {t["id"] for t in stated["added_tokens"]}
+        kinds = [gguf.TokenType.NORMAL, gguf.TokenType.CONTROL]
+        for name in TYPES:
+            writer = gguf.GGUFWriter(folder / f"{name}.gguf", "llama")
+            writer.add_tokenizer_model("gpt2")
+            writer.add_tokenizer_pre("smollm")
+            writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+            writer.add_token_types([kinds[i in added] for i in range(len(vocabulary))])
+            merges = stated["model"]["merges"]
+            writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+            writer.add_eos_token_id(vocabulary["<|im_end|>"])
+            writer.add_add_bos_token(False)
+            _write_weights(writer, model, name)
+
+    def tokens_per_second(self, file, flash, threads, prompt=0, output=0, depth=0):
         words = ["-m", file, "-fa", flash, "-t", threads, "-p", prompt, "-n", output, "-r", 2]
+        words += ["-d", depth]
         command = [self.programs / "llama-bench", *map(str, words), "-o", "json"]
         return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))[0]["avg_ts"]
 
-    def server_command(self, file, flash, threads, streams, port):
-        words = ["-m", file, "-fa", flash, "-t", threads, "-np", streams, "-c", 256 * streams]
+    def server_command(self, file, flash, threads, streams, port, context=256):
+        words = ["-m", file, "-fa", flash, "-t", threads, "-np", streams, "-c", context * streams]
         words += ["--host", "127.0.0.1", "--port", port]
         return [self.programs / "llama-server", *map(str, words)]

@@ -58,6 +58,9 @@ class Results:
                     line.rstrip(b"\0")[: len(_START)]
                 ):
                     return
+                if not line.strip():  # An editor left it. It goes as an old error does.
+                    yield number, line, {"id": "", "error": {}}
+                    continue
                 try:
                     record = json.loads(line) if line.startswith(_START) else {}
                     is_ours = record["id"].startswith(_PREFIX + _VERSION) and "error" in record
@@ -109,7 +112,7 @@ class Results:
                 unfinished.unlink(missing_ok=True)
                 earlier.close()
         self._file.truncate(self._end)
-        self._unclaimed, self._existed = set(), True
+        self._unclaimed = set()
 
     def _append(self, line: bytes) -> None:
         try:
@@ -133,7 +136,7 @@ class Results:
 
     def close(self) -> None:
         with self._file:
-            if self._existed:
+            if self._existed or self.count:
                 os.fsync(self._file.fileno())
             else:
                 self._path.unlink()
