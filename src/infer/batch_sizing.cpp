@@ -14,6 +14,8 @@ constexpr int64_t kMaxBatchStep = int64_t{1} << 17;
 constexpr int64_t kRingLayers = 3;
 // Of plans that are this close to the quickest, the smallest is taken.
 constexpr double kCloseEnough = 1.02;
+// Packing the weights and starting the kernels cost a pass about as much as this many tokens.
+constexpr double kPassTokens = 24;
 
 enum class PoolKind : uint8_t { kOneLayer, kAllLayers, kSpilling };
 
@@ -28,6 +30,11 @@ struct UsualRates {
   double link = 2e10;
   double disk = 2e9;
 };
+
+PoolKind smallest_pool(const CacheLayout& layout, bool shares_memory, bool needs_whole_blocks) {
+  return shares_memory || needs_whole_blocks || layout.layers <= kRingLayers ? PoolKind::kAllLayers
+                                                                             : PoolKind::kSpilling;
+}
 
 // It takes the least memory of all that keep what the job states.
 ServingJob smallest_job(ServingJob job, const Workload& workload) {
@@ -51,12 +58,9 @@ class BatchSizer {
       try_sizes(PoolKind::kOneLayer);
     }
     try_sizes(PoolKind::kAllLayers);
-    if (!needs_whole_blocks && layout_.layers > kRingLayers && !hardware_.shares_memory()) {
-      try_sizes(PoolKind::kSpilling);
-    }
-    if (tried_.empty()) {
-      return plan_with(smallest_, PoolKind::kAllLayers, 0);
-    }
+    const PoolKind smallest = smallest_pool(layout_, hardware_.shares_memory(), needs_whole_blocks);
+    if (smallest == PoolKind::kSpilling) try_sizes(smallest);
+    if (tried_.empty()) return plan_with(smallest_, smallest, 0);
     const double least = std::ranges::min(tried_, {}, &Candidate::seconds).seconds;
     const Candidate& best = *std::ranges::find_if(
         tried_, [&](const Candidate& own) { return own.seconds <= least * kCloseEnough; });
@@ -174,8 +178,8 @@ class BatchSizer {
       most_ahead_ = std::max(most_ahead_, ahead);
       moving *= 2 - ahead / most_ahead_;
     }
-    const double pass =
-        moving + (from_host + static_cast<double>(weights.device_bytes)) / rates_.memory;
+    const double pass = moving + kPassTokens * token_flops_ / rates_.flops +
+                        (from_host + static_cast<double>(weights.device_bytes)) / rates_.memory;
 
     // Without a cache, each step computes the shared prefix again.
     const double again = kind == PoolKind::kOneLayer ? shared_tokens() : 0;
@@ -217,6 +221,11 @@ ServingSetup set_up_batch(ServingOptions options, const Workload& workload, cons
   const ServingJob job = options.job;
   // This measures the budgets, and refuses those in which not even one request fits.
   options.job = smallest_job(job, workload);
+  if (smallest_pool(cache_layout_of(model, job.precision), device.shares_host_memory(),
+                    options.kv_dir.has_value()) == PoolKind::kSpilling) {
+    options.job.pool_layers = kRingLayers;
+    options.job.spills_layers = true;
+  }
   const int64_t held_bytes = *options.job.sequences * workload.sequence_bytes;
   options.front_bytes += held_bytes;
   ServingSetup setup = set_up_serving(options, model, device);

@@ -45,6 +45,7 @@ Engine::Engine(const Model& model, const ServingPlan& plan, const Resources& res
     : model_(model),
       plan_(plan),
       guide_(std::move(guide)),
+      on_task_(resources.on_task),
       // The pool comes first: on a GPU, what is allocated later would free the workspace.
       pool_(make_pool(plan, resources)),
       runner_(model, plan, resources, options.site.has_value()),
@@ -186,7 +187,7 @@ void Engine::consult_guide(std::vector<Output>& outputs) {
 std::span<float> Engine::compute(std::span<const Piece> pieces) {
   if (pieces.empty()) return {};
   StepRows rows;
-  for (const auto& [sequence, tokens, logit_rows, stored] : pieces) {
+  for (const auto& [sequence, tokens, logit_rows, stored, lender] : pieces) {
     if (const std::optional<int32_t> adapter = sequence->request.adapter) {
       const auto starting = [](int64_t row) { return Reach{row, row}; };
       StepRows::Adapted& own =
@@ -199,7 +200,7 @@ std::span<float> Engine::compute(std::span<const Piece> pieces) {
     }
     const auto first = sequence->tokens.begin() + sequence->computed;
     rows.ids.insert(rows.ids.end(), first, first + tokens);
-    rows.runs.push_back({sequence->chain.slots, sequence->computed, tokens, stored});
+    rows.runs.push_back({sequence->chain.slots, sequence->computed, tokens, stored, lender});
     computed_prompt_tokens_ +=
         std::clamp<int64_t>(sequence->prompt_tokens - sequence->computed, 0, tokens);
     for (int64_t back = logit_rows; back > 0; --back) {
@@ -208,8 +209,10 @@ std::span<float> Engine::compute(std::span<const Piece> pieces) {
   }
   const double start_seconds = now_seconds();
   if (spill_) spill_->begin(rows.runs);
-  const std::span<float> logits = runner_.run(
-      rows, pool_, [this](int64_t layer) { spill_ ? spill_->await(layer) : cache_.await(layer); });
+  const std::span<float> logits = runner_.run(rows, pool_, [this](int64_t layer) {
+    if (on_task_) on_task_(1);
+    spill_ ? spill_->await(layer) : cache_.await(layer);
+  });
   if (spill_) spill_->finish();
   if (std::ssize(rows.ids) >= kTimedPrefillTokens) {
     cache_.note_prefill(std::ssize(rows.ids), now_seconds() - start_seconds);
@@ -237,7 +240,7 @@ std::vector<RequestId> Engine::finish_restores() {
 std::vector<std::optional<Token>> Engine::sample(std::span<const Piece> pieces,
                                                  std::span<float> logits) const {
   std::vector<std::pair<const Sequence*, int64_t>> places;
-  for (const auto& [sequence, tokens, logit_rows, stored] : pieces) {
+  for (const auto& [sequence, tokens, logit_rows, stored, lender] : pieces) {
     for (int64_t back = logit_rows; back > 0; --back) {
       places.emplace_back(sequence, sequence->computed + tokens - back + 1);
     }

@@ -23,6 +23,7 @@ struct CacheOptions {
 // step() has thrown, it can only be destroyed.
 class Engine {
  public:
+  // Resources::on_task is also called before each layer of a step, and may throw to end it.
   Engine(const Model& model, const ServingPlan& plan, const Resources& resources,
          const CacheOptions& options = {}, Guide guide = nullptr);
 
@@ -55,6 +56,7 @@ class Engine {
   const Model& model_;
   const ServingPlan& plan_;
   Guide guide_;
+  std::function<bool(double)> on_task_;
   BlockPool pool_;
   ModelRunner runner_;
   std::vector<std::string> identities_;  // Of the model, and then of it with each adapter.

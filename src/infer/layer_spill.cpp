@@ -32,7 +32,7 @@ void LayerSpill::begin(std::span<const TokenRun> runs) {
     const int64_t end = run.position + run.tokens;
     for (int64_t block = first / kBlockTokens; block * kBlockTokens < end; ++block) {
       written[run.blocks[block]] = true;
-      fresh[run.blocks[block]] = block * kBlockTokens >= first;
+      fresh[run.blocks[block]] = block * kBlockTokens >= first || run.lender >= 0;
     }
   }
   written_ = ranges_of(written);
@@ -45,6 +45,7 @@ void LayerSpill::begin(std::span<const TokenRun> runs) {
     for (const Slot slot : run.blocks.first(ceil_div(run.position, kBlockTokens))) {
       read[slot] = !fresh[slot];
     }
+    if (run.lender >= 0) read[run.lender] = !fresh[run.lender];
   }
   read_ = ranges_of(read);
   ready_.assign(home_.layers, nullptr);

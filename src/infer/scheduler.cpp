@@ -6,6 +6,8 @@ namespace headrace {
 namespace {
 
 constexpr int64_t kRecentAnswers = 64;
+// In a planned order, those that share most with a sequence are just before it.
+constexpr int64_t kLendersTried = 8;
 
 // That a step with room for this many rows of logits can take of a sequence.
 int64_t most_tokens(const Sequence& sequence, int64_t logit_rows) {
@@ -32,21 +34,21 @@ void Scheduler::set_back(RequestId id) {
   const auto found = std::ranges::find(running_, id, &Sequence::id);
   if (found == running_.end()) return;
   cache_.release(found->chain);
-  found->is_in_step = false;
+  found->step_tokens = 0;
   waiting_.splice(waiting_.begin(), running_, found);
 }
 
 // Attention stores all of a step's keys before it reads any. So a sequence can join the step that
 // computes its prefix, and need not wait for another pass over the weights.
 std::vector<Piece> Scheduler::next_step(const std::function<void()>& prepare) {
-  for (Sequence& sequence : running_) sequence.is_in_step = false;
+  for (Sequence& sequence : running_) sequence.step_tokens = 0;
   std::vector<Piece> pieces;
   for (bool goes_on = true; goes_on;) {
     const bool some_follow = admit();
     prepare();
     make_room();
-    fill(pieces);
-    goes_on = some_follow && share(pieces);
+    const bool some_borrow = fill(pieces);
+    goes_on = (some_follow && share(pieces)) || some_borrow;
   }
   return pieces;
 }
@@ -112,7 +114,8 @@ void Scheduler::make_room() {
 }
 
 // Adds those that are not in the step yet: single tokens first, and then chunks of the longer runs.
-void Scheduler::fill(std::vector<Piece>& pieces) {
+// Returns whether some take less than they were admitted for.
+bool Scheduler::fill(std::vector<Piece>& pieces) {
   int64_t tokens_left = step_tokens_;
   int64_t rows_left = sequences_;
   for (const Piece& piece : pieces) {
@@ -120,21 +123,53 @@ void Scheduler::fill(std::vector<Piece>& pieces) {
     rows_left -= piece.logit_rows;
   }
   int64_t unserved = running_count() - std::ssize(pieces);  // A row is kept for each.
+  bool some_borrow = false;
   for (const bool single : {true, false}) {
-    for (Sequence& sequence : running_) {
+    for (auto place = running_.begin(); place != running_.end() && tokens_left > 0; ++place) {
+      Sequence& sequence = *place;
       const int64_t owed = sequence.length() - sequence.computed;
-      if (sequence.is_in_step || (owed == 1) != single) continue;
-      const int64_t unscored = sequence.first_logit_row() - sequence.computed;
+      if (sequence.step_tokens > 0 || (owed == 1) != single) continue;
       const int64_t rows = std::max<int64_t>(rows_left - --unserved, 0);
-      const int64_t tokens = std::min(tokens_left, most_tokens(sequence, rows));
+      const Loan loan = find_loan(place);
+      const int64_t tokens = std::min(tokens_left, most_tokens(sequence, rows) - loan.tokens);
       if (tokens == 0) continue;
-      sequence.is_in_step = true;
+      some_borrow = some_borrow || loan.tokens > 0;
+      sequence.computed += loan.tokens;
+      sequence.step_tokens = tokens;
+      const int64_t unscored = sequence.first_logit_row() - sequence.computed;
       pieces.push_back({&sequence, tokens, std::max<int64_t>(tokens - unscored, 0),
-                        sequence.chain.full * kBlockTokens});
+                        sequence.chain.full * kBlockTokens, loan.lender});
       tokens_left -= tokens;
       rows_left -= pieces.back().logit_rows;
     }
   }
+  return some_borrow;
+}
+
+// A shared prefix seldom ends with a block. A planned sequence copies the rest of it from an older
+// one, which has those tokens or gets them in this step, and is never pre-empted before it.
+Scheduler::Loan Scheduler::find_loan(std::list<Sequence>::const_iterator borrower) const {
+  Loan best;
+  const Chain& own = borrower->chain;
+  const int64_t start = own.full * kBlockTokens;
+  if (!borrower->request.kept_tokens || borrower->computed != start || cache_.is_restoring(own)) {
+    return best;
+  }
+  auto other = borrower;
+  for (int64_t tried = 0; tried < kLendersTried && other != running_.begin(); ++tried) {
+    const Chain& theirs = (--other)->chain;
+    const int64_t end = std::min({other->computed + other->step_tokens, borrower->first_logit_row(),
+                                  start + kBlockTokens - 1});
+    if (end <= start || cache_.is_restoring(theirs) || theirs.root != own.root ||
+        (own.full > 0 && theirs.slots[own.full - 1] != own.slots[own.full - 1])) {
+      continue;
+    }
+    const auto first = borrower->tokens.begin() + start;
+    const int64_t common =
+        std::mismatch(first, first + (end - start), other->tokens.begin() + start).first - first;
+    if (common > best.tokens) best = {theirs.slots[own.full], common};
+  }
+  return best;
 }
 
 // Publishes the blocks that the step will fill, and returns whether there are new ones. What

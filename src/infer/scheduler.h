@@ -19,7 +19,7 @@ struct Sequence {
   std::optional<int64_t> cached_tokens;  // Of the prompt, once its first step has held.
   int64_t guided = 0;                    // Its length when the guide last answered.
   std::string allowed;
-  bool is_in_step = false;
+  int64_t step_tokens = 0;  // Of its piece in the step that is being filled.
 
   int64_t length() const { return std::ssize(tokens); }
   // The first row whose logits are needed: to score a known token, or else to sample.
@@ -31,7 +31,8 @@ struct Piece {
   Sequence* sequence = nullptr;
   int64_t tokens = 0;
   int64_t logit_rows = 0;  // The last of them.
-  int64_t stored = 0;      // As in TokenRun.
+  int64_t stored = 0;      // These two are as in TokenRun.
+  Slot lender = -1;
 };
 
 // Decides which tokens a step computes. Requests start in the order that they came, each with room
@@ -63,10 +64,16 @@ class Scheduler {
   int64_t preemptions() const { return preemptions_; }
 
  private:
+  struct Loan {
+    Slot lender = -1;
+    int64_t tokens = 0;
+  };
+
   bool admit();
   int64_t blocks_to_come(const Sequence& sequence) const;
   void make_room();
-  void fill(std::vector<Piece>& pieces);
+  bool fill(std::vector<Piece>& pieces);
+  Loan find_loan(std::list<Sequence>::const_iterator borrower) const;
   bool share(std::span<const Piece> pieces);
 
   PrefixCache& cache_;

@@ -111,7 +111,8 @@ void Service::run(const ServingOptions& options, Guide guide) {
   Budget vram("VRAM", setup.budgets.vram_bytes, device->reserved_bytes());
   const auto on_task = [this](double done) {
     const std::scoped_lock lock(mutex_);
-    if (stopping_) fail("the load was given up");
+    // A step of a batch may take minutes.
+    if (stopping_ && (engine_ == nullptr || workload_)) fail("the work was given up");
     loaded_ = done;
     return false;
   };

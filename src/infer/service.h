@@ -18,6 +18,7 @@ class Service {
   Service(ServingOptions options, Guide guide, const std::function<void(double)>& on_progress,
           std::optional<Workload> workload = std::nullopt);
   // Ends the step that is running, drops all requests, and writes out what the cache still owes.
+  // A batch's step is given up instead.
   ~Service();
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;

@@ -13,6 +13,13 @@ struct PagedRow {
   int32_t block = 0;  // That its key and value go to, or -1.
 };
 
+// The first tokens of one block are copied to another, which has none yet.
+struct PagedLoan {
+  int32_t from = 0;
+  int32_t to = 0;
+  int32_t tokens = 0;
+};
+
 inline constexpr int64_t kGpuPagedHeadDim = 256;
 
 // The rows of a sequence are neighbours, in the order of their positions.
@@ -25,6 +32,9 @@ struct PagedArgs {
   int64_t window = 0;
   float scale = 1;
   Matrix lse = {};  // As for attention, or absent.
+  // They follow the rows' own keys and values, in order, so a block can lend what it has borrowed.
+  const PagedLoan* loans = nullptr;
+  int64_t loan_count = 0;
   // On a GPU: among how many tasks a row's keys are shared, and their scratch memory.
   int64_t splits = 1;
   float* partials = nullptr;  // [tokens, heads, splits, head_dim + 2]

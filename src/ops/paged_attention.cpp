@@ -102,6 +102,7 @@ class PagedCall {
       matrix.rows = end - begin;
       return matrix;
     };
+    const Tensor& loans = rows_.loans();
     return {part(qkv_.q),
             part(qkv_.k),
             part(qkv_.v),
@@ -112,7 +113,9 @@ class PagedCall {
             shape_.head_dim,
             shape_.window,
             shape_.scale(),
-            part(lse_)};
+            part(lse_),
+            loans.defined() ? static_cast<const PagedLoan*>(loans.data_ptr()) : nullptr,
+            loans.defined() ? loans.size(0) : 0};
   }
 
   void attend_on_gpu(const Kernels& kernels, std::span<const Run> runs) const {
@@ -128,6 +131,7 @@ class PagedCall {
   }
 
   void store_gathered(const Run& run) const {
+    if (run.loan) blocks_[run.loan->to].copy_(blocks_[run.loan->from]);
     const int64_t first = std::max(run.position, run.stored);
     if (first >= run.keys()) return;
     const auto fresh = [&](const Tensor& all) {
@@ -178,6 +182,7 @@ class PagedCall {
 PagedRows::PagedRows(std::span<const TokenRun> runs, c10::Device device) {
   std::vector<int32_t> rows;
   std::vector<int32_t> tables;
+  std::vector<int32_t> loans;
   for (const TokenRun& given : runs) {
     Run& run = runs_.emplace_back(
         Run{std::ssize(rows) / 3, given.position, given.tokens, given.stored, std::ssize(tables)});
@@ -186,6 +191,11 @@ PagedRows::PagedRows(std::span<const TokenRun> runs, c10::Device device) {
                    "paged attention: {} blocks cannot hold {} tokens", given.blocks.size(),
                    run.keys());
     tables.insert(tables.end(), given.blocks.begin(), given.blocks.begin() + blocks);
+    if (given.lender >= 0) {
+      run.loan = {given.lender, given.blocks[run.position / kBlockTokens],
+                  static_cast<int32_t>(run.position % kBlockTokens)};
+      loans.insert(loans.end(), {run.loan->from, run.loan->to, run.loan->tokens});
+    }
     const auto keys = static_cast<int32_t>(run.keys());
     for (auto position = static_cast<int32_t>(run.position); position < keys; ++position) {
       rows.insert(rows.end(),
@@ -198,6 +208,7 @@ PagedRows::PagedRows(std::span<const TokenRun> runs, c10::Device device) {
   }
   rows_ = to_int32(rows, device).view({-1, 3});
   tables_ = to_int32(tables, device);
+  if (!loans.empty()) loans_ = to_int32(loans, device).view({-1, 3});
 }
 
 void paged_attention(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,

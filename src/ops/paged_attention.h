@@ -21,6 +21,9 @@ struct TokenRun {
   int64_t tokens = 0;
   // The blocks hold this many tokens already, and may be shared, so those are not stored again.
   int64_t stored = 0;
+  // Or -1. The tokens of its first block before `position` are first copied from this block, which
+  // may get them from an earlier run.
+  int32_t lender = -1;
 };
 
 // The runs of a step, laid end to end, with their tables on the device.
@@ -35,6 +38,7 @@ class PagedRows {
     int64_t tokens = 0;
     int64_t stored = 0;
     int64_t table = 0;
+    std::optional<PagedLoan> loan;
     Tensor starts;  // For flash attention: int32 [[0, tokens], [0, keys]].
 
     int64_t keys() const { return position + tokens; }
@@ -45,11 +49,13 @@ class PagedRows {
   const std::vector<Run>& runs() const { return runs_; }
   const Tensor& rows() const { return rows_; }  // A PagedRow for each token.
   const Tensor& tables() const { return tables_; }
+  const Tensor& loans() const { return loans_; }  // Of PagedLoan, or absent.
 
  private:
   std::vector<Run> runs_;
   Tensor rows_;
   Tensor tables_;
+  Tensor loans_;
 };
 
 // Stores k and v in `blocks`, which is [blocks, at least block_values], and then attends. `lse`

@@ -73,7 +73,7 @@ def test_shuffled_groups_are_computed_once_in_room_for_two(model, tmp_path, out)
     result = headrace.batch(model, data, out=out, precision="fp32", kv_tokens=room)
     assert (result["requests"], result["failed"], result["output_tokens"]) == (64, 0, 256)
     assert result["prompt_tokens"] == 64 * 2200
-    assert 1 - result["computed_prompt_tokens"] / result["prompt_tokens"] > 0.8523 - 0.01
+    assert 1 - result["computed_prompt_tokens"] / result["prompt_tokens"] > 0.8523 - 0.002
     assert result["plan"]["kv_tokens"] <= room
     answers, expected = choices_of(out), reference.load(model)
     with headrace.LLM(model, precision="fp32") as llm:

@@ -16,6 +16,7 @@ from headrace.inference.flags import chat_of, settings_of
 from headrace.options import Options, path_argument
 
 _IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
+_ASKED = ("messages", "prompt", "input_ids", "text", "question")
 # Other braces are text, as in an example of JSON.
 _FIELD = re.compile(r"\{\{ *(\w[\w .-]*?) *\}\}|\{(\w[\w .-]*)\}")
 _JSON_ROW = re.compile(r'\s*\{\s*"(custom_id|body|method|prompt|messages)"\s*:')
@@ -64,7 +65,12 @@ class Bodies:
         self.columns = [(a or b).strip().lower() for a, b in _FIELD.findall(self.template or "")]
 
     def is_request(self, row: Row) -> bool:
-        return self.template is None and ("body" in row.fields or "url" in row.fields)
+        keys = row.fields.keys()
+        return self._is_json(row) and bool(keys & {"body", "url"}) and keys.isdisjoint(_ASKED)
+
+    def _is_json(self, row: Row) -> bool:
+        """Such a row may carry its own settings. A table's other columns are only data."""
+        return self.template is None and "json" in container_of(row.file.name)
 
     def custom_id(self, row: Row, usual: str) -> str | None:
         if self.is_request(row):
@@ -87,7 +93,9 @@ class Bodies:
     def _of_request(fields: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
         body, url = fields.get("body"), fields.get("url")
         if not isinstance(body, dict):
-            raise InputError('"body" must be a JSON object\n  For a table, give --prompt-template.')
+            raise InputError(
+                '"body" must be a JSON object\n  For other rows, give --prompt-template.'
+            )
         if "custom_id" not in fields:
             raise InputError('"custom_id" is missing')
         if str(fields.get("method", "POST")).upper() != "POST":
@@ -98,8 +106,7 @@ class Bodies:
 
     def _of_row(self, row: Row) -> tuple[bool, dict[str, Any]]:
         fields, names = row.fields, [*row.fields, *row.nulls]
-        # A row of JSON may carry its own settings. A table's other columns are only data.
-        body = fields if self.template is None and "json" in container_of(row.file.name) else {}
+        body = fields if self._is_json(row) else {}
         if self.template is not None:
             for name in (name for name in self.columns if name not in fields):
                 cause = "is empty" if name in row.nulls else f"is not among {show(names)}"
@@ -109,7 +116,7 @@ class Bodies:
         elif "messages" in fields:
             return True, body | {"messages": fields["messages"]}
         else:
-            known = [name for name in ("prompt", "input_ids", "text", "question") if name in names]
+            known = [name for name in _ASKED[1:] if name in names]
             if not known:
                 raise InputError(
                     f'no "prompt" or "messages" is among {show(names)}\n  Give --prompt-template.'

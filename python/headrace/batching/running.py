@@ -41,10 +41,12 @@ def batch(
 def _settings_digest(model: LoadedModel, options: Options, bodies: Bodies) -> str:
     """Of what decides every answer. Samples of the weights tell a tuned model from its source."""
     parts: list[Any] = [options.precision, options.choices, options.system, options.raw]
-    parts += [bodies.usual, bodies.template, list(options.adapter or {})]
+    parts += [options.no_think, bodies.usual, bodies.template, list(options.adapter or {})]
     parts += [options.chat_template.read_bytes()] if options.chat_template else []
     for folder in (model.source.folder, *model.engine_options.adapters):
-        for path in sorted([*folder.glob("*config.json"), *folder.glob("*.safetensors")]):
+        for path in sorted(
+            [*folder.glob("*config.json"), *folder.glob("*.safetensors"), *folder.glob("*.jinja")]
+        ):
             with path.open("rb") as file:
                 for eighth in range(8):
                     file.seek(path.stat().st_size * eighth // 8)
@@ -90,7 +92,8 @@ class _Window:
         """Under a key that no line claims, so that a resume tries it again."""
         self._results.write(digest(line.key), line.custom_id, error=error)
 
-    def steps(self, lines: Iterator[tuple[Line, int]]) -> Iterator[None]:
+    def steps(self, lines: Iterator[tuple[Line, int]]) -> Iterator[int]:
+        """Yields the tokens that have been computed so far."""
         model, waiter = self._model, select.poll()
         waiter.register(model, select.POLLIN)
         most = _AHEAD * model.plan["sequences"]
@@ -105,19 +108,21 @@ class _Window:
                         self._fail(own[0], describe(error, f"{own[0].place}: "))
             if not model.open_count:
                 return
-            waiter.poll()
+            waiter.poll(1000)
             model.deliver()
-            yield
+            figures = model.statistics()
+            yield figures["computed_prompt_tokens"] + figures["output_tokens"]
 
 
-def _follow(steps: Iterator[None], results: Results, total: int) -> None:
+def _follow(steps: Iterator[int], results: Results, total: int) -> None:
     started = logged = time.monotonic()
     earlier = results.count
     with ProgressReport() as report:
         report.show("answering", earlier / total)
-        for _ in steps:
+        for tokens in steps:
             now, done = time.monotonic(), results.count - earlier
             report.figures = f"{results.count:,} of {total:,} requests, {results.failed:,} failed"
+            report.figures += f", {tokens / (now - started):,.0f} tokens/s"
             if done:
                 left = (total - results.count) * (now - started) / done
                 report.figures += f", {format_duration(left)} left"
@@ -178,7 +183,9 @@ def batch_with(options: Options, name: PathLike, data: list[Path]) -> dict[str, 
             model.load(work)
             for label, text in serving_lines(model.plan):
                 report.line(label, text)
-            window = _Window(model, jobs, results, work.sequence_bytes * model.plan["sequences"])
+            spare_bytes = (model.plan["ram_limit_bytes"] - model.plan["ram_bytes"]) // 2
+            room_bytes = work.sequence_bytes * model.plan["sequences"] + spare_bytes
+            window = _Window(model, jobs, results, room_bytes)
             answering = time.monotonic()
             try:
                 _follow(window.steps(intake.lines(order)), results, intake.requests)

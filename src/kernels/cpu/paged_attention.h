@@ -24,18 +24,37 @@ template <class T>
 void store_in_blocks(const PagedArgs& args, int64_t kv_head) {
   const int64_t padded = padded_for_strips(args.head_dim);
   const DType dtype = args.k.dtype;
+  const auto head_in = [&](int64_t block) {
+    return row_of<T>(args.blocks, block) + keys_in_block(kv_head, padded);
+  };
+  // Whole blocks are multiplied, and what an earlier owner left might not be finite.
+  const auto clear = [&](T* head) { std::fill_n(head, 2 * kBlockTokens * padded, T{0}); };
+  const std::span<const PagedLoan> loans(args.loans, args.loan_count);
+  for (const PagedLoan& loan : loans) clear(head_in(loan.to));
   for (int64_t row = 0; row < args.k.rows; ++row) {
     if (args.rows[row].block < 0) continue;
-    T* keys = row_of<T>(args.blocks, args.rows[row].block) + keys_in_block(kv_head, padded);
+    T* keys = head_in(args.rows[row].block);
     T* values = keys + kBlockTokens * padded;
     const int64_t token = args.rows[row].position % kBlockTokens;
-    // Whole blocks are multiplied, and what an earlier owner left might not be finite.
-    if (token == 0) std::fill_n(keys, 2 * kBlockTokens * padded, T{0});
+    if (token == 0) clear(keys);
     const T* k = row_of<T>(args.k, row) + kv_head * args.head_dim;
     const T* v = row_of<T>(args.v, row) + kv_head * args.head_dim;
     for (int64_t at = 0; at < args.head_dim; ++at) {
       keys[index_in_strips(token, at, padded, dtype)] = k[at];
       values[index_in_strips(at, token, kBlockTokens, dtype)] = v[at];
+    }
+  }
+  for (const PagedLoan& loan : loans) {
+    const T* from = head_in(loan.from);
+    T* to = head_in(loan.to);
+    for (int64_t token = 0; token < loan.tokens; ++token) {
+      for (int64_t at = 0; at < args.head_dim; ++at) {
+        const int64_t key = index_in_strips(token, at, padded, dtype);
+        const int64_t value =
+            kBlockTokens * padded + index_in_strips(at, token, kBlockTokens, dtype);
+        to[key] = from[key];
+        to[value] = from[value];
+      }
     }
   }
 }

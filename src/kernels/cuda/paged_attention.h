@@ -44,6 +44,25 @@ __global__ void __launch_bounds__(kThreads) paged_store_kernel(PagedArgs args) {
         load(args.v, from, length), 1);
 }
 
+// A thread for each token of each padded dimension of each key head. It has that place in every
+// block to itself, so the loans keep their order.
+__global__ void __launch_bounds__(kThreads) paged_lend_kernel(PagedArgs args) {
+  const int64_t padded = padded_for_strips(args.head_dim);
+  const int64_t token = this_thread() % kBlockTokens;
+  const int64_t at = this_thread() / kBlockTokens % padded;
+  const int64_t kv_head = this_thread() / kBlockTokens / padded;
+  if (kv_head >= args.k.cols / args.head_dim) return;
+  const DType dtype = args.blocks.dtype;
+  const int64_t key = keys_in_block(kv_head, padded) + index_in_strips(token, at, padded, dtype);
+  const int64_t value =
+      values_in_block(kv_head, padded) + index_in_strips(at, token, kBlockTokens, dtype);
+  for (const PagedLoan* loan = args.loans; loan < args.loans + args.loan_count; ++loan) {
+    if (token >= loan->tokens) continue;
+    store(args.blocks, {loan->to, key}, load(args.blocks, {loan->from, key}, 1), 1);
+    store(args.blocks, {loan->to, value}, load(args.blocks, {loan->from, value}, 1), 1);
+  }
+}
+
 // What one thread block works on.
 struct KeyShare {
   int64_t row = 0;
@@ -213,6 +232,10 @@ __global__ void __launch_bounds__(kThreads) paged_merge_kernel(PagedArgs args) {
 inline void paged_store(const PagedArgs& args) {
   const int64_t heads = args.k.rows * (args.k.cols / args.head_dim);
   launch(paged_store_kernel, groups_of(heads * padded_for_strips(args.head_dim), kThreads), args);
+  if (args.loan_count == 0) return;
+  const int64_t places =
+      args.k.cols / args.head_dim * padded_for_strips(args.head_dim) * kBlockTokens;
+  launch(paged_lend_kernel, groups_of(places, kThreads), args);
 }
 
 inline void paged_attention(const PagedArgs& args) {

@@ -47,6 +47,15 @@ TEST_F(CudaInference, MixesRequestsWithAndWithoutAnAdapter) {
   expect_scores_of_cpu(model, server, requests);
 }
 
+TEST_F(CudaInference, SharesPrefixesWithinAStepWhileLayersSpill) {
+  const Model model = make_tiny_model(kAlignedConfig, folder_);
+  std::vector<Request> requests = forking_requests();
+  requests.resize(4);
+  Server server(model, {{DType::kBF16, 320, 320, 4, 640, 1, true}}, open_device("cuda"));
+  expect_scores_of_cpu(model, server, requests);
+  EXPECT_GT(server.engine.statistics()["kv_spilled_bytes"], 0);
+}
+
 TEST_F(CudaInference, RestoresFromRamAndFromWhatTheCpuStored) {
   const Model model = make_tiny_model(kAlignedConfig, folder_);
   const ServerOptions options{{DType::kBF16, 96, 96, 2, 96}, folder_.path()};

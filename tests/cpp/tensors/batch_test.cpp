@@ -87,7 +87,7 @@ class PlannedBatch : public testing::Test {
   Model model_ = make_tiny_model(kTinyConfigs[0], folder_);
 };
 
-TEST_F(PlannedBatch, ComputesWhatWasPlannedWithoutPreemptionAndChangesNoBit) {
+TEST_F(PlannedBatch, ComputesLessThanWholeBlocksLeaveWithoutPreemptionAndChangesNoBit) {
   for (uint64_t seed = 0; seed < 3; ++seed) {
     const std::vector<Request> requests = in_planned_order(branching_requests(seed, 14, 12));
     const std::vector<Answer> expected = with_nothing_shared(model_, requests);
@@ -95,9 +95,7 @@ TEST_F(PlannedBatch, ComputesWhatWasPlannedWithoutPreemptionAndChangesNoBit) {
       Server server(model_, {{DType::kBF16, 320, cache_tokens / 4, 12, cache_tokens}});
       EXPECT_EQ(server.answer_all(requests), expected);
       const Json figures = server.engine.statistics();
-      // A prompt that is shared to its end still needs the logits of its last row.
-      EXPECT_NEAR(figures["computed_prompt_tokens"], order_of(requests).workload.unshared_tokens,
-                  3);
+      EXPECT_LT(figures["computed_prompt_tokens"], order_of(requests).workload.unshared_tokens);
       EXPECT_EQ(figures["preemptions"], 0);
     }
   }
@@ -119,16 +117,20 @@ TEST_F(PlannedBatch, AGroupSharesThePassThatComputesItsPrefix) {
   EXPECT_EQ(server.engine.statistics()["computed_prompt_tokens"], 130 + 12 + 1);
 }
 
-TEST_F(PlannedBatch, EveryBuildSharesAPrefixsReadsWithoutChangingABit) {
-  std::vector<Request> requests;
-  for (int64_t i = 0; i < 7; ++i) {
-    requests.push_back(random_request(0, 258 + i, 3));
-    requests.back().prompt[i < 4 ? 257 : 140 + i] = static_cast<TokenId>(i);
-  }
+TEST_F(PlannedBatch, EveryBuildSharesAPrefixToItsLastTokenWithoutChangingABit) {
+  const std::vector<Request> requests = forking_requests();
   for (const Kernels* kernels : cpu::supported_kernels()) {
     const KernelScope scope(kernels);
-    EXPECT_EQ(Server(model_, {}).answer_all(requests), with_nothing_shared(model_, requests))
-        << kernels->name;
+    Server server(model_, {{DType::kBF16, 320, 1024}});
+    EXPECT_EQ(server.answer_all(requests), with_nothing_shared(model_, requests)) << kernels->name;
+    EXPECT_EQ(server.engine.statistics()["computed_prompt_tokens"], 270 + 11 + 7 + 3 + 130 + 125);
+  }
+  const std::vector<Answer> expected = Server(model_, {{DType::kF32}}).answer_all(requests);
+  const KernelScope references(nullptr);
+  const std::vector<Answer> actual = Server(model_, {{DType::kF32}}).answer_all(requests);
+  for (size_t i = 0; i < requests.size(); ++i) {
+    EXPECT_THAT(actual[i].logprobs,
+                testing::Pointwise(testing::FloatNear(1e-4), expected[i].logprobs));
   }
 }
 

@@ -35,6 +35,19 @@ inline Request random_request(uint64_t seed, int64_t length, int64_t max_tokens 
   return request;
 }
 
+// As planned. Each leaves the one before it within a block, so some lend what they have borrowed.
+inline std::vector<Request> forking_requests() {
+  std::vector<Request> requests;
+  Request request = random_request(0, 270, 3);
+  request.sampling.logit_bias = {{7, 100}};
+  request.kept_tokens = 256;
+  for (const int64_t fork : {0, 259, 263, 267, 140, 145}) {
+    request.prompt[fork] = (request.prompt[fork] + 1) % 300;
+    requests.push_back(request);
+  }
+  return requests;
+}
+
 struct ServerOptions {
   ServingJob job;
   std::optional<std::filesystem::path> kv_dir;
