@@ -41,7 +41,13 @@ def batch(
 def _settings_digest(model: LoadedModel, options: Options, bodies: Bodies) -> str:
     """Of what decides every answer. Samples of the weights tell a tuned model from its source."""
     parts: list[Any] = [options.precision, options.choices, options.system, options.raw]
-    parts += [options.no_think, bodies.usual, bodies.template, list(options.adapter or {})]
+    parts += [
+        options.weights,
+        options.no_think,
+        bodies.usual,
+        bodies.template,
+        list(options.adapter or {}),
+    ]
     parts += [options.chat_template.read_bytes()] if options.chat_template else []
     for folder in (model.source.folder, *model.engine_options.adapters):
         for path in sorted(
