@@ -52,6 +52,12 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def custom_id_of(row: Row, usual: str | None) -> str | None:
+    """OpenAI's requests must bring their own."""
+    given = row.fields.get("custom_id", usual and row.fields.get("id", usual))
+    return None if given is None else _as_text(given)
+
+
 class Bodies:
     """The flags are defaults for each."""
 
@@ -72,14 +78,9 @@ class Bodies:
         """Such a row may carry its own settings. A table's other columns are only data."""
         return self.template is None and "json" in container_of(row.file.name)
 
-    def custom_id(self, row: Row, usual: str) -> str | None:
-        if self.is_request(row):
-            return _as_text(row.fields["custom_id"]) if "custom_id" in row.fields else None
-        return _as_text(row.fields.get("custom_id", row.fields.get("id", usual)))
-
-    def read(self, row: Row) -> tuple[bool, bytes]:
+    def read(self, row: Row, is_request: bool) -> tuple[bool, bytes]:
         """Whether it is a chat, and the body."""
-        is_chat, body = self._of_request(row.fields) if self.is_request(row) else self._of_row(row)
+        is_chat, body = self._of_request(row.fields) if is_request else self._of_row(row)
         body = self.usual | {key: value for key, value in body.items() if value is not None}
         if is_chat and (self._options.system or self._options.no_think):
             chat = chat_of(self._options, body.get("messages"), body)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from headrace import _engine
-from headrace.batching.inputs import Bodies, read_file
+from headrace.batching.inputs import Bodies, custom_id_of, read_file
 from headrace.batching.jobs import Jobs, Line, describe
 from headrace.batching.results import Results, digest
 from headrace.data.data_file import DataFile
@@ -18,6 +18,8 @@ from headrace.server.errors import ApiError
 
 # For each request, what planning takes for a moment, and sets as they grow.
 _PASSING_BYTES = 256
+# These take next to nothing, so the plan's refusal comes first, which names a budget.
+_FEW = 8192
 
 
 class Intake:
@@ -35,8 +37,8 @@ class Intake:
             file.on_bad_row = lambda error: self._fail(None, describe(error))
             for row in read_file(file):
                 self._take(row, row.place if len(files) > 1 else f"line-{row.line}")
-                report.show(f"reading {self.requests:,} requests", 0)
-                if file.options.ram and self.requests % 1024 == 0:
+                if self.requests % 64 == 0:
+                    report.show(f"reading {self.requests:,} requests", 0)
                     self._check_room(row.place, file.options.ram)
             for note in file.notes[:5]:
                 report.line("note", f"{file.name}: {note}")
@@ -45,8 +47,12 @@ class Intake:
         if self._plain_fault and not self._readable:
             raise InputError(self._plain_fault)  # It lies with the flags, and not with one row.
 
-    def _check_room(self, place: str, ram: int) -> None:
-        if _engine.resident_bytes() + _PASSING_BYTES * self.requests + 2**23 > ram:
+    def _check_room(self, place: str, ram: int | None) -> None:
+        if (
+            ram
+            and self.requests > _FEW
+            and _engine.resident_bytes() + _PASSING_BYTES * self.requests + 2**23 > ram
+        ):
             cause = f"{self.requests:,} requests are all that can be planned within --ram"
             raise InputError(f"{place}: {cause}\n  Give more, or split the file.")
 
@@ -60,14 +66,15 @@ class Intake:
             self._keep(self._error_offsets, (key, custom_id, None, error))
 
     def _take(self, row: Row, usual_id: str) -> None:
-        custom_id, is_request = self._bodies.custom_id(row, usual_id), self._bodies.is_request(row)
+        is_request = self._bodies.is_request(row)
+        custom_id = custom_id_of(row, None if is_request else usual_id)
         try:
             if (name := bytes.fromhex(digest(custom_id))) in self._seen and custom_id is not None:
                 cause = f"an earlier line has the custom_id {show(custom_id)} too"
                 raise ApiError(400, cause, code="duplicate_custom_id")
             self._seen.add(name)
             try:
-                is_chat, body = self._bodies.read(row)
+                is_chat, body = self._bodies.read(row, is_request)
             except InputError as error:
                 if not is_request:
                     self._plain_fault = self._plain_fault or f"{row.place}: {error}"
@@ -87,7 +94,7 @@ class Intake:
         prompts, own = [prompt.ids for prompt in job.prompts], job.settings
         scope = ascii((job.order.variant.adapter, own.cache_salt))
         self._planner.add(prompts, scope, own.n, own.max_tokens or 0)
-        self._keep(self._offsets, line)
+        self._keep(self._offsets, tuple(line))
         size = job.size_bytes
         self.all_bytes, self.largest_bytes = self.all_bytes + size, max(self.largest_bytes, size)
         self.parsing_bytes = max(self.parsing_bytes, 16 * len(line.body) + 512 * len(prompts[0]))
@@ -109,4 +116,4 @@ class Intake:
     def lines(self, order: _engine.BatchOrder) -> Iterator[tuple[Line, int]]:
         """Each with the tokens that it has in common with the next."""
         for entry, kept_tokens in map(order.__getitem__, range(len(order))):
-            yield self._at(self._offsets[entry]), kept_tokens
+            yield Line(*self._at(self._offsets[entry])), kept_tokens

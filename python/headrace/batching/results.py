@@ -20,7 +20,7 @@ _SYNC_SECONDS = 5
 
 
 def digest(*parts: Any, size: int = 12) -> str:
-    joined = b"\0".join(p if isinstance(p, bytes) else json.dumps(p).encode() for p in parts)
+    joined = b"\0".join(p if isinstance(p, bytes) else ascii(p).encode() for p in parts)
     return hashlib.blake2b(joined, digest_size=size).hexdigest()
 
 

@@ -54,9 +54,9 @@ class _ResponseFormat(Fields):
 
 class _Common(Fields):
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    stream_options: _StreamOptions | None = None
     response_format: _ResponseFormat | None = None
-    structured_outputs: dict[Literal["json", "regex", "choice", "grammar"], Any] = {}
+    structured_outputs: dict[Literal["json", "regex", "choice", "grammar"], Any] | None = None
     return_token_ids: bool = False
 
 
@@ -123,7 +123,7 @@ def _constraints(fields: dict[str, Any], common: _Common) -> dict[str, Any]:
     """OpenAI's spelling, and vLLM's two."""
     given = {}
     for kind in ("json", "regex", "choice", "grammar"):
-        value = common.structured_outputs.get(kind, fields.get(f"guided_{kind}"))
+        value = (common.structured_outputs or {}).get(kind, fields.get(f"guided_{kind}"))
         if kind == "json" and isinstance(value, str):
             value = _parse(value.encode())
         if value is not None:
@@ -163,7 +163,7 @@ def read_order(served: Served, is_chat: bool, body: bytes) -> Order:
         if len(listed) * settings.n > MAX_CHOICES:
             raise SettingError(f"a request may have {MAX_CHOICES} answers at most", "prompt")
         prompts = [model.prompts.plain(prompt, settings) for prompt in listed]
-    usage = common.stream_options.include_usage
+    usage = common.stream_options is not None and common.stream_options.include_usage
     return Order(
         name, variant, is_chat, prompts, settings, common.stream, usage, common.return_token_ids
     )
