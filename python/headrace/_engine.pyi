@@ -212,6 +212,7 @@ class Workload:
     sequences: int
     prompt_tokens: int
     unshared_tokens: int
+    scored_tokens: int
     label_rows: int
     sequence_bytes: int
 

@@ -83,6 +83,7 @@ void bind_batches(py::module_& module) {
       .def_readonly("sequences", &Workload::sequences)
       .def_readonly("prompt_tokens", &Workload::prompt_tokens)
       .def_readonly("unshared_tokens", &Workload::unshared_tokens)
+      .def_readwrite("scored_tokens", &Workload::scored_tokens)
       .def_readwrite("label_rows", &Workload::label_rows)
       .def_readwrite("sequence_bytes", &Workload::sequence_bytes);
   py::class_<BatchOrder>(module, "BatchOrder")

@@ -55,22 +55,26 @@ void BatchPlanner::add(std::span<const std::vector<TokenId>> prompts, std::strin
   const int64_t expected = std::clamp<int64_t>(max_tokens, 1, Workload::kUsualAnswer);
   for (const std::vector<TokenId>& prompt : prompts) {
     const int64_t length = std::ssize(prompt);
+    const bool is_first = &prompt == &first;
+    // Neighbours in the file show what a template leaves in common.
     const int64_t common =
-        &prompt == &first ? 0 : std::ranges::mismatch(prompt, first).in1 - prompt.begin();
+        std::ranges::mismatch(prompt, is_first ? last_prompt_ : first).in1 - prompt.begin();
     const int64_t whole = length / kBlockTokens;
-    const int64_t own = whole - common / kBlockTokens;
+    const int64_t own = whole - (is_first ? 0 : common / kBlockTokens);
     // The last token of an answer is never stored.
     const auto blocks_for = [&](int64_t answer) {
       return own + answers * (ceil_div(length + answer - 1, kBlockTokens) - whole);
     };
     entry.tokens += own * kBlockTokens + answers * (length % kBlockTokens);
     entry.answer_tokens += answers * expected;
+    alone_.borrowed_tokens += common % kBlockTokens + (answers - 1) * (length % kBlockTokens);
     alone_.sequences += answers;
     alone_.prompt_tokens += length;
     alone_.blocks += blocks_for(expected);
     alone_.most_blocks += blocks_for(std::max(max_tokens, expected));
     alone_.longest_sequence = std::max(alone_.longest_sequence, length + max_tokens);
   }
+  last_prompt_ = first;
   alone_.unshared_tokens += entry.tokens;
   alone_.answer_tokens += entry.answer_tokens;
   alone_.longest_answer = std::max(alone_.longest_answer, expected);

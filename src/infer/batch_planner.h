@@ -16,14 +16,16 @@ struct Workload {
   int64_t sequences = 0;
   int64_t prompt_tokens = 0;
   int64_t unshared_tokens = 0;  // Of those, what is left if each shared block is computed once.
+  int64_t borrowed_tokens = 0;  // Of those, a guess at what is shared within blocks.
   int64_t answer_tokens = 0;
   int64_t longest_answer = 0;
   int64_t longest_sequence = 0;  // At its limit.
   int64_t blocks = 0;            // With each shared one counted once.
   int64_t most_blocks = 0;       // Likewise, if every answer reaches its limit.
 
-  // These two are the caller's to fill.
-  int64_t label_rows = 0;  // If no token is ever fed back: the most rows of logits of a request.
+  // These are the caller's to fill.
+  int64_t scored_tokens = 0;  // Of prompts that are echoed with their log-probabilities.
+  int64_t label_rows = 0;     // If no token is ever fed back: the most rows of logits of a request.
   int64_t sequence_bytes = 0;  // Of RAM, what the caller holds for each sequence that runs.
 };
 
@@ -63,6 +65,7 @@ class BatchPlanner {
   // Deques, as a vector that grows needs twice its size for a moment.
   std::deque<uint32_t> hashes_;  // Each stands for all tokens up to its block's end.
   std::deque<Entry> entries_;
+  std::vector<TokenId> last_prompt_;
   Workload alone_;  // As if no two entries shared anything.
 };
 

@@ -83,36 +83,53 @@ class BatchSizer {
     return mean(std::max<int64_t>(work_.prompt_tokens - work_.unshared_tokens, 0));
   }
   int64_t all_tokens() const {
-    return std::max<int64_t>(work_.unshared_tokens + work_.answer_tokens - work_.sequences, 1);
+    const int64_t prefill =
+        std::max(work_.unshared_tokens - work_.borrowed_tokens, work_.sequences);
+    return std::max<int64_t>(
+        std::max(prefill, work_.scored_tokens) + work_.answer_tokens - work_.sequences, 1);
+  }
+  // The rows of logits that a sequence takes in a step. A plan has as many of them as sequences.
+  int64_t logit_rows() const {
+    return std::max(work_.label_rows,
+                    1 + work_.scored_tokens / std::max<int64_t>(work_.answer_tokens, 1));
   }
   int64_t most_blocks() const {
     return job_.cache_tokens ? ceil_div(*job_.cache_tokens, kBlockTokens) : INT32_MAX;
   }
 
+  // That the sequences of a step usually hold.
+  int64_t blocks_for(const ServingJob& job, PoolKind kind) const {
+    const double at_once = static_cast<double>(*job.sequences) / static_cast<double>(logit_rows());
+    const double tokens = kind == PoolKind::kOneLayer
+                              ? static_cast<double>(*job.step_tokens) +
+                                    at_once * (kBlockTokens + mean(work_.borrowed_tokens))
+                              : shared_tokens() + at_once * mean(work_.blocks) * kBlockTokens;
+    return std::min({ceil_div(std::llround(tokens), kBlockTokens),
+                     work_.most_blocks + work_.sequences, most_blocks()});
+  }
+
   // Steps of growing size, each with the sequences that it takes to keep it full.
   void try_sizes(PoolKind kind) {
-    const int64_t rows = std::max<int64_t>(work_.label_rows, 1);
-    const int64_t most = std::clamp<int64_t>(work_.sequences * rows, 1, kMaxBatchSequences);
+    const int64_t least = std::max<int64_t>(work_.label_rows, 1);
+    const int64_t most =
+        std::clamp<int64_t>(work_.sequences * least + work_.scored_tokens, 1, kMaxBatchSequences);
     const int64_t usual_step = hardware_.device.is_gpu ? 4096 : 512;
     const bool is_whole = kind == PoolKind::kOneLayer;
     ServingJob job = smallest_;
     std::pair<int64_t, int64_t> last;
     for (int64_t tokens = 1; tokens <= kMaxBatchStep; tokens += tokens < 64 ? tokens : tokens / 3) {
       // Lengths differ, and a sequence that is still in prefill holds a place too.
-      const int64_t wanted = ceil_div(5 * tokens * work_.answer_tokens * rows, 4 * all_tokens());
-      const int64_t sequences = job_.sequences.value_or(std::min(std::max(wanted, rows), most));
+      const int64_t wanted = ceil_div(
+          5 * tokens * (work_.answer_tokens * least + work_.scored_tokens), 4 * all_tokens());
+      const int64_t sequences = job_.sequences.value_or(std::min(std::max(wanted, least), most));
       const int64_t step = job_.step_tokens.value_or(
           std::max({tokens, sequences, std::min(usual_step, sequences * kBlockTokens),
                     is_whole ? *job.context_tokens : 0}));
-      if (is_whole && (step < *job.context_tokens || std::min(sequences, step) < rows)) return;
+      if (is_whole && (step < *job.context_tokens || std::min(sequences, step) < least)) return;
       if (std::exchange(last, {sequences, step}) == std::pair(sequences, step)) continue;
       job.sequences = std::min(sequences, step);
       job.step_tokens = step;
-      const double held = is_whole ? static_cast<double>(ceil_div(step, kBlockTokens) + sequences)
-                                   : shared_tokens() / kBlockTokens +
-                                         mean(work_.blocks) * static_cast<double>(*job.sequences) /
-                                             static_cast<double>(rows);
-      const int64_t blocks = std::min<int64_t>(std::llround(std::ceil(held)), most_blocks());
+      const int64_t blocks = blocks_for(job, kind);
       try {
         tried_.push_back({job, kind, blocks, predict(plan_with(job, kind, blocks), kind)});
       } catch (const InputError&) {
@@ -184,13 +201,14 @@ class BatchSizer {
     // Without a cache, each step computes the shared prefix again.
     const double again = kind == PoolKind::kOneLayer ? shared_tokens() : 0;
     const double room = static_cast<double>(plan.blocks) - shared_tokens() / kBlockTokens;
-    const double at_once = std::min(static_cast<double>(plan.sequences) /
-                                        static_cast<double>(std::max<int64_t>(work_.label_rows, 1)),
-                                    std::max(room / std::max(mean(work_.blocks), 0.01), 1.0));
+    const double at_once =
+        std::min(static_cast<double>(plan.sequences) / static_cast<double>(logit_rows()),
+                 std::max(room / std::max(mean(work_.blocks), 0.01), 1.0));
     const auto tokens = static_cast<double>(all_tokens());
-    const double steps =
-        std::max({tokens / std::max(static_cast<double>(plan.step_tokens) - again, 1.0),
-                  static_cast<double>(work_.answer_tokens) / at_once, 1.0});
+    const double steps = std::max(
+        {tokens / std::max(static_cast<double>(plan.step_tokens) - again, 1.0),
+         static_cast<double>(work_.answer_tokens) / at_once,
+         static_cast<double>(work_.scored_tokens) / static_cast<double>(plan.sequences), 1.0});
     return (tokens + again * (steps - 1)) * token_flops_ / rates_.flops +
            (steps + static_cast<double>(work_.longest_answer - 1)) * pass;
   }

@@ -29,7 +29,7 @@ class Intake:
         self._seen: set[bytes] = set()
         self._offsets, self._error_offsets = array("q"), array("q")
         self._plain_fault: str | None = None
-        self._readable = 0
+        self._readable = self.scored_tokens = 0
         self.requests = self.all_bytes = self.largest_bytes = self.parsing_bytes = 0
 
     def read(self, files: list[DataFile], report: ProgressReport) -> None:
@@ -95,6 +95,8 @@ class Intake:
         scope = ascii((job.order.variant.adapter, own.cache_salt))
         self._planner.add(prompts, scope, own.n, own.max_tokens or 0)
         self._keep(self._offsets, tuple(line))
+        if own.echo and own.logprobs is not None and job.labels is None:
+            self.scored_tokens += own.n * sum(map(len, prompts))
         size = job.size_bytes
         self.all_bytes, self.largest_bytes = self.all_bytes + size, max(self.largest_bytes, size)
         self.parsing_bytes = max(self.parsing_bytes, 16 * len(line.body) + 512 * len(prompts[0]))

@@ -183,8 +183,8 @@ def batch_with(options: Options, name: PathLike, data: list[Path]) -> dict[str, 
             results.write(*record)
         if len(order):
             work = order.workload
-            work.label_rows = jobs.label_rows
-            work.sequence_bytes = _AHEAD * intake.all_bytes // work.sequences
+            work.label_rows, work.scored_tokens = jobs.label_rows, intake.scored_tokens
+            work.sequence_bytes = _AHEAD * intake.all_bytes // (work.sequences + work.scored_tokens)
             model.engine_options.front_bytes = 2**23 + intake.parsing_bytes + intake.largest_bytes
             model.load(work)
             for label, text in serving_lines(model.plan):

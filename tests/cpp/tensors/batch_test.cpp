@@ -149,7 +149,7 @@ TEST_F(PlannedBatch, OneLayerOfCacheIsEnoughForRequestsThatEndInTheirStep) {
   }
 }
 
-TEST_F(PlannedBatch, LayersSpillToRamAndEveryWaitIsNeeded) {
+TEST_F(PlannedBatch, LayersSpillToRamAndTheCopiesMustWait) {
   const std::vector<Request> requests = in_planned_order(branching_requests(1, 12, 6));
   const std::vector<Answer> expected = with_nothing_shared(model_, requests);
   const auto spilling = [](int64_t layers) {
@@ -205,6 +205,12 @@ TEST_F(BatchSizing, StreamedWeightsGiveWayToSequences) {
   EXPECT_GE(streamed.sequences, 128);
   EXPECT_GE(streamed.blocks, streamed.sequences);
   EXPECT_FALSE(plan(work, 8 * kGiB).streams);
+}
+
+TEST_F(BatchSizing, PromptsThatAreScoredGetRowsOfLogits) {
+  Workload work = work_of(4, 500, 0);
+  work.scored_tokens = 4 * int64_t{500};
+  EXPECT_GE(plan(work, 2 * kGiB).sequences, 256);
 }
 
 TEST_F(BatchSizing, ASmallCardSpillsAndLabelsKeepNoCache) {
