@@ -31,48 +31,60 @@ struct UsualRates {
   double disk = 2e9;
 };
 
-PoolKind smallest_pool(const CacheLayout& layout, bool shares_memory, bool needs_whole_blocks) {
-  return shares_memory || needs_whole_blocks || layout.layers <= kRingLayers ? PoolKind::kAllLayers
-                                                                             : PoolKind::kSpilling;
-}
+struct BatchSize {
+  PoolKind kind = PoolKind::kAllLayers;
+  int64_t context_tokens = 0;
+  int64_t sequences = 0;
+  int64_t step_tokens = 0;
+  int64_t blocks = 0;  // That come before the weights.
+
+  // With a cache for one context.
+  ServingJob applied_to(ServingJob job) const {
+    job.cache_tokens = job.context_tokens = context_tokens;
+    job.sequences = sequences;
+    job.step_tokens = step_tokens;
+    job.spills_layers = kind == PoolKind::kSpilling;
+    if (kind != PoolKind::kAllLayers) job.pool_layers = job.spills_layers ? kRingLayers : 1;
+    return job;
+  }
+};
 
 // It takes the least memory of all that keep what the job states.
-ServingJob smallest_job(ServingJob job, const Workload& workload) {
-  job.context_tokens = std::max<int64_t>(
-      std::min(workload.longest_sequence, job.context_tokens.value_or(INT64_MAX)), 2);
-  job.sequences = job.sequences.value_or(1);
-  job.step_tokens = job.step_tokens.value_or(std::max(kBlockTokens, *job.sequences));
-  job.cache_tokens = job.context_tokens;
-  return job;
+BatchSize smallest_size(const ServingJob& job, const Workload& workload, bool can_spill) {
+  const int64_t context =
+      std::min(workload.longest_sequence, job.context_tokens.value_or(INT64_MAX));
+  const int64_t sequences = job.sequences.value_or(1);
+  return {can_spill ? PoolKind::kSpilling : PoolKind::kAllLayers, std::max<int64_t>(context, 2),
+          sequences, job.step_tokens.value_or(std::max(kBlockTokens, sequences))};
 }
 
 class BatchSizer {
  public:
   BatchSizer(const Model& model, const ServingJob& job, const Workload& workload,
-             const Hardware& hardware, const Budgets& budgets)
-      : model_(model), job_(job), work_(workload), hardware_(hardware), budgets_(budgets) {}
+             const Hardware& hardware, const Budgets& budgets, bool needs_whole_blocks)
+      : model_(model),
+        job_(job),
+        work_(workload),
+        hardware_(hardware),
+        budgets_(budgets),
+        needs_whole_blocks_(needs_whole_blocks) {}
 
-  ServingPlan run(bool needs_whole_blocks) {
-    keeps_ram_tier_ = needs_whole_blocks;
-    if (!needs_whole_blocks && layout_.layers > 1 && work_.label_rows > 0) {
+  ServingPlan run() {
+    if (!needs_whole_blocks_ && layout_.layers > 1 && work_.label_rows > 0) {
       try_sizes(PoolKind::kOneLayer);
     }
     try_sizes(PoolKind::kAllLayers);
-    const PoolKind smallest = smallest_pool(layout_, hardware_.shares_memory(), needs_whole_blocks);
-    if (smallest == PoolKind::kSpilling) try_sizes(smallest);
-    if (tried_.empty()) return plan_with(smallest_, smallest, 0);
+    if (smallest_.kind == PoolKind::kSpilling) try_sizes(PoolKind::kSpilling);
+    if (tried_.empty()) return plan_with(smallest_);
     const double least = std::ranges::min(tried_, {}, &Candidate::seconds).seconds;
-    const Candidate& best = *std::ranges::find_if(
-        tried_, [&](const Candidate& own) { return own.seconds <= least * kCloseEnough; });
-    return plan_with(best.job, best.kind, best.blocks);
+    const auto is_close = [&](const Candidate& own) { return own.seconds <= least * kCloseEnough; };
+    return plan_with(std::ranges::find_if(tried_, is_close)->size);
   }
 
  private:
   struct Candidate {
-    ServingJob job;
-    PoolKind kind;
-    int64_t blocks;
-    double seconds;
+    BatchSize size;
+    double seconds = 0;
   };
 
   // Means over the sequences.
@@ -98,10 +110,10 @@ class BatchSizer {
   }
 
   // That the sequences of a step usually hold.
-  int64_t blocks_for(const ServingJob& job, PoolKind kind) const {
-    const double at_once = static_cast<double>(*job.sequences) / static_cast<double>(logit_rows());
-    const double tokens = kind == PoolKind::kOneLayer
-                              ? static_cast<double>(*job.step_tokens) +
+  int64_t blocks_for(const BatchSize& size) const {
+    const double at_once = static_cast<double>(size.sequences) / static_cast<double>(logit_rows());
+    const double tokens = size.kind == PoolKind::kOneLayer
+                              ? static_cast<double>(size.step_tokens) +
                                     at_once * (kBlockTokens + mean(work_.borrowed_tokens))
                               : shared_tokens() + at_once * mean(work_.blocks) * kBlockTokens;
     return std::min({ceil_div(std::llround(tokens), kBlockTokens),
@@ -115,7 +127,7 @@ class BatchSizer {
         std::clamp<int64_t>(work_.sequences * least + work_.scored_tokens, 1, kMaxBatchSequences);
     const int64_t usual_step = hardware_.device.is_gpu ? 4096 : 512;
     const bool is_whole = kind == PoolKind::kOneLayer;
-    ServingJob job = smallest_;
+    const int64_t context = smallest_.context_tokens;
     std::pair<int64_t, int64_t> last;
     for (int64_t tokens = 1; tokens <= kMaxBatchStep; tokens += tokens < 64 ? tokens : tokens / 3) {
       // Lengths differ, and a sequence that is still in prefill holds a place too.
@@ -124,14 +136,13 @@ class BatchSizer {
       const int64_t sequences = job_.sequences.value_or(std::min(std::max(wanted, least), most));
       const int64_t step = job_.step_tokens.value_or(
           std::max({tokens, sequences, std::min(usual_step, sequences * kBlockTokens),
-                    is_whole ? *job.context_tokens : 0}));
-      if (is_whole && (step < *job.context_tokens || std::min(sequences, step) < least)) return;
+                    is_whole ? context : 0}));
+      if (is_whole && (step < context || std::min(sequences, step) < least)) return;
       if (std::exchange(last, {sequences, step}) == std::pair(sequences, step)) continue;
-      job.sequences = std::min(sequences, step);
-      job.step_tokens = step;
-      const int64_t blocks = blocks_for(job, kind);
+      BatchSize size{kind, context, std::min(sequences, step), step};
+      size.blocks = blocks_for(size);
       try {
-        tried_.push_back({job, kind, blocks, predict(plan_with(job, kind, blocks), kind)});
+        tried_.push_back({size, predict(plan_with(size), kind)});
       } catch (const InputError&) {
         return;
       }
@@ -141,12 +152,13 @@ class BatchSizer {
 
   // plan_serving keeps room for one context before it places the weights. The other blocks that
   // must come before them are taken out of its budgets, and added to its result.
-  ServingPlan plan_with(ServingJob job, PoolKind kind, int64_t least_blocks) const {
-    const bool spills = kind == PoolKind::kSpilling;
-    const int64_t layers = kind == PoolKind::kAllLayers ? layout_.layers : spills ? kRingLayers : 1;
-    const int64_t context = ceil_div(*job.context_tokens, kBlockTokens);
-    const int64_t more = std::max<int64_t>(least_blocks - context, 0);
-    Footprint kept{more * kBlockIndexBytes + *job.sequences * work_.sequence_bytes};
+  ServingPlan plan_with(const BatchSize& size) const {
+    ServingJob job = size.applied_to(job_);
+    const bool spills = job.spills_layers;
+    const int64_t layers = job.pool_layers.value_or(layout_.layers);
+    const int64_t context = ceil_div(size.context_tokens, kBlockTokens);
+    const int64_t more = std::max<int64_t>(size.blocks - context, 0);
+    Footprint kept{more * kBlockIndexBytes + size.sequences * work_.sequence_bytes};
     kept.add(hardware_.shares_memory() ? Home::kRam : Home::kDevice,
              more * layers * layout_.layer_bytes);
     if (spills) kept.ram_bytes += more * (layout_.block_bytes() + kBlockIndexBytes);
@@ -155,19 +167,17 @@ class BatchSizer {
     rest.vram_bytes -= kept.device_bytes;
 
     // What the weights leave is for answers that are longer than expected.
-    const int64_t useful = kind == PoolKind::kAllLayers
-                               ? std::min({work_.most_blocks + *job.sequences,
-                                           *job.sequences * context, most_blocks()})
+    const int64_t useful = size.kind == PoolKind::kAllLayers
+                               ? std::min({work_.most_blocks + size.sequences,
+                                           size.sequences * context, most_blocks()})
                                : 0;
     job.cache_tokens = std::max(useful - more, context) * kBlockTokens;
-    job.pool_layers = layers;
-    job.spills_layers = spills;
     ServingPlan plan = plan_serving(model_, job, hardware_, rest);
     plan.blocks += more;
     plan.vram_bytes += kept.device_bytes;
     if (spills) {
       plan.ram_blocks = plan.blocks;
-    } else if (!keeps_ram_tier_ && plan.ram_blocks > context) {
+    } else if (!needs_whole_blocks_ && plan.ram_blocks > context) {
       // The order leaves no block to come back to, so a tier below the pool gains nothing.
       plan.ram_bytes -= (std::exchange(plan.ram_blocks, context) - context) * layout_.block_bytes();
     }
@@ -218,11 +228,13 @@ class BatchSizer {
   const Workload& work_;
   const Hardware& hardware_;
   const Budgets& budgets_;
-  const ServingJob smallest_ = smallest_job(job_, work_);
+  const bool needs_whole_blocks_;
   const CacheLayout layout_ = cache_layout_of(model_, job_.precision);
+  const BatchSize smallest_ = smallest_size(
+      job_, work_,
+      !hardware_.shares_memory() && !needs_whole_blocks_ && layout_.layers > kRingLayers);
   const UsualRates rates_{hardware_};
   const double token_flops_ = 2 * static_cast<double>(model_.parameter_count());
-  bool keeps_ram_tier_ = false;
   double most_ahead_ = 0;
   std::vector<Candidate> tried_;
 };
@@ -231,20 +243,19 @@ class BatchSizer {
 
 ServingPlan plan_batch(const Model& model, const ServingJob& job, const Workload& workload,
                        const Hardware& hardware, const Budgets& budgets, bool needs_whole_blocks) {
-  return BatchSizer(model, job, workload, hardware, budgets).run(needs_whole_blocks);
+  return BatchSizer(model, job, workload, hardware, budgets, needs_whole_blocks).run();
 }
 
 ServingSetup set_up_batch(ServingOptions options, const Workload& workload, const Model& model,
                           const Device& device) {
   const ServingJob job = options.job;
   // This measures the budgets, and refuses those in which not even one request fits.
-  options.job = smallest_job(job, workload);
-  if (smallest_pool(cache_layout_of(model, job.precision), device.shares_host_memory(),
-                    options.kv_dir.has_value()) == PoolKind::kSpilling) {
-    options.job.pool_layers = kRingLayers;
-    options.job.spills_layers = true;
-  }
-  const int64_t held_bytes = *options.job.sequences * workload.sequence_bytes;
+  const BatchSize smallest =
+      smallest_size(job, workload,
+                    !device.shares_host_memory() && !options.kv_dir &&
+                        cache_layout_of(model, job.precision).layers > kRingLayers);
+  options.job = smallest.applied_to(job);
+  const int64_t held_bytes = smallest.sequences * workload.sequence_bytes;
   options.front_bytes += held_bytes;
   ServingSetup setup = set_up_serving(options, model, device);
   setup.budgets.baseline_bytes -= held_bytes;

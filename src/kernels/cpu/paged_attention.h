@@ -215,34 +215,38 @@ class QueryPanes {
   QueryPanes(const PagedArgs& args, const QueryRange& range, int64_t end_key,
              ScratchCursor& scratch) {
     const Panes split(range.count);
-    for (; count_ < split.count(); ++count_) {
-      const QueryRange own{range.kv_head, range.first + split.first_row(count_),
-                           split.rows(count_)};
-      const QueryPane<T>& pane = panes_[count_].emplace(args, own, end_key, scratch);
+    for (int64_t i = 0; i < split.count(); ++i) {
+      const QueryRange own{range.kv_head, range.first + split.first_row(i), split.rows(i)};
+      const QueryPane<T>& pane = panes_[i].emplace(args, own, end_key, scratch);
       begin_ = std::min(begin_, round_down(pane.first_key(), kKeySpan));
       end_ = std::max(end_, pane.end_key());
     }
   }
 
   void take_over(const QueryPanes& other) {
-    for (int64_t i = 0; i < count_; ++i) {
-      for (int64_t j = 0; j < other.count_; ++j) panes_[i]->take_over(*other.panes_[j]);
+    for (std::optional<QueryPane<T>>& pane : panes_) {
+      for (const std::optional<QueryPane<T>>& theirs : other.panes_) {
+        if (pane && theirs) pane->take_over(*theirs);
+      }
     }
   }
 
   void attend(int64_t first_key) {
     for (int64_t span = std::max(begin_, first_key); span < end_; span += kKeySpan) {
-      for (int64_t i = 0; i < count_; ++i) panes_[i]->attend(span);
+      for (std::optional<QueryPane<T>>& pane : panes_) {
+        if (pane) pane->attend(span);
+      }
     }
   }
 
   void finish() const {
-    for (int64_t i = 0; i < count_; ++i) panes_[i]->finish();
+    for (const std::optional<QueryPane<T>>& pane : panes_) {
+      if (pane) pane->finish();
+    }
   }
 
  private:
   std::optional<QueryPane<T>> panes_[kMaxTaskQueries / kPaneRows];
-  int64_t count_ = 0;
   int64_t begin_ = INT64_MAX;
   int64_t end_ = 0;
 };

@@ -102,8 +102,8 @@ TEST_F(PlannedBatch, ComputesLessThanWholeBlocksLeaveWithoutPreemptionAndChanges
 }
 
 TEST_F(PlannedBatch, FreesAGroupsBlocksWhenItEnds) {
-  std::vector<Request> requests;
-  for (uint64_t i = 0; i < 24; ++i) requests.push_back(random_request(i % 8, 260 + i / 8, 2));
+  std::vector<Request> requests(24);
+  for (int64_t i = 0; i < 24; ++i) requests[i] = random_request(i % 8, 260 + i / 8, 2);
   Server server(model_, {{DType::kBF16, 320, 300, 24, 24 * 320}});
   server.answer_all(in_planned_order(requests));
   EXPECT_LE(server.engine.statistics()["peak_kv_tokens"], 3 * (256 + 3 * kBlockTokens));
