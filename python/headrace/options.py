@@ -16,6 +16,7 @@ from headrace.values import (
     Parser,
     as_adapters,
     as_columns,
+    as_counts,
     as_key,
     as_model,
     as_number,
@@ -49,11 +50,20 @@ def _choice(choices: list[str], text: str, commands: str = "train plan") -> Any:
     return _option(choices[0], parse, "|".join(choices), text, commands)
 
 
-_LISTED = ("data", "columns", "adapter", "lora_modules", "lora_tokens")
+_LISTED = (
+    "data",
+    "columns",
+    "adapter",
+    "lora_modules",
+    "lora_tokens",
+    "prompt_lengths",
+    "output_lengths",
+    "concurrency",
+)
 _COUNT = as_number(int, 1)
 _ASKING = "generate chat eval"
 _INFERRING = "serve generate chat eval"
-_SIZING = f"plan {_INFERRING}"
+_SIZING = f"plan bench {_INFERRING}"
 _COMPUTING = f"train {_SIZING}"
 
 
@@ -63,7 +73,7 @@ class Options:
     model: str | None = _option(None, as_model, "MODEL", "", "")
     data: list[Path] | None = _option(None, as_paths, "DATA", "", "")
     out: Path | None = _option(
-        None, as_path, "PATH", "where to write", "train export merge eval report"
+        None, as_path, "PATH", "where to write", "train export merge eval report bench"
     )
     max_length: int | None = _option(
         None,
@@ -313,6 +323,17 @@ class Options:
         "eval",
     )
     limit: int | None = _option(None, _COUNT, "N", "score only the first N examples", "eval")
+    prompt_lengths: list[int] | None = _option(
+        None, as_counts, "LIST", "tokens of a prompt (default: 128,1024)", "bench"
+    )
+    output_lengths: list[int] | None = _option(
+        None, as_counts, "LIST", "tokens of an answer (default: 64)", "bench"
+    )
+    concurrency: list[int] | None = _option(
+        None, as_counts, "LIST", "requests at once (default: 1,8)", "bench"
+    )
+    rounds: int = _option(3, as_number(int, 1, 1000), "N", "requests of each client", "bench")
+    plot: Path | None = _option(None, as_path, "FILE", "draw the results, as HTML or SVG", "bench")
     task: str = _choice(["train", "serve"], "what to plan for", "plan")
     hardware: Path | None = _option(
         None, as_path, "FILE", "plan for another machine: a file, rtx4090, h100 or gh200", "plan"

@@ -73,6 +73,7 @@ def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     for command in (
         add("serve", "MODEL", "serve a model over the OpenAI API"),
         add("chat", "MODEL", "talk to a model"),
+        add("bench", "MODEL", "measure latency, throughput, memory and energy"),
         add("generate", "MODEL PROMPT", "print a model's answer to one prompt"),
     ):
         command.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL)
