@@ -67,6 +67,14 @@ def as_words(value: Any) -> list[str]:
     return words
 
 
+def as_counts(value: Any) -> list[int]:
+    """In rising order, each once."""
+    counts = sorted(set(map(as_number(int, 1, 2**24), as_words(value))))
+    if len(counts) > 16:
+        raise InputError(f"{len(counts)} values are over the limit of 16")
+    return counts
+
+
 def as_adapters(value: Any) -> dict[str, str]:
     """By name. One that has none is named as it was given."""
     if isinstance(value, Mapping):
