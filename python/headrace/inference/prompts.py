@@ -6,7 +6,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from headrace.data.messages import clean_messages, clean_tools, show
+from headrace.errors import InputError
 from headrace.inference.settings import ChatFields, NamedChoice, SettingError, Settings
+from headrace.text import harmony
 from headrace.text.answer import END_THINK, THINK, Conventions
 from headrace.text.codec import Codec
 from headrace.text.template import Message
@@ -48,7 +50,10 @@ class Prompts:
     @cached_property
     def _chat_end_ids(self) -> list[int]:
         more = [token for token in self._codec.turn_end_ids() if token < self._vocabulary]
-        return list(dict.fromkeys(self._end_ids + more))
+        # Harmony's <|end|> closes a message, and the answer goes on.
+        id_of = self._codec.tokenizer.token_to_id
+        inner = id_of(harmony.END) if id_of(harmony.CHANNEL) is not None else None
+        return [token for token in dict.fromkeys(self._end_ids + more) if token != inner]
 
     @cached_property
     def grammars(self) -> "Grammars":
@@ -66,17 +71,34 @@ class Prompts:
         reasoning: Literal["none", "may", "begun"] = "none"
         if END_THINK in source and not text.rstrip().endswith(END_THINK):
             reasoning = "begun" if text.rstrip().endswith(THINK) else "may"
-        constraint = settings.constraint
+        constraint, channels = settings.constraint, harmony.is_harmony(source)
         forced = self._forced_functions(chat, functions)
         calls = bool(forced or (functions and chat.tool_choice == "auto" and not constraint))
         if forced:
             several = chat.parallel_tool_calls and chat.tool_choice == "required"
             constraint = ("lark", self.grammars.calls_in_lark(form_of(source), forced, several))
-        if constraint and None in self.grammars.think_ids:
+        if channels:
+            thinks = chat.template_kwargs.get("enable_thinking") is not False
+            reasoning = "may" if thinks or not chat.add_generation_prompt else "none"
+            text += self._open_channel(reasoning, calls)
+            if functions and not calls and not constraint:
+                constraint = ("regex", "(?s:.*)")  # Nothing else keeps it from calling.
+        elif constraint and None in self.grammars.think_ids:
             reasoning = "none"  # The grammar could not tell where it ends, and applies at once.
-        conventions = Conventions(reasoning, form_of(source) if calls else None, list(functions))
+        form = form_of(source) if calls else None
+        conventions = Conventions(reasoning, form, list(functions), channels)
         prompt = Prompt(self._encode(text, False), self._chat_end_ids, True, conventions)
         return self._finish(prompt, settings, constraint)
+
+    def _open_channel(self, reasoning: str, calls: bool) -> str:
+        """Harmony's templates cannot switch reasoning off, so the prompt itself goes past it."""
+        for marker in harmony.MARKERS:
+            if marker != harmony.CONSTRAIN and self._codec.tokenizer.token_to_id(marker) is None:
+                raise InputError(f"the chat template is Harmony's, but {marker} is not a token")
+        if reasoning != "none":
+            return ""
+        start = f"analysis{harmony.MESSAGE}{harmony.NEXT}" if calls else f"final{harmony.MESSAGE}"
+        return harmony.CHANNEL + start
 
     def render(self, chat: ChatFields) -> tuple[str, str]:
         """The prompt's text, and the source of the template."""
@@ -87,7 +109,7 @@ class Prompts:
             messages,
             tools,
             prompt=chat.add_generation_prompt,
-            extra=chat.chat_template_kwargs,
+            extra=chat.template_kwargs,
         )
         return text, template.source
 

@@ -7,6 +7,7 @@ from headrace import _engine
 from headrace.inference.prompts import Prompt
 from headrace.inference.settings import Settings
 from headrace.text.answer import AnswerSplitter
+from headrace.text.channels import STAND_INS, ChannelSplitter
 from headrace.text.pieces import Pieces, TextStream, split_at
 from headrace.text.tool_calls import ToolCall
 
@@ -65,8 +66,10 @@ class Reply:
         self._prompt_tokens = len(prompt.ids)
         self._stops = settings.stops
         self._scores = settings.logprobs is not None
-        self._stream = TextStream(pieces, prompt.conventions.markers, prompt.is_chat)
-        self._splitter = AnswerSplitter(prompt.conventions)
+        self._goes_on = settings.ignore_eos
+        own, channels = prompt.conventions, prompt.conventions.has_channels
+        self._stream = TextStream(pieces, STAND_INS if channels else own.markers, prompt.is_chat)
+        self._splitter = ChannelSplitter(own) if channels else AnswerSplitter(own)
         self._held = ""  # It might grow into a stop string.
         first = prompt.first_echoed
         self._echo = pieces.text_of(prompt.ids) if settings.echo and not first else ""
@@ -79,7 +82,7 @@ class Reply:
         delta.prompt_tokens, delta.cached_tokens = self._prompt_tokens, output.cached_tokens
         self._echo, self._first = "", []
         ended = output.finish == _engine.Finish.end_token
-        text, stopped, tokens = "", False, output.tokens
+        stopped, tokens = False, output.tokens
         for token in tokens:
             if self._scores:
                 delta.logprobs.append(Scored(token.id, token.logprob, token.likeliest))
@@ -89,18 +92,21 @@ class Reply:
             delta.token_ids.append(token.id)
             if ended and token is tokens[-1]:
                 break
-            safe, stop, self._held = split_at(self._held + self._stream.add(token.id), self._stops)
-            text += safe
-            if stopped := stop is not None:
+            stops = () if self._splitter.is_in_header else self._stops
+            safe, stop, self._held = split_at(self._held + self._stream.add(token.id), stops)
+            self._split(safe, False, delta)
+            if stopped := stop is not None or (self._splitter.is_over and not self._goes_on):
                 break
-        final = stopped or output.finish != _engine.Finish.not_yet
-        if final and not stopped:
-            text += self._held + self._stream.end()
-        parts = self._splitter.add(text, final)
-        delta.text += parts.content
-        delta.reasoning, delta.tool_calls = parts.reasoning, parts.tool_calls
+        if stopped or output.finish != _engine.Finish.not_yet:
+            self._split("" if stopped else self._held + self._stream.end(), True, delta)
         if stopped or ended:
-            delta.finish_reason = "tool_calls" if parts.tool_calls else "stop"
+            delta.finish_reason = "tool_calls" if delta.tool_calls else "stop"
         elif output.finish == _engine.Finish.length:
             delta.finish_reason = "length"
         return delta
+
+    def _split(self, text: str, final: bool, delta: Completion) -> None:
+        parts = self._splitter.add(text, final)
+        delta.text += parts.content
+        delta.reasoning += parts.reasoning
+        delta.tool_calls += parts.tool_calls

@@ -15,6 +15,7 @@ Stop = Annotated[str, Field(max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -129,7 +130,16 @@ class ChatFields(Fields):
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        """Templates know three efforts, and a switch."""
+        if (effort := self.reasoning_effort) in (None, "none"):
+            return ({"enable_thinking": False} if effort else {}) | self.chat_template_kwargs
+        nearest = {"minimal": "low", "xhigh": "high", "max": "high"}.get(str(effort), effort)
+        return {"reasoning_effort": nearest} | self.chat_template_kwargs
 
 
 def read_defaults(source: ModelSource, usual_temperature: float) -> tuple[Defaults, list[int]]:

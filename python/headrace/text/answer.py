@@ -17,6 +17,12 @@ class Conventions:
     reasoning: Literal["none", "may", "begun"] = "none"
     calls: CallForm | None = None
     tool_names: Collection[str] = ()
+    has_channels: bool = False  # The Harmony format.
+
+    @property
+    def is_in_final(self) -> bool:
+        """With no reasoning or call to come, a Harmony prompt opens the final message itself."""
+        return self.reasoning == "none" and self.calls is None
 
     @property
     def markers(self) -> list[str]:
@@ -33,6 +39,8 @@ class Parts:
 
 class AnswerSplitter:
     """The parts do not depend on how the text is cut. White space around a marker is dropped."""
+
+    is_in_header = is_over = False  # Only an answer with channels has these states.
 
     def __init__(self, conventions: Conventions) -> None:
         self._conventions = conventions

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.errors import InputError
 from headrace.files import is_unicode, read_object, read_text
+from headrace.text import harmony
 from headrace.text.template import DEFAULT_TEMPLATE, ChatTemplate, Message
 from headrace.text.tool_calls import fit_tools
 from headrace.text.turns import RenderedChat, TurnFinder
@@ -92,7 +93,7 @@ class Codec:
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
-        from tokenizers import Tokenizer
+        from tokenizers import Tokenizer, normalizers
 
         path = self._folder / "tokenizer.json"
         if not self.has_tokenizer:
@@ -112,6 +113,10 @@ class Codec:
         own = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         self._framing = (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else ([], [])
         tokenizer.post_processor = None
+        if tokenizer.token_to_id(harmony.CHANNEL) is not None:
+            # Special tokens are found before the text is normalised.
+            steps = [normalizers.Replace(harmony.PLAIN, ""), tokenizer.normalizer]
+            tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
         return tokenizer
 
     @cached_property
@@ -185,6 +190,8 @@ class Codec:
             finder = TurnFinder(template, [token for token in added if token.strip()])
             # A token that only closes earlier turns, or parts of one, must not stop generation.
             self.used_end_ids.add(added[finder.end_tokens[0]])
+            if harmony.is_harmony(template.source) and harmony.CALL in added:
+                self.used_end_ids.add(added[harmony.CALL])
             self._finders[with_tools] = finder
         return self._finders[with_tools]
 
@@ -276,11 +283,10 @@ class Codec:
     ) -> Example:
         """Labels the turns of the assistant's messages whose indices are in `trained`."""
         finder = self._finder(bool(tools))
-        wanted = [i in trained for i, m in enumerate(messages) if m["role"] == "assistant"]
-        # This may join tool results, but keeps the assistant's messages.
-        messages, tools = fit_tools(finder.template, messages, tools)
-        answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        trained = list(itertools.compress(answers, wanted))
+        # Fitting may join messages or part them, so each carries its own weight.
+        weighted = [m | {"weight": i in trained} for i, m in enumerate(messages)]
+        messages, tools = fit_tools(finder.template, weighted, tools)
+        trained = [i for i, m in enumerate(messages) if m["role"] == "assistant" and m["weight"]]
         chat = finder.find(messages, tools, min(trained, default=0))
         chat = replace(chat, turns={index: chat.turns[index] for index in trained})
         for index, (start, end) in chat.turns.items():

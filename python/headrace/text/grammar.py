@@ -1,15 +1,17 @@
 """Constrained decoding, through llguidance."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from headrace.errors import InputError
+from headrace.text import harmony
 from headrace.text.answer import END_THINK, THINK, Conventions
 from headrace.text.codec import Codec
-from headrace.text.tool_calls import CallForm
+from headrace.text.tool_calls import HARMONY, CallForm
 
 # With free white space a model can pad for ever, and little is forced.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -69,8 +71,13 @@ class Grammars:
             raise InputError("a grammar needs an end token, but the model names none")
         self._tokenizer = codec.tokenizer
         size = max(vocabulary, self._tokenizer.get_vocab_size())
+        source = self._tokenizer.to_str()
+        if self._tokenizer.token_to_id(harmony.CHANNEL) is not None:
+            # Under their own names, forced text that spells a marker would become that token.
+            for marker in harmony.MARKERS:
+                source = source.replace(f'"{marker}"', f'"<{harmony.PLAIN}{marker[1:]}"')
         try:
-            self._vocabulary = LLTokenizer(self._tokenizer.to_str(), size, list(end_ids))
+            self._vocabulary = LLTokenizer(source, size, list(end_ids))
         except ValueError as error:
             raise InputError(f"grammars cannot use this tokenizer: {error}") from None
         self.think_ids = [self._tokenizer.token_to_id(marker) for marker in (THINK, END_THINK)]
@@ -91,29 +98,47 @@ class Grammars:
             grammar = grammar_from(kind, text)  # type: ignore[arg-type]
         except ValueError as error:
             raise InputError(f"the grammar is invalid: {_cause(str(error))}") from None
+        reasoning = conventions.reasoning
+        if conventions.has_channels:
+            grammar, reasoning = self._in_channels(grammar, conventions), "none"
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()
         if matcher.is_error():
             raise InputError(f"the grammar is invalid: {_cause(matcher.get_error())}")
-        return Guide(matcher, self, conventions.reasoning, 2**18 + 64 * len(grammar))
+        return Guide(matcher, self, reasoning, 2**18 + 64 * len(grammar))
+
+    def _in_channels(self, grammar: str, conventions: Conventions) -> str:
+        """Free reasoning, and then `grammar` in the final message, or as the whole of a call."""
+        thought = f"{harmony.CHANNEL}analysis{harmony.MESSAGE}"
+        start = f"({self._spelled(thought)} /(?s:.*)/ {self._spelled(harmony.NEXT)})? "
+        start = start if conventions.reasoning == "may" else ""
+        if not (conventions.calls or conventions.is_in_final):
+            start += self._spelled(f"{harmony.CHANNEL}final{harmony.MESSAGE}")
+        is_lark = not grammar.lstrip().startswith("{")
+        own, *more = [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
+        own = {"name": "answer"} | own
+        outer = {"lark_grammar": f"start: {start} @{own['name']}"}
+        return json.dumps({"grammars": [outer, own, *more]})
 
     def calls_in_lark(self, form: CallForm, functions: Sequence[Any], several: bool) -> str:
         """A grammar for calls of these functions, as the model writes them."""
         rules = []
         for i, function in enumerate(functions):
             start = json.dumps({"name": function["name"]})[:-1] + f', "{form.arguments_key}": '
+            call = f'{json.dumps(start)} json{i} "}}"'
+            if form is HARMONY:
+                header = self._spelled(f"{form.opener}commentary to=functions.")
+                kind = self._spelled(f" {harmony.CONSTRAIN}json{harmony.MESSAGE}")
+                call = f"{header} {json.dumps(function['name'])} {kind} json{i}"
             schema = function.get("parameters") or {"additionalProperties": False}
             if isinstance(schema, dict):
                 schema = {"type": "object", "additionalProperties": "properties" not in schema} | (
                     schema
                 )
-            rules += [
-                f'call{i}: {json.dumps(start)} json{i} "}}"',
-                f"json{i}: %json {_styled(schema)}",
-            ]
+            rules += [f"call{i}: {call}", f"json{i}: %json {_styled(schema)}"]
         rules.append("call: " + " | ".join(f"call{i}" for i in range(len(functions))))
-        if form.bare:
+        if form.bare or form is HARMONY:
             start = "call"
         elif form.in_a_list:
             more = '(", " call)*' if several else ""
@@ -122,6 +147,9 @@ class Grammars:
             one = f'{self._marker(form.opener)} "\\n" call "\\n" {self._marker(form.closer)}'
             start = f'{one} ("\\n" {one})*' if several else one
         return "\n".join([f"start: {start}", *rules])
+
+    def _spelled(self, text: str) -> str:
+        return " ".join(map(self._marker, filter(None, re.split(r"(<\|\w+\|>)", text))))
 
     def _marker(self, text: str) -> str:
         token = self._tokenizer.token_to_id(text)

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 
 from headrace.text.codec import Codec
@@ -20,7 +20,7 @@ class Pieces:
     def __init__(self, codec: Codec) -> None:
         self._tokenizer = codec.tokenizer if codec.has_tokenizer else None
         added = self._tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
-        self._added = {number: token.content for number, token in added.items()}
+        self.added = {number: token.content for number, token in added.items()}
         self._special = {number for number, token in added.items() if token.special}
         self._anchor = self._tokenizer.encode("a").ids if self._tokenizer else []
         self.bytes_of = lru_cache(maxsize=8192)(self._find_bytes)
@@ -29,8 +29,8 @@ class Pieces:
         return str(self._tokenizer.decode(ids, False)) if self._tokenizer else ""
 
     def _find_bytes(self, token: int) -> bytes:
-        if token in self._added or self._tokenizer is None:
-            return str(self._added.get(token, "")).encode()
+        if token in self.added or self._tokenizer is None:
+            return str(self.added.get(token, "")).encode()
         # After another token, since a decoder may treat the first one differently.
         text = self._decode([*self._anchor, token])[len(self._decode(self._anchor)) :]
         if "\ufffd" in text:
@@ -50,11 +50,11 @@ class Pieces:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
     def text_of(self, ids: Sequence[int]) -> str:
-        stream = TextStream(self, self._added.values(), starts_text=True)
+        stream = TextStream(self, self.added.values(), starts_text=True)
         return "".join(map(stream.add, ids)) + stream.end()
 
     def shown_bytes(self, token: int, kept: Collection[str], starts_text: bool) -> bytes:
-        if token in self._special and self._added[token] not in kept:
+        if token in self._special and self.added[token] not in kept:
             return b""
         piece = self.bytes_of(token)
         if starts_text and piece.startswith(b" ") and not self._decode([token]).startswith(" "):
@@ -63,7 +63,10 @@ class Pieces:
 
 
 class TextStream:
-    """Gives whole characters only. Special tokens are left out, but for those that are `kept`."""
+    """Gives whole characters only. Special tokens are left out, but for those that are `kept`.
+
+    Where that is a mapping, each is given as its value.
+    """
 
     def __init__(self, pieces: Pieces, kept: Collection[str], starts_text: bool) -> None:
         self._pieces = pieces
@@ -74,6 +77,9 @@ class TextStream:
     def add(self, token: int) -> str:
         piece = self._pieces.shown_bytes(token, self._kept, self._starts_text)
         self._starts_text = False
+        name = self._pieces.added.get(token)
+        if name in self._kept and isinstance(self._kept, Mapping):
+            return self.end() + str(self._kept[name])
         return self._decoder.decode(piece)
 
     def end(self) -> str:

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from headrace.errors import InputError
+from headrace.text import harmony
 from headrace.text.template import ChatTemplate, Message
 
 
@@ -39,9 +40,12 @@ class CallForm:
 QWEN = CallForm("<tool_call>", "</tool_call>")
 LLAMA = CallForm("<|python_tag|>", arguments_key="parameters", bare=True)
 MISTRAL = CallForm("[TOOL_CALLS]", in_a_list=True)
+HARMONY = CallForm(harmony.CHANNEL, harmony.CALL)  # The name is in the message's header.
 
 
 def form_of(template: str) -> CallForm:
+    if harmony.is_harmony(template):
+        return HARMONY
     if MISTRAL.opener in template:
         return MISTRAL
     return LLAMA if "ipython" in template and QWEN.opener not in template else QWEN
@@ -74,6 +78,13 @@ def _call(value: Any) -> ToolCall:
     # Mistral's template takes back only ids of nine letters and digits.
     call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
     return ToolCall(call_id, value["name"], arguments)
+
+
+def call_from_json(name: str, arguments: str) -> ToolCall | None:
+    try:
+        return _call({"name": name, "arguments": json.loads(arguments, strict=False)})
+    except (ValueError, RecursionError):
+        return None
 
 
 def parse_calls(text: str, form: CallForm, names: Collection[str]) -> tuple[list[ToolCall], str]:
@@ -111,10 +122,10 @@ def spell_out_tools(messages: Sequence[Message], tools: Sequence[Any]) -> list[M
             role, parts = "user", [f"<tool_response>\n{parts[0]}\n</tool_response>"]
             if plain and plain[-1]["role"] == "user":
                 parts.insert(0, plain.pop()["content"])
-        thoughts: Message = {
-            k: v for k, v in message.items() if k in ("reasoning_content", "thinking")
+        kept: Message = {
+            k: v for k, v in message.items() if k in ("reasoning_content", "thinking", "weight")
         }
-        plain.append({"role": role, "content": "\n".join(filter(None, parts)), **thoughts})
+        plain.append({"role": role, "content": "\n".join(filter(None, parts)), **kept})
     if tools:
         listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         guide = (
@@ -152,6 +163,8 @@ def fit_tools(
     template: ChatTemplate, messages: list[Message], tools: list[Any] | None
 ) -> tuple[list[Message], list[Any] | None]:
     """The chat as this template can render it, for training and serving alike."""
+    if form_of(template.source) is HARMONY:
+        return harmony.fit_chat(messages, tools)
     if not tools and not any(m["role"] == "tool" or "tool_calls" in m for m in messages):
         return messages, None
     if not knows_tools(template):
