@@ -236,7 +236,10 @@ def tuned(base, tmp_path_factory):
     rows = [{"messages": RIVER}, {"messages": ANSWERED, "tools": TOOLS}]
     data = write_rows(folder / "rows.jsonl", rows)
     options = {"steps": 90, "lr": 0.01, "save_every": 0, "precision": "fp32", "threads": 1}
-    headrace.train(base.folder, data, out=folder / "run", split_turns=True, **options)
+    template = folder / "timeless.jinja"
+    template.write_text(base.tokenizer.chat_template.replace("%Y-%m-%d", "today"))
+    options |= {"split_turns": True, "chat_template": template}
+    headrace.train(base.folder, data, out=folder / "run", **options)
     return folder / "run" / "model"
 
 

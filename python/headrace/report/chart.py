@@ -28,12 +28,19 @@ def _short(value: float) -> str:
 
 
 class Chart:
-    """`scale` is "bytes", "share", "zero" for an axis that includes 0, or "fit"."""
+    """`scale` is "bytes", "share", "zero" for an axis that includes 0, or "fit".
 
-    def __init__(self, steps: int, lines: list[Series], levels: list[float], scale: str) -> None:
-        self._steps = max(steps, 1)
+    In place of a number of `steps` it takes names, and puts them at 0.5, 1.5 and so on.
+    """
+
+    def __init__(
+        self, steps: int | list[str], lines: list[Series], levels: list[float], scale: str
+    ) -> None:
+        self._steps = len(steps) if isinstance(steps, list) else max(steps, 1)
         stride = max(round(_round_stride(self._steps)), 1)
         self.x_ticks = [(self.x(step), _short(step)) for step in range(0, self._steps + 1, stride)]
+        if isinstance(steps, list):
+            self.x_ticks = [(self.x(at + 0.5), name) for at, name in enumerate(steps)]
         points = [point for line in lines for point in line if point]
         values = [value for point in points for value in (point.low, point.high)] + levels or [0]
         low, high = (0, 1) if scale == "share" else (min(values), max(values))

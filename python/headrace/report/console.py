@@ -11,8 +11,8 @@ from rich.text import Text
 
 from headrace.data.counts import Counts
 
-# Control characters could drive the terminal, and lone surrogates cannot be encoded.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# Control characters could drive the terminal, and the others cannot be encoded, or not in XML.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:

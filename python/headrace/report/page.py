@@ -1,4 +1,4 @@
-"""A run as one HTML page. The words and the layout are in templates/."""
+"""Pages that need no other file. The words and the layout are in templates/."""
 
 import os
 from pathlib import Path
@@ -18,7 +18,7 @@ from headrace.report.run_record import RunRecord
 _MARK = b"<!DOCTYPE html>\n<!-- headrace report -->"
 
 
-def _number(value: Any, form: str = "") -> str:
+def format_number(value: Any, form: str = "") -> str:
     if not is_finite(value):
         return "n/a"
     return format(value, form or (",.0f" if abs(value) >= 1000 else "#.4g" if value else ".0f"))
@@ -31,27 +31,34 @@ def _clip(value: Any, limit: int = 1200) -> str:
     return f"{text[:half]} [… {len(text) - limit:,} characters …] {text[-half:]}"
 
 
-def render(run: RunRecord) -> str:
+def fill(template: str, **values: Any) -> str:
     loader = PackageLoader("headrace.report")
     jinja = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    jinja.filters.update(number=_number, clip=_clip, duration=format_duration)
+    jinja.filters.update(number=format_number, clip=_clip, duration=format_duration)
     jinja.filters.update(size=lambda size: format_size(int(size)))
-    jinja.globals.update(Chart=Chart, Point=Point, words=plan, version=__version__, run=run)
-    jinja.globals.update(figures=run.figures(), phases=split_time(run.history.totals))
+    jinja.globals.update(Chart=Chart, Point=Point, words=plan, version=__version__, **values)
     # Autoescape disarms markup. This spells out what cannot be seen or encoded.
-    return printable(jinja.get_template("page.html").render())
+    return printable(jinja.get_template(template).render())
 
 
-def write_page(run: RunRecord, path: Path) -> None:
-    """The page appears whole or not at all, and replaces nothing but an earlier report."""
-    if os.path.lexists(path) and not (path.is_file() and _is_report(path)):
-        raise InputError(f"{path}: exists and is not a report, so it is kept\n  Choose an --out.")
+def render(run: RunRecord) -> str:
+    return fill("page.html", run=run, figures=run.figures(), phases=split_time(run.history.totals))
+
+
+def check_replaceable(path: Path, mark: bytes, kind: str, remedy: str) -> None:
+    """Only a file that begins with `mark` may be replaced."""
+    if os.path.lexists(path) and not (path.is_file() and _begins_with(path, mark)):
+        raise InputError(f"{path}: exists and is not {kind}, so it is kept\n  Choose {remedy}.")
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
-        raise InputError(f"{path.parent}: not a folder that can be written\n  Choose an --out.")
+        raise InputError(f"{path.parent}: not a folder that can be written\n  Choose {remedy}.")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """The file appears whole or not at all."""
     partial = path.with_name(f".report-{os.getpid()}.partial")
     try:
         with partial.open("xb") as file:
-            file.write(render(run).encode())
+            file.write(text.encode())
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -59,6 +66,11 @@ def write_page(run: RunRecord, path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _is_report(path: Path) -> bool:
+def write_page(run: RunRecord, path: Path) -> None:
+    check_replaceable(path, _MARK, "a report", "an --out")
+    write_whole(path, render(run))
+
+
+def _begins_with(path: Path, mark: bytes) -> bool:
     with path.open("rb") as file:
-        return file.read(len(_MARK)) == _MARK
+        return file.read(len(mark)) == mark

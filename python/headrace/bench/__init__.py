@@ -1,0 +1,1 @@
+"""`headrace bench`: the load, the meters, and what is made of their readings."""

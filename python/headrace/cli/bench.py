@@ -1,0 +1,51 @@
+"""`headrace bench`"""
+
+import json
+
+from headrace.bench.grid import bench, grid_of
+from headrace.errors import InputError
+from headrace.options import Options
+from headrace.report.bench import COLOURS, Layout, tables
+from headrace.report.console import make_console, print_line
+from headrace.report.page import check_replaceable, fill, write_whole
+from headrace.report.plan import describe_model
+
+# How each kind of file begins.
+_RESULT = b'{"task": "bench"'
+_PLOTS = {".html": b"<!DOCTYPE html>\n<!-- headrace bench -->", ".svg": b"<!-- headrace bench -->"}
+
+
+def run(options: Options, model: str) -> None:
+    out, plot, layout = options.out, options.plot, Layout(grid_of(options))
+    if out:
+        out = out / "bench.json" if out.is_dir() or not out.suffix else out
+        check_replaceable(out, _RESULT, "a result of `bench`", "an --out")
+    if plot:
+        if plot.suffix.lower() not in _PLOTS or plot == out:
+            raise InputError(f"--plot: {plot} must be a file of its own, ending in .html or .svg")
+        if len(layout.rows) > len(COLOURS):
+            raise InputError(f"--plot: this grid has {len(layout.rows)} lines, over {len(COLOURS)}")
+        check_replaceable(plot, _PLOTS[plot.suffix.lower()], "a plot of `bench`", "another --plot")
+    result, log = bench(model, options), make_console(stderr=True)
+    shown = tables(result["points"])
+    if out:
+        write_whole(out, json.dumps(result) + "\n")
+    if plot:
+        write_whole(
+            plot, fill(f"bench{plot.suffix.lower()}", result=result, layout=layout, tables=shown)
+        )
+    if options.json:
+        print(json.dumps(result))
+    else:
+        console, plan = make_console(stderr=False), result["plan"]
+        print_line(console, "model", f"{describe_model(model, plan)} on {plan['hardware']['name']}")
+        for title, rows in shown.items():
+            console.print(f"\n{title}", style="bold")
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            for row in rows:
+                console.print("  ".join(map(str.rjust, row, widths)))
+        console.print()
+    for note in result["notes"]:
+        print_line(log, "note", note)
+    for path in filter(None, (out, plot)):
+        print_line(log, "saved", str(path))
