@@ -142,6 +142,34 @@ def test_any_row_of_tokens_reads_the_same_streamed_and_shows_no_marker(base):
         assert not re.search("[<|\ud800-\udfff]", first[0] + first[1])
 
 
+@pytest.mark.parametrize("effort", ["low", "none"])
+def test_whatever_a_grammar_allows_reads_back_as_what_was_asked(base, effort):
+    schema = {"properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"], "type": "object"}
+    schema |= {"$defs": {"a": {"enum": ["河", "<|call|>"]}}, "additionalProperties": False}
+    values = [{"a": "河"}, {"a": "<|call|>"}]
+    tools = [{"name": name, "parameters": schema} for name in ("f", "g.h")]
+    answer = base.ask(settings=Settings(json_schema=schema), reasoning_effort=effort)
+    calling = base.ask(tools=tools, tool_choice="required", reasoning_effort=effort)
+    size, thoughts = len(base.tokenizer), set()
+    for seed in range(20):
+        draw, prompt = random.Random(seed), (answer, calling)[seed % 2]
+        guide, ids = prompt.guide.fork(), []
+        while not ids or ids[-1] not in prompt.end_ids:
+            forced, mask, error = guide.advance(ids[-1] if ids else None)
+            assert error == ""
+            allowed = [token for token in range(size) if mask[token // 8] >> token % 8 & 1]
+            # The markers come last, and would seldom be drawn.
+            ids += [*forced, allowed[-1] if draw.random() < 0.2 else draw.choice(allowed)]
+        reasoning, text, calls = read(base, ids, seed, prompt=prompt)
+        thoughts.add(bool(reasoning))
+        if prompt is answer:
+            assert (json.loads(text) in values, calls) == (True, [])
+        else:
+            [(name, arguments)] = calls
+            assert (text, name in ("f", "g.h"), arguments in values) == ("", True, True)
+    assert thoughts == {False, effort == "low"}
+
+
 def test_stop_strings_are_not_looked_for_in_headers(base):
     ids = base.tokenizer.encode(THOUGHT + FINAL + "Yes, finally")
     assert read(base, ids, 0, Settings(stop=["final", "sis", ".Y"])) == ("Look.", "Yes, ", [])
@@ -235,7 +263,7 @@ def tuned(base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
     rows = [{"messages": RIVER}, {"messages": ANSWERED, "tools": TOOLS}]
     data = write_rows(folder / "rows.jsonl", rows)
-    options = {"steps": 90, "lr": 0.01, "save_every": 0, "precision": "fp32", "threads": 1}
+    options = {"steps": 70, "lr": 0.01, "save_every": 0, "precision": "fp32", "threads": 1}
     template = folder / "timeless.jinja"
     template.write_text(base.tokenizer.chat_template.replace("%Y-%m-%d", "today"))
     options |= {"split_turns": True, "chat_template": template}

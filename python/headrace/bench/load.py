@@ -46,12 +46,13 @@ class Clients:
 
     def run(self, rounds: int, on_progress: Callable[[float], None]) -> float:
         """Returns the seconds from the first request to the last token."""
+        tokens = self._load.output_length * self._load.concurrency
         started, waiter = time.perf_counter(), select.poll()
         waiter.register(self._model, select.POLLIN)
         for _ in range(self._load.concurrency):
             self._send(rounds)
         while self._model.open_count:
-            on_progress(self.output_tokens / (rounds * self._load[1] * self._load[2]))
+            on_progress(self.output_tokens / (rounds * tokens))
             waiter.poll()
             self._model.deliver()
         return time.perf_counter() - started
