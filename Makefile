@@ -15,7 +15,8 @@ COMMA := ,
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: build demo test sanitize lint format soak clean \
-        bench bench-training bench-serving bench-budgets bench-kernels bench-overlap bench-data bench-quality
+        bench bench-training bench-serving bench-budgets bench-kernels bench-overlap bench-data bench-quality \
+        bench-batch bench-weights bench-experts
 
 .venv/.made:
 	scripts/need-packages $(BUILD_PACKAGES)
@@ -52,7 +53,7 @@ demo: build
 test: build .venv/.references
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --parallel 2 --output-on-failure
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The rooms from base to memory, under each sanitizer.
 sanitize: sanitize-thread sanitize-address,undefined
@@ -99,6 +100,9 @@ bench-data: build .venv/.references
 
 bench-quality: build
 	$(BIN)/python benchmarks/quality.py $(BENCH_FLAGS)
+
+bench-batch bench-weights bench-experts: bench-%: build .venv/.references
+	$(BIN)/python benchmarks/$*.py $(BENCH_FLAGS)
 
 bench-kernels: build
 	cmake --build $(BUILD) --target kernels_bench

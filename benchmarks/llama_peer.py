@@ -11,6 +11,7 @@ from safetensors import safe_open
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VERSION = "0.3.38"
+PROGRAMS = ["llama-bench", "llama-quantize", "llama-server"]
 TYPES = {"bf16": gguf.GGMLQuantizationType.BF16, "f16": gguf.GGMLQuantizationType.F16}
 
 
@@ -56,13 +57,13 @@ class LlamaCpp:
             subprocess.run([*pip, *source, f"llama-cpp-python=={VERSION}"], check=True)
             with tarfile.open(folder / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
                 archive.extractall(folder, filter="data")
-        if not (self.programs / "llama-server").exists():
+        if not all((self.programs / name).exists() for name in PROGRAMS):
             print("Building llama.cpp. This takes a few minutes.", flush=True)
             off = ["LLAMA_BUILD_TESTS", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL"]
             flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-D{o}=OFF" for o in off)]
             for words in (
                 ["-G", "Ninja", "-S", self.source, "-B", folder / "build", *flags],
-                ["--build", folder / "build", "--target", "llama-bench", "llama-server"],
+                ["--build", folder / "build", "--target", *PROGRAMS],
             ):
                 subprocess.run(["cmake", *words], check=True, stdout=subprocess.DEVNULL)
 
@@ -105,6 +106,15 @@ class LlamaCpp:
             writer.add_eos_token_id(vocabulary["<|im_end|>"])
             writer.add_add_bos_token(False)
             _write_weights(writer, model, name)
+
+    def quantise(self, file, type_name):
+        """Returns the new file, and its bytes for each weight."""
+        out = file.with_stem(type_name)
+        if not out.exists():
+            command = [self.programs / "llama-quantize", file, out, type_name]
+            subprocess.run(command, check=True, capture_output=True)
+        tensors = gguf.GGUFReader(out).tensors
+        return out, sum(t.n_bytes for t in tensors) / sum(t.n_elements for t in tensors)
 
     def tokens_per_second(self, file, flash, threads, prompt=0, output=0, depth=0):
         words = ["-m", file, "-fa", flash, "-t", threads, "-p", prompt, "-n", output, "-r", 2]

@@ -85,6 +85,7 @@ class ModelShape:
     vocabulary: int
     max_positions: int
     parameters: int
+    active_parameters: int
     def __init__(self, config: Path) -> None: ...
 
 class Hyperparameters:

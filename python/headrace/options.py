@@ -138,7 +138,7 @@ class Options:
         as_number(int, 0, 2**53),
         "N",
         "decides all that is random (default: 0 in training)",
-        f"train {_ASKING}",
+        f"train bench {_ASKING}",
     )
     lr: float | None = _option(
         None,
@@ -283,6 +283,9 @@ class Options:
         False, as_switch, None, "continue PROMPT, with no chat template", "generate eval batch"
     )
     no_think: bool = _option(False, as_switch, None, "switch the model's reasoning off", _ASKING)
+    reasoning_effort: str | None = _option(
+        None, as_word, "low|medium|high", "how long the model reasons, if it knows this", _ASKING
+    )
     max_tokens: int | None = _option(None, _COUNT, "N", "the most tokens of an answer", _ASKING)
     temperature: float | None = _option(
         None, as_number(float, 0, 100), "T", "0 is greedy (default: the model's, or 0)", _ASKING

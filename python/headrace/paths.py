@@ -9,6 +9,7 @@ def check_written_paths(source: ModelSource, options: Options) -> None:
     """Only an earlier trace is replaced."""
     for flag, path in (
         ("--out", options.out),
+        ("--plot", options.plot),
         ("--disk", options.disk),
         ("--trace", options.trace),
         ("--kv-dir", options.kv_dir),

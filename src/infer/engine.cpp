@@ -301,19 +301,21 @@ bool Engine::write_behind(bool wait) {
 
 Json Engine::statistics() {
   const Pager::Counters pager = runner_.runtime().pager().counters();
-  return {{"running", scheduler_.running_count()},
-          {"waiting", scheduler_.waiting_count()},
-          {"preemptions", scheduler_.preemptions()},
-          {"steps", steps_},
-          {"prompt_tokens", prompt_tokens_},
-          {"cached_tokens", cached_tokens_},
-          {"output_tokens", output_tokens_},
-          {"weight_read_bytes", pager.disk_read_bytes},
-          {"weight_wait_seconds", pager.wait_seconds},
-          {"cache", cache_.statistics()},
-          {"computed_prompt_tokens", computed_prompt_tokens_},
-          {"peak_kv_tokens", peak_blocks_ * kBlockTokens},
-          {"kv_spilled_bytes", spill_ ? spill_->moved_bytes() : 0}};
+  Json figures = {{"running", scheduler_.running_count()},
+                  {"waiting", scheduler_.waiting_count()},
+                  {"preemptions", scheduler_.preemptions()},
+                  {"steps", steps_},
+                  {"prompt_tokens", prompt_tokens_},
+                  {"cached_tokens", cached_tokens_},
+                  {"output_tokens", output_tokens_},
+                  {"weight_read_bytes", pager.disk_read_bytes},
+                  {"weight_wait_seconds", pager.wait_seconds},
+                  {"cache", cache_.statistics()},
+                  {"computed_prompt_tokens", computed_prompt_tokens_},
+                  {"peak_kv_tokens", peak_blocks_ * kBlockTokens},
+                  {"kv_spilled_bytes", spill_ ? spill_->moved_bytes() : 0}};
+  figures.update(runner_.statistics());
+  return figures;
 }
 
 }  // namespace headrace

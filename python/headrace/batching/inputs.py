@@ -81,7 +81,12 @@ class Bodies:
     def read(self, row: Row, is_request: bool) -> tuple[bool, bytes]:
         """Whether it is a chat, and the body."""
         is_chat, body = self._of_request(row.fields) if is_request else self._of_row(row)
-        body = self.usual | {key: value for key, value in body.items() if value is not None}
+        usual = (
+            self.usual | {"reasoning_effort": self._options.reasoning_effort}
+            if is_chat
+            else self.usual
+        )
+        body = usual | {key: value for key, value in body.items() if value is not None}
         if is_chat and (self._options.system or self._options.no_think):
             chat = chat_of(self._options, body.get("messages"), body)
             body |= {"messages": chat.messages, "chat_template_kwargs": chat.chat_template_kwargs}

@@ -44,6 +44,7 @@ def _settings_digest(model: LoadedModel, options: Options, bodies: Bodies) -> st
     parts += [
         options.weights,
         options.no_think,
+        options.reasoning_effort,
         bodies.usual,
         bodies.template,
         list(options.adapter or {}),

@@ -93,7 +93,6 @@ def _measure(model: LoadedModel, load: Load, options: Options, meters: Meters, s
 
 def bench(name: str, options: Options) -> Json:
     shape, grid = source_of(name, options).shape, grid_of(options)
-    active_parameters = shape.parameters
     options = _sized(options, grid[-1], shape.max_positions)
     with closing(LoadedModel(name, options, serves=False, guides=False)) as model:
         plan, points, notes = model.plan, [], []
@@ -103,7 +102,7 @@ def bench(name: str, options: Options) -> Json:
             for load in grid:
                 label, resets = "{:,} in, {:,} out, {:,} at once".format(*load), _reset_peak()
                 point = _measure(model, load, options, meters, partial(report.show, label))
-                points.append(point | {"per_billion": _per_billion(point, active_parameters)})
+                points.append(point | {"per_billion": _per_billion(point, shape.active_parameters)})
                 report.line(
                     "measured", f"{label}: {point['output_tokens_per_second']:,.1f} tokens/s"
                 )
@@ -118,7 +117,7 @@ def bench(name: str, options: Options) -> Json:
         "task": "bench",
         "version": 1,
         "model": model.name,
-        "active_parameters": active_parameters,
+        "active_parameters": shape.active_parameters,
         "rounds": options.rounds,
         "peak_ram_bytes": max(loading_bytes, *(point["peak_ram_bytes"] for point in points)),
         "points": points,

@@ -23,7 +23,8 @@ def settings_of(options: Options, given: dict[str, Any]) -> Settings:
 
 def chat_of(options: Options, messages: Any, given: dict[str, Any]) -> ChatFields:
     """A conversation's own system message wins over the flag's."""
-    chat = checked(ChatFields, given | {"messages": messages})
+    usual = {"reasoning_effort": options.reasoning_effort}
+    chat = checked(ChatFields, usual | given | {"messages": messages})
     first = chat.messages[0]
     if options.system and not (isinstance(first, dict) and first.get("role") == "system"):
         chat.messages = [{"role": "system", "content": options.system}, *chat.messages]

@@ -25,6 +25,8 @@ _COUNTERS = {
     "steps": ("steps", "Passes through the model."),
     "weight_read_bytes": ("weight_read_bytes", "Bytes of weights read from disk."),
     "weight_wait_seconds": ("weight_wait_seconds", "Time spent waiting for weights."),
+    "expert_reads": ("expert_reads", "Times that a step took an expert from disk."),
+    "expert_hits": ("expert_hits", "Times that a step found an expert in memory."),
 }
 _TIER_COUNTERS = {
     "loaded_bytes": "Bytes of blocks restored.",
