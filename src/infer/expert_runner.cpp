@@ -8,8 +8,6 @@ namespace {
 
 // After this many steps, a use counts half.
 constexpr double kHalfLifeSteps = 64;
-// Far above the heat of 0 that what was never used has.
-constexpr double kFirstClock = 32;
 // Each expert that is read ahead displaces one, so a long prompt must not book a whole layer.
 constexpr size_t kLeastExpertsAhead = 4;
 
@@ -17,12 +15,7 @@ constexpr size_t kLeastExpertsAhead = 4;
 
 ExpertRunner::ExpertRunner(const Model& model, const ServingPlan& plan, Runtime& runtime,
                            const HostBuffers& host)
-    : model_(model),
-      plan_(plan),
-      runtime_(runtime),
-      host_(host),
-      heats_(model.parameters.size()),
-      clock_(kFirstClock) {}
+    : model_(model), plan_(plan), runtime_(runtime), host_(host), heats_(model.parameters.size()) {}
 
 void ExpertRunner::run(const Visit& layer, int64_t tokens, const Step& step) {
   route(layer, tokens, step);

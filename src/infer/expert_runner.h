@@ -72,7 +72,7 @@ class ExpertRunner {
   OnDevice on_device_;
   // By an expert's first parameter: the logarithm of its uses, of which later ones weigh more.
   std::vector<double> heats_;
-  double clock_;
+  double clock_ = 32;  // Far above the heat of 0 that what was never used has.
   double heat_worth_uploading_ = 0;
   std::vector<std::pair<const Visit*, double>> used_;  // In this step, by this share of its tokens.
   Counters counters_;

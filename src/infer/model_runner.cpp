@@ -112,8 +112,9 @@ void ModelRunner::hash_slice(ParameterId id, int32_t slice, std::span<const std:
 Weight ModelRunner::weight_in(ParameterId id, std::span<std::byte> bytes,
                               c10::Device device) const {
   const Parameter& parameter = model_.parameters[id];
-  if (!plan_.parameters[id].in_strips)
+  if (!plan_.parameters[id].in_strips) {
     return view_weight(parameter, bytes, plan_.precision, device);
+  }
   const int64_t out = parameter.outputs();
   const int64_t in = parameter.inputs();
   return {.value = view_bytes(bytes, shape_in_strips(out, in, scalar_type(plan_.precision)),

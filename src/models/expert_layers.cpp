@@ -23,8 +23,7 @@ void unstack(StoredTensors& tensors, const std::string& stack, const Shape& shap
   piece.shape = {shape[0] * shape[1] / std::ssize(names), shape[2]};
   for (const std::string& name : names) {
     if (!tensors.emplace(name, piece).second) {
-      refuse("{}: tensor \"{}\" is there both alone and in \"{}\"", piece.file->name(), name,
-             stack);
+      refuse(R"({}: tensor "{}" is there both alone and in "{}")", piece.file->name(), name, stack);
     }
     piece.offset += piece.bytes;
   }

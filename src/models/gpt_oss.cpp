@@ -31,8 +31,9 @@ std::vector<int64_t> gpt_oss_windows(const Config& config) {
 bool is_in_mxfp4(const Config& config) {
   if (!config.has("quantization_config")) return false;
   const Config settings = config.object("quantization_config");
-  if (settings.text("quant_method", "") != "mxfp4")
+  if (settings.text("quant_method", "") != "mxfp4") {
     settings.reject("quant_method", "Supported: mxfp4.");
+  }
   for (const char* key : {"hidden_size", "intermediate_size"}) {
     if (config.count(key) % kGroupDepth != 0) {
       config.reject(key, fmt::format("MXFP4 needs a multiple of {}.", kGroupDepth));
@@ -66,8 +67,9 @@ void build_gpt_oss(const Config& config, Model& model) {
       if (in_mxfp4) {
         ids = add_mxfp4_stack(name, shape.experts, out, in, model);
       } else {
-        for (const ParameterId id : model.add_stack(name, shape.experts, {in, out}, true))
+        for (const ParameterId id : model.add_stack(name, shape.experts, {in, out}, true)) {
           ids.push_back({id});
+        }
       }
       const std::vector<ParameterId> biases = model.add_stack(name + "_bias", shape.experts, {out});
       for (int32_t i = 0; i < shape.experts; ++i) ids[i].bias = biases[i];
@@ -79,8 +81,9 @@ void build_gpt_oss(const Config& config, Model& model) {
     spec.router = add_router(prefix + "mlp.router", spec, true, model);
     const std::vector<AffineIds> ins = add_matrices("gate_up_proj", 2 * inner, spec.hidden);
     const std::vector<AffineIds> outs = add_matrices("down_proj", spec.hidden, inner);
-    for (int32_t i = 0; i < shape.experts; ++i)
+    for (int32_t i = 0; i < shape.experts; ++i) {
       spec.experts.push_back({{{ins[i], 2 * inner}}, outs[i]});
+    }
     return std::make_unique<ExpertBlock>(std::move(spec));
   };
   build_llama_variant(config, variant, model);

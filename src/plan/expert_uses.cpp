@@ -1,48 +1,83 @@
 #include "plan/expert_uses.h"
 
 namespace headrace {
+namespace {
 
-// The experts' own calls touch neither the stage's input nor its output, which may be on disk.
-void add_expert_uses(const Layout& layout, int32_t visit, int32_t part, bool forward,
-                     bool in_training, std::vector<Use>& uses) {
+class CallUses {
+ public:
   using enum Access;
-  using Kind = ExpertCall::Kind;
-  const auto kind_at = [&](int32_t index) {
-    return layout.visits[index].call.value_or(ExpertCall()).kind;
-  };
-  const auto use = [&](std::optional<EntryId> id, Access access) {
-    if (id) uses.push_back({*id, part, access});
-  };
-  const int32_t stage = layout.visits[visit].stage;
-  const Layout::StageEntries& own = layout.stages[stage];
-  const Layout::RoutedEntries& routed = own.routed;
-  if (kind_at(visit) == Kind::kRoute) {
-    const Access made = forward ? kWrite : kConsume;
-    use(own.input, forward && in_training && !layout.follows_rebuilt(stage) ? kRead : kConsume);
-    for (const auto id : {routed.normed, routed.routes, routed.sum}) use(id, made);
-    if (forward) return;
-    use(routed.d_gates, kConsume);
-    use(layout.d_hidden, kUpdate);
-  } else if (kind_at(visit) == Kind::kMerge && forward) {
-    use(routed.sum, kConsume);
-    use(layout.stages[stage + 1].input, kWrite);
-  } else if (kind_at(visit) == Kind::kMerge) {
-    use(own.input, kRead);
-    for (const auto id : {routed.normed, routed.sum, routed.d_gates}) use(id, kWrite);
-  } else {
-    const bool ends = forward && kind_at(visit + 1) == Kind::kMerge;
-    use(routed.normed, ends ? kConsume : kRead);
-    use(routed.routes, ends && !in_training ? kConsume : kRead);
-    use(routed.sum, kUpdate);
-    if (in_training && !layout.is_recomputed(stage)) {
-      const bool first = kind_at(visit - 1) == Kind::kRoute;
-      const Access writing = first ? kWrite : kUpdate;
-      const Access reading = first ? kConsume : kRead;
-      use(own.saved[0], forward ? writing : reading);
+  using CallKind = ExpertCall::Kind;
+
+  CallUses(const Layout& layout, int32_t visit, int32_t part, std::vector<Use>& uses)
+      : layout_(layout), visit_(visit), part_(part), uses_(uses) {}
+
+  CallKind kind(int32_t ahead = 0) const {
+    return layout_.visits[visit_ + ahead].call.value_or(ExpertCall()).kind;
+  }
+
+  void add_router(bool forward, bool in_training) {
+    const bool is_kept = forward && in_training && !layout_.follows_rebuilt(stage_);
+    use(own_.input, is_kept ? kRead : kConsume);
+    for (const auto id : {routed_.normed, routed_.routes, routed_.sum}) {
+      use(id, forward ? kWrite : kConsume);
     }
     if (forward) return;
-    use(routed.d_gates, kUpdate);
-    use(layout.d_hidden, kRead);
+    use(routed_.d_gates, kConsume);
+    use(layout_.d_hidden, kUpdate);
+  }
+
+  // It touches neither the stage's input nor its output, which may be on disk.
+  void add_group(bool forward, bool in_training) {
+    const bool ends = forward && kind(1) == CallKind::kMerge;
+    use(routed_.normed, ends ? kConsume : kRead);
+    use(routed_.routes, ends && !in_training ? kConsume : kRead);
+    use(routed_.sum, kUpdate);
+    if (in_training && !layout_.is_recomputed(stage_)) {
+      const bool first = kind(-1) == CallKind::kRoute;
+      const Access writing = first ? kWrite : kUpdate;
+      const Access reading = first ? kConsume : kRead;
+      use(own_.saved[0], forward ? writing : reading);
+    }
+    if (forward) return;
+    use(routed_.d_gates, kUpdate);
+    use(layout_.d_hidden, kRead);
+  }
+
+  void add_merge(bool forward) {
+    if (forward) {
+      use(routed_.sum, kConsume);
+      use(layout_.stages[stage_ + 1].input, kWrite);
+      return;
+    }
+    use(own_.input, kRead);
+    for (const auto id : {routed_.normed, routed_.sum, routed_.d_gates}) use(id, kWrite);
+  }
+
+ private:
+  void use(std::optional<EntryId> id, Access access) {
+    if (id) uses_.push_back({*id, part_, access});
+  }
+
+  const Layout& layout_;
+  int32_t visit_;
+  int32_t part_;
+  std::vector<Use>& uses_;
+  int32_t stage_ = layout_.visits[visit_].stage;
+  const Layout::StageEntries& own_ = layout_.stages[stage_];
+  const Layout::RoutedEntries& routed_ = own_.routed;
+};
+
+}  // namespace
+
+void add_expert_uses(const Layout& layout, int32_t visit, int32_t part, bool forward,
+                     bool in_training, std::vector<Use>& uses) {
+  CallUses call(layout, visit, part, uses);
+  if (call.kind() == ExpertCall::Kind::kRoute) {
+    call.add_router(forward, in_training);
+  } else if (call.kind() == ExpertCall::Kind::kExperts) {
+    call.add_group(forward, in_training);
+  } else {
+    call.add_merge(forward);
   }
 }
 

@@ -222,8 +222,9 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
       return Home::kFile;
     }
     int64_t bytes = 0;
-    for (const EntryId id : unit.entries)
+    for (const EntryId id : unit.entries) {
       bytes += layout.entries[id].extent_bytes() * layout.copies[id];
+    }
     if (bytes > remote_bytes) return Home::kDisk;
     remote_bytes -= bytes;
     return Home::kRemote;

@@ -207,7 +207,7 @@ TEST(ExpertCache, ReadsOnlyWhatIsRoutedToAndKeepsTheHotOnes) {
   EXPECT_GT(reads, 4 + 2 * 7);
   EXPECT_EQ(decoder.step(5), first);
   EXPECT_EQ(decoder.count("expert_reads"), reads);
-  EXPECT_EQ(decoder.count("expert_hits"), 44 * 4 - reads);
+  EXPECT_EQ(decoder.count("expert_hits"), int64_t{44} * 4 - reads);
   // An expert may have lost only some of its matrices.
   EXPECT_LE(pager.counters().disk_read_bytes - loaded_bytes, reads * kExpertBytes);
 }
