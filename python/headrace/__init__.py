@@ -12,6 +12,7 @@ from headrace.quantising import quantize
 from headrace.training import train
 
 if TYPE_CHECKING:
+    from headrace.batching.running import batch
     from headrace.evaluation.running import evaluate
     from headrace.inference.llm import LLM
 
@@ -21,6 +22,7 @@ __all__ = [
     "Error",
     "InputError",
     "TransientError",
+    "batch",
     "evaluate",
     "export",
     "merge",
@@ -28,7 +30,11 @@ __all__ = [
     "quantize",
     "train",
 ]
-_LATE = {"LLM": "headrace.inference.llm", "evaluate": "headrace.evaluation.running"}
+_LATE = {
+    "LLM": "headrace.inference.llm",
+    "batch": "headrace.batching.running",
+    "evaluate": "headrace.evaluation.running",
+}
 
 
 def __getattr__(name: str) -> Any:

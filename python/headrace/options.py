@@ -16,6 +16,7 @@ from headrace.values import (
     Parser,
     as_adapters,
     as_columns,
+    as_counts,
     as_key,
     as_model,
     as_number,
@@ -51,11 +52,12 @@ def _choice(
     return _option(choices[0] if has_default else None, parse, "|".join(choices), text, commands)
 
 
-_LISTED = ("data", "columns", "adapter", "lora_modules", "lora_tokens")
+_LISTED = ("data", "columns", "adapter", "lora_modules", "lora_tokens", "choices")
+_LISTED += ("prompt_lengths", "output_lengths", "concurrency")
 _COUNT = as_number(int, 1)
-_ASKING = "generate chat eval"
-_INFERRING = "serve generate chat eval"
-_SIZING = f"plan {_INFERRING}"
+_ASKING = "generate chat eval batch"
+_INFERRING = "serve generate chat eval batch"
+_SIZING = f"plan bench {_INFERRING}"
 _COMPUTING = f"train {_SIZING}"
 
 
@@ -65,7 +67,11 @@ class Options:
     model: str | None = _option(None, as_model, "MODEL", "", "")
     data: list[Path] | None = _option(None, as_paths, "DATA", "", "")
     out: Path | None = _option(
-        None, as_path, "PATH", "where to write", "train export merge quantize eval report"
+        None,
+        as_path,
+        "PATH",
+        "where to write",
+        "train export merge quantize eval batch report bench",
     )
     max_length: int | None = _option(
         None,
@@ -82,7 +88,7 @@ class Options:
         as_columns,
         "MAP",
         "the data's own names, as in prompt=Frage,completion=Antwort",
-        "data train plan eval",
+        "data train plan eval batch",
     )
     split_turns: bool = _option(
         False, as_switch, None, "make an example of each assistant turn", "data train plan"
@@ -274,7 +280,7 @@ class Options:
     )
     system: str | None = _option(None, as_word, "TEXT", "a system message", _ASKING)
     raw: bool = _option(
-        False, as_switch, None, "continue PROMPT, with no chat template", "generate eval"
+        False, as_switch, None, "continue PROMPT, with no chat template", "generate eval batch"
     )
     no_think: bool = _option(False, as_switch, None, "switch the model's reasoning off", _ASKING)
     max_tokens: int | None = _option(None, _COUNT, "N", "the most tokens of an answer", _ASKING)
@@ -302,11 +308,19 @@ class Options:
         None, as_number(float, 0.01, 100), "R", "as in Transformers", _ASKING
     )
     stop: str | None = _option(None, as_word, "TEXT", "end the answer before this", _ASKING)
-    ignore_eos: bool = _option(False, as_switch, None, "go on past the end token", "generate chat")
+    ignore_eos: bool = _option(
+        False, as_switch, None, "go on past the end token", "generate chat batch"
+    )
     json_schema: Path | None = _option(
         None, as_path, "FILE", "answer in JSON of this schema", _ASKING
     )
     regex: str | None = _option(None, as_word, "PATTERN", "answer with a match of this", _ASKING)
+    prompt_template: str | None = _option(
+        None, as_word, "TEXT|FILE", "makes a prompt of each row, as in 'Translate: {text}'", "batch"
+    )
+    choices: list[str] | None = _option(
+        None, as_words, "LIST", "label each row with one of these, as in yes,no", "batch"
+    )
     metrics: str | None = _option(
         None, as_word, "LIST", "of perplexity, choice, exact, bleu, rouge and script", "eval"
     )
@@ -321,6 +335,17 @@ class Options:
         "eval",
     )
     limit: int | None = _option(None, _COUNT, "N", "score only the first N examples", "eval")
+    prompt_lengths: list[int] | None = _option(
+        None, as_counts, "LIST", "tokens of a prompt (default: 128,1024)", "bench"
+    )
+    output_lengths: list[int] | None = _option(
+        None, as_counts, "LIST", "tokens of an answer (default: 64)", "bench"
+    )
+    concurrency: list[int] | None = _option(
+        None, as_counts, "LIST", "requests at once (default: 1,8)", "bench"
+    )
+    rounds: int = _option(3, as_number(int, 1, 1000), "N", "requests of each client", "bench")
+    plot: Path | None = _option(None, as_path, "FILE", "draw the results, as HTML or SVG", "bench")
     task: str = _choice(["train", "serve"], "what to plan for", "plan")
     hardware: Path | None = _option(
         None, as_path, "FILE", "plan for another machine: a file, rtx4090, h100 or gh200", "plan"

@@ -5,6 +5,10 @@
 namespace headrace {
 namespace {
 
+constexpr int64_t kRecentAnswers = 64;
+// In a planned order, those that share most with a sequence are just before it.
+constexpr int64_t kLendersTried = 8;
+
 // That a step with room for this many rows of logits can take of a sequence.
 int64_t most_tokens(const Sequence& sequence, int64_t logit_rows) {
   return std::min(sequence.length(), sequence.first_logit_row() + logit_rows) - sequence.computed;
@@ -13,32 +17,87 @@ int64_t most_tokens(const Sequence& sequence, int64_t logit_rows) {
 }  // namespace
 
 void Scheduler::remove(RequestId id) {
-  set_back(id);
-  waiting_.remove_if([id](const Sequence& sequence) { return sequence.id == id; });
+  const auto found = std::ranges::find(running_, id, &Sequence::id);
+  if (found == running_.end()) {
+    waiting_.remove_if([id](const Sequence& sequence) { return sequence.id == id; });
+    return;
+  }
+  answers_ = std::min(answers_ + 1, kRecentAnswers);
+  usual_answer_ += (static_cast<double>(found->length() - found->prompt_tokens) - usual_answer_) /
+                   static_cast<double>(answers_);
+  cache_.expire(found->chain);
+  cache_.release(found->chain);
+  running_.erase(found);
 }
 
 void Scheduler::set_back(RequestId id) {
   const auto found = std::ranges::find(running_, id, &Sequence::id);
   if (found == running_.end()) return;
   cache_.release(found->chain);
+  found->step_tokens = 0;
   waiting_.splice(waiting_.begin(), running_, found);
 }
 
-void Scheduler::admit() {
+// Attention stores all of a step's keys before it reads any. So a sequence can join the step that
+// computes its prefix, and need not wait for another pass over the weights.
+std::vector<Piece> Scheduler::next_step(const std::function<void()>& prepare) {
+  for (Sequence& sequence : running_) sequence.step_tokens = 0;
+  std::vector<Piece> pieces;
+  for (bool goes_on = true; goes_on;) {
+    const bool some_follow = admit();
+    prepare();
+    make_room();
+    const bool some_borrow = fill(pieces);
+    goes_on = (some_follow && share(pieces)) || some_borrow;
+  }
+  return pieces;
+}
+
+// Starts waiting sequences, for as long as the step has use for them. Returns whether one waits for
+// blocks that another computes.
+bool Scheduler::admit() {
   int64_t owed = 0;
-  for (const Sequence& sequence : running_) owed += most_tokens(sequence, sequences_);
+  int64_t rows = 0;
+  int64_t spare = 0;  // Without it, the newcomer would soon be pre-empted.
+  const auto count = [&](const Sequence& sequence) {
+    owed += most_tokens(sequence, sequences_);
+    rows += takes_whole_ ? sequence.length() - sequence.first_logit_row() : 1;
+    spare += sequence.request.kept_tokens ? blocks_to_come(sequence) : 1;
+  };
+  std::ranges::for_each(running_, count);
+  bool some_follow = false;
   for (auto next = waiting_.begin();
-       next != waiting_.end() && owed < step_tokens_ && running_count() < sequences_;) {
+       next != waiting_.end() && owed < step_tokens_ && rows < sequences_;) {
     const auto sequence = next++;
-    // A block is left for each that runs, or the newcomer would soon be pre-empted.
-    const PrefixCache::Admission admission = cache_.admit(
-        sequence->chain, {sequence->tokens, sequence->first_logit_row(), running_count()});
-    if (admission == PrefixCache::Admission::kNoRoom) return;
-    if (admission == PrefixCache::Admission::kPromised) continue;
+    const bool is_planned = sequence->request.kept_tokens.has_value();
+    const int64_t own = is_planned && !running_.empty() ? blocks_to_come(*sequence) : 0;
+    const PrefixCache::Admission admission =
+        cache_.admit(sequence->chain, {sequence->tokens, sequence->first_logit_row(), spare + own});
+    if (admission == PrefixCache::Admission::kNoRoom) break;
+    if (admission == PrefixCache::Admission::kPromised) {
+      some_follow = true;
+      if (is_planned) break;
+      continue;
+    }
     sequence->computed = std::min(sequence->chain.full * kBlockTokens, sequence->first_logit_row());
-    owed += most_tokens(*sequence, sequences_);
+    count(*sequence);
+    if (takes_whole_ && (owed > step_tokens_ || rows > sequences_)) {
+      cache_.release(sequence->chain);
+      break;
+    }
     running_.splice(running_.end(), waiting_, sequence);
   }
+  return some_follow;
+}
+
+// One that has outrun the usual answer is taken to need one more block.
+int64_t Scheduler::blocks_to_come(const Sequence& sequence) const {
+  const int64_t expected = std::max(sequence.prompt_tokens + static_cast<int64_t>(usual_answer_),
+                                    sequence.length() + kBlockTokens);
+  const int64_t stored = std::max(std::min(expected, sequence.max_length) - 1, sequence.length());
+  return ceil_div(stored, kBlockTokens) - (sequence.chain.slots.empty()
+                                               ? ceil_div(sequence.length(), kBlockTokens)
+                                               : std::ssize(sequence.chain.slots));
 }
 
 void Scheduler::make_room() {
@@ -54,27 +113,77 @@ void Scheduler::make_room() {
   }
 }
 
-std::vector<Piece> Scheduler::fill() {
-  make_room();
-  std::vector<Piece> pieces;
+// Adds those that are not in the step yet: single tokens first, and then chunks of the longer runs.
+// Returns whether some take less than they were admitted for.
+bool Scheduler::fill(std::vector<Piece>& pieces) {
   int64_t tokens_left = step_tokens_;
   int64_t rows_left = sequences_;
-  int64_t unserved = running_count();  // A row is kept for each.
+  for (const Piece& piece : pieces) {
+    tokens_left -= piece.tokens;
+    rows_left -= piece.logit_rows;
+  }
+  int64_t unserved = running_count() - std::ssize(pieces);  // A row is kept for each.
+  bool some_borrow = false;
   for (const bool single : {true, false}) {
-    for (Sequence& sequence : running_) {
+    for (auto place = running_.begin(); place != running_.end() && tokens_left > 0; ++place) {
+      Sequence& sequence = *place;
       const int64_t owed = sequence.length() - sequence.computed;
-      const int64_t unscored = sequence.first_logit_row() - sequence.computed;
-      const int64_t tokens =
-          std::min(tokens_left, most_tokens(sequence, rows_left - (unserved - 1)));
-      if ((owed == 1) != single) continue;
-      --unserved;
+      if (sequence.step_tokens > 0 || (owed == 1) != single) continue;
+      const int64_t rows = std::max<int64_t>(rows_left - --unserved, 0);
+      const Loan loan = find_loan(place);
+      const int64_t tokens = std::min(tokens_left, most_tokens(sequence, rows) - loan.tokens);
       if (tokens == 0) continue;
-      pieces.push_back({&sequence, tokens, std::max<int64_t>(tokens - unscored, 0)});
+      some_borrow = some_borrow || loan.tokens > 0;
+      sequence.computed += loan.tokens;
+      sequence.step_tokens = tokens;
+      const int64_t unscored = sequence.first_logit_row() - sequence.computed;
+      pieces.push_back({&sequence, tokens, std::max<int64_t>(tokens - unscored, 0),
+                        sequence.chain.full * kBlockTokens, loan.lender});
       tokens_left -= tokens;
       rows_left -= pieces.back().logit_rows;
     }
   }
-  return pieces;
+  return some_borrow;
+}
+
+// A shared prefix seldom ends with a block. A planned sequence copies the rest of it from an older
+// one, which has those tokens or gets them in this step, and is never pre-empted before it.
+Scheduler::Loan Scheduler::find_loan(std::list<Sequence>::const_iterator borrower) const {
+  Loan best;
+  const Chain& own = borrower->chain;
+  const int64_t start = own.full * kBlockTokens;
+  if (!borrower->request.kept_tokens || borrower->computed != start || cache_.is_restoring(own)) {
+    return best;
+  }
+  auto other = borrower;
+  for (int64_t tried = 0; tried < kLendersTried && other != running_.begin(); ++tried) {
+    const Chain& theirs = (--other)->chain;
+    const int64_t end = std::min({other->computed + other->step_tokens, borrower->first_logit_row(),
+                                  start + kBlockTokens - 1});
+    if (end <= start || cache_.is_restoring(theirs) || theirs.root != own.root ||
+        (own.full > 0 && theirs.slots[own.full - 1] != own.slots[own.full - 1])) {
+      continue;
+    }
+    const auto first = borrower->tokens.begin() + start;
+    const int64_t common =
+        std::mismatch(first, first + (end - start), other->tokens.begin() + start).first - first;
+    if (common > best.tokens) best = {theirs.slots[own.full], common};
+  }
+  return best;
+}
+
+// Publishes the blocks that the step will fill, and returns whether there are new ones. What
+// follows a block that is still loading must wait for its check.
+bool Scheduler::share(std::span<const Piece> pieces) {
+  bool some = false;
+  for (const Piece& piece : pieces) {
+    Sequence& sequence = *piece.sequence;
+    const int64_t end = sequence.computed + piece.tokens;
+    if (end / kBlockTokens <= sequence.chain.full || cache_.is_restoring(sequence.chain)) continue;
+    cache_.publish(sequence.chain, std::span(sequence.tokens).first(end));
+    some = true;
+  }
+  return some;
 }
 
 }  // namespace headrace

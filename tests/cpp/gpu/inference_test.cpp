@@ -36,6 +36,16 @@ TEST_F(CudaInference, GivesTheScoresOfTheCpuResidentOrStreamed) {
   }
 }
 
+// The long prompt's weights are widened, and the other steps go to the tensor cores.
+TEST_F(CudaInference, GivesTheScoresOfTheCpuWithQuantisedWeights) {
+  make_tiny_model(kAlignedConfig, folder_);
+  for (const WeightFormat format : {WeightFormat::kInt8, WeightFormat::kFp6}) {
+    const Model model = open_model(folder_.path(), format);
+    Server server(model, {.streams = format == WeightFormat::kFp6}, open_device("cuda"));
+    expect_scores_of_cpu(model, server, {with_fixed_answer(random_request(1, 90, 2))});
+  }
+}
+
 TEST_F(CudaInference, MixesRequestsWithAndWithoutAnAdapter) {
   Model model = make_tiny_model(kAlignedConfig, folder_);
   const TempFolder adapter;
@@ -45,6 +55,15 @@ TEST_F(CudaInference, MixesRequestsWithAndWithoutAnAdapter) {
   requests[0].adapter = 0;
   Server server(model, {}, open_device("cuda"));
   expect_scores_of_cpu(model, server, requests);
+}
+
+TEST_F(CudaInference, SharesPrefixesWithinAStepWhileLayersSpill) {
+  const Model model = make_tiny_model(kAlignedConfig, folder_);
+  std::vector<Request> requests = forking_requests();
+  requests.resize(4);
+  Server server(model, {{DType::kBF16, 320, 320, 4, 640, 1, true}}, open_device("cuda"));
+  expect_scores_of_cpu(model, server, requests);
+  EXPECT_GT(server.engine.statistics()["kv_spilled_bytes"], 0);
 }
 
 TEST_F(CudaInference, RestoresFromRamAndFromWhatTheCpuStored) {
