@@ -49,7 +49,7 @@ class Weights {
   }
   Affine operator[](AffineIds ids) const {
     Affine affine{(*this)[ids.weight], (*this)[ids.bias]};
-    if (affine.weight.quantised) affine.weight.quantised->scales = (*this)[ids.scales].value;
+    if (affine.weight.quantised) affine.weight.scales = (*this)[ids.scales].value;
     return affine;
   }
 

@@ -164,16 +164,17 @@ Results try_quantised(Arguments& make) {
     const bool is_mx = format == WeightFormat::kMxfp4;
     const int64_t in = round_up(make.width() * make.between(1, 6), is_mx ? kGroupDepth : 1);
     const int64_t out = make.width();
-    Quantisation form{format, out, in, make.dtype()};
+    Tensor powers;
+    const Quantisation form{format, out, in, make.dtype()};
     const Tensor bytes = make.bytes(quantised_bytes(format, out, in), 0xff);
     if (is_mx) {
-      form.scales = make.bytes(out * in / kGroupDepth, 3, 124).to(make.device());
+      powers = make.bytes(out * in / kGroupDepth, 3, 124).to(make.device());
     } else {
       const Tensor scales =
           bytes.view(at::kBFloat16).view({-1, slab_bytes(format) / 2}).narrow(1, 0, kLineBytes / 2);
       scales.copy_(make.bytes(scales.numel(), 3).view(scales.sizes()).exp2().div_(64));
     }
-    const Affine affine{{.value = bytes.to(make.device()), .quantised = form},
+    const Affine affine{{.value = bytes.to(make.device()), .quantised = form, .scales = powers},
                         {make.flip() ? make.vector(out) : Tensor()}};
     const std::array rows = {make.between(0, out - 1), make.between(0, out - 1)};
     results.push_back(widened(affine.weight));

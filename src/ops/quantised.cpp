@@ -14,15 +14,16 @@ bool holds_bytes(const Tensor& tensor, int64_t count) {
          tensor.numel() == count;
 }
 
-QuantisedMatrix checked_matrix(const Tensor& bytes, const Quantisation& form) {
+QuantisedMatrix checked_matrix(const Tensor& bytes, const Quantisation& form,
+                               const Tensor& scales = {}) {
   const bool has_scales = form.format == WeightFormat::kMxfp4;
   HEADRACE_CHECK(holds_bytes(bytes, quantised_bytes(form.format, form.rows, form.cols)) &&
                      (!has_scales || (form.cols % kGroupDepth == 0 &&
-                                      holds_bytes(form.scales, bytes.numel() * 2 / kGroupDepth))),
+                                      holds_bytes(scales, bytes.numel() * 2 / kGroupDepth))),
                  "linear: {} {} is not a matrix of [{}, {}] in {}", bytes.toString(),
                  c10::str(bytes.sizes()), form.rows, form.cols, name_of(form.format));
   return {form.format, form.rows, form.cols, bytes.data_ptr<uint8_t>(),
-          has_scales ? form.scales.data_ptr<uint8_t>() : nullptr};
+          has_scales ? scales.data_ptr<uint8_t>() : nullptr};
 }
 
 Tensor bits_of(const Tensor& bytes, int first, int count) {
@@ -40,10 +41,11 @@ Tensor decode_floats(const Tensor& codes, int fraction_bits) {
       .mul_(bits_of(codes, fraction_bits + 2, 1).to(at::kFloat).mul_(-2).add_(1));
 }
 
-Tensor widen_by_reference(const Tensor& bytes, const Quantisation& form) {
+Tensor widen_by_reference(const Weight& weight, const Quantisation& form) {
+  const Tensor& bytes = weight.value;
   if (form.format == WeightFormat::kMxfp4) {
     const Tensor codes = at::stack({bits_of(bytes, 0, 4), bits_of(bytes, 4, 4)}, -1);
-    const Tensor powers = form.scales.view({-1, 1});
+    const Tensor powers = weight.scales.view({-1, 1});
     return decode_floats(codes.view({-1, kGroupDepth}), 1)
         .mul_(powers.to(at::kFloat).sub_(127).exp2_().masked_fill_(powers.eq(255), NAN))
         .view({form.rows, form.cols});
@@ -93,12 +95,12 @@ void quantise(const Tensor& matrix, WeightFormat format, const Tensor& bytes) {
 
 Tensor widened(const Weight& weight, const Tensor& rows) {
   const Quantisation& form = form_of(weight);
-  const QuantisedMatrix matrix = checked_matrix(weight.value, form);
+  const QuantisedMatrix matrix = checked_matrix(weight.value, form, weight.scales);
   const Tensor out = weight.value.new_empty({rows.defined() ? rows.numel() : form.rows, form.cols},
                                             scalar_type(form.precision));
-  const Kernels* kernels = kernels_for(Operation::kQuantised, {weight.value, form.scales, rows});
+  const Kernels* kernels = kernels_for(Operation::kQuantised, {weight.value, weight.scales, rows});
   if (kernels == nullptr) {
-    const Tensor all = widen_by_reference(weight.value, form);
+    const Tensor all = widen_by_reference(weight, form);
     return out.copy_(rows.defined() ? all.index_select(0, rows) : all);
   }
   const Tensor indices = rows.defined() ? rows.contiguous() : rows;
@@ -110,8 +112,8 @@ bool multiply_quantised(const Tensor& x, const Affine& affine, const Tensor& out
                         const Tensor& addend) {
   const Quantisation& form = form_of(affine.weight);
   const Tensor& bias = affine.bias.value;
-  const Kernels* kernels =
-      kernels_for(Operation::kQuantised, {x, affine.weight.value, form.scales, out, addend, bias});
+  const Kernels* kernels = kernels_for(
+      Operation::kQuantised, {x, affine.weight.value, affine.weight.scales, out, addend, bias});
   if (kernels == nullptr || x.scalar_type() != at::kBFloat16) return false;
   expect_rows("linear", "x", x, out.size(0), form.cols);
   expect_rows("linear", "the result", out, x.size(0), form.rows);
@@ -119,8 +121,8 @@ bool multiply_quantised(const Tensor& x, const Affine& affine, const Tensor& out
   const bool in_words =
       (a.cols | a.row_stride) % 4 == 0 && reinterpret_cast<uintptr_t>(a.data) % 8 == 0;
   if (!x.is_cpu() && (a.rows > kGpuQuantisedRows || !in_words)) return false;
-  kernels->multiply_quantised({a, checked_matrix(affine.weight.value, form), to_matrix(out),
-                               to_matrix(addend), to_matrix(bias)});
+  kernels->multiply_quantised({a, checked_matrix(affine.weight.value, form, affine.weight.scales),
+                               to_matrix(out), to_matrix(addend), to_matrix(bias)});
   return true;
 }
 

@@ -25,7 +25,6 @@ struct Quantisation {
   int64_t rows = 0;  // Its outputs.
   int64_t cols = 0;
   DType precision = DType::kBF16;  // That it is widened to.
-  Tensor scales;                   // The bytes that go with MXFP4.
 };
 
 // How an operation gets a parameter. `value` lies in a leased slot, so it must not be kept.
@@ -37,6 +36,7 @@ struct Weight {
   std::optional<std::array<int64_t, 2>> in_strips;
   const std::vector<Adaptation>* adaptations = nullptr;  // No two reach the same token.
   std::optional<Quantisation> quantised;                 // Such a weight is frozen.
+  Tensor scales;                                         // The bytes that go with MXFP4.
 
   int64_t rows() const {
     if (quantised) return quantised->rows;

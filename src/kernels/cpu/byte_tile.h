@@ -10,17 +10,17 @@ namespace headrace::cpu::HEADRACE_ISA {
 #ifdef CPU_CAPABILITY_AVX512
 inline constexpr int kByteTileRows = 6;
 inline constexpr int kByteTileStrips = 3;
-#else
+#elif defined(CPU_CAPABILITY_AVX2)
 inline constexpr int kByteTileRows = 4;
+inline constexpr int kByteTileStrips = 1;
+#else
+inline constexpr int kByteTileRows = 2;
 inline constexpr int kByteTileStrips = 1;
 #endif
 
-// AVX2 takes the offset off wide weights, and moves their signs to the other operand.
-#ifdef CPU_CAPABILITY_AVX2
-inline constexpr bool kMovesSigns = true;
-#else
-inline constexpr bool kMovesSigns = false;
-#endif
+// How four products of bytes are summed. x86 without VNNI adds pairs in 16 bits first, and so takes
+// the offset off wide weights and moves their signs to the other operand.
+enum class ByteSum : uint8_t { kFours, kPairs, kWidePairs };
 
 // A sum that starts from the bits of this float ends as the bits of that much more.
 inline constexpr float kSumBase = 0x1.8p23F;
@@ -34,7 +34,7 @@ struct RoundedGroup {
 };
 
 // Of up to kGroupDepth values.
-HEADRACE_INLINE void round_group(const Bf16* from, int64_t count, WeightFormat format,
+HEADRACE_INLINE void round_group(const Bf16* from, int64_t count, int offset, float unit,
                                  RoundedGroup& group) {
   constexpr int kVectors = kGroupDepth / kLanes;
   Vec values[kVectors];
@@ -57,31 +57,42 @@ HEADRACE_INLINE void round_group(const Bf16* from, int64_t count, WeightFormat f
     store_bytes(group.codes + v * kLanes, as_bits(shifted) & IntVec(0xff));
     sum = sum + (shifted - Vec(kSumBase));
   }
-  const int wide_offset = kMovesSigns ? 0 : kWideOffset;
-  const int offset = format == WeightFormat::kInt8 ? wide_offset : kNarrowOffset;
   group.start = std::bit_cast<uint32_t>(kSumBase - static_cast<float>(offset) * sum_lanes(sum));
-  group.scale = scale * unit_of(format);
+  group.scale = scale * unit;
   group.shift = -kSumBase * group.scale;
 }
 
 // Adds to each word the four products of its bytes.
-template <bool Wide>
+template <ByteSum Sum>
 HEADRACE_INLINE Words add_products(Words sums, Words weights, Words codes) {
 #ifdef CPU_CAPABILITY_AVX512
-  // With the intrinsic, GCC copies each sum twice. And this way only here is VNNI ever used.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(codes));
+  if constexpr (Sum == ByteSum::kFours) {
+    // With the intrinsic, GCC copies each sum twice. And this way only here is VNNI ever used.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(codes));
+    return sums;
+  }
+  auto sizes = same_bits<__m512i>(weights);
+  auto others = same_bits<__m512i>(codes);
+  if constexpr (Sum == ByteSum::kWidePairs) {
+    const auto units = same_bits<__m512i>(weights ^ 0x80808080U);
+    sizes = _mm512_abs_epi8(units);
+    others = _mm512_mask_sub_epi8(others, _mm512_movepi8_mask(units), __m512i{}, others);
+  }
+  sums += same_bits<Words>(
+      _mm512_madd_epi16(_mm512_maddubs_epi16(sizes, others), _mm512_set1_epi16(1)));
+  // GCC would regroup a whole group's additions, and spill their terms.
+  asm("" : "+v"(sums));
   return sums;
 #elif defined(CPU_CAPABILITY_AVX2)
   auto sizes = same_bits<__m256i>(weights);
   auto others = same_bits<__m256i>(codes);
-  if constexpr (Wide) {
+  if constexpr (Sum == ByteSum::kWidePairs) {
     const auto units = same_bits<__m256i>(weights ^ 0x80808080U);
     sizes = _mm256_abs_epi8(units);
     others = _mm256_sign_epi8(others, units);
   }
   sums += same_bits<Words>(
       _mm256_madd_epi16(_mm256_maddubs_epi16(sizes, others), _mm256_set1_epi16(1)));
-  // GCC would regroup a whole group's additions, and spill their terms.
   asm("" : "+x"(sums));
   return sums;
 #else
@@ -108,8 +119,8 @@ struct ByteProduct {
   int64_t ahead_step;
 };
 
-// kMxfp4 stands for expanded slabs of either narrow format.
-template <WeightFormat Format, int Rows, int Strips>
+// The format kInt8 also stands for expanded slabs.
+template <WeightFormat Format, ByteSum Sum, int Rows, int Strips>
 [[gnu::noinline]] void multiply_byte_tile(const ByteProduct& product) {
   constexpr int kVectors = Strips * kStripVectors;
   const RoundedGroup* left = product.left;
@@ -145,7 +156,7 @@ template <WeightFormat Format, int Rows, int Strips>
         const Words codes = repeated(reinterpret_cast<const uint32_t*>(left[r].codes)[line]);
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = add_products<Format == WeightFormat::kInt8>(sums[r][v], weights[v], codes);
+          sums[r][v] = add_products<Sum>(sums[r][v], weights[v], codes);
         }
       }
     }
@@ -180,24 +191,24 @@ template <WeightFormat Format, int Rows, int Strips>
   }
 }
 
-template <WeightFormat Format, int Rows>
+template <WeightFormat Format, ByteSum Sum, int Rows>
 void multiply_byte_strips_of(ByteProduct product, int64_t strips) {
   if (strips == kByteTileStrips) {
-    multiply_byte_tile<Format, Rows, kByteTileStrips>(product);
+    multiply_byte_tile<Format, Sum, Rows, kByteTileStrips>(product);
     return;
   }
   for (; strips > 0; --strips) {
-    multiply_byte_tile<Format, Rows, 1>(product);
+    multiply_byte_tile<Format, Sum, Rows, 1>(product);
     product.strips += product.strip_stride;
     product.ahead += product.ahead_stride;
     product.totals += Rows * kStripColumns;
   }
 }
 
-template <WeightFormat Format, int MostRows>
+template <WeightFormat Format, ByteSum Sum, int MostRows>
 void multiply_byte_strips(const ByteProduct& product, int64_t rows, int64_t strips) {
   static constexpr auto kByRows = []<int... Index>(std::integer_sequence<int, Index...>) {
-    return std::array{multiply_byte_strips_of<Format, Index + 1>...};
+    return std::array{multiply_byte_strips_of<Format, Sum, Index + 1>...};
   }(std::make_integer_sequence<int, MostRows>());
   kByRows[rows - 1](product, strips);
 }

@@ -3,15 +3,12 @@
 #include "kernels/cpu/byte_tile.h"
 #include "kernels/cpu/gemm.h"
 
-namespace headrace::cpu::avx2 {
-extern const Kernels kKernels;
-}
-
 // A product with quantised weights, for any number of rows. A task takes a band of rows past a few
 // strips, a part of their depth at a time, which stays in the first level of the cache while the
 // next is fetched.
 namespace headrace::cpu::HEADRACE_ISA {
 
+template <ByteSum Sum>
 class QuantisedProduct {
  public:
   static int64_t most_rows(int64_t depth) {
@@ -30,8 +27,9 @@ class QuantisedProduct {
   static constexpr int64_t kTaskColumns = kMaxStrips * kStripColumns;
   static constexpr int64_t kBandPanes = 96 / kByteTileRows;
   // So few rows decode FP6 in registers, where more share a copy in bytes.
-  static constexpr int kDecodingRows = 4;
+  static constexpr int kDecodingRows = std::min(4, kByteTileRows);
   static constexpr int64_t kLeadBytes = 2048;
+  static constexpr ByteSum kWideSum = Sum == ByteSum::kPairs ? ByteSum::kWidePairs : Sum;
 
   RoundedGroup* left_of(int64_t pane) const { return left_ + panes_.first_row(pane) * 2 * slabs_; }
 
@@ -41,11 +39,13 @@ class QuantisedProduct {
 
   void round_pane(int64_t pane) const {
     const int64_t rows = panes_.rows(pane);
+    const int wide_offset = kWideSum == ByteSum::kWidePairs ? 0 : kWideOffset;
+    const int offset = format_ == WeightFormat::kInt8 ? wide_offset : kNarrowOffset;
     for (int64_t row = 0; row < rows; ++row) {
       const Bf16* from = row_of<Bf16>(args_.a, first_row_ + panes_.first_row(pane) + row);
       RoundedGroup* to = left_of(pane) + row;
       for (int64_t at = 0; at < slabs_ * kSlabDepth; at += kGroupDepth, to += rows) {
-        round_group(from + at, args_.a.cols - at, format_, *to);
+        round_group(from + at, args_.a.cols - at, offset, unit_of(format_), *to);
       }
     }
   }
@@ -67,12 +67,11 @@ class QuantisedProduct {
 
   void multiply_pane(const ByteProduct& product, int64_t rows, int64_t strips) const {
     if (expands_) {
-      constexpr WeightFormat kExpanded = kMovesSigns ? WeightFormat::kMxfp4 : WeightFormat::kInt8;
-      multiply_byte_strips<kExpanded, kByteTileRows>(product, rows, strips);
+      multiply_byte_strips<WeightFormat::kInt8, Sum, kByteTileRows>(product, rows, strips);
     } else if (format_ == WeightFormat::kInt8) {
-      multiply_byte_strips<WeightFormat::kInt8, kByteTileRows>(product, rows, strips);
+      multiply_byte_strips<WeightFormat::kInt8, kWideSum, kByteTileRows>(product, rows, strips);
     } else {
-      multiply_byte_strips<WeightFormat::kFp6, kDecodingRows>(product, rows, strips);
+      multiply_byte_strips<WeightFormat::kFp6, Sum, kDecodingRows>(product, rows, strips);
     }
   }
 
@@ -147,19 +146,25 @@ class QuantisedProduct {
   RoundedGroup* const left_ = reinterpret_cast<RoundedGroup*>(shared_scratch());
 };
 
-inline void multiply_quantised(const QuantisedProductArgs& args) {
-#ifdef CPU_CAPABILITY_AVX512
-  if (!__builtin_cpu_supports("avx512vnni")) {
-    avx2::kKernels.multiply_quantised(args);
-    return;
-  }
-#endif
+template <ByteSum Sum>
+void multiply_in_groups(const QuantisedProductArgs& args) {
   const int64_t rows = args.a.rows;
-  const int64_t groups = ceil_div(rows, QuantisedProduct::most_rows(args.a.cols));
+  const int64_t groups = ceil_div(rows, QuantisedProduct<Sum>::most_rows(args.a.cols));
   for (int64_t group = 0; group < groups; ++group) {
     const int64_t first = rows * group / groups;
-    QuantisedProduct(args, first, rows * (group + 1) / groups - first).run();
+    QuantisedProduct<Sum>(args, first, rows * (group + 1) / groups - first).run();
   }
+}
+
+inline void multiply_quantised(const QuantisedProductArgs& args) {
+#ifdef CPU_CAPABILITY_AVX2
+  multiply_in_groups<ByteSum::kPairs>(args);
+#elif defined(CPU_CAPABILITY_AVX512) && !defined(__AVX512BF16__)
+  __builtin_cpu_supports("avx512vnni") ? multiply_in_groups<ByteSum::kFours>(args)
+                                       : multiply_in_groups<ByteSum::kPairs>(args);
+#else
+  multiply_in_groups<ByteSum::kFours>(args);
+#endif
 }
 
 }  // namespace headrace::cpu::HEADRACE_ISA
