@@ -53,7 +53,8 @@ demo: build
 test: build .venv/.references
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --parallel 2 --output-on-failure
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	@# Idle OpenMP threads would spin on the core that the other process needs.
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The rooms from base to memory, under each sanitizer.
 sanitize: sanitize-thread sanitize-address,undefined

@@ -1,12 +1,10 @@
 """`headrace batch` in bf16: beside llama.cpp's server on sorted prompts, and streamed from disk."""
 
-import argparse
 import itertools
 import json
 import random
 import subprocess
 import sys
-import tempfile
 import time
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,7 +14,7 @@ import headrace
 from http_load import complete_in_lanes, server
 from huggingface_hub import snapshot_download
 from llama_peer import TYPES, LlamaCpp
-from serving import forget_pages, report
+from serving import forget_pages, options_parser, report, run_works
 from shapes import write_model
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -67,7 +65,7 @@ class Bench:
 
     @cached_property
     def peer(self):
-        return LlamaCpp(self.options.peer or self.options.build.parent / "llama.cpp")
+        return LlamaCpp(self.options.build.parent / "llama.cpp")
 
     @cached_property
     def peer_way(self):
@@ -181,24 +179,8 @@ class Bench:
         )
 
 
-WORKS = ["groups", "gsm8k", "planning", "streamed"]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=WORKS, action="append")
-    parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--build", type=Path, default=Path("build/dev"))
-    parser.add_argument("--peer", type=Path, help="where llama.cpp is, or is to be built")
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the models, of 4 GB")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=options.build) as folder:
-        bench = Bench(options, options.keep or Path(folder))
-        bench.folder.mkdir(exist_ok=True)
-        for work in options.only or WORKS:
-            getattr(bench, work)()
-
-
 if __name__ == "__main__":
-    main()
+    WORKS = ["groups", "gsm8k", "planning", "streamed"]
+    parser = options_parser(__doc__, WORKS, 1, 4)
+    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    run_works(Bench, WORKS, parser)

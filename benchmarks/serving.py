@@ -180,22 +180,24 @@ class Bench:
         report("Qwen2.5-7B under --ram 3GiB", text, rate / disk if peak <= 3 else 0, 0.8, "%")
 
 
-WORKS = ["prefill", "decode", "streams", "restore", "larger"]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=WORKS, action="append")
-    parser.add_argument("--rounds", type=int, default=3)
+def options_parser(description, works, rounds, gigabytes):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", choices=works, action="append")
+    parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--build", type=Path, default=Path("build/dev"))
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the models, of 19 GB")
+    parser.add_argument("--keep", type=Path, help=f"a folder to keep {gigabytes} GB of models in")
+    return parser
+
+
+def run_works(bench_type, works, parser):
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.build) as folder:
-        bench = Bench(options, options.keep or Path(folder))
+        bench = bench_type(options, options.keep or Path(folder))
         bench.folder.mkdir(exist_ok=True)
-        for work in options.only or WORKS:
+        for work in options.only or works:
             getattr(bench, work)()
 
 
 if __name__ == "__main__":
-    main()
+    WORKS = ["prefill", "decode", "streams", "restore", "larger"]
+    run_works(Bench, WORKS, options_parser(__doc__, WORKS, 3, 19))

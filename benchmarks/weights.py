@@ -1,79 +1,66 @@
 """int8 and FP6 beside bf16 and llama.cpp: speed at Qwen2.5-0.5B's shape, and a real perplexity."""
 
-import argparse
-import tempfile
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import headrace
-from serving import Bench, report
+from serving import Bench, options_parser, report, run_works
 
 PEERS = {"int8": "Q8_0", "fp6": "Q6_K"}
+# Tokens in and out, and the least ratio of each pair.
+TARGETS = {
+    "Decoding": (0, 64, {("fp6", "bf16"): 2, ("fp6", "Q6_K"): 1.1, ("int8", "Q8_0"): 1}),
+    "Prefill of 512": (512, 0, dict.fromkeys(PEERS.items(), 1)),
+}
 
 
-def speed(bench):
-    ours, theirs, sizes = {}, {}, {}
-    with ExitStack() as stack:
-        for name in ("bf16", *PEERS):
-            llm = headrace.LLM(bench.model, weights=name, device="cpu", max_length=1024)
-            ours[name] = partial(bench.in_process, stack.enter_context(llm))
-            sizes[name] = llm.plan["placement"]["weights"]["ram_bytes"] / llm.plan["parameters"]
-        for name in PEERS.values():
-            file, sizes[name] = bench.peer.quantise(bench.folder / "f16.gguf", name)
-            theirs[name] = partial(bench.peer.tokens_per_second, file, threads=bench.threads)
+class FormatBench(Bench):
+    def speed(self):
+        ours, theirs, sizes = {}, {}, {}
+        with ExitStack() as stack:
+            for name in ("bf16", *PEERS):
+                llm = headrace.LLM(self.model, weights=name, device="cpu", max_length=1024)
+                ours[name] = partial(self.in_process, stack.enter_context(llm))
+                sizes[name] = llm.plan["placement"]["weights"]["ram_bytes"] / llm.plan["parameters"]
+            for name in PEERS.values():
+                file, sizes[name] = self.peer.quantise(self.folder / "f16.gguf", name)
+                theirs[name] = partial(self.peer.tokens_per_second, file, threads=self.threads)
 
-        def shown(name):
-            return f"{name} {rates[name]:.1f} tokens/s ({sizes[name]:.3f} bytes a weight)"
+            def shown(name):
+                return f"{name} {rates[name]:.1f} tokens/s ({sizes[name]:.3f} bytes a weight)"
 
-        for work, (prompt, output), targets in (
-            ("Decoding", (0, 64), {("fp6", "bf16"): 2, ("fp6", "Q6_K"): 1.1, ("int8", "Q8_0"): 1}),
-            ("Prefill of 512", (512, 0), dict.fromkeys(PEERS.items(), 1)),
-        ):
-            sides = {name: partial(own, prompt or 1, output or 1) for name, own in ours.items()}
-            for name, other in theirs.items():
-                ways = [partial(other, on, prompt=prompt, output=output) for on in ("on", "off")]
-                sides[name] = max(ways, key=lambda way: way())
-            turns = [[side() for side in sides.values()] for _ in range(bench.options.rounds)]
-            rates = dict(zip(sides, map(median, zip(*turns, strict=True)), strict=True))
-            for (own, other), target in targets.items():
-                figures = f"{shown(own)} against {shown(other)}"
-                report(work, figures, rates[own] / rates[other], target)
+            for work, (prompt, output, targets) in TARGETS.items():
+                sides = {name: partial(own, prompt or 1, output or 1) for name, own in ours.items()}
+                for name, other in theirs.items():
+                    ways = [
+                        partial(other, on, prompt=prompt, output=output) for on in ("on", "off")
+                    ]
+                    sides[name] = max(ways, key=lambda way: way())
+                turns = [[side() for side in sides.values()] for _ in range(self.options.rounds)]
+                rates = dict(zip(sides, map(median, zip(*turns, strict=True)), strict=True))
+                for (own, other), target in targets.items():
+                    figures = f"{shown(own)} against {shown(other)}"
+                    report(work, figures, rates[own] / rates[other], target)
 
-
-def quality(bench):
-    text = bench.folder / "text.txt"
-    text.write_text(bench.options.text.read_text()[: bench.options.characters])
-    score = partial(headrace.evaluate, bench.options.model, text, max_length=1024, device="cpu")
-    plain = score()
-    before = plain["metrics"]["perplexity"]
-    print(f"Perplexity of {plain['scored_tokens']:,} tokens: bf16 {before:.3f}")
-    for name, most in (("int8", 0.005), ("fp6", 0.02)):
-        own = score(weights=name)["metrics"]["perplexity"]
-        verdict = "met" if own <= before * (1 + most) else "MISSED"
-        print(f"  {name} {own:.3f}: {own / before - 1:+.2%} (at most {most:.1%}, {verdict})")
-
-
-WORKS = {"speed": speed, "quality": quality}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=WORKS, action="append")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--build", type=Path, default=Path("build/dev"))
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the models, of 4 GB")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--text", type=Path, default=Path("../shared/data/eval/wikitext2_test.txt"))
-    parser.add_argument("--characters", type=int, default=100_000, help="of it, for the perplexity")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=options.build) as folder:
-        bench = Bench(options, options.keep or Path(folder))
-        bench.folder.mkdir(exist_ok=True)
-        for work in options.only or WORKS:
-            WORKS[work](bench)
+    def quality(self):
+        text = self.folder / "text.txt"
+        text.write_text(self.options.text.read_text()[: self.options.characters])
+        score = partial(headrace.evaluate, self.options.model, text, max_length=1024, device="cpu")
+        plain = score()
+        before = plain["metrics"]["perplexity"]
+        print(f"Perplexity of {plain['scored_tokens']:,} tokens: bf16 {before:.3f}")
+        for name, most in (("int8", 0.005), ("fp6", 0.02)):
+            own = score(weights=name)["metrics"]["perplexity"]
+            verdict = "met" if own <= before * (1 + most) else "MISSED"
+            print(f"  {name} {own:.3f}: {own / before - 1:+.2%} (at most {most:.1%}, {verdict})")
 
 
 if __name__ == "__main__":
-    main()
+    WORKS = ["speed", "quality"]
+    parser = options_parser(__doc__, WORKS, 3, 4)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--text", type=Path, default=Path("../shared/data/eval/wikitext2_test.txt"))
+    parser.add_argument("--characters", type=int, default=100_000, help="of it, for the perplexity")
+    run_works(FormatBench, WORKS, parser)

@@ -1,5 +1,6 @@
 #include <array>
 
+#include "ops/quantised.h"
 #include "plan/plan.h"
 
 namespace headrace {
@@ -61,6 +62,8 @@ Json to_json(const Plan& plan, const Model& model) {
           {"streamed_in_place_bytes", in_place},
           {"parameters_updated_on_device", updated_on_device},
           {"precision", name_of(layout.shape.format.precision)},
+          {"weights", model.format == WeightFormat::kPlain ? name_of(layout.shape.format.precision)
+                                                           : name_of(model.format)},
           {"optimizer", name_of(layout.shape.format.moments)},
           {"step_tokens", layout.shape.step_tokens},
           {"micro_batch_tokens", layout.shape.chunk_tokens},

@@ -14,10 +14,12 @@ if(NOT HEADRACE_SANITIZE)
   target_link_libraries(tensors_tests PRIVATE headrace_train GTest::gmock_main)
   target_compile_definitions(tensors_tests PRIVATE HEADRACE_SHARED="${PROJECT_SOURCE_DIR}/../shared")
   use_aten_header(tensors_tests)
-  add_test(NAME tensors COMMAND tensors_tests)
-  # Suites run side by side, where ATen's idle threads would spin on each other's cores.
-  set_tests_properties(tensors PROPERTIES ENVIRONMENT
-                       "XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/cache;HEADRACE_DEVICE=cpu;OMP_NUM_THREADS=1")
+  # Its shards run side by side, where ATen's idle threads would spin on each other's cores.
+  foreach(shard RANGE 5)
+    add_test(NAME tensors_${shard} COMMAND tensors_tests)
+    set_property(TEST tensors_${shard} PROPERTY ENVIRONMENT GTEST_TOTAL_SHARDS=6 GTEST_SHARD_INDEX=${shard}
+                 XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/cache HEADRACE_DEVICE=cpu OMP_NUM_THREADS=1)
+  endforeach()
 
   # The Python tests load this in place of the driver's library.
   add_library(fake_nvml SHARED fake_nvml.cpp)

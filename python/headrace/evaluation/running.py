@@ -116,12 +116,14 @@ def evaluate_with(options: Options, model: PathLike, data: list[Path]) -> dict[s
             _score(window, (pickle.load(spool) for _ in range(total)), total, tally)
             cost = {"seconds": time.monotonic() - started}
             cost["peak_ram_bytes"] = window.model.statistics()["peak_ram_bytes"]
+            weights = window.model.plan["weights"]
     _check_some_are_left(tally.counts["examples"], counts)
     for warning in counts.warnings():
         report.line("warning", warning)
     adapter = source.adapter and next(iter(options.adapter or [source.name]))
     result: dict[str, Any] = {"version": 1, "model": source.base_name, "adapter": adapter}
-    result |= {"data": counts.files} | tally.result() | cost | {"warnings": counts.warnings()}
+    result |= {"weights": weights, "data": counts.files}
+    result |= tally.result() | cost | {"warnings": counts.warnings()}
     result["skipped"] = sum(n[0] for why, n in counts.incidents.items() if "row skipped" in why)
     if out:
         write_object(out, result)

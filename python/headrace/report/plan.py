@@ -40,7 +40,8 @@ def describe_model(name: str, plan: Plan) -> str:
     size = f"{_count(plan['parameters'])} parameters"
     if (trained := int(plan.get("trained_parameters") or plan["parameters"])) != plan["parameters"]:
         size += f" frozen and {_count(trained)} in the adapter"
-    types = ", ".join(plan[key] for key in ("precision", "optimizer") if key in plan)
+    keys = ("weights", "precision", "optimizer")
+    types = ", ".join(dict.fromkeys(plan[key] for key in keys if key in plan))
     return f"{name} ({plan['family']}, {size}, {types})"
 
 

@@ -16,21 +16,25 @@ auto with_setting(const char* name, const char* value) {
   return c10::make_scope_exit([name] { unsetenv(name); });
 }
 
+// Compute need not wait for a copy that has ended, so a slow host needs a slower link to show that.
 TEST_F(CudaCalls, APassUsesThreeStreamsAndLockedMemoryAndNeverWaitsForCompute) {
-  const auto slow_link = with_setting("STAND_IN_COPY_MICROSECONDS", "1000");
   Dice dice(0);
   for (const char* config : {kAlignedConfig, kTinyConfigs[2]}) {
     const TempFolder folder;
     const Model model = make_tiny_model(config, folder);
-    stand_in::Record& record = stand_in::record() = {};
+    stand_in::Record& record = stand_in::record();
     std::set<int64_t> waits_so_far;
-    {
+    for (const char* microseconds : {"1000", "6000", "36000"}) {
+      const auto slow_link = with_setting("STAND_IN_COPY_MICROSECONDS", microseconds);
+      record = {};
+      waits_so_far.clear();
       Session session = scattered(model, {}, dice);
       EXPECT_EQ(record.locked_bytes,
                 footprint_of(session.plan.layout.entries, session.plan.slots).ram_bytes);
       session.advance(0);
       session.on_task = [&](double) { waits_so_far.insert(record.host_waits); };
       session.advance(1);
+      if (record.waiting.contains(*record.computing.begin())) break;
     }
     EXPECT_EQ(waits_so_far.size(), 1);
     EXPECT_EQ(record.pageable_copies, 0);
