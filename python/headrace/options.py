@@ -52,8 +52,8 @@ def _choice(
     return _option(choices[0] if has_default else None, parse, "|".join(choices), text, commands)
 
 
-_LISTED = ("data", "columns", "adapter", "lora_modules", "lora_tokens", "choices")
-_LISTED += ("prompt_lengths", "output_lengths", "concurrency")
+_LISTED = {"data", "columns", "adapter", "lora_modules", "lora_tokens", "choices"}
+_LISTED |= {"prompt_lengths", "output_lengths", "concurrency"}
 _COUNT = as_number(int, 1)
 _ASKING = "generate chat eval batch"
 _INFERRING = "serve generate chat eval batch"

@@ -1,7 +1,7 @@
 #include "models/expert_block.h"
+#include "ops/quantised.h"
 #include "plan/expert_cache.h"
 #include "plan/host_share.h"
-#include "ops/quantised.h"
 #include "plan/plan.h"
 
 namespace headrace {

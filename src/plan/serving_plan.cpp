@@ -6,9 +6,9 @@
 
 #include "base/error.h"
 #include "models/expert_block.h"
+#include "ops/quantised.h"
 #include "plan/expert_cache.h"
 #include "plan/host_share.h"
-#include "ops/quantised.h"
 #include "plan/layout.h"
 #include "plan/machine.h"
 #include "plan/overheads.h"

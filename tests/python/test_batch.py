@@ -7,10 +7,16 @@ import resource
 import signal
 
 import headrace
+import pyarrow
+import pyarrow.parquet
 import pytest
 import reference
 import torch
+from headrace.batching.inputs import read_file
+from headrace.batching.template import Template
 from headrace.cli import main
+from headrace.data.data_file import DataFile
+from headrace.options import make_options
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from serving import validate
@@ -133,7 +139,7 @@ def test_prompt_files_and_tables_ask_the_same(talker, tmp_path):
     files = {
         "in.txt": (f"{prompts[0]}\r\n\r\n{prompts[1]}", None),
         "in.json": (json.dumps([{"prompt": prompt} for prompt in prompts], indent=1), None),
-        "in.csv": ("name;when\nAnn;{now}\nBo;\nCy;a;b\n李;{now}\n", template),
+        "in.csv": ("name;when;n\nAnn;{now}\n;;3\nCy;a;b;c\n李;{now}\n", template),
     }
     with headrace.LLM(talker) as llm:
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
@@ -145,10 +151,64 @@ def test_prompt_files_and_tables_ask_the_same(talker, tmp_path):
         assert sorted(c[0]["message"]["content"] for c in choices_of(out).values()) == expected
     assert choices_of(out).keys() == {"line-2", "line-5"}
     [empty, wide] = errors_of(out)
-    assert ('"when" is empty' in empty[2], "in.csv:4: 3 cells" in wide[2]) == (True, True)
+    assert ("it names is empty" in empty[2], "in.csv:4: 4 cells" in wide[2]) == (True, True)
     with pytest.raises(headrace.InputError, match='"age" is not among'):
         headrace.batch(talker, data, out=tmp_path / "other", prompt_template="{age}")
     assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize(
+    ("table", "template", "prompt"),
+    [
+        ("review,Price ($),Q/A?,2024\nok,3,x,y\n", "{review} {price ($)}{Q/A?}", "ok 3x"),
+        ("Review Text,Price ($),Q?\nok,3,x\n", "{Review Text} {x + y}", "ok {x + y}"),
+        ("sentence,kind\nWhy,question\n", "{sentence}", "Why"),
+        ("text,note\nok,\n", "{text}[{note}]", "ok[]"),
+        ('text,n\n"{""value"":3}",1\n', "{text}", '{"value":3}'),
+        ("so good,5\n", "{2}: {1}", "5: so good"),
+        (pyarrow.table({"p": pyarrow.array([0.1], pyarrow.float32())}), "{p}", "0.1"),
+    ],
+)
+def test_a_template_takes_any_column_as_it_is_written(tmp_path, table, template, prompt):
+    data = tmp_path / ("in.csv" if isinstance(table, str) else "in.parquet")
+    data.write_text(table) if isinstance(table, str) else pyarrow.parquet.write_table(table, data)
+    own = Template(template)
+    file = DataFile(data, data.name, make_options({}), template_columns=frozenset(own.columns))
+    assert list(map(own.fill, read_file(file))) == [prompt]
+
+
+def test_a_bad_row_of_a_table_spoils_no_other(talker, tmp_path, out):
+    data = tmp_path / "in.csv"
+    data.write_bytes(b'prompt,n\n"Bad" he said,1\nGr\xfc\xdfe,2\n"a\nb",3\nc\0,4\nd,5\n')
+    headrace.batch(talker, data, out=out, max_tokens=1)
+    assert choices_of(out).keys() == {"line-4", "line-7"}
+    causes = [text.partition("in.csv:")[2][:12] for _, _, text in errors_of(out)]
+    assert causes == ["2: a quoted ", "3: not UTF-8", "6: not UTF-8"]
+
+
+def test_a_rows_constraint_replaces_that_of_the_flags(talker, tmp_path, out):
+    rows = [{"id": "flag", "prompt": "a"}, {"id": "own", "prompt": "a", "guided_choice": ["red"]}]
+    headrace.batch(talker, write_rows(tmp_path / "in.jsonl", rows), out=out, regex="blue")
+    answers = {name: own[0]["message"]["content"] for name, own in choices_of(out).items()}
+    assert answers == {"flag": "blue", "own": "red"}
+
+
+def test_a_folder_resumes_however_it_is_spelt(model, tmp_path, out, monkeypatch):
+    (folder := tmp_path / "in").mkdir()
+    for name in ("a.jsonl", "b.jsonl"):
+        write_rows(folder / name, [{"prompt": [1, 2], "max_tokens": 1}])
+    with pytest.raises(headrace.InputError, match="in the input's folder"):
+        headrace.batch(model, folder, out=folder / "out.jsonl")
+    headrace.batch(model, folder, out=out)
+    monkeypatch.chdir(tmp_path)
+    assert headrace.batch(model, "in", out=out)["resumed"] == 2
+    assert choices_of(out).keys() == {"a.jsonl:1", "b.jsonl:1"}
+
+
+def test_a_small_budget_names_the_longest_request(model, tmp_path, out):
+    rows = [request(str(most), prompt=[1], max_tokens=most) for most in (2, 4000, 3)]
+    with pytest.raises(headrace.InputError, match=r"in\.jsonl:2, which may reach 4,001 tokens"):
+        headrace.batch(model, write_rows(tmp_path / "in.jsonl", rows), out=out, ram="64MiB")
 
 
 @pytest.mark.any_device

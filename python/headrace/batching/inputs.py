@@ -5,20 +5,20 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from headrace.batching.template import Template, as_text
 from headrace.data.data_file import DataFile
 from headrace.data.lines import read_json_lines, read_lines, spans_lines
 from headrace.data.messages import show
 from headrace.data.rows import Row, read_records, rows_of
 from headrace.data.sources import container_of
 from headrace.errors import InputError
-from headrace.files import read_text
 from headrace.inference.flags import chat_of, settings_of
-from headrace.options import Options, path_argument
+from headrace.options import Options
 
 _IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
 _ASKED = ("messages", "prompt", "input_ids", "text", "question")
-# Other braces are text, as in an example of JSON.
-_FIELD = re.compile(r"\{\{ *(\w[\w .-]*?) *\}\}|\{(\w[\w .-]*)\}")
+_CONSTRAINTS = {"json_schema", "regex", "choice", "grammar"}
+_CONSTRAINTS |= {"response_format", "structured_outputs"}
 _JSON_ROW = re.compile(r'\s*\{\s*"(custom_id|body|method|prompt|messages)"\s*:')
 
 
@@ -37,25 +37,10 @@ def read_file(file: DataFile) -> Iterator[Row]:
     return rows_of(file, read_json_lines(file) if by_line else read_records(file), set())
 
 
-def _read_template(given: str | None) -> str | None:
-    if given is None or _FIELD.search(given):
-        return given
-    path = path_argument("--prompt-template", given)
-    if len(given) > 1024 or not path.is_file() or not _FIELD.search(text := read_text(path)):
-        raise InputError(
-            "--prompt-template: it names no column, as in {text}, nor a file that does"
-        )
-    return text.removesuffix("\n")
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def custom_id_of(row: Row, usual: str | None) -> str | None:
     """OpenAI's requests must bring their own."""
     given = row.fields.get("custom_id", usual and row.fields.get("id", usual))
-    return None if given is None else _as_text(given)
+    return None if given is None else as_text(given)
 
 
 class Bodies:
@@ -65,10 +50,10 @@ class Bodies:
         if options.raw and options.system:
             raise InputError("--system needs the chat template, which --raw leaves out")
         self._options = options
-        self.template = _read_template(options.prompt_template)
+        given = options.prompt_template
+        self.template = None if given is None else Template(given)
         self.usual = settings_of(options, {}).model_dump(exclude_unset=True, exclude_defaults=True)
         self._chats = not options.raw and (has_chat_template or bool(options.system))
-        self.columns = [(a or b).strip().lower() for a, b in _FIELD.findall(self.template or "")]
 
     def is_request(self, row: Row) -> bool:
         keys = row.fields.keys()
@@ -86,7 +71,10 @@ class Bodies:
             if is_chat
             else self.usual
         )
-        body = usual | {key: value for key, value in body.items() if value is not None}
+        body = {key: value for key, value in body.items() if value is not None}
+        if any(key in _CONSTRAINTS or key.startswith("guided_") for key in body):
+            usual = {key: value for key, value in usual.items() if key not in _CONSTRAINTS}
+        body = usual | body
         if is_chat and (self._options.system or self._options.no_think):
             chat = chat_of(self._options, body.get("messages"), body)
             body |= {"messages": chat.messages, "chat_template_kwargs": chat.chat_template_kwargs}
@@ -114,11 +102,7 @@ class Bodies:
         fields, names = row.fields, [*row.fields, *row.nulls]
         body = fields if self._is_json(row) else {}
         if self.template is not None:
-            for name in (name for name in self.columns if name not in fields):
-                cause = "is empty" if name in row.nulls else f"is not among {show(names)}"
-                raise InputError(f"--prompt-template: the column {show(name)} {cause}")
-            texts = (_as_text(fields[name]) for name in self.columns)
-            prompt: Any = _FIELD.sub(lambda _: next(texts), self.template)
+            prompt: Any = self.template.fill(row)
         elif "messages" in fields:
             return True, body | {"messages": fields["messages"]}
         else:

@@ -22,6 +22,14 @@ _PASSING_BYTES = 256
 _FEW = 8192
 
 
+def _id_prefixes(files: list[DataFile]) -> list[str]:
+    """Where it can, it leaves out the folder, which a resume may spell otherwise."""
+    names = [file.name.rpartition("/")[2] for file in files]
+    if len(set(names)) < len(names):
+        names = [file.name for file in files]
+    return [f"{name}:" for name in names] if len(names) > 1 else ["line-"]
+
+
 class Intake:
     def __init__(self, bodies: Bodies, jobs: Jobs, results: Results, spool: IO[bytes]) -> None:
         self._bodies, self._jobs, self._results, self._spool = bodies, jobs, results, spool
@@ -31,12 +39,15 @@ class Intake:
         self._plain_fault: str | None = None
         self._readable = self.scored_tokens = 0
         self.requests = self.all_bytes = self.largest_bytes = self.parsing_bytes = 0
+        self.longest = (0, "")  # The most tokens that a request may reach, and its place.
 
     def read(self, files: list[DataFile], report: ProgressReport) -> None:
-        for file in files:
+        template = self._bodies.template
+        for file, prefix in zip(files, _id_prefixes(files), strict=True):
             file.on_bad_row = lambda error: self._fail(None, describe(error))
+            file.template_columns = frozenset(template.columns if template else ())
             for row in read_file(file):
-                self._take(row, row.place if len(files) > 1 else f"line-{row.line}")
+                self._take(row, f"{prefix}{row.line}")
                 if self.requests % 64 == 0:
                     report.show(f"reading {self.requests:,} requests", 0)
                     self._check_room(row.place, file.options.ram)
@@ -95,6 +106,8 @@ class Intake:
         scope = ascii((job.order.variant.adapter, own.cache_salt))
         self._planner.add(prompts, scope, own.n, own.max_tokens or 0)
         self._keep(self._offsets, tuple(line))
+        if (tokens := max(map(len, prompts)) + (own.max_tokens or 0)) > self.longest[0]:
+            self.longest = tokens, line.place
         if own.echo and own.logprobs is not None and job.labels is None:
             self.scored_tokens += own.n * sum(map(len, prompts))
         size = job.size_bytes

@@ -95,7 +95,8 @@ class Results:
                 raise InputError(
                     f"{self._path}:{number}: the request {show(record.get('custom_id'))} has "
                     "changed or left the input since it was answered\n"
-                    "  Remove this line, or name another --out."
+                    "  A row without an id must stay on its line, so blank a line to drop it.\n"
+                    "  Otherwise remove this result, or name another --out."
                 )
         if self._unclaimed:
             unfinished = self._path.with_name(f".{self._path.name}.unfinished")

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from headrace import _engine
 from headrace.batching.inputs import Bodies
 from headrace.batching.intake import Intake
 from headrace.batching.jobs import Jobs, Line, describe
@@ -28,6 +29,7 @@ _LOG_SECONDS = 30
 # Open answers for each that runs, so that a step never waits for Python.
 _AHEAD = 2
 _SAMPLE_BYTES = 2**16
+_LONG_TOKENS = 1024
 
 
 def batch(
@@ -46,7 +48,7 @@ def _settings_digest(model: LoadedModel, options: Options, bodies: Bodies) -> st
         options.no_think,
         options.reasoning_effort,
         bodies.usual,
-        bodies.template,
+        bodies.template and bodies.template.text,
         list(options.adapter or {}),
     ]
     parts += [options.chat_template.read_bytes()] if options.chat_template else []
@@ -139,6 +141,22 @@ def _follow(steps: Iterator[int], results: Results, total: int) -> None:
                 report.line("answering", report.figures)
 
 
+def _load(model: LoadedModel, work: _engine.Workload, intake: Intake) -> None:
+    work.scored_tokens = intake.scored_tokens
+    work.sequence_bytes = _AHEAD * intake.all_bytes // (work.sequences + work.scored_tokens)
+    model.engine_options.front_bytes = 2**23 + intake.parsing_bytes + intake.largest_bytes
+    try:
+        model.load(work)
+    except InputError as error:
+        tokens, place = intake.longest
+        if "smallest budget" not in str(error) or tokens < _LONG_TOKENS:
+            raise
+        raise InputError(
+            f"{error}\n  That has room for {place}, which may reach {tokens:,} tokens. "
+            "A lower --max-tokens or --max-length needs less."
+        ) from None
+
+
 def batch_with(options: Options, name: PathLike, data: list[Path]) -> dict[str, Any]:
     started, out = time.monotonic(), options.out
     if out is None:
@@ -148,6 +166,8 @@ def batch_with(options: Options, name: PathLike, data: list[Path]) -> dict[str, 
     files = list(find_files(data, options, "test"))
     if out.exists() and any(out.samefile(file.path) for file in files):
         raise InputError(f"--out: {out} is the input, which is never written")
+    if any(path.is_dir() and path.resolve() == out.resolve().parent for path in data):
+        raise InputError(f"--out: {out} is in the input's folder, where a resume would read it")
     with StopRequests(), ExitStack() as stack:
         model = LoadedModel(name, options, serves=False, guides=False, loads=False)
         stack.callback(model.close)
@@ -184,10 +204,8 @@ def batch_with(options: Options, name: PathLike, data: list[Path]) -> dict[str, 
             results.write(*record)
         if len(order):
             work = order.workload
-            work.label_rows, work.scored_tokens = jobs.label_rows, intake.scored_tokens
-            work.sequence_bytes = _AHEAD * intake.all_bytes // (work.sequences + work.scored_tokens)
-            model.engine_options.front_bytes = 2**23 + intake.parsing_bytes + intake.largest_bytes
-            model.load(work)
+            work.label_rows = jobs.label_rows
+            _load(model, work, intake)
             for label, text in serving_lines(model.plan):
                 report.line(label, text)
             spare_bytes = (model.plan["ram_limit_bytes"] - model.plan["ram_bytes"]) // 2

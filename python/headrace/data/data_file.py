@@ -29,6 +29,7 @@ class DataFile:
     notes: list[str] = field(default_factory=list)  # What was assumed or passed over.
     line: int = 1  # Where the next text comes from.
     on_bad_row: Callable[[InputError], None] | None = None
+    template_columns: frozenset[str] = frozenset()  # They stand in for the usual ones, as text.
 
     def error(self, line: int, cause: str) -> InputError:
         return InputError(f"{self.name}:{line}: {cause}")
@@ -55,15 +56,20 @@ class DataFile:
         with self.open() as raw, as_text(raw) as text:
             yield text
 
+    def text_fault(self, first_line: int, part: str) -> InputError | None:
+        if "\0" not in part and is_unicode(part):
+            return None
+        good = [is_unicode(line) and "\0" not in line for line in part.split("\n")]
+        return self.error(
+            first_line + good.index(False),
+            "not UTF-8 text, or it holds a NUL\n  Save it in UTF-8, as JSONL, CSV or .txt.",
+        )
+
     def take(self, text: TextIO, characters: int, rest_of_line: int = MAX_TEXT_CHARACTERS) -> str:
         """So many characters, and then at most so many more to end their line."""
         part = text.read(characters) + text.readline(rest_of_line + 1)
-        if "\0" in part or not is_unicode(part):
-            good = [is_unicode(line) and "\0" not in line for line in part.split("\n")]
-            raise self.error(
-                self.line + good.index(False),
-                "not UTF-8 text, or it holds a NUL\n  Save it in UTF-8, as JSONL, CSV or .txt.",
-            )
+        if fault := self.text_fault(self.line, part):
+            raise fault
         self.line += part.count("\n")
         return part
 

@@ -8,7 +8,6 @@ from pydantic_core import from_json
 
 from headrace.data.data_file import BLOCK_CHARACTERS, DataFile, Records
 from headrace.errors import InputError
-from headrace.files import is_unicode
 
 _DOCUMENT = re.compile(r"\s*(\[\s*\{|\{\s*\n\s*\")")
 
@@ -38,8 +37,8 @@ def read_lines(file: DataFile) -> Iterator[tuple[int, str]]:
             if not size:
                 return
             line = "".join(parts).strip("\n\ufeff\x1a")
-            if fault or "\0" in line or not is_unicode(line):
-                file.reject(fault or file.error(number, "not UTF-8 text, or it holds a NUL"))
+            if fault := fault or file.text_fault(number, line):
+                file.reject(fault)
             elif line.strip():
                 yield number, line
 

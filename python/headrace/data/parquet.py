@@ -23,6 +23,8 @@ def _plain(value: Any, kind: Any) -> Any:
         return [_plain(item, kind.value_type) for item in value]
     if isinstance(value, str):
         return json.loads(value) if isinstance(kind, pyarrow.JsonType) else value
+    if isinstance(value, float) and kind == pyarrow.float32():
+        return float(pyarrow.scalar(value, kind).cast(pyarrow.string()).as_py())  # 0.1 stays 0.1.
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
     return value if isinstance(value, int | float | list | dict | None) else str(value)

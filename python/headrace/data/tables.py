@@ -3,9 +3,9 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TextIO
 
 from headrace.data.data_file import DataFile, Records
 from headrace.data.forms import KNOWN_COLUMNS
@@ -23,7 +23,20 @@ _MESSAGES = re.compile(r"""\[?\s*\{\s*["'](?:role|content|from|value|messages)["
 Cells = tuple[int, list[str]]
 
 
-def _records(file: DataFile, lines: Iterable[str], delimiter: str, spaced: bool) -> Iterator[Cells]:
+def _lines(file: DataFile, text: TextIO) -> Iterator[str]:
+    while line := text.readline(MAX_TEXT_CHARACTERS + 1):
+        file.line += 1
+        yield line.strip("\ufeff\x1a")
+
+
+def _records(
+    file: DataFile,
+    lines: Iterable[str],
+    delimiter: str,
+    spaced: bool,
+    reject: Callable[[InputError], None] | None = None,
+) -> Iterator[Cells]:
+    """Without `reject`, a row's text is not checked."""
     taken: list[str] = []
 
     def watched() -> Iterator[str]:
@@ -38,15 +51,22 @@ def _records(file: DataFile, lines: Iterable[str], delimiter: str, spaced: bool)
     while True:
         number = reader.line_num + 1
         taken.clear()
+        fault = None
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error:
-            # Most TSV files know no quoting, so there a quotation mark may simply open a sentence.
-            if delimiter not in ("\t", _NO_DELIMITER) or len(taken) > 1:
-                raise file.error(number, f"a quoted cell does not end{_QUOTING}") from None
+            fault = file.error(number, f"a quoted cell does not end where it should{_QUOTING}")
+            if len(taken) > 1:  # Where the next row starts is then anyone's guess.
+                raise file.text_fault(number, "".join(taken)) or fault from None
             cells = taken[0].rstrip("\n").split(delimiter)
+            # Most TSV files know no quoting, so there a quotation mark may simply open a sentence.
+            fault = None if delimiter in ("\t", _NO_DELIMITER) else fault
+        if reject and (fault := file.text_fault(number, "".join(taken)) or fault):
+            reject(fault)
+        if fault:
+            continue
         whole = (line.strip().count("\t") == len(cells) - 1 > 0 for line in taken)
         if delimiter == "\t" and len(taken) > 1 and all(whole):
             raise file.error(number, f"this may be one quoted row, or {len(taken)} rows{_QUOTING}")
@@ -63,12 +83,14 @@ def _width(cells: list[str]) -> int:
 
 
 def _wanted(file: DataFile) -> set[str]:
-    return set((file.options.columns or {}).values()) - {""}
+    columns = file.options.columns or {}
+    return (set(columns.values()) - {""}) | file.template_columns.difference(columns)
 
 
 def _find_start(file: DataFile, head: list[str], usual: str) -> tuple[str, int, list[str]]:
     """The delimiter, and the row that starts the table: a header that we know, or the widest."""
-    known = KNOWN_COLUMNS | _wanted(file)
+    wanted = _wanted(file)
+    known = wanted if file.template_columns else KNOWN_COLUMNS | wanted
     found = []
     for delimiter in dict.fromkeys(usual + ",\t;|"):
         rows: list[Cells] = []
@@ -79,7 +101,8 @@ def _find_start(file: DataFile, head: list[str], usual: str) -> tuple[str, int, 
         for number, cells in rows:
             names = _names(cells)
             score = len(known.intersection(names))
-            if score == 1 and (_width(cells) < usual_width or not all(map(_NAME.fullmatch, names))):
+            is_named = file.template_columns or all(map(_NAME.fullmatch, names))
+            if score == 1 and (_width(cells) < usual_width or not is_named):
                 score = 0
             fits = widths.count(usual_width) if _width(cells) >= usual_width > 1 else 0
             found.append(((score, 0 if score else fits), delimiter, number, cells))
@@ -105,29 +128,33 @@ def _header(file: DataFile, number: int, cells: list[str]) -> list[str] | None:
     return None
 
 
-def _value(name: str, cell: str) -> Any:
+def _value(file: DataFile, name: str, cell: str) -> Any:
     """Elsewhere a list is text, as an answer may well be JSON."""
     is_list = name in ("source", "target") and cell.startswith(("['", '["'))
-    return parse_cell(cell) if is_list or _MESSAGES.match(cell) else cell or None
+    is_nested = not file.template_columns and (is_list or _MESSAGES.match(cell))
+    return parse_cell(cell) if is_nested else cell or None
 
 
 def read_table(file: DataFile, usual_delimiter: str) -> Records:
     csv.field_size_limit(MAX_TEXT_CHARACTERS)
     with file.open_text() as text:
-        lines = (line.strip("\ufeff\x1a") for line in iter(lambda: file.take(text, 0), ""))
+        lines = _lines(file, text)
         head: list[str] = []
         for line in itertools.islice(lines, _HEAD_LINES):
             head.append(line)
             if sum(map(len, head)) > 2**20:
                 break
         delimiter, start, first = _find_start(file, head, usual_delimiter)
+        if fault := file.text_fault(1, "".join(head[: start or None])):
+            raise fault
         header = _header(file, start, first)
         numbers = [str(i + 1) for i in range(len(first))]
         names = header or (numbers if _wanted(file) else ["prompt", "completion"])
         # Spaces belong to the text, unless the header shows that one follows every delimiter.
         spaced = not header or f"{delimiter} " in "".join(head[start - 1 : start])
         delimiter = _NO_DELIMITER if len(first) == 1 else delimiter
-        for number, cells in _records(file, itertools.chain(head, lines), delimiter, spaced):
+        lines = itertools.chain(head, lines)
+        for number, cells in _records(file, lines, delimiter, spaced, file.reject):
             if number < start:
                 file.notes.append(f"line {number} is above the table, and is passed over")
             elif not header or _names(cells) != header:  # Joined files repeat it.
@@ -137,4 +164,4 @@ def read_table(file: DataFile, usual_delimiter: str) -> Records:
                     file.reject(file.error(number, cause))
                     continue
                 pairs = itertools.zip_longest(names, cells, fillvalue="")
-                yield number, {name: _value(name, cell) for name, cell in pairs if name}
+                yield number, {name: _value(file, name, cell) for name, cell in pairs if name}

@@ -1,0 +1,48 @@
+"""`--prompt-template`: a row's prompt from its columns."""
+
+import json
+import re
+from typing import Any
+
+from headrace.data.messages import show
+from headrace.data.rows import Row
+from headrace.errors import InputError
+from headrace.files import read_text
+from headrace.options import path_argument
+
+_FIELD = re.compile(r"""\{\{ *([^\s{}"'][^{}\n]*)\}\}|\{([^\s{}"'][^{}\n]*)\}""")
+# Such a field must be a column. Other braces may be text, as in an example of code.
+_PLAIN = re.compile(r"\w[\w .-]*")
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _name_of(field: re.Match[str]) -> str:
+    return (field[1] or field[2]).strip().lower()
+
+
+class Template:
+    def __init__(self, given: str) -> None:
+        """`given` is the text, or names a file that holds it."""
+        if not _FIELD.search(given):
+            path = path_argument("--prompt-template", given)
+            given = read_text(path) if len(given) <= 1024 and path.is_file() else ""
+            given = given.removesuffix("\n")
+        self.text, self.columns = given, list(map(_name_of, _FIELD.finditer(given)))
+        if not self.columns:
+            raise InputError(
+                "--prompt-template: it names no column, as in {text}, nor a file that does"
+            )
+
+    def fill(self, row: Row) -> str:
+        cells = row.fields | dict.fromkeys(row.nulls, "")
+        absent = [name for name in self.columns if name not in cells]
+        lacking = absent if absent == self.columns else list(filter(_PLAIN.fullmatch, absent))
+        if lacking:
+            cause = f"the column {show(lacking[0])} is not among {show(list(cells))}"
+            raise InputError(f"--prompt-template: {cause}")
+        if all(cells.get(name, "") == "" for name in self.columns):
+            raise InputError("--prompt-template: each column that it names is empty")
+        return _FIELD.sub(lambda field: as_text(cells.get(_name_of(field), field[0])), self.text)
