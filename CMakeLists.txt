@@ -24,7 +24,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${HEADRACE_TESTS})
 if(HEADRACE_SANITIZE)
-  add_compile_options(-fsanitize=${HEADRACE_SANITIZE} -fno-sanitize-recover=all -g1 -O1)
+  add_compile_options(-fsanitize=${HEADRACE_SANITIZE} -fno-sanitize-recover=all -g1 -Og)
   add_link_options(-fsanitize=${HEADRACE_SANITIZE})
 endif()
 

@@ -19,7 +19,8 @@ inline constexpr int kByteTileStrips = 1;
 #endif
 
 // How four products of bytes are summed. x86 without VNNI adds pairs in 16 bits first, and so takes
-// the offset off wide weights and moves their signs to the other operand.
+// the offset off wide weights and moves their signs to the other operand. Where a tile of kFours
+// decodes FP6, it needs VBMI too.
 enum class ByteSum : uint8_t { kFours, kPairs, kWidePairs };
 
 // A sum that starts from the bits of this float ends as the bits of that much more.
@@ -149,7 +150,8 @@ template <WeightFormat Format, ByteSum Sum, int Rows, int Strips>
       Words weights[kVectors];
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
-        weights[v] = line_of<Format>(words_of(v) + kLineBytes, 8 * group + line);
+        weights[v] =
+            line_of<Format, Sum == ByteSum::kFours>(words_of(v) + kLineBytes, 8 * group + line);
       }
 #pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r) {

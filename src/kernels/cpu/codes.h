@@ -26,11 +26,11 @@ HEADRACE_INLINE Words load_words(const void* from) {
 HEADRACE_INLINE void store_words(void* to, Words words) { std::memcpy(to, &words, sizeof(words)); }
 HEADRACE_INLINE Words repeated(uint32_t word) { return Words{} + word; }
 
-// A vector whose every 16 bytes are a table.
-template <class Entry>
+// A vector whose every `Size` bytes are a table.
+template <int Size = 16, class Entry>
 consteval std::array<uint8_t, kLanes * 4> make_table(Entry entry) {
   std::array<uint8_t, kLanes * 4> table{};
-  for (int i = 0; i < kLanes * 4; ++i) table[i] = static_cast<uint8_t>(entry(i % 16));
+  for (int i = 0; i < kLanes * 4; ++i) table[i] = static_cast<uint8_t>(entry(i % Size));
   return table;
 }
 
@@ -57,8 +57,18 @@ HEADRACE_INLINE Words look_up(Words table, Words indices) {
 inline constexpr int kWideOffset = 128;
 inline constexpr int kNarrowOffset = 64;
 
-// The top two bits of each byte are ignored.
+// The top two bits of each byte are ignored. With `Vbmi`, an AVX-512 processor must have that.
+template <bool Vbmi>
 HEADRACE_INLINE Words bytes_of_fp6(Words codes) {
+#ifdef CPU_CAPABILITY_AVX512
+  if constexpr (Vbmi) {
+    static constexpr auto kAll =
+        make_table<64>([](int code) { return kNarrowOffset + units_of_float(code, 3); });
+    Words bytes;
+    asm("vpermb %2, %1, %0" : "=v"(bytes) : "v"(codes), "v"(load_words(kAll.data())));
+    return bytes;
+  }
+#endif
   // Up to 16, a code without its sign is its own units.
   static constexpr auto kMore =
       make_table([](int i) { return units_of_float(31 - i, 3) - 31 + i; });
@@ -82,16 +92,17 @@ HEADRACE_INLINE Words bytes_of_fp6(Words codes) {
 }
 
 // Line `line` of the codes that start at `codes`, as bytes with an offset.
-template <WeightFormat Format>
+template <WeightFormat Format, bool Vbmi = false>
 HEADRACE_INLINE Words line_of(const uint8_t* codes, int64_t line) {
   const auto stored = [codes](int64_t index) { return load_words(codes + index * kLineBytes); };
   if constexpr (Format != WeightFormat::kFp6) return stored(line);
-  if (line < 12) return bytes_of_fp6(stored(line));
+  if (line < 12) return bytes_of_fp6<Vbmi>(stored(line));
   const auto merged = [](Words low, Words high, uint32_t mask) {
     return (low & mask) | (high & ~mask);
   };
-  return bytes_of_fp6(merged(merged(stored(line - 12) >> 6, stored(line - 8) >> 4, 0x03030303),
-                             stored(line - 4) >> 2, 0x0f0f0f0f));
+  return bytes_of_fp6<Vbmi>(
+      merged(merged(stored(line - 12) >> 6, stored(line - 8) >> 4, 0x03030303),
+             stored(line - 4) >> 2, 0x0f0f0f0f));
 }
 
 // An expanded slab is laid out as one of int8, but has the offset of its own format.

@@ -38,7 +38,9 @@ std::vector<const Kernels*> supported_kernels() {
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   // Intel's cores issue the bf16 dot product too rarely for it to beat two fp32 multiply-adds.
-  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16") &&
+                        __builtin_cpu_supports("avx512vnni") &&
+                        __builtin_cpu_supports("avx512vbmi");
   const bool bf16_is_faster = __builtin_cpu_is("amd");
   if (has_bf16 && bf16_is_faster) kernels.push_back(&avx512_bf16::kKernels);
   if (has_avx512) kernels.push_back(&avx512::kKernels);

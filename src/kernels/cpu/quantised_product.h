@@ -8,6 +8,9 @@
 // next is fetched.
 namespace headrace::cpu::HEADRACE_ISA {
 
+// So few rows decode FP6 in registers, where more share a copy in bytes.
+inline constexpr int kDecodingRows = std::min(4, kByteTileRows);
+
 template <ByteSum Sum>
 class QuantisedProduct {
  public:
@@ -26,8 +29,6 @@ class QuantisedProduct {
  private:
   static constexpr int64_t kTaskColumns = kMaxStrips * kStripColumns;
   static constexpr int64_t kBandPanes = 96 / kByteTileRows;
-  // So few rows decode FP6 in registers, where more share a copy in bytes.
-  static constexpr int kDecodingRows = std::min(4, kByteTileRows);
   static constexpr int64_t kLeadBytes = 2048;
   static constexpr ByteSum kWideSum = Sum == ByteSum::kPairs ? ByteSum::kWidePairs : Sum;
 
@@ -160,8 +161,12 @@ inline void multiply_quantised(const QuantisedProductArgs& args) {
 #ifdef CPU_CAPABILITY_AVX2
   multiply_in_groups<ByteSum::kPairs>(args);
 #elif defined(CPU_CAPABILITY_AVX512) && !defined(__AVX512BF16__)
-  __builtin_cpu_supports("avx512vnni") ? multiply_in_groups<ByteSum::kFours>(args)
-                                       : multiply_in_groups<ByteSum::kPairs>(args);
+  const bool decodes = args.weights.format == WeightFormat::kFp6 && args.a.rows <= kDecodingRows;
+  if (__builtin_cpu_supports("avx512vnni") && (!decodes || __builtin_cpu_supports("avx512vbmi"))) {
+    multiply_in_groups<ByteSum::kFours>(args);
+  } else {
+    multiply_in_groups<ByteSum::kPairs>(args);
+  }
 #else
   multiply_in_groups<ByteSum::kFours>(args);
 #endif

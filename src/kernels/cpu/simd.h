@@ -14,7 +14,12 @@
 // fp32 vectors, and their loads and stores from both storage types.
 namespace headrace::cpu::HEADRACE_ISA {
 
+// An unrolled tile takes minutes to compile if each of its accesses is checked in place.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define HEADRACE_INLINE inline
+#else
 #define HEADRACE_INLINE [[gnu::always_inline]] inline
+#endif
 
 using Vec = at::vec::Vectorized<float>;
 using IntVec = at::vec::Vectorized<int32_t>;
