@@ -12,7 +12,11 @@ function(add_cpu_kernels isa)
   target_link_libraries(${target} PRIVATE headrace_base)
   target_compile_definitions(${target} PRIVATE HEADRACE_ISA=${isa} CPU_CAPABILITY=headrace_${isa})
   target_compile_options(${target} PRIVATE -fno-strict-aliasing -fwrapv -fno-math-errno ${ARGN})
-  if(NOT HEADRACE_SANITIZE)
+  if(HEADRACE_SANITIZE)
+    # These make the tiles five times slower to compile, and AddressSanitizer still checks their bounds.
+    target_compile_options(${target} PRIVATE -fno-sanitize=null,pointer-overflow,object-size,vptr
+                           -fno-sanitize-address-use-after-scope)
+  else()
     target_compile_options(${target} PRIVATE -O3)
   endif()
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "ops/kernel_choice.h"
+#include "ops/optimizer_state.h"
 
 namespace headrace {
 namespace {
@@ -80,6 +81,10 @@ const char* name_of(WeightFormat format) {
   return kNames[static_cast<size_t>(format)];
 }
 
+std::string name_of(WeightFormat format, DType precision) {
+  return format == WeightFormat::kPlain ? name_of(precision) : name_of(format);
+}
+
 // Its reference is the portable kernel: any codes are right that widen to nearly the same values.
 void quantise(const Tensor& matrix, WeightFormat format, const Tensor& bytes) {
   HEADRACE_CHECK(matrix.dim() == 2 && matrix.is_cpu() && bytes.is_cpu() &&
@@ -96,8 +101,8 @@ void quantise(const Tensor& matrix, WeightFormat format, const Tensor& bytes) {
 Tensor widened(const Weight& weight, const Tensor& rows) {
   const Quantisation& form = form_of(weight);
   const QuantisedMatrix matrix = checked_matrix(weight.value, form, weight.scales);
-  const Tensor out = weight.value.new_empty({rows.defined() ? rows.numel() : form.rows, form.cols},
-                                            scalar_type(form.precision));
+  Tensor out = weight.value.new_empty({rows.defined() ? rows.numel() : form.rows, form.cols},
+                                      scalar_type(form.precision));
   const Kernels* kernels = kernels_for(Operation::kQuantised, {weight.value, weight.scales, rows});
   if (kernels == nullptr) {
     const Tensor all = widen_by_reference(weight, form);
@@ -126,10 +131,10 @@ bool multiply_quantised(const Tensor& x, const Affine& affine, const Tensor& out
   return true;
 }
 
-int64_t widening_bytes(int64_t rows, int64_t cols, const Method& method) {
+int64_t widening_bytes(int64_t outputs, int64_t inputs, const Method& method) {
   if (!method.widens) return 0;
-  return rows * cols * size_of(method.precision) +
-         method.reference_bytes(padded_for_strips(rows) * slabs_in(cols) * kSlabDepth);
+  return outputs * inputs * size_of(method.precision) +
+         method.reference_bytes(padded_for_strips(outputs) * slabs_in(inputs) * kSlabDepth);
 }
 
 }  // namespace headrace

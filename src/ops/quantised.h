@@ -7,6 +7,8 @@
 namespace headrace {
 
 const char* name_of(WeightFormat format);
+// As `--weights` has it, where plain weights go by their precision.
+std::string name_of(WeightFormat format, DType precision);
 
 // Fills `bytes` with the int8 or FP6 of `matrix`, which is [out, in] with either stride 1, on the
 // host. A group that holds a NaN or an infinity gets a scale that is not finite.
@@ -23,7 +25,7 @@ Tensor widened(const Weight& weight, const Tensor& rows = {});
 bool multiply_quantised(const Tensor& x, const Affine& affine, const Tensor& out,
                         const Tensor& addend);
 
-// The temporaries of widening [rows, cols], with the result.
-int64_t widening_bytes(int64_t rows, int64_t cols, const Method& method);
+// The temporaries of widening [outputs, inputs], with the result.
+int64_t widening_bytes(int64_t outputs, int64_t inputs, const Method& method);
 
 }  // namespace headrace

@@ -62,8 +62,7 @@ Json to_json(const Plan& plan, const Model& model) {
           {"streamed_in_place_bytes", in_place},
           {"parameters_updated_on_device", updated_on_device},
           {"precision", name_of(layout.shape.format.precision)},
-          {"weights", model.format == WeightFormat::kPlain ? name_of(layout.shape.format.precision)
-                                                           : name_of(model.format)},
+          {"weights", name_of(model.format, layout.shape.format.precision)},
           {"optimizer", name_of(layout.shape.format.moments)},
           {"step_tokens", layout.shape.step_tokens},
           {"micro_batch_tokens", layout.shape.chunk_tokens},

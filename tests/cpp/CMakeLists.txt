@@ -1,5 +1,10 @@
 find_package(GTest REQUIRED CONFIG)
 
+# Tests take longer to compile than their own code takes to run.
+if(NOT HEADRACE_SANITIZE)
+  add_compile_options(-O1)
+endif()
+
 # The rooms from base to memory. These are the tests that also run under the sanitizers.
 file(GLOB sources CONFIGURE_DEPENDS bytes/*.cpp)
 add_executable(bytes_tests ${sources})
@@ -50,7 +55,7 @@ if(HEADRACE_HAS_CUDA)
   add_library(emulated_kernels OBJECT stand_in/own_kernels.cpp)
   target_include_directories(emulated_kernels PRIVATE .)
   target_link_libraries(emulated_kernels PRIVATE headrace_base)
-  target_compile_options(emulated_kernels PRIVATE -fno-strict-aliasing
+  target_compile_options(emulated_kernels PRIVATE -O2 -fno-strict-aliasing
                          -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error)
   add_executable(stand_in_tests stand_in/calls_test.cpp $<TARGET_OBJECTS:emulated_kernels>)
   target_link_libraries(stand_in_tests PRIVATE stand_in gpu_suite)

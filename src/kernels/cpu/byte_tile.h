@@ -46,7 +46,7 @@ HEADRACE_INLINE void round_group(const Bf16* from, int64_t count, int offset, fl
                     : load(from + v * kLanes, std::clamp<int64_t>(count - v * kLanes, 0, kLanes));
     largest = larger_size(largest, values[v]);
   }
-  const float size = at::vec::vec_reduce_all<float>(
+  const auto size = at::vec::vec_reduce_all<float>(
       [](Vec a, Vec b) { return as_floats(at::vec::maximum(as_bits(a), as_bits(b))); },
       as_floats(largest));
   // Without its last two bits, the scale has an exact product with kSumBase.

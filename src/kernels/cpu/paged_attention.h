@@ -225,8 +225,10 @@ class QueryPanes {
 
   void take_over(const QueryPanes& other) {
     for (std::optional<QueryPane<T>>& pane : panes_) {
+      if (!pane) continue;
+      QueryPane<T>& own = *pane;
       for (const std::optional<QueryPane<T>>& theirs : other.panes_) {
-        if (pane && theirs) pane->take_over(*theirs);
+        if (theirs) own.take_over(*theirs);
       }
     }
   }

@@ -139,7 +139,8 @@ class QuantisedProduct {
   const int64_t strips_ = ceil_div(args_.out.cols, kStripColumns);
   const int64_t strip_bytes_ = quantised_bytes(format_, kStripColumns, args_.a.cols);
   const int64_t bands_ = ceil_div(panes_.count(), kBandPanes);
-  const int64_t width_ = strips_ * bands_ < 2 * kMaxStrips * thread_count() ? 1 : kMaxStrips;
+  const int64_t width_ =
+      strips_ * bands_ < int64_t{2} * kMaxStrips * thread_count() ? 1 : kMaxStrips;
   const int64_t tasks_ = ceil_div(strips_, width_);
   // As in FewRows: one pane reads a few long streams, and more take neighbouring strips.
   const int64_t task_step_ = panes_.count() == 1 ? 1 : width_;
