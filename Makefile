@@ -6,6 +6,7 @@ BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv liburing-dev nl
                   libxxhash-dev libgtest-dev libgmock-dev
 SMALL_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CHATS ?= $(firstword $(wildcard ../shared/data/finetune/openai_messages_train.jsonl) examples/tickets.jsonl)
+EDGES ?= ../shared/data/graphs/fb15k237/edges.csv
 DEMO_QUESTION := "The page said 49 dollars, but you took 490 from my card." \
                  --system "Triage the ticket." --max-tokens 60
 LLVM ?= 22
@@ -16,7 +17,7 @@ COMMA := ,
 .NOTPARALLEL:
 .PHONY: build demo test sanitize lint format soak clean \
         bench bench-training bench-serving bench-budgets bench-kernels bench-overlap bench-data bench-quality \
-        bench-batch bench-weights bench-experts
+        bench-batch bench-weights bench-experts bench-tables bench-graphs
 
 .venv/.made:
 	scripts/need-packages $(BUILD_PACKAGES)
@@ -102,8 +103,11 @@ bench-data: build .venv/.references
 bench-quality: build
 	$(BIN)/python benchmarks/quality.py $(BENCH_FLAGS)
 
-bench-batch bench-weights bench-experts: bench-%: build .venv/.references
+bench-batch bench-weights bench-experts bench-tables: bench-%: build .venv/.references
 	$(BIN)/python benchmarks/$*.py $(BENCH_FLAGS)
+
+bench-graphs: build .venv/.references
+	$(BIN)/python benchmarks/graphs.py $(EDGES) $(BENCH_FLAGS)
 
 bench-kernels: build
 	cmake --build $(BUILD) --target kernels_bench

@@ -54,15 +54,17 @@ else()
 endif()
 
 add_room(ops ATEN LINK headrace_cuda)
+add_room(table ATEN)
 add_room(models ATEN)
 add_room(plan ATEN)
 add_room(infer ATEN)
 add_room(train ATEN)
+add_room(graph ATEN)
 
 if(HEADRACE_PYTHON)
   file(GLOB bindings CONFIGURE_DEPENDS bindings/*.cpp)
   Python_add_library(_engine MODULE WITH_SOABI ${bindings})
-  target_link_libraries(_engine PRIVATE headrace_train)
+  target_link_libraries(_engine PRIVATE headrace_graph)
   target_link_options(_engine PRIVATE LINKER:--exclude-libs,ALL)
 
   # The package reads this before it loads the extension.

@@ -12,19 +12,25 @@ from headrace.quantising import quantize
 from headrace.training import train
 
 if TYPE_CHECKING:
+    from headrace import graph
     from headrace.batching.running import batch
     from headrace.evaluation.running import evaluate
     from headrace.inference.llm import LLM
+    from headrace.row_adam import RowAdam
+    from headrace.table import Table
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Error",
     "InputError",
+    "RowAdam",
+    "Table",
     "TransientError",
     "batch",
     "evaluate",
     "export",
+    "graph",
     "merge",
     "plan",
     "quantize",
@@ -32,13 +38,17 @@ __all__ = [
 ]
 _LATE = {
     "LLM": "headrace.inference.llm",
+    "RowAdam": "headrace.row_adam",
+    "Table": "headrace.table",
     "batch": "headrace.batching.running",
     "evaluate": "headrace.evaluation.running",
 }
 
 
 def __getattr__(name: str) -> Any:
-    """Training does not pay for the libraries of inference."""
+    """Training does not pay for the libraries of inference, nor either for `import torch`."""
+    if name == "graph":
+        return importlib.import_module("headrace.graph")
     if name not in _LATE:
         raise AttributeError(f"module 'headrace' has no attribute {name!r}")
     return getattr(importlib.import_module(_LATE[name]), name)

@@ -1,6 +1,7 @@
 """From the flags of adapters to the engine's options."""
 
 from headrace import _engine
+from headrace.engine_options import training_options
 from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.options import Options, PathLike, flag_of
@@ -66,7 +67,7 @@ def run_options(source: ModelSource, options: Options, codec: Codec) -> _engine.
         for name in names.split():
             if not is_on and getattr(options, name) != getattr(Options, name):
                 raise InputError(f"{flag_of(name)} needs {switch}")
-    run = options.for_engine(adapts)
+    run = training_options(options, adapts)
     lora = run.lora
     lora.stored, lora.base_name = source.adapter, source.lasting_name
     lora.rank, lora.alpha, lora.dropout = options.lora, options.lora_alpha, options.lora_dropout

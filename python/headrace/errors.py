@@ -11,3 +11,7 @@ class TransientError(Error):
 
 class InputError(Error, ValueError):
     """A file, option or budget that cannot work. The message names the cause."""
+
+
+class RowIndexError(InputError, IndexError):
+    """A row that a table does not have."""

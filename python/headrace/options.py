@@ -2,14 +2,12 @@
 
 import dataclasses
 import difflib
-import importlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from headrace import _engine
 from headrace.errors import InputError
 from headrace.files import read_text
 from headrace.values import (
@@ -17,6 +15,7 @@ from headrace.values import (
     as_adapters,
     as_columns,
     as_counts,
+    as_fanouts,
     as_key,
     as_model,
     as_number,
@@ -53,7 +52,7 @@ def _choice(
 
 
 _LISTED = {"data", "columns", "adapter", "lora_modules", "lora_tokens", "choices"}
-_LISTED |= {"prompt_lengths", "output_lengths", "concurrency"}
+_LISTED |= {"prompt_lengths", "output_lengths", "concurrency", "fanout"}
 _COUNT = as_number(int, 1)
 _ASKING = "generate chat eval batch"
 _INFERRING = "serve generate chat eval batch"
@@ -349,6 +348,30 @@ class Options:
     )
     rounds: int = _option(3, as_number(int, 1, 1000), "N", "requests of each client", "bench")
     plot: Path | None = _option(None, as_path, "FILE", "draw the results, as HTML or SVG", "bench")
+    layer: str | None = _choice(
+        ["sage", "gat", "rgcn", "rgat", "hgt"],
+        "the kind of layer (default: rgcn if edges name relations, else sage)",
+        "graph",
+        has_default=False,
+    )
+    layers: int = _option(2, as_number(int, 1, 16), "N", "how many of them", "graph")
+    hidden: int = _option(64, as_number(int, 1, 2**13), "N", "their width", "graph")
+    heads: int = _option(1, as_number(int, 1, 256), "N", "of gat, rgat and hgt", "graph")
+    dropout: float = _option(0.5, as_number(float, 0, 0.99), "P", "before each layer", "graph")
+    fanout: list[int] | None = _option(
+        None,
+        as_fanouts,
+        "LIST",
+        "neighbours drawn for a node, hop by hop (default: 25,10)",
+        "graph",
+    )
+    batch_nodes: int | None = _option(
+        None, as_number(int, 1, 2**24), "N", "labelled nodes of a step (default: 512)", "graph"
+    )
+    full_graph: bool = _option(
+        False, as_switch, None, "each step takes all labels and all neighbours", "graph"
+    )
+    directed: bool = _option(False, as_switch, None, "add no inverse edges", "graph")
     task: str = _choice(["train", "serve"], "what to plan for", "plan")
     hardware: Path | None = _option(
         None, as_path, "FILE", "plan for another machine: a file, rtx4090, h100 or gh200", "plan"
@@ -369,69 +392,6 @@ class Options:
         if not getattr(self, name):
             raise InputError(f"{name.upper()} is required, as an argument or in --config")
         return getattr(self, name)
-
-    def _fill(self, machine: _engine.MachineOptions) -> None:
-        if self.device.startswith("npu"):
-            # That backend is a Python package, which torch loads as it is imported.
-            importlib.import_module("torch")
-        machine.weights = getattr(_engine.WeightFormat, self.weights) if self.weights else None
-        machine.device = self.device
-        machine.threads = self.threads
-        machine.ram_bytes = self.ram
-        machine.vram_bytes = self.vram
-        machine.disk_bytes = self.disk_size
-        machine.disk = self.disk
-        machine.trace = self.trace
-
-    def for_serving(self, shape: _engine.ModelShape, over_http: bool) -> _engine.ServingOptions:
-        """All but the model."""
-        if self.kv_size is not None and self.kv_dir is None:
-            raise InputError("--kv-size needs --kv-dir")
-        serving = _engine.ServingOptions()
-        self._fill(serving)
-        serving.job.precision = getattr(_engine.Precision, self.precision)
-        serving.job.context_tokens = self.max_length
-        serving.job.step_tokens = self.micro_batch_tokens
-        serving.job.sequences = self.max_sequences
-        serving.job.cache_tokens = self.kv_tokens
-        serving.kv_dir = self.kv_dir
-        serving.kv_bytes = self.kv_size
-        serving.always_loads = self.kv_load == "always"
-        # Tokenizing one prompt, and for a server parsing one body.
-        serving.front_bytes = 8 * 2**20 + 512 * (self.max_length or shape.max_positions)
-        if over_http:
-            serving.front_bytes += self.request_ram + 16 * self.max_body
-        return serving
-
-    def for_engine(self, adapts: bool = False) -> _engine.RunOptions:
-        """All but the model and its adapter."""
-        run = _engine.RunOptions()
-        self._fill(run)
-        if self.out is not None:
-            run.out = self.out
-        run.format.precision = getattr(_engine.Precision, self.precision)
-        run.format.optimizer = getattr(_engine.Optimizer, self.optimizer.replace("-", "_"))
-        run.micro_batch_tokens = self.micro_batch_tokens
-        run.overflow = getattr(_engine.Overflow, self.activations)
-        run.steps = self.steps
-        run.epochs = self.epochs
-        run.batch_tokens = self.batch_tokens
-        run.shuffle = not self.no_shuffle
-        usual_rate = {"sft": (2e-5, 2e-4), "dpo": (1e-6, 1e-5)}[self.objective][adapts]
-        run.learning_rate = usual_rate if self.lr is None else self.lr
-        run.decay = getattr(_engine.Decay, self.schedule)
-        run.warmup_steps = self.warmup
-        run.hyperparameters.weight_decay = self.weight_decay
-        run.hyperparameters.clip = self.clip
-        run.hyperparameters.seed = self.seed or 0
-        run.hyperparameters.objective = getattr(_engine.Objective, self.objective)
-        run.hyperparameters.beta = self.beta
-        run.eval_every = self.eval_every
-        if self.keep_if_better:
-            run.rounds = _engine.Rounds(self.round_examples, self.min_gain)
-        run.save_every = self.save_every
-        run.keep_checkpoints = self.keep_checkpoints
-        return run
 
 
 def path_argument(name: str, value: Any) -> Path:

@@ -6,7 +6,6 @@ from headrace.options import Options
 
 
 def check_written_paths(source: ModelSource, options: Options) -> None:
-    """Only an earlier trace is replaced."""
     for flag, path in (
         ("--out", options.out),
         ("--plot", options.plot),
@@ -17,6 +16,11 @@ def check_written_paths(source: ModelSource, options: Options) -> None:
         for kind, folder in (("model", source.folder), ("adapter", source.adapter)):
             if path and folder and path.resolve().is_relative_to(folder.resolve()):
                 raise InputError(f"{flag}: {path} is in the source {kind}, which is never written")
+    check_trace(options)
+
+
+def check_trace(options: Options) -> None:
+    """Only an earlier trace is replaced."""
     if (trace := options.trace) and trace.is_file() and trace.stat().st_size > 0:
         with trace.open("rb") as file:
             if not file.read(16).startswith(b'{"traceEvents"'):

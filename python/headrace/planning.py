@@ -11,6 +11,7 @@ from headrace import _engine
 from headrace.adapters import run_options, source_of
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import data_files, feed
+from headrace.engine_options import serving_options
 from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.options import Options, PathLike, Paths, make_options
@@ -60,7 +61,7 @@ def _plan_serving(
     importlib.import_module("headrace.server.running")
     from headrace.inference.loaded import load_texts
 
-    serving = options.for_serving(source.shape, over_http=True)
+    serving = serving_options(options, source.shape, over_http=True)
     _held, serving.adapters = load_texts(source, options, serves=True, guides=True)
     serving.model = source.config
     with ProgressReport() as report:

@@ -6,17 +6,16 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
 from headrace import _engine
-from headrace.data.feed import data_files
-from headrace.errors import Error, InputError, TransientError
-from headrace.options import Options, PathLike
+from headrace.errors import Error, TransientError
+from headrace.options import Options
 from headrace.report.console import format_duration, make_console, print_line
 from headrace.signals import StopRequests
-from headrace.training import finished_run
 
 _LONGEST_PAUSE_SECONDS = 300
 
@@ -27,13 +26,13 @@ _CHILD = (
 )
 
 
-def supervise(options: Options, model: PathLike, data: list[Path]) -> dict[str, Any]:
-    for path in data_files(data, options):
-        if not path.is_file() or path.absolute().is_relative_to("/dev/fd") or path.match("/dev/*"):
-            raise InputError(f"{path}: --retries needs a file that can be read again")
+def supervise(
+    train: Callable[..., dict[str, Any]], options: Options, *arguments: Any
+) -> dict[str, Any]:
+    """The child calls train(options, *arguments, the RAM that this process takes)."""
     # Only this process's own pages add to the child's, as they share their libraries.
     found = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
-    job = (options, os.fspath(model), data, int(found[1]) * 1024 if found else 0)
+    job = (train, options, *arguments, int(found[1]) * 1024 if found else 0)
     with StopRequests() as stop:
         restarts = 0
         while isinstance(outcome := _attempt(job, stop), TransientError | MemoryError):
@@ -88,8 +87,8 @@ def work(parent: int, descriptor: int) -> None:
         return
     with Connection(descriptor) as connection:
         try:
-            with finished_run(*connection.recv()) as (_, summary):
-                outcome: dict[str, Any] | BaseException = summary
+            train, *arguments = connection.recv()
+            outcome: dict[str, Any] | BaseException = train(*arguments)
         except (Error, OSError, MemoryError, KeyboardInterrupt) as error:
             outcome = error
         connection.send(outcome)

@@ -1,6 +1,7 @@
 """`headrace.train`: turns files into token ids and options, and hands them to the engine."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from headrace.hub import ModelSource
 from headrace.options import Options, PathLike, Paths, flag_of, make_options
 from headrace.paths import check_written_paths
 from headrace.report.training import TrainingReport
+from headrace.run_events import RunEvents
 from headrace.side_files import new_end_ids, side_files
 from headrace.signals import StopRequests
 
@@ -35,11 +37,20 @@ def train(
 
 
 def train_with(options: Options, model: PathLike, data: list[Path]) -> dict[str, Any]:
-    if options.retries:
-        from headrace.supervisor import supervise
+    if not options.retries:
+        return train_once(options, model, data)
+    from headrace.supervisor import supervise
 
-        return supervise(options, model, data)
-    with finished_run(options, model, data) as (_, summary):
+    for path in data_files(data, options):
+        if not path.is_file() or path.absolute().is_relative_to("/dev/fd") or path.match("/dev/*"):
+            raise InputError(f"{path}: --retries needs a file that can be read again")
+    return supervise(train_once, options, os.fspath(model), data)
+
+
+def train_once(
+    options: Options, model: PathLike, data: list[Path], reserved_ram: int = 0
+) -> dict[str, Any]:
+    with finished_run(options, model, data, reserved_ram) as (_, summary):
         return summary
 
 
@@ -65,18 +76,7 @@ def finished_run(
         engine_options.reserved_ram_bytes = reserved_ram
         run = stack.enter_context(closing(_engine.TrainingRun(engine_options)))
         report = stack.enter_context(TrainingReport(source.name))
-        listeners = [report.event]
-        if options.metrics_port is not None:
-            from headrace.report.prometheus import MetricsServer
-
-            server = MetricsServer(options.metrics_host, options.metrics_port)
-            listeners.append(stack.enter_context(closing(server)).event)
-            report.line("metrics", server.url)
-        if options.tensorboard:
-            from headrace.report.tensorboard import TensorBoardLog
-
-            log = TensorBoardLog(options.out / "tensorboard")
-            listeners.append(stack.enter_context(closing(log)).event)
+        events = stack.enter_context(RunEvents(options, options.out, report, stop))
         if options.hardware is not None:
             report.line("note", "--hardware is for `plan`: a run plans for the machine it is on")
         account = feed(run.append, reader, data, options.eval_data, report)
@@ -94,19 +94,11 @@ def finished_run(
             if account and event.get("phase") in ("train", "eval"):
                 write_object(account_path, account)
                 account.clear()
-            for listener in listeners:
-                listener(event)
-            if stop.requested:
-                report.stopping(saves=options.save_every != 0)
-            return stop.requested
+            return events.hear(event)
 
         with stop.deferred():
             summary = json.loads(run.run(extras, on_event))
-        if summary.get("stopped"):
-            saved = summary.get("saved_step")
-            hint = f": step {saved:,} is saved, and the same command goes on" if saved else ""
-            raise KeyboardInterrupt(f"interrupted{hint}")
-        report.finish(summary)
+        events.finish(summary)
         yield run, summary
 
 

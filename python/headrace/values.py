@@ -75,6 +75,11 @@ def as_counts(value: Any) -> list[int]:
     return counts
 
 
+def as_fanouts(value: Any) -> list[int]:
+    most = 2**30
+    return [most if word == "all" else as_number(int, 1, most)(word) for word in as_words(value)]
+
+
 def as_adapters(value: Any) -> dict[str, str]:
     """By name. One that has none is named as it was given."""
     if isinstance(value, Mapping):

@@ -29,4 +29,10 @@ class InputError : public Error {
   using Error::Error;
 };
 
+// A row that a table does not have. Python's loops and PyTorch's users expect this kind.
+class IndexError : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 }  // namespace headrace

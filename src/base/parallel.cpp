@@ -51,6 +51,43 @@ void relax(int turn) {
   std::this_thread::yield();
 }
 
+// The tasks of one call, in a contiguous share for each thread.
+class Shares {
+ public:
+  explicit Shares(int threads) : shares_(threads) {}
+
+  int size() const { return static_cast<int>(shares_.size()); }
+
+  void deal(int64_t count, detail::TaskFunction function, const void* closure) {
+    function_ = function;
+    closure_ = closure;
+    for (int id = 0; id < size(); ++id) {
+      shares_[id].next = count * id / size();
+      shares_[id].end = count * (id + 1) / size();
+    }
+  }
+
+  void work(int id) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    for (int offset = 0; offset < size(); ++offset) {
+      Share& share = shares_[(id + offset) % size()];
+      for (int64_t task = share.next++; task < share.end; task = share.next++) {
+        function_(closure_, task);
+      }
+    }
+  }
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<int64_t> next{0};
+    int64_t end = 0;
+  };
+
+  std::vector<Share> shares_;
+  detail::TaskFunction function_ = nullptr;
+  const void* closure_ = nullptr;
+};
+
 class Pool {
  public:
   explicit Pool(int threads) : shares_(threads) {
@@ -63,31 +100,21 @@ class Pool {
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
 
-  int size() const { return static_cast<int>(shares_.size()); }
+  int size() const { return shares_.size(); }
 
   // Never waits for a worker that has not joined in, so a descheduled thread delays nothing.
   void run(int64_t count, detail::TaskFunction function, const void* closure) {
-    function_ = function;
-    closure_ = closure;
-    for (int id = 0; id < size(); ++id) {
-      shares_[id].next = count * id / size();
-      shares_[id].end = count * (id + 1) / size();
-    }
+    shares_.deal(count, function, closure);
     if (count > 1) {
       open_ = true;
       announce();
     }
-    work(0);
+    shares_.work(0);
     open_ = false;
     for (int turn = 0; inside_ != 0; ++turn) relax(turn);
   }
 
  private:
-  struct alignas(64) Share {
-    std::atomic<int64_t> next{0};
-    int64_t end = 0;
-  };
-
   void announce() {
     ++generation_;
     generation_.notify_all();
@@ -103,30 +130,20 @@ class Pool {
       generation_.wait(seen);
       seen = generation_;
       ++inside_;
-      if (open_) work(id);
+      if (open_) shares_.work(id);
       --inside_;
     }
   }
 
-  void work(int id) {
-    [[maybe_unused]] const FlushSubnormals flush;
-    for (int offset = 0; offset < size(); ++offset) {
-      Share& share = shares_[(id + offset) % size()];
-      for (int64_t task = share.next++; task < share.end; task = share.next++) {
-        function_(closure_, task);
-      }
-    }
-  }
-
-  std::vector<Share> shares_;
-  detail::TaskFunction function_ = nullptr;
-  const void* closure_ = nullptr;
+  Shares shares_;
   std::atomic<uint32_t> generation_{0};
   std::atomic<int> inside_{0};
   std::atomic<bool> open_{false};
   std::atomic<bool> stopping_{false};
   std::vector<std::jthread> workers_;
 };
+
+thread_local const BorrowedThreads* borrowed = nullptr;
 
 std::mutex pool_mutex;
 // Never destroyed at exit, when another thread may still be computing.
@@ -154,12 +171,25 @@ void set_thread_count(int threads) {
   locked_pool(threads);
 }
 
+BorrowedThreads::BorrowedThreads(int count, Run run)
+    : count(count), run(run), outer_(std::exchange(borrowed, this)) {}
+
+BorrowedThreads::~BorrowedThreads() { borrowed = outer_; }
+
 int thread_count() {
+  if (borrowed != nullptr) return borrowed->count;
   const std::scoped_lock lock(pool_mutex);
   return locked_pool().size();
 }
 
 void detail::run_tasks(int64_t count, TaskFunction function, const void* closure) {
+  if (borrowed != nullptr) {
+    Shares shares(count > 1 ? borrowed->count : 1);
+    shares.deal(count, function, closure);
+    const auto work = [&shares](int id) { shares.work(id); };
+    shares.size() > 1 ? borrowed->run(shares.size(), work) : work(0);
+    return;
+  }
   const std::scoped_lock lock(pool_mutex);
   locked_pool().run(count, function, closure);
 }

@@ -1,12 +1,31 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 namespace headrace {
 
 // The process has one pool of compute threads. The caller of parallel_for is one of them.
 void set_thread_count(int threads);
 int thread_count();
+
+// While it lives, this thread's tasks run on `count` threads of someone else's, and not on the
+// pool. `run` calls work(id) once for each of them, and returns when all have ended.
+class BorrowedThreads {
+ public:
+  using Run = void (*)(int count, const std::function<void(int)>& work);
+
+  BorrowedThreads(int count, Run run);
+  ~BorrowedThreads();
+  BorrowedThreads(const BorrowedThreads&) = delete;
+  BorrowedThreads& operator=(const BorrowedThreads&) = delete;
+
+  const int count;
+  const Run run;
+
+ private:
+  const BorrowedThreads* outer_;
+};
 
 namespace detail {
 using TaskFunction = void (*)(const void* closure, int64_t task);

@@ -19,6 +19,8 @@ void translate(std::exception_ptr thrown) {
   };
   try {
     std::rethrow_exception(std::move(thrown));
+  } catch (const IndexError& error) {
+    raise("RowIndexError", error.what());
   } catch (const InputError& error) {
     raise("InputError", error.what());
   } catch (const TransientError& error) {
@@ -55,4 +57,6 @@ PYBIND11_MODULE(_engine, module) {
   headrace::bind_plan(module);
   headrace::bind_infer(module);
   headrace::bind_train(module);
+  headrace::bind_table(module);
+  headrace::bind_graph(module);
 }

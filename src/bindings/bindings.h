@@ -5,10 +5,36 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
-// Only ids, options and JSON cross the line to Python, so the extension needs no `import torch`.
+// Only ids, options and JSON cross the line to Python, and for tables and graph layers DLPack
+// capsules. So the extension needs no `import torch`.
 namespace headrace {
 
 namespace py = pybind11;
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Python holds a run through this, so that leaving a `with` block frees its memory and its lock
+// even while a traceback still refers to it.
+template <class Held>
+struct Handle {
+  std::optional<Held> held;
+
+  Held& get() {
+    if (!held) throw py::value_error("it is closed");
+    return *held;
+  }
+};
+
+template <class Held, class Options>
+py::class_<Handle<Held>> bind_handle(py::module_& module, const char* name) {
+  return py::class_<Handle<Held>>(module, name)
+      .def(py::init([](const Options& options) {
+        auto handle = std::make_unique<Handle<Held>>();
+        handle->held.emplace(options);
+        return handle;
+      }))
+      .def("close", [](Handle<Held>& self) { self.held.reset(); });
+}
 
 void bind_base(py::module_& module);
 void bind_kernels(py::module_& module);
@@ -16,5 +42,7 @@ void bind_models(py::module_& module);
 void bind_plan(py::module_& module);
 void bind_infer(py::module_& module);
 void bind_train(py::module_& module);
+void bind_table(py::module_& module);
+void bind_graph(py::module_& module);
 
 }  // namespace headrace

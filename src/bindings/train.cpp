@@ -9,7 +9,6 @@ namespace headrace {
 namespace {
 
 using Ids = std::vector<int32_t>;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_options(py::module_& module) {
   py::enum_<Overflow>(module, "Overflow")
@@ -69,28 +68,10 @@ void bind_options(py::module_& module) {
       .def_readwrite("keep_checkpoints", &RunOptions::keep_checkpoints);
 }
 
-// Python holds a run through this, so that leaving a `with` block frees its memory and its lock
-// even while a traceback still refers to it.
-template <class Held>
-struct Handle {
-  std::optional<Held> held;
-
-  Held& get() {
-    if (!held) throw py::value_error("it is closed");
-    return *held;
-  }
-};
-
 // For what is made from options and then filled with data.
 template <class Held>
-py::class_<Handle<Held>> bind_handle(py::module_& module, const char* name) {
-  return py::class_<Handle<Held>>(module, name)
-      .def(py::init([](const RunOptions& options) {
-        auto handle = std::make_unique<Handle<Held>>();
-        handle->held.emplace(options);
-        return handle;
-      }))
-      .def("close", [](Handle<Held>& self) { self.held.reset(); })
+py::class_<Handle<Held>> bind_fed_handle(py::module_& module, const char* name) {
+  return bind_handle<Held, RunOptions>(module, name)
       .def("append", [](Handle<Held>& self, bool held_out, Ids ids, Ids labels) {
         (held_out ? self.get().eval_data() : self.get().train_data())
             .append({std::move(ids), std::move(labels)});
@@ -101,7 +82,7 @@ py::class_<Handle<Held>> bind_handle(py::module_& module, const char* name) {
 
 void bind_train(py::module_& module) {
   bind_options(module);
-  bind_handle<TrainingRun>(module, "TrainingRun")
+  bind_fed_handle<TrainingRun>(module, "TrainingRun")
       .def(
           "run",
           [](Handle<TrainingRun>& self, const SideFiles& side_files, const EventHandler& on_event) {
@@ -112,7 +93,7 @@ void bind_train(py::module_& module) {
         const Tensor logits = self.get().trainer().logits(ids);
         return py::bytes(static_cast<const char*>(logits.data_ptr()), logits.nbytes());
       });
-  bind_handle<PlanInquiry>(module, "PlanInquiry")
+  bind_fed_handle<PlanInquiry>(module, "PlanInquiry")
       .def(
           "answer",
           [](Handle<PlanInquiry>& self, std::optional<int64_t> example_tokens,

@@ -24,6 +24,7 @@ constexpr int kDriverMismatch = 803;
 constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
 constexpr unsigned kPortable = 1;
+constexpr unsigned kDeviceMap = 2;
 
 constexpr int kLeastCapability = 80;
 
@@ -94,6 +95,24 @@ int call_for_card(int index, const char* name, Args... args) {
   return result;
 }
 
+Region page_lock(int index, const Region& region, int64_t bytes, unsigned flags) {
+  const int result = call_for_card(index, "cuMemHostRegister_v2", static_cast<void*>(region.get()),
+                                   static_cast<size_t>(bytes), flags);
+  if (result != kSuccess) {
+    const std::optional<int64_t> limit = page_lock_limit_bytes();
+    refuse("the driver refused to page-lock {} of RAM: {}\n  {}Give a smaller --ram.",
+           format_size(bytes), describe_result(result),
+           limit && *limit < bytes
+               ? fmt::format("`ulimit -l` allows {}: raise it, in Docker with `--ulimit "
+                             "memlock=-1`. Or else: ",
+                             format_size(*limit))
+               : "");
+  }
+  return {region.get(), [region, index](std::byte* data) {
+            call_for_card(index, "cuMemHostUnregister", static_cast<void*>(data));
+          }};
+}
+
 }  // namespace
 
 CudaCard find_cuda_card(int index) {
@@ -129,23 +148,17 @@ CudaCard find_cuda_card(int index) {
 
 // torch's own page-locked allocator rounds sizes up to a power of two.
 Region claim_page_locked_memory(int index, int64_t bytes) {
-  Region region = claim_host_memory(bytes);
-  if (!region) return region;
-  const int result = call_for_card(index, "cuMemHostRegister_v2", static_cast<void*>(region.get()),
-                                   static_cast<size_t>(bytes), kPortable);
-  if (result != kSuccess) {
-    const std::optional<int64_t> limit = page_lock_limit_bytes();
-    refuse("the driver refused to page-lock {} of RAM: {}\n  {}Give a smaller --ram.",
-           format_size(bytes), describe_result(result),
-           limit && *limit < bytes
-               ? fmt::format("`ulimit -l` allows {}: raise it, in Docker with `--ulimit "
-                             "memlock=-1`. Or else: ",
-                             format_size(*limit))
-               : "");
-  }
-  return {region.get(), [region, index](std::byte* data) {
-            call_for_card(index, "cuMemHostUnregister", static_cast<void*>(data));
-          }};
+  const Region region = claim_host_memory(bytes);
+  return region ? page_lock(index, region, bytes, kPortable) : region;
+}
+
+Region map_for_card(int index, const Region& host, int64_t bytes) {
+  const Region locked = page_lock(index, host, bytes, kPortable | kDeviceMap);
+  std::byte* address = nullptr;
+  const int result = call_for_card(index, "cuMemHostGetDevicePointer_v2", &address,
+                                   static_cast<void*>(host.get()), 0U);
+  if (result != kSuccess) fail("GPU {} cannot read RAM: {}", index, describe_result(result));
+  return {locked, address};
 }
 
 std::optional<int64_t> page_lock_limit_bytes() {

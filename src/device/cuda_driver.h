@@ -23,6 +23,10 @@ CudaCard find_cuda_card(int index);
 // As claim_host_memory, and page-locked for this card. Throws InputError if the driver refuses.
 Region claim_page_locked_memory(int index, int64_t bytes);
 
+// Page-locks memory of the host for every card, and returns it at the address at which this card's
+// kernels read it. It is unlocked when the result goes. Throws as above.
+Region map_for_card(int index, const Region& host, int64_t bytes);
+
 // `ulimit -l`, unless it is unlimited. Only some drivers are held to it.
 std::optional<int64_t> page_lock_limit_bytes();
 

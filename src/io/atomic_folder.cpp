@@ -65,14 +65,18 @@ void remove_atomically(const std::filesystem::path& folder) {
 }
 
 void replace_file(const std::filesystem::path& path, std::string_view text) {
+  replace_file(path, [&](const File& file) { file.append(text); });
+}
+
+void replace_file(const std::filesystem::path& path, const std::function<void(const File&)>& fill) {
   const std::filesystem::path staging = unfinished_name(path);
   const File file = File::reopen(staging);
   try {
     file.truncate(0);
-    file.append(text);
+    fill(file);
     file.sync();
     if (std::rename(staging.c_str(), path.c_str()) != 0) fail_on_disk(path, "replace", errno);
-  } catch (const Error&) {
+  } catch (...) {
     std::error_code ignored;
     remove(staging, ignored);
     throw;

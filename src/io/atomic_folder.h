@@ -5,6 +5,7 @@
 #include <optional>
 #include <string_view>
 
+#include "io/file.h"
 #include "io/folder_lock.h"
 
 namespace headrace {
@@ -38,7 +39,9 @@ void check_vacant(const std::filesystem::path& folder);
 // Takes the folder's name away first, so that a kill cannot leave half of it there.
 void remove_atomically(const std::filesystem::path& folder);
 
-// Replaces a small file, so that it is always either the old one or the new one, whole.
+// Replaces a file, so that it is always either the old one or the new one, whole. `fill` is given
+// an empty one.
+void replace_file(const std::filesystem::path& path, const std::function<void(const File&)>& fill);
 void replace_file(const std::filesystem::path& path, std::string_view text);
 
 // Removes what kills left in `parent`, of all the above, where `is_ours` accepts

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <condition_variable>
 #include <mutex>
 #include <thread>
 
@@ -24,6 +25,44 @@ class ThreadBackend final : public DiskBackend {
 
  private:
   Workers workers_{kMaxInFlight / 2};
+};
+
+// Small reads need a deep queue, and leave no time for a system call and a wake-up each. So their
+// caller fills a ring of their own, and empties it, many at a time.
+class DeepRing {
+ public:
+  DeepRing() : works_(io_uring_queue_init(kDepth, &ring_, 0) == 0) {}
+  ~DeepRing() {
+    if (works_) io_uring_queue_exit(&ring_);
+  }
+  DeepRing(const DeepRing&) = delete;
+  DeepRing& operator=(const DeepRing&) = delete;
+
+  bool works() const { return works_; }
+
+  void run_all(int descriptor, bool write, std::span<DiskExtent> extents) {
+    for (size_t started = 0, ended = 0; ended < extents.size();) {
+      for (; started < std::min(extents.size(), ended + kDepth); ++started) {
+        DiskExtent& extent = extents[started];
+        io_uring_sqe* entry = io_uring_get_sqe(&ring_);
+        io_uring_prep_rw(write ? IORING_OP_WRITE : IORING_OP_READ, entry, descriptor, extent.data,
+                         extent.bytes, extent.offset);
+        io_uring_sqe_set_data(entry, &extent);
+      }
+      // After a signal or a passing shortage, the next turn submits what is left.
+      io_uring_submit_and_wait(&ring_, std::min(started - ended, kDepth / 8));
+      for (io_uring_cqe* entry = nullptr; io_uring_peek_cqe(&ring_, &entry) == 0; ++ended) {
+        static_cast<DiskExtent*>(io_uring_cqe_get_data(entry))->result = entry->res;
+        io_uring_cqe_seen(&ring_, entry);
+      }
+    }
+  }
+
+ private:
+  static constexpr size_t kDepth = 256;
+
+  io_uring ring_{};
+  bool works_;
 };
 
 class UringBackend final : public DiskBackend {
@@ -48,6 +87,14 @@ class UringBackend final : public DiskBackend {
   bool works() const { return reaper_.joinable(); }
 
   void start(DiskCall call) override { submit(std::make_unique<DiskCall>(std::move(call))); }
+
+  void run_all(int descriptor, bool write, std::span<DiskExtent> extents) override {
+    const std::scoped_lock lock(deep_mutex_);
+    if (!deep_) deep_ = std::make_unique<DeepRing>();
+    if (!deep_->works() && !threads_) threads_ = make_thread_backend();
+    threads_ ? threads_->run_all(descriptor, write, extents)
+             : deep_->run_all(descriptor, write, extents);
+  }
 
  private:
   // The ring owns the call until it completes. A null call stops the reaper.
@@ -83,9 +130,27 @@ class UringBackend final : public DiskBackend {
   io_uring ring_{};
   std::mutex mutex_;
   std::thread reaper_;
+  std::mutex deep_mutex_;
+  std::unique_ptr<DeepRing> deep_;
+  std::unique_ptr<DiskBackend> threads_;  // Older kernels count a ring as locked memory.
 };
 
 }  // namespace
+
+void DiskBackend::run_all(int descriptor, bool write, std::span<DiskExtent> extents) {
+  std::mutex mutex;
+  std::condition_variable all_ended;
+  size_t open = extents.size();
+  for (DiskExtent& extent : extents) {
+    start({descriptor, write, extent.offset, extent.data, extent.bytes, [&](int64_t result) {
+             extent.result = result;
+             const std::scoped_lock lock(mutex);
+             if (--open == 0) all_ended.notify_one();
+           }});
+  }
+  std::unique_lock lock(mutex);
+  all_ended.wait(lock, [&] { return open == 0; });
+}
 
 std::unique_ptr<DiskBackend> make_uring_backend() {
   auto backend = std::make_unique<UringBackend>();

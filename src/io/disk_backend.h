@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 
 namespace headrace {
 
@@ -18,6 +19,15 @@ struct DiskCall {
   std::function<void(int64_t result)> done;
 };
 
+// One of many small calls on a file.
+struct DiskExtent {
+  int64_t offset = 0;
+  std::byte* data = nullptr;
+  int64_t bytes = 0;
+  int64_t needed_bytes = 0;  // The rest only fills a sector, and may lie past the file's end.
+  int64_t result = 0;        // The bytes moved, or a negated errno.
+};
+
 // The disk queue's only way to the operating system, so tests can put faults here. Thread-safe.
 // No call may be in flight at destruction.
 class DiskBackend {
@@ -26,7 +36,12 @@ class DiskBackend {
 
   virtual ~DiskBackend() = default;
   virtual void start(DiskCall call) = 0;
+  // Sets each one's result, and returns when all have ended. It keeps as many in flight as it can,
+  // beside those from start().
+  virtual void run_all(int descriptor, bool write, std::span<DiskExtent> extents);
 };
+
+using DiskFactory = std::function<std::unique_ptr<DiskBackend>()>;
 
 // Null where the kernel or a container refuses io_uring.
 std::unique_ptr<DiskBackend> make_uring_backend();

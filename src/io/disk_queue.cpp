@@ -16,6 +16,17 @@ constexpr int64_t kPieceBytes = 2 * kMiB;
 // Writes never fill the drive's queue, so that a new read does not stand behind many of them.
 constexpr int kMaxWritesInFlight = DiskBackend::kMaxInFlight / 4;
 
+// io_uring cancels the calls of a thread that ends. They are as good as interrupted.
+bool is_worth_continuing(int64_t result) {
+  return result == -EINTR || result == -EAGAIN || result == -ECANCELED || result >= kBlockBytes;
+}
+
+[[noreturn]] void fail_transfer(const File& file, bool write, int64_t offset, int64_t result) {
+  const int stall = write ? ENOSPC : ENODATA;
+  fail_on_disk(file.name(), fmt::format("{} at byte {}", write ? "write" : "read", offset),
+               result < 0 ? static_cast<int>(-result) : stall);
+}
+
 }  // namespace
 
 struct DiskQueue::Request {
@@ -62,6 +73,21 @@ void DiskQueue::write(const File& file, int64_t offset, std::byte* data, int64_t
                       Completion done) {
   HEADRACE_CHECK(offset % kBlockBytes == 0, "DiskQueue: write at unaligned offset {}", offset);
   enqueue({&file, true, offset, data, round_up(bytes, kBlockBytes), std::move(done)});
+}
+
+void DiskQueue::transfer_now(const File& file, bool write, std::vector<DiskExtent> extents) {
+  while (!extents.empty()) {
+    backend_->run_all(file.descriptor(), write, extents);
+    std::erase_if(extents, [](const DiskExtent& e) { return e.result >= e.needed_bytes; });
+    for (DiskExtent& extent : extents) {
+      if (!is_worth_continuing(extent.result)) {
+        fail_transfer(file, write, extent.offset, extent.result);
+      }
+      const int64_t moved = round_down(std::max<int64_t>(extent.result, 0), kBlockBytes);
+      extent = {extent.offset + moved, extent.data + moved, extent.bytes - moved,
+                extent.needed_bytes - moved};
+    }
+  }
 }
 
 void DiskQueue::enqueue(Request request) {
@@ -115,9 +141,7 @@ void DiskQueue::finish(Piece piece, int64_t result) {
   --in_flight_;
   writes_in_flight_ -= request.write ? 1 : 0;
   const bool whole = result >= piece.end - piece.begin;
-  // io_uring cancels the calls of a thread that ends. They are as good as interrupted.
-  const bool interrupted = result == -EINTR || result == -EAGAIN || result == -ECANCELED;
-  const bool continued = !whole && (interrupted || result >= kBlockBytes);
+  const bool continued = !whole && is_worth_continuing(result);
   request.meter->change(continued ? 1 : 0, -1, now_seconds());
   request.meter->times.bytes += std::max<int64_t>(result, 0);
   if (continued) {
@@ -126,13 +150,8 @@ void DiskQueue::finish(Piece piece, int64_t result) {
   } else {
     --request.open_pieces;
     if (!whole && !request.error) {
-      const int stall = request.write ? ENOSPC : ENODATA;
-      const int code = result < 0 ? static_cast<int>(-result) : stall;
       try {
-        fail_on_disk(request.file->name(),
-                     fmt::format("{} at byte {}", request.write ? "write" : "read",
-                                 request.offset + piece.begin),
-                     code);
+        fail_transfer(*request.file, request.write, request.offset + piece.begin, result);
       } catch (const Error&) {
         request.error = std::current_exception();
       }

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "base/completion.h"
 #include "io/disk_backend.h"
@@ -36,6 +37,10 @@ class DiskQueue {
   void read_now(const File& file, int64_t offset, std::byte* data, int64_t bytes);
   // Both `offset` and `data` are block-aligned. The last block is written whole.
   void write(const File& file, int64_t offset, std::byte* data, int64_t bytes, Completion done);
+
+  // Many small transfers at once, with a far deeper queue. They are aligned as the file asks, and
+  // writes do not overlap. It waits for all, and throws the first error.
+  void transfer_now(const File& file, bool write, std::vector<DiskExtent> extents);
 
   // What the file's transfers have taken since the last call for it.
   DiskTimes take_times(const File& file);

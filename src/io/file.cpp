@@ -59,6 +59,8 @@ File::File(int descriptor, std::string name, Caching caching)
 File::File(File&& other) noexcept
     : descriptor_(std::exchange(other.descriptor_, -1)), name_(std::move(other.name_)) {}
 
+File File::direct() && { return {std::exchange(descriptor_, -1), name_, Caching::kDirect}; }
+
 File::~File() {
   if (descriptor_ >= 0) close(descriptor_);
 }
@@ -103,6 +105,20 @@ int64_t File::size_bytes() const {
 }
 
 bool File::is_direct() const { return (fcntl(descriptor_, F_GETFL) & O_DIRECT) != 0; }
+
+// Only Linux 6.1 and later tell it. A hole in a file can be read at any alignment, so no trial
+// would.
+int64_t File::sector_bytes() const {
+#ifdef STATX_DIOALIGN
+  struct statx status{};
+  if (statx(descriptor_, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) == 0 &&
+      (status.stx_mask & STATX_DIOALIGN) != 0 && status.stx_dio_offset_align != 0) {
+    return std::min<int64_t>(std::max(status.stx_dio_offset_align, status.stx_dio_mem_align),
+                             kBlockBytes);
+  }
+#endif
+  return kBlockBytes;
+}
 
 void File::preallocate(int64_t bytes, int64_t offset) const {
   int code = EINTR;
@@ -149,6 +165,19 @@ std::filesystem::path cache_folder() {
   const char* home = std::getenv("HOME");
   return home != nullptr ? std::filesystem::path(home) / ".cache" / "headrace"
                          : "/var/tmp/headrace";
+}
+
+std::filesystem::path choose_scratch(const std::filesystem::path& usual,
+                                     const std::optional<std::filesystem::path>& wanted) {
+  const std::filesystem::path folder =
+      wanted.value_or(volume_of(usual).in_memory ? cache_folder() : usual);
+  if (volume_of(folder).in_memory) {
+    refuse(
+        "{}: this folder is in RAM (tmpfs), so it cannot hold scratch files\n  Name a folder on an "
+        "SSD with --disk.",
+        folder.string());
+  }
+  return folder;
 }
 
 Volume volume_of(const std::filesystem::path& folder) {

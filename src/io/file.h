@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -36,8 +37,12 @@ class File {
   const std::string& name() const { return name_; }
   int64_t size_bytes() const;
 
+  // The same file as Caching::kDirect, once it has been written without.
+  File direct() &&;
   // False if the file system refused Caching::kDirect.
   bool is_direct() const;
+  // What reads must be aligned to. Many drives take less than kBlockBytes.
+  int64_t sector_bytes() const;
 
   // Claims disk space now, so that writes from `offset` up to `bytes` cannot run out of it.
   void preallocate(int64_t bytes, int64_t offset = 0) const;
@@ -90,6 +95,11 @@ struct Volume {
 
 // For a folder that does not exist yet, the volume that it would be made on.
 Volume volume_of(const std::filesystem::path& folder);
+
+// `wanted`, else `usual` unless it is on a tmpfs, else the user's cache folder. It may not exist.
+// Throws InputError if the choice is on a tmpfs.
+std::filesystem::path choose_scratch(const std::filesystem::path& usual,
+                                     const std::optional<std::filesystem::path>& wanted);
 
 // The system's words for an errno value.
 std::string describe_errno(int code);

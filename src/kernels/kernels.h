@@ -4,9 +4,11 @@
 #include <span>
 
 #include "kernels/experts.h"
+#include "kernels/graph.h"
 #include "kernels/matrix.h"
 #include "kernels/paged.h"
 #include "kernels/quantised.h"
+#include "kernels/rows.h"
 
 // The tuned loops, over raw pointers, as a table that each instruction set and CUDA fill in.
 // Arguments are trusted: the operations in ops/ check them, and say what each one computes.
@@ -169,6 +171,12 @@ struct Kernels {
   void (*clamped_swiglu)(const ActivationArgs&, float slope, float limit);
   void (*move_rows)(const RowMoveArgs&);
   void (*add_sinks)(const SinkArgs&);
+  void (*copy_rows)(const RowCopyArgs&);
+  void (*stacked_product)(const StackedArgs&);
+  void (*stacked_gradient)(const StackedArgs&);
+  void (*traverse)(const TraversalArgs&);
+  // Where `sums` holds their gradient, and `weights` what traverse() left.
+  void (*score_gradient)(const TraversalArgs&, float* d_scores);
   void (*dropout)(const DropoutArgs&);
   // Adds the tile to the totals, which the tile at id 0 starts afresh.
   void (*softmax_totals)(const SoftmaxArgs&);

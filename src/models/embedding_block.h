@@ -8,7 +8,7 @@ class EmbeddingBlock final : public Block {
  public:
   struct Spec {
     int64_t hidden = 0;
-    Table tokens;
+    Tiles tokens;
     ParameterId positions = kNoParameter;  // A learned table, in models without rope.
     // torch.nn.Embedding's padding_idx: looking this token up gives its row no gradient.
     std::optional<int64_t> padding_id;

@@ -41,7 +41,7 @@ class Head final : public Stage {
     float epsilon = 0;
   };
 
-  Head(const Spec& spec, Table table) : Stage("head", {spec.norm}, std::move(table)), spec_(spec) {}
+  Head(const Spec& spec, Tiles table) : Stage("head", {spec.norm}, std::move(table)), spec_(spec) {}
 
   // For a chunk of this many rows, and for a call on this many targets, with these tiles.
   int64_t workspace_bytes(int64_t rows, std::span<const Tile> tiles, const Method& method) const;

@@ -161,9 +161,9 @@ std::vector<ParameterId> Model::add_stack(const std::string& name, int64_t count
   return ids;
 }
 
-Table Model::add_table(const std::string& name, int64_t tile_rows) {
+Tiles Model::add_table(const std::string& name, int64_t tile_rows) {
   tile_rows = std::max(tile_rows, ceil_div(vocabulary, kMaxTiles));
-  Table table;
+  Tiles table;
   for (int64_t first = 0; first < vocabulary; first += tile_rows) {
     const int64_t rows = std::min(tile_rows, vocabulary - first);
     table.push_back({add_parameter(name, {rows, hidden}), first, rows});
@@ -174,7 +174,7 @@ Table Model::add_table(const std::string& name, int64_t tile_rows) {
   return table;
 }
 
-void Model::add_head(AffineIds norm, float epsilon, const Table& embedding, bool tied) {
+void Model::add_head(AffineIds norm, float epsilon, const Tiles& embedding, bool tied) {
   if (tied) tied_to_head = parameters[embedding[0].id].name;
   head = std::make_unique<Head>(Head::Spec{hidden, norm, epsilon},
                                 tied ? embedding : add_table(kHeadName, embedding[0].rows));

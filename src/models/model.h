@@ -66,8 +66,8 @@ struct Model {
   std::vector<ParameterId> add_stack(const std::string& name, int64_t count, const Shape& shape,
                                      bool transposed = false);
   // A tensor of [vocabulary, hidden], in tiles of at least `tile_rows`.
-  Table add_table(const std::string& name, int64_t tile_rows);
-  void add_head(AffineIds norm, float epsilon, const Table& embedding, bool tied);
+  Tiles add_table(const std::string& name, int64_t tile_rows);
+  void add_head(AffineIds norm, float epsilon, const Tiles& embedding, bool tied);
   void note_dropout(const Config& config, const std::vector<std::string>& keys, double fallback);
 };
 

@@ -42,13 +42,13 @@ std::vector<ParameterId> projections_of(const Model& model) {
 }
 
 // The embedding, and the head unless it is tied.
-std::vector<const Table*> tables_of(const Model& model) {
-  std::vector<const Table*> tables{&model.blocks[0]->table()};
+std::vector<const Tiles*> tables_of(const Model& model) {
+  std::vector<const Tiles*> tables{&model.blocks[0]->table()};
   if (model.tied_to_head.empty()) tables.push_back(&model.head->table());
   return tables;
 }
 
-std::string replacements_name(const Model& model, const Table& table) {
+std::string replacements_name(const Model& model, const Tiles& table) {
   return peft_name(model.parameters[table[0].id], "token_adapter.trainable_tokens_delta");
 }
 
@@ -70,7 +70,7 @@ const Adapter::Change& add_low_rank(Model& model, ParameterId id, int64_t rank, 
              .scale = static_cast<float>(scale)};
 }
 
-ParameterId add_replacements(Model& model, const Table& table, const std::vector<int64_t>& tokens) {
+ParameterId add_replacements(Model& model, const Tiles& table, const std::vector<int64_t>& tokens) {
   if (std::ssize(tokens) > kMaxAdaptedTokens) {
     refuse("an adapter may train the rows of {} tokens, not of {}", kMaxAdaptedTokens,
            tokens.size());
@@ -98,7 +98,7 @@ ParameterId add_replacements(Model& model, const Table& table, const std::vector
 // They start as the rows that they replace.
 void add_new_replacements(Model& model, const std::vector<int64_t>& tokens, Json& config) {
   Json indices;
-  for (const Table* table : tables_of(model)) {
+  for (const Tiles* table : tables_of(model)) {
     std::vector<Parameter> tiles;
     for (const Tile& tile : *table) tiles.push_back(model.parameters[tile.id]);
     indices[last_part(module_of(tiles[0]))] = tokens;
@@ -230,7 +230,7 @@ void add_stored_adapter(Model& model, const std::filesystem::path& folder) {
     const int64_t rank = std::max<int64_t>(down->second.shape[0], 1);
     add_low_rank(model, id, rank, config.scale(module_of(model.parameters[id]), rank));
   }
-  for (const Table* table : tables_of(model)) {
+  for (const Tiles* table : tables_of(model)) {
     const std::vector<int64_t> tokens =
         config.tokens(module_of(model.parameters[table->front().id]), table == tables_of(model)[0]);
     if (!tokens.empty()) add_replacements(model, *table, tokens);

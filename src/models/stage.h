@@ -29,7 +29,7 @@ struct Tile {
   int64_t rows = 0;
 };
 
-using Table = std::vector<Tile>;
+using Tiles = std::vector<Tile>;
 
 // The handles of a stage's parameters, for the length of one call.
 class Weights {
@@ -70,10 +70,10 @@ class Stage {
   const std::string& name() const { return name_; }
   // Those that are not tiles.
   const std::vector<ParameterId>& parameters() const { return parameters_; }
-  const Table& table() const { return table_; }
+  const Tiles& table() const { return table_; }
 
  protected:
-  Stage(std::string name, std::initializer_list<AffineIds> parameters, Table table = {})
+  Stage(std::string name, std::initializer_list<AffineIds> parameters, Tiles table = {})
       : name_(std::move(name)), table_(std::move(table)) {
     for (const AffineIds ids : parameters) add_parameters(ids);
   }
@@ -87,7 +87,7 @@ class Stage {
  private:
   std::string name_;
   std::vector<ParameterId> parameters_;
-  Table table_;
+  Tiles table_;
 };
 
 // An inner activation that a block's backward pass needs, as [tokens, width].

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "ops/quantised.h"
+#include "ops/row_copy.h"
 
 namespace headrace {
 namespace {
@@ -39,7 +40,12 @@ Lookup::Range Lookup::between(int64_t low, int64_t high) const {
 
 void embed(const TableTile& tile, const Lookup& lookup, const Tensor& out) {
   const auto [rows, ids] = lookup.between(tile.first_id, tile.first_id + tile.weight.rows());
-  out.index_copy_(0, rows, rows_of(tile.weight, ids.sub(tile.first_id)).narrow(1, 0, out.size(1)));
+  const Tensor picks = ids.sub(tile.first_id);
+  if (tile.weight.quantised || tile.weight.in_strips) {
+    copy_rows(rows_of(tile.weight, picks).narrow(1, 0, out.size(1)), {}, out, rows);
+  } else {
+    copy_rows(tile.weight.value, picks, out, rows);
+  }
   for (const Adaptation& adaptation : adaptations_of(tile.weight)) {
     for (const RowRun& run : adaptation.runs) {
       const int64_t first_id = tile.first_id + run.row;

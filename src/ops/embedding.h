@@ -2,7 +2,7 @@
 
 #include "ops/weight.h"
 
-// Row look-ups. They move too few bytes for a tuned kernel to matter.
+// Row look-ups, through the gather that tables use.
 namespace headrace {
 
 // The id that each row of a matrix looks up. They are sorted on the host, so that finding the rows

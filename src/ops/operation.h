@@ -19,6 +19,9 @@ enum class Operation : uint8_t {
   kSwiGlu,
   kGelu,
   kExperts,  // Moving rows, the clamped SwiGLU and sinks.
+  kRowCopy,
+  kStackedProduct,
+  kTraversal,
   kDropout,
   kCrossEntropy,
   kRoundGradient,

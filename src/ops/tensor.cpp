@@ -50,6 +50,21 @@ Matrix to_matrix(const Tensor& tensor) {
           .col_stride = tensor.size(-1) == 1 ? 1 : tensor.stride(-1)};
 }
 
+IndexedRows to_indexed_rows(const Tensor& matrix, const Tensor& indices) {
+  return {matrix.data_ptr<float>(), matrix.stride(0), data_or_null<int32_t>(indices)};
+}
+
+void expect_indices(const char* operation, const Tensor& indices, int64_t items, int64_t rows) {
+  const auto is_a_row = [rows](int64_t row) { return row >= 0 && row < rows; };
+  HEADRACE_CHECK(
+      !indices.defined()
+          ? rows == items
+          : indices.numel() == items && indices.is_contiguous() &&
+                (!indices.is_cpu() ||
+                 std::ranges::all_of(std::span(indices.data_ptr<int64_t>(), items), is_a_row)),
+      "{}: expected {} items, each with one of {} rows", operation, items, rows);
+}
+
 void expect_rows(const char* operation, const char* argument, const Tensor& tensor, int64_t rows,
                  int64_t cols, std::optional<at::ScalarType> type) {
   if (!tensor.defined()) return;

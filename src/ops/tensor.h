@@ -31,6 +31,18 @@ Tensor to_tensor(std::span<const int64_t> values, c10::Device device);
 // The kernels' view of a vector or matrix.
 Matrix to_matrix(const Tensor& tensor);
 
+template <class T>
+T* data_or_null(const Tensor& tensor) {
+  return tensor.defined() ? tensor.data_ptr<T>() : nullptr;
+}
+
+// Of an fp32 matrix, and int32 indices that may be absent.
+IndexedRows to_indexed_rows(const Tensor& matrix, const Tensor& indices);
+
+// Throws unless each of `items` has one of `rows`: by its int64 index, or its own where those are
+// absent. A kernel trusts its indices, and only those on the host are cheap to look at.
+void expect_indices(const char* operation, const Tensor& indices, int64_t items, int64_t rows);
+
 // Throws unless `tensor` is absent, or a matrix of this shape whose rows are contiguous.
 void expect_rows(const char* operation, const char* argument, const Tensor& tensor, int64_t rows,
                  int64_t cols, std::optional<at::ScalarType> type = std::nullopt);

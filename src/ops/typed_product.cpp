@@ -9,23 +9,6 @@
 namespace headrace {
 namespace {
 
-template <class T>
-const T* data_or_null(const Tensor& vector) {
-  return vector.defined() ? vector.data_ptr<T>() : nullptr;
-}
-
-// A kernel trusts its indices, and those on the host are cheap to look at.
-void check_indices(const Tensor& indices, int64_t items, int64_t rows) {
-  const auto is_a_row = [rows](int64_t row) { return row >= 0 && row < rows; };
-  HEADRACE_CHECK(
-      !indices.defined()
-          ? rows == items
-          : indices.numel() == items && indices.is_contiguous() &&
-                (!indices.is_cpu() ||
-                 std::ranges::all_of(std::span(indices.data_ptr<int64_t>(), items), is_a_row)),
-      "move_rows: expected {} items, each with one of {} rows", items, rows);
-}
-
 // A segment's rows of `all`, through indices that are by item, if there are any.
 Tensor rows_by(const Tensor& all, const Tensor& indices, const Segment& segment) {
   if (!indices.defined()) return segment.of(all);
@@ -59,8 +42,8 @@ void move_rows(const Tensor& x, const RowMap& map, const Tensor& out) {
   const int64_t items = (map.gather.defined() ? map.gather : x).size(0);
   expect_rows("move_rows", "x", x, x.size(0), out.size(1));
   expect_rows("move_rows", "the result", out, out.size(0), x.size(1));
-  check_indices(map.gather, items, x.size(0));
-  check_indices(map.scatter, items, out.size(0));
+  expect_indices("move_rows", map.gather, items, x.size(0));
+  expect_indices("move_rows", map.scatter, items, out.size(0));
   HEADRACE_CHECK(
       !map.scales.defined() || (map.scales.numel() == items && map.scales.is_contiguous()),
       "move_rows: expected a scale for each of {} items", items);

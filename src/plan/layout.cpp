@@ -19,7 +19,7 @@ std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head,
   for (int32_t index = 0; index < model.stage_count(); ++index) {
     const Stage& stage = model.stage(index);
     const ExpertBlock* experts = as_experts(stage);
-    const auto add = [&](const Table& tiles, std::optional<ExpertCall> call = std::nullopt) {
+    const auto add = [&](const Tiles& tiles, std::optional<ExpertCall> call = std::nullopt) {
       Layout::Visit& visit = visits.emplace_back(Layout::Visit{
           index, tiles, call ? experts->parameters_of(*call) : stage.parameters(), {}, call});
       for (const Tile& tile : tiles) visit.parameters.push_back(tile.id);

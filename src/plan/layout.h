@@ -93,7 +93,7 @@ struct Layout {
   // A stage with some of its tiles. All micro-batches pass through one visit before the next.
   struct Visit {
     int32_t stage = 0;
-    Table tiles;
+    Tiles tiles;
     std::vector<ParameterId> parameters;
     // The trained ones that no earlier visit uses. Their gradients are final after its backward
     // pass.

@@ -61,19 +61,6 @@ void check_memory(int64_t least_ram_bytes, int64_t least_vram_bytes, const Budge
   }
 }
 
-std::filesystem::path choose_scratch(const std::filesystem::path& usual,
-                                     const std::optional<std::filesystem::path>& wanted) {
-  const std::filesystem::path folder =
-      wanted.value_or(volume_of(usual).in_memory ? cache_folder() : usual);
-  if (volume_of(folder).in_memory) {
-    refuse(
-        "{}: this folder is in RAM (tmpfs), so it cannot hold scratch files\n  Name a folder on an "
-        "SSD with --disk.",
-        folder.string());
-  }
-  return folder;
-}
-
 std::filesystem::path stand_in_for_scratch(const std::filesystem::path& usual,
                                            const std::optional<std::filesystem::path>& wanted) {
   std::filesystem::path folder = absolute(choose_scratch(usual.empty() ? "." : usual, wanted));

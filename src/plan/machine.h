@@ -4,13 +4,12 @@
 #include <functional>
 
 #include "io/disk_backend.h"
+#include "io/file.h"
 #include "plan/hardware.h"
 #include "plan/job.h"
 
 // From what the user allows to the budgets of a plan, for training and inference alike.
 namespace headrace {
-
-using DiskFactory = std::function<std::unique_ptr<DiskBackend>()>;
 
 // Values are taken as valid. What is absent is chosen by the engine.
 struct MachineOptions {
@@ -52,12 +51,7 @@ void check_memory(int64_t least_ram_bytes, int64_t least_vram_bytes, const Budge
 // time too.
 int64_t advised_mib(int64_t bytes);
 
-// `wanted`, else `usual` unless it is on a tmpfs, else the user's cache folder. It may not exist.
-// Throws InputError if the choice is on a tmpfs.
-std::filesystem::path choose_scratch(const std::filesystem::path& usual,
-                                     const std::optional<std::filesystem::path>& wanted);
-
-// For an inquiry, which makes no folder: one that exists, on the disk of that choice.
+// For an inquiry, which makes no folder: one that exists, on the disk that choose_scratch takes.
 std::filesystem::path stand_in_for_scratch(const std::filesystem::path& usual,
                                            const std::optional<std::filesystem::path>& wanted);
 

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/checksum.h"
+#include "io/atomic_folder.h"
 
 namespace headrace {
 namespace {
@@ -86,9 +87,24 @@ std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path&
   return {paths.begin(), paths.end()};
 }
 
+void prune_checkpoints(const std::filesystem::path& checkpoints, int64_t kept) {
+  const std::vector<std::filesystem::path> all = list_checkpoints(checkpoints);
+  for (size_t i = kept; i < all.size(); ++i) remove_atomically(all[i]);
+}
+
+File create_tensors(const std::filesystem::path& folder, File::Caching caching) {
+  return File::create(folder / kTensorsName, caching);
+}
+
+void write_manifest(const std::filesystem::path& folder, Json manifest) {
+  manifest["version"] = kCheckpointVersion;
+  const std::string text = to_text(manifest) + "\n";
+  write_side_files(folder, {{kManifestName, text}, {kManifestSumName, to_hex(checksum(text))}});
+}
+
 std::vector<FileRange> create_records(const std::filesystem::path& folder, const Model& model,
                                       const StateFormat& format) {
-  return claim_records(File::create(folder / kTensorsName, File::Caching::kDirect), model, format);
+  return claim_records(create_tensors(folder, File::Caching::kDirect), model, format);
 }
 
 std::vector<FileRange> claim_records(File in, const Model& model, const StateFormat& format) {
@@ -103,8 +119,7 @@ std::vector<FileRange> claim_records(File in, const Model& model, const StateFor
 void describe_checkpoint(const std::filesystem::path& folder, Json facts, const Model& model,
                          const StateFormat& format, const SliceChecksums& checksums,
                          const SideFiles& side_files) {
-  facts.update({{"version", kCheckpointVersion},
-                {"precision", name_of(format.precision)},
+  facts.update({{"precision", name_of(format.precision)},
                 {"optimizer", name_of(format.moments)},
                 {"slice_values", slice_values_of(model)},
                 {"files", Json::object()}});
@@ -118,11 +133,10 @@ void describe_checkpoint(const std::filesystem::path& folder, Json facts, const 
   if (error) fail_on_disk(folder / kSideFolderName, "make this folder", error.value());
   write_side_files(folder / kSideFolderName, side_files);
   for (const auto& [name, text] : side_files) facts["files"][name] = to_hex(checksum(text));
-  const std::string text = to_text(facts) + "\n";
-  write_side_files(folder, {{kManifestName, text}, {kManifestSumName, to_hex(checksum(text))}});
+  write_manifest(folder, std::move(facts));
 }
 
-Checkpoint::Checkpoint(std::filesystem::path folder) : folder_(std::move(folder)) {
+Checkpoint::Checkpoint(std::filesystem::path folder, RunKind kind) : folder_(std::move(folder)) {
   const std::filesystem::path path = folder_ / kManifestName;
   manifest_ =
       parse_json_object(read_checked_part(path, read_part(folder_ / kManifestSumName)), path);
@@ -133,6 +147,7 @@ Checkpoint::Checkpoint(std::filesystem::path folder) : folder_(std::move(folder)
         "Headrace.",
         folder_.string(), to_text(version), kCheckpointVersion);
   }
+  expect_run_kind(manifest_.at("recipe"), kind, folder_);
   tensors_ =
       std::make_shared<const File>(open_part(folder_ / kTensorsName, File::Caching::kDirect));
 }
@@ -201,10 +216,10 @@ SideFiles Checkpoint::side_files() const {
 std::vector<std::filesystem::path> use_first_whole(
     const std::vector<std::filesystem::path>& candidates,
     const std::function<void(const Checkpoint&)>& use,
-    const std::function<void(const std::string&)>& warn, const std::string& remedy) {
+    const std::function<void(const std::string&)>& warn, const std::string& remedy, RunKind kind) {
   const auto damage_in = [&](const std::filesystem::path& folder) -> std::optional<std::string> {
     try {
-      use(Checkpoint(folder));
+      use(Checkpoint(folder, kind));
       return std::nullopt;
     } catch (const DiskError& error) {
       if (!error.file_name().starts_with((folder / "").string())) throw;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "io/json.h"
+#include "train/run_kind.h"
 #include "train/trainer.h"
 #include "train/weights_writer.h"
 
@@ -15,6 +16,14 @@ std::filesystem::path checkpoint_path(const std::filesystem::path& checkpoints, 
 
 // The finished checkpoints in a folder, newest first.
 std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path& checkpoints);
+
+// Removes all but the newest ones.
+void prune_checkpoints(const std::filesystem::path& checkpoints, int64_t kept);
+
+// A new tensors.bin in `folder`.
+File create_tensors(const std::filesystem::path& folder, File::Caching caching);
+// Adds the version, and writes checkpoint.json with its checksum.
+void write_manifest(const std::filesystem::path& folder, Json manifest);
 
 // Makes tensors.bin in `folder`, and claims its room. Returns each parameter's range.
 std::vector<FileRange> create_records(const std::filesystem::path& folder, const Model& model,
@@ -31,12 +40,14 @@ void describe_checkpoint(const std::filesystem::path& folder, Json facts, const 
 // An open checkpoint. It stays readable if its folder is removed meanwhile.
 class Checkpoint {
  public:
-  // Reads and checks the manifest. Throws InputError if a later Headrace wrote it.
-  explicit Checkpoint(std::filesystem::path folder);
+  // Reads and checks the manifest. Throws InputError if a later Headrace wrote it, or a run of
+  // another kind.
+  explicit Checkpoint(std::filesystem::path folder, RunKind kind = RunKind::kLanguage);
 
   const std::filesystem::path& folder() const { return folder_; }
   const Json& manifest() const { return manifest_; }
   int64_t step() const { return manifest_.at("step"); }
+  const File& tensors() const { return *tensors_; }
   StateFormat format() const;
 
   // A model with no stages, that has just the parameters which were saved.
@@ -56,6 +67,7 @@ class Checkpoint {
 std::vector<std::filesystem::path> use_first_whole(
     const std::vector<std::filesystem::path>& candidates,
     const std::function<void(const Checkpoint&)>& use,
-    const std::function<void(const std::string&)>& warn, const std::string& remedy);
+    const std::function<void(const std::string&)>& warn, const std::string& remedy,
+    RunKind kind = RunKind::kLanguage);
 
 }  // namespace headrace

@@ -12,6 +12,14 @@ double checkpoint_interval_seconds(double save_seconds) {
   return std::sqrt(2 * save_seconds * kSecondsBetweenFailures);
 }
 
+bool is_save_due(const RunOptions& options, int64_t step, int64_t saved_step,
+                 double unsaved_seconds, double save_seconds) {
+  if (const std::optional<int64_t> every = options.save_every) {
+    return *every > 0 && step / *every > saved_step / *every;
+  }
+  return unsaved_seconds >= checkpoint_interval_seconds(save_seconds);
+}
+
 Checkpointer::Checkpointer(const RunFolder& folder, const RunOptions& options, const Model& model,
                            const Hardware& hardware, const SideFiles& side_files, Trainer& trainer,
                            std::function<void(Json)> on_saved)
@@ -27,10 +35,7 @@ Checkpointer::Checkpointer(const RunFolder& folder, const RunOptions& options, c
       begun_seconds_(now_seconds()) {}
 
 bool Checkpointer::is_due(int64_t step, int64_t saved_step) const {
-  if (const std::optional<int64_t> every = options_.save_every) {
-    return *every > 0 && step / *every > saved_step / *every;
-  }
-  return now_seconds() - begun_seconds_ >= checkpoint_interval_seconds(save_seconds_);
+  return is_save_due(options_, step, saved_step, now_seconds() - begun_seconds_, save_seconds_);
 }
 
 int64_t Checkpointer::next_bytes() const { return options_.saves() && !is_saving() ? bytes_ : 0; }
@@ -81,8 +86,7 @@ void Checkpointer::start_commit(SliceChecksums checksums) {
 }
 
 void Checkpointer::prune() const {
-  const std::vector<std::filesystem::path> all = list_checkpoints(folder_.checkpoints());
-  for (size_t i = options_.kept_checkpoints(); i < all.size(); ++i) remove_atomically(all[i]);
+  prune_checkpoints(folder_.checkpoints(), options_.kept_checkpoints());
 }
 
 void Checkpointer::report() {

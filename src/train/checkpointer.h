@@ -11,6 +11,10 @@ namespace headrace {
 // Young's rule: the interval that loses the least time to saves and to failures together.
 double checkpoint_interval_seconds(double save_seconds);
 
+// By --save-every, or else by that rule.
+bool is_save_due(const RunOptions& options, int64_t step, int64_t saved_step,
+                 double unsaved_seconds, double save_seconds);
+
 // Decides when to save, and sees each checkpoint through. The trainer writes the tensors behind its
 // next pass; a thread then adds the rest, flushes, renames, and removes old checkpoints. Until that
 // rename, the earlier checkpoints are untouched.

@@ -10,7 +10,23 @@ namespace {
 // Side files, metrics and the file system's own needs.
 constexpr int64_t kSpareDiskBytes = 32 * kMiB;
 
+std::string describe_excess(int64_t scratch_bytes, int64_t allowed_bytes) {
+  return fmt::format(
+      "too little disk: this run needs {} of scratch space, but --disk-size allows {}\n  The "
+      "smallest budget that works is --disk-size {}MiB. A larger --ram lowers it.",
+      format_size(scratch_bytes), format_size(allowed_bytes), advised_mib(scratch_bytes));
+}
+
 }  // namespace
+
+void check_scratch(const std::filesystem::path& folder, std::optional<int64_t> allowed_bytes,
+                   int64_t bytes) {
+  if (allowed_bytes && *allowed_bytes < bytes) refuse("{}", describe_excess(bytes, *allowed_bytes));
+  const int64_t free_bytes = volume_of(folder).free_bytes;
+  if (free_bytes >= bytes + kSpareDiskBytes) return;
+  refuse("too little disk: this run needs {}, but {} has {} free\n  Free some, or choose another.",
+         format_size(bytes + kSpareDiskBytes), folder.string(), format_size(free_bytes));
+}
 
 DiskNeeds::DiskNeeds(const Prospect& prospect, std::optional<int64_t> disk_bytes)
     : prospect_(prospect),
@@ -41,11 +57,7 @@ int64_t DiskNeeds::scratch_budget() const {
 std::string DiskNeeds::describe_shortage(int64_t scratch_bytes) const {
   const RunOptions& options = prospect_.options;
   if (options.disk_bytes.value_or(scratch_bytes) < scratch_bytes) {
-    return fmt::format(
-        "too little disk: this run needs {} of scratch space, but --disk-size allows {}\n  The "
-        "smallest budget that works is --disk-size {}MiB. A larger --ram lowers it.",
-        format_size(scratch_bytes), format_size(options.disk_bytes.value_or(0)),
-        advised_mib(scratch_bytes));
+    return describe_excess(scratch_bytes, options.disk_bytes.value_or(0));
   }
   const bool together = scratch_.id == out_.id;
   const bool of_out = together || !leaves_room();

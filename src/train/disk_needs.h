@@ -4,6 +4,11 @@
 
 namespace headrace {
 
+// For work that has no Prospect. Throws InputError unless `folder` has the room, within
+// --disk-size.
+void check_scratch(const std::filesystem::path& folder, std::optional<int64_t> allowed_bytes,
+                   int64_t bytes);
+
 // What a run needs of its disks: scratch space, the checkpoints that are kept, the one that is
 // being written, the state that a round falls back to, and the export.
 class DiskNeeds {

@@ -72,9 +72,19 @@ int64_t count_steps(const RunOptions& options, const Dataset& data, int64_t batc
   return steps;
 }
 
+Json schedule_recipe(const RunOptions& options) {
+  constexpr std::array kDecays = {"constant", "linear", "cosine"};
+  return {{"lr", options.learning_rate},
+          {"schedule", kDecays[static_cast<size_t>(options.decay)]},
+          {"warmup", options.warmup_steps},
+          {"weight-decay", options.hyperparameters.weight_decay},
+          {"clip", options.hyperparameters.clip},
+          {"seed", options.hyperparameters.seed},
+          {"no-shuffle", !options.shuffle}};
+}
+
 Json make_recipe(const RunOptions& options, const Model& model, const Dataset& data,
                  const Dataset& held_out, int64_t batch_tokens) {
-  constexpr std::array kDecays = {"constant", "linear", "cosine"};
   Json config = read_json_object(options.model / "config.json");
   for (const char* key : {"transformers_version", "_name_or_path"}) config.erase(key);
   Json recipe = {{"config", config},
@@ -83,17 +93,10 @@ Json make_recipe(const RunOptions& options, const Model& model, const Dataset& d
                    {"tokens", data.shape().tokens},
                    {"checksum", to_hex(data.fingerprint())}}},
                  {"steps", count_steps(options, data, batch_tokens)},
-                 {"options",
-                  {{"batch-tokens", batch_tokens},
-                   {"lr", options.learning_rate},
-                   {"schedule", kDecays[static_cast<size_t>(options.decay)]},
-                   {"warmup", options.warmup_steps},
-                   {"weight-decay", options.hyperparameters.weight_decay},
-                   {"clip", options.hyperparameters.clip},
-                   {"seed", options.hyperparameters.seed},
-                   {"no-shuffle", !options.shuffle},
-                   {"precision", name_of(options.format.precision)},
-                   {"optimizer", name_of(options.format.moments)}}}};
+                 {"options", schedule_recipe(options)}};
+  recipe["options"].update({{"batch-tokens", batch_tokens},
+                            {"precision", name_of(options.format.precision)},
+                            {"optimizer", name_of(options.format.moments)}});
   if (options.hyperparameters.compares()) {
     recipe["options"].update({{"objective", "dpo"}, {"beta", options.hyperparameters.beta}});
   }
@@ -149,12 +152,16 @@ std::vector<std::string> recipe_changes(const Json& before, const Json& now) {
         "gives {}.",
         size(before["data"]), size(data) == size(before["data"]) ? "other ones" : size(data)));
   }
+  add_option_changes(before, now, changes);
+  return changes;
+}
+
+void add_option_changes(const Json& before, const Json& now, std::vector<std::string>& changes) {
   compare_keys(before.at("options"), now.at("options"), "--", changes);
   if (now.at("steps") != before.at("steps")) {
     changes.push_back(fmt::format("--steps or --epochs gave {} steps, but now gives {}.",
                                   shown(before, "steps"), shown(now, "steps")));
   }
-  return changes;
 }
 
 }  // namespace headrace

@@ -14,6 +14,9 @@ SliceChecksums checksum_weights(const Model& model, const std::function<void(dou
 // Steps in the whole run.
 int64_t count_steps(const RunOptions& options, const Dataset& data, int64_t batch_tokens);
 
+// The options that every kind of run has, by their flags.
+Json schedule_recipe(const RunOptions& options);
+
 // Without the weights, which take long to read.
 Json make_recipe(const RunOptions& options, const Model& model, const Dataset& data,
                  const Dataset& held_out, int64_t batch_tokens);
@@ -24,5 +27,7 @@ uint64_t starting_model_key(const Json& recipe);
 
 // A line for each difference, in the user's terms. Parts that `now` lacks are not compared.
 std::vector<std::string> recipe_changes(const Json& before, const Json& now);
+// The same for the options and the steps alone.
+void add_option_changes(const Json& before, const Json& now, std::vector<std::string>& changes);
 
 }  // namespace headrace

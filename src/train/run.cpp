@@ -1,7 +1,6 @@
 #include "train/run.h"
 
 #include <c10/util/ScopeExit.h>
-#include <fmt/ranges.h>
 
 #include "base/trace.h"
 #include "ops/open_device.h"
@@ -63,7 +62,8 @@ std::string TrainingRun::run(const SideFiles& side_files, const EventHandler& on
   Reporter reporter(on_event);
   try {
     if (const std::optional<Json>& result = folder_.result()) {
-      return to_text(finished_summary(*result, reporter));
+      check_finished(result->at("recipe"), reporter);
+      return to_text(finished_summary(folder_, *result, reporter));
     }
     std::optional<TraceFile> trace;
     if (options_.trace) trace.emplace(*options_.trace);
@@ -77,39 +77,16 @@ std::string TrainingRun::run(const SideFiles& side_files, const EventHandler& on
   }
 }
 
-Json TrainingRun::finished_summary(const Json& result, Reporter& reporter) {
-  const Json& before = result.at("recipe");
-  const std::string obstacle = fmt::format(
-      "{}: a model is already there, and is never overwritten. It was trained otherwise:",
-      folder_.model().string());
+void TrainingRun::check_finished(const Json& before, Reporter& reporter) {
   recipe_ = recipe_for(options_.batch_tokens.value_or(batch_tokens_of(before)));
-  check_recipe(before, obstacle, "Choose another --out.");
+  refuse_changes(recipe_changes(before, recipe_), folder_, nullptr);
   read_weights(reporter);
-  check_recipe(before, obstacle, "Choose another --out.");
-  reporter.note("this run has finished already, so nothing was trained");
-  Json summary = result.at("summary");
-  summary["model"] = folder_.model().string();
-  return summary;
+  refuse_changes(recipe_changes(before, recipe_), folder_, nullptr);
 }
 
 Progress TrainingRun::start(Reporter& reporter) {
-  Progress progress;
-  const std::vector<std::filesystem::path> checkpoints = list_checkpoints(folder_.checkpoints());
-  if (checkpoints.empty()) load(nullptr, reporter);
-  const std::vector<std::filesystem::path> damaged = use_first_whole(
-      checkpoints,
-      [&](const Checkpoint& checkpoint) {
-        load(&checkpoint, reporter);
-        progress = checkpoint.manifest().at("progress");
-        reporter.send("resume", {{"step", progress.step}, {"path", checkpoint.folder().string()}});
-      },
-      std::bind_front(&Reporter::warn, &reporter),
-      fmt::format("To start again from step 1, remove {}.", folder_.checkpoints().string()));
-  // Their steps are about to be taken again.
-  for (const std::filesystem::path& folder : damaged) {
-    remove_atomically(folder);
-    reporter.note(fmt::format("removed {}, which is damaged", folder.string()));
-  }
+  Progress progress = resume(folder_, RunKind::kLanguage, reporter,
+                             [&](const Checkpoint* checkpoint) { load(checkpoint, reporter); });
   replace_file(folder_.plan(), to_text(forecast_.json, true) + "\n");
   return progress;
 }
@@ -118,10 +95,8 @@ void TrainingRun::load(const Checkpoint* checkpoint, Reporter& reporter) {
   trainer_.reset();
   const auto check = [&] {
     if (checkpoint == nullptr) return;
-    check_recipe(checkpoint->manifest().at("recipe"),
-                 fmt::format("{}: this run cannot go on from step {}, as it has changed:",
-                             folder_.path().string(), checkpoint->step()),
-                 "Undo that to resume, or choose another --out to start afresh.");
+    refuse_changes(recipe_changes(checkpoint->manifest().at("recipe"), recipe_), folder_,
+                   checkpoint);
   };
   if (checkpoint != nullptr) {
     if (!options_.keep_checkpoints) {
@@ -210,18 +185,6 @@ void TrainingRun::plan(const Checkpoint* checkpoint, Reporter& reporter) {
                          {"threads", thread_count()},
                          {"scratch", folder_.scratch().string()}});
   for (const std::string& note : notes) reporter.note(note);
-}
-
-void TrainingRun::check_recipe(const Json& before, const std::string& obstacle,
-                               const char* remedy) const {
-  constexpr size_t kShownChanges = 12;
-  std::vector<std::string> changes = recipe_changes(before, recipe_);
-  if (changes.empty()) return;
-  if (changes.size() > kShownChanges) {
-    changes[kShownChanges - 1] = fmt::format("And {} more.", changes.size() - kShownChanges + 1);
-    changes.resize(kShownChanges);
-  }
-  refuse("{}\n  {}\n  {}", obstacle, fmt::join(changes, "\n  "), remedy);
 }
 
 Json TrainingRun::recipe_for(int64_t batch_tokens) const {

@@ -23,11 +23,10 @@ class TrainingRun {
   Trainer& trainer();
 
  private:
-  Json finished_summary(const Json& result, Reporter& reporter);
+  void check_finished(const Json& before, Reporter& reporter);
   Progress start(Reporter& reporter);
   void load(const Checkpoint* checkpoint, Reporter& reporter);
   void plan(const Checkpoint* checkpoint, Reporter& reporter);
-  void check_recipe(const Json& before, const std::string& obstacle, const char* remedy) const;
   Json recipe_for(int64_t batch_tokens) const;
   void read_weights(Reporter& reporter);
   Json train_and_export(Progress progress, SideFiles side_files, Reporter& reporter);

@@ -27,7 +27,7 @@ bool make_folder(const fs::path& path) {
 }  // namespace
 
 RunFolder::RunFolder(fs::path path, const std::optional<fs::path>& scratch,
-                     const fs::path& source_model)
+                     const fs::path& source_model, RunKind kind)
     : path_(std::move(path)), scratch_(choose_scratch(path_, scratch)) {
   std::error_code missing;
   if (equivalent(path_, source_model, missing)) {
@@ -35,12 +35,14 @@ RunFolder::RunFolder(fs::path path, const std::optional<fs::path>& scratch,
            path_.string());
   }
   read_result();
+  if (result_) expect_run_kind(result_->at("recipe"), kind, path_);
   if (scratch_ != path_) make_folder(scratch_);
   made_ = make_folder(path_);
   if (access(path_.c_str(), W_OK) != 0) refuse("{}: {}", path_.string(), describe_errno(errno));
   lock_.emplace(path_, path_, "another process is training into this folder");
   remove_unfinished(path_, [&](std::string_view name) {
-    return name == kModelName || name == plan().filename() || name == result_path().filename();
+    return name == kModelName || name == kPredictionsName || name == kEmbeddingsName ||
+           name == plan().filename() || name == result_path().filename();
   });
   remove_unfinished(checkpoints(), [](std::string_view name) { return name.starts_with("step-"); });
 }

@@ -6,7 +6,7 @@
 
 #include "io/file.h"
 #include "io/folder_lock.h"
-#include "io/json.h"
+#include "train/run_kind.h"
 
 namespace headrace {
 
@@ -20,9 +20,11 @@ class RunFolder {
  public:
   static constexpr const char* kModelName = "model";
   static constexpr const char* kCheckpointsName = "checkpoints";
+  static constexpr const char* kPredictionsName = "predictions.csv";
+  static constexpr const char* kEmbeddingsName = "embeddings.npy";
 
   RunFolder(std::filesystem::path path, const std::optional<std::filesystem::path>& scratch,
-            const std::filesystem::path& source_model);
+            const std::filesystem::path& source_model, RunKind kind = RunKind::kLanguage);
   ~RunFolder();
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;

@@ -4,12 +4,6 @@
 #include "ops/kernel_choice.h"
 
 namespace headrace {
-namespace {
-
-// A run that has diverged does not recover, as skipped steps leave the weights as they are.
-constexpr int kMaxSkipsInARow = 10;
-
-}  // namespace
 
 TrainingLoop::TrainingLoop(const Parts& parts, Progress progress)
     : parts_(parts),
@@ -128,13 +122,7 @@ void TrainingLoop::finish_step() {
   metrics_.append(to_text(line) + "\n");
   line["tokens_per_second"] = summary()["tokens_per_second"];
   parts_.reporter.send("step", line);
-  if ((progress_.skips_in_a_row == kMaxSkipsInARow && !fallback_) ||
-      (step == steps_ && progress_.updates + progress_.undone_updates == 0)) {
-    fail(
-        "the loss or the gradient was not finite in the last {} steps\n  Try a lower --lr, with "
-        "another --out.",
-        progress_.skips_in_a_row);
-  }
+  check_not_diverged(progress_, step == steps_, fallback_.has_value());
 }
 
 void TrainingLoop::judge_round(Fallback& fallback, const Json& scores) {

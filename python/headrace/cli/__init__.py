@@ -20,6 +20,21 @@ _MODEL = "a Hugging Face folder or Hub id"
 _DATA = "JSONL, JSON, CSV, TSV, Parquet or .txt files, folders of them, or Hub data sets"
 
 
+# What `graph train` shares with `train`, and where it is told otherwise.
+_GRAPH_SHARES = (
+    "out steps epochs no_shuffle seed lr schedule warmup weight_decay clip eval_every save_every "
+    "keep_checkpoints retries metrics_port metrics_host tensorboard ram vram disk disk_size device "
+    "threads trace json"
+)
+_GRAPH_HELP = {
+    "out": "where to write (default: runs/ and the name of DIR)",
+    "epochs": "passes over the labels (default: 5, or as many as make 200 steps)",
+    "no_shuffle": "take the labelled nodes in their order",
+    "lr": "peak learning rate (default: 0.01)",
+    "eval_every": "steps between scores of the valid split (default: an epoch, or a tenth of all)",
+}
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}\n  See `{self.prog} --help`.")
@@ -31,7 +46,10 @@ def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
         if not field.metadata["commands"]:
             continue
         text, metavar = field.metadata["help"].replace("%", "%%"), field.metadata["metavar"]
-        if command not in field.metadata["commands"]:
+        if command == "graph":
+            text = _GRAPH_HELP.get(field.name, text)
+        is_shared = command == "graph" and field.name in _GRAPH_SHARES.split()
+        if command not in field.metadata["commands"] and not is_shared:
             text = argparse.SUPPRESS
         elif metavar and field.default is not None:
             shown = format_size(int(str(field.default))) if metavar == "SIZE" else field.default
@@ -96,6 +114,10 @@ def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     command.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL)
     command = add("report", "RUN", "write a run's charts and figures as one HTML page")
     command.add_argument("folder", metavar="RUN", type=Path, help="a run, finished or not")
+    command = add("graph", "train DIR", "classify the nodes of a graph, or resume")
+    command.add_argument("action", choices=["train"], help=argparse.SUPPRESS)
+    text = "a folder with edges.csv, labels.csv and, if there are any, features.npy"
+    command.add_argument("folder", metavar="DIR", type=Path, help=text)
     add("doctor", "", "probe this machine, and say what holds it back")
     return parser, commands.choices
 
@@ -110,6 +132,7 @@ def _run(words: Sequence[str]) -> None:
     own: dict[str, Any] = {
         key: arguments.pop(key) for key in ("folder", "prompt", "place") if key in arguments
     }
+    arguments.pop("action", None)
     options = make_options(arguments | {"data": arguments.get("data") or None})
     for name in ("model", "data"):
         if name in arguments:

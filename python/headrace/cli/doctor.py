@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from headrace import _engine
+from headrace.engine_options import training_options
 from headrace.options import Options
 from headrace.report.console import format_duration, format_rate, make_console, print_line
 
@@ -59,7 +60,7 @@ def _device_lines(device: dict[str, Any], kernels: list[dict[str, Any]]) -> list
 
 def run(options: Options) -> None:
     print_line(make_console(stderr=True), "probing", "this takes a few seconds")
-    report = json.loads(_engine.run_doctor(options.for_engine()))
+    report = json.loads(_engine.run_doctor(training_options(options)))
     if options.json:
         print(json.dumps(report))
         return

@@ -135,25 +135,29 @@ def _value(file: DataFile, name: str, cell: str) -> Any:
     return parse_cell(cell) if is_nested else cell or None
 
 
-def read_table(file: DataFile, usual_delimiter: str) -> Records:
+def read_head(file: DataFile, text: TextIO, usual: str) -> tuple[list[str], str, int, list[str]]:
+    """The first lines, the delimiter, and the number and cells of the row that starts the table."""
     csv.field_size_limit(MAX_TEXT_CHARACTERS)
+    head: list[str] = []
+    for line in itertools.islice(_lines(file, text), _HEAD_LINES):
+        head.append(line)
+        if sum(map(len, head)) > 2**20:
+            break
+    delimiter, start, first = _find_start(file, head, usual)
+    if fault := file.text_fault(1, "".join(head[: start or None])):
+        raise fault
+    return head, _NO_DELIMITER if len(first) == 1 else delimiter, start, first
+
+
+def read_table(file: DataFile, usual_delimiter: str) -> Records:
     with file.open_text() as text:
-        lines = _lines(file, text)
-        head: list[str] = []
-        for line in itertools.islice(lines, _HEAD_LINES):
-            head.append(line)
-            if sum(map(len, head)) > 2**20:
-                break
-        delimiter, start, first = _find_start(file, head, usual_delimiter)
-        if fault := file.text_fault(1, "".join(head[: start or None])):
-            raise fault
+        head, delimiter, start, first = read_head(file, text, usual_delimiter)
         header = _header(file, start, first)
         numbers = [str(i + 1) for i in range(len(first))]
         names = header or (numbers if _wanted(file) else ["prompt", "completion"])
         # Spaces belong to the text, unless the header shows that one follows every delimiter.
         spaced = not header or f"{delimiter} " in "".join(head[start - 1 : start])
-        delimiter = _NO_DELIMITER if len(first) == 1 else delimiter
-        lines = itertools.chain(head, lines)
+        lines = itertools.chain(head, _lines(file, text))
         for number, cells in _records(file, lines, delimiter, spaced, file.reject):
             if number < start:
                 file.notes.append(f"line {number} is above the table, and is passed over")

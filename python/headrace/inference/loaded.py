@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from headrace import _engine
 from headrace.adapters import check_is_whole
+from headrace.engine_options import serving_options
 from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.inference.prompts import Prompt, Prompts
@@ -102,7 +103,7 @@ class LoadedModel:
         """Without `loads`, only its text can be used until `load`."""
         self.source = source = ModelSource(model)
         self.name, self.max_positions = source.name, source.shape.max_positions
-        self.engine_options = options.for_serving(source.shape, serves)
+        self.engine_options = serving_options(options, source.shape, serves)
         self.engine_options.model = source.folder
         self.variants, self.engine_options.adapters = load_texts(source, options, serves, guides)
         self._numbers = itertools.count()

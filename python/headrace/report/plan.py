@@ -54,7 +54,9 @@ def describe_blocks(plan: Plan) -> str:
 
 
 def describe_homes(sizes: dict[str, int]) -> str:
-    return ", ".join(f"{format_size(sizes[key])} {at}" for key, at in _HOMES.items() if sizes[key])
+    return ", ".join(
+        f"{format_size(sizes[key])} {at}" for key, at in _HOMES.items() if sizes.get(key)
+    )
 
 
 def memory_lines(plan: Plan) -> Lines:
@@ -71,10 +73,24 @@ def placement_lines(plan: Plan, scratch: str) -> Lines:
     lines = [(purpose, describe_homes(plan["placement"][purpose])) for purpose in purposes]
     if plan["recomputed_blocks"] or plan["head_passes"] > 1:
         lines.append(("blocks", describe_blocks(plan)))
-    lines += memory_lines(plan)
-    if plan["disk_bytes"]:
-        lines.append(("scratch", f"{format_size(plan['disk_bytes'])} in {scratch}"))
-    return lines
+    return lines + memory_lines(plan) + _scratch_lines(plan, scratch)
+
+
+def _scratch_lines(plan: Plan, scratch: str | None) -> Lines:
+    size = plan["disk_bytes"]
+    return [("scratch", f"{format_size(size)} in {scratch}")] if size and scratch else []
+
+
+def _remark_lines(plan: Plan) -> Lines:
+    return [(kind, text) for kind in ("note", "warning") for text in plan[kind + "s"]]
+
+
+def graph_lines(plan: Plan, scratch: str | None = None) -> Lines:
+    lines = [(name, describe_homes(sizes)) for name, sizes in plan["placement"].items()]
+    batch = plan["largest_batch"]
+    size = f"{batch['labelled_nodes']:,} labelled nodes, and up to {batch['nodes']:,} in all"
+    steps = [("steps", f"{plan['updates']:,}, of {size}")]
+    return lines + memory_lines(plan) + _scratch_lines(plan, scratch) + steps + _remark_lines(plan)
 
 
 def prediction_lines(plan: Plan) -> Lines:
@@ -109,4 +125,4 @@ def prediction_lines(plan: Plan) -> Lines:
             f"{plan['terabytes_written']:,.3f} TB written"
         )
         lines.append(("in all", text))
-    return lines + [(kind, text) for kind in ("note", "warning") for text in plan[kind + "s"]]
+    return lines + _remark_lines(plan)

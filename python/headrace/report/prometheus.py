@@ -21,6 +21,7 @@ _GAUGES = {
         "grad_norm": ("grad_norm", "The last step's gradient norm, before clipping."),
         "learning_rate": ("learning_rate", "The last step's learning rate."),
         "eval_loss": ("eval_loss", "The last held-out loss."),
+        "eval_accuracy": ("eval_accuracy", "The last accuracy on a graph's valid split."),
         "seconds": ("step_seconds", "The last step's time."),
         "tokens_per_second": ("tokens_per_second", "The mean speed of the run."),
         "peak_ram_bytes": ("peak_ram_bytes", "The peak of resident memory."),

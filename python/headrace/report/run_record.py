@@ -27,7 +27,10 @@ def _untuned_first(item: tuple[str, Row]) -> tuple[bool, bool, str]:
 class RunRecord:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.plan = _read(folder / "plan.json", "busy_seconds", "placement", "advice")
+        self.is_graph = read_object(folder / "plan.json").get("task") == "graph"
+        self.unit = "nodes" if self.is_graph else "tokens"
+        own_keys = ["largest_batch"] if self.is_graph else ["busy_seconds", "advice"]
+        self.plan = _read(folder / "plan.json", own_keys[0], "placement", *own_keys[1:])
         self.history = History(folder / "metrics.jsonl")
         if not self.plan and not self.history.last:
             cause = "it has no plan.json and no steps" if folder.is_dir() else "no such folder"
@@ -64,6 +67,7 @@ class RunRecord:
             **{key: last.get(key) for key in ("loss", "reward_accuracy", "eval_reward_accuracy")},
             "eval_loss": last.get("eval_loss", self.first_score if counts["rounds"] else None),
             "eval_loss_before": self.first_score,
+            **{key: value for key, value in self.summary.items() if key.endswith("_accuracy")},
             **{key: history.totals[key] for key in ("tokens", "seconds")},
             "tokens_per_second": speed_of(history.totals),
             "planned_tokens_per_second": self.plan.get("tokens_per_second"),

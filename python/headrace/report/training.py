@@ -16,6 +16,9 @@ _PHASES = {
     "eval": "scoring",
     "save": "saving",
     "export": "exporting",
+    "sort": "sorting the edges",
+    "features": "checking the features",
+    "predict": "predicting",
 }
 _LOG_SECONDS = 1.0
 
@@ -30,10 +33,14 @@ def _scores(event: dict[str, Any], prefix: str) -> str:
     if f"{prefix}reward_margin" in event:
         margin, accuracy = event[f"{prefix}reward_margin"], event[f"{prefix}reward_accuracy"]
         text += f"  margin {_number(margin, '.3f')}  accuracy {accuracy:.0%}"
+    if f"{prefix}accuracy" in event:
+        text += f"  accuracy {event[f'{prefix}accuracy']:.1%}"
     return text
 
 
 class TrainingReport(ProgressReport):
+    unit = "tokens"
+
     def __init__(self, model_name: str) -> None:
         super().__init__()
         self._model_name = model_name
@@ -60,8 +67,11 @@ class TrainingReport(ProgressReport):
         if event["device"] != "cpu":
             host = f"{event['device_model']}; on the host {host}"
         self.line("device", f"{event['device']}, {host}")
-        for label, text in placement_lines(plan, event["scratch"]) + prediction_lines(plan):
+        for label, text in self._plan_lines(event):
             self.line(label, text)
+
+    def _plan_lines(self, event: dict[str, Any]) -> list[tuple[str, str]]:
+        return placement_lines(event["plan"], event["scratch"]) + prediction_lines(event["plan"])
 
     def _on_note(self, event: dict[str, Any]) -> None:
         self.line("note", event["text"])
@@ -108,7 +118,7 @@ class TrainingReport(ProgressReport):
             * (self._steps - self._step)
         )
         figures = (
-            f"{_scores(event, '')}  {event['tokens_per_second']:,.0f} tokens/s  "
+            f"{_scores(event, '')}  {event['tokens_per_second']:,.0f} {self.unit}/s  "
             f"{format_duration(left)} left  {format_size(event['peak_ram_bytes'])}"
         )
         self.figures = figures
@@ -135,14 +145,20 @@ class TrainingReport(ProgressReport):
             peak += f", and {format_size(summary['peak_vram_bytes'])} on the GPU"
         self.line(
             "trained",
-            f"{summary['tokens']:,} tokens in {format_duration(summary['seconds'])}, "
-            f"{summary['tokens_per_second']:,.0f} tokens/s, last loss {_number(summary['loss'])}, "
+            f"{summary['tokens']:,} {self.unit} in {format_duration(summary['seconds'])}, "
+            f"{summary['tokens_per_second']:,.0f} {self.unit}/s, last loss {_number(summary['loss'])}, "
             f"peak memory {peak}",
         )
+        for label, text in [*self._results(summary), ("saved", summary["model"])]:
+            self.line(label, text)
+
+    def _results(self, summary: dict[str, Any]) -> list[tuple[str, str]]:
+        lines = []
         if "eval_loss" in summary:
             before = summary.get("eval_loss_before")
             start = "" if before is None else f"{_number(before)} before, "
-            self.line("held out", f"loss {start}{_number(summary['eval_loss'])} after")
+            lines.append(("held out", f"loss {start}{_number(summary['eval_loss'])} after"))
         if "rounds" in summary:
-            self.line("rounds", f"{summary['kept_rounds']:,} of {summary['rounds']:,} were kept")
-        self.line("saved", summary["model"])
+            kept = f"{summary['kept_rounds']:,} of {summary['rounds']:,} were kept"
+            lines.append(("rounds", kept))
+        return lines

@@ -12,6 +12,9 @@
 #include "kernels/cpu/paged_attention.h"
 #include "kernels/cpu/quantised_product.h"
 #include "kernels/cpu/rope.h"
+#include "kernels/cpu/rows.h"
+#include "kernels/cpu/stacked_product.h"
+#include "kernels/cpu/traversal.h"
 
 namespace headrace::cpu::HEADRACE_ISA {
 
@@ -34,6 +37,11 @@ extern const Kernels kKernels = {
     .clamped_swiglu = clamped_swiglu,
     .move_rows = move_rows,
     .add_sinks = add_sinks,
+    .copy_rows = copy_rows,
+    .stacked_product = stacked_product,
+    .stacked_gradient = stacked_gradient,
+    .traverse = traverse,
+    .score_gradient = score_gradient,
     .dropout = dropout,
     .softmax_totals = softmax_totals,
     .softmax_gradient = softmax_gradient,

@@ -12,6 +12,9 @@
 #include "kernels/cuda/paged_attention.h"
 #include "kernels/cuda/quantised.h"
 #include "kernels/cuda/rope.h"
+#include "kernels/cuda/rows.h"
+#include "kernels/cuda/stacked_product.h"
+#include "kernels/cuda/traversal.h"
 
 namespace headrace::cuda {
 
@@ -27,6 +30,11 @@ constexpr Kernels kKernels = {
     .rope = rope,
     .swiglu = swiglu,
     .gelu = gelu,
+    .copy_rows = copy_rows,
+    .stacked_product = stacked_product,
+    .stacked_gradient = stacked_gradient,
+    .traverse = traverse,
+    .score_gradient = score_gradient,
     .dropout = dropout,
     .softmax_totals = softmax_totals,
     .softmax_gradient = softmax_gradient,

@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/layout.h"
 
+#include "kernels/cuda/row_layout.h"
 #include "support.h"
 
 namespace headrace::cuda {
@@ -30,6 +31,35 @@ TEST(CudaLayout, RunsAndStripsCoverEveryValueOnce) {
       }
     }
     ASSERT_THAT(visits, testing::Each(2));
+  }
+}
+
+TEST(CudaLayout, ARowIsCopiedOnceInWordsThatKeepToTheLinksLines) {
+  alignas(kRequestBytes) static std::byte memory[2 * kRequestBytes];
+  Dice dice(1);
+  for (int trial = 0; trial < 500; ++trial) {
+    const int64_t unit = int64_t{1} << dice.between(0, 7);
+    const int64_t row_bytes = unit * dice.between(1, 3000 / unit);
+    const RowCopyArgs args{memory + unit * dice.between(0, 1), row_bytes, memory, row_bytes,
+                           row_bytes};
+    const RowCopyLayout layout = layout_of(args);
+    ASSERT_GE(layout.word_bytes, std::min(unit, kWidestWord));
+    // Rows and threads past 2^32.
+    const int64_t item = dice.between(0, int64_t{1} << 33);
+    const uintptr_t address =
+        reinterpret_cast<uintptr_t>(args.from) + dice.between(0, int64_t{1} << 34) * row_bytes;
+    std::vector<int> visits(row_bytes);
+    for (int64_t thread = item * layout.row_threads; thread < (item + 1) * layout.row_threads;
+         ++thread) {
+      const int64_t at = word_of(layout, thread, address, row_bytes);
+      if (at < 0) continue;
+      ASSERT_EQ((address + at) % layout.word_bytes, 0);
+      if (row_bytes >= kRequestBytes) {
+        ASSERT_EQ((address + at) % kRequestBytes, thread * layout.word_bytes % kRequestBytes);
+      }
+      for (int64_t byte = at; byte < at + layout.word_bytes; ++byte) ++visits.at(byte);
+    }
+    ASSERT_THAT(visits, testing::Each(1));
   }
 }
 

@@ -48,6 +48,8 @@ bool has_failed();
 
 // Between the parts of the stand-in.
 void lock_pages(const void* data, int64_t bytes);
+// Locked pages then count as the card's own.
+bool map_pages(const void* data);
 bool unlock_pages(const void* data);
 void note_kernel(const void* stream);
 // The kernels that this thread has launched and that nobody has computed yet.

@@ -65,12 +65,20 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 
 CUresult cuMemHostRegister(void* data, size_t bytes, unsigned flags) {
   if (pushed_contexts == 0) return CUDA_ERROR_INVALID_CONTEXT;
-  if (flags != CU_MEMHOSTREGISTER_PORTABLE || bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+  if ((flags & ~CU_MEMHOSTREGISTER_DEVICEMAP) != CU_MEMHOSTREGISTER_PORTABLE || bytes == 0) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
   if (static_cast<int64_t>(bytes >> 20) >= setting("LOCK_MIB", INT64_MAX)) {
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
   lock_pages(data, static_cast<int64_t>(bytes));
   return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* data, unsigned flags) {
+  if (pushed_contexts == 0) return CUDA_ERROR_INVALID_CONTEXT;
+  if (flags != 0 || !map_pages(data)) return CUDA_ERROR_INVALID_VALUE;
+  return reply(address, reinterpret_cast<intptr_t>(data));
 }
 
 CUresult cuMemHostUnregister(void* data) {

@@ -107,6 +107,7 @@ class Block {
 
 void __syncthreads() { Block::instance().pause(Block::State::kAtBlockBarrier); }
 void __syncwarp() { Block::instance().pause(Block::State::kAtWarpBarrier); }
+void atomicAdd(float* sum, float value) { *sum += value; }
 float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 

@@ -39,6 +39,7 @@ struct Card {
   int64_t downloads = 0;
   Ranges blocks;
   Ranges locked;
+  Ranges mapped;
   Record record;
 };
 
@@ -105,7 +106,9 @@ Access::~Access() {
   if (--card().accesses == 0) mprotect(card().base, kAddressBytes, PROT_NONE);
 }
 
-bool is_on_card(const void* data, int64_t bytes) { return holds(card().blocks, data, bytes); }
+bool is_on_card(const void* data, int64_t bytes) {
+  return holds(card().blocks, data, bytes) || holds(card().mapped, data, bytes);
+}
 
 bool has_failed() {
   const std::scoped_lock lock(card().mutex);
@@ -117,8 +120,15 @@ void lock_pages(const void* data, int64_t bytes) {
   card().locked[static_cast<const char*>(data)] = card().record.locked_bytes = bytes;
 }
 
+bool map_pages(const void* data) {
+  const std::scoped_lock lock(card().mutex);
+  const auto range = card().locked.find(static_cast<const char*>(data));
+  return range != card().locked.end() && card().mapped.insert(*range).second;
+}
+
 bool unlock_pages(const void* data) {
   const std::scoped_lock lock(card().mutex);
+  card().mapped.erase(static_cast<const char*>(data));
   return card().locked.erase(static_cast<const char*>(data)) == 1;
 }
 

@@ -1,0 +1,94 @@
+"""The options in the engine's forms."""
+
+import importlib
+
+from headrace import _engine
+from headrace.errors import InputError
+from headrace.options import Options
+
+
+def _fill(options: Options, machine: _engine.MachineOptions) -> None:
+    if options.device.startswith("npu"):
+        # That backend is a Python package, which torch loads as it is imported.
+        importlib.import_module("torch")
+    machine.weights = getattr(_engine.WeightFormat, options.weights) if options.weights else None
+    machine.device = options.device
+    machine.threads = options.threads
+    machine.ram_bytes = options.ram
+    machine.vram_bytes = options.vram
+    machine.disk_bytes = options.disk_size
+    machine.disk = options.disk
+    machine.trace = options.trace
+
+
+def serving_options(
+    options: Options, shape: _engine.ModelShape, over_http: bool
+) -> _engine.ServingOptions:
+    """All but the model."""
+    if options.kv_size is not None and options.kv_dir is None:
+        raise InputError("--kv-size needs --kv-dir")
+    serving = _engine.ServingOptions()
+    _fill(options, serving)
+    serving.job.precision = getattr(_engine.Precision, options.precision)
+    serving.job.context_tokens = options.max_length
+    serving.job.step_tokens = options.micro_batch_tokens
+    serving.job.sequences = options.max_sequences
+    serving.job.cache_tokens = options.kv_tokens
+    serving.kv_dir = options.kv_dir
+    serving.kv_bytes = options.kv_size
+    serving.always_loads = options.kv_load == "always"
+    # Tokenizing one prompt, and for a server parsing one body.
+    serving.front_bytes = 8 * 2**20 + 512 * (options.max_length or shape.max_positions)
+    if over_http:
+        serving.front_bytes += options.request_ram + 16 * options.max_body
+    return serving
+
+
+def _fill_run(options: Options, run: _engine.RunOptions, usual_rate: float) -> None:
+    """What every kind of training has."""
+    _fill(options, run)
+    run.steps = options.steps
+    run.epochs = options.epochs
+    run.shuffle = not options.no_shuffle
+    run.learning_rate = usual_rate if options.lr is None else options.lr
+    run.decay = getattr(_engine.Decay, options.schedule)
+    run.warmup_steps = options.warmup
+    run.hyperparameters.weight_decay = options.weight_decay
+    run.hyperparameters.clip = options.clip
+    run.hyperparameters.seed = options.seed or 0
+    run.eval_every = options.eval_every
+    run.save_every = options.save_every
+    run.keep_checkpoints = options.keep_checkpoints
+
+
+def training_options(options: Options, adapts: bool = False) -> _engine.RunOptions:
+    """All but the model and its adapter."""
+    run = _engine.RunOptions()
+    _fill_run(options, run, {"sft": (2e-5, 2e-4), "dpo": (1e-6, 1e-5)}[options.objective][adapts])
+    if options.out is not None:
+        run.out = options.out
+    run.format.precision = getattr(_engine.Precision, options.precision)
+    run.format.optimizer = getattr(_engine.Optimizer, options.optimizer.replace("-", "_"))
+    run.micro_batch_tokens = options.micro_batch_tokens
+    run.overflow = getattr(_engine.Overflow, options.activations)
+    run.batch_tokens = options.batch_tokens
+    run.hyperparameters.objective = getattr(_engine.Objective, options.objective)
+    run.hyperparameters.beta = options.beta
+    if options.keep_if_better:
+        run.rounds = _engine.Rounds(options.round_examples, options.min_gain)
+    return run
+
+
+def graph_options(options: Options) -> _engine.GraphOptions:
+    """All but the folders and files."""
+    run = _engine.GraphOptions()
+    _fill_run(options, run, 0.01)
+    for name in ("layer", "layers", "hidden", "heads", "dropout", "full_graph", "directed"):
+        setattr(run, name, getattr(options, name))
+    if options.full_graph and (options.fanout or options.batch_nodes):
+        raise InputError("--full-graph samples nothing, so it takes no --fanout or --batch-nodes")
+    if options.fanout and len(options.fanout) > options.layers:
+        raise InputError(f"--fanout has {len(options.fanout)} values for {options.layers} --layers")
+    run.fanouts = options.fanout or run.fanouts
+    run.batch_nodes = options.batch_nodes or run.batch_nodes
+    return run

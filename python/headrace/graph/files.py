@@ -1,0 +1,145 @@
+"""A graph's folder. Python finds each table's form, and the engine takes its rows."""
+
+import csv
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from headrace import _engine
+from headrace.data.data_file import DataFile
+from headrace.data.messages import show
+from headrace.data.tables import read_head
+from headrace.errors import InputError
+from headrace.options import Options
+
+_NODE = "node id node_id name entity"
+# For each file, the names that each column may have. The first is its own.
+_COLUMNS = {
+    "nodes": [_NODE],
+    "edges": ["source src from head subject", "relation rel edge_type predicate type"],
+    "labels": [_NODE, "label class y category", "split set subset"],
+}
+_COLUMNS["edges"].append("target dst to tail object destination")
+_OPTIONAL = ("relation", "split")
+_TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.]*([eE][-+]?\d+)?\s*")
+_MOST_LINE_CHARACTERS = 2**20
+
+
+@dataclass
+class GraphFolder:
+    edges: Path
+    labels: Path
+    nodes: Path | None
+    features: Path | None
+
+
+def find_graph(folder: Path) -> GraphFolder:
+    if not folder.is_dir():
+        cause = "not a folder" if folder.exists() else "no such folder"
+        raise InputError(f"{folder}: {cause}\n  DIR holds edges.csv and labels.csv.")
+    present = sorted(folder.iterdir())
+
+    def find(stem: str, endings: tuple[str, ...]) -> Path | None:
+        found = [path for path in present if path.name.lower() in [stem + end for end in endings]]
+        if len(found) > 1:
+            raise InputError(f"{folder}: it has both {found[0].name} and {found[1].name}")
+        return found[0] if found else None
+
+    edges, labels, nodes = (find(stem, _TABLES) for stem in ("edges", "labels", "nodes"))
+    if edges is None or labels is None:
+        missing = "edges.csv, of source,target" if labels else "labels.csv, of node,label,split"
+        raise InputError(f"{folder}: it has no {missing}")
+    features = find("features", (".npy", ".safetensors"))
+    if not features and (others := [path for path in present if path.stem.lower() == "features"]):
+        raise InputError(f"{others[0]}: features are read from features.npy\n  Use numpy.save.")
+    return GraphFolder(edges, labels, nodes, features)
+
+
+def _place_columns(file: DataFile, kind: str, line: int, cells: list[str]) -> _engine.Columns:
+    names = [cell.strip(" #\t").lower() for cell in cells]
+    wanted = [spellings.split() for spellings in _COLUMNS[kind]]
+    places = [next((names.index(n) for n in own if n in names), None) for own in wanted]
+    header = [cell.strip() for cell in cells]
+    needed = [own[0] for own in wanted if own[0] not in _OPTIONAL]
+    if places == [None] * len(wanted) and _NUMBER.fullmatch(cells[0]):
+        # A third number of an edge could be its relation, its target or a weight.
+        if len(cells) == len(needed) or (kind, len(cells)) == ("labels", 3):
+            file.notes.append(f"there is no header, so the columns are taken as {','.join(needed)}")
+            order = needed if len(cells) == len(needed) else [own[0] for own in wanted]
+            places, header = (
+                [order.index(own[0]) if own[0] in order else None for own in wanted],
+                [],
+            )
+    for own, place in zip(wanted, places, strict=True):
+        if place is None and own[0] in needed:
+            raise file.error(
+                line,
+                f"no column is named {show(own[0])}, in {show(','.join(cells))}\n"
+                f"  Start with a header, such as {','.join(own[0] for own in wanted)}.",
+            )
+        if header and place is not None and names.count(names[place]) > 1:
+            raise file.error(line, f"two columns are named {show(names[place])}")
+    if header and (others := [n for at, n in enumerate(names) if n and at not in places]):
+        file.notes.append(f"not used: the column {', '.join(map(show, others[:8]))}")
+    return _engine.Columns([*places, None, None][:3], len(cells), header)
+
+
+@contextmanager
+def _rows(file: DataFile, kind: str) -> Iterator[tuple[Iterator[list[str]], _engine.Columns]]:
+    """An error within the block gets the file's name and the line."""
+    with file.open_text() as text:
+        head, delimiter, start, cells = read_head(file, text, "\t" if ".tsv" in file.name else ",")
+        if not cells:
+            raise InputError(f"{file.name}: the file is empty")
+        columns = _place_columns(file, kind, start, cells)
+        file.notes.extend(
+            f"line {n} is above the table" for n in range(1, start) if head[n - 1].strip()
+        )
+        # A longer line comes in pieces, whose cells are then refused.
+        rest = iter(lambda: text.readline(_MOST_LINE_CHARACTERS), "")
+        lines = itertools.chain(head[start - 1 :], rest)
+        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+        try:
+            yield reader, columns
+        except csv.Error as error:
+            cause = f"a quoted cell does not end where it should ({error})"
+            raise file.error(start - 1 + reader.line_num, cause) from None
+        except InputError as error:
+            raise file.error(start - 1 + reader.line_num, str(error)) from None
+
+
+def read_graph(
+    run: _engine.GraphRun, folder: GraphFolder, options: Options, note: Callable[[str], None]
+) -> None:
+    def read(path: Path, kind: str, take: Callable[..., Any], *more: Any) -> Any:
+        known = frozenset(" ".join(_COLUMNS[kind]).split())
+        file = DataFile(path, str(path), options, template_columns=known)
+        with _rows(file, kind) as (rows, columns):
+            result = take(rows, columns, *more)
+        if not result:
+            raise InputError(f"{path}: the file has only a header")
+        notes.update(dict.fromkeys(f"{path.name}: {text}" for text in file.notes))
+        return result
+
+    notes: dict[str, None] = {}
+    if folder.nodes:
+        read(folder.nodes, "nodes", run.add_nodes, folder.nodes.name)
+    elif folder.features:
+        rows = run.feature_rows()
+        listed, numbered = read(folder.labels, "labels", _engine.count_row_numbers, rows)
+        if listed == rows and numbered < rows:
+            read(folder.labels, "labels", run.add_nodes, folder.labels.name)
+            notes[f"the rows of {folder.features.name} are taken in the order of the labels"] = None
+    read(folder.edges, "edges", run.add_edges)
+    read(folder.labels, "labels", run.add_labels)
+    try:
+        run.finish()
+    except InputError as error:
+        raise InputError(f"{folder.labels.parent}: {error}") from None
+    for text in notes:
+        note(text)

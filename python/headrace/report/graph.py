@@ -1,0 +1,32 @@
+"""Shows a graph's run on standard error."""
+
+from typing import Any
+
+from headrace._engine import format_size
+from headrace.report.plan import graph_lines
+from headrace.report.training import TrainingReport
+
+
+class GraphReport(TrainingReport):
+    unit = "nodes"
+
+    def _on_graph(self, event: dict[str, Any]) -> None:
+        kinds = [kind for kind in ("nodes", "edges", "relations", "features") if event[kind]]
+        self.line("graph", ", ".join(f"{event[kind]:,} {kind}" for kind in kinds))
+        splits = (f"{event[f'{name}_nodes']:,} {name}" for name in ("train", "valid", "test"))
+        self.line("labels", f"{event['classes']:,} classes; nodes: {', '.join(splits)}")
+
+    def _plan_lines(self, event: dict[str, Any]) -> list[tuple[str, str]]:
+        return graph_lines(event["plan"], event["scratch"])
+
+    def _on_save(self, event: dict[str, Any]) -> None:
+        self.line("checkpoint", f"step {event['step']:,}: {format_size(event['bytes'])}")
+
+    def _results(self, summary: dict[str, Any]) -> list[tuple[str, str]]:
+        scores = (
+            f"{summary[key]:.1%} {name}"
+            for name in ("train", "valid", "test")
+            if (key := f"{name}_accuracy") in summary
+        )
+        saved = [("saved", summary[key]) for key in ("predictions", "embeddings")]
+        return [("accuracy", ", ".join(scores)), *saved]

@@ -1,0 +1,87 @@
+#include "graph/names.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <numeric>
+
+#include "base/checksum.h"
+#include "base/error.h"
+
+namespace headrace::graph {
+namespace {
+
+template <class Number>
+std::optional<Number> parse_whole_text(std::string_view text) {
+  Number number{};
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, number);
+  return error == std::errc() && stop == end ? std::optional(number) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<int64_t> to_integer(std::string_view name) { return parse_whole_text<int64_t>(name); }
+
+std::string to_name(std::string_view cell) {
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  constexpr std::string_view kBlanks = " \t\r\n\x1a";
+  if (cell.starts_with(kByteOrderMark)) cell.remove_prefix(kByteOrderMark.size());
+  cell.remove_prefix(std::min(cell.find_first_not_of(kBlanks), cell.size()));
+  cell = cell.substr(0, cell.find_last_not_of(kBlanks) + 1);
+  if (std::ssize(cell) > kMostNameBytes) {
+    refuse("a name of {} bytes is over the limit of {}", cell.size(), kMostNameBytes);
+  }
+  // "1e5" may well be a hash.
+  if (cell.find_first_of(".+") != std::string_view::npos) {
+    const double number = parse_whole_text<double>(cell).value_or(0.5);
+    if (std::abs(number) < 0x1p53 && number == std::floor(number)) {
+      return std::to_string(static_cast<int64_t>(number));
+    }
+  }
+  return std::string(cell);
+}
+
+std::string_view Names::operator[](int32_t number) const {
+  return std::string_view(text_).substr(starts_[number], starts_[number + 1] - starts_[number]);
+}
+
+int32_t& Names::place_of(std::string_view name) {
+  return index_.find(checksum(name), [&](int32_t number) { return (*this)[number] == name; });
+}
+
+int32_t Names::add(std::string_view name) {
+  if (size() == index_.most_slots()) {
+    index_ = SlotIndex(std::min<int64_t>(2 * size() + 16, INT32_MAX));
+    for (int32_t number = 0; number < size(); ++number) {
+      index_.insert(checksum((*this)[number]), number);
+    }
+  }
+  int32_t& number = place_of(name);
+  if (number == kAbsent) {
+    number = static_cast<int32_t>(size());
+    starts_.push_back(std::ssize(text_.append(name)));
+  }
+  return number;
+}
+
+std::vector<int32_t> Names::sort() {
+  std::vector<std::pair<int64_t, int32_t>> order(size());
+  for (int32_t number = 0; number < size(); ++number) {
+    order[number] = {to_integer((*this)[number]).value_or(INT64_MAX), number};
+  }
+  std::ranges::sort(order, [this](const auto& a, const auto& b) {
+    return a.first != b.first ? a.first < b.first : (*this)[a.second] < (*this)[b.second];
+  });
+  Names sorted;
+  index_ = SlotIndex();
+  sorted.index_ = SlotIndex(size());
+  sorted.text_.reserve(text_.size());
+  sorted.starts_.reserve(starts_.size());
+  std::vector<int32_t> numbers(size());
+  for (const auto& [value, number] : order) numbers[number] = sorted.add((*this)[number]);
+  *this = std::move(sorted);
+  return numbers;
+}
+
+}  // namespace headrace::graph
