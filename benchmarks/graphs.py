@@ -15,6 +15,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 WIDTH = 64
+# A step that takes longer is timed once. One of PyG's HGTConv takes minutes.
+SLOW_SECONDS = 30
 OURS = {
     "headrace": {},
     "no passes": {"compact": False, "reorder": False},
@@ -139,7 +141,9 @@ def serve_steps(name, kind, options):
 
 
 def compare(kind, options):
-    pythons = dict.fromkeys([*OURS, "plain ATen", "PyG"], sys.executable)
+    pythons = dict.fromkeys([*OURS, "plain ATen"], sys.executable)
+    if not options.no_pyg:
+        pythons["PyG"] = sys.executable
     if options.pyg_python:
         pythons["PyG with pyg-lib"] = options.pyg_python
     seconds, memory = {name: [] for name in pythons}, {}
@@ -151,12 +155,14 @@ def compare(kind, options):
                 if name not in children:
                     words = [python, __file__, *sys.argv[1:], "--serve", name, kind]
                     children[name] = stack.enter_context(subprocess.Popen(words, **pipes))
+                if max(seconds[name], default=0) > SLOW_SECONDS:
+                    continue
                 time.sleep(0.05)  # The last one's threads spin for a while.
                 start = time.monotonic()
                 while time.monotonic() < start + 0.5:
                     children[name].stdin.write("\n")
                     taken, memory[name] = map(float, children[name].stdout.readline().split())
-                    seconds[name] += [taken] if turn else []
+                    seconds[name] += [taken] if turn or taken > SLOW_SECONDS else []
     times = {name: statistics.median(own) for name, own in seconds.items()}
     for name, taken in times.items():
         print(
@@ -166,8 +172,8 @@ def compare(kind, options):
         )
     pygs = [name for name in times if "PyG" in name]
     return (
-        min(times[name] for name in pygs) >= 3 * times["headrace"]
-        and min(memory[name] for name in pygs) >= 2 * memory["headrace"]
+        all(times[name] >= 3 * times["headrace"] for name in pygs)
+        and all(memory[name] >= 2 * memory["headrace"] for name in pygs)
         and times["plain ATen"] >= 1.3 * times["headrace"]
     )
 
@@ -179,12 +185,14 @@ def main():
     parser.add_argument("--heads", type=int, default=1)
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--pyg-python", help="a Python that has PyG with pyg-lib, as one more peer")
+    parser.add_argument("--no-pyg", action="store_true", help="leave out the slowest peer")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
         return serve_steps(*options.serve, options)
     met = [compare(kind, options) for kind in options.layers]
-    print("3x PyG in half its memory, and 1.3x plain ATen:", "met" if all(met) else "MISSED")
+    targets = "" if options.no_pyg else "3x PyG in half its memory, and "
+    print(f"{targets}1.3x plain ATen:", "met" if all(met) else "MISSED")
     return 0 if all(met) else 1
 
 

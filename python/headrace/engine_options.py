@@ -83,7 +83,7 @@ def graph_options(options: Options) -> _engine.GraphOptions:
     """All but the folders and files."""
     run = _engine.GraphOptions()
     _fill_run(options, run, 0.01)
-    for name in ("layer", "layers", "hidden", "heads", "dropout", "full_graph", "directed"):
+    for name in ("layer", "layers", "hidden", "heads", "dropout", "l2", "full_graph", "directed"):
         setattr(run, name, getattr(options, name))
     if options.full_graph and (options.fanout or options.batch_nodes):
         raise InputError("--full-graph samples nothing, so it takes no --fanout or --batch-nodes")

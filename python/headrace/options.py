@@ -358,6 +358,9 @@ class Options:
     hidden: int = _option(64, as_number(int, 1, 2**13), "N", "their width", "graph")
     heads: int = _option(1, as_number(int, 1, 256), "N", "of gat, rgat and hgt", "graph")
     dropout: float = _option(0.5, as_number(float, 0, 0.99), "P", "before each layer", "graph")
+    l2: float | None = _option(
+        None, as_number(float, 0, 100), "RATE", "penalty on weights (default: 1 / labels)", "graph"
+    )
     fanout: list[int] | None = _option(
         None,
         as_fanouts,

@@ -79,6 +79,7 @@ void bind_graph_run(py::module_& module) {
       .def_readwrite("hidden", &GraphOptions::hidden)
       .def_readwrite("heads", &GraphOptions::heads)
       .def_readwrite("dropout", &GraphOptions::dropout)
+      .def_readwrite("l2", &GraphOptions::l2)
       .def_readwrite("fanouts", &GraphOptions::fanouts)
       .def_readwrite("batch_nodes", &GraphOptions::batch_nodes)
       .def_readwrite("full_graph", &GraphOptions::full_graph)
@@ -99,6 +100,7 @@ void bind_graph_run(py::module_& module) {
                self.get().data().add_node(node, list);
              });
            })
+      .def("check_list", [](GraphHandle& self) { self.get().data().check_list(); })
       .def("add_edges",
            [](GraphHandle& self, Rows rows, const Columns& columns) {
              return take_rows(rows, columns,

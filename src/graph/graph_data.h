@@ -31,6 +31,8 @@ class GraphData {
 
   // `list` is the name of the file, for messages.
   void add_node(std::string_view name, std::string_view list);
+  // After the list: throws InputError unless the features have a row for each of its nodes.
+  void check_list() const;
   void add_edge(std::string_view source, std::optional<std::string_view> relation,
                 std::string_view target);
   // A node with no label is passed over. Those without `split` are shared out 80, 10 and 10.
@@ -61,7 +63,6 @@ class GraphData {
   bool has_names() const { return !list_.empty() || !features_; }
   int32_t add_name(Names& names, const std::string& name, int64_t most, const char* plural);
   int32_t known_node(const std::string& name);
-  void check_list() const;
   void write_edges();
   void close_edges();
   void share_out_labels();

@@ -13,6 +13,8 @@ struct GraphOptions : RunOptions {
   int64_t hidden = 64;
   int64_t heads = 1;
   double dropout = 0.5;
+  // By default one over the number of training labels, as a prior that more data outweighs.
+  std::optional<double> l2;
   // From the labelled nodes outwards. The last one holds for any further layers.
   std::vector<int64_t> fanouts{25, 10};
   int64_t batch_nodes = 512;

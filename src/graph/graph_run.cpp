@@ -191,6 +191,7 @@ void GraphRun::open_tables() {
 }
 
 void GraphRun::make_recipe(Reporter& reporter) {
+  options_.l2 = options_.l2.value_or(1 / static_cast<double>(data_.nodes_in(Split::kTrain).size()));
   recipe_ = {{"graph",
               {{"edges", to_hex(graph().fingerprint())},
                {"labels or the names", to_hex(data_.checksum_of_labels())},
@@ -202,6 +203,7 @@ void GraphRun::make_recipe(Reporter& reporter) {
                              {"hidden", options_.hidden},
                              {"heads", options_.heads},
                              {"dropout", options_.dropout},
+{"l2", *options_.l2},
                              {"directed", options_.directed},
                              {"full-graph", options_.full_graph}});
   if (!options_.full_graph) {

@@ -110,8 +110,16 @@ Tensor Network::classify(const Tensor& x) const {
 
 void Network::drop_some(const Tensor& x, int64_t index) const {
   if (dropout_ == 0) return;
-  drop({static_cast<float>(dropout_), random_bits(noise_, index)}, x, x);
-  x.mul_(1 / (1 - dropout_));
+  const auto rate = static_cast<float>(dropout_);
+  const double gain = 1 / (1 - dropout_);
+  drop({rate, random_bits(noise_, index)}, x, x);
+  if (index > 0) {
+    x.mul_(gain);
+    return;
+  }
+  const Tensor of_nodes = x.new_full({1, x.size(0)}, gain * gain);
+  drop({rate, random_bits(noise_, shape_.layers)}, of_nodes, of_nodes);
+  x.mul_(of_nodes.t());
 }
 
 Tensor Network::forward(Tensor x, const Hops& hops, double dropout, uint64_t noise) {
@@ -150,10 +158,14 @@ Tensor Network::backward(const Tensor& d_logits) {
   return encoder_ ? backward_through(*encoder_, d, false) : d;
 }
 
-void Network::update(const AdamWStep& step) {
+void Network::update(const AdamWStep& step, double l2) {
   for (const Slice& slice : slices_) {
     AdamWStep own = step;
-    if (slice.parameter.spread == 0) own.weight_decay = 0;
+    if (slice.parameter.spread == 0) {
+      own.weight_decay = 0;
+    } else if (l2 > 0) {
+      view_of(gradients_, slice).add_(view_of(state_[0], slice), l2 / step.gradient_scale);
+    }
     adamw(own, view_of(gradients_, slice), view_of(state_[0], slice),
           {.first_moment = view_of(state_[1], slice), .second_moment = view_of(state_[2], slice)});
   }

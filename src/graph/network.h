@@ -46,12 +46,13 @@ class Network {
   Tensor apply_layer(int64_t index, const Tensor& x, const std::shared_ptr<Hop>& hop) const;
   Tensor classify(const Tensor& x) const;
 
-  // The logits of the last hop's targets, with dropout before each graph layer.
+  // The logits of the last hop's targets, with dropout before each graph layer. Before the first it also drops whole nodes, so that no label is learned from its own node alone.
   Tensor forward(Tensor x, const Hops& hops, double dropout, uint64_t noise);
   // Sets the gradients, and returns that of an embedding.
   Tensor backward(const Tensor& d_logits);
   const Tensor& gradients() const { return gradients_; }
-  void update(const AdamWStep& step);
+  // `l2` times each weight joins its gradient after clipping, as in torch.optim.Adam.
+  void update(const AdamWStep& step, double l2);
 
  private:
   struct Slice {

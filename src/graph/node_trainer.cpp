@@ -94,7 +94,7 @@ NodeStep NodeTrainer::train(const Batch& batch, const Tensor& rows, int64_t step
   if (hyperparameters.clip > 0) {
     update.gradient_scale = std::min(hyperparameters.clip / (result.gradient_norm + 1e-6), 1.0);
   }
-  network_.update(update);
+  network_.update(update, options_.l2.value_or(0));
   if (moments_ != nullptr) update_rows(inputs_, *moments_, batch.nodes, d_rows, update);
   result.update_seconds = end_phase("update", clock);
   return result;

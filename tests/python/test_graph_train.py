@@ -100,7 +100,7 @@ def test_ten_steps_follow_pyg_and_adamw(layer, width, tmp_path):
     graph = make_graph(tmp_path / "graph", nodes=90, width=width, relations=2)
     options = {"layer": layer, "hidden": 16, "dropout": 0, "schedule": "constant", "clip": 0.5}
     headrace.graph.train(graph, out=tmp_path / "start", steps=1, lr=0, **options)
-    options |= {"steps": 10, "lr": 0.003, "weight_decay": 0.1}
+    options |= {"steps": 10, "lr": 0.003, "weight_decay": 0.1, "l2": 0.01}
     headrace.graph.train(graph, out=tmp_path / "full", full_graph=True, **options)
     headrace.graph.train(graph, out=tmp_path / "all", fanout="all", **options)
 
@@ -116,6 +116,9 @@ def test_ten_steps_follow_pyg_and_adamw(layer, width, tmp_path):
         loss = torch.nn.functional.cross_entropy(network()[1][trained], trained % 3)
         loss.backward()
         expected += [loss.item(), torch.nn.utils.clip_grad_norm_(network.parameters(), 0.5).item()]
+        for value in groups[0]["params"]:
+            if value is not network.inputs and value.grad is not None:
+                value.grad.add_(value.detach(), alpha=0.01)
         optimizer.step()
     for run in ("full", "all"):
         lines = read_rows(tmp_path / run / "metrics.jsonl")

@@ -129,6 +129,7 @@ def read_graph(
     notes: dict[str, None] = {}
     if folder.nodes:
         read(folder.nodes, "nodes", run.add_nodes, folder.nodes.name)
+        run.check_list()
     elif folder.features:
         rows = run.feature_rows()
         listed, numbered = read(folder.labels, "labels", _engine.count_row_numbers, rows)

@@ -165,6 +165,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   const std::map<cudaDeviceAttr, int> known = {
       {cudaDevAttrMaxSharedMemoryPerBlockOptin, 227 << 10},
       {cudaDevAttrMaxSharedMemoryPerMultiprocessor, 228 << 10},
+      {cudaDevAttrMaxThreadsPerMultiProcessor, 2048},
+      {cudaDevAttrMaxThreadsPerBlock, 1024},
+      {cudaDevAttrWarpSize, 32},
       {cudaDevAttrComputeCapabilityMajor, 9},
       {cudaDevAttrComputeCapabilityMinor, 0},
       {cudaDevAttrMultiProcessorCount, 132}};
@@ -289,6 +292,16 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
+
+// ATen's sort asks these for the size of its grid.
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
+  return answer(attributes, {.maxThreadsPerBlock = 1024});
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int,
+                                                                   size_t, unsigned) {
+  return answer(blocks, 2);
+}
 
 // What nvcc turns <<<...>>> into.
 unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t stream) {
