@@ -203,7 +203,7 @@ void GraphRun::make_recipe(Reporter& reporter) {
                              {"hidden", options_.hidden},
                              {"heads", options_.heads},
                              {"dropout", options_.dropout},
-{"l2", *options_.l2},
+                             {"l2", *options_.l2},
                              {"directed", options_.directed},
                              {"full-graph", options_.full_graph}});
   if (!options_.full_graph) {

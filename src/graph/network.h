@@ -46,7 +46,8 @@ class Network {
   Tensor apply_layer(int64_t index, const Tensor& x, const std::shared_ptr<Hop>& hop) const;
   Tensor classify(const Tensor& x) const;
 
-  // The logits of the last hop's targets, with dropout before each graph layer. Before the first it also drops whole nodes, so that no label is learned from its own node alone.
+  // The logits of the last hop's targets, with dropout before each graph layer. Before the first it
+  // also drops whole nodes, so that no label is learned from its own node alone.
   Tensor forward(Tensor x, const Hops& hops, double dropout, uint64_t noise);
   // Sets the gradients, and returns that of an embedding.
   Tensor backward(const Tensor& d_logits);
