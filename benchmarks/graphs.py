@@ -6,6 +6,7 @@ steps in turns. Memory is how far the process grows from before it is given the 
 """
 
 import argparse
+import os
 import re
 import statistics
 import subprocess
@@ -17,6 +18,9 @@ from pathlib import Path
 WIDTH = 64
 # A step that takes longer is timed once. One of PyG's HGTConv takes minutes.
 SLOW_SECONDS = 30
+# Otherwise glibc maps each large temporary afresh, and a peer spends much of its step on page faults.
+KEEP_FREED_MEMORY = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**35))
+KEEPING = ", keeping freed memory"
 OURS = {
     "headrace": {},
     "no passes": {"compact": False, "reorder": False},
@@ -146,6 +150,7 @@ def compare(kind, options):
         pythons["PyG"] = sys.executable
     if options.pyg_python:
         pythons["PyG with pyg-lib"] = options.pyg_python
+    pythons |= {name + KEEPING: python for name, python in pythons.items() if name not in OURS}
     seconds, memory = {name: [] for name in pythons}, {}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     with ExitStack() as stack:
@@ -153,9 +158,10 @@ def compare(kind, options):
         for turn in range(options.turns + 1):
             for name, python in pythons.items():
                 if name not in children:
-                    words = [python, __file__, *sys.argv[1:], "--serve", name, kind]
-                    children[name] = stack.enter_context(subprocess.Popen(words, **pipes))
-                if max(seconds[name], default=0) > SLOW_SECONDS:
+                    words = [python, __file__, *sys.argv[1:], "--serve", name.split(",")[0], kind]
+                    env = os.environ | (KEEP_FREED_MEMORY if name.endswith(KEEPING) else {})
+                    children[name] = stack.enter_context(subprocess.Popen(words, env=env, **pipes))
+                if children[name].stdin.closed:
                     continue
                 time.sleep(0.05)  # The last one's threads spin for a while.
                 start = time.monotonic()
@@ -163,10 +169,12 @@ def compare(kind, options):
                     children[name].stdin.write("\n")
                     taken, memory[name] = map(float, children[name].stdout.readline().split())
                     seconds[name] += [taken] if turn or taken > SLOW_SECONDS else []
+                if taken > SLOW_SECONDS:
+                    children[name].communicate()
     times = {name: statistics.median(own) for name, own in seconds.items()}
     for name, taken in times.items():
         print(
-            f"{kind:5} {name:17} {taken * 1e3:8.1f} ms ({taken / times['headrace']:6.2f}x) "
+            f"{kind:5} {name:38} {taken * 1e3:8.1f} ms ({taken / times['headrace']:6.2f}x) "
             f"{memory[name] / 2**20:7,.0f} MiB ({memory[name] / memory['headrace']:6.2f}x)",
             flush=True,
         )
@@ -174,7 +182,7 @@ def compare(kind, options):
     return (
         all(times[name] >= 3 * times["headrace"] for name in pygs)
         and all(memory[name] >= 2 * memory["headrace"] for name in pygs)
-        and times["plain ATen"] >= 1.3 * times["headrace"]
+        and all(times[name] >= 1.3 * times["headrace"] for name in times if "ATen" in name)
     )
 
 

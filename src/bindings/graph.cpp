@@ -28,8 +28,9 @@ class Cells {
   std::string_view at(std::optional<int64_t> column) const { return (*this)[column].value_or(""); }
   int64_t size() const { return PyList_Size(row_.ptr()); }
   bool is_blank_from(int64_t column) const {
-    while (column < size() && at(column).find_first_not_of(" \t\x1a") == std::string::npos)
+    while (column < size() && at(column).find_first_not_of(" \t\x1a") == std::string::npos) {
       ++column;
+    }
     return column >= size();
   }
 
@@ -47,8 +48,9 @@ struct Columns {
   bool is_header(const Cells& cells) const {
     for (size_t column = 0; column < header.size(); ++column) {
       const std::string_view cell = cells.at(column);
-      if (cell.size() < header[column].size() || graph::to_name(cell) != header[column])
+      if (cell.size() < header[column].size() || graph::to_name(cell) != header[column]) {
         return false;
+      }
     }
     return !header.empty();
   }

@@ -175,8 +175,8 @@ void GraphData::finish() {
   const std::vector<int32_t> numbers = classes_.sort();
   for (int32_t node = 0; node < nodes(); ++node) {
     if (labels_[node] != Names::kAbsent) labels_[node] = numbers[labels_[node]];
-    if (splits_[node] != Split::kNone)
-      members_.at(static_cast<size_t>(splits_[node])).push_back(node);
+    if (splits_[node] == Split::kNone) continue;
+    members_.at(static_cast<size_t>(splits_[node])).push_back(node);
   }
   if (nodes_in(Split::kTrain).empty()) refuse("no node has both a label and the split \"train\"");
   if (classes_.size() < 2) {

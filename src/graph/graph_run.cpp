@@ -24,8 +24,8 @@ constexpr int64_t kUsualSteps = 200;
 constexpr int64_t kUsualEpochs = 5;
 
 int64_t count_graph_steps(const GraphOptions& options, int64_t per_epoch) {
-  if (!options.epochs)
-    return options.steps.value_or(std::max(kUsualSteps, kUsualEpochs * per_epoch));
+  const int64_t usual = std::max(kUsualSteps, kUsualEpochs * per_epoch);
+  if (!options.epochs) return options.steps.value_or(usual);
   const auto by_epochs = std::llround(std::ceil(*options.epochs * static_cast<double>(per_epoch)));
   return std::min<int64_t>(by_epochs, options.steps.value_or(INT64_MAX));
 }
@@ -158,8 +158,9 @@ void GraphRun::plan(Reporter& reporter) {
   const Budgets budgets = budgets_now(remarks);
   const Batches trained(source(), Split::kTrain);
   steps_ = count_graph_steps(options_, trained.per_epoch());
-  if (options_.warmup_steps >= steps_)
+  if (options_.warmup_steps >= steps_) {
     remarks.notes.emplace_back("the run ends before its warm-up does");
+  }
   if (options_.full_graph) {
     graph().open(table_options(
         std::max(Table::least_ram_bytes(graph().pages(), graph().page_bytes()), 8 * kMiB)));
@@ -223,8 +224,8 @@ void GraphRun::check_recipe(const Json& before, const Checkpoint* checkpoint) co
   // Some options change how the edges are stored.
   const bool has_same_options = changes.empty();
   for (const auto& [part, sum] : recipe_.at("graph").items()) {
-    if (sum == before.at("graph").value(part, Json()) || (part == "edges" && !has_same_options))
-      continue;
+    if (part == "edges" && !has_same_options) continue;
+    if (sum == before.at("graph").value(part, Json())) continue;
     changes.push_back(fmt::format("The {} have changed.", part));
   }
   refuse_changes(changes, folder_, checkpoint);

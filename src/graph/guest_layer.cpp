@@ -48,8 +48,9 @@ GuestEdges::GuestEdges(const Tensor& ends, const std::optional<Tensor>& types, i
 
 std::shared_ptr<Hop> GuestEdges::hop_for(const Layer& layer) {
   const int64_t relations = layer.shape().relations;
-  if (relations > 1 && !types_.defined())
+  if (relations > 1 && !types_.defined()) {
     refuse("a layer of {} relations needs edge_type", relations);
+  }
   const bool reads_types = types_.defined() && uses_relations(layer.shape().kind);
   const std::scoped_lock lock(mutex_);
   std::shared_ptr<Hop>& hop = hops_[{reads_types ? relations : 0, layer.adds_self_loops()}];

@@ -120,8 +120,9 @@ void StoredGraph::read(std::span<const int64_t> edges, EdgeList& list) const {
     for (int32_t item = firsts[index]; item < firsts[index + 1]; ++item) {
       const std::byte* bytes = page + (edges[item] - pages[index] * per_page) * entry_bytes_;
       uint64_t entry = 0;
-      for (int64_t at = 0; at < entry_bytes_; ++at)
+      for (int64_t at = 0; at < entry_bytes_; ++at) {
         entry |= static_cast<uint64_t>(bytes[at]) << 8 * at;
+      }
       list.sources[item] = static_cast<int32_t>(entry & ((uint64_t{1} << source_bits_) - 1));
       list.types[item] = static_cast<int32_t>(entry >> source_bits_);
     }

@@ -40,7 +40,14 @@ class DeepRing {
 
   bool works() const { return works_; }
 
-  void run_all(int descriptor, bool write, std::span<DiskExtent> extents) {
+  void run_all(int descriptor, bool write, std::span<DiskExtent> extents,
+               const ExtentHandler& on_end) {
+    std::vector<DiskExtent*> arrived;
+    arrived.reserve(kDepth);
+    const auto hand_over = [&] {
+      for (const DiskExtent* extent : arrived) on_end(*extent);
+      arrived.clear();
+    };
     for (size_t started = 0, ended = 0; ended < extents.size();) {
       for (; started < std::min(extents.size(), ended + kDepth); ++started) {
         DiskExtent& extent = extents[started];
@@ -49,13 +56,18 @@ class DeepRing {
                          extent.bytes, extent.offset);
         io_uring_sqe_set_data(entry, &extent);
       }
+      // The drive's queue is filled again first.
+      io_uring_submit(&ring_);
+      hand_over();
       // After a signal or a passing shortage, the next turn submits what is left.
       io_uring_submit_and_wait(&ring_, std::min(started - ended, kDepth / 8));
       for (io_uring_cqe* entry = nullptr; io_uring_peek_cqe(&ring_, &entry) == 0; ++ended) {
-        static_cast<DiskExtent*>(io_uring_cqe_get_data(entry))->result = entry->res;
+        arrived.push_back(static_cast<DiskExtent*>(io_uring_cqe_get_data(entry)));
+        arrived.back()->result = entry->res;
         io_uring_cqe_seen(&ring_, entry);
       }
     }
+    hand_over();
   }
 
  private:
@@ -88,12 +100,13 @@ class UringBackend final : public DiskBackend {
 
   void start(DiskCall call) override { submit(std::make_unique<DiskCall>(std::move(call))); }
 
-  void run_all(int descriptor, bool write, std::span<DiskExtent> extents) override {
+  void run_all(int descriptor, bool write, std::span<DiskExtent> extents,
+               const ExtentHandler& on_end) override {
     const std::scoped_lock lock(deep_mutex_);
     if (!deep_) deep_ = std::make_unique<DeepRing>();
     if (!deep_->works() && !threads_) threads_ = make_thread_backend();
-    threads_ ? threads_->run_all(descriptor, write, extents)
-             : deep_->run_all(descriptor, write, extents);
+    threads_ ? threads_->run_all(descriptor, write, extents, on_end)
+             : deep_->run_all(descriptor, write, extents, on_end);
   }
 
  private:
@@ -137,7 +150,8 @@ class UringBackend final : public DiskBackend {
 
 }  // namespace
 
-void DiskBackend::run_all(int descriptor, bool write, std::span<DiskExtent> extents) {
+void DiskBackend::run_all(int descriptor, bool write, std::span<DiskExtent> extents,
+                          const ExtentHandler& on_end) {
   std::mutex mutex;
   std::condition_variable all_ended;
   size_t open = extents.size();
@@ -150,6 +164,7 @@ void DiskBackend::run_all(int descriptor, bool write, std::span<DiskExtent> exte
   }
   std::unique_lock lock(mutex);
   all_ended.wait(lock, [&] { return open == 0; });
+  for (const DiskExtent& extent : extents) on_end(extent);
 }
 
 std::unique_ptr<DiskBackend> make_uring_backend() {

@@ -26,7 +26,11 @@ struct DiskExtent {
   int64_t bytes = 0;
   int64_t needed_bytes = 0;  // The rest only fills a sector, and may lie past the file's end.
   int64_t result = 0;        // The bytes moved, or a negated errno.
+  size_t number = 0;         // The caller's own.
 };
+
+// Runs on the thread that waits for the calls, while others are in flight. It must not throw.
+using ExtentHandler = std::function<void(const DiskExtent&)>;
 
 // The disk queue's only way to the operating system, so tests can put faults here. Thread-safe.
 // No call may be in flight at destruction.
@@ -36,9 +40,10 @@ class DiskBackend {
 
   virtual ~DiskBackend() = default;
   virtual void start(DiskCall call) = 0;
-  // Sets each one's result, and returns when all have ended. It keeps as many in flight as it can,
-  // beside those from start().
-  virtual void run_all(int descriptor, bool write, std::span<DiskExtent> extents);
+  // Sets each one's result and hands it to `on_end`, and returns when all have ended. It keeps as
+  // many in flight as it can, beside those from start().
+  virtual void run_all(int descriptor, bool write, std::span<DiskExtent> extents,
+                       const ExtentHandler& on_end);
 };
 
 using DiskFactory = std::function<std::unique_ptr<DiskBackend>()>;

@@ -75,17 +75,22 @@ void DiskQueue::write(const File& file, int64_t offset, std::byte* data, int64_t
   enqueue({&file, true, offset, data, round_up(bytes, kBlockBytes), std::move(done)});
 }
 
-void DiskQueue::transfer_now(const File& file, bool write, std::vector<DiskExtent> extents) {
+void DiskQueue::transfer_now(const File& file, bool write, std::vector<DiskExtent> extents,
+                             const ExtentHandler& on_whole) {
   while (!extents.empty()) {
-    backend_->run_all(file.descriptor(), write, extents);
+    backend_->run_all(file.descriptor(), write, extents, [&](const DiskExtent& extent) {
+      if (on_whole && extent.result >= extent.needed_bytes) on_whole(extent);
+    });
     std::erase_if(extents, [](const DiskExtent& e) { return e.result >= e.needed_bytes; });
     for (DiskExtent& extent : extents) {
       if (!is_worth_continuing(extent.result)) {
         fail_transfer(file, write, extent.offset, extent.result);
       }
       const int64_t moved = round_down(std::max<int64_t>(extent.result, 0), kBlockBytes);
-      extent = {extent.offset + moved, extent.data + moved, extent.bytes - moved,
-                extent.needed_bytes - moved};
+      extent.offset += moved;
+      extent.data += moved;
+      extent.bytes -= moved;
+      extent.needed_bytes -= moved;
     }
   }
 }

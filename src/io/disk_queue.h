@@ -39,8 +39,10 @@ class DiskQueue {
   void write(const File& file, int64_t offset, std::byte* data, int64_t bytes, Completion done);
 
   // Many small transfers at once, with a far deeper queue. They are aligned as the file asks, and
-  // writes do not overlap. It waits for all, and throws the first error.
-  void transfer_now(const File& file, bool write, std::vector<DiskExtent> extents);
+  // writes do not overlap. It waits for all, and throws the first error. `on_whole` gets each that
+  // has all of its needed bytes, of which only the number is still as it was given.
+  void transfer_now(const File& file, bool write, std::vector<DiskExtent> extents,
+                    const ExtentHandler& on_whole = {});
 
   // What the file's transfers have taken since the last call for it.
   DiskTimes take_times(const File& file);

@@ -45,31 +45,30 @@ RowTransfers::Batch RowTransfers::next_batch(const RowFile& file, std::span<cons
     extent.bytes = round_up(extent.needed_bytes, alignment);
     if (extent.data - buffer_.get() + extent.bytes > buffer_bytes_) break;
     if (!merges) {
+      extent.number = batch.extents.size();
       last = &batch.extents.emplace_back();
-      batch.row_counts.push_back(0);
+      batch.rows.push_back(places.first(0));
     }
     *last = extent;
-    ++batch.row_counts.back();
+    batch.rows.back() = {batch.rows.back().data(), batch.rows.back().size() + 1};
   }
   return batch;
 }
 
 template <class Copy>
-void RowTransfers::for_each_row(const Batch& batch, const RowFile& file, const RowPlace* place,
+void RowTransfers::for_each_row(const Batch& batch, size_t number, const RowFile& file,
                                 const Copy& copy) const {
-  for (size_t index = 0; index < batch.extents.size(); ++index) {
-    const DiskExtent& extent = batch.extents[index];
-    for (int64_t left = batch.row_counts[index]; left > 0; --left, ++place) {
-      copy(extent.data + (file.offset + place->row * row_bytes_ - extent.offset), place->data);
-    }
+  const DiskExtent& extent = batch.extents[number];
+  for (const RowPlace& place : batch.rows[number]) {
+    copy(extent.data + (file.offset + place.row * row_bytes_ - extent.offset), place.data);
   }
 }
 
-void RowTransfers::transfer(const RowFile& file, bool write,
-                            const std::vector<DiskExtent>& extents) {
+void RowTransfers::transfer(const RowFile& file, bool write, const std::vector<DiskExtent>& extents,
+                            const ExtentHandler& on_whole) {
   if (extents.empty()) return;
   const double start_seconds = now_seconds();
-  queue_.transfer_now(*file.file, write, extents);
+  queue_.transfer_now(*file.file, write, extents, on_whole);
   int64_t bytes = 0;
   for (const DiskExtent& extent : extents) bytes += extent.bytes;
   counters_.transfers += std::ssize(extents);
@@ -79,28 +78,30 @@ void RowTransfers::transfer(const RowFile& file, bool write,
 
 void RowTransfers::read(const RowFile& from, std::span<const RowPlace> places) {
   while (!places.empty()) {
-    const RowPlace* first = places.data();
     const Batch batch = next_batch(from, places, from.file->sector_bytes(), kMostGapBytes);
-    transfer(from, false, batch.extents);
-    for_each_row(batch, from, first, [this](const std::byte* buffered, std::byte* row) {
-      std::memcpy(row, buffered, row_bytes_);
+    transfer(from, false, batch.extents, [&](const DiskExtent& extent) {
+      for_each_row(batch, extent.number, from, [this](const std::byte* buffered, std::byte* row) {
+        std::memcpy(row, buffered, row_bytes_);
+      });
     });
   }
 }
 
 void RowTransfers::write(const RowFile& to, std::span<const RowPlace> places) {
   while (!places.empty()) {
-    const RowPlace* first = places.data();
     Batch batch = next_batch(to, places, kBlockBytes, 0);
     std::vector<DiskExtent> unfilled;
-    for (size_t index = 0; DiskExtent& extent : batch.extents) {
+    for (DiskExtent& extent : batch.extents) {
       extent.needed_bytes = extent.bytes;
-      if (batch.row_counts[index++] * row_bytes_ < extent.bytes) unfilled.push_back(extent);
+      if (std::ssize(batch.rows[extent.number]) * row_bytes_ < extent.bytes)
+        unfilled.push_back(extent);
     }
     transfer(to, false, unfilled);
-    for_each_row(batch, to, first, [this](std::byte* buffered, const std::byte* row) {
-      std::memcpy(buffered, row, row_bytes_);
-    });
+    for (const DiskExtent& extent : batch.extents) {
+      for_each_row(batch, extent.number, to, [this](std::byte* buffered, const std::byte* row) {
+        std::memcpy(buffered, row, row_bytes_);
+      });
+    }
     transfer(to, true, batch.extents);
   }
 }

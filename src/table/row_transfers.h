@@ -46,17 +46,17 @@ class RowTransfers {
   // What the buffer holds at one time.
   struct Batch {
     std::vector<DiskExtent> extents;
-    std::vector<int64_t> row_counts;  // Of each extent.
+    std::vector<std::span<const RowPlace>> rows;  // Of each extent.
   };
 
   // Takes as many of `places` as fit off their front.
   Batch next_batch(const RowFile& file, std::span<const RowPlace>& places, int64_t alignment,
                    int64_t most_gap_bytes) const;
-  // Calls copy(in the buffer, in memory) for each of a batch's rows.
+  // Calls copy(in the buffer, in memory) for each row of one of a batch's extents.
   template <class Copy>
-  void for_each_row(const Batch& batch, const RowFile& file, const RowPlace* place,
-                    const Copy& copy) const;
-  void transfer(const RowFile& file, bool write, const std::vector<DiskExtent>& extents);
+  void for_each_row(const Batch& batch, size_t number, const RowFile& file, const Copy& copy) const;
+  void transfer(const RowFile& file, bool write, const std::vector<DiskExtent>& extents,
+                const ExtentHandler& on_whole = {});
 
   int64_t row_bytes_;
   int64_t buffer_bytes_;

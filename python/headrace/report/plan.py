@@ -33,6 +33,8 @@ LIMITS = {
 
 
 def _count(count: int) -> str:
+    if count < 1e5:
+        return f"{count:,}"
     return f"{count / 1e9:,.2f}B" if count >= 1e9 else f"{count / 1e6:,.{1 + (count < 1e6)}f}M"
 
 
