@@ -5,6 +5,7 @@ import difflib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -344,7 +345,7 @@ class Options:
         None, as_counts, "LIST", "tokens of an answer (default: 64)", "bench"
     )
     concurrency: list[int] | None = _option(
-        None, as_counts, "LIST", "requests at once (default: 1,8)", "bench"
+        None, partial(as_counts, most=4096), "LIST", "requests at once (default: 1,8)", "bench"
     )
     rounds: int = _option(3, as_number(int, 1, 1000), "N", "requests of each client", "bench")
     plot: Path | None = _option(None, as_path, "FILE", "draw the results, as HTML or SVG", "bench")

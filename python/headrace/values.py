@@ -67,9 +67,9 @@ def as_words(value: Any) -> list[str]:
     return words
 
 
-def as_counts(value: Any) -> list[int]:
+def as_counts(value: Any, most: int = 2**24) -> list[int]:
     """In rising order, each once."""
-    counts = sorted(set(map(as_number(int, 1, 2**24), as_words(value))))
+    counts = sorted(set(map(as_number(int, 1, most), as_words(value))))
     if len(counts) > 16:
         raise InputError(f"{len(counts)} values are over the limit of 16")
     return counts

@@ -136,7 +136,7 @@ def test_the_peak_is_each_points_own_where_the_kernel_allows(model, capsys, monk
         (["--prompt-lengths", "8,254"], "254 tokens and an answer of 3 do not fit in the model's"),
         (["--max-length", 10], "--max-length of 10"),
         (["--concurrency", "1,0"], "--concurrency: expected a whole number from 1"),
-        (["--concurrency", 5000], "the limit is 4,096"),
+        (["--concurrency", 5000], "from 1 to 4096"),
         (["--output-lengths", ","], "it is empty"),
         (["--output-lengths", ",".join(map(str, range(1, 18)))], "limit of 16"),
         (["--plot", "a.png"], ".html or .svg"),

@@ -19,7 +19,6 @@ from headrace.options import Options
 from headrace.report.progress import ProgressReport
 
 Json = dict[str, Any]
-_MAX_CONCURRENCY = 4096
 _CLEAR_REFS = Path("/proc/self/clear_refs")
 
 
@@ -38,8 +37,6 @@ def _sized(options: Options, most: Load, context: int) -> Options:
                 f"a prompt of {most.prompt_length:,} tokens and an answer of {most.output_length:,}"
                 f" do not fit in {name} of {limit:,}\n  Lower --prompt-lengths or --output-lengths."
             )
-    if most.concurrency > _MAX_CONCURRENCY:
-        raise InputError(f"--concurrency: the limit is {_MAX_CONCURRENCY:,}")
     sequences = options.max_sequences or most.concurrency
     return replace(options, max_length=options.max_length or tokens, max_sequences=sequences)
 
