@@ -259,6 +259,7 @@ class Table:
     type: str
     capacity: int
     has_changed: bool
+    oldest_row: int
     @staticmethod
     def of_tensor(rows: Capsule, options: TableOptions) -> Table: ...
     @staticmethod

@@ -233,6 +233,7 @@ class Table(Tensor):
         with torch.no_grad():
             for rows in self._parts():
                 copy[rows] = self[rows]
+        copy.rows.oldest_row = self.rows.oldest_row
         return copy
 
     def __reduce_ex__(self, _: Any) -> Any:
@@ -240,7 +241,7 @@ class Table(Tensor):
             return _unpickle, (self._file[0], self._options | {"name": self._file[1]})
         if self.stats()["disk_bytes"]:
             raise InputError("a table on disk is not pickled\n  Write it with save(path) instead.")
-        return _unpickle, (self[:].detach(), self._options)
+        return _unpickle, (self[:].detach(), self._options, self.rows.oldest_row)
 
     @classmethod
     def __torch_function__(
@@ -264,5 +265,7 @@ class Table(Tensor):
         )
 
 
-def _unpickle(source: Any, options: dict[str, Any]) -> Table:
-    return Table(source, **options)
+def _unpickle(source: Any, options: dict[str, Any], oldest_row: int = 0) -> Table:
+    table = Table(source, **options)
+    table.rows.oldest_row = oldest_row
+    return table

@@ -31,6 +31,7 @@ void bind_table(py::module_& module) {
       .def_property_readonly("type", [](const Table& self) { return name_of(self.type()); })
       .def_property_readonly("capacity", &Table::capacity)
       .def_property_readonly("has_changed", &Table::has_changed)
+      .def_property("oldest_row", &Table::oldest_row, &Table::set_oldest_row)
       .def("stats",
            [](const Table& self) {
              const TableCounters& counters = self.counters();

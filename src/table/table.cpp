@@ -69,7 +69,6 @@ void Table::describe(Shape shape, const TableOptions& options) {
            .scratch_folder = options.disk,
            .make_disk = options.make_disk};
   size_ = shape[0];
-  next_row_ = shape[0] == capacity ? 0 : shape[0];
   maker_process_ = getpid();
   const int64_t bytes = capacity * home_.row_bytes;
   ram_bytes_ = std::min(options.ram_bytes ? *options.ram_bytes : available_ram_bytes() / 2, bytes);
@@ -277,19 +276,32 @@ Tensor Table::append(const Tensor& values) {
   if (capacity() == 0) refuse("this table has no room for a row\n  Give it a capacity.");
   const std::scoped_lock lock(ring_mutex_);
   const int64_t count = values.size(0);
-  Tensor rows = at::arange(next_row_, next_row_ + count, at::kLong).remainder_(capacity());
+  const int64_t end = oldest_row_ + size() + count;
+  Tensor rows = at::arange(end - count, end, at::kLong).remainder_(capacity());
   replace(rows, values);
-  next_row_ = (next_row_ + count) % capacity();
   size_ = std::min(size() + count, capacity());
+  oldest_row_ = (end - size()) % capacity();
   return rows;
+}
+
+int64_t Table::oldest_row() {
+  const std::scoped_lock lock(ring_mutex_);
+  return oldest_row_;
+}
+
+void Table::set_oldest_row(int64_t row) {
+  const std::scoped_lock lock(ring_mutex_);
+  if (row != 0 && (row < 0 || row >= size() || size() < capacity())) {
+    refuse("row {} cannot be the oldest of {} in a ring of {}", row, size(), capacity());
+  }
+  oldest_row_ = row;
 }
 
 void Table::scan(const std::function<void(const Tensor&)>& use) {
   const std::scoped_lock lock(ring_mutex_);
-  const int64_t oldest = size() == capacity() ? next_row_ : 0;
   for (int64_t first = 0; first < size(); first += rows_per_part(row_bytes())) {
     const int64_t end = std::min(first + rows_per_part(row_bytes()), size());
-    use(gather(at::arange(oldest + first, oldest + end, at::kLong).remainder_(size())));
+    use(gather(at::arange(first, end, at::kLong).add_(oldest_row_).remainder_(size())));
   }
 }
 

@@ -63,6 +63,9 @@ class Table {
   void add(const Tensor& indices, const Tensor& values, const c10::Scalar& alpha = 1);
   // Once the table is full, each new row replaces the oldest. Returns where they went.
   Tensor append(const Tensor& values);
+  // The row that the next append to a full table replaces. A copy of a ring needs it too.
+  int64_t oldest_row();
+  void set_oldest_row(int64_t row);
 
   // Calls use(rows) on a few megabytes at a time, from the oldest row to the newest.
   void scan(const std::function<void(const Tensor&)>& use);
@@ -92,7 +95,7 @@ class Table {
   std::atomic<int64_t> size_ = 0;
   std::atomic<bool> has_changed_ = false;
   std::mutex ring_mutex_;
-  int64_t next_row_ = 0;
+  int64_t oldest_row_ = 0;
   int maker_process_ = 0;
   int cache_process_ = 0;
   RowHome home_;

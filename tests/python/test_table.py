@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import random
 import runpy
 import threading
@@ -259,6 +260,16 @@ def test_workers_of_a_data_loader_read_it_and_copies_are_their_own(home, tmp_pat
     other = copy.deepcopy(table)
     table[0] = 9
     assert torch.equal(other[:], rows)
+
+
+@pytest.mark.parametrize("count", [0, 3, 5, 7, 13])
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda table: pickle.loads(pickle.dumps(table))])
+def test_a_copy_of_a_ring_goes_on_where_it_was(count, copied):
+    ring = Table.zeros((0, 2), capacity=5)
+    ring.append(torch.rand(count, 2))
+    other = copied(ring)
+    assert other.append(torch.ones(1, 2)) == ring.append(torch.ones(1, 2)) == count % 5
+    assert torch.equal(other[:], ring[:])
 
 
 def test_the_pyg_example_prints_what_it_does_without_its_two_lines(tmp_path, capsys):
