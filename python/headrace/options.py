@@ -360,7 +360,7 @@ class Options:
     heads: int = _option(1, as_number(int, 1, 256), "N", "of gat, rgat and hgt", "graph")
     dropout: float = _option(0.5, as_number(float, 0, 0.99), "P", "before each layer", "graph")
     l2: float | None = _option(
-        None, as_number(float, 0, 100), "RATE", "penalty on weights (default: 1 / labels)", "graph"
+        None, as_number(float, 0, 100), "RATE", "on encoder and head (default: 1 / labels)", "graph"
     )
     fanout: list[int] | None = _option(
         None,

@@ -248,7 +248,8 @@ class Table(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch.index_select and args and isinstance(args[0], Table):
+        # By name, because importing PyG replaces torch.index_select with a wrapper.
+        if func.__name__ == "index_select" and args and isinstance(args[0], Table):
             return args[0].index_select(*args[1:], **kwargs)
         if func is torch.nn.functional.embedding and isinstance(args[1], Table):
             if all(kwargs.get(key) is None for key in ("padding_idx", "max_norm")):

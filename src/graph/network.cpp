@@ -33,7 +33,7 @@ Network::Part Network::add_part(const Layer& layer, const std::string& prefix) {
   constexpr int64_t kAlignedValues = 64;
   const Part part{&layer, slices_.size()};
   for (const LayerParameter& parameter : layer.parameters()) {
-    slices_.push_back({prefix + parameter.name, parameter, padded_values_});
+    slices_.push_back({prefix + parameter.name, parameter, padded_values_, &layer != &layer_});
     padded_values_ += round_up(element_count(parameter.shape), kAlignedValues);
   }
   return part;
@@ -163,7 +163,7 @@ void Network::update(const AdamWStep& step, double l2) {
     AdamWStep own = step;
     if (slice.parameter.spread == 0) {
       own.weight_decay = 0;
-    } else if (l2 > 0) {
+    } else if (slice.is_penalised && l2 > 0) {
       view_of(gradients_, slice).add_(view_of(state_[0], slice), l2 / step.gradient_scale);
     }
     adamw(own, view_of(gradients_, slice), view_of(state_[0], slice),

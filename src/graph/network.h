@@ -52,7 +52,9 @@ class Network {
   // Sets the gradients, and returns that of an embedding.
   Tensor backward(const Tensor& d_logits);
   const Tensor& gradients() const { return gradients_; }
-  // `l2` times each weight joins its gradient after clipping, as in torch.optim.Adam.
+  // `l2` times each weight of the encoder and the head joins its gradient after clipping, as in
+  // torch.optim.Adam. On the layers it would win, as their chains of matrices start with small
+  // gradients: HGT's all go to zero.
   void update(const AdamWStep& step, double l2);
 
  private:
@@ -60,6 +62,7 @@ class Network {
     std::string name;
     LayerParameter parameter;
     int64_t offset = 0;
+    bool is_penalised;
   };
 
   // A layer, and which of the slices are its parameters.

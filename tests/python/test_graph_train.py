@@ -116,8 +116,8 @@ def test_ten_steps_follow_pyg_and_adamw(layer, width, tmp_path):
         loss = torch.nn.functional.cross_entropy(network()[1][trained], trained % 3)
         loss.backward()
         expected += [loss.item(), torch.nn.utils.clip_grad_norm_(network.parameters(), 0.5).item()]
-        for value in groups[0]["params"]:
-            if value is not network.inputs and value.grad is not None:
+        for name, value in network.named_parameters():
+            if name in ("encoder.weight", "head.weight"):
                 value.grad.add_(value.detach(), alpha=0.01)
         optimizer.step()
     for run in ("full", "all"):

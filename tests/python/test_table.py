@@ -1,6 +1,7 @@
 """`headrace.Table` and `RowAdam`, against PyTorch's own operations."""
 
 import copy
+import importlib
 import io
 import pickle
 import random
@@ -270,6 +271,12 @@ def test_a_copy_of_a_ring_goes_on_where_it_was(count, copied):
     other = copied(ring)
     assert other.append(torch.ones(1, 2)) == ring.append(torch.ones(1, 2)) == count % 5
     assert torch.equal(other[:], ring[:])
+
+
+def test_index_select_works_after_pyg_has_replaced_it():
+    importlib.import_module("torch_geometric")
+    rows, indices = values((9, 4)), torch.tensor([8, 0, 8])
+    assert torch.equal(torch.index_select(Table(rows), 0, indices), rows[indices])
 
 
 def test_the_pyg_example_prints_what_it_does_without_its_two_lines(tmp_path, capsys):
