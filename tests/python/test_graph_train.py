@@ -81,7 +81,7 @@ def test_it_learns_and_pyg_computes_its_outputs_from_its_model(
     layer, heads, width, directed, tmp_path
 ):
     graph, run = make_graph(tmp_path / "graph", width=width, relations=3), tmp_path / "run"
-    options = {"layer": layer, "heads": heads, "directed": directed, "hidden": 16}
+    options = {"layer": layer, "heads": heads, "directed": directed, "hidden": 16, "dropout": 0.1}
     summary = headrace.graph.train(graph, out=run, steps=100, batch_nodes=50, fanout=5, **options)
     embeddings, logits = PygNetwork(run / "model", graph)()
     assert np.allclose(np.load(run / "embeddings.npy"), embeddings.detach(), atol=1e-4)
