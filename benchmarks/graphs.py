@@ -18,7 +18,7 @@ from pathlib import Path
 WIDTH = 64
 # A step that takes longer is timed once. One of PyG's HGTConv takes minutes.
 SLOW_SECONDS = 30
-# Otherwise glibc maps each large temporary afresh, and a peer spends much of its step on page faults.
+# Otherwise glibc maps each large temporary afresh, and a peer spends much time on page faults.
 KEEP_FREED_MEMORY = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**35))
 KEEPING = ", keeping freed memory"
 OURS = {

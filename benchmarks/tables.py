@@ -190,8 +190,9 @@ def train_graph(options):
     total = {key: sum(line[key] for line in lines) for key in lines[0] if key != "warnings"}
     print(
         f"{nodes:,} nodes and {len(sources):,} edges in {time.monotonic() - start:.0f} s: "
-        f"{total['seconds'] / len(lines):.3f} s a step, {total['wait_seconds'] / total['seconds']:.0%} "
-        f"of it waiting, {total['sampled_nodes'] / total['seconds']:,.0f} rows a second, accuracy "
+        f"{total['seconds'] / len(lines):.3f} s a step, "
+        f"{total['wait_seconds'] / total['seconds']:.0%} of it waiting, "
+        f"{total['sampled_nodes'] / total['seconds']:,.0f} rows a second, accuracy "
         f"{summary['test_accuracy']:.1%}, peak memory {format_size(summary['peak_ram_bytes'])}"
     )
     return summary["peak_ram_bytes"] <= options.ram and summary["test_accuracy"] > 0.5

@@ -43,6 +43,12 @@ class RowAdam(torch.optim.Optimizer):
             self.state[table] = {"step": 0, "moments": Table.zeros(shape, **self._homes)}
             table.gradients = []
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The moments are copied, into this optimizer's `ram` and `disk`."""
+        super().load_state_dict(state_dict)
+        for state in self.state.values():
+            state["moments"] = state["moments"].clone(**self._homes)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:
             for table in group["params"]:

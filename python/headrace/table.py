@@ -3,11 +3,12 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from headrace import _engine
 from headrace.errors import InputError, RowIndexError
@@ -15,11 +16,13 @@ from headrace.options import PathLike, path_argument
 from headrace.values import Parser, as_number, as_size
 
 _COPIED_BYTES = 2**24
+_ONLY_ROW_ADAM = "a table has no grad to clip, scale or apply\n  headrace.RowAdam trains it."
 
 
 def capsule_of(tensor: Tensor) -> Any:
-    if tensor.layout != torch.strided or isinstance(tensor, Table):
-        kind = "a Table" if isinstance(tensor, Table) else tensor.layout
+    is_plain = isinstance(tensor, Tensor) and not isinstance(tensor, Table)
+    if not is_plain or tensor.layout != torch.strided:
+        kind = tensor.layout if is_plain else type(tensor).__name__
         raise InputError(f"expected a plain dense tensor, got {kind}")
     return to_dlpack(tensor.detach().resolve_conj().resolve_neg())
 
@@ -33,6 +36,25 @@ def _as_tensor(values: Any, dtype: torch.dtype | None = None) -> Tensor:
             return torch.as_tensor(values, dtype=dtype)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"expected numbers, got {type(values).__name__}: {error}") from None
+
+
+def _row_numbers(index: Tensor) -> Tensor:
+    """Outside brackets, PyTorch takes no masks and does not count from the end."""
+    if not isinstance(index, Tensor) or index.dtype not in (torch.int32, torch.int64):
+        kind = getattr(index, "dtype", type(index).__name__)
+        raise InputError(f"indices must be a tensor of int32 or int64, not {kind}")
+    if index.numel() and index.min() < 0:
+        position = int(index.argmin())
+        raise RowIndexError(f"index {int(index.min())} (at position {position}) is negative")
+    return index
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _engine_options(ram: Any, capacity: Any, disk: Any) -> _engine.TableOptions:
@@ -75,7 +97,7 @@ class Table(Tensor):
     rows: _engine.Table
     gradients: list[tuple[Tensor, Tensor]] | None  # Kept once an optimizer asks for them.
     _options: dict[str, Any]
-    _file: tuple[Any, ...] | None
+    _file: tuple[Path, str | None, tuple[int, ...] | None] | None
 
     def __new__(
         cls,
@@ -90,13 +112,14 @@ class Table(Tensor):
         file = None
         if isinstance(source, str | os.PathLike):
             path = path_argument("source", source)
-            rows, file = _engine.Table.of_file(path, name, options), (path.absolute(), name)
+            file = (path.absolute(), name, _stamp(path))
+            rows = _engine.Table.of_file(path, name, options)
         elif isinstance(source, _engine.Table):
             rows = source
         else:
             rows = _engine.Table.of_tensor(capsule_of(_as_tensor(source)), options)
-        table: Table = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
-            cls, rows.shape, dtype=getattr(torch, rows.type), device="cpu"
+        table: Table = Tensor._make_wrapper_subclass(
+            cls, rows.shape, dtype=getattr(torch, rows.type), device=torch.device("cpu")
         )
         table.rows, table.gradients, table._file = rows, None, file
         table._options = {"ram": ram, "capacity": capacity, "disk": disk}
@@ -111,8 +134,11 @@ class Table(Tensor):
     ) -> "Table":
         """No memory or disk is taken until rows are written."""
         given = _engine_options(*(options.get(key) for key in ("ram", "capacity", "disk")))
-        like = capsule_of(torch.empty(0, dtype=dtype))
-        return cls(_engine.Table.of_zeros(list(shape), like, given), **options)
+        try:
+            sizes, like = list(torch.Size(shape)), capsule_of(torch.empty(0, dtype=dtype))
+        except TypeError:
+            raise InputError(f"expected sizes and a torch.dtype, got {shape}, {dtype}") from None
+        return cls(_engine.Table.of_zeros(sizes, like, given), **options)
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
@@ -122,22 +148,30 @@ class Table(Tensor):
     def capacity(self) -> int:
         return self.rows.capacity
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def numel(self) -> int:
         return self.shape.numel()
 
+    nelement = numel
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self.numel() * self.element_size()
+
     def __len__(self) -> int:
         return self.rows.shape[0]
 
     def _to_indices(self, key: Any) -> Tensor:
+        if key is ... or key is None:
+            raise InputError("index a table's rows first, as in table[rows][..., columns]")
         if isinstance(key, slice):
             numbers = range(len(self))[key]
             return torch.arange(len(numbers)) * numbers.step + numbers.start
         is_empty = isinstance(key, list | range) and not key
         indices = _as_tensor(key, torch.long if is_empty else None)
-        if indices.dtype != torch.bool:
+        if indices.dtype not in (torch.bool, torch.uint8):
             return indices
         if indices.shape != self.shape[:1]:
             raise RowIndexError(f"a mask of shape {list(indices.shape)} for {len(self)} rows")
@@ -149,7 +183,7 @@ class Table(Tensor):
                 raise InputError("index a table's rows first, as in table[rows][:, columns]")
             indices = self._to_indices(key[0])
             return self[indices][(slice(None),) * indices.dim() + key[1:]]
-        indices = key if type(key) is Tensor and key.dtype != torch.bool else self._to_indices(key)
+        indices = key if type(key) is Tensor and key.dtype is torch.long else self._to_indices(key)
         if self.gradients is None or not torch.is_grad_enabled():
             return from_dlpack(self.rows.gather(capsule_of(indices)))
         anchor = torch.empty(0, requires_grad=True)
@@ -176,21 +210,23 @@ class Table(Tensor):
 
     def index_select(self, dim: int, index: Tensor, out: Tensor | None = None) -> Tensor:  # type: ignore[override]
         self._expect_rows(dim)
-        rows = self[index.reshape(-1)]
+        rows = self[_row_numbers(index).reshape(-1)]
         return rows if out is None else out.resize_(rows.shape).copy_(rows)
 
     def index_copy_(self, dim: int, index: Tensor, source: Tensor) -> "Table":  # type: ignore[override]
         self._expect_rows(dim)
-        self[index] = source
+        self[_row_numbers(index)] = source
         return self
 
     def index_add_(self, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> "Table":  # type: ignore[override]
         self._expect_rows(dim)
-        self.rows.add(capsule_of(index), capsule_of(source), alpha)
+        self.rows.add(capsule_of(_row_numbers(index)), capsule_of(source), alpha)
         return self
 
     def append(self, rows: Any) -> Tensor:
         """Once the table is full, each new row replaces the oldest. Returns where they went."""
+        if self._options["capacity"] is None:
+            raise InputError("this table has no room for a row\n  Give it a capacity.")
         return from_dlpack(self.rows.append(capsule_of(_as_tensor(rows, self.dtype))))
 
     def prefetch(self, indices: Any) -> None:
@@ -219,7 +255,20 @@ class Table(Tensor):
     def _stay(self, *_: Any, **__: Any) -> "Table":
         return self
 
-    cpu = cuda = pin_memory = contiguous = share_memory_ = _stay
+    cpu = cuda = pin_memory = contiguous = share_memory_ = detach = _stay
+
+    def requires_grad_(self, mode: bool = True) -> "Table":
+        if mode:
+            raise InputError(_ONLY_ROW_ADAM)
+        return self
+
+    @property
+    def grad(self) -> NoReturn:  # type: ignore[override]
+        """Other optimizers would take None for a gradient, and train nothing."""
+        raise InputError(_ONLY_ROW_ADAM)
+
+    def __dlpack__(self, **_: Any) -> NoReturn:
+        self.__torch_dispatch__("DLPack")
 
     def new(self, *args: Any, **kwargs: Any) -> Any:
         return torch.empty(0, dtype=self.dtype).new(*args, **kwargs)
@@ -229,7 +278,11 @@ class Table(Tensor):
         return f"Table({list(self.shape)}, {self.rows.type}, {home})"
 
     def __deepcopy__(self, _: Any) -> "Table":
-        copy = Table.zeros(self.shape, self.dtype, **self._options)
+        return self.clone()
+
+    def clone(self, **options: Any) -> "Table":
+        """It has this table's `ram`, `disk` and `capacity`, unless others are given."""
+        copy = Table.zeros(self.shape, self.dtype, **self._options | options)
         with torch.no_grad():
             for rows in self._parts():
                 copy[rows] = self[rows]
@@ -237,7 +290,7 @@ class Table(Tensor):
         return copy
 
     def __reduce_ex__(self, _: Any) -> Any:
-        if self._file and not self.rows.has_changed:
+        if self._file and not self.rows.has_changed and _stamp(self._file[0]) == self._file[2]:
             return _unpickle, (self._file[0], self._options | {"name": self._file[1]})
         if self.stats()["disk_bytes"]:
             raise InputError("a table on disk is not pickled\n  Write it with save(path) instead.")
@@ -249,11 +302,11 @@ class Table(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         # By name, because importing PyG replaces torch.index_select with a wrapper.
-        if func.__name__ == "index_select" and args and isinstance(args[0], Table):
-            return args[0].index_select(*args[1:], **kwargs)
+        if func.__name__ in ("index_select", "numel") and args and isinstance(args[0], Table):
+            return getattr(args[0], func.__name__)(*args[1:], **kwargs)
         if func is torch.nn.functional.embedding and isinstance(args[1], Table):
             if all(kwargs.get(key) is None for key in ("padding_idx", "max_norm")):
-                return args[1][args[0]]
+                return args[1][_row_numbers(args[0])]
             raise InputError("a table's embedding takes neither padding_idx nor max_norm")
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)

@@ -116,6 +116,7 @@ void bind_graph_run(py::module_& module) {
                self.get().data().add_label(node, label.value_or(""), split);
              });
            })
+      .def("doubts", [](GraphHandle& self) { return self.get().data().doubts(); })
       .def("finish", [](GraphHandle& self) { self.get().data().finish(); })
       .def(
           "run",

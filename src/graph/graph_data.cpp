@@ -37,10 +37,10 @@ Split split_named(std::string name) {
   refuse("unknown split {}\n  Known splits: train, valid (val, dev), test.", shown_name(name));
 }
 
-// As pandas, R and databases write a missing value.
+// As pandas, R, spreadsheets and databases write a missing value.
 bool is_missing(std::string_view name) {
-  constexpr std::array<std::string_view, 7> kSpellings = {"",     "nan",  "NaN", "NA",
-                                                          "<NA>", "NULL", "\\N"};
+  constexpr std::array<std::string_view, 11> kSpellings = {
+      "", "nan", "NaN", "NA", "<NA>", "N/A", "n/a", "#N/A", "NULL", "null", "\\N"};
   return std::ranges::count(kSpellings, name) > 0;
 }
 
@@ -103,17 +103,22 @@ int32_t GraphData::known_node(const std::string& name) {
   }
   const std::optional<int64_t> row = to_integer(name);
   if (row && *row >= 0 && *row < nodes()) return static_cast<int32_t>(*row);
-  refuse("unknown node {}: the rows of {} are the nodes 0 to {}{}", shown_name(name),
-         features_.value().file->name(), nodes() - 1,
-         row ? "" : "\n  To give them names, list those in nodes.csv, in the order of the rows.");
+  refuse(
+      "unknown node {}: the rows of {} are the nodes 0 to {}\n  If they have other ids, list those "
+      "in nodes.csv, in the order of the rows.",
+      shown_name(name), features_.value().file->name(), nodes() - 1);
 }
 
 void GraphData::add_edge(std::string_view source, std::optional<std::string_view> relation,
                          std::string_view target) {
   HEADRACE_CHECK(!has_all_edges_, "GraphData: the edges come before the labels");
   const auto node = [this](const std::string& name) {
-    return features_ || !list_.empty() ? known_node(name)
-                                       : add_name(nodes_, name, kMostNodes, "nodes");
+    if (features_ || !list_.empty()) return known_node(name);
+    if (is_missing(name)) {
+      refuse("{} stands for a missing node\n  If it is a name, list all nodes in nodes.csv.",
+             shown_name(name));
+    }
+    return add_name(nodes_, name, kMostNodes, "nodes");
   };
   Edge edge{.source = node(filled(source, "source")), .target = node(filled(target, "target"))};
   if (relation) {
@@ -145,7 +150,10 @@ void GraphData::add_label(std::string_view node, std::string_view label,
   close_edges();
   const int32_t number = known_node(filled(node, "node"));
   const std::string name = to_name(label);
-  if (is_missing(name)) return;
+  if (is_missing(name)) {
+    if (!name.empty()) ++missing_labels_[name];
+    return;
+  }
   const int32_t own = add_name(classes_, name, kMostClasses, "classes");
   has_splits_ = split.has_value();
   const std::string split_name = to_name(split.value_or(""));
@@ -182,6 +190,27 @@ void GraphData::finish() {
   if (classes_.size() < 2) {
     refuse("every label is {}, so there is nothing to tell apart", shown_name(classes_[0]));
   }
+}
+
+std::vector<std::string> GraphData::doubts() const {
+  std::vector<std::string> all;
+  all.reserve(missing_labels_.size());
+  for (const auto& [name, count] : missing_labels_) {
+    all.push_back(fmt::format("labels taken as missing: {} of {}", count, shown_name(name)));
+  }
+  std::vector<int64_t> counts(classes_.size());
+  for (const int32_t label : labels_) {
+    if (label != Names::kAbsent) ++counts[label];
+  }
+  if (const auto single = std::ranges::find(counts, 1); single != counts.end()) {
+    all.push_back(fmt::format("classes with a single label: {}, such as {}",
+                              std::ranges::count(counts, 1),
+                              shown_name(classes_[static_cast<int32_t>(single - counts.begin())])));
+  }
+  if (classes_.size() > 2 && classes_[0] == "-1") {
+    all.emplace_back("the label -1 is a class, so leave it empty where it means none");
+  }
+  return all;
 }
 
 std::string GraphData::node_name(int32_t node) const {

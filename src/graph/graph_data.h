@@ -40,6 +40,8 @@ class GraphData {
                  std::optional<std::string_view> split);
   // Throws InputError if there is nothing to learn. All that follows is for afterwards.
   void finish();
+  // What in the labels is allowed, but is often a mistake.
+  std::vector<std::string> doubts() const;
 
   const std::optional<ArrayFile>& features() const { return features_; }
   int64_t nodes() const { return has_names() ? nodes_.size() : features_.value().shape[0]; }
@@ -82,6 +84,7 @@ class GraphData {
   std::vector<int32_t> relation_numbers_;
   std::vector<int32_t> labels_;
   std::vector<Split> splits_;
+  std::map<std::string, int64_t> missing_labels_;
   bool has_splits_ = false;
   std::array<std::vector<int32_t>, kSplitNames.size()> members_;
 };

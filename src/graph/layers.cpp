@@ -20,17 +20,17 @@ struct Writer : Program, LayerShape {
     parameters.push_back(std::move(declared));
     return parameter(static_cast<int32_t>(parameters.size()) - 1, stack);
   }
-  // As Glorot and Bengio start them.
-  Value matrices(const char* name, Shape shape, const StackShape& stack) {
-    const double spread = std::sqrt(6.0 / static_cast<double>(stack.in + stack.out));
+  // As Glorot and Bengio start them, and smaller if the products of several are `summed`.
+  Value matrices(const char* name, Shape shape, const StackShape& stack, int64_t summed = 1) {
+    const double spread = std::sqrt(6.0 / static_cast<double>(summed * (stack.in + stack.out)));
     return declare({name, std::move(shape), spread}, stack);
   }
   // As torch.nn.Linear keeps it.
   Value linear(const char* name, int64_t from) {
     return transposed(matrices(name, {out, from}, {1, 1, out, from}));
   }
-  Value by_relation(const char* name) {
-    return matrices(name, {relations, in, out}, {relations, 1, in, out});
+  Value by_relation(const char* name, int64_t summed = 1) {
+    return matrices(name, {relations, in, out}, {relations, 1, in, out}, summed);
   }
   Value by_relation_and_head(const char* name) {
     const StackShape stack{relations, heads, head_width(), head_width()};
@@ -59,7 +59,7 @@ void write_sage(Writer& w) {
 // Schlichtkrull et al., 2018
 void write_rgcn(Writer& w) {
   const Value neighbours =
-      w.mean(w.on_edges(kX, w.by_relation("weight")), Weighting::kRelationMean);
+      w.mean(w.on_edges(kX, w.by_relation("weight", w.relations)), Weighting::kRelationMean);
   const Value root = w.matrices("root", {w.in, w.out}, {1, 1, w.in, w.out});
   w.with_bias(w.add(neighbours, w.product(w.targets(kX), root)), "bias");
 }

@@ -20,6 +20,14 @@ namespace {
 constexpr int64_t kMostTableBytes = int64_t{1} << 46;
 constexpr int64_t kMostRowBytes = kGiB;
 
+// Forked children see the same one.
+std::shared_ptr<std::atomic<int64_t>> shared_counter() {
+  void* page =
+      mmap(nullptr, kBlockBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (page == MAP_FAILED) fail("the system refused {} of memory", format_size(kBlockBytes));
+  return {new (page) std::atomic<int64_t>(), [](void* start) { munmap(start, kBlockBytes); }};
+}
+
 int64_t rows_per_part(int64_t row_bytes) { return ceil_div(4 * kMiB, row_bytes + 64); }
 
 Tensor view_indices(std::span<const int64_t> indices) {
@@ -77,6 +85,7 @@ void Table::describe(Shape shape, const TableOptions& options) {
            format_size(ram_bytes_), ceil_div(least, kKiB));
   }
   if (ram_bytes_ < bytes) {
+    makers_changes_ = shared_counter();
     open_cache();
     return;
   }
@@ -189,6 +198,8 @@ void Table::visit(const Tensor& rows, RowAccess access, const Use& use) {
   CachedRows* cache = own_cache();
   if (access != RowAccess::kRead) {
     if (maker_process_ != getpid()) refuse("only the process that made a table may change it");
+    ++changes_;
+    if (makers_changes_) ++*makers_changes_;
     has_changed_ = true;
     cards_->wait();
   }
@@ -198,6 +209,12 @@ void Table::visit(const Tensor& rows, RowAccess access, const Use& use) {
   }
   cache->visit(indices_in(rows), access,
                [&](auto slots, auto items) { use(view_indices(slots), view_indices(items)); });
+  // A child's cache has old rows and the scratch file new ones, so it would get a mixture.
+  if (maker_process_ != getpid() && *makers_changes_ != changes_) {
+    refuse(
+        "this table on disk has changed since the worker started\n  Read it in the process that "
+        "changes it, or start workers anew after flush().");
+  }
 }
 
 Tensor Table::gather(const Tensor& indices, std::optional<c10::Device> device) {
@@ -271,7 +288,8 @@ void Table::add(const Tensor& indices, const Tensor& values, const c10::Scalar& 
 
 Tensor Table::append(const Tensor& values) {
   if (values.dim() == 0 || values.sizes().slice(1) != at::IntArrayRef(row_shape_)) {
-    refuse("expected rows of shape {}, got {}", row_shape_, values.sizes().vec());
+    refuse("expected a batch of rows, such as {} for one, got {}", shape_of(1),
+           values.sizes().vec());
   }
   if (capacity() == 0) refuse("this table has no room for a row\n  Give it a capacity.");
   const std::scoped_lock lock(ring_mutex_);
@@ -306,6 +324,8 @@ void Table::scan(const std::function<void(const Tensor&)>& use) {
 }
 
 void Table::save(const std::filesystem::path& path) {
+  const std::filesystem::path folder = absolute(path).parent_path();
+  if (!is_directory(folder)) refuse("{}: no such folder", folder.string());
   const std::string header = array_header(path, shape_of(size()), type_);
   replace_file(path, [&](const File& file) {
     file.append(header);

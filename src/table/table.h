@@ -20,7 +20,8 @@ struct TableOptions {
 //
 // Indices are integers of any shape on any device, and negative ones count from the end. One that
 // is out of range throws IndexError before anything has changed. Threads may share a table as they
-// would a tensor. A forked child may read it, through a cache of its own.
+// would a tensor. A forked child may read it: in RAM as it was at the fork, and on disk, through a
+// cache of its own, until it changes.
 class Table {
  public:
   // Each throws InputError if `ram_bytes` is too little for even a cache. This one is zeros.
@@ -94,6 +95,9 @@ class Table {
   int64_t ram_bytes_ = 0;
   std::atomic<int64_t> size_ = 0;
   std::atomic<bool> has_changed_ = false;
+  // As this process has counted them, and for a table on disk as its maker has.
+  std::atomic<int64_t> changes_ = 0;
+  std::shared_ptr<std::atomic<int64_t>> makers_changes_;
   std::mutex ring_mutex_;
   int64_t oldest_row_ = 0;
   int maker_process_ = 0;

@@ -147,7 +147,7 @@ Checkpoint::Checkpoint(std::filesystem::path folder, RunKind kind) : folder_(std
         "Headrace.",
         folder_.string(), to_text(version), kCheckpointVersion);
   }
-  expect_run_kind(manifest_.at("recipe"), kind, folder_);
+  expect_run_kind(manifest_.value("recipe", Json()), kind, folder_);
   tensors_ =
       std::make_shared<const File>(open_part(folder_ / kTensorsName, File::Caching::kDirect));
 }

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import itertools
 import random
 import re
 
@@ -116,7 +117,7 @@ def test_names_stay_text_and_give_what_numbers_do(listed_in, graph, clean, tmp_p
 
 def test_without_features_the_nodes_are_those_of_the_edges_and_labels_are_shared_out(tmp_path):
     ids = [10**15, 9, "b", 10, "a", *(f"n{index}" for index in range(35))]
-    write_table(tmp_path / "edges.csv", "source,target", zip(ids, ids[1:], strict=False))
+    write_table(tmp_path / "edges.csv", "source,target", itertools.pairwise(ids))
     write_table(
         tmp_path / "labels.csv", "node,label", [(n, "xy"[i % 2]) for i, n in enumerate(ids)]
     )
@@ -136,6 +137,11 @@ def replaced(name, text):
 
 def without_features(change):
     return lambda folder: ((folder / "features.npy").unlink(), change(folder))
+
+
+def counted_from_one(folder):
+    write_table(folder / "edges.csv", "source,target", [(n, n + 1) for n in range(1, 60)])
+    write_table(folder / "labels.csv", "node,label", [(n, n % 2) for n in range(60, 0, -1)])
 
 
 def cut_features(folder):
@@ -163,6 +169,8 @@ def with_nan(folder):
             appended("labels.csv", b"0,2,train\n"),
             'labels.csv:50: node "0" already has another label',
         ),
+        (without_features(appended("edges.csv", b"3,NA\n")), '362: "NA" stands for a missing node'),
+        (counted_from_one, r'unknown node "60".*\n.*other ids'),
         (appended("labels.csv", b"4,2,trian\n"), 'labels.csv:50: unknown split "trian"'),
         (replaced("labels.csv", "node,label,split\n0,a,test\n1,b,test"), "no node has both"),
         (replaced("labels.csv", "node,label\n0,a\n1,a"), 'every label is "a"'),
@@ -183,6 +191,41 @@ def test_bad_files_are_named_and_leave_nothing_behind(damage, message, graph, tm
     with pytest.raises(InputError, match=message):
         headrace.graph.train(graph, out=tmp_path / "run", **QUICK)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "note"),
+    [
+        (appended("edges.csv", b"3,4"), "edges.csv: its last line has no ending"),
+        (appended("labels.csv", b"4,n/a,test\n"), 'labels taken as missing: 1 of "n/a"'),
+        (appended("labels.csv", b"4,#REF!,test\n"), 'single label: 1, such as "#REF!"'),
+        (appended("labels.csv", b"4,-1,test\n9,-1,test\n"), "the label -1 is a class"),
+        (without_features(replaced("x.npy", "")), "x.npy is not used"),
+    ],
+)
+def test_what_is_often_a_mistake_gets_a_note(change, note, graph, tmp_path, capsys):
+    headrace.graph.train(graph, out=tmp_path / "before", **QUICK)
+    assert note not in capsys.readouterr().err
+    change(graph)
+    headrace.graph.train(graph, out=tmp_path / "after", **QUICK)
+    assert note in capsys.readouterr().err
+
+
+def test_an_accent_is_the_same_however_it_is_composed(tmp_path):
+    (tmp_path / "edges.csv").write_text("source,target\nZo\u00eb,a\nZoe\u0308,b\n", "utf-8")
+    (tmp_path / "labels.csv").write_text("node,label\nZoe\u0308,x\na,y\n", "utf-8")
+    assert headrace.graph.train(tmp_path, out=tmp_path / "run", **QUICK)["nodes"] == 3
+
+
+def test_a_finished_run_says_how_to_get_back_a_lost_result(graph, clean, tmp_path):
+    run = tmp_path / "run"
+    headrace.graph.train(graph, out=run, **QUICK)
+    (run / "predictions.csv").unlink()
+    with pytest.raises(InputError, match=r"the file is gone\n.*Move .*model away"):
+        headrace.graph.train(graph, out=run, **QUICK)
+    (run / "model").rename(tmp_path / "model")
+    headrace.graph.train(graph, out=run, **QUICK)
+    assert graph_result(run) == graph_result(clean)
 
 
 @pytest.mark.parametrize(

@@ -105,13 +105,16 @@ def test_ten_steps_follow_pyg_and_adamw(layer, width, tmp_path):
     headrace.graph.train(graph, out=tmp_path / "all", fanout="all", **options)
 
     network = PygNetwork(tmp_path / "start/model", graph)
-    groups = [{"params": [], "weight_decay": decay} for decay in (0.1, 0)]
+    groups = [{"params": [], "weight_decay": decay} for decay in (0.1, 0, 0.1)]
     for name, value in network.named_parameters():
-        groups[any(word in name for word in ("bias", "skip", "p_rel"))]["params"].append(value)
+        is_plain = any(word in name for word in ("bias", "skip", "p_rel"))
+        groups[2 if name == "inputs" else is_plain]["params"].append(value)
     optimizer = torch.optim.AdamW(groups, lr=0.003)
     trained = torch.tensor([node for node in range(90) if node % 5 < 2])
     expected = []
-    for _ in range(10):
+    for step in range(1, 11):
+        # Embeddings follow SparseAdam, which adds epsilon before it corrects the bias.
+        optimizer.param_groups[2]["eps"] = 1e-8 / (1 - 0.999**step) ** 0.5
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(network()[1][trained], trained % 3)
         loss.backward()
@@ -123,7 +126,7 @@ def test_ten_steps_follow_pyg_and_adamw(layer, width, tmp_path):
     for run in ("full", "all"):
         lines = read_rows(tmp_path / run / "metrics.jsonl")
         actual = [line[key] for line in lines for key in ("loss", "grad_norm")]
-        assert actual == pytest.approx(expected, rel=2e-3)
+        assert actual == pytest.approx(expected, rel=2e-4)
 
 
 @pytest.mark.parametrize(

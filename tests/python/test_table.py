@@ -105,6 +105,21 @@ def test_an_index_out_of_range_is_named_and_changes_nothing(ram, tmp_path):
     [
         (lambda table: table[torch.tensor([0.5])], "must be integers, not float32"),
         (lambda table: table[torch.ones(3, dtype=torch.bool)], r"mask of shape \[3\] for 9 rows"),
+        (
+            lambda table: torch.nn.functional.embedding(torch.tensor([0, -1]), table),
+            "-1 .* negative",
+        ),
+        (lambda table: table.index_select(0, torch.tensor([-1])), "-1 .* negative"),
+        (lambda table: table.index_add_(0, torch.tensor([-1]), torch.ones(1, 4)), "-1 .* negative"),
+        (lambda table: table[..., 0], "rows first"),
+        (np.from_dlpack, "needs a whole tensor"),
+        (lambda table: table.requires_grad_(), "RowAdam trains it"),
+        (lambda table: torch.optim.Adam([table]).step(), "RowAdam trains it"),
+        (lambda table: torch.nn.utils.clip_grad_norm_([table], 1), "no grad to clip"),
+        (lambda table: table.append(torch.ones(1, 4)), "Give it a capacity"),
+        (lambda table: table.clone(capacity=20).append(torch.ones(4)), r"such as \[1, 4\] for one"),
+        (lambda table: table.save("no/such/rows.npy"), "no/such: no such folder"),
+        (lambda _: Table.zeros(5, np.float32), "expected sizes and a torch.dtype"),
         (lambda table: table + 1, "needs a whole tensor"),
         (lambda table: table.index_select(1, torch.tensor([0])), "along dimension 0"),
         (lambda table: table.index_add_(0, torch.tensor([0]), torch.ones(1, 5)), r"\[1, 4\], got"),
@@ -173,7 +188,7 @@ def test_a_ring_keeps_the_newest_rows_and_saves_them_in_order(ram, tmp_path):
     for count in (1, 1500, 0, 1600, 3500, 2399):
         places = table.append(everything[done : done + count])
         done += count
-        assert len(table) == min(done, 3000)
+        assert len(table) == min(done, 3000) == torch.numel(table) // 33 == table.nbytes // 132
         assert torch.equal(table[places[-3000:]], everything[done - min(count, 3000) : done])
     table.append(everything[:7])
     table.save(tmp_path / "ring.npy")
@@ -226,9 +241,13 @@ def test_row_adam_follows_sparse_adam_across_a_saved_state(ram, tmp_path):
             state = ours.state_dict()
             if ram is None:
                 torch.save(state, stored := io.BytesIO())
-                state = torch.load(io.BytesIO(stored.getvalue()), weights_only=False)
-            ours = RowAdam(table)
-            ours.load_state_dict(state)
+            else:
+                ours.state[table]["moments"].save(tmp_path / "moments.npy")
+                state["state"][0]["moments"] = Table(tmp_path / "moments.npy", ram)
+                torch.save(state, stored := io.BytesIO())
+            ours = RowAdam(table, ram=SMALL, disk=tmp_path)
+            ours.load_state_dict(torch.load(io.BytesIO(stored.getvalue()), weights_only=False))
+            assert ours.state[table]["moments"].stats()["disk_bytes"] > 0
     torch.testing.assert_close(table[:], reference.weight, atol=2e-5, rtol=0)
 
 
@@ -261,6 +280,28 @@ def test_workers_of_a_data_loader_read_it_and_copies_are_their_own(home, tmp_pat
     other = copy.deepcopy(table)
     table[0] = 9
     assert torch.equal(other[:], rows)
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+def test_a_lasting_worker_gets_no_mixture_of_old_and_new_rows(tmp_path):
+    table = table_of(values((3000, 32)), "npy", tmp_path)
+    dataset, batches = torch.utils.data.TensorDataset(table), [torch.arange(3000)]
+    loader = torch.utils.data.DataLoader(
+        dataset, None, sampler=batches, num_workers=1, persistent_workers=True
+    )
+    assert len(list(loader)) == 1
+    table[:] = 1
+    table.flush()
+    with pytest.raises(InputError, match="has changed since the worker started"):
+        list(loader)
+
+
+@pytest.mark.parametrize("change", [Path.unlink, lambda path: np.save(path, np.ones((4, 2)))])
+def test_a_pickle_has_the_rows_whatever_has_become_of_the_file(change, tmp_path):
+    np.save(tmp_path / "rows.npy", np.zeros((3, 2)))
+    table = Table(tmp_path / "rows.npy")
+    change(tmp_path / "rows.npy")
+    assert torch.equal(pickle.loads(pickle.dumps(table))[:], table[:])
 
 
 @pytest.mark.parametrize("count", [0, 3, 5, 7, 13])

@@ -2,10 +2,13 @@
 
 import csv
 import itertools
+import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,7 @@ _COLUMNS = {
 _COLUMNS["edges"].append("target dst to tail object destination")
 _OPTIONAL = ("relation", "split")
 _TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+_ARRAYS = (".npy", ".npz", ".pt", ".safetensors")
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.]*([eE][-+]?\d+)?\s*")
 _MOST_LINE_CHARACTERS = 2**20
 
@@ -66,27 +70,35 @@ def _place_columns(file: DataFile, kind: str, line: int, cells: list[str]) -> _e
     places = [next((names.index(n) for n in own if n in names), None) for own in wanted]
     header = [cell.strip() for cell in cells]
     needed = [own[0] for own in wanted if own[0] not in _OPTIONAL]
-    if places == [None] * len(wanted) and _NUMBER.fullmatch(cells[0]):
-        # A third number of an edge could be its relation, its target or a weight.
-        if len(cells) == len(needed) or (kind, len(cells)) == ("labels", 3):
-            file.notes.append(f"there is no header, so the columns are taken as {','.join(needed)}")
-            order = needed if len(cells) == len(needed) else [own[0] for own in wanted]
-            places, header = (
-                [order.index(own[0]) if own[0] in order else None for own in wanted],
-                [],
-            )
+    # A third number of an edge could be its relation, its target or a weight.
+    is_plain = len(cells) == len(needed) or (kind, len(cells)) == ("labels", 3)
+    if is_plain and places == [None] * len(wanted) and _NUMBER.fullmatch(cells[0]):
+        file.notes.append(f"there is no header, so the columns are taken as {','.join(needed)}")
+        order = needed if len(cells) == len(needed) else [own[0] for own in wanted]
+        places = [order.index(own[0]) if own[0] in order else None for own in wanted]
+        header = []
     for own, place in zip(wanted, places, strict=True):
         if place is None and own[0] in needed:
             raise file.error(
                 line,
                 f"no column is named {show(own[0])}, in {show(','.join(cells))}\n"
-                f"  Start with a header, such as {','.join(own[0] for own in wanted)}.",
+                f"  Start with a header, such as {','.join(own[0] for own in wanted)}, and put "
+                "commas or tabs between cells.",
             )
         if header and place is not None and names.count(names[place]) > 1:
             raise file.error(line, f"two columns are named {show(names[place])}")
     if header and (others := [n for at, n in enumerate(names) if n and at not in places]):
         file.notes.append(f"not used: the column {', '.join(map(show, others[:8]))}")
     return _engine.Columns([*places, None, None][:3], len(cells), header)
+
+
+def _may_be_cut(path: Path) -> bool:
+    """Only the last line's ending tells. A packed file's own check does better."""
+    if path.suffix.lower() == ".gz" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        file.seek(-min(path.stat().st_size, 8), os.SEEK_END)
+        return not file.read().rstrip(b"\0\x1a").endswith((b"\n", b"\r"))
 
 
 @contextmanager
@@ -102,7 +114,7 @@ def _rows(file: DataFile, kind: str) -> Iterator[tuple[Iterator[list[str]], _eng
         )
         # A longer line comes in pieces, whose cells are then refused.
         rest = iter(lambda: text.readline(_MOST_LINE_CHARACTERS), "")
-        lines = itertools.chain(head[start - 1 :], rest)
+        lines = map(partial(unicodedata.normalize, "NFC"), itertools.chain(head[start - 1 :], rest))
         reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
         try:
             yield reader, columns
@@ -123,6 +135,8 @@ def read_graph(
             result = take(rows, columns, *more)
         if not result:
             raise InputError(f"{path}: the file has only a header")
+        if _may_be_cut(path):
+            file.notes.append("its last line has no ending, so check that the file is whole")
         notes.update(dict.fromkeys(f"{path.name}: {text}" for text in file.notes))
         return result
 
@@ -133,7 +147,8 @@ def read_graph(
     elif folder.features:
         rows = run.feature_rows()
         listed, numbered = read(folder.labels, "labels", _engine.count_row_numbers, rows)
-        if listed == rows and numbered < rows:
+        # If most ids are row numbers, the rest are mistakes, or they count from 1.
+        if listed == rows and numbered <= rows // 2:
             read(folder.labels, "labels", run.add_nodes, folder.labels.name)
             notes[f"the rows of {folder.features.name} are taken in the order of the labels"] = None
     read(folder.edges, "edges", run.add_edges)
@@ -142,5 +157,8 @@ def read_graph(
         run.finish()
     except InputError as error:
         raise InputError(f"{folder.labels.parent}: {error}") from None
-    for text in notes:
+    if not folder.features:
+        arrays = sorted(path for path in folder.edges.parent.iterdir() if path.suffix in _ARRAYS)
+        notes |= {f"{path.name} is not used: features go in features.npy": None for path in arrays}
+    for text in (*notes, *run.doubts()):
         note(text)

@@ -54,8 +54,13 @@ def train_once(options: Options, folder: Path, reserved_ram: int = 0) -> dict[st
             summary: dict[str, Any] = json.loads(
                 run.run(lambda text: events.hear(json.loads(text)))
             )
-        summary |= {"predictions": str(out / "predictions.csv")}
-        summary |= {"embeddings": str(out / "embeddings.npy")}
+        for path in (out / "predictions.csv", out / "embeddings.npy"):
+            summary[path.stem] = str(path)
+            if not summary.get("stopped") and not path.exists():
+                raise InputError(
+                    f"{path}: this run has finished, but the file is gone\n"
+                    f"  Move {out / 'model'} away, and the same command writes it again."
+                )
         events.finish(summary)
         return summary
 

@@ -146,8 +146,8 @@ class TrainingReport(ProgressReport):
         self.line(
             "trained",
             f"{summary['tokens']:,} {self.unit} in {format_duration(summary['seconds'])}, "
-            f"{summary['tokens_per_second']:,.0f} {self.unit}/s, last loss {_number(summary['loss'])}, "
-            f"peak memory {peak}",
+            f"{summary['tokens_per_second']:,.0f} {self.unit}/s, "
+            f"last loss {_number(summary['loss'])}, peak memory {peak}",
         )
         for label, text in [*self._results(summary), ("saved", summary["model"])]:
             self.line(label, text)
