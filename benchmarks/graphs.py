@@ -6,8 +6,10 @@ steps in turns. Memory is how far the process grows from before it is given the 
 """
 
 import argparse
+import math
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -18,6 +20,8 @@ from pathlib import Path
 WIDTH = 64
 # A step that takes longer is timed once. One of PyG's HGTConv takes minutes.
 SLOW_SECONDS = 30
+# A contender that holds more takes its steps at once and leaves, as several would not fit.
+HEAVY_BYTES = 2**32
 # Otherwise glibc maps each large temporary afresh, and a peer spends much time on page faults.
 KEEP_FREED_MEMORY = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**35))
 KEEPING = ", keeping freed memory"
@@ -144,6 +148,17 @@ def serve_steps(name, kind, options):
         print(time.perf_counter() - start, status_bytes("VmHWM") - before, flush=True)
 
 
+def take_step(child):
+    """Its seconds and bytes, which are infinite if the system has killed it for lack of memory."""
+    if child.poll() is None:
+        child.stdin.write("\n")
+        if line := child.stdout.readline():
+            return tuple(map(float, line.split()))
+    if child.wait() != -signal.SIGKILL:
+        sys.exit(f"error: {child.args[-2]} failed")
+    return math.inf, math.inf
+
+
 def compare(kind, options):
     pythons = dict.fromkeys([*OURS, "plain ATen"], sys.executable)
     if not options.no_pyg:
@@ -164,13 +179,18 @@ def compare(kind, options):
                 if children[name].stdin.closed:
                     continue
                 time.sleep(0.05)  # The last one's threads spin for a while.
-                start = time.monotonic()
+                start, own = time.monotonic(), []
                 while time.monotonic() < start + 0.5:
-                    children[name].stdin.write("\n")
-                    taken, memory[name] = map(float, children[name].stdout.readline().split())
-                    seconds[name] += [taken] if turn or taken > SLOW_SECONDS else []
-                if taken > SLOW_SECONDS:
+                    own.append(take_step(children[name]))
+                taken, memory[name] = own[-1]
+                is_heavy = memory[name] > HEAVY_BYTES
+                if is_heavy and taken < SLOW_SECONDS:
+                    own += [take_step(children[name]) for _ in range(2)]
+                if is_heavy or taken > SLOW_SECONDS:
+                    seconds[name] = [min(step[0] for step in own)]
                     children[name].communicate()
+                elif turn:
+                    seconds[name] += [step[0] for step in own]
     times = {name: statistics.median(own) for name, own in seconds.items()}
     for name, taken in times.items():
         print(

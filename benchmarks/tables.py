@@ -78,7 +78,7 @@ def on_gpu(options):
         print(
             f"rows of {4 * width:4} B: {staged.nbytes / ours / 1e9:.1f} GB/s, {theirs / ours:.2f}x"
         )
-    return options.rehearse or least >= 2
+    return None if options.rehearse else least >= 2
 
 
 def write_features(options):
@@ -214,8 +214,9 @@ def main():
         options.folder = options.folder or Path(temporary)
         options.folder.mkdir(exist_ok=True)
         met = {name: parts[name](options) for name in options.parts}
-    print(", ".join(f"{name}: {'met' if own else 'MISSED'}" for name, own in met.items()))
-    return 0 if all(met.values()) else 1
+    verdicts = {True: "met", False: "MISSED", None: "only rehearsed"}
+    print(", ".join(f"{name}: {verdicts[own]}" for name, own in met.items()))
+    return 1 if False in met.values() else 0
 
 
 if __name__ == "__main__":
