@@ -153,12 +153,12 @@ Region claim_page_locked_memory(int index, int64_t bytes) {
 }
 
 Region map_for_card(int index, const Region& host, int64_t bytes) {
-  const Region locked = page_lock(index, host, bytes, kPortable | kDeviceMap);
+  Region locked = page_lock(index, host, bytes, kPortable | kDeviceMap);
   std::byte* address = nullptr;
   const int result = call_for_card(index, "cuMemHostGetDevicePointer_v2", &address,
                                    static_cast<void*>(host.get()), 0U);
   if (result != kSuccess) fail("GPU {} cannot read RAM: {}", index, describe_result(result));
-  return {locked, address};
+  return {std::move(locked), address};
 }
 
 std::optional<int64_t> page_lock_limit_bytes() {

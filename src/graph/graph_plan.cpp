@@ -69,7 +69,7 @@ Needs training_needs(const GraphJob& job, bool runs_references) {
   }
   // The copies of a row that its update makes, or those of the weights that a checkpoint does.
   const int64_t updated = job.data.features() ? 0 : job.trained[0][Domain::kNodes];
-  needs.host_tensors = 9 * 4 * job.options.hidden * updated + 2 * job.network.state_bytes();
+  needs.host_tensors = job.options.hidden * updated * 9 * 4 + 2 * job.network.state_bytes();
   return needs;
 }
 

@@ -11,8 +11,13 @@ constexpr Value kX = Program::kInput;
 constexpr float kUsualSlope = 0.2F;
 
 // A program that also declares its parameters. Their names and shapes are PyG's where they can be.
-struct Writer : Program, LayerShape {
-  explicit Writer(const LayerShape& shape) : Program(shape.in), LayerShape(shape) {}
+struct Writer : Program {
+  explicit Writer(const LayerShape& shape)
+      : Program(shape.in),
+        in(shape.in),
+        out(shape.out),
+        heads(shape.heads),
+        relations(shape.relations) {}
 
   int64_t head_width() const { return out / heads; }
 
@@ -44,6 +49,10 @@ struct Writer : Program, LayerShape {
     return with_bias(product(rows, weights), (prefix + "bias").c_str());
   }
 
+  int64_t in;
+  int64_t out;
+  int64_t heads;
+  int64_t relations;
   std::vector<LayerParameter> parameters;
 };
 

@@ -25,7 +25,7 @@ void read_saved_rows(const File& file, const Json& parts,
     const int64_t bytes = 4 * element_count(shape);
     const Region buffer = map_host_memory(round_up(bytes, kBlockBytes));
     file.read(offset, buffer.get(), round_up(bytes, kBlockBytes));
-    if (to_hex(checksum(buffer.get(), bytes)) != part.at("checksum")) {
+    if (to_hex(checksum(buffer.get(), bytes)) != part.at("checksum").get<std::string>()) {
       throw checksum_mismatch(file, offset, name);
     }
     put(name, rows_read[name],

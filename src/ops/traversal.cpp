@@ -62,7 +62,7 @@ struct Traversal {
   }
 
   Tensor group_of_edge() const {
-    const Tensor by_place =
+    Tensor by_place =
         at::repeat_interleave(groups.starts.diff().to(at::kLong), std::optional(edges));
     if (!groups.order.defined()) return by_place;
     return by_place.clone().index_copy_(0, groups.order.to(at::kLong), by_place);

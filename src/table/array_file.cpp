@@ -65,6 +65,8 @@ class NpyHeader {
     text_.resize(length);
     read(8 + length_bytes, text_.data(), length);
     std::erase(text_, ' ');
+    // With a wrong length, the rows would be read from the wrong place.
+    if (!text_.ends_with("}\n")) damaged();
     std::ranges::replace(text_, '"', '\'');
     data_offset = 8 + length_bytes + length;
   }
@@ -86,8 +88,8 @@ class NpyHeader {
     for (const auto& part : std::views::split(between(value_of("shape"), '(', ')'), ',')) {
       if (part.empty()) continue;
       int64_t& extent = extents.emplace_back(-1);
-      std::from_chars(part.data(), part.data() + part.size(), extent);
-      if (extent < 0) damaged();
+      const char* end = part.data() + part.size() - (part.back() == 'L' ? 1 : 0);  // Of Python 2.
+      if (std::from_chars(part.data(), end, extent).ptr != end || extent < 0) damaged();
     }
     return extents;
   }
@@ -165,7 +167,7 @@ std::string padded_header(std::string_view magic, int64_t length_bytes, std::str
 
 }  // namespace
 
-std::string name_of(at::ScalarType type) { return std::string(c10::getDtypeNames(type).first); }
+std::string name_of(at::ScalarType type) { return fmt::to_string(c10::getDtypeNames(type).first); }
 
 ArrayFile open_array(const std::filesystem::path& path, const std::optional<std::string>& name) {
   const File file = File::open(path);

@@ -93,8 +93,9 @@ void RowTransfers::write(const RowFile& to, std::span<const RowPlace> places) {
     std::vector<DiskExtent> unfilled;
     for (DiskExtent& extent : batch.extents) {
       extent.needed_bytes = extent.bytes;
-      if (std::ssize(batch.rows[extent.number]) * row_bytes_ < extent.bytes)
+      if (std::ssize(batch.rows[extent.number]) * row_bytes_ < extent.bytes) {
         unfilled.push_back(extent);
+      }
     }
     transfer(to, false, unfilled);
     for (const DiskExtent& extent : batch.extents) {

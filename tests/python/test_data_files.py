@@ -169,7 +169,7 @@ def test_a_cell_may_hold_messages_or_sentences(spell, read):
         ("d.json", '["text"]', "d.json:1: expected a JSON object"),
         ("d.json", '{"Text": "a", "text": "b"}', "d.json:1: some keys differ only in case"),
         ("d.json", '{"a": "' + "x" * 2**25 + '"}', "d.json:1: over the limit"),
-        ("d.json.gz", gzip.compress(b'{"a": 1}')[:-9], "d.json.gz:1: cannot be read"),
+        ("d.json.gz", gzip.compress(b'{"a": 1}', mtime=0)[:-9], "d.json.gz:1: cannot be read"),
         ("d.csv", "prompt,output\na,b\na,b,c\n", "d.csv:3: 3 cells, but the table has 2"),
         ("d.csv", 'prompt,output\na,"b\nc,d\n', "d.csv:2: a quoted cell does not end"),
         ("d.csv", "text,Text\na,b\n", 'd.csv:1: two columns are named "text"'),

@@ -150,6 +150,14 @@ def test_a_file_that_is_cut_anywhere_is_refused(ending, tmp_path):
             Table(path)
 
 
+@pytest.mark.parametrize(("old", "new"), [(b"\x01\x00v", b"\x01\x00f"), (b"(100,", b"(1o0,")])
+def test_a_damaged_header_is_refused_and_gives_no_other_rows(old, new, tmp_path):
+    np.save(path := tmp_path / "rows.npy", np.zeros((100, 7)))
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(InputError, match="header is damaged"):
+        Table(path)
+
+
 def test_a_file_that_shrinks_later_is_an_error_and_not_zeros(tmp_path):
     table = table_of(values((5000, 64)), "npy", tmp_path)
     with (tmp_path / "rows.npy").open("r+b") as file:
