@@ -60,10 +60,12 @@ test: build .venv/.references
 # The rooms from base to memory, under each sanitizer.
 sanitize: sanitize-thread sanitize-address,undefined
 
-sanitize-%: .venv/.made
+sanitized-%: .venv/.made
 	cmake -S . -B build/$(subst $(COMMA),-,$*) -G Ninja -DHEADRACE_TESTS=ON -DHEADRACE_SANITIZE=$* \
 	  -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python >/dev/null
 	cmake --build build/$(subst $(COMMA),-,$*)
+
+sanitize-%: sanitized-%
 	@# The sanitizers of older compilers crash under the address randomisation of newer kernels.
 	$$(setarch -R true 2>/dev/null && echo setarch -R) \
 	  ctest --test-dir build/$(subst $(COMMA),-,$*) --output-on-failure
