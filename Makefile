@@ -105,8 +105,12 @@ bench-data: build .venv/.references
 bench-quality: build
 	$(BIN)/python benchmarks/quality.py $(BENCH_FLAGS)
 
-bench-batch bench-weights bench-experts bench-tables: bench-%: build .venv/.references
+bench-batch bench-weights bench-experts: bench-%: build .venv/.references
 	$(BIN)/python benchmarks/$*.py $(BENCH_FLAGS)
+
+bench-tables: build .venv/.references
+	scripts/need-packages fio
+	$(BIN)/python benchmarks/tables.py $(BENCH_FLAGS)
 
 bench-graphs: build .venv/.references
 	$(BIN)/python benchmarks/graphs.py $(EDGES) $(BENCH_FLAGS)

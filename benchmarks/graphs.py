@@ -198,12 +198,15 @@ def compare(kind, options):
             f"{memory[name] / 2**20:7,.0f} MiB ({memory[name] / memory['headrace']:6.2f}x)",
             flush=True,
         )
-    pygs = [name for name in times if "PyG" in name]
-    return (
-        all(times[name] >= 3 * times["headrace"] for name in pygs)
-        and all(memory[name] >= 2 * memory["headrace"] for name in pygs)
-        and all(times[name] >= 1.3 * times["headrace"] for name in times if "ATen" in name)
-    )
+
+    def beats(peer, figures, factor):
+        """A peer that was killed in each of its forms is not beaten."""
+        best = min(figure for name, figure in figures.items() if peer in name)
+        return factor * figures["headrace"] <= best < math.inf
+
+    if not beats("ATen", times, 1.3):
+        return False
+    return "PyG" not in "".join(times) or (beats("PyG", times, 3) and beats("PyG", memory, 2))
 
 
 def main():

@@ -130,8 +130,6 @@ def fio_rate(path, read_bytes, jobs, depth):
 
 
 def from_disk(options):
-    if not shutil.which("fio"):
-        sys.exit("error: this needs fio")
     path, count = write_features(options), 16384
     row_bytes = 4 * options.width
     # NumPy's header moves the rows off the sectors, so each takes one more.

@@ -225,8 +225,6 @@ class Table(Tensor):
 
     def append(self, rows: Any) -> Tensor:
         """Once the table is full, each new row replaces the oldest. Returns where they went."""
-        if self._options["capacity"] is None:
-            raise InputError("this table has no room for a row\n  Give it a capacity.")
         return from_dlpack(self.rows.append(capsule_of(_as_tensor(rows, self.dtype))))
 
     def prefetch(self, indices: Any) -> None:

@@ -77,6 +77,7 @@ void Table::describe(Shape shape, const TableOptions& options) {
            .scratch_folder = options.disk,
            .make_disk = options.make_disk};
   size_ = shape[0];
+  is_ring_ = options.capacity.value_or(0) > 0;
   maker_process_ = getpid();
   const int64_t bytes = capacity * home_.row_bytes;
   ram_bytes_ = std::min(options.ram_bytes ? *options.ram_bytes : available_ram_bytes() / 2, bytes);
@@ -103,6 +104,13 @@ void Table::open_cache() {
                .view({-1, row_bytes()});
 }
 
+// What a constructor writes is no change.
+void Table::end_filling() {
+  flush();
+  changes_ = 0;
+  if (makers_changes_) *makers_changes_ = 0;
+}
+
 Table::Table(Shape shape, at::ScalarType type, const TableOptions& options) : type_(type) {
   describe(std::move(shape), options);
 }
@@ -113,8 +121,7 @@ Table::Table(const Tensor& rows, const TableOptions& options)
     const int64_t end = std::min(first + rows_per_part(row_bytes()), size());
     replace(at::arange(first, end, at::kLong), rows.slice(0, first, end));
   }
-  flush();
-  has_changed_ = false;
+  end_filling();
 }
 
 Table::Table(const ArrayFile& array, const TableOptions& options)
@@ -154,8 +161,7 @@ void Table::copy_columns(const ArrayFile& array) {
     }
     replace(at::arange(first, first + count, at::kLong), columns.permute(reversed));
   }
-  flush();
-  has_changed_ = false;
+  end_filling();
 }
 
 Shape Table::shape_of(at::IntArrayRef leading) const {
@@ -200,7 +206,6 @@ void Table::visit(const Tensor& rows, RowAccess access, const Use& use) {
     if (maker_process_ != getpid()) refuse("only the process that made a table may change it");
     ++changes_;
     if (makers_changes_) ++*makers_changes_;
-    has_changed_ = true;
     cards_->wait();
   }
   if (cache == nullptr) {
@@ -287,11 +292,11 @@ void Table::add(const Tensor& indices, const Tensor& values, const c10::Scalar& 
 }
 
 Tensor Table::append(const Tensor& values) {
+  if (!is_ring_) refuse("this table has no room for a row\n  Give it a capacity.");
   if (values.dim() == 0 || values.sizes().slice(1) != at::IntArrayRef(row_shape_)) {
     refuse("expected a batch of rows, such as {} for one, got {}", shape_of(1),
            values.sizes().vec());
   }
-  if (capacity() == 0) refuse("this table has no room for a row\n  Give it a capacity.");
   const std::scoped_lock lock(ring_mutex_);
   const int64_t count = values.size(0);
   const int64_t end = oldest_row_ + size() + count;

@@ -10,7 +10,7 @@ struct TableOptions {
   // What the table may hold. With less than its size it lives on disk, behind a cache. By default,
   // half of what is free.
   std::optional<int64_t> ram_bytes;
-  std::optional<int64_t> capacity;            // The rows that it can grow to. By default, its own.
+  std::optional<int64_t> capacity;            // The rows that it can grow to, which `append` needs.
   std::optional<std::filesystem::path> disk;  // For scratch. By default, the user's cache.
   DiskFactory make_disk = make_disk_backend;
 };
@@ -42,7 +42,7 @@ class Table {
   // Of so many rows, or of the rows at indices of this shape.
   Shape shape_of(at::IntArrayRef leading) const;
   bool is_in_ram() const { return cache_ == nullptr; }
-  bool has_changed() const { return has_changed_; }
+  bool has_changed() const { return changes_ > 0; }
   int64_t ram_bytes() const { return ram_bytes_; }
   const TableCounters& counters() const { return counters_; }
 
@@ -83,6 +83,7 @@ class Table {
 
   void describe(Shape shape, const TableOptions& options);
   void open_cache();
+  void end_filling();
   void copy_columns(const ArrayFile& array);
   // In a forked child, it first replaces the parent's.
   CachedRows* own_cache();
@@ -94,10 +95,10 @@ class Table {
   at::ScalarType type_;
   int64_t ram_bytes_ = 0;
   std::atomic<int64_t> size_ = 0;
-  std::atomic<bool> has_changed_ = false;
   // As this process has counted them, and for a table on disk as its maker has.
   std::atomic<int64_t> changes_ = 0;
   std::shared_ptr<std::atomic<int64_t>> makers_changes_;
+  bool is_ring_ = false;
   std::mutex ring_mutex_;
   int64_t oldest_row_ = 0;
   int maker_process_ = 0;
