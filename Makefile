@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD := build/dev
 BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv liburing-dev nlohmann-json3-dev \
-                  libxxhash-dev libgtest-dev libgmock-dev
+                  libxxhash-dev libhiredis-dev libssl-dev libgtest-dev libgmock-dev
 SMALL_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CHATS ?= $(firstword $(wildcard ../shared/data/finetune/openai_messages_train.jsonl) examples/tickets.jsonl)
 EDGES ?= ../shared/data/graphs/fb15k237/edges.csv
@@ -52,6 +52,7 @@ demo: build
 	@$(BIN)/headrace generate runs/demo/model $(DEMO_QUESTION)
 
 test: build .venv/.references
+	scripts/need-packages redis-server
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --parallel 2 --output-on-failure
 	@# Idle OpenMP threads would spin on the core that the other process needs.

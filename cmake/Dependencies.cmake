@@ -31,9 +31,14 @@ find_path(URING_INCLUDE_DIR liburing.h)
 # Static where possible, so that a wheel needs nothing from the system.
 find_library(URING_LIBRARY NAMES liburing.a uring)
 find_path(XXHASH_INCLUDE_DIR xxhash.h)
-if(NOT nlohmann_json_FOUND OR NOT URING_INCLUDE_DIR OR NOT URING_LIBRARY OR NOT XXHASH_INCLUDE_DIR)
-  message(FATAL_ERROR "Building needs liburing, nlohmann/json and xxHash. On Debian or Ubuntu, run:\n"
-                      "  sudo apt-get install liburing-dev nlohmann-json3-dev libxxhash-dev")
+find_path(HIREDIS_INCLUDE_DIR hiredis/hiredis.h)
+find_library(HIREDIS_LIBRARY NAMES libhiredis.a hiredis)
+# The system's own, which gets its security updates.
+find_package(OpenSSL 3 QUIET)
+if(NOT nlohmann_json_FOUND OR NOT URING_INCLUDE_DIR OR NOT URING_LIBRARY OR NOT XXHASH_INCLUDE_DIR
+   OR NOT HIREDIS_INCLUDE_DIR OR NOT HIREDIS_LIBRARY OR NOT OPENSSL_FOUND)
+  message(FATAL_ERROR "Building needs liburing, nlohmann/json, xxHash, hiredis and OpenSSL 3. On Debian or Ubuntu, run:\n"
+                      "  sudo apt-get install liburing-dev nlohmann-json3-dev libxxhash-dev libhiredis-dev libssl-dev")
 endif()
 add_library(xxhash_headers INTERFACE)
 target_include_directories(xxhash_headers SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR})
@@ -41,3 +46,7 @@ target_include_directories(xxhash_headers SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR}
 add_library(uring INTERFACE)
 target_include_directories(uring SYSTEM INTERFACE ${URING_INCLUDE_DIR})
 target_link_libraries(uring INTERFACE ${URING_LIBRARY})
+
+add_library(hiredis INTERFACE)
+target_include_directories(hiredis SYSTEM INTERFACE ${HIREDIS_INCLUDE_DIR})
+target_link_libraries(hiredis INTERFACE ${HIREDIS_LIBRARY})

@@ -53,6 +53,7 @@ else()
   add_library(headrace_cuda STATIC $<TARGET_OBJECTS:headrace_cuda_absent>)
 endif()
 
+add_room(comm ATEN)
 add_room(ops ATEN LINK headrace_cuda)
 add_room(table ATEN)
 add_room(models ATEN)
@@ -60,11 +61,14 @@ add_room(plan ATEN)
 add_room(infer ATEN)
 add_room(train ATEN)
 add_room(graph ATEN)
+add_room(cluster ATEN LINK hiredis OpenSSL::SSL)
 
 if(HEADRACE_PYTHON)
   file(GLOB bindings CONFIGURE_DEPENDS bindings/*.cpp)
   Python_add_library(_engine MODULE WITH_SOABI ${bindings})
-  target_link_libraries(_engine PRIVATE headrace_graph)
+  target_link_libraries(_engine PRIVATE headrace_cluster)
+  # Its time goes to compiling pybind11's templates, and not to running them.
+  target_compile_options(_engine PRIVATE -O1)
   target_link_options(_engine PRIVATE LINKER:--exclude-libs,ALL)
 
   # The package reads this before it loads the extension.

@@ -111,7 +111,22 @@ class MachineOptions:
     disk: Path | None
     trace: Path | None
 
+class Ranks:
+    count: int
+    own: int
+    sequence: int
+    splits_experts: bool
+    on_this_host: int
+
+class Group:
+    def __init__(self, name: str = ...) -> None: ...
+
+class Team:
+    def __init__(self, everyone: Group, sequence: Group, name: str, /) -> None: ...
+
 class RunOptions(MachineOptions):
+    ranks: Ranks
+    team: Team
     out: Path
     format: StateFormat
     micro_batch_tokens: int | None
@@ -162,6 +177,7 @@ class ServingOptions(MachineOptions):
     kv_dir: Path | None
     kv_bytes: int | None
     always_loads: bool
+    writes_through: bool
     front_bytes: int
 
 class Sampling:
@@ -326,3 +342,70 @@ class GraphLayer:
     def forward(
         self, x: Capsule, edges: GraphEdges, parameters: list[Capsule], trains: bool
     ) -> tuple[Capsule, GraphPass]: ...
+
+BLOCK_TOKENS: int
+
+class PoolAddress:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        user: str,
+        password: bytes,
+        database: int,
+        uses_tls: bool,
+        authorities: str,
+        certificate: str,
+        key: str,
+        /,
+    ) -> None: ...
+
+def use_pool(options: ServingOptions, address: PoolAddress, /) -> None: ...
+
+class RoutingPolicy:
+    def __init__(
+        self,
+        first_token_seconds: float,
+        token_seconds: float,
+        pool_bytes: int,
+        block_tokens: int,
+        /,
+    ) -> None: ...
+
+class Verdict(Enum):
+    accepted = ...
+    no_worker = ...
+    late_first_token = ...
+    slow_tokens = ...
+
+class Assignment:
+    verdict: Verdict
+    ticket: int
+    prefill: int | None
+    worker: int
+    first_token_seconds: float
+    token_seconds: float
+
+class Arrival:
+    def __init__(self, prompt: list[int], scope: str, tokens: int, answers: int, /) -> None: ...
+
+class Dispatcher:
+    def __init__(self, policy: RoutingPolicy, workers: int, /) -> None: ...
+    def set_worker(self, index: int, status: str | None, is_new: bool, /) -> None: ...
+    def assign(self, now: float, arrival: Arrival, excluded: set[int], /) -> Assignment: ...
+    def note_handed_over(self, now: float, ticket: int, /) -> None: ...
+    def note_first_token(self, now: float, ticket: int, /) -> None: ...
+    def note_end(self, now: float, ticket: int, output_tokens: int, /) -> None: ...
+
+class TracedRequest:
+    def __init__(self, seconds: float, prompt: int, output: int, blocks: list[int], /) -> None: ...
+
+def size_cluster(
+    trace: list[TracedRequest],
+    worker: str,
+    workers: int,
+    prefill_workers: int,
+    policy: RoutingPolicy,
+    rate: float,
+    /,
+) -> str: ...

@@ -3,8 +3,10 @@
 import importlib
 
 from headrace import _engine
+from headrace.cluster.pool_address import pool_address
 from headrace.errors import InputError
 from headrace.options import Options
+from headrace.ranks.launch import Place
 
 
 def _fill(options: Options, machine: _engine.MachineOptions) -> None:
@@ -36,7 +38,13 @@ def serving_options(
     serving.job.cache_tokens = options.kv_tokens
     serving.kv_dir = options.kv_dir
     serving.kv_bytes = options.kv_size
-    serving.always_loads = options.kv_load == "always"
+    role = options.role if over_http else "both"
+    if options.kv_pool is not None:
+        _engine.use_pool(serving, pool_address(options.kv_pool))
+    elif role != "both":
+        raise InputError(f"--role {role} needs --kv-pool, through which prompts are handed over")
+    serving.always_loads = options.kv_load == "always" or role == "decode"
+    serving.writes_through = role == "prefill"
     # Tokenizing one prompt, and for a server parsing one body.
     serving.front_bytes = 8 * 2**20 + 512 * (options.max_length or shape.max_positions)
     if over_http:
@@ -74,9 +82,21 @@ def training_options(options: Options, adapts: bool = False) -> _engine.RunOptio
     run.batch_tokens = options.batch_tokens
     run.hyperparameters.objective = getattr(_engine.Objective, options.objective)
     run.hyperparameters.beta = options.beta
+    run.ranks.sequence = options.sequence_parallel
+    run.ranks.splits_experts = options.expert_parallel
     if options.keep_if_better:
         run.rounds = _engine.Rounds(options.round_examples, options.min_gain)
     return run
+
+
+def spread(run: _engine.RunOptions, place: Place) -> None:
+    """The ranks of a host share its cores and its memory."""
+    run.ranks.count, run.ranks.own, run.ranks.on_this_host = (
+        place.count,
+        place.rank,
+        place.local_count,
+    )
+    run.threads = run.threads or max(_engine.usable_cores() // place.local_count, 1)
 
 
 def graph_options(options: Options) -> _engine.GraphOptions:

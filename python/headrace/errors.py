@@ -15,3 +15,15 @@ class InputError(Error, ValueError):
 
 class RowIndexError(InputError, IndexError):
     """A row that a table does not have."""
+
+
+class RankError(TransientError):
+    """Another rank has failed, or the ranks have lost contact."""
+
+
+class ToldError(Error):
+    """The failure of a run, which another rank on this host is reporting."""
+
+    def __init__(self, cause: Error) -> None:
+        super().__init__(str(cause))
+        self.cause = cause

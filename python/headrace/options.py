@@ -25,6 +25,7 @@ from headrace.values import (
     as_size,
     as_size_or_zero,
     as_switch,
+    as_urls,
     as_word,
     as_words,
 )
@@ -53,7 +54,7 @@ def _choice(
 
 
 _LISTED = {"data", "columns", "adapter", "lora_modules", "lora_tokens", "choices"}
-_LISTED |= {"prompt_lengths", "output_lengths", "concurrency", "fanout"}
+_LISTED |= {"prompt_lengths", "output_lengths", "concurrency", "fanout", "worker"}
 _COUNT = as_number(int, 1)
 _ASKING = "generate chat eval batch"
 _INFERRING = "serve generate chat eval batch"
@@ -195,6 +196,18 @@ class Options:
     retries: int = _option(
         0, as_number(int, 0, 10**4), "N", "restarts after a crash or a disk error", "train"
     )
+    ranks: int | None = _option(
+        None, as_number(int, 1, 4096), "N", "plan for so many under torchrun", "plan"
+    )
+    sequence_parallel: int = _option(
+        1, as_number(int, 1, 4096), "N", "under torchrun, so many ranks share each sequence"
+    )
+    expert_parallel: bool = _option(
+        False, as_switch, None, "under torchrun, each rank computes its own experts"
+    )
+    rank_timeout: float = _option(
+        60, as_number(float, 2, 86400), "SECONDS", "after which a silent rank ends the run", "train"
+    )
     metrics_port: int | None = _option(
         None, as_number(int, 0, 65535), "PORT", "serve Prometheus metrics here", "train"
     )
@@ -253,6 +266,10 @@ class Options:
         "cap on that (default: a quarter of what is free, up to 32GiB)",
         _SIZING,
     )
+    kv_pool: str | None = _option(
+        None, as_key, "URL", "share the KV cache through this Valkey or Redis server", _SIZING
+    )
+    role: str = _choice(["both", "prefill", "decode"], "what `route` sends it", "serve")
     kv_load: str = _choice(
         ["auto", "always"], "load cached blocks where that is quicker, or always", _INFERRING
     )
@@ -262,21 +279,55 @@ class Options:
     max_sequences: int | None = _option(
         None, as_number(int, 1, 4096), "N", "answers computed at once (default: planned)", _SIZING
     )
-    host: str = _option("127.0.0.1", as_word, "HOST", "the address to listen on", "serve")
-    port: int = _option(8000, as_number(int, 0, 65535), "PORT", "or 0 for any", "serve")
+    host: str = _option("127.0.0.1", as_word, "HOST", "the address to listen on", "serve route")
+    port: int = _option(8000, as_number(int, 0, 65535), "PORT", "or 0 for any", "serve route")
     api_key: str | None = _option(
-        None, as_key, "KEY", "clients must send this (default: $HEADRACE_API_KEY)", "serve"
+        None, as_key, "KEY", "clients must send this (default: $HEADRACE_API_KEY)", "serve route"
     )
     served_model_name: str | None = _option(
         None, as_word, "NAME", "the model's id (default: MODEL)", "serve"
     )
-    max_queue: int = _option(512, as_number(int, 0, 2**20), "N", "answers that may wait", "serve")
-    max_body: int = _option(4 * 2**20, as_size, "SIZE", "cap on a request's body", "serve")
+    max_queue: int = _option(
+        512, as_number(int, 0, 2**20), "N", "answers that may wait for a server", "serve route"
+    )
+    max_body: int = _option(4 * 2**20, as_size, "SIZE", "cap on a request's body", "serve route")
     request_ram: int = _option(
         64 * 2**20, as_size, "SIZE", "of --ram, what open requests may hold", "serve"
     )
     drain_seconds: int = _option(
-        60, as_number(int, 0), "N", "how long answers may go on after SIGTERM", "serve"
+        60, as_number(int, 0), "N", "how long answers may go on after SIGTERM", "serve route"
+    )
+    worker: list[str] | None = _option(
+        None,
+        as_urls,
+        "URL",
+        "a `headrace serve`: to route to, or whose speed to plan with",
+        "route plan",
+    )
+    worker_key: str | None = _option(
+        None, as_key, "KEY", "its --api-key (default: $HEADRACE_WORKER_KEY)", "route plan"
+    )
+    worker_timeout: float = _option(
+        10, as_number(float, 0.1, 3600), "SECONDS", "after which a silent worker is down", "route"
+    )
+    max_ttft: float | None = _option(
+        None, as_number(float, 1e-6, 1e6), "SECONDS", "the target for a first token", "route plan"
+    )
+    max_tpot: float | None = _option(
+        None, as_number(float, 1e-6, 1e6), "SECONDS", "and for each further one", "route plan"
+    )
+    pool_size: int = _option(
+        32 * 2**30, as_size_or_zero, "SIZE", "what the KV pool holds", "route plan"
+    )
+    workers: int = _option(1, as_number(int, 1, 1024), "N", "of a simulated cluster", "plan")
+    prefill_workers: int = _option(
+        0, as_number(int, 0, 1024), "N", "of those, with --role prefill", "plan"
+    )
+    rate: float = _option(
+        1.0, as_number(float, 1e-6, 1e6), "X", "replay at X times the trace's pace", "plan"
+    )
+    block_tokens: int = _option(
+        512, as_number(int, 1, 2**20), "N", "that one of its hash_ids stands for", "plan"
     )
     system: str | None = _option(None, as_word, "TEXT", "a system message", _ASKING)
     raw: bool = _option(
@@ -376,7 +427,7 @@ class Options:
         False, as_switch, None, "each step takes all labels and all neighbours", "graph"
     )
     directed: bool = _option(False, as_switch, None, "add no inverse edges", "graph")
-    task: str = _choice(["train", "serve"], "what to plan for", "plan")
+    task: str = _choice(["train", "serve", "cluster"], "what to plan for", "plan")
     hardware: Path | None = _option(
         None, as_path, "FILE", "plan for another machine: a file, rtx4090, h100 or gh200", "plan"
     )
@@ -388,7 +439,7 @@ class Options:
         as_switch,
         None,
         "print the result as JSON",
-        f"data export merge quantize report doctor {_COMPUTING}",
+        f"data export merge quantize report doctor route {_COMPUTING}",
     )
 
     def need(self, name: str) -> Any:

@@ -11,10 +11,11 @@ from headrace import _engine
 from headrace.adapters import run_options, source_of
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import data_files, feed
-from headrace.engine_options import serving_options
+from headrace.engine_options import serving_options, spread
 from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.options import Options, PathLike, Paths, make_options
+from headrace.ranks.launch import Place
 from headrace.report.progress import ProgressReport
 
 _PROFILES = Path(__file__).parent / "hardware"
@@ -35,12 +36,18 @@ def plan(
 
 def plan_with(options: Options, model: PathLike, data: list[Path]) -> dict[str, Any]:
     hardware = _hardware_file(options.hardware)
+    if options.task == "cluster":
+        return _plan_cluster(options, model, data, hardware)
     if options.task == "serve":
         return _plan_serving(options, ModelSource(model, config_will_do=True), data, hardware)
     source = source_of(model, options, config_will_do=True)
     reader = ExampleReader(source, options)
     engine_options = run_options(source, options, reader.codec)
     engine_options.model = source.config
+    if count := options.ranks:
+        if count > 1:  # What a rank holds before it plans, so that the same budget works there.
+            importlib.import_module("headrace.ranks.joining")
+        spread(engine_options, Place(0, count, 0, 1 if hardware else count))
     with closing(_engine.PlanInquiry(engine_options)) as inquiry, ProgressReport() as report:
         if data:
             data_files(data, options)
@@ -50,6 +57,18 @@ def plan_with(options: Options, model: PathLike, data: list[Path]) -> dict[str, 
             inquiry.answer(options.max_length, hardware, options.sweep, once)
         )
     return answer
+
+
+def _plan_cluster(
+    options: Options, model: PathLike, data: list[Path], hardware: Path | None
+) -> dict[str, Any]:
+    from headrace.cluster.sizing import measured_worker, read_trace, size_cluster
+
+    trace = read_trace(options, data)
+    if options.worker:
+        return size_cluster(options, trace, measured_worker(options))
+    source = ModelSource(model, config_will_do=True)
+    return size_cluster(options, trace, _plan_serving(options, source, [], hardware))
 
 
 def _plan_serving(

@@ -1,5 +1,6 @@
 """`headrace.train`: turns files into token ids and options, and hands them to the engine."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Iterator
@@ -11,11 +12,15 @@ from headrace import _engine
 from headrace.adapters import UNLEARNED_END, run_options, source_of
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import data_files, feed
+from headrace.engine_options import spread
 from headrace.errors import InputError
 from headrace.files import write_object
 from headrace.hub import ModelSource
 from headrace.options import Options, PathLike, Paths, flag_of, make_options
 from headrace.paths import check_written_paths
+from headrace.ranks.failures import FAILURES_NAME, count_failures, describe_repeats
+from headrace.ranks.launch import Place, own_place
+from headrace.ranks.watch import RankWatch
 from headrace.report.training import TrainingReport
 from headrace.run_events import RunEvents
 from headrace.side_files import new_end_ids, side_files
@@ -37,6 +42,14 @@ def train(
 
 
 def train_with(options: Options, model: PathLike, data: list[Path]) -> dict[str, Any]:
+    count = own_place().count
+    if (options.ranks or count) != count:
+        raise InputError(
+            f"--ranks is for `plan`\n  To train: torchrun --nproc-per-node {options.ranks} "
+            "-m headrace train ..."
+        )
+    if options.retries and count > 1:
+        raise InputError("--retries is for one process\n  Give torchrun --max-restarts instead.")
     if not options.retries:
         return train_once(options, model, data)
     from headrace.supervisor import supervise
@@ -66,6 +79,10 @@ def finished_run(
             raise InputError(f"{flag_of(name)} needs --eval-data")
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequests())
+        place, team = own_place(), None
+        if place.count > 1:
+            options, team = stack.enter_context(_as_rank(options, place, stop))
+            assert options.out is not None
         files = data_files(data, options)
         source = source_of(model, options)
         _check_paths([*data, *files], source, options)
@@ -74,8 +91,16 @@ def finished_run(
         source.fetch_weights()
         engine_options.model = source.folder
         engine_options.reserved_ram_bytes = reserved_ram
+        spread(engine_options, place)
+        if team is not None:
+            engine_options.team = team
         run = stack.enter_context(closing(_engine.TrainingRun(engine_options)))
         report = stack.enter_context(TrainingReport(source.name))
+        if place.rank > 0:
+            report.silence()
+        for seat, count in count_failures(options.out).items():
+            if count > 1:
+                report.line("warning", describe_repeats(seat, count))
         events = stack.enter_context(RunEvents(options, options.out, report, stop))
         if options.hardware is not None:
             report.line("note", "--hardware is for `plan`: a run plans for the machine it is on")
@@ -91,7 +116,7 @@ def finished_run(
         def on_event(text: str) -> bool:
             event = json.loads(text)
             # Not sooner, as a command that is refused must change nothing.
-            if account and event.get("phase") in ("train", "eval"):
+            if account and place.rank == 0 and event.get("phase") in ("train", "eval"):
                 write_object(account_path, account)
                 account.clear()
             return events.hear(event)
@@ -102,10 +127,28 @@ def finished_run(
         yield run, summary
 
 
+@contextmanager
+def _as_rank(
+    options: Options, place: Place, stop: StopRequests
+) -> Iterator[tuple[Options, _engine.Team]]:
+    """Yields this rank's own options."""
+    from headrace.ranks.joining import device_of, make_team, shared_store
+
+    watch = RankWatch(shared_store(place), place, options.out or Path(), options.rank_timeout)
+    with watch.watching(stop):
+        options = dataclasses.replace(options, device=device_of(options.device, place))
+        if place.rank > 0:
+            trace = options.trace and options.trace.with_stem(f"{options.trace.stem}-{place.rank}")
+            options = dataclasses.replace(
+                options, trace=trace, metrics_port=None, tensorboard=False
+            )
+        yield options, make_team(place, options.sequence_parallel, options.device)
+
+
 def _check_paths(files: list[Path], source: ModelSource, options: Options) -> None:
     """What the run writes must stay clear of what it reads."""
     names = ("", "metrics.jsonl", "plan.json", "data.json", "result.json", "model", "checkpoints")
-    more = ("tensorboard", "references.bin", "references-held-out.bin")
+    more = ("tensorboard", "references.bin", "references-held-out.bin", FAILURES_NAME)
     written = [(options.out or Path()) / name for name in names + more]
     for path in filter(None, [*files, options.trace]):
         if path.resolve() in [own.resolve() for own in written]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from headrace import _engine
 from headrace.errors import InputError
@@ -65,6 +66,27 @@ def as_words(value: Any) -> list[str]:
     if not (words := [word for item in items if (word := as_word(item).strip())]):
         raise InputError("it is empty")
     return words
+
+
+def as_urls(value: Any) -> list[str]:
+    """Of servers, with or without their /v1."""
+    urls = []
+    for word in as_words(
+        ",".join(map(as_word, value)) if isinstance(value, list | tuple) else value
+    ):
+        try:
+            parts = urlsplit(word if "://" in word else f"http://{word}")
+            is_valid = parts.hostname and parts.port != 0 and parts.scheme in ("http", "https")
+        except ValueError:
+            is_valid = False
+        if "@" in word:
+            raise InputError("a URL takes no password\n  Give --worker-key.")
+        if not is_valid or parts.query or parts.fragment:
+            raise InputError(f"expected http://HOST:PORT, got {word!r}")
+        urls.append(parts.geturl().rstrip("/").removesuffix("/v1"))
+    if len(urls) > 1024:
+        raise InputError(f"{len(urls)} are over the limit of 1024")
+    return list(dict.fromkeys(urls))
 
 
 def as_counts(value: Any, most: int = 2**24) -> list[int]:

@@ -17,6 +17,12 @@ class TransientError : public Error {
   using Error::Error;
 };
 
+// A collective failed, as it does when another rank has ended or has not joined it in time.
+class RankError : public TransientError {
+ public:
+  using TransientError::TransientError;
+};
+
 // What a kernel's launch reports. The device adds which card it was, and what to do.
 class DeviceError : public Error {
  public:

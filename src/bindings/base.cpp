@@ -23,6 +23,8 @@ void translate(std::exception_ptr thrown) {
     raise("RowIndexError", error.what());
   } catch (const InputError& error) {
     raise("InputError", error.what());
+  } catch (const RankError& error) {
+    raise("RankError", error.what());
   } catch (const TransientError& error) {
     raise("TransientError", error.what());
   } catch (const Error& error) {
@@ -59,4 +61,5 @@ PYBIND11_MODULE(_engine, module) {
   headrace::bind_train(module);
   headrace::bind_table(module);
   headrace::bind_graph(module);
+  headrace::bind_cluster(module);
 }

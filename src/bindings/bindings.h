@@ -29,6 +29,7 @@ template <class Held, class Options>
 py::class_<Handle<Held>> bind_handle(py::module_& module, const char* name) {
   return py::class_<Handle<Held>>(module, name)
       .def(py::init([](const Options& options) {
+        const py::gil_scoped_release unlocked;
         auto handle = std::make_unique<Handle<Held>>();
         handle->held.emplace(options);
         return handle;
@@ -44,5 +45,6 @@ void bind_infer(py::module_& module);
 void bind_train(py::module_& module);
 void bind_table(py::module_& module);
 void bind_graph(py::module_& module);
+void bind_cluster(py::module_& module);
 
 }  // namespace headrace

@@ -47,6 +47,15 @@ void bind_options(py::module_& module) {
       .def_readwrite("objective", &Hyperparameters::objective)
       .def_readwrite("beta", &Hyperparameters::beta);
 
+  py::class_<Ranks>(module, "Ranks")
+      .def_readwrite("count", &Ranks::count)
+      .def_readwrite("own", &Ranks::own)
+      .def_readwrite("sequence", &Ranks::sequence)
+      .def_readwrite("splits_experts", &Ranks::splits_experts)
+      .def_readwrite("on_this_host", &Ranks::on_this_host);
+  py::class_<Group>(module, "Group").def(py::init()).def(py::init<std::string>());
+  py::class_<Team>(module, "Team").def(py::init<Group, Group, std::string>());
+
   py::class_<RunOptions, MachineOptions>(module, "RunOptions")
       .def(py::init())
       .def_readwrite("out", &RunOptions::out)
@@ -63,6 +72,8 @@ void bind_options(py::module_& module) {
       .def_readonly("hyperparameters", &RunOptions::hyperparameters)
       .def_readwrite("eval_every", &RunOptions::eval_every)
       .def_readonly("lora", &RunOptions::lora)
+      .def_readonly("ranks", &RunOptions::ranks)
+      .def_readwrite("team", &RunOptions::team)
       .def_readwrite("rounds", &RunOptions::rounds)
       .def_readwrite("save_every", &RunOptions::save_every)
       .def_readwrite("keep_checkpoints", &RunOptions::keep_checkpoints);

@@ -249,10 +249,11 @@ ServingPlan plan_batch(const Model& model, const ServingJob& job, const Workload
 ServingSetup set_up_batch(ServingOptions options, const Workload& workload, const Model& model,
                           const Device& device) {
   const ServingJob job = options.job;
+  const bool keeps_blocks = options.kv_dir || options.shared_tier.make;
   // This measures the budgets, and refuses those in which not even one request fits.
   const BatchSize smallest =
       smallest_size(job, workload,
-                    !device.shares_host_memory() && !options.kv_dir &&
+                    !device.shares_host_memory() && !keeps_blocks &&
                         cache_layout_of(model, job.precision).layers > kRingLayers);
   options.job = smallest.applied_to(job);
   const int64_t held_bytes = smallest.sequences * workload.sequence_bytes;
@@ -261,7 +262,7 @@ ServingSetup set_up_batch(ServingOptions options, const Workload& workload, cons
   setup.budgets.baseline_bytes -= held_bytes;
   const std::filesystem::path scratch = options.disk.value_or(cache_folder());
   setup.plan = plan_batch(model, job, workload, describe_machine(device, scratch), setup.budgets,
-                          setup.site.has_value());
+                          keeps_blocks);
   setup.budgets.baseline_bytes += setup.plan.sequences * workload.sequence_bytes;
   if (setup.plan.disk_bytes > 0) setup.scratch_folder = choose_scratch(scratch, scratch);
   setup.json.update(to_json(setup.plan, model));

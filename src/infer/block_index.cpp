@@ -35,6 +35,13 @@ std::vector<Slot> BlockIndex::take(int64_t count) {
   return taken;
 }
 
+void BlockIndex::touch(const BlockKey& key) {
+  const std::optional<Slot> found = find(key);
+  const Slot slot = found ? *found : take(1)[0];
+  found ? pin(slot) : publish(slot, key);
+  unpin(slot);
+}
+
 void BlockIndex::pin(Slot slot) {
   State& state = states_[slot];
   HEADRACE_CHECK(state.pins > 0 || state.key, "BlockIndex: slot {} is free", slot);

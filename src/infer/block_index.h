@@ -31,6 +31,8 @@ class BlockIndex {
   void grow(int64_t slots);
   // Pinned slots with no key, in ascending order, so that neighbours can move as one.
   std::vector<Slot> take(int64_t count);
+  // For an index whose slots are only names: has the key in the idle slot that was used last.
+  void touch(const BlockKey& key);
   void pin(Slot slot);
   void unpin(Slot slot);
   // For a pinned slot. It does nothing if another has the key.

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "base/checksum.h"
 #include "base/system.h"
 #include "base/trace.h"
 #include "plan/machine.h"
@@ -99,11 +98,6 @@ int64_t DiskTier::offset_of(int64_t layer, Slot slot) const {
   return (object * site_.shelf_slots + slot % site_.shelf_slots) * above_.layout.layer_bytes;
 }
 
-// The seed ties the bytes to their key and their layer.
-uint64_t DiskTier::checksum_of(const BlockMove& move, int64_t layer) const {
-  return checksum(above_.at(layer, move.above), above_.layout.layer_bytes, move.key.high + layer);
-}
-
 void DiskTier::load(std::span<BlockMove> moves, int64_t layer, Done done) {
   const auto start = [&](std::span<BlockMove> run, int64_t /*layer*/, Done ended) {
     const int64_t bytes = std::ssize(run) * above_.layout.layer_bytes;
@@ -113,7 +107,7 @@ void DiskTier::load(std::span<BlockMove> moves, int64_t layer, Done done) {
                  trace_span(Track::kDiskRead, "KV blocks", start_seconds, bytes);
                  checker_.post([this, run, layer, ended, was_read = !error] {
                    for (BlockMove& move : run) {
-                     if (!was_read || checksum_of(move, layer) != move.checksums[layer]) {
+                     if (!was_read || above_.checksum_of(move, layer) != move.checksums[layer]) {
                        move.fail();
                      }
                    }
@@ -143,7 +137,7 @@ void DiskTier::store(std::span<BlockMove> moves, Done done) {
     for (BlockMove& move : moves) {
       records_.erase(move.slot);
       for (int64_t layer = 0; layer < above_.layout.layers; ++layer) {
-        move.checksums.push_back(checksum_of(move, layer));
+        move.checksums.push_back(above_.checksum_of(move, layer));
       }
     }
     write_blocks(moves, [this, moves, done] {

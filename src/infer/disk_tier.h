@@ -40,7 +40,6 @@ class DiskTier final : public Tier {
  private:
   void read_index();
   int64_t offset_of(int64_t layer, Slot slot) const;
-  uint64_t checksum_of(const BlockMove& move, int64_t layer) const;
   void write_blocks(std::span<BlockMove> moves, Done done);
   void write_records(std::span<BlockMove> moves);
   void note_trouble(const std::exception_ptr& error);

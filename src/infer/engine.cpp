@@ -48,7 +48,7 @@ Engine::Engine(const Model& model, const ServingPlan& plan, const Resources& res
       on_task_(resources.on_task),
       // The pool comes first: on a GPU, what is allocated later would free the workspace.
       pool_(make_pool(plan, resources)),
-      runner_(model, plan, resources, options.site.has_value()),
+      runner_(model, plan, resources, options.outlasts_process()),
       identities_{fmt::format("{} {} {}", to_hex(runner_.weights_hash()), name_of(plan.precision),
                               options.config)},
       cache_(plan.blocks, plan.cache, make_tiers(resources, options), options.always_loads),
@@ -58,7 +58,7 @@ Engine::Engine(const Model& model, const ServingPlan& plan, const Resources& res
   }
   for (int32_t index = 0; index < std::ssize(model.adapters); ++index) {
     // Without a lasting cache nothing is hashed, and its number tells an adapter from the others.
-    const uint64_t content = options.site ? runner_.weights_hash(index) : index;
+    const uint64_t content = options.outlasts_process() ? runner_.weights_hash(index) : index;
     identities_.push_back(fmt::format("{} adapter {} {}", identities_[0], to_hex(content),
                                       model.adapters[index].describe()));
   }
@@ -68,7 +68,8 @@ std::vector<std::unique_ptr<Tier>> Engine::make_tiers(const Resources& resources
                                                       const CacheOptions& options) {
   std::vector<std::unique_ptr<Tier>> tiers;
   if (pool_.layers < plan_.cache.layers) {
-    HEADRACE_CHECK(!options.site, "Engine: a cache on disk needs a pool with every layer");
+    HEADRACE_CHECK(!options.outlasts_process(),
+                   "Engine: a lasting cache needs a pool with every layer");
     return tiers;
   }
   BlockPool in_ram = pool_;
@@ -79,6 +80,7 @@ std::vector<std::unique_ptr<Tier>> Engine::make_tiers(const Resources& resources
   if (options.site) {
     tiers.push_back(std::make_unique<DiskTier>(*options.site, in_ram, runner_.runtime().disk()));
   }
+  if (options.shared.make) tiers.push_back(options.shared.make(in_ram));
   return tiers;
 }
 
@@ -133,9 +135,12 @@ std::vector<Output> Engine::step() {
   peak_blocks_ = std::max(peak_blocks_, cache_.held_blocks());
   std::ranges::stable_sort(pieces, {},
                            [](const Piece& piece) { return piece.sequence->request.adapter; });
+  const double start_seconds = now_seconds();
+  const std::optional<StepLoad> load = load_of(pieces);
   const std::span<float> logits = compute(pieces);
   std::vector<RequestId> spoiled = finish_restores();
   std::vector<std::optional<Token>> tokens = sample(pieces, logits);
+  if (load) costs_.add(*load, now_seconds() - start_seconds);
 
   std::span<std::optional<Token>> rest = tokens;
   for (const Piece& piece : pieces) {
@@ -153,6 +158,17 @@ std::vector<Output> Engine::step() {
   }
   cache_.sink(pieces.empty());
   return outputs;
+}
+
+// Nothing for a step that may wait for blocks.
+std::optional<StepLoad> Engine::load_of(std::span<const Piece> pieces) const {
+  StepLoad load;
+  for (const Piece& piece : pieces) {
+    if (cache_.is_restoring(piece.sequence->chain)) return std::nullopt;
+    load.add_run(static_cast<double>(piece.sequence->computed), static_cast<double>(piece.tokens));
+    load.logit_rows += static_cast<double>(piece.logit_rows);
+  }
+  return pieces.empty() ? std::nullopt : std::optional(load);
 }
 
 void Engine::consult_guide(std::vector<Output>& outputs) {
@@ -305,6 +321,7 @@ Json Engine::statistics() {
                   {"waiting", scheduler_.waiting_count()},
                   {"preemptions", scheduler_.preemptions()},
                   {"steps", steps_},
+                  {"step_costs", costs_.costs()},
                   {"prompt_tokens", prompt_tokens_},
                   {"cached_tokens", cached_tokens_},
                   {"output_tokens", output_tokens_},

@@ -4,6 +4,7 @@
 #include "infer/layer_spill.h"
 #include "infer/model_runner.h"
 #include "infer/scheduler.h"
+#include "plan/step_costs.h"
 
 namespace headrace {
 
@@ -11,6 +12,9 @@ struct CacheOptions {
   std::optional<DiskCacheSite> site;
   std::string config;  // The model's settings, for the keys of a lasting cache.
   bool always_loads = false;
+  SharedTier shared;
+
+  bool outlasts_process() const { return site || shared.make; }
 };
 
 // Generates for many requests at once. On a CPU, a request's tokens and log-probabilities have the
@@ -46,6 +50,7 @@ class Engine {
   bool keeps_no_cache() const { return pool_.layers < plan_.cache.layers && plan_.ram_blocks == 0; }
   std::vector<std::unique_ptr<Tier>> make_tiers(const Resources& resources,
                                                 const CacheOptions& options);
+  std::optional<StepLoad> load_of(std::span<const Piece> pieces) const;
   void consult_guide(std::vector<Output>& outputs);
   std::span<float> compute(std::span<const Piece> pieces);
   std::vector<RequestId> finish_restores();
@@ -63,6 +68,7 @@ class Engine {
   std::optional<LayerSpill> spill_;
   PrefixCache cache_;
   Scheduler scheduler_;
+  StepCostFit costs_;
   int64_t steps_ = 0;
   int64_t prompt_tokens_ = 0;
   int64_t cached_tokens_ = 0;

@@ -32,15 +32,41 @@ PrefixCache::PrefixCache(int64_t slots, const CacheLayout& layout,
       counters_(tiers_.size()),
       choice_(tiers_.size()) {
   for (size_t tier = 0; tier < tiers_.size(); ++tier) {
-    writes_.emplace_back(level(tier), *tiers_[tier],
+    writes_.emplace_back(level(level_above(tier)), *tiers_[tier],
                          ceil_div(kMostWritingBytes, layout.block_bytes()));
+  }
+}
+
+size_t PrefixCache::level_above(size_t tier) const {
+  while (tier > 0 && !tiers_[tier - 1]->is_pool()) --tier;
+  return tier;
+}
+
+// To the tiers that are right below that level.
+void PrefixCache::offer(size_t from_level, const BlockKey& key, const BlockTokens& tokens) {
+  for (size_t tier = 0; tier < tiers_.size(); ++tier) {
+    if (level_above(tier) == from_level) writes_[tier].add(key, tokens);
   }
 }
 
 // Admission.
 
+// A shared tier may have lost what this cache still holds, and gets that again.
+void PrefixCache::look_up(Chain& chain, std::span<const TokenId> tokens) {
+  if (std::exchange(chain.is_looked_up, true)) return;
+  for (size_t tier = 0; tier < tiers_.size(); ++tier) {
+    if (!tiers_[tier]->is_shared()) continue;
+    tiers_[tier]->look_up(chain.keys);
+    for (int64_t block = 0; block < std::min(std::ssize(chain.keys), chain.kept); ++block) {
+      if (!level(level_above(tier)).find(chain.keys[block])) continue;
+      writes_[tier].add(chain.keys[block], tokens_of_block(tokens, block));
+    }
+  }
+}
+
 PrefixCache::Admission PrefixCache::admit(Chain& chain, const Demand& demand) {
   extend_keys(chain, demand.tokens);
+  look_up(chain, demand.tokens);
   const int64_t sought = std::min(ceil_div(demand.reusable, kBlockTokens), std::ssize(chain.keys));
   std::vector<Hit> hits = find_hits(chain, sought);
   if (std::ssize(hits) < sought && promises_.contains(chain.keys[hits.size()])) {
@@ -95,7 +121,8 @@ void PrefixCache::keep_worthwhile(std::vector<Hit>& hits, std::span<const TokenI
       cut_at(first - hits.begin());
     }
     // A block from further down needs a slot here on its way, and one from here keeps its own.
-    int64_t room = tier + 1 < tiers_.size() ? level(tier + 1).available() : INT64_MAX;
+    int64_t room = tiers_[tier]->is_pool() && tier + 1 < tiers_.size() ? level(tier + 1).available()
+                                                                       : INT64_MAX;
     for (size_t block = 0; block < hits.size(); ++block) {
       BlockMove& move = hits[block].move;
       move.tokens = tokens_of_block(tokens, block);
@@ -113,9 +140,12 @@ void PrefixCache::keep_worthwhile(std::vector<Hit>& hits, std::span<const TokenI
 
 bool PrefixCache::make_room(int64_t slots) {
   const int64_t lacking = slots - pool_.available();
-  if (lacking > 0 && !writes_.empty() && lacking <= writes_[0].in_flight()) {
-    finish_writes(0, true);
-  }
+  if (lacking <= 0) return true;
+  int64_t in_flight = 0;
+  size_t tiers = 0;
+  for (; tiers < tiers_.size() && level_above(tiers) == 0; ++tiers)
+    in_flight += writes_[tiers].in_flight();
+  for (size_t tier = 0; tier < tiers && lacking <= in_flight; ++tier) finish_writes(tier, true);
   return pool_.available() >= slots;
 }
 
@@ -133,18 +163,20 @@ void PrefixCache::start_restore(Chain& chain, std::vector<Hit> hits) {
   std::vector<std::vector<BlockMove>> moves(tiers_.size());
   std::vector<Slot> above = chain.slots;
   for (size_t tier = 0; tier < tiers_.size(); ++tier) {
-    const auto passes = [&](const Hit& hit) { return hit.level > tier + 1; };
+    const auto passes = [&](const Hit& hit) {
+      return hit.level > tier + 1 && tiers_[tier]->is_pool();
+    };
     const std::vector<Slot> fresh = level(tier + 1).take(std::ranges::count_if(hits, passes));
     auto next = fresh.begin();
     for (size_t block = 0; block < hits.size(); ++block) {
-      if (hits[block].level <= tier) continue;
+      if (hits[block].level != tier + 1 && !passes(hits[block])) continue;
       BlockMove& move = moves[tier].emplace_back(hits[block].move);
       if (passes(hits[block])) move.slot = *next++;
       move.above = std::exchange(above[block], move.slot);
+      if (level_above(tier) == 0) ++promises_[move.key];
     }
   }
-  if (moves.empty() || moves[0].empty()) return;
-  for (const BlockMove& move : moves[0]) ++promises_[move.key];
+  if (std::ranges::all_of(moves, &std::vector<BlockMove>::empty)) return;
   restores_.try_emplace(&chain, tiers_, std::move(moves), layout_.layers);
 }
 
@@ -165,12 +197,15 @@ bool PrefixCache::finish_restore(Chain& chain) {
   for (size_t tier = tiers_.size(); tier-- > 0;) {
     whole = whole && std::ranges::none_of(moves[tier], &BlockMove::failed);
     for (const BlockMove& move : moves[tier] | std::views::reverse) {
-      if (whole) level(tier).publish(move.above, move.key);
+      if (whole) {
+        level(level_above(tier)).publish(move.above, move.key);
+        for (const size_t from : {level_above(tier), tier + 1}) offer(from, move.key, move.tokens);
+      }
       if (move.failed) drop_damaged(tier, move.slot);
-      if (whole && tier + 1 < tiers_.size()) writes_[tier + 1].add(move.key, move.tokens);
       level(tier + 1).unpin(move.slot);
+      if (level_above(tier) == 0 && --promises_[move.key] == 0) promises_.erase(move.key);
     }
-    const int64_t own = std::ssize(moves[tier]) - counted;
+    const int64_t own = std::ssize(moves[tier]) - (tiers_[tier]->is_pool() ? counted : 0);
     // The deepest tier sets the pace.
     if (own > 0 && counted == 0) {
       choice_.note_load(tier, static_cast<double>(own), seconds);
@@ -178,9 +213,6 @@ bool PrefixCache::finish_restore(Chain& chain) {
     }
     counters_[tier].blocks += own;
     counted += own;
-  }
-  for (const BlockMove& move : moves[0]) {
-    if (--promises_[move.key] == 0) promises_.erase(move.key);
   }
   restores_.erase(found);
   return whole;
@@ -206,8 +238,7 @@ void PrefixCache::publish(Chain& chain, std::span<const TokenId> computed) {
   const int64_t end = std::ssize(computed) / kBlockTokens;
   for (int64_t block = chain.full; block < end; ++block) {
     pool_.publish(chain.slots[block], chain.keys[block]);
-    if (writes_.empty() || block >= chain.kept) continue;
-    writes_[0].add(chain.keys[block], tokens_of_block(computed, block));
+    if (block < chain.kept) offer(0, chain.keys[block], tokens_of_block(computed, block));
   }
   withdraw_promises(chain, end);
 }
@@ -235,7 +266,8 @@ void PrefixCache::release(Chain& chain) {
 }
 
 void PrefixCache::finish_writes(size_t tier, bool wait) {
-  writes_[tier].finish(wait, tier + 1 < writes_.size() ? &writes_[tier + 1] : nullptr);
+  writes_[tier].finish(wait,
+                       [&](const BlockMove& move) { offer(tier + 1, move.key, move.tokens); });
 }
 
 void PrefixCache::sink(bool wait) {

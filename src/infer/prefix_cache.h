@@ -14,6 +14,7 @@ struct Chain {
   int64_t full = 0;            // The leading blocks that hold all their tokens, or are arriving.
   int64_t promised = 0;        // Others wait for its blocks up to here, and do not compute them.
   int64_t kept = INT64_MAX;    // No later sequence needs its blocks from here on.
+  bool is_looked_up = false;   // In the shared tiers. Once is all, as what is there may be damaged.
 };
 
 // The KV cache's bookkeeping: the pool that the device computes on, and the tiers below it. Full
@@ -76,6 +77,9 @@ class PrefixCache {
   };
 
   BlockIndex& level(size_t number) { return number == 0 ? pool_ : tiers_[number - 1]->index(); }
+  size_t level_above(size_t tier) const;
+  void offer(size_t from_level, const BlockKey& key, const BlockTokens& tokens);
+  void look_up(Chain& chain, std::span<const TokenId> tokens);
   std::vector<Hit> find_hits(const Chain& chain, int64_t blocks);
   void keep_worthwhile(std::vector<Hit>& hits, std::span<const TokenId> tokens);
   void start_restore(Chain& chain, std::vector<Hit> hits);

@@ -13,6 +13,7 @@ class RamTier final : public Tier {
       : Tier(own.slots), device_(device), above_(std::move(above)), own_(std::move(own)) {}
 
   const char* name() const override { return "ram"; }
+  bool is_pool() const override { return true; }
   void load(std::span<BlockMove> moves, int64_t layer, Done done) override {
     copy(moves, layer, layer + 1, true, std::move(done));
   }

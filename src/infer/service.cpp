@@ -116,12 +116,13 @@ void Service::run(const ServingOptions& options, Guide guide) {
     loaded_ = done;
     return false;
   };
-  Engine engine(
-      model, setup.plan, {*device, ram, vram, setup.scratch_folder, on_task, options.make_disk},
-      {setup.site, to_text(read_json_object(options.model / "config.json")), options.always_loads},
-      std::move(guide));
+  Engine engine(model, setup.plan,
+                {*device, ram, vram, setup.scratch_folder, on_task, options.make_disk},
+                {setup.site, to_text(read_json_object(options.model / "config.json")),
+                 options.always_loads, options.shared_tier},
+                std::move(guide));
   try {
-    serve(engine);
+    serve(engine, options.writes_through);
   } catch (...) {
     // Before the engine goes, as submit() refers to it.
     const std::scoped_lock lock(mutex_);
@@ -129,10 +130,12 @@ void Service::run(const ServingOptions& options, Guide guide) {
   }
 }
 
-void Service::serve(Engine& engine) {
+void Service::serve(Engine& engine, bool writes_through) {
   std::vector<Output> outputs;
   for (bool goes_on = true; goes_on;) {
     if (engine.has_requests()) outputs = engine.step();
+    while (writes_through && !outputs.empty() && engine.write_behind(true)) {
+    }
     const bool is_writing = !engine.has_requests() && engine.write_behind(false);
     Json statistics = engine.statistics();
     {

@@ -50,7 +50,7 @@ class Service {
   };
 
   void run(const ServingOptions& options, Guide guide);
-  void serve(Engine& engine);
+  void serve(Engine& engine, bool writes_through);
   bool take_orders(Engine& engine, bool is_writing);
   void stop();
 

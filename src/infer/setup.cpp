@@ -18,6 +18,10 @@ ServingSetup set_up(const ServingOptions& options, const Model& model, const Har
                                  cache_layout_of(model, options.job.precision));
     setup.budgets.baseline_bytes += setup.site->max_slots * kBlockIndexBytes / 2;
   }
+  if (options.shared_tier.make) {
+    setup.budgets.baseline_bytes +=
+        options.shared_tier.ram_bytes(cache_layout_of(model, options.job.precision));
+  }
   setup.plan = plan_serving(model, options.job, hardware, setup.budgets);
   if (!options.job.context_tokens && setup.plan.context_tokens < model.max_positions) {
     remarks.notes.push_back(fmt::format(

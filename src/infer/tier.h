@@ -10,6 +10,8 @@
 
 namespace headrace {
 
+struct BlockMove;
+
 // Blocks in memory, layer by layer, so that neighbouring slots of one layer are one range.
 struct BlockPool {
   CacheLayout layout;
@@ -20,6 +22,8 @@ struct BlockPool {
   std::byte* at(int64_t layer, Slot slot) const {
     return memory.get() + (layer % layers * slots + slot) * layout.layer_bytes;
   }
+  // Of a layer of a block that is here. Stored blocks carry it, so it never changes.
+  uint64_t checksum_of(const BlockMove& move, int64_t layer) const;
 };
 
 // A block on its way between a tier and the pool above it. Both slots are pinned meanwhile.
@@ -47,6 +51,12 @@ class Tier {
   virtual const char* name() const = 0;
   BlockIndex& index() { return index_; }
 
+  // Whether it is a pool in its turn, through which the tiers after it load and are stored.
+  virtual bool is_pool() const { return false; }
+  // Whether other processes change it too. look_up() then brings the index up to date on some keys.
+  virtual bool is_shared() const { return false; }
+  virtual void look_up(std::span<const BlockKey> /*keys*/) {}
+
   // Before a load: whether the slot holds this key and these tokens.
   virtual bool vouch(BlockMove& /*move*/) { return true; }
   // This one may be called from any thread.
@@ -72,6 +82,12 @@ class Tier {
 
  private:
   BlockIndex index_;
+};
+
+// A tier that other processes use too. It is absent if `make` is.
+struct SharedTier {
+  std::function<std::unique_ptr<Tier>(BlockPool above)> make;
+  std::function<int64_t(const CacheLayout&)> ram_bytes;
 };
 
 }  // namespace headrace

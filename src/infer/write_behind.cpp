@@ -10,9 +10,14 @@ WriteBehind::~WriteBehind() {
 }
 
 void WriteBehind::add(const BlockKey& key, const BlockTokens& tokens) {
-  if (tier_.index().find(key)) return;
-  if (std::ssize(waiting_) >= above_.slots()) waiting_.pop_front();
+  if (tier_.index().find(key) || !owed_.insert(key).second) return;
+  if (std::ssize(waiting_) >= above_.slots()) drop_oldest();
   waiting_.emplace_back(key, tokens);
+}
+
+void WriteBehind::drop_oldest() {
+  owed_.erase(waiting_.front().first);
+  waiting_.pop_front();
 }
 
 void WriteBehind::start() {
@@ -20,15 +25,18 @@ void WriteBehind::start() {
   BlockIndex& index = tier_.index();
   const int64_t wanted = std::min(most_in_flight_ - in_flight_, std::ssize(waiting_));
   tier_.make_room(wanted);
-  if (index.slots() == 0) waiting_.clear();
+  while (index.slots() == 0 && !waiting_.empty()) drop_oldest();
   std::vector<BlockMove> moves;
-  for (; !waiting_.empty() && std::ssize(moves) < std::min(wanted, index.available());
-       waiting_.pop_front()) {
+  while (!waiting_.empty() && std::ssize(moves) < std::min(wanted, index.available())) {
     const auto& [key, tokens] = waiting_.front();
     const std::optional<Slot> above = above_.find(key);
-    if (!above || index.find(key)) continue;
+    if (!above || index.find(key)) {
+      drop_oldest();
+      continue;
+    }
     above_.pin(*above);
     moves.push_back({key, tokens, 0, *above});
+    waiting_.pop_front();
   }
   if (moves.empty()) return;
   const std::vector<Slot> slots = index.take(std::ssize(moves));
@@ -39,7 +47,7 @@ void WriteBehind::start() {
   tier_.store(batches_.back().moves, [ended] { ended->set_value(); });
 }
 
-void WriteBehind::finish(bool wait, WriteBehind* next) {
+void WriteBehind::finish(bool wait, const std::function<void(const BlockMove&)>& on_stored) {
   for (; !batches_.empty(); batches_.pop_front()) {
     const auto& [moves, ended] = batches_.front();
     if (!wait && ended.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return;
@@ -50,7 +58,8 @@ void WriteBehind::finish(bool wait, WriteBehind* next) {
       above_.unpin(move.above);
     }
     for (const BlockMove& move : moves) {
-      if (!move.failed && next != nullptr) next->add(move.key, move.tokens);
+      owed_.erase(move.key);
+      if (!move.failed) on_stored(move);
     }
     in_flight_ -= std::ssize(moves);
   }

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <future>
+#include <unordered_set>
 
 #include "infer/tier.h"
 
@@ -21,8 +22,8 @@ class WriteBehind {
 
   void add(const BlockKey& key, const BlockTokens& tokens);
   void start();
-  // Publishes the blocks that have been stored, and adds them to `next`, which may be null.
-  void finish(bool wait, WriteBehind* next);
+  // Publishes the blocks that have been stored, and tells `on_stored` of each.
+  void finish(bool wait, const std::function<void(const BlockMove&)>& on_stored);
 
   int64_t in_flight() const { return in_flight_; }
   bool is_idle() const { return batches_.empty() && waiting_.empty(); }
@@ -33,12 +34,15 @@ class WriteBehind {
     std::future<void> ended;
   };
 
+  void drop_oldest();
+
   BlockIndex& above_;
   Tier& tier_;
   int64_t most_in_flight_;
   int64_t in_flight_ = 0;
   std::deque<std::pair<BlockKey, BlockTokens>> waiting_;
   std::deque<Batch> batches_;
+  std::unordered_set<BlockKey, BlockKey::Hash> owed_;  // Waiting or under way.
 };
 
 }  // namespace headrace

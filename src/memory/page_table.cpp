@@ -62,7 +62,6 @@ PageTable::PageTable(std::span<const Entry> entries, const Slots& slots, bool sh
 // The caller's side.
 
 void PageTable::check(const std::vector<Use>& group) const {
-  HEADRACE_CHECK(!group.empty(), "Pager: an empty group");
   std::set<std::pair<EntryId, int32_t>> seen;
   std::map<std::pair<Side, int32_t>, int32_t> needed;
   for (const Use& use : group) {

@@ -66,7 +66,7 @@ class Pager {
   Pager(const Pager&) = delete;
   Pager& operator=(const Pager&) = delete;
 
-  // Appends groups to the schedule. A group names a part at most once.
+  // Appends groups to the schedule. A group names a part at most once. An empty one is passed over.
   void schedule(std::span<const std::vector<Use>> groups);
   // Waits until the oldest scheduled group has its slots, and all of it has been read from files.
   Lease next();

@@ -6,7 +6,6 @@
 #include "ops/rope.h"
 
 namespace headrace {
-namespace {
 
 std::vector<int64_t> restarting_positions(const std::vector<int64_t>& starts) {
   std::vector<int64_t> positions(starts.back());
@@ -15,6 +14,8 @@ std::vector<int64_t> restarting_positions(const std::vector<int64_t>& starts) {
   }
   return positions;
 }
+
+namespace {
 
 std::vector<int64_t> positions_of(std::span<const TokenRun> runs) {
   std::vector<int64_t> positions;

@@ -38,6 +38,9 @@ class Context {
   Tensor rope_table_;
 };
 
+// For sequences laid end to end, whose `starts` are as below.
+std::vector<int64_t> restarting_positions(const std::vector<int64_t>& starts);
+
 // Whole sequences laid end to end. Each attends to itself alone, and counts positions from 0.
 class PackedContext final : public Context {
  public:

@@ -104,6 +104,12 @@ Advice best_hardware(const Scenario& base) {
       s.hardware.remote.latency_seconds /= 2;
     });
   }
+  if (step.network_seconds > 0) {
+    trials.with_same_plan("a network twice as fast", [](Scenario& s) {
+      const Hardware::Network now = s.hardware.assumed_network();
+      s.hardware.network = {2 * now.bytes_per_second, now.latency_seconds / 2};
+    });
+  }
   if (step.disk_seconds > 0) {
     trials.with_same_plan("a disk twice as fast", [](Scenario& s) {
       s.hardware.disk.read_bytes_per_second *= 2;
@@ -128,8 +134,8 @@ void grow_batch(Scenario& scenario, int64_t least_steps,
   // A step costs at least its compute, so a batch that cannot hide the rest is passed over.
   for (Prediction step = scenario.plan.prediction; held_up_share(step) > kWorthwhileGain;) {
     Scenario larger = scenario;
-    const double busiest =
-        std::max({step.update_seconds, step.link_seconds, step.disk_seconds, step.remote_seconds});
+    const double busiest = std::max({step.update_seconds, step.link_seconds, step.disk_seconds,
+                                     step.remote_seconds, step.network_seconds});
     int64_t& tokens = larger.job.batch_tokens;
     tokens *= 2;
     while (2 * tokens <= most && static_cast<double>(2 * tokens) * step.compute_seconds <

@@ -40,7 +40,8 @@ class CallUses {
     }
     if (forward) return;
     use(routed_.d_gates, kUpdate);
-    use(layout_.d_hidden, kRead);
+    use(routed_.d_output.value_or(layout_.d_hidden),
+        routed_.d_output && kind(-1) == CallKind::kRoute ? kConsume : kRead);
   }
 
   void add_merge(bool forward) {
@@ -50,7 +51,10 @@ class CallUses {
       return;
     }
     use(own_.input, kRead);
-    for (const auto id : {routed_.normed, routed_.sum, routed_.d_gates}) use(id, kWrite);
+    for (const auto id : {routed_.normed, routed_.sum, routed_.d_gates, routed_.d_output}) {
+      use(id, kWrite);
+    }
+    if (routed_.d_output) use(layout_.d_hidden, kRead);
   }
 
  private:

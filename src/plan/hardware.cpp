@@ -62,9 +62,9 @@ HardwareFile::HardwareFile(const std::filesystem::path& path)
 bool HardwareFile::is_complete() const { return has("device") && has("host") && has("disk"); }
 
 void HardwareFile::apply_to(Hardware& hardware) const {
-  const Config file =
-      with_keys(Config::parse(to_text(json_), source_),
-                {"version", "name", "origin", "notes", "device", "host", "link", "disk", "remote"});
+  const Config file = with_keys(Config::parse(to_text(json_), source_),
+                                {"version", "name", "origin", "notes", "device", "host", "link",
+                                 "disk", "remote", "network"});
   file.integer("version", kHardwareVersion, 1, kHardwareVersion);
   hardware.name = file.text("name", std::filesystem::path(source_).filename());
   hardware.origin = file.text("origin", is_complete() ? "a file" : "a file, and probes");
@@ -103,6 +103,12 @@ void HardwareFile::apply_to(Hardware& hardware) const {
         with_keys(file.object("remote"), {"memory", "bytes_per_second", "latency_seconds"});
     hardware.remote = {remote.size("memory"), read_rate(remote, "bytes_per_second"),
                        read_delay(remote, "latency_seconds")};
+  }
+  if (file.has("network")) {
+    const Config network =
+        with_keys(file.object("network"), {"bytes_per_second", "latency_seconds"});
+    hardware.network = {read_rate(network, "bytes_per_second"),
+                        read_delay(network, "latency_seconds")};
   }
 }
 

@@ -60,6 +60,12 @@ struct Hardware {
     double latency_seconds = 0;
   };
 
+  // Between ranks, or to a KV pool.
+  struct Network {
+    double bytes_per_second = 1.25e9;  // In each direction.
+    double latency_seconds = 1e-4;
+  };
+
   std::string name;
   std::string origin = "probed";  // Where the figures come from.
   Processor device;
@@ -67,7 +73,12 @@ struct Hardware {
   Link link;
   Disk disk;
   Remote remote;
+  std::optional<Network> network;
 
+  // It is never probed. Cards are taken to talk over their links, and CPUs over 10 Gbit/s Ethernet.
+  Network assumed_network() const {
+    return network.value_or(device.is_gpu ? Network{link.bytes_per_second} : Network());
+  }
   bool shares_memory() const { return device.memory_bytes == 0; }
   const Rates& rates(DType precision) const {
     return precision == DType::kF32 ? device.fp32 : device.bf16;

@@ -2,7 +2,9 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "base/sizes.h"
 #include "ops/optimizer_state.h"
 
 namespace headrace {
@@ -40,6 +42,24 @@ enum class Overflow : uint8_t {
   kRecompute,  // They are recomputed before optimizer state goes to disk.
 };
 
+// How a run is spread over processes. Trained parameters are always sharded among all of them.
+struct Ranks {
+  int32_t count = 1;
+  int32_t own = 0;
+  int32_t sequence = 1;  // So many neighbours take the same examples, and split their tokens.
+  bool splits_experts = false;  // An expert is computed only by the rank that holds it.
+  int32_t on_this_host = 1;
+
+  int32_t replicas() const { return count / sequence; }
+};
+
+// The choices that decide the order of collectives, so that all ranks must make them alike.
+struct Lockstep {
+  bool whole_head = true;
+  bool halves_inputs = false;
+  std::vector<bool> recomputed;  // By stage. If it is empty, each rank chooses.
+};
+
 struct Job {
   StateFormat format;
   int64_t batch_tokens = 0;
@@ -50,6 +70,8 @@ struct Job {
   bool saves = false;  // Checkpoints are written or read.
   // The gradient of a token's loss depends on the losses of others, so the head is swept twice.
   bool compares = false;
+  Ranks ranks;
+  std::optional<Lockstep> lockstep;
 
   int64_t longest_example() const { return std::max(data.longest, held_out.longest); }
   // The most in any step.
@@ -57,6 +79,11 @@ struct Job {
     return std::clamp(batch_tokens,
                       std::max({longest_example(), data.longest_pair, held_out.longest_pair}),
                       std::max(data.tokens, held_out.tokens));
+  }
+  // Of those, the most that one rank gets.
+  int64_t rank_tokens() const {
+    const int64_t dealt = step_tokens() / ranks.replicas() + longest_example();
+    return ceil_div(std::min(dealt, step_tokens()), ranks.sequence);
   }
 };
 

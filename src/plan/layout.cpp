@@ -12,7 +12,7 @@ namespace headrace {
 namespace {
 
 // A table's tiles are visited one by one, but for those of a whole head.
-std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head,
+std::vector<Layout::Visit> list_visits(const Model& model, const StepShape& shape,
                                        int32_t sampled_experts) {
   std::vector<Layout::Visit> visits;
   std::vector<bool> seen(model.parameters.size());
@@ -30,13 +30,19 @@ std::vector<Layout::Visit> list_visits(const Model& model, bool whole_head,
       }
     };
     if (experts != nullptr) {
-      for (const ExpertCall& call : experts->calls()) {
+      for (ExpertCall call : experts->calls()) {
+        if (const Ranks& ranks = shape.ranks; ranks.splits_experts && call.end > 0) {
+          const int32_t count = experts->shape().experts;
+          call.first = std::max(call.first, first_expert_of(ranks.own, ranks, count));
+          call.end = std::min(call.end, first_expert_of(ranks.own + 1, ranks, count));
+          if (call.first >= call.end) continue;
+        }
         if (call.first >= sampled_experts) continue;
         add({}, call);
         if (call.end == 0) continue;
         visits.back().repeats = std::max(1.0 * experts->shape().experts / sampled_experts, 1.0);
       }
-    } else if (stage.table().empty() || (whole_head && &stage == model.head.get())) {
+    } else if (stage.table().empty() || (shape.whole_head && &stage == model.head.get())) {
       add(stage.table());
     } else {
       for (const Tile& tile : stage.table()) add({tile});
@@ -49,7 +55,44 @@ EntryId add_entry(Layout& layout, Purpose purpose, Entry entry) {
   layout.entries.push_back(std::move(entry));
   layout.purposes.push_back(purpose);
   layout.copies.push_back(1);
+  layout.pooled.push_back(false);
   return static_cast<EntryId>(layout.entries.size() - 1);
+}
+
+// What a rank's entries are sized by.
+Parameter shard_of(Parameter parameter, const Shard& shard) {
+  if (shard.values == parameter.size()) return parameter;
+  parameter.name = parameter.label();
+  parameter.shape = {parameter.tensor_rows = shard.values};
+  parameter.first_row = 0;
+  parameter.stacked = false;
+  return parameter;
+}
+
+Layout::ParameterEntries add_absent_entries(Layout& layout) {
+  const EntryId id = add_entry(layout, Purpose::kFile, {"another rank's", Home::kNone, 1, 1});
+  return {id, id, id, id, id};
+}
+
+// Finds what is to be gathered and reduced, and the gradients that last from stage to stage.
+void add_sums(Layout& layout, const Model& model) {
+  std::vector<int32_t> last_stages(model.parameters.size(), -1);
+  for (Layout::Visit& visit : layout.visits) {
+    for (const ParameterId id : visit.parameters) {
+      Layout::ParameterEntries& own = layout.parameters[id];
+      if (own.travels) {
+        visit.gathered_bytes += round_up(model.parameters[id].bytes(layout.shape.format.precision),
+                                         Layout::kGatherAlignment);
+      }
+      const int32_t last_stage = std::exchange(last_stages[id], visit.stage);
+      if (id < layout.frozen_count || last_stage == visit.stage) continue;
+      if (layout.shape.ranks.count > 1) visit.reduced.push_back(id);
+      if (last_stage < 0 || own.sink || own.values == 0) continue;
+      const int64_t bytes = own.values * 4;
+      own.sink = add_entry(layout, Purpose::kGradients,
+                           {model.parameters[id].label() + " sum", Home::kRam, bytes, bytes});
+    }
+  }
 }
 
 Layout::ParameterEntries add_parameter_entries(Layout& layout, const Parameter& parameter,
@@ -110,45 +153,47 @@ Layout make_layout(const Model& model, const StepShape& shape, bool saves,
   Layout layout{.shape = shape,
                 .slice_values = slice_values_of(model),
                 .frozen_count = model.frozen_count(),
-                .visits = list_visits(model, shape.whole_head, sampled_experts)};
+                .visits = list_visits(model, shape, sampled_experts)};
+  layout.shards = std::make_shared<const std::vector<ParameterShards>>(
+      deal_shards(model, shape.ranks, layout.slice_values));
   layout.shape.adapter_rank = model.adapter_rank();
   layout.shape.has_quantised = model.has_quantised();
   const std::vector<ParameterId> stand_ins = representatives(model, sampled_experts);
   std::vector<int32_t> copies(stand_ins.size());
   for (const ParameterId id : stand_ins) ++copies[id];
+  const auto absent =
+      shape.ranks.count > 1 ? add_absent_entries(layout) : Layout::ParameterEntries();
   for (ParameterId id = 0; id < std::ssize(stand_ins); ++id) {
     const auto first_entry = std::ssize(layout.entries);
-    layout.parameters.push_back(
-        copies[id] == 0
-            ? layout.parameters[stand_ins[id]]
-            : add_parameter_entries(layout, model.parameters[id], id < layout.frozen_count, saves));
-    layout.parameters[id].copies = copies[id];
+    const Shard shard = (*layout.shards)[id].of(shape.ranks.own);
+    Layout::ParameterEntries own = copies[id] == 0 ? layout.parameters[stand_ins[id]] : absent;
+    if (shard.values == 0) copies[id] = 0;
+    if (copies[id] > 0) {
+      own = add_parameter_entries(layout, shard_of(model.parameters[id], shard),
+                                  id < layout.frozen_count, saves);
+    }
+    own.copies = copies[id];
+    own.first_value = shard.first;
+    own.values = shard.values;
+    own.travels = (*layout.shards)[id].travels;
+    layout.parameters.push_back(own);
     std::fill(layout.copies.begin() + first_entry, layout.copies.end(), copies[id]);
   }
   const bool trains_embedding = std::ranges::any_of(layout.visits, [](const Layout::Visit& visit) {
     return visit.stage == 0 && !visit.firsts.empty();
   });
   layout.first_backward_stage = trains_embedding ? 0 : 1;
-  std::vector<int32_t> first_stages(model.parameters.size());
-  for (const Layout::Visit& visit : layout.visits) {
-    for (const ParameterId id : visit.firsts) first_stages[id] = visit.stage;
-    for (const ParameterId id : visit.parameters) {
-      if (id < layout.frozen_count || first_stages[id] == visit.stage ||
-          layout.parameters[id].sink) {
-        continue;
-      }
-      const int64_t bytes = model.parameters[id].size() * 4;
-      layout.parameters[id].sink =
-          add_entry(layout, Purpose::kGradients,
-                    {model.parameters[id].label() + " sum", Home::kRam, bytes, bytes});
-    }
-  }
+  add_sums(layout, model);
 
+  bool pools = false;
   const auto add_activation = [&](std::string name, int64_t width, DType dtype) {
-    const int64_t token_bytes = width * size_of(dtype);
-    return add_entry(layout, Purpose::kActivations,
-                     {std::move(name), Home::kRam, shape.step_tokens * token_bytes,
-                      shape.micro_batch_tokens() * token_bytes, shape.max_micro_batches()});
+    const int64_t token_bytes = width * size_of(dtype) * (pools ? shape.ranks.count : 1);
+    const EntryId id =
+        add_entry(layout, Purpose::kActivations,
+                  {std::move(name), Home::kRam, shape.step_tokens * token_bytes,
+                   shape.micro_batch_tokens() * token_bytes, shape.max_micro_batches()});
+    layout.pooled[id] = pools;
+    return id;
   };
   std::map<std::pair<std::string, int64_t>, EntryId> shared;
   const auto add_of_stage = [&](bool is_shared, const std::string& stage, const std::string& what,
@@ -169,17 +214,24 @@ Layout make_layout(const Model& model, const StepShape& shape, bool saves,
     if (index == std::ssize(model.blocks)) continue;
     stage.is_rebuilt =
         shape.halves_inputs && index % 2 == 1 && index + 1 < std::ssize(model.blocks);
+    const ExpertBlock* experts = as_experts(*model.blocks[index]);
+    pools = experts != nullptr && shape.ranks.splits_experts;
     for (const SavedTensor& saved : model.blocks[index]->saved()) {
       stage.saved.push_back(
           add_of_stage(stage.is_rebuilt, name, saved.name, saved.width, saved.dtype(precision)));
     }
-    if (const ExpertBlock* experts = as_experts(*model.blocks[index])) {
+    if (experts != nullptr) {
       const int64_t chosen = experts->shape().chosen;
       stage.routed = {add_of_stage(true, name, "experts' input", model.hidden, precision),
                       add_of_stage(false, name, "routes", 2 * chosen, DType::kF32),
                       add_of_stage(true, name, "experts' sum", model.hidden, DType::kF32),
                       add_of_stage(true, name, "gates' gradient", chosen, DType::kF32)};
     }
+    if (pools) {
+      stage.routed.d_output =
+          add_of_stage(true, name, "experts' gradient", model.hidden, precision);
+    }
+    pools = false;
   }
   layout.d_hidden = add_activation("hidden gradient", model.hidden, precision);
   if (!shape.whole_head) {

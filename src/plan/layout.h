@@ -6,12 +6,13 @@
 #include "models/expert_block.h"
 #include "models/model.h"
 #include "ops/optimizer_state.h"
+#include "plan/shards.h"
 
 namespace headrace {
 
 enum class Purpose : uint8_t { kWeights, kGradients, kOptimizer, kActivations, kFile };
 
-// The bounds that a layout is made for.
+// The bounds that a layout is made for. Tokens are those of one rank.
 struct StepShape {
   StateFormat format;
   int64_t step_tokens = 0;
@@ -27,6 +28,7 @@ struct StepShape {
   // Only every other block's input is kept. The backward pass first runs that block's forward pass
   // again, which rebuilds its inner activations and the next block's input.
   bool halves_inputs = false;
+  Ranks ranks;
   // make_layout takes these from the model.
   int64_t adapter_rank = 0;
   bool has_quantised = false;
@@ -56,8 +58,10 @@ inline int64_t record_bytes(int64_t values, const StateFormat& format) {
 
 // The Store entries of a training job, and what each one is.
 struct Layout {
+  static constexpr int64_t kGatherAlignment = 256;
+
   // A frozen parameter has only a source and weights. With Home::kFile, those are used where they
-  // lie in the user's file.
+  // lie in the user's file. All hold this rank's shard alone.
   struct ParameterEntries {
     EntryId source = 0;  // A part per slice, as are the record and the state.
     EntryId record = -1;
@@ -69,8 +73,12 @@ struct Layout {
     // The state starts as zeros, so it is neither written nor read before the first update.
     bool starts_blank = false;
     Side update_side = Side::kHost;
-    // In a sample, how many it stands for. With 0, its entries are those of another.
+    // In a sample, how many it stands for. With 0, its entries are those of another, or this rank
+    // holds none of it.
     int32_t copies = 1;
+    int64_t first_value = 0;  // Of the shard.
+    int64_t values = 0;
+    bool travels = false;  // As ParameterShards has it.
   };
 
   // Of a mixture of experts. It shares all but the routes with the others.
@@ -79,6 +87,7 @@ struct Layout {
     std::optional<EntryId> routes;
     std::optional<EntryId> sum;
     std::optional<EntryId> d_gates;
+    std::optional<EntryId> d_output;  // Where ranks split experts, the pool of their d_hidden.
   };
 
   // Each has a part per micro-batch.
@@ -100,6 +109,10 @@ struct Layout {
     std::vector<ParameterId> firsts;
     std::optional<ExpertCall> call;  // A mixture of experts is visited call by call.
     double repeats = 1;              // In a sample, how many it stands for.
+    // Among several ranks: the room that its travelling weights take, and the trained parameters
+    // that no earlier visit of its stage uses. Their sums are reduced after its backward pass.
+    int64_t gathered_bytes = 0;
+    std::vector<ParameterId> reduced;
   };
 
   StepShape shape;
@@ -107,6 +120,8 @@ struct Layout {
   std::vector<Entry> entries;
   std::vector<Purpose> purposes;
   std::vector<int32_t> copies;  // As their parameters have.
+  std::vector<bool> pooled;     // Such an activation has the rows of every rank.
+  std::shared_ptr<const std::vector<ParameterShards>> shards;
   std::vector<ParameterEntries> parameters;
   ParameterId frozen_count = 0;
   int32_t first_backward_stage = 0;  // Below it, nothing needs a gradient.
@@ -129,8 +144,11 @@ struct Layout {
   bool follows_rebuilt(int32_t stage) const { return stage > 0 && stages[stage - 1].is_rebuilt; }
   bool is_head(int32_t stage) const { return stage + 1 == std::ssize(stages); }
   int64_t token_bytes(EntryId activation) const {
-    return entries[activation].bytes / shape.step_tokens;
+    return entries[activation].bytes / shape.step_tokens / ranks_in(activation);
   }
+  int32_t ranks_in(EntryId activation) const { return pooled[activation] ? shape.ranks.count : 1; }
+  const std::vector<Shard>& shards_of(ParameterId id) const { return (*shards)[id].shards; }
+  int64_t first_slice(ParameterId id) const { return parameters[id].first_value / slice_values; }
 };
 
 // Every home is RAM, but for the files. Without `saves`, the records have none. With a number of

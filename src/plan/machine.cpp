@@ -30,11 +30,11 @@ int64_t vram_budget(const MachineOptions& options, const Hardware& hardware, Rem
 }  // namespace
 
 Budgets choose_budgets(const MachineOptions& options, const Hardware& hardware, int64_t file_bytes,
-                       Remarks& remarks) {
+                       Remarks& remarks, int32_t processes) {
   malloc_trim(0);
   const int64_t baseline = resident_bytes() + options.reserved_ram_bytes;
   const int64_t room =
-      hardware.host.memory_bytes + options.reserved_ram_bytes - file_bytes - baseline;
+      (hardware.host.memory_bytes + options.reserved_ram_bytes - file_bytes - baseline) / processes;
   int64_t ram_bytes = options.ram_bytes.value_or(baseline + room / 8 * 7);
   if (ram_bytes > baseline + room && remarks.is_inquiry) {
     remarks.fall_short(fmt::format("--ram is more than the {} that the machine can give",

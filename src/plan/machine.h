@@ -40,9 +40,10 @@ struct Remarks {
   }
 };
 
-// All but the disk's. `file_bytes` is what files on a tmpfs will take of the RAM.
+// All but the disk's. `file_bytes` is what files on a tmpfs will take of the RAM. So many
+// `processes` share the machine.
 Budgets choose_budgets(const MachineOptions& options, const Hardware& hardware, int64_t file_bytes,
-                       Remarks& remarks);
+                       Remarks& remarks, int32_t processes = 1);
 
 // Throws InputError, naming the smallest budget that works, unless these sizes fit.
 void check_memory(int64_t least_ram_bytes, int64_t least_vram_bytes, const Budgets& budgets);

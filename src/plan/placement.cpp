@@ -52,7 +52,8 @@ Placer::Placer(const Model& model, const Job& job, const Hardware& hardware, con
       job_(job),
       hardware_(hardware),
       budgets_(budgets),
-      plan_{make_layout(model, shape, job.saves, sampled_experts(model))},
+      plan_{make_layout(model, shape, job.saves,
+                        job.ranks.count > 1 ? INT32_MAX : sampled_experts(model))},
       sizer_(plan_.layout, hardware.shares_memory()) {}
 
 std::optional<Plan> Placer::fit(const Policy& policy) {
@@ -96,6 +97,9 @@ std::vector<Placer::Unit> Placer::saved_units() const {
   for (auto stage = std::ssize(model_.blocks) - 1; stage >= 0; --stage) {
     if (layout.stages[stage].saved.empty() || layout.stages[stage].is_rebuilt) continue;
     Unit& unit = units.emplace_back(unit_of(layout.stages[stage].saved));
+    if (job_.lockstep && !job_.lockstep->recomputed.empty()) {
+      unit.is_recomputed = job_.lockstep->recomputed[stage];
+    }
     const Work work = model_.blocks[stage]->work(rows).recompute;
     unit.recompute_seconds =
         hardware_.rates(job_.format.precision).seconds(work) / static_cast<double>(unit.bytes);
@@ -140,7 +144,7 @@ void Placer::rank_units(const Policy& policy) {
   add(layout.stages.back().input);
   for (size_t stage = 0; stage < layout.stages.size(); ++stage) {
     const Layout::RoutedEntries& routed = layout.stages[stage].routed;
-    for (const auto id : {routed.normed, routed.sum, routed.d_gates}) add(id);
+    for (const auto id : {routed.normed, routed.sum, routed.d_gates, routed.d_output}) add(id);
     if (!layout.stages[stage].is_rebuilt) continue;
     add(layout.stages[stage + 1].input);
     for (const EntryId id : layout.stages[stage].saved) add(id);
@@ -211,8 +215,9 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
   int64_t remote_bytes = policy.uses_remote ? hardware_.remote.memory_bytes : 0;
   const auto home_of = [&](size_t index) {
     const Unit& unit = units_[index];
+    if (unit.is_recomputed == true) return Home::kNone;
     if (is_at_hand(index)) return shared ? Home::kRam : Home::kDevice;
-    if (unit.recompute_seconds > 0) {
+    if (unit.recompute_seconds > 0 && !unit.is_recomputed.has_value()) {
       if (spill_bytes < static_cast<double>(unit.bytes) / 2) return Home::kNone;
       spill_bytes -= static_cast<double>(unit.bytes);
     }

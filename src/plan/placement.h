@@ -53,6 +53,7 @@ class Placer {
     ParameterId parameter = kNoParameter;
     bool is_hot = false;  // Small, or touched by every tile or block.
     size_t device_rank = 0;
+    std::optional<bool> is_recomputed;  // Where the ranks have agreed on it.
   };
 
   Unit unit_of(std::vector<EntryId> entries) const;

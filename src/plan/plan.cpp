@@ -45,7 +45,7 @@ using Point = std::array<size_t, kChoices>;
 
 std::vector<int64_t> chunk_sizes(const Job& job, const Hardware& hardware) {
   const int64_t usual = hardware.shares_memory() ? kCpuChunkTokens : kDeviceChunkTokens;
-  std::vector<int64_t> sizes{std::min(job.micro_batch_tokens.value_or(usual), job.step_tokens())};
+  std::vector<int64_t> sizes{std::min(job.micro_batch_tokens.value_or(usual), job.rank_tokens())};
   for (int64_t size = usual; size >= kMinChunkTokens && !job.micro_batch_tokens; size /= 2) {
     if (size < sizes.back()) sizes.push_back(size);
   }
@@ -108,8 +108,9 @@ class Search {
  private:
   size_t options_of(size_t choice) const {
     const bool free = job_.overflow == Overflow::kAuto;
-    return std::array<size_t, kChoices>{job_.compares ? 1U : 2U,
-                                        free || job_.overflow == Overflow::kRecompute ? 2U : 1U,
+    const bool may_halve = free || job_.overflow == Overflow::kRecompute;
+    return std::array<size_t, kChoices>{job_.compares || job_.lockstep ? 1U : 2U,
+                                        may_halve && !job_.lockstep ? 2U : 1U,
                                         hardware_.shares_memory() ? 1 : kResidents.size(),
                                         hardware_.shares_memory() ? 1U : 2U,
                                         free ? kSpilledShares.size() : 1,
@@ -156,15 +157,20 @@ class Search {
   }
 
   Placer& placer_at(const Point& point) {
-    const StepShape shape{job_.format,
-                          job_.step_tokens(),
-                          job_.longest_example(),
-                          chunk_,
-                          point[kHead] == 0 && !job_.compares,
-                          std::max(job_.data.densest, job_.held_out.densest),
-                          hardware_.device.is_gpu,
-                          hardware_.device.runs_references,
-                          point[kInputs] == 1};
+    const Ranks& ranks = job_.ranks;
+    const double densest = std::max(job_.data.densest, job_.held_out.densest);
+    StepShape shape{job_.format,
+                    job_.rank_tokens(),
+                    ceil_div(job_.longest_example(), ranks.sequence),
+                    chunk_,
+                    job_.lockstep ? job_.lockstep->whole_head : point[kHead] == 0 && !job_.compares,
+                    std::min(densest * ranks.sequence, 1.0),
+                    hardware_.device.is_gpu,
+                    hardware_.device.runs_references,
+                    job_.lockstep ? job_.lockstep->halves_inputs : point[kInputs] == 1,
+                    ranks};
+    // Each micro-batch may be split unevenly, or be no more than a token without a label.
+    if (ranks.count > 1) shape.step_tokens += shape.max_micro_batches();
     return placers_
         .try_emplace({point[kHead], point[kInputs]}, model_, job_, hardware_, budgets_, shape)
         .first->second;

@@ -64,6 +64,9 @@ Json to_json(const Plan& plan, const Model& model) {
           {"precision", name_of(layout.shape.format.precision)},
           {"weights", name_of(model.format, layout.shape.format.precision)},
           {"optimizer", name_of(layout.shape.format.moments)},
+          {"ranks", layout.shape.ranks.count},
+          {"sequence_parallel", layout.shape.ranks.sequence},
+          {"expert_parallel", layout.shape.ranks.splits_experts},
           {"step_tokens", layout.shape.step_tokens},
           {"micro_batch_tokens", layout.shape.chunk_tokens},
           {"vocabulary_tiles", model.head->table().size()},
@@ -89,7 +92,8 @@ Json to_json(const Plan& plan, const Model& model) {
             {"update", step.update_seconds},
             {"link", step.link_seconds},
             {"disk", step.disk_seconds},
-            {"remote", step.remote_seconds}}},
+            {"remote", step.remote_seconds},
+            {"network", step.network_seconds}}},
           {"step_read_bytes", step.disk_read_bytes},
           {"step_written_bytes", step.disk_write_bytes}};
 }

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "memory/page_table.h"
 #include "plan/sample.h"
+#include "plan/traffic.h"
 
 namespace headrace {
 namespace {
@@ -19,16 +20,28 @@ constexpr double kCallsPerTask = 2;
 // A core that turns to a transfer also holds up the others, which wait for its share of a kernel.
 constexpr double kDisturbance = 2;
 
-// The tokens of each micro-batch of a typical step.
-std::vector<int64_t> typical_micro_batches(const Job& job, const StepShape& shape) {
+int64_t mean_length(const DataShape& data) { return ceil_div(data.tokens, data.examples); }
+
+int64_t typical_step_tokens(const Job& job, const StepShape& shape) {
   const DataShape& data = job.data;
-  const int64_t length = ceil_div(data.tokens, data.examples);
+  const int64_t length = mean_length(data);
   // An epoch is cut into steps that take whole examples. With mixed lengths, each falls short of
   // the limit by half an example on average.
   const int64_t limit = length == data.longest ? round_down(job.batch_tokens, length)
                                                : job.batch_tokens - data.example_tokens() / 2;
-  const int64_t tokens = std::min({std::max(limit, length), data.tokens, shape.step_tokens});
-  const int64_t examples = std::max<int64_t>(std::llround(tokens / static_cast<double>(length)), 1);
+  return std::min({std::max(limit, length), data.tokens, shape.step_tokens * shape.ranks.count});
+}
+
+// The tokens of each micro-batch of such a step, on the rank that has the most.
+std::vector<int64_t> typical_micro_batches(const Job& job, const StepShape& shape) {
+  const int64_t step_tokens = typical_step_tokens(job, shape);
+  const int64_t step_examples = std::max<int64_t>(
+      std::llround(static_cast<double>(step_tokens) / static_cast<double>(mean_length(job.data))),
+      1);
+  const int64_t examples = ceil_div(step_examples, shape.ranks.replicas());
+  const int64_t tokens = std::min(
+      ceil_div(step_tokens * examples / step_examples, shape.ranks.sequence), shape.step_tokens);
+  const int64_t length = ceil_div(mean_length(job.data), shape.ranks.sequence);
   const auto count = std::min<int64_t>(
       {ceil_div(examples, std::max<int64_t>(shape.micro_batch_tokens() / length, 1)),
        shape.max_micro_batches(), examples});
@@ -151,7 +164,9 @@ class Replay {
     const Schedule schedule = pass_schedule(
         layout_, {static_cast<int32_t>(micro_batches_.size()), true, {.update = true}});
     table_.schedule(schedule.uses);
-    for (const Task& task : schedule.tasks) {
+    for (size_t index = 0; const Task& task : schedule.tasks) {
+      if (layout_.shape.ranks.count > 1) exchange(task);
+      if (schedule.uses[index++].empty()) continue;
       const double asked_seconds = clock_.now();
       while (table_.late_use() != nullptr) clock_.advance(table_, INFINITY);
       owed_seconds_ = std::max(owed_seconds_ - (clock_.now() - asked_seconds), 0.0);
@@ -159,7 +174,8 @@ class Replay {
       perform(task);
       table_.release();
     }
-    for (const int64_t tokens : micro_batches_) result_.tokens += tokens;
+    result_.tokens = typical_step_tokens(job_, layout_.shape);
+    result_.network_seconds = network_.busy_seconds;
     result_.disk_seconds = clock_.busy_seconds(Timelines::kDisk);
     result_.link_seconds = std::max(uploads_.busy_seconds, downloads_.busy_seconds);
     result_.remote_seconds = std::max(clock_.busy_seconds(Timelines::kRemoteIn),
@@ -175,12 +191,42 @@ class Replay {
   }
 
  private:
+  // Starts a task's collectives, or waits for those that it needs.
+  void exchange(const Task& task) {
+    const auto start = [&] {
+      const double seconds = traffic_of(model_, layout_, task, micro_batches_[task.part])
+                                 .seconds(hardware_.assumed_network());
+      return seconds > 0 ? network_.queue(std::max(clock_.now(), compute_.free_at), seconds) : 0;
+    };
+    double needed = 0;
+    if (task.kind == Task::Kind::kGather) {
+      gathers_.push_back(start());
+    } else if (task.kind == Task::Kind::kReduce) {
+      const double end = start();
+      for (const ParameterId id : layout_.visits[task.subject].reduced) reductions_[id] = end;
+    } else if (task.is_visit()) {
+      needed = start();
+      if (task.part == 0 && layout_.visits[task.subject].gathered_bytes > 0) {
+        needed = std::max(needed, gathers_.front());
+        gathers_.pop_front();
+      }
+    } else if (task.kind != Task::Kind::kUpdate) {
+      needed = reductions_.at(task.subject);
+    }
+    if (!hardware_.shares_memory()) {
+      compute_.queue(needed, 0);
+      return;
+    }
+    while (needed > clock_.now() && clock_.advance(table_, needed)) {
+    }
+  }
+
   // A device of its own takes work from a queue, while the host goes on.
   void perform(const Task& task) {
     const bool update = task.kind == Task::Kind::kUpdate;
     const bool on_host = table_.front().front().side == Side::kHost;
-    const double repeats = task.is_visit() ? layout_.visits[task.subject].repeats
-                                           : layout_.parameters[task.subject].copies;
+    const double repeats = task.is_of_visit() ? layout_.visits[task.subject].repeats
+                                              : layout_.parameters[task.subject].copies;
     const double seconds =
         repeats * (kCallsPerTask * rates_.call_seconds +
                    (update ? update_seconds(task, on_host) : rates_.seconds(work_of(task))));
@@ -205,7 +251,7 @@ class Replay {
   }
 
   double update_seconds(const Task& task, bool on_host) const {
-    const int64_t left = model_.parameters[task.subject].size() - task.part * layout_.slice_values;
+    const int64_t left = layout_.parameters[task.subject].values - task.part * layout_.slice_values;
     const double bytes =
         Hardware::kUpdateBytes * static_cast<double>(std::min(left, layout_.slice_values));
     const auto value_bytes = static_cast<double>(size_of(job_.format.precision));
@@ -214,9 +260,12 @@ class Replay {
   }
 
   Work work_of(const Task& task) {
-    if (!task.is_visit()) return Work::sweep(3 * model_.parameters[task.subject].size());
+    if (!task.is_of_visit()) return Work::sweep(3 * layout_.parameters[task.subject].values);
     const Layout::Visit& visit = layout_.visits[task.subject];
-    const int64_t tokens = micro_batches_[task.part];
+    const Ranks& ranks = layout_.shape.ranks;
+    if (!task.is_visit()) return Work::sweep(visit.gathered_bytes);
+    const bool is_pooled = ranks.splits_experts && visit.call && visit.call->end > 0;
+    const int64_t tokens = micro_batches_[task.part] * (is_pooled ? ranks.count : 1);
     const bool forward = task.kind == Task::Kind::kForward;
     if (layout_.is_head(visit.stage)) {
       const double labelled =
@@ -230,7 +279,7 @@ class Replay {
     }
     const Block& block = *model_.blocks[visit.stage];
     const int64_t chunks = block.is_row_wise() ? ceil_div(tokens, layout_.shape.chunk_tokens) : 1;
-    const Rows rows{tokens / chunks, std::min(job_.data.example_tokens(), tokens),
+    const Rows rows{tokens / chunks, std::min(job_.data.example_tokens(), tokens * ranks.sequence),
                     layout_.shape.adapter_rank};
     const BlockWork each =
         visit.call ? as_experts(block)->work_of(*visit.call, rows) : block.work(rows);
@@ -247,7 +296,8 @@ class Replay {
 
   int64_t bytes_of(const PageTable::Part& part) const {
     if (layout_.purposes[part.entry] == Purpose::kActivations) {
-      return layout_.token_bytes(part.entry) * micro_batches_[part.index];
+      return layout_.token_bytes(part.entry) * layout_.ranks_in(part.entry) *
+             micro_batches_[part.index];
     }
     const Entry& entry = layout_.entries[part.entry];
     return std::min(entry.part_bytes, entry.bytes - part.index * entry.part_bytes);
@@ -294,6 +344,10 @@ class Replay {
   StreamClock compute_;
   StreamClock uploads_;
   StreamClock downloads_;
+  StreamClock network_;
+  // When they end.
+  std::deque<double> gathers_;
+  std::map<ParameterId, double> reductions_;
   std::map<const PageTable::Part*, double> upload_ends_;
   double owed_seconds_ = 0;  // What transfers take from the cores. Waiting pays it off too.
   // When the device's last compute ends on each of its slots, and on each entry that lives there.
@@ -307,12 +361,13 @@ class Replay {
 const char* Prediction::limited_by() const {
   constexpr double kTolerableWait = 0.1;
   const bool waits = wait_seconds > kTolerableWait * step_seconds;
-  const std::array<std::pair<double, const char*>, 5> busy = {{
+  const std::array<std::pair<double, const char*>, 6> busy = {{
       {waits ? 0 : compute_seconds, "compute"},
       {update_seconds, "update"},
       {link_seconds, "link"},
       {disk_seconds, "disk"},
       {remote_seconds, "remote"},
+      {network_seconds, "network"},
   }};
   return std::ranges::max(busy, {}, &std::pair<double, const char*>::first).second;
 }

@@ -41,16 +41,23 @@ Runtime::Runtime(const std::vector<Entry>& entries, const Slots& slots, int64_t 
 void Runtime::start(std::string name, std::span<const Use> uses,
                     std::function<void(const Buffers&)> body) {
   const Lease lease = pager_.next();
-  if (uses[0].side == Side::kDevice || device_.shares_host_memory()) {
+  run_on(uses[0].side, std::move(name), {uses, lease, device_of(uses[0].side)}, std::move(body));
+}
+
+void Runtime::start(std::string name, Side side, std::function<void(const Buffers&)> body) {
+  run_on(side, std::move(name), Buffers(device_of(side)), std::move(body));
+}
+
+void Runtime::run_on(Side side, std::string name, Buffers buffers,
+                     std::function<void(const Buffers&)> body) {
+  if (side == Side::kDevice || device_.shares_host_memory()) {
     launch(std::move(name),
-           [body = std::move(body), buffers = Buffers(uses, lease, device_.torch_device())] {
-             body(buffers);
-           });
+           [body = std::move(body), buffers = std::move(buffers)] { body(buffers); });
     return;
   }
   const Workspace::Scope scope(host_workspace_);
   const double start_seconds = now_seconds();
-  body(Buffers(uses, lease, c10::kCPU));
+  body(buffers);
   trace_span(Track::kHost, name, start_seconds);
 }
 
@@ -83,7 +90,7 @@ void Runtime::run_on_device(std::string name, std::function<void()> work) {
 }
 
 double Runtime::wait_seconds() const {
-  return device_.shares_host_memory() ? pager_.counters().wait_seconds
+  return device_.shares_host_memory() ? pager_.counters().wait_seconds + Group::wait_seconds()
                                       : now_seconds() - device_.busy_seconds() + chore_seconds_;
 }
 

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "comm/group.h"
 #include "memory/pager.h"
 #include "ops/tensor.h"
 #include "ops/workspace.h"
@@ -12,6 +13,7 @@ namespace headrace {
 // The buffers of one task, by entry.
 class Buffers {
  public:
+  explicit Buffers(c10::Device device) : device_(device) {}
   Buffers(std::span<const Use> uses, const Lease& lease, c10::Device device);
 
   c10::Device device() const { return device_; }
@@ -36,6 +38,7 @@ struct Resources {
   // done. It returns true to ask for a stop, and may throw to abort.
   std::function<bool(double)> on_task = nullptr;
   DiskFactory make_disk = make_disk_backend;
+  Team team;
 };
 
 // Holds the memory and the disk of a plan, and runs tasks on them, for training and inference
@@ -48,6 +51,8 @@ class Runtime {
   // Waits for the pager's next group, which is `uses`, and has `body` called on the side that they
   // name. The host's tasks and the device's each keep their order, but may run beside one another.
   void start(std::string name, std::span<const Use> uses, std::function<void(const Buffers&)> body);
+  // The same for a task that uses no entry.
+  void start(std::string name, Side side, std::function<void(const Buffers&)> body);
   // Queues a task of the device that uses no entry.
   void launch(std::string name, std::function<void()> work);
   // Calls `queue`, which starts tasks, and then waits for the device. It also waits if that throws,
@@ -71,6 +76,12 @@ class Runtime {
   }
 
  private:
+  c10::Device device_of(Side side) const {
+    return side == Side::kDevice ? device_.torch_device() : c10::kCPU;
+  }
+  void run_on(Side side, std::string name, Buffers buffers,
+              std::function<void(const Buffers&)> body);
+
   Device& device_;
   int64_t vram_limit_bytes_;
   double chore_seconds_ = 0;

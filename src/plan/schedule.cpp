@@ -24,7 +24,32 @@ class Builder {
 
   void add(const Task& task) {
     schedule_.tasks.push_back(task);
-    schedule_.uses.push_back(task.is_visit() ? visit_uses(task) : parameter_uses(task));
+    schedule_.uses.push_back(task.is_visit()      ? visit_uses(task)
+                             : task.is_of_visit() ? exchange_uses(task)
+                                                  : parameter_uses(task));
+  }
+
+  void add_gather(int32_t visit) {
+    if (layout_.visits[visit].gathered_bytes > 0) add({Kind::kGather, visit});
+  }
+
+  // After a visit's backward pass. Among ranks, its gradients arrive during the next.
+  void add_gradients(int32_t visit) {
+    if (layout_.shape.ranks.count == 1) {
+      for (const ParameterId id : layout_.visits[visit].firsts) add({Kind::kFinishGradient, id});
+      return;
+    }
+    add({Kind::kReduce, visit});
+    add_reduced();
+    reducing_ = &layout_.visits[visit];
+  }
+
+  void add_reduced() {
+    if (reducing_ == nullptr) return;
+    for (const ParameterId id : reducing_->reduced) {
+      const bool is_final = std::ranges::count(reducing_->firsts, id) > 0;
+      add({is_final ? Kind::kFinishGradient : Kind::kHoldGradient, id});
+    }
   }
 
   // Each slice's update, and its save while it is at hand.
@@ -36,8 +61,22 @@ class Builder {
   }
 
  private:
-  std::vector<Use> parameter_uses(const Task& task) const {
+  std::vector<Use> exchange_uses(const Task& task) const {
+    std::vector<Use> uses;
+    for (const ParameterId id : layout_.visits[task.subject].parameters) {
+      const Layout::ParameterEntries& own = layout_.parameters[id];
+      if (task.kind == Kind::kGather && own.travels && own.values > 0)
+        uses.push_back({own.weights});
+    }
+    return uses;
+  }
+
+  std::vector<Use> parameter_uses(const Task& task) {
     const Layout::ParameterEntries& own = layout_.parameters[task.subject];
+    if (own.values == 0) return {};
+    if (task.kind == Kind::kHoldGradient) {
+      return {{own.sink.value_or(-1), 0, continuing(summing_.insert(task.subject).second)}};
+    }
     const int32_t slice = task.part;
     const Use filled{own.weights, 0, slice == 0 ? Access::kWrite : Access::kUpdate};
     std::vector<Use> uses;
@@ -88,6 +127,7 @@ class Builder {
 
     std::vector<Use> uses;
     for (const ParameterId id : visit.parameters) {
+      if (layout_.parameters[id].travels) continue;
       uses.push_back({layout_.parameters[id].weights});
       if (const std::optional<EntryId> sink = layout_.parameters[id].sink; sink && backward) {
         uses.push_back({*sink, 0, continuing(summing_.insert(id).second)});
@@ -123,13 +163,15 @@ class Builder {
   const Layout& layout_;
   Pass pass_;
   std::set<ParameterId> summing_;
+  const Layout::Visit* reducing_ = nullptr;
   Schedule schedule_;
 };
 
 // Spreads the dues of a pass between its visits, so that their transfers hide behind compute.
 //
-// The update runs one visit ahead. State that is on disk is saved while the update has it at hand.
-// What is in memory stays unchanged for the whole pass, so its save is spread over most of that.
+// The update runs one visit ahead of what needs it. State that is on disk is saved while the update
+// has it at hand. What is in memory stays unchanged for the whole pass, so its save is spread over
+// most of that.
 class DueQueue {
  public:
   DueQueue(const Layout& layout, const Pass& pass, Builder& builder)
@@ -147,8 +189,9 @@ class DueQueue {
     saves_per_task_ = static_cast<double>(slices) / (kShareOfPass * static_cast<double>(tasks));
   }
 
-  void enter(const Layout::Visit& visit) {
-    for (const ParameterId id : visit.firsts) {
+  void enter(size_t visit) {
+    if (visit >= layout_.visits.size()) return;
+    for (const ParameterId id : layout_.visits[visit].firsts) {
       builder_.list_dues(id, urgent_, is_resident(id) ? listed_saves_ : urgent_);
     }
   }
@@ -192,7 +235,43 @@ class DueQueue {
   double credit_ = 0;
 };
 
+// All micro-batches pass through a visit.
+struct Round {
+  Kind kind = Kind::kForward;
+  int32_t visit = 0;
+  bool ends_gradients = false;
+};
+
+std::vector<Round> list_rounds(const Layout& layout, bool backward) {
+  const auto visits = static_cast<int32_t>(layout.visits.size());
+  std::vector<Round> rounds(visits);
+  for (int32_t index = 0; index < visits; ++index) rounds[index].visit = index;
+  if (!backward) return rounds;
+  rounds.back().ends_gradients = layout.shape.whole_head;
+  for (int32_t index = visits - (layout.shape.whole_head ? 2 : 1);
+       index >= 0 && layout.visits[index].stage >= layout.first_backward_stage; --index) {
+    const int32_t stage = layout.visits[index].stage;
+    if (layout.follows_rebuilt(stage) && layout.visits[index + 1].stage != stage) {
+      int32_t rebuilt = index;
+      while (layout.visits[rebuilt].stage == stage) --rebuilt;
+      rounds.push_back({Kind::kRebuild, rebuilt});
+    }
+    rounds.push_back({Kind::kBackward, index, true});
+  }
+  return rounds;
+}
+
 }  // namespace
+
+int64_t gather_buffer_bytes(const Layout& layout) {
+  int64_t most = 0;
+  int64_t last = 0;
+  for (const Round& round : list_rounds(layout, true)) {
+    const int64_t bytes = layout.visits[round.visit].gathered_bytes;
+    most = std::max(most, bytes + std::exchange(last, bytes));
+  }
+  return most;
+}
 
 HeadPass head_pass(const Layout& layout, const Task& task, bool backward) {
   const bool forward = task.kind == Kind::kForward;
@@ -205,36 +284,26 @@ HeadPass head_pass(const Layout& layout, const Task& task, bool backward) {
 Schedule pass_schedule(const Layout& layout, const Pass& pass) {
   Builder builder(layout, pass);
   DueQueue dues(layout, pass, builder);
-  const auto visits = static_cast<int32_t>(layout.visits.size());
-  dues.enter(layout.visits[0]);
-  dues.add_urgent(1);
-  for (int32_t index = 0; index < visits; ++index) {
-    if (index + 1 < visits) dues.enter(layout.visits[index + 1]);
+  // A gather is itself one visit ahead.
+  const size_t lead = layout.shape.ranks.count > 1 ? 2 : 1;
+  for (size_t visit = 0; visit < lead; ++visit) {
+    dues.enter(visit);
+    dues.add_urgent(1);
+    if (visit == 0) builder.add_gather(0);
+  }
+  const std::vector<Round> rounds = list_rounds(layout, pass.backward);
+  for (size_t index = 0; index < rounds.size(); ++index) {
+    const auto [kind, visit, ends_gradients] = rounds[index];
+    if (index + 1 < rounds.size()) builder.add_gather(rounds[index + 1].visit);
+    dues.enter(index + lead);
     for (int32_t part = 0; part < pass.micro_batches; ++part) {
-      dues.add_urgent(pass.micro_batches - part);
-      builder.add({Kind::kForward, index, part});
-      dues.add_saves_behind(layout.visits[index]);
+      if (kind == Kind::kForward) dues.add_urgent(pass.micro_batches - part);
+      builder.add({kind, visit, part});
+      if (kind != Kind::kRebuild) dues.add_saves_behind(layout.visits[visit]);
     }
+    if (ends_gradients) builder.add_gradients(visit);
   }
-  for (int32_t index = visits - 1; index >= 0 && pass.backward; --index) {
-    if (layout.visits[index].stage < layout.first_backward_stage) break;
-    const bool done = index == visits - 1 && layout.shape.whole_head;
-    const int32_t stage = layout.visits[index].stage;
-    if (layout.follows_rebuilt(stage) && layout.visits[index + 1].stage != stage) {
-      int32_t rebuilt = index;
-      while (layout.visits[rebuilt].stage == stage) --rebuilt;
-      for (int32_t part = 0; part < pass.micro_batches; ++part) {
-        builder.add({Kind::kRebuild, rebuilt, part});
-      }
-    }
-    for (int32_t part = 0; part < pass.micro_batches && !done; ++part) {
-      builder.add({Kind::kBackward, index, part});
-      dues.add_saves_behind(layout.visits[index]);
-    }
-    for (const ParameterId id : layout.visits[index].firsts) {
-      builder.add({Kind::kFinishGradient, id});
-    }
-  }
+  builder.add_reduced();
   dues.add_rest();
   return builder.take();
 }

@@ -15,7 +15,11 @@ struct Task {
     kSave,
     // The subject is a parameter.
     kFinishGradient,
+    kHoldGradient,  // Among ranks: keeps what one stage gave, until the others have given theirs.
     kExport,
+    // The subject is a visit. They start collectives, which go on behind later tasks.
+    kGather,
+    kReduce,
     // The subject is a visit, and the part a micro-batch.
     kForward,
     kRebuild,
@@ -27,11 +31,12 @@ struct Task {
   int32_t part = 0;
 
   bool is_visit() const { return kind >= Kind::kForward; }
+  bool is_of_visit() const { return kind >= Kind::kGather; }
 };
 
 struct Schedule {
   std::vector<Task> tasks;
-  std::vector<std::vector<Use>> uses;  // Of each task.
+  std::vector<std::vector<Use>> uses;  // Of each task. Among ranks, some have none.
 };
 
 // What is still owed to the last step.
@@ -49,8 +54,12 @@ struct Pass {
 };
 
 // Layer-major: every micro-batch passes through a visit before the next one is fetched. Each
-// parameter is updated shortly before its first use.
+// parameter is updated shortly before its first use. Among ranks, a visit is gathered during the
+// one before it, and reduced during the one after.
 Schedule pass_schedule(const Layout& layout, const Pass& pass);
+
+// The room for a visit's gathered weights, and the next one's.
+int64_t gather_buffer_bytes(const Layout& layout);
 
 // The dues alone.
 Schedule settle_schedule(const Layout& layout, const Dues& dues);

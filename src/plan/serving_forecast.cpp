@@ -3,6 +3,7 @@
 #include "plan/expert_cache.h"
 #include "plan/host_share.h"
 #include "plan/plan.h"
+#include "plan/step_costs.h"
 
 namespace headrace {
 namespace {
@@ -21,6 +22,13 @@ bool runs_on_host(const ServingPlan& plan, const Model& model, const ServingPlan
   const RouterShape shape = as_experts(model.stage(visit.stage))->shape();
   return tokens * shape.chosen <= plan.host_rows * shape.experts &&
          suits_the_host(plan, model, visit.experts[0]);
+}
+
+// Of the memory that the device computes in.
+double bandwidth_of(const ServingPlan& plan, const Hardware& hardware) {
+  return hardware.device.is_gpu ? hardware.rates(plan.precision).values_per_second *
+                                      static_cast<double>(size_of(plan.precision))
+                                : hardware.host.bytes_per_second;
 }
 
 // Transfers overlap compute, so a step takes as long as the slowest of them.
@@ -48,15 +56,38 @@ StepTime time_step(const ServingPlan& plan, const Model& model, const Hardware& 
   const Rates& rates = hardware.rates(plan.precision);
   const auto value_bytes = static_cast<double>(size_of(plan.precision));
   work.values = std::max(work.values - all / value_bytes, 0.0);
-  const double bandwidth = hardware.device.is_gpu ? rates.values_per_second * value_bytes
-                                                  : hardware.host.bytes_per_second;
-  const double memory_seconds =
-      all / bandwidth + static_cast<double>(on_host_bytes) / hardware.host.bytes_per_second;
+  const double memory_seconds = all / bandwidth_of(plan, hardware) +
+                                static_cast<double>(on_host_bytes) / hardware.host.bytes_per_second;
   return std::ranges::max(
       {StepTime{rates.seconds(work), "compute"}, StepTime{memory_seconds, "memory"},
        StepTime{hardware.shares_memory() ? 0 : uploaded / hardware.link.bytes_per_second, "link"},
        StepTime{from_disk / hardware.disk.read_bytes_per_second, "disk"}},
       {}, &StepTime::seconds);
+}
+
+// A line through the least step and the largest, with attention apart.
+StepCosts predict_costs(const ServingPlan& plan, const Model& model, const Hardware& hardware) {
+  const Rates& rates = hardware.rates(plan.precision);
+  StepCosts costs{
+      .step_seconds = time_step(plan, model, hardware, 1, 1).seconds,
+      .logit_row_seconds =
+          Work::product(1, model.vocabulary, model.hidden).product_flops / rates.product_flops,
+      .decode_key_seconds = static_cast<double>(plan.cache.block_bytes()) / kBlockTokens /
+                            bandwidth_of(plan, hardware)};
+  for (const std::unique_ptr<const Block>& block : model.blocks) {
+    const std::optional<CacheShape> shape = block->cache_shape();
+    if (!shape) continue;
+    const auto flops = [&](int64_t keys) {
+      return Work::attention(shape->heads, keys, shape->head_dim).attention_flops;
+    };
+    costs.prefill_pair_seconds += (flops(1) - flops(0)) / rates.attention_flops;
+  }
+  const double more_seconds =
+      time_step(plan, model, hardware, plan.step_tokens, 1).seconds - costs.step_seconds;
+  costs.token_seconds = std::max(more_seconds / static_cast<double>(plan.step_tokens) -
+                                     kTypicalKeys * costs.prefill_pair_seconds,
+                                 0.0);
+  return costs;
 }
 
 }  // namespace
@@ -117,11 +148,15 @@ Json predict_serving(const ServingPlan& plan, const Model& model, const Hardware
            time_step(plan, model, hardware, tokens, logit_rows).seconds;
   };
   const StepTime one = time_step(plan, model, hardware, 1, 1);
-  return {{"step_seconds", one.seconds},
-          {"limited_by", one.limited_by},
-          {"tokens_per_second", 1 / one.seconds},
-          {"batch_tokens_per_second", rate(plan.sequences, plan.sequences)},
-          {"prefill_tokens_per_second", rate(plan.step_tokens, 1)}};
+  return {
+      {"step_seconds", one.seconds},
+      {"limited_by", one.limited_by},
+      {"tokens_per_second", 1 / one.seconds},
+      {"batch_tokens_per_second", rate(plan.sequences, plan.sequences)},
+      {"step_costs", predict_costs(plan, model, hardware)},
+      {"pool_token_seconds", static_cast<double>(plan.cache.block_bytes()) / kBlockTokens /
+                                 hardware.network.value_or(Hardware::Network()).bytes_per_second},
+      {"prefill_tokens_per_second", rate(plan.step_tokens, 1)}};
 }
 
 }  // namespace headrace

@@ -40,7 +40,7 @@ SlotSizer::SlotSizer(const Layout& layout, bool shared_memory)
       const Task& task = schedule.tasks[i];
       if (task.part > 0) continue;
       demands_.push_back({std::move(schedule.uses[i]),
-                          !task.is_visit() || layout.visits[task.subject].tiles.size() <= 1,
+                          !task.is_of_visit() || layout.visits[task.subject].tiles.size() <= 1,
                           task.kind == Task::Kind::kUpdate ? task.subject : kNoParameter});
     }
   }

@@ -54,6 +54,13 @@ Json parameter_json(const Parameter& parameter, int64_t offset) {
   return json;
 }
 
+std::vector<FileRange> writable_ranges(File in, const std::vector<int64_t>& offsets) {
+  const auto file = std::make_shared<const File>(std::move(in));
+  std::vector<FileRange> ranges(offsets.size() - 1);
+  for (size_t id = 0; id < ranges.size(); ++id) ranges[id] = {file, offsets[id], true};
+  return ranges;
+}
+
 }  // namespace
 
 std::vector<int64_t> record_offsets(const Model& model, const StateFormat& format) {
@@ -107,13 +114,16 @@ std::vector<FileRange> create_records(const std::filesystem::path& folder, const
   return claim_records(create_tensors(folder, File::Caching::kDirect), model, format);
 }
 
+std::vector<FileRange> join_records(const std::filesystem::path& folder, const Model& model,
+                                    const StateFormat& format) {
+  return writable_ranges(File::reopen(folder / kTensorsName).direct(),
+                         record_offsets(model, format));
+}
+
 std::vector<FileRange> claim_records(File in, const Model& model, const StateFormat& format) {
   const std::vector<int64_t> offsets = record_offsets(model, format);
-  const auto file = std::make_shared<const File>(std::move(in));
-  file->preallocate(offsets.back());
-  std::vector<FileRange> ranges(model.trained().size());
-  for (size_t id = 0; id < ranges.size(); ++id) ranges[id] = {file, offsets[id], true};
-  return ranges;
+  in.preallocate(offsets.back());
+  return writable_ranges(std::move(in), offsets);
 }
 
 void describe_checkpoint(const std::filesystem::path& folder, Json facts, const Model& model,
@@ -216,15 +226,20 @@ SideFiles Checkpoint::side_files() const {
 std::vector<std::filesystem::path> use_first_whole(
     const std::vector<std::filesystem::path>& candidates,
     const std::function<void(const Checkpoint&)>& use,
-    const std::function<void(const std::string&)>& warn, const std::string& remedy, RunKind kind) {
+    const std::function<void(const std::string&)>& warn, const std::string& remedy, RunKind kind,
+    const Group& group) {
   const auto damage_in = [&](const std::filesystem::path& folder) -> std::optional<std::string> {
+    Json own;
     try {
       use(Checkpoint(folder, kind));
-      return std::nullopt;
     } catch (const DiskError& error) {
       if (!error.file_name().starts_with((folder / "").string())) throw;
-      return error.what();
+      own = error.what();
     }
+    for (const Json& damage : group.exchange("damage", own)) {
+      if (!damage.is_null()) return damage.get<std::string>();
+    }
+    return std::nullopt;
   };
   std::vector<std::filesystem::path> damaged;
   for (const std::filesystem::path& folder : candidates) {

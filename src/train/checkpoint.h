@@ -29,7 +29,11 @@ void write_manifest(const std::filesystem::path& folder, Json manifest);
 std::vector<FileRange> create_records(const std::filesystem::path& folder, const Model& model,
                                       const StateFormat& format);
 
-// The same in any direct file.
+// The same ranges, for another rank than the one that made them.
+std::vector<FileRange> join_records(const std::filesystem::path& folder, const Model& model,
+                                    const StateFormat& format);
+
+// The same as create_records, in any direct file.
 std::vector<FileRange> claim_records(File in, const Model& model, const StateFormat& format);
 
 // Writes all else. `facts` holds `step`, `recipe`, `arithmetic`, `progress` and `keep_checkpoints`.
@@ -62,12 +66,12 @@ class Checkpoint {
   std::shared_ptr<const File> tensors_;
 };
 
-// Gives `use` each candidate in turn, until one proves whole. Returns those that failed twice.
-// Throws InputError, ending in `remedy`, if all were.
+// Gives `use` each candidate in turn, until one proves whole on every rank. Returns those that
+// failed twice. Throws InputError, ending in `remedy`, if all were.
 std::vector<std::filesystem::path> use_first_whole(
     const std::vector<std::filesystem::path>& candidates,
     const std::function<void(const Checkpoint&)>& use,
     const std::function<void(const std::string&)>& warn, const std::string& remedy,
-    RunKind kind = RunKind::kLanguage);
+    RunKind kind = RunKind::kLanguage, const Group& group = {});
 
 }  // namespace headrace

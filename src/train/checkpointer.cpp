@@ -35,7 +35,8 @@ Checkpointer::Checkpointer(const RunFolder& folder, const RunOptions& options, c
       begun_seconds_(now_seconds()) {}
 
 bool Checkpointer::is_due(int64_t step, int64_t saved_step) const {
-  return is_save_due(options_, step, saved_step, now_seconds() - begun_seconds_, save_seconds_);
+  return group().leaders("save", is_save_due(options_, step, saved_step,
+                                             now_seconds() - begun_seconds_, save_seconds_));
 }
 
 int64_t Checkpointer::next_bytes() const { return options_.saves() && !is_saving() ? bytes_ : 0; }
@@ -44,10 +45,17 @@ void Checkpointer::begin(Json facts) {
   finish();
   begun_seconds_ = now_seconds();
   facts_ = std::move(facts);
-  folder_in_progress_ =
-      std::make_unique<AtomicFolder>(checkpoint_path(folder_.checkpoints(), facts_.at("step")));
-  std::vector<FileRange> records =
-      create_records(folder_in_progress_->path(), model_, options_.format);
+  std::vector<FileRange> records;
+  std::string name;
+  if (group().is_leader()) {
+    folder_in_progress_ =
+        std::make_unique<AtomicFolder>(checkpoint_path(folder_.checkpoints(), facts_.at("step")));
+    records = create_records(folder_in_progress_->path(), model_, options_.format);
+    name = folder_in_progress_->path().filename();
+  }
+  name = group().leaders("checkpoint", name);
+  if (!group().is_leader())
+    records = join_records(folder_.checkpoints() / name, model_, options_.format);
   tensors_ = records.front().file;
   trainer_.begin_save(std::move(records));
 }
@@ -56,18 +64,39 @@ void Checkpointer::poll() {
   if (!is_saving()) return;
   if (commit_.valid()) {
     if (commit_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) report();
-  } else if (std::optional<SliceChecksums> checksums = trainer_.poll_save()) {
+  } else if (auto checksums = group().is_alone() ? trainer_.poll_save() : std::nullopt) {
     start_commit(std::move(*checksums));
   }
 }
 
+void Checkpointer::end_pass() {
+  if (!group().is_alone()) finish_tensors();
+}
+
 void Checkpointer::finish() {
-  if (is_saving() && !commit_.valid()) {
-    // The trainer's tasks poll, and so may get there first.
-    SliceChecksums checksums = trainer_.finish_save();
-    if (is_saving() && !commit_.valid()) start_commit(std::move(checksums));
-  }
+  finish_tensors();
   if (is_saving()) report();
+}
+
+void Checkpointer::finish_tensors() {
+  if (!is_saving() || commit_.valid()) return;
+  SliceChecksums checksums = trainer_.finish_save();
+  // The trainer's tasks poll, and so may have got there first.
+  if (!is_saving() || commit_.valid()) return;
+  if (!group().is_leader()) tensors_->sync();
+  for (const Json& theirs : group().exchange("checksums", checksums)) {
+    for (size_t id = 0; id < checksums.size(); ++id) {
+      for (size_t slice = 0; slice < checksums[id].size(); ++slice) {
+        checksums[id][slice] |= theirs.at(id).at(slice).get<uint64_t>();
+      }
+    }
+  }
+  if (group().is_leader()) {
+    start_commit(std::move(checksums));
+    return;
+  }
+  trainer_.executor().take_times(*tensors_);
+  tensors_.reset();
 }
 
 void Checkpointer::start_commit(SliceChecksums checksums) {
@@ -86,7 +115,7 @@ void Checkpointer::start_commit(SliceChecksums checksums) {
 }
 
 void Checkpointer::prune() const {
-  prune_checkpoints(folder_.checkpoints(), options_.kept_checkpoints());
+  if (group().is_leader()) prune_checkpoints(folder_.checkpoints(), options_.kept_checkpoints());
 }
 
 void Checkpointer::report() {

@@ -19,6 +19,9 @@ bool is_save_due(const RunOptions& options, int64_t step, int64_t saved_step,
 // next pass; a thread then adds the rest, flushes, renames, and removes old checkpoints. Until that
 // rename, the earlier checkpoints are untouched.
 //
+// Among ranks, each writes its own slices into the one file, and the leader does the rest. All but
+// poll() must be called by all of them.
+//
 // For one thread. All that it is given must outlive it.
 class Checkpointer {
  public:
@@ -28,7 +31,7 @@ class Checkpointer {
                std::function<void(Json)> on_saved);
 
   bool is_due(int64_t step, int64_t saved_step) const;
-  bool is_saving() const { return folder_in_progress_ != nullptr; }
+  bool is_saving() const { return tensors_ != nullptr; }
   // What the next checkpoint will take of the disk, beyond what is claimed already.
   int64_t next_bytes() const;
 
@@ -36,12 +39,16 @@ class Checkpointer {
   void begin(Json facts);
   // Moves a save along without waiting. To be called between tasks.
   void poll();
+  // After a pass. Ranks cannot poll, so this is where they put their slices together.
+  void end_pass();
   void finish();
 
   // Removes all but the newest ones that are to be kept.
   void prune() const;
 
  private:
+  const Group& group() const { return options_.team.all; }
+  void finish_tensors();
   void start_commit(SliceChecksums checksums);
   void report();
 

@@ -2,7 +2,7 @@
 
 #include "plan/plan.h"
 #include "plan/runtime.h"
-#include "train/options.h"
+#include "train/micro_batch.h"
 
 namespace headrace {
 
@@ -19,7 +19,7 @@ class Executor final : public Runtime {
   size_t run(const Schedule& schedule, const Body& body, bool stoppable);
 
   // Gives every activation one part for each of these micro-batches.
-  void divide_activations(std::span<const int64_t> micro_batch_tokens);
+  void divide_activations(std::span<const MicroBatch> micro_batches);
 
  private:
   std::string describe(const Task& task) const;

@@ -23,6 +23,7 @@ class Forecaster {
       : prospect_(prospect), options_(prospect.options), model_(prospect.model) {}
 
   Forecast run() {
+    check_ranks(model_, options_.ranks);
     std::optional<HardwareFile> file;
     if (prospect_.hardware_file) file.emplace(*prospect_.hardware_file);
     hardware() = describe_machine(prospect_.device, prospect_.scratch_folder);
@@ -30,14 +31,21 @@ class Forecaster {
     const DiskNeeds disk(
         prospect_, file && file->has("disk") ? std::optional(hardware().disk.bytes) : std::nullopt);
     set_job();
-    budgets() = choose_budgets(options_, hardware(), disk.bytes_in_ram(), remarks_);
+    budgets() = choose_budgets(options_, hardware(), disk.bytes_in_ram(), remarks_,
+                               options_.ranks.on_this_host);
     budgets().disk_bytes = disk.scratch_budget();
     const Plan smallest = smallest_plan(model_, job(), hardware(), budgets());
     check_memory(smallest.ram_bytes, smallest.vram_bytes, budgets());
     if (!file || !file->is_complete()) probe(smallest);
     if (file) file->apply_to(hardware());
     choose_plan(disk);
-    if (!options_.batch_tokens && !prospect_.batch_tokens) choose_batch();
+    if (!options_.batch_tokens && !prospect_.batch_tokens) choose_batch(disk);
+    if (!group().is_alone()) agree_with_ranks(disk);
+    if (job().ranks.count > 1 && !hardware().network) {
+      remarks_.notes.push_back(fmt::format("the ranks are assumed to exchange {:.3g} GB/s",
+                                           hardware().assumed_network().bytes_per_second / 1e9));
+    }
+    note_micro_batches();
     Json json = to_json(scenario_.plan, model_);
     add_totals(json, disk);
     const Advice advice = best_change(scenario_);
@@ -50,6 +58,7 @@ class Forecaster {
   }
 
  private:
+  const Group& group() const { return options_.team.all; }
   Job& job() { return scenario_.job; }
   Hardware& hardware() { return scenario_.hardware; }
   Budgets& budgets() { return scenario_.budgets; }
@@ -62,7 +71,8 @@ class Forecaster {
              options_.micro_batch_tokens,
              options_.overflow,
              options_.saves() || prospect_.steps_done > 0 || options_.rounds.has_value(),
-             options_.hyperparameters.compares()};
+             options_.hyperparameters.compares(),
+             options_.ranks};
   }
 
   // A probe must not take more memory than the run will.
@@ -88,7 +98,7 @@ class Forecaster {
 
   // The sizes that a checkpoint recorded come first, as they keep the bits of an unbroken run.
   std::optional<Plan> find_preferred_plan() {
-    if (prospect_.micro_batch_tokens && !options_.micro_batch_tokens) {
+    if (prospect_.micro_batch_tokens && !job().micro_batch_tokens) {
       Job same = job();
       same.micro_batch_tokens = prospect_.micro_batch_tokens;
       if (std::optional<Plan> plan = find_plan(model_, same, hardware(), budgets())) return plan;
@@ -109,6 +119,43 @@ class Forecaster {
       plan = find_preferred_plan();
     }
     scenario_.plan = std::move(plan).value_or(Plan());
+  }
+
+  // Each rank has planned for its own memory. Where they must be alike, the most frugal choice
+  // holds. Attention is recomputed by all who share it, or by none.
+  void agree_with_ranks(const DiskNeeds& disk) {
+    const StepShape own = scenario_.plan.layout.shape;
+    Lockstep agreed{own.whole_head, own.halves_inputs};
+    int64_t chunk_tokens = own.chunk_tokens;
+    bool all_alike = true;
+    const Json choices = {own.whole_head, own.halves_inputs, own.chunk_tokens};
+    for (const Json& theirs : group().exchange("plan", choices)) {
+      agreed.whole_head = agreed.whole_head && theirs[0];
+      agreed.halves_inputs = agreed.halves_inputs || theirs[1];
+      chunk_tokens = std::min(chunk_tokens, theirs[2].get<int64_t>());
+      all_alike = all_alike && theirs == choices;
+    }
+    job().micro_batch_tokens = chunk_tokens;
+    job().lockstep = agreed;
+    if (!all_alike) choose_plan(disk);
+
+    const Layout& layout = scenario_.plan.layout;
+    std::vector<bool> recomputed(layout.stages.size());
+    for (int32_t stage = 0; stage < std::ssize(recomputed); ++stage) {
+      recomputed[stage] = layout.is_recomputed(stage);
+    }
+    agreed.recomputed = recomputed;
+    for (const Json& theirs : options_.team.sequence.exchange("recomputed", recomputed)) {
+      for (size_t stage = 0; stage < recomputed.size(); ++stage) {
+        if (theirs[stage]) agreed.recomputed[stage] = true;
+      }
+    }
+    if (agreed.recomputed == recomputed) return;
+    job().lockstep = agreed;
+    choose_plan(disk);
+  }
+
+  void note_micro_batches() {
     const int64_t chunk_tokens = scenario_.plan.layout.shape.chunk_tokens;
     if (prospect_.micro_batch_tokens.value_or(chunk_tokens) != chunk_tokens) {
       remarks_.notes.push_back(fmt::format(
@@ -117,8 +164,10 @@ class Forecaster {
     }
   }
 
-  void choose_batch() {
+  void choose_batch(const DiskNeeds& disk) {
     grow_batch(scenario_, kLeastStepsInAnEpoch);
+    const Json least = std::ranges::min(group().exchange("batch", job().batch_tokens));
+    if (std::exchange(job().batch_tokens, least.get<int64_t>()) != least) choose_plan(disk);
     const Prediction& step = scenario_.plan.prediction;
     const bool hidden = step.wait_seconds < 0.1 * step.step_seconds;
     const char* reason =

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "comm/group.h"
 #include "models/peft.h"
 #include "plan/machine.h"
 #include "train/learning_rate.h"
@@ -32,6 +33,8 @@ struct RunOptions : MachineOptions {
   std::filesystem::path out;
   StateFormat format;
   LoraOptions lora;
+  Ranks ranks;
+  Team team;  // An inquiry has ranks, but no team.
   std::optional<int64_t> micro_batch_tokens;
   Overflow overflow = Overflow::kAuto;
 

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "base/system.h"
-#include "io/json.h"
+#include "comm/group.h"
 
 namespace headrace {
 
@@ -19,9 +19,18 @@ class Reporter {
 
   bool is_stopping() const { return stopping_; }
 
+  // Ranks must stop at the same point. So once this has been called among several, a request to
+  // stop waits for its next call, and then holds for all.
+  void agree_on_stop(const Group& group) {
+    is_deferring_ = !group.is_alone();
+    for (const Json& is_asked : group.exchange("stop", is_asked_))
+      stopping_ = stopping_ || is_asked;
+  }
+
   void send(const char* event, Json fields) {
     fields["event"] = event;
-    stopping_ = on_event_(to_text(fields)) || stopping_;
+    is_asked_ = on_event_(to_text(fields)) || is_asked_;
+    if (!is_deferring_) stopping_ = is_asked_;
     sent_seconds_ = now_seconds();
   }
 
@@ -52,6 +61,8 @@ class Reporter {
   double part_ = 0;
   double parts_ = 1;
   double sent_seconds_ = 0;
+  bool is_asked_ = false;
+  bool is_deferring_ = false;
   bool stopping_ = false;
 };
 

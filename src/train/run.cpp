@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "base/checksum.h"
 #include "base/trace.h"
 #include "ops/open_device.h"
 #include "plan/compute_scope.h"
@@ -31,7 +32,7 @@ TrainingRun::TrainingRun(RunOptions options)
     : options_(std::move(options)),
       device_(open_device(options_.device)),
       model_(adapted(open_model(options_.model, options_.weights), options_)),
-      folder_(options_.out, options_.disk, options_.model),
+      folder_(options_.out, options_.disk, options_.model, RunKind::kLanguage, options_.team.all),
       train_data_(folder_.scratch(), model_.vocabulary, options_.hyperparameters.compares()),
       eval_data_(folder_.scratch(), model_.vocabulary, options_.hyperparameters.compares()) {}
 
@@ -87,7 +88,7 @@ void TrainingRun::check_finished(const Json& before, Reporter& reporter) {
 Progress TrainingRun::start(Reporter& reporter) {
   Progress progress = resume(folder_, RunKind::kLanguage, reporter,
                              [&](const Checkpoint* checkpoint) { load(checkpoint, reporter); });
-  replace_file(folder_.plan(), to_text(forecast_.json, true) + "\n");
+  if (group().is_leader()) replace_file(folder_.plan(), to_text(forecast_.json, true) + "\n");
   return progress;
 }
 
@@ -109,6 +110,7 @@ void TrainingRun::load(const Checkpoint* checkpoint, Reporter& reporter) {
   plan(checkpoint, reporter);
   read_weights(reporter);
   check();
+  check_ranks_agree();
 
   const Origin source{.source_checksums = source_checksums_};
   Origin origin = source;
@@ -119,9 +121,11 @@ void TrainingRun::load(const Checkpoint* checkpoint, Reporter& reporter) {
   const int64_t batch_tokens = forecast_.scenario.job.batch_tokens;
   std::optional<References> references;
   if (options_.hyperparameters.compares()) {
-    references.emplace(folder_, starting_model_key(recipe_), train_data_, eval_data_,
-                       BatchCursor(train_data_, batch_tokens, options_), recipe_.at("steps"),
-                       batch_tokens);
+    group().leader_first("references", [&] {
+      references.emplace(folder_, starting_model_key(recipe_), train_data_, eval_data_,
+                         BatchCursor(train_data_, batch_tokens, options_), recipe_.at("steps"),
+                         batch_tokens);
+    });
   }
   const bool scores = references && references->are_missing();
   reporter.begin("load");
@@ -135,12 +139,26 @@ void TrainingRun::load(const Checkpoint* checkpoint, Reporter& reporter) {
                             vram_.emplace("VRAM", limits.vram_bytes, device_->reserved_bytes()),
                             folder_.scratch(),
                             [this](double fraction) { return on_task_ && on_task_(fraction); },
-                            options_.make_disk};
+                            options_.make_disk,
+                            options_.team};
   trainer_.emplace(model_, forecast_.scenario.plan, resources, options_.hyperparameters,
                    scores ? source : origin);
   if (!scores) return;
   references->compute(*trainer_, reporter);
   if (checkpoint != nullptr) trainer_->restore(origin);
+}
+
+void TrainingRun::check_ranks_agree() const {
+  Json own = recipe_;
+  own["options"].update({{"eval-data", to_hex(eval_data_.fingerprint())},
+                         {"eval-every", options_.eval_every.value_or(0)},
+                         {"save-every", options_.save_every.value_or(-1)},
+                         {"expert-parallel", options_.ranks.splits_experts}});
+  const std::vector<std::string> changes = recipe_changes(group().leaders("recipe", own), own);
+  if (changes.empty()) return;
+  refuse(
+      "this is not the run that rank 0 has:\n  {}\n  Give every rank the same command and files.",
+      changes.front());
 }
 
 void TrainingRun::plan(const Checkpoint* checkpoint, Reporter& reporter) {
@@ -163,6 +181,10 @@ void TrainingRun::plan(const Checkpoint* checkpoint, Reporter& reporter) {
     if (recorded != name_of(kernels_in_use())) {
       notes.push_back(fmt::format(
           "the checkpoint's {} kernels are not used, so sums round differently", recorded));
+    }
+    if (const int32_t before = arithmetic.value("ranks", 1); before != group().size()) {
+      notes.push_back(fmt::format("the number of ranks was {} and is {}, so sums round differently",
+                                  before, group().size()));
     }
     if (const std::string before = arithmetic.value("device", "cpu"); before != device_->name()) {
       notes.push_back(
@@ -215,14 +237,17 @@ Json TrainingRun::train_and_export(Progress progress, SideFiles side_files, Repo
   try {
     loop.run();
     reporter.begin("export");
-    AtomicFolder model(folder_.model());
-    trainer().export_weights(model.path());
-    write_side_files(model.path(), side_files);
+    std::optional<AtomicFolder> model;
+    if (group().is_leader()) model.emplace(folder_.model());
+    trainer().export_weights(model ? model->path() : "");
     Json summary = loop.summary();
-    folder_.write_result(recipe_, summary);
-    model.commit();
+    if (model) {
+      write_side_files(model->path(), side_files);
+      folder_.write_result(recipe_, summary);
+      model->commit();
+    }
     summary["model"] = folder_.model().string();
-    return summary;
+    return group().leaders("summary", summary);
   } catch (const Stopped&) {
     return {{"stopped", true}, {"saved_step", loop.save_now()}};
   }

@@ -23,6 +23,8 @@ class TrainingRun {
   Trainer& trainer();
 
  private:
+  const Group& group() const { return options_.team.all; }
+  void check_ranks_agree() const;
   void check_finished(const Json& before, Reporter& reporter);
   Progress start(Reporter& reporter);
   void load(const Checkpoint* checkpoint, Reporter& reporter);

@@ -1,9 +1,11 @@
 #include "train/run_folder.h"
 
+#include <c10/util/ScopeExit.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <fstream>
+#include <random>
 
 #include "base/error.h"
 #include "io/atomic_folder.h"
@@ -27,16 +29,22 @@ bool make_folder(const fs::path& path) {
 }  // namespace
 
 RunFolder::RunFolder(fs::path path, const std::optional<fs::path>& scratch,
-                     const fs::path& source_model, RunKind kind)
-    : path_(std::move(path)), scratch_(choose_scratch(path_, scratch)) {
+                     const fs::path& source_model, RunKind kind, Group group)
+    : group_(std::move(group)), path_(std::move(path)), scratch_(choose_scratch(path_, scratch)) {
   std::error_code missing;
   if (equivalent(path_, source_model, missing)) {
     refuse("{}: this is the source model, which is never written\n  Choose another --out.",
            path_.string());
   }
-  read_result();
-  if (result_) expect_run_kind(result_->at("recipe"), kind, path_);
-  if (scratch_ != path_) make_folder(scratch_);
+  group_.leader_first("folder", [&] {
+    read_result(kind);
+    if (scratch_ != path_) make_folder(scratch_);
+    if (group_.is_leader()) take_over();
+  });
+  if (!group_.is_alone()) check_is_shared();
+}
+
+void RunFolder::take_over() {
   made_ = make_folder(path_);
   if (access(path_.c_str(), W_OK) != 0) refuse("{}: {}", path_.string(), describe_errno(errno));
   lock_.emplace(path_, path_, "another process is training into this folder");
@@ -47,11 +55,26 @@ RunFolder::RunFolder(fs::path path, const std::optional<fs::path>& scratch,
   remove_unfinished(checkpoints(), [](std::string_view name) { return name.starts_with("step-"); });
 }
 
+void RunFolder::check_is_shared() const {
+  const std::string name =
+      group_.leaders("mark", fmt::format(".ranks-{:x}", std::random_device()()));
+  std::error_code ignored;
+  const auto tidy = c10::make_scope_exit([&] { remove(path_ / name, ignored); });
+  group_.leader_first("marked", [&] {
+    if (group_.is_leader()) File::create(path_ / name);
+    if (exists(path_ / name, ignored)) return;
+    refuse(
+        "{}: this is not the folder that rank 0 has\n  --out must be on a file system that all "
+        "hosts share. --disk may be each host's own.",
+        path_.string());
+  });
+}
+
 RunFolder::~RunFolder() {
   if (made_) rmdir(path_.c_str());
 }
 
-void RunFolder::read_result() {
+void RunFolder::read_result(RunKind kind) {
   std::error_code missing;
   if (!exists(symlink_status(model(), missing))) return;
   const Json result =
@@ -61,6 +84,7 @@ void RunFolder::read_result() {
     refuse("{}: a model is already there, and is never overwritten\n  Choose another --out.",
            model().string());
   }
+  expect_run_kind(result.at("recipe"), kind, path_);
   result_ = result;
 }
 
@@ -70,6 +94,7 @@ void RunFolder::write_result(const Json& recipe, const Json& summary) const {
 }
 
 File RunFolder::resume_metrics(int64_t last_step) const {
+  if (!group_.is_leader()) return File::scratch(scratch_);
   int64_t kept_bytes = 0;
   int64_t kept_step = 0;
   std::ifstream lines(metrics());

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "comm/group.h"
 #include "io/file.h"
 #include "io/folder_lock.h"
 #include "train/run_kind.h"
@@ -16,6 +17,8 @@ namespace headrace {
 // throws InputError if another process holds the lock, or if the folder has a model that no run of
 // ours finished there. A folder that it made and that is still empty at the end is removed again,
 // so a refused run leaves nothing behind.
+//
+// Ranks share the folder, and the leader looks after it.
 class RunFolder {
  public:
   static constexpr const char* kModelName = "model";
@@ -24,11 +27,13 @@ class RunFolder {
   static constexpr const char* kEmbeddingsName = "embeddings.npy";
 
   RunFolder(std::filesystem::path path, const std::optional<std::filesystem::path>& scratch,
-            const std::filesystem::path& source_model, RunKind kind = RunKind::kLanguage);
+            const std::filesystem::path& source_model, RunKind kind = RunKind::kLanguage,
+            Group group = {});
   ~RunFolder();
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;
 
+  const Group& group() const { return group_; }
   const std::filesystem::path& path() const { return path_; }
   const std::filesystem::path& scratch() const { return scratch_; }
   std::filesystem::path model() const { return path_ / kModelName; }
@@ -45,12 +50,16 @@ class RunFolder {
   void write_result(const Json& recipe, const Json& summary) const;
 
   // Opens the metrics for appending, with the lines of later steps, and any damage, cut off.
+  // Only the leader's are kept.
   File resume_metrics(int64_t last_step) const;
 
  private:
   std::filesystem::path result_path() const { return path_ / "result.json"; }
-  void read_result();
+  void read_result(RunKind kind);
+  void take_over();
+  void check_is_shared() const;
 
+  Group group_;
   std::filesystem::path path_;
   std::filesystem::path scratch_;
   std::optional<Json> result_;

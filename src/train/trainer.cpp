@@ -3,7 +3,6 @@
 #include <ATen/ops/empty.h>
 
 #include <cmath>
-#include <numeric>
 
 #include "base/error.h"
 #include "base/random.h"
@@ -20,25 +19,41 @@ Trainer::Trainer(const Model& model, const Plan& plan, const Resources& resource
       layout_(plan.layout),
       format_(plan.layout.shape.format),
       hyperparameters_(hyperparameters),
+      team_(resources.team),
       executor_(model, plan, resources) {
   for (ParameterId id = 0; id < std::ssize(layout_.parameters); ++id) {
     const Layout::ParameterEntries& own = layout_.parameters[id];
     const StoredTensor& stored = model.parameters[id].source;
-    if (id >= layout_.frozen_count) records_.push_back(own.record);
+    if (id >= layout_.frozen_count && own.values > 0) records_.push_back(own.record);
     if (stored.file == nullptr) continue;
     FileRange source{stored.file, stored.offset};
     if (layout_.is_in_place(id)) executor_.pager().attach(own.weights, source);
     if (!origin.source_checksums.empty()) source.checksums = origin.source_checksums[id];
-    executor_.pager().attach(own.source, std::move(source));
+    attach(id, own.source, std::move(source));
   }
   run_or_stop(frozen_schedule(layout_), std::bind_front(&Trainer::perform, this));
   run_or_stop(start_from(origin), std::bind_front(&Trainer::perform, this));
 }
 
+// The entry is a source or a record, and gets this rank's slices of the range.
+void Trainer::attach(ParameterId id, EntryId entry, FileRange whole) {
+  const Layout::ParameterEntries& own = layout_.parameters[id];
+  if (own.values == 0) return;
+  whole.offset += entry == own.source
+                      ? own.first_value * size_of(model_.parameters[id].stored_type())
+                      : layout_.first_slice(id) * record_bytes(layout_.slice_values, format_);
+  if (!whole.checksums.empty()) {
+    const auto first = whole.checksums.begin() + layout_.first_slice(id);
+    whole.checksums = std::vector(first, first + layout_.entries[entry].max_parts);
+  }
+  executor_.pager().attach(entry, std::move(whole));
+}
+
 Schedule Trainer::start_from(const Origin& origin) {
   updates_ = origin.updates;
-  for (size_t i = 0; i < origin.records.size(); ++i) {
-    executor_.pager().attach(records_.at(i), origin.records[i]);
+  for (ParameterId id = layout_.frozen_count; const FileRange& range : origin.records) {
+    attach(id, layout_.parameters.at(id).record, range);
+    ++id;
   }
   return parameter_schedule(layout_, origin.records.empty() ? Kind::kLoad : Kind::kRestore);
 }
@@ -52,7 +67,7 @@ void Trainer::restore(const Origin& origin) {
 
 StepResult Trainer::step(const Batch& batch, double learning_rate) {
   const Dropout dropout{model_.adapters.empty() ? 0 : model_.adapters[0].dropout,
-                        random_bits(~hyperparameters_.seed, updates_)};
+                        random_bits(~hyperparameters_.seed, updates_) + team_.all.rank()};
   const PassRunner pass = run_pass(batch, {.backward = true, .dropout = dropout});
   const double norm = pass.gradient_norm();
   const bool finite = std::isfinite(norm) && std::isfinite(pass.loss().sum);
@@ -65,8 +80,10 @@ StepResult Trainer::step(const Batch& batch, double learning_rate) {
   } else {
     discard_gradients();
   }
-  const std::vector<int64_t> sizes = pass.micro_batch_tokens();
-  return {pass.loss(), norm, std::reduce(sizes.begin(), sizes.end()), !finite};
+  StepResult result{.loss = pass.loss(), .gradient_norm = norm, .skipped = !finite};
+  for (const Example& example : batch) result.tokens += std::ssize(example.ids);
+  for (const MicroBatch& part : pass.micro_batches()) result.own_tokens += part.tokens();
+  return result;
 }
 
 Loss Trainer::evaluate(const Batch& batch) { return run_pass(batch, {}).loss(); }
@@ -98,13 +115,13 @@ PassRunner Trainer::run_pass(const Batch& batch, PassOptions options) {
   const bool with_backward = options.backward;
   std::unique_ptr<PassRunner> runner;
   executor_.run_on_device("pack", [&] {
-    runner = std::make_unique<PassRunner>(model_, layout_, batch, executor_.device().torch_device(),
-                                          options);
+    runner = std::make_unique<PassRunner>(model_, layout_, team_, batch,
+                                          executor_.device().torch_device(), options);
   });
   PassRunner& pass = *runner;
-  const std::vector<int64_t> sizes = pass.micro_batch_tokens();
-  executor_.divide_activations(sizes);
-  run_or_stop(pass_schedule(layout_, {static_cast<int32_t>(sizes.size()), with_backward, dues_}),
+  const auto micro_batches = static_cast<int32_t>(pass.micro_batches().size());
+  executor_.divide_activations(pass.micro_batches());
+  run_or_stop(pass_schedule(layout_, {micro_batches, with_backward, dues_}),
               [&](const Task& task, const Buffers& buffers) {
                 const bool due = task.kind == Kind::kUpdate || task.kind == Kind::kSave;
                 const double start_seconds = now_seconds();
@@ -120,6 +137,7 @@ PassRunner Trainer::run_pass(const Batch& batch, PassOptions options) {
 const char* Trainer::phase_of(const Task& task, bool with_backward) const {
   if (task.kind == Kind::kUpdate || task.kind == Kind::kSave) return "update";
   if (!with_backward) return "eval";
+  if (task.kind == Kind::kGather || task.kind == Kind::kReduce) return "exchange";
   if (task.is_visit() && layout_.is_head(layout_.visits[task.subject].stage)) return "loss";
   return task.kind == Kind::kForward ? "forward" : "backward";
 }
@@ -151,8 +169,8 @@ void Trainer::discard_gradients() {
 
 void Trainer::begin_save(std::vector<FileRange> records) {
   HEADRACE_CHECK(!dues_.save, "Trainer::begin_save: a save is pending already");
-  for (size_t id = 0; id < records_.size(); ++id) {
-    executor_.pager().attach(records_[id], std::move(records.at(id)));
+  for (ParameterId id = layout_.frozen_count; id < std::ssize(layout_.parameters); ++id) {
+    attach(id, layout_.parameters[id].record, std::move(records.at(id - layout_.frozen_count)));
   }
   dues_.save = true;
   dues_.saves_start = updates_ == 0;
@@ -161,7 +179,13 @@ void Trainer::begin_save(std::vector<FileRange> records) {
 std::optional<SliceChecksums> Trainer::poll_save() {
   if (!executor_.pager().is_home(records_)) return std::nullopt;
   SliceChecksums checksums;
-  for (const EntryId id : records_) checksums.push_back(executor_.pager().checksums(id));
+  for (ParameterId id = layout_.frozen_count; id < std::ssize(layout_.parameters); ++id) {
+    auto& all =
+        checksums.emplace_back(ceil_div(model_.parameters[id].size(), layout_.slice_values));
+    if (layout_.parameters[id].values == 0) continue;
+    std::ranges::copy(executor_.pager().checksums(layout_.parameters[id].record),
+                      all.begin() + layout_.first_slice(id));
+  }
   return checksums;
 }
 
@@ -173,13 +197,37 @@ SliceChecksums Trainer::finish_save() {
 
 void Trainer::export_weights(const std::filesystem::path& folder) {
   settle();
-  WeightsWriter writer(folder, model_.trained(), format_.precision, !model_.adapters.empty());
-  run_or_stop(parameter_schedule(layout_, Kind::kExport),
-              [&](const Task& task, const Buffers& buffers) {
-                writer.write(task.subject - layout_.frozen_count, 0,
-                             buffers[layout_.parameters[task.subject].weights]);
-              });
-  writer.finish();
+  std::optional<WeightsWriter> writer;
+  if (team_.all.is_leader()) {
+    writer.emplace(folder, model_.trained(), format_.precision, !model_.adapters.empty());
+  }
+  run_or_stop(
+      parameter_schedule(layout_, Kind::kExport), [&](const Task& task, const Buffers& buffers) {
+        collect_weights(task.subject, buffers, [&](int64_t first, const Tensor& values) {
+          if (!writer) return;
+          writer->write(task.subject - layout_.frozen_count, first,
+                        {static_cast<const std::byte*>(values.data_ptr()), values.nbytes()});
+        });
+      });
+  if (writer) writer->finish();
+}
+
+// The leader gets each slice in turn, with the number of its first value.
+void Trainer::collect_weights(ParameterId id, const Buffers& buffers,
+                              const std::function<void(int64_t, const Tensor&)>& use) const {
+  for (const Shard& shard : layout_.shards_of(id)) {
+    const bool is_own = shard.rank == team_.all.rank();
+    if (!is_own && !team_.all.is_leader()) continue;
+    for (int64_t first = 0; first < shard.values; first += layout_.slice_values) {
+      const int64_t count = std::min(layout_.slice_values, shard.values - first);
+      const Tensor values =
+          is_own ? buffers.view(layout_.parameters[id].weights, {-1}, format_.precision)
+                       .narrow(0, first, count)
+                 : at::empty({count}, scalar_type(format_.precision));
+      team_.all.hand_to_leader(values, shard.rank);
+      use(shard.first + first, values);
+    }
+  }
 }
 
 // The tasks on slices.
@@ -216,7 +264,7 @@ void Trainer::load(const Task& task, const Buffers& buffers, const Tensor& weigh
   Tensor source;
   if (parameter.initialise) {
     source = at::empty({weights.numel()}, at::kFloat);
-    parameter.initialise(task.part * layout_.slice_values,
+    parameter.initialise(own.first_value + task.part * layout_.slice_values,
                          {source.data_ptr<float>(), static_cast<size_t>(source.numel())});
   } else {
     source = view_bytes(buffers[own.source], {-1}, parameter.stored_type());
@@ -234,7 +282,7 @@ void Trainer::update(const Task& task, const Buffers& buffers, const Tensor& wei
     step.weight_decay = hyperparameters_.weight_decay;
   }
   step.noise = random_bits(random_bits(random_bits(hyperparameters_.seed, step.step), task.subject),
-                           task.part);
+                           layout_.first_slice(task.subject) + task.part);
   const std::span<std::byte> state = buffers[own.state];
   if (own.starts_blank && dues_.first_update) {
     view_memory(state.data(), std::ssize(state), at::kByte, buffers.device()).zero_();

@@ -9,7 +9,8 @@ struct StepResult {
   Loss loss;
   double gradient_norm = 0;  // Before clipping.
   int64_t tokens = 0;
-  bool skipped = false;  // The loss or the gradient was not finite, so nothing changed.
+  int64_t own_tokens = 0;  // Those that this rank computed.
+  bool skipped = false;    // The loss or the gradient was not finite, so nothing changed.
 };
 
 // By parameter, then slice. Those of records leave out the frozen parameters.
@@ -35,6 +36,9 @@ class Stopped : public std::exception {
 // A step leaves its update pending. Whatever next needs the weights applies it, parameter by
 // parameter, just ahead of their use. So callers always see updated weights. A save is pending in
 // the same way, and is written behind that pass.
+//
+// Among ranks, each makes the same calls with the same batches and ranges. It reads and writes its
+// own shards alone, and has zeros for the checksums of the others.
 //
 // For one thread. Any pass may throw Stopped, and then leaves the state of the last finished step.
 // After any other exception the trainer can only be destroyed.
@@ -64,7 +68,7 @@ class Trainer {
   std::optional<SliceChecksums> poll_save();
   SliceChecksums finish_save();
 
-  // Writes the trained weights as safetensors, in the plan's precision.
+  // Writes the trained weights as safetensors, in the plan's precision. Of ranks, the leader does.
   void export_weights(const std::filesystem::path& folder);
 
   Executor& executor() { return executor_; }
@@ -75,6 +79,9 @@ class Trainer {
   PassRunner run_pass(const Batch& batch, PassOptions options);
   Schedule start_from(const Origin& origin);
   const char* phase_of(const Task& task, bool with_backward) const;
+  void attach(ParameterId id, EntryId entry, FileRange whole);
+  void collect_weights(ParameterId id, const Buffers& buffers,
+                       const std::function<void(int64_t, const Tensor&)>& use) const;
   void settle();
   void discard_gradients();
   void run_or_stop(const Schedule& schedule, const Executor::Body& body);
@@ -87,6 +94,7 @@ class Trainer {
   const Layout& layout_;
   StateFormat format_;
   Hyperparameters hyperparameters_;
+  Team team_;
   Executor executor_;
   std::vector<EntryId> records_;
   Dues dues_;

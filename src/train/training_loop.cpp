@@ -34,6 +34,11 @@ TrainingLoop::TrainingLoop(const Parts& parts, Progress progress)
   }
 }
 
+void TrainingLoop::check_for_stop() {
+  parts_.reporter.agree_on_stop(group());
+  if (parts_.reporter.is_stopping()) throw Stopped();
+}
+
 void TrainingLoop::run() {
   if (progress_.step == 0 && parts_.eval_data.shape().examples > 0) {
     Json scores = score_held_out();
@@ -48,8 +53,9 @@ void TrainingLoop::run() {
   moved_ = parts_.trainer.executor().pager().counters();
   if (!progress_.line.is_null()) finish_step();
   while (progress_.step < steps_) {
-    if (parts_.reporter.is_stopping()) throw Stopped();
+    check_for_stop();
     take_step();
+    checkpointer_.end_pass();
     finish_step();
     // A model is about to be written, so a save at the end must be asked for.
     const bool wanted = progress_.step < steps_ || parts_.options.save_every;
@@ -62,6 +68,7 @@ void TrainingLoop::run() {
   }
   if (checkpointer_.is_saving()) parts_.reporter.begin("save");
   checkpointer_.finish();
+  parts_.reporter.agree_on_stop(group());
 }
 
 BatchCursor TrainingLoop::cursor() const {
@@ -72,6 +79,7 @@ void TrainingLoop::take_step() {
   parts_.reporter.begin("train");
   const int64_t step = progress_.step + 1;
   const Vitals before = counters_now();
+  const double waited_seconds = Group::wait_seconds();
   BatchCursor cursor = this->cursor();
   const StepResult result = parts_.trainer.step(cursor.read_next(), learning_rate_.at(step));
   progress_.step = step;
@@ -90,6 +98,42 @@ void TrainingLoop::take_step() {
   progress_.line.update(result.loss.to_json(""));
   if (result.skipped) progress_.line["skipped"] = true;
   watch(result, before);
+  if (group().is_alone()) return;
+  const double network_seconds = Group::wait_seconds() - waited_seconds;
+  progress_.line["network_wait_seconds"] = network_seconds;
+  watch_ranks(now_seconds() - before.seconds - network_seconds, result.own_tokens);
+}
+
+void TrainingLoop::watch_ranks(double busy_seconds, int64_t tokens) {
+  const std::string& name = parts_.options.team.name;
+  Json& line = progress_.line;
+  std::vector<Pace::Share> shares;
+  for (const Json& rank :
+       group().exchange("step", {{"name", name},
+                                 {"busy_seconds", busy_seconds},
+                                 {"tokens", tokens},
+                                 {"peak_ram_bytes", peak_resident_bytes()},
+                                 {"warnings", line.value("warnings", Json::array())}})) {
+    shares.push_back({rank.at("name"), rank.at("busy_seconds"), rank.at("tokens")});
+    Json& figures = line["ranks"].emplace_back(rank);
+    figures.erase("name");
+    figures.erase("warnings");
+    for (Json warning : rank.at("warnings")) {
+      // Every rank sees the same loss and norm.
+      if (shares.size() == 1 || warning["signal"] == "loss" || warning["signal"] == "grad_norm")
+        continue;
+      warning["text"] =
+          fmt::format("{}: {}", shares.back().name, warning["text"].get<std::string>());
+      line["warnings"].push_back(std::move(warning));
+    }
+  }
+  add_alarms(pace_.check(shares));
+}
+
+void TrainingLoop::add_alarms(const std::vector<Alarm>& alarms) {
+  for (const Alarm& alarm : alarms) {
+    progress_.line["warnings"].push_back({{"signal", alarm.signal}, {"text", alarm.text}});
+  }
 }
 
 void TrainingLoop::finish_step() {
@@ -169,9 +213,7 @@ void TrainingLoop::watch(const StepResult& result, const Vitals& before) {
                       .scratch = parts_.trainer.executor().take_scratch_times(),
                       .free_bytes = volume_of(parts_.folder.path()).free_bytes,
                       .needed_bytes = checkpointer_.next_bytes() + model_bytes};
-  for (const Alarm& alarm : watch_.check(vitals)) {
-    progress_.line["warnings"].push_back({{"signal", alarm.signal}, {"text", alarm.text}});
-  }
+  add_alarms(watch_.check(vitals));
 }
 
 Json TrainingLoop::score_held_out() {
@@ -179,7 +221,7 @@ Json TrainingLoop::score_held_out() {
   Loss total;
   BatchCursor cursor(parts_.eval_data, parts_.scenario.job.batch_tokens, std::nullopt);
   while (cursor.epochs() < 1) {
-    if (parts_.reporter.is_stopping()) throw Stopped();
+    check_for_stop();
     total += parts_.trainer.evaluate(cursor.read_next());
   }
   return total.to_json("eval_");
@@ -196,6 +238,7 @@ void TrainingLoop::begin_save() {
                         {{"micro_batch_tokens", parts_.scenario.plan.layout.shape.chunk_tokens},
                          {"device", parts_.trainer.executor().device().name()},
                          {"kernels", name_of(kernels_in_use())},
+                         {"ranks", group().size()},
                          {"threads", parts_.scenario.hardware.host.threads}}},
                        {"progress", progress_},
                        {"keep_checkpoints", parts_.options.kept_checkpoints()}});

@@ -3,8 +3,8 @@
 #include "train/checkpointer.h"
 #include "train/fallback.h"
 #include "train/forecast.h"
+#include "train/pace.h"
 #include "train/resume.h"
-#include "train/watch.h"
 
 namespace headrace {
 
@@ -38,9 +38,13 @@ class TrainingLoop {
   Json summary() const;
 
  private:
+  const Group& group() const { return parts_.options.team.all; }
+  void check_for_stop();
   void take_step();
   void finish_step();
   void watch(const StepResult& result, const Vitals& before);
+  void watch_ranks(double busy_seconds, int64_t tokens);
+  void add_alarms(const std::vector<Alarm>& alarms);
   Vitals counters_now();
   BatchCursor cursor() const;
   Json score_held_out();
@@ -56,6 +60,7 @@ class TrainingLoop {
   LearningRate learning_rate_;
   File metrics_;
   Watch watch_;
+  Pace pace_;
   Checkpointer checkpointer_;
   // With rounds: the state and the progress at the start of the present one.
   std::optional<Fallback> fallback_;

@@ -28,8 +28,9 @@ struct Vitals {
 };
 
 struct Alarm {
-  std::string signal;  // "step_time", "loss", "grad_norm", "disk_latency", "free_space" or "gpu".
-  std::string text;    // What was seen, and the likely cause.
+  // "step_time", "loss", "grad_norm", "disk_latency", "free_space", "gpu" or "slow_rank".
+  std::string signal;
+  std::string text;  // What was seen, and the likely cause.
 };
 
 // Holds each step against the run's own recent steps. A signal is out of line when it passes their

@@ -17,7 +17,7 @@ if(NOT HEADRACE_SANITIZE)
   file(GLOB sources CONFIGURE_DEPENDS tensors/*.cpp)
   add_executable(tensors_tests ${sources})
   target_include_directories(tensors_tests PRIVATE .)
-  target_link_libraries(tensors_tests PRIVATE headrace_graph GTest::gmock_main)
+  target_link_libraries(tensors_tests PRIVATE headrace_cluster GTest::gmock_main)
   target_compile_definitions(tensors_tests PRIVATE HEADRACE_SHARED="${PROJECT_SOURCE_DIR}/../shared")
   use_aten_header(tensors_tests)
   # Its shards run side by side, where ATen's idle threads would spin on each other's cores.

@@ -18,7 +18,7 @@ class Server:
         line = process.stdout.readline()
         assert line, process.stderr.read()
         started = json.loads(line)
-        self.url, self.plan = started["url"], started["plan"]
+        self.url, self.plan = started["url"], started.get("plan")
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0)
 
     def open(self, path, body=None, **headers):

@@ -148,7 +148,7 @@ def tokenised(model, data):
 
 def test_the_small_model_follows_transformers_on_real_chats(small_model, shared, tmp_path):
     rows = tokenised(small_model, shared / "finetune" / "openai_messages_train.jsonl")
-    recipe = RECIPE | {"batch_tokens": 600, "lr": 2e-5, "schedule": "linear", "warmup": 0}
+    recipe = RECIPE | {"batch_tokens": 300, "lr": 2e-5, "schedule": "linear", "warmup": 0}
     actual, expected, _ = train_both(small_model, rows, tmp_path, recipe)
     assert column(actual, "loss") == pytest.approx(column(expected, "loss"), rel=0.01)
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TextIO
 
 from headrace import __version__
 from headrace._engine import format_size
-from headrace.errors import Error, InputError
+from headrace.errors import Error, InputError, ToldError
 from headrace.options import Options, flag_of, make_options
 from headrace.report.console import Log, printable
 
@@ -55,7 +55,7 @@ def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
             shown = format_size(int(str(field.default))) if metavar == "SIZE" else field.default
             text += f" (default: {shown})"
         if metavar:
-            action = "append" if field.name == "adapter" else "store"
+            action = "append" if field.name in ("adapter", "worker") else "store"
             parser.add_argument(flag_of(field.name), action=action, metavar=metavar, help=text)
         else:
             parser.add_argument(flag_of(field.name), action="store_true", default=None, help=text)
@@ -100,11 +100,10 @@ def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     command.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL)
     text = "OpenAI batch requests, a .txt file with a prompt on each line, or rows as for `eval`"
     command.add_argument("data", metavar="IN", nargs="*", help=text)
-    command = add(
-        "plan", "MODEL [DATA...]", "predict the memory, time and disk of a run or a server"
-    )
+    command = add("plan", "MODEL [DATA...]", "predict a run, a server, or a cluster of servers")
     command.add_argument("model", metavar="MODEL", nargs="?", help=f"{_MODEL}, or a config.json")
-    command.add_argument("data", metavar="DATA", nargs="*", help=_DATA)
+    text = f"{_DATA}. For a cluster, a trace of requests"
+    command.add_argument("data", metavar="DATA", nargs="*", help=text)
     command = add("export", "RUN --out DIR", "turn a checkpoint into a model folder")
     command.add_argument("folder", metavar="RUN", type=Path, help="a run, or one checkpoint of it")
     command = add("merge", "MODEL ADAPTER --out DIR", "write a model with its adapter merged in")
@@ -118,6 +117,7 @@ def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     command.add_argument("action", choices=["train"], help=argparse.SUPPRESS)
     text = "a folder with edges.csv, labels.csv and, if there are any, features.npy"
     command.add_argument("folder", metavar="DIR", type=Path, help=text)
+    add("route", "--worker URL...", "put many servers behind one OpenAI endpoint")
     add("doctor", "", "probe this machine, and say what holds it back")
     return parser, commands.choices
 
@@ -160,6 +160,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except BrokenPipeError:
         pass  # The reader has seen enough, as `head` does.
+    except ToldError as error:
+        return 2 if isinstance(error.cause, InputError) else 1
     except (Error, OSError, MemoryError) as error:
         Log().write(f"error: {printable(str(error)) or 'out of memory'}\n")
         return 2 if isinstance(error, InputError) else 1

@@ -8,6 +8,7 @@ from rich.table import Table
 from headrace._engine import format_size
 from headrace.options import Options
 from headrace.planning import plan_with
+from headrace.report.cluster import print_cluster
 from headrace.report.console import format_duration, make_console, print_line
 from headrace.report.plan import Plan, describe_blocks, describe_model, prediction_lines
 from headrace.report.serving import serving_lines
@@ -63,8 +64,13 @@ def run(options: Options, model: str, data: list[Path]) -> None:
         print(json.dumps(plan))
         return
     console = make_console(stderr=False)
-    print_line(console, "model", describe_model(model, plan))
-    print_line(console, "hardware", f"{plan['hardware']['name']} ({plan['hardware']['origin']})")
+    one = plan.get("worker", plan)
+    origin = "measured by the worker" if "instance" in one else one["hardware"]["origin"]
+    print_line(console, "model", describe_model(model, one))
+    print_line(console, "hardware", f"{one['hardware']['name']} ({origin})")
+    if options.task == "cluster":
+        print_cluster(console, plan)
+        return
     if options.task == "serve":
         for label, text in serving_lines(plan) + [("warning", text) for text in plan["warnings"]]:
             print_line(console, label, text)

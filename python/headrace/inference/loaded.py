@@ -122,7 +122,7 @@ class LoadedModel:
                 self.engine_options, guide, lambda done: report.show("loading", done), workload
             )
             self.plan = json.loads(self._service.plan())
-            for warning in self.plan["warnings"]:
+            for warning in [*self.plan["warnings"], *self.troubles().values()]:
                 report.line("warning", warning)
 
     def set_context(self, tokens: int) -> None:
@@ -146,6 +146,11 @@ class LoadedModel:
     def statistics(self) -> dict[str, Any]:
         figures: dict[str, Any] = json.loads(self._service.statistics())
         return figures
+
+    def troubles(self) -> dict[str, str]:
+        """By the name of the tier that cannot keep blocks."""
+        tiers = self.statistics()["cache"]["tiers"]
+        return {name: tier["trouble"] for name, tier in tiers.items() if tier["trouble"]}
 
     def start(
         self,

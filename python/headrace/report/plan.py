@@ -29,6 +29,7 @@ LIMITS = {
     "link": "the link to the device",
     "disk": "the disk",
     "remote": "remote memory",
+    "network": "the network between the ranks",
 }
 
 
@@ -95,6 +96,13 @@ def graph_lines(plan: Plan, scratch: str | None = None) -> Lines:
     return lines + memory_lines(plan) + _scratch_lines(plan, scratch) + steps + _remark_lines(plan)
 
 
+def _describe_ranks(plan: Plan) -> str:
+    text = f"{plan['ranks']}, and the sizes above are those of one"
+    if plan["sequence_parallel"] > 1:
+        text += f"; {plan['sequence_parallel']} share each sequence"
+    return text + ("; each computes its own experts" if plan["expert_parallel"] else "")
+
+
 def prediction_lines(plan: Plan) -> Lines:
     seconds, speed = plan["step_seconds"], plan["tokens_per_second"]
     lost = [
@@ -109,6 +117,8 @@ def prediction_lines(plan: Plan) -> Lines:
     )
     advice = plan["advice"]
     lines = [("step", step), ("faster", f"{advice['change']} would give {advice['speed_up']:.2f}x")]
+    if plan.get("ranks", 1) > 1:
+        lines.insert(0, ("ranks", _describe_ranks(plan)))
     if plan["vram_bytes"]:
         share = plan["parameters_updated_on_device"] / plan["parameters"]
         lines.insert(0, ("update", f"{share:.0%} on the device, {1 - share:.0%} on the host"))

@@ -39,6 +39,10 @@ class ProgressReport:
         if self.is_live:
             self._bar.stop()
 
+    def silence(self) -> None:
+        self.stop()
+        self.is_live, self._console.quiet = False, True
+
     def line(self, label: str, text: str) -> None:
         print_line(self._console, label, text)
 

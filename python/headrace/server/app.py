@@ -1,8 +1,7 @@
 """The routes."""
 
 import asyncio
-import hmac
-import json
+import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,14 +10,11 @@ from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headrace.errors import Error, InputError
 from headrace.inference.loaded import LoadedModel
 from headrace.inference.reply import Completion
 from headrace.server import requests
+from headrace.server.application import event
 from headrace.server.errors import ApiError
 from headrace.server.exchange import Capacity, Exchange
 from headrace.server.metrics import Metrics
@@ -27,65 +23,32 @@ from headrace.server.responses import Responses
 Result = TypeVar("Result")
 
 
-def _refusal(error: ApiError) -> Response:
-    return JSONResponse(error.body, error.status, error.headers)
-
-
-async def _refuse(_: Request, error: Exception) -> Response:
-    if isinstance(error, InputError):
-        error = ApiError.of(error)
-    elif isinstance(error, HTTPException):
-        error = ApiError(error.status_code, error.detail)
-    return _refusal(error if isinstance(error, ApiError) else ApiError(500, str(error)))
-
-
-def _event(value: Any) -> str:
-    # All ASCII, as some clients also break lines at U+2028 and the like.
-    return f"data: {json.dumps(value, separators=(',', ':'))}\n\n"
-
-
 class Routes:
-    def __init__(self, model: LoadedModel, served: requests.Served, capacity: Capacity) -> None:
+    def __init__(
+        self, model: LoadedModel, served: requests.Served, capacity: Capacity, role: str
+    ) -> None:
         self._model = model
         self._served = served
         self._capacity = capacity
+        self._role = role
+        self._instance = secrets.token_hex(8)
         self._created = int(time.time())
-        self._metrics = Metrics(model)
+        self.metrics = Metrics(model)
         # One at a time, so that one request's worth of memory covers tokenizing.
         self._reader = ThreadPoolExecutor(1)
         self._watched: dict[asyncio.Task[None], Exchange] = {}
 
-    def application(self, api_key: str | None) -> ASGIApp:
-        app = FastAPI(openapi_url=None, redirect_slashes=False)
+    def add_to(self, app: FastAPI) -> None:
         app.get("/health")(self.health)
-        app.get("/metrics")(self.metrics)
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
         app.post("/v1/chat/completions")(self.chat)
         app.post("/v1/completions")(self.complete)
         app.post("/tokenize")(self.tokenize)
         app.post("/detokenize")(self.detokenize)
-        for kind in (ApiError, Error, HTTPException, Exception):
-            app.add_exception_handler(kind, _refuse)
-
-        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            async def counted(message: Message) -> None:
-                if message["type"] == "http.response.start":
-                    self._metrics.responses.labels(message["status"]).inc()
-                await send(message)
-
-            scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-            if (
-                api_key is None
-                or scope["path"] == "/health"
-                or (scheme.lower() == b"bearer" and hmac.compare_digest(key, api_key.encode()))
-            ):
-                await app(scope, receive, counted)
-            else:
-                error = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-                await _refusal(error)(scope, receive, counted)
-
-        return guarded
+        app.get("/cluster/status")(self.status)
+        app.post("/cluster/describe/v1/chat/completions")(self.describe)
+        app.post("/cluster/describe/v1/completions")(self.describe)
 
     def close_all(self, error: ApiError) -> None:
         for exchange in self._watched.values():
@@ -94,16 +57,33 @@ class Routes:
     async def health(self) -> Response:
         return JSONResponse({"status": "ok"})
 
-    async def metrics(self) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    async def status(self) -> Response:
+        """For a router: the plan, with the costs that have been measured."""
+        figures, plan = self._model.statistics(), self._model.plan
+        pool = figures["cache"]["tiers"].get("pool")
+        seconds = None
+        if pool and not pool["trouble"]:
+            seconds = pool["load_seconds"] / max(pool["loaded_bytes"], 1) * plan["kv_token_bytes"]
+        own = {"instance": self._instance, "role": self._role, "names": self._names()}
+        costs = {"step_costs": figures["step_costs"], "pool_token_seconds": seconds}
+        return JSONResponse(plan | own | costs)
+
+    async def describe(self, request: Request) -> Response:
+        """For a router: a request's prompts as ids, in the form of a request for a completion."""
+        read = partial(requests.read_order, self._served, "/chat/" in request.scope["path"])
+        order = (await self._read(request, read))[1]
+        own = {"model": order.name, "prompt": [prompt.ids for prompt in order.prompts]}
+        return JSONResponse(own | {"n": order.settings.n, "cache_salt": order.settings.cache_salt})
+
+    def _names(self) -> list[str]:
+        return list(dict.fromkeys(name for name, _ in self._served.values()))
 
     def _card(self, name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._created}
         return card | {"owned_by": "headrace", "max_model_len": self._model.plan["context_tokens"]}
 
     async def models(self) -> Response:
-        names = dict.fromkeys(name for name, _ in self._served.values())
-        return JSONResponse({"object": "list", "data": list(map(self._card, names))})
+        return JSONResponse({"object": "list", "data": list(map(self._card, self._names()))})
 
     async def model(self, name: str) -> Response:
         return JSONResponse(self._card(requests.find_model(self._served, name)[0]))
@@ -125,7 +105,7 @@ class Routes:
     async def _read(
         self, request: Request, read: Callable[[bytes], Result]
     ) -> tuple[Exchange, Result]:
-        exchange = Exchange(self._model, self._capacity, self._metrics)
+        exchange = Exchange(self._model, self._capacity, self.metrics)
         try:
             body = await exchange.read_body(request)
             result = await asyncio.get_running_loop().run_in_executor(self._reader, read, body)
@@ -157,8 +137,8 @@ class Routes:
         try:
             async for delta in exchange.deltas(kept=False):
                 if chunk := responses.chunk(delta):
-                    yield _event(chunk)
+                    yield event(chunk)
         except ApiError as error:
-            yield _event(error.body)
+            yield event(error.body)
             return
-        yield (_event(responses.usage_chunk()) if usage else "") + "data: [DONE]\n\n"
+        yield (event(responses.usage_chunk()) if usage else "") + "data: [DONE]\n\n"

@@ -4,11 +4,12 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from headrace._engine import format_size
 from headrace.inference.loaded import LoadedModel
 from headrace.inference.reply import Completion
+from headrace.server.application import read_body
 from headrace.server.errors import ApiError
 from headrace.server.metrics import Metrics
 from headrace.server.requests import Order
@@ -59,21 +60,8 @@ class Exchange:
         self._capacity.held_bytes += size_bytes
 
     async def read_body(self, request: Request) -> bytes:
-        limit = self._capacity.body_bytes
-        too_large = ApiError(413, f"the body is over the limit of {format_size(limit)}")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
         self._hold(_REQUEST_BYTES)
-        body = bytearray()
-        try:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > limit:
-                    raise too_large
-                self._hold(len(chunk))
-        except ClientDisconnect:
-            raise ApiError(400, "the body ends early") from None
-        return bytes(body)
+        return await read_body(request, self._capacity.body_bytes, self._hold)
 
     def start(self, order: Order) -> None:
         count, n = len(order.prompts) * order.settings.n, order.settings.n

@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from headrace.inference.loaded import LoadedModel
-
-_SECONDS = [factor * 10.0**power for power in range(-3, 3) for factor in (1, 2.5, 5)]
+from headrace.server.application import FrontMetrics
 
 # From the engine's statistics: the name of each, and what it means.
 _GAUGES = {
@@ -36,19 +33,11 @@ _TIER_COUNTERS = {
 }
 
 
-class Metrics(Collector):
+class Metrics(FrontMetrics):
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
-        self.first_token = self._histogram("time_to_first_token", "From a request's arrival.")
-        self.between_tokens = self._histogram("inter_token_latency", "Between steps of an answer.")
-        self.responses = Counter(
-            "headrace_responses", "Responses by status.", ["status"], registry=self.registry
-        )
-
-    def _histogram(self, name: str, text: str) -> Histogram:
-        return Histogram(f"headrace_{name}_seconds", text, buckets=_SECONDS, registry=self.registry)
+        super().__init__()
+        self.between_tokens = self.histogram("inter_token_latency", "Between steps of an answer.")
 
     def collect(self) -> Iterator[Metric]:
         figures = self._model.statistics()

@@ -1,0 +1,8 @@
+"""`headrace route`"""
+
+from headrace.cluster.router import route
+from headrace.options import Options
+
+
+def run(options: Options) -> None:
+    route(options)

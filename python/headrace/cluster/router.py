@@ -1,0 +1,93 @@
+"""`headrace route`: its routes and its process."""
+
+import asyncio
+import socket
+import weakref
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+
+from headrace.cluster.metrics import RouterMetrics
+from headrace.cluster.relay import GENERATING, Relay
+from headrace.cluster.workers import Worker, Workers, open_session
+from headrace.errors import InputError
+from headrace.options import Options
+from headrace.report.console import make_console, print_line
+from headrace.server.application import read_body
+from headrace.server.errors import ApiError
+from headrace.server.listening import DrainingServer, bind
+from headrace.signals import StopRequests
+
+
+class Router:
+    def __init__(self, options: Options, workers: Workers) -> None:
+        self._options, self._workers = options, workers
+        self.metrics = RouterMetrics(workers)
+        self._relays: weakref.WeakSet[Relay] = weakref.WeakSet()
+
+    def add_to(self, app: FastAPI) -> None:
+        app.get("/health")(self.health)
+        app.get("/workers")(self.workers)
+        app.post("/workers/{index}/{action}")(self.change)
+        for path in ("/v1/models", "/v1/models/{name:path}"):
+            app.get(path)(self.relay)
+        for path in (*GENERATING, "/tokenize", "/detokenize"):
+            app.post(path)(self.relay)
+
+    def close_all(self, error: ApiError) -> None:
+        for relay in self._relays:
+            relay.close(error)
+
+    async def health(self) -> Response:
+        if all((worker.status or {})["role"] == "prefill" for worker in self._workers.up()):
+            raise ApiError(503, "no worker is up")
+        return JSONResponse({"status": "ok"})
+
+    @staticmethod
+    def _card(worker: Worker) -> dict[str, Any]:
+        card = {"index": worker.index, "url": worker.url, "state": worker.state}
+        role = (worker.status or {}).get("role")
+        return card | {"role": role, "requests": len(worker.calls), "trouble": worker.trouble}
+
+    async def workers(self) -> Response:
+        return JSONResponse({"workers": list(map(self._card, self._workers.all))})
+
+    async def change(self, index: str, action: str) -> Response:
+        worker = next((each for each in self._workers.all if str(each.index) == index), None)
+        if worker is None or action not in ("drain", "resume"):
+            raise ApiError(404, "expected /workers/INDEX/drain or /resume, as /workers lists them")
+        self._workers.drain(worker, action == "drain")
+        return JSONResponse(self._card(worker))
+
+    async def relay(self, request: Request) -> Response:
+        workers = self._workers.all
+        if sum(len(worker.calls) for worker in workers) >= max(self._options.max_queue, 1) * len(
+            workers
+        ):
+            raise ApiError(429, "the queue is full", code="rate_limit_exceeded")
+        body = await read_body(request, self._options.max_body)
+        path = request.scope["route"].path.replace(
+            "{name:path}", quote(request.path_params.get("name", ""), safe="")
+        )
+        relay = Relay(self._workers, self.metrics, request.method, path, body)
+        self._relays.add(relay)
+        return relay
+
+
+async def _route(options: Options, listener: socket.socket) -> None:
+    async with open_session(options) as session:
+        workers = Workers(options, session, partial(print_line, make_console(stderr=True)))
+        await asyncio.gather(*map(workers.check, workers.all))
+        server = DrainingServer(Router(options, workers), options, listener)
+        server.announce([], {})
+        await server.serve_with(*map(workers.keep_checking, workers.all))
+
+
+def route(options: Options) -> None:
+    if not options.worker:
+        raise InputError("--worker is required: give the URL of each `headrace serve`")
+    with StopRequests(), bind(options.host, options.port) as listener:
+        asyncio.run(_route(options, listener))

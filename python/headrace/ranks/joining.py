@@ -1,0 +1,90 @@
+"""Makes the process groups, and hands them to the engine by name."""
+
+import functools
+import os
+import secrets
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from headrace import _engine
+from headrace.errors import InputError, RankError
+from headrace.ranks.launch import Place
+
+_JOINING = timedelta(minutes=10)
+# For a rank that is stuck, although its process lives. One that has gone is missed much sooner.
+_COLLECTIVE = timedelta(hours=1)
+
+
+def _fresh_part(store: dist.Store, place: Place) -> dist.Store:
+    """torchrun keeps its store over restarts, with the addresses of processes that have ended."""
+    deadline = time.monotonic() + _JOINING.total_seconds()
+    if place.rank > 0:
+        greeting = secrets.token_hex(8)
+        store.set(f"hello/{place.rank}", greeting)
+        attempt = int(store.get(f"welcome/{greeting}"))
+        store.add(f"joined/{attempt}", 1)
+        return dist.PrefixStore(str(attempt), store)
+    attempt = store.add("attempts", 1)
+    while (joined := store.add(f"joined/{attempt}", 0) + 1) < place.count:
+        if time.monotonic() > deadline:
+            raise RankError(f"only {joined} of the {place.count} ranks have started")
+        for rank in range(1, place.count):
+            if store.check([f"hello/{rank}"]):
+                store.set(f"welcome/{store.get(f'hello/{rank}').decode()}", str(attempt))
+        time.sleep(0.02)
+    return dist.PrefixStore(str(attempt), store)
+
+
+@functools.cache
+def shared_store(place: Place) -> dist.Store:
+    if place.local_count == place.count:
+        # Ranks do not authenticate one another, so those of one host listen to no other.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    try:
+        store, _, _ = next(dist.rendezvous("env://", timeout=_JOINING))
+        own = _fresh_part(dist.PrefixStore("headrace", store), place)
+        if not dist.is_initialized():
+            groups = dist.PrefixStore("groups", own)
+            dist.init_process_group("gloo", None, _JOINING, place.count, place.rank, groups)
+    except (RuntimeError, ValueError) as error:
+        raise RankError(f"the ranks cannot meet: {str(error).splitlines()[0]}") from None
+    return own
+
+
+def device_of(wanted: str, place: Place) -> str:
+    """Each rank of a host takes the card of its number."""
+    wanted = os.environ.get("HEADRACE_DEVICE") or wanted if wanted == "auto" else wanted
+    if wanted not in ("auto", "cuda") or (wanted == "auto" and not torch.cuda.is_available()):
+        return "cpu" if wanted == "auto" else wanted
+    if (cards := torch.cuda.device_count()) < place.local_count:
+        raise InputError(
+            f"this host has {place.local_count} ranks, and {cards} GPUs\n"
+            "  Start a rank for each, or give --device cpu."
+        )
+    return f"cuda:{place.local_rank}"
+
+
+@functools.cache
+def make_team(place: Place, sequence: int, device: str) -> _engine.Team:
+    card = torch.device(device) if device.startswith("cuda") else None
+    if card is not None:
+        torch.cuda.set_device(card)
+
+    def group_of(size: int) -> _engine.Group:
+        if size == 1:
+            return _engine.Group()
+        backend = "gloo" if card is None else "cpu:gloo,cuda:nccl"
+        group, _ = dist.new_subgroups(size, timeout=_COLLECTIVE, backend=backend)
+        if card is not None:  # NCCL takes its buffers now, before the budget is measured.
+            dist.all_reduce(torch.zeros(1, device=card), group=group)
+        return _engine.Group(group.group_name)
+
+    try:
+        # The engine refuses a number that does not divide the ranks.
+        sizes = (place.count, sequence if place.count % sequence == 0 else 1)
+        return _engine.Team(group_of(sizes[0]), group_of(sizes[1]), place.name)
+    except RuntimeError as error:
+        raise RankError(f"the ranks cannot meet: {str(error).splitlines()[0]}") from None
