@@ -7,6 +7,7 @@ BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv liburing-dev nl
 SMALL_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CHATS ?= $(firstword $(wildcard ../shared/data/finetune/openai_messages_train.jsonl) examples/tickets.jsonl)
 EDGES ?= ../shared/data/graphs/fb15k237/edges.csv
+TRACE ?= ../shared/data/traces/conversation_trace.jsonl
 DEMO_QUESTION := "The page said 49 dollars, but you took 490 from my card." \
                  --system "Triage the ticket." --max-tokens 60
 LLVM ?= 22
@@ -17,7 +18,7 @@ COMMA := ,
 .NOTPARALLEL:
 .PHONY: build demo test sanitize lint format soak clean \
         bench bench-training bench-serving bench-budgets bench-kernels bench-overlap bench-data bench-quality \
-        bench-batch bench-weights bench-experts bench-tables bench-graphs
+        bench-batch bench-weights bench-experts bench-tables bench-graphs bench-cluster
 
 .venv/.made:
 	scripts/need-packages $(BUILD_PACKAGES)
@@ -112,6 +113,9 @@ bench-batch bench-weights bench-experts: bench-%: build .venv/.references
 bench-tables: build .venv/.references
 	scripts/need-packages fio
 	$(BIN)/python benchmarks/tables.py $(BENCH_FLAGS)
+
+bench-cluster: build .venv/.references
+	$(BIN)/python benchmarks/cluster.py $(TRACE) $(BENCH_FLAGS)
 
 bench-graphs: build .venv/.references
 	$(BIN)/python benchmarks/graphs.py $(EDGES) $(BENCH_FLAGS)

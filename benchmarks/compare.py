@@ -35,9 +35,16 @@ class Side:
         return median(self.seconds)
 
 
-def run_process(side, arguments, environment=None):
-    """Returns the lines of its output. Its peak memory is the kernel's count."""
-    command = [sys.executable, *map(str, arguments), "--threads", str(THREADS)]
+def run_process(side, arguments, environment=None, ranks=None):
+    """Returns the lines of its output. Its peak memory is the kernel's count, of the largest rank.
+
+    With a number of `ranks`, each has one thread.
+    """
+    if ranks and ranks > 1:
+        launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks]
+        arguments = [*launcher, "--master-addr", "127.0.0.1", *arguments]
+        environment = (environment or {}) | {"GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, *map(str, [*arguments, "--threads", 1 if ranks else THREADS])]
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         child = subprocess.Popen(
             command, stdout=out, stderr=errors, env=os.environ | (environment or {})
@@ -77,22 +84,26 @@ class Bench:
         count = batch * (self.options.steps + 1)
         self.write_data({"input_ids": draw.choices(ids, k=LENGTH)} for _ in range(count))
 
-    def headrace(self, side, *flags):
+    def headrace(self, side, *flags, ranks=None):
         """Returns the run's summary and the seconds of each step."""
         out = self.folder / "run"
         job = ["-m", "headrace", "train", self.options.model, self.data, "--out", out]
         summary = json.loads(
-            run_process(side, [*job, "--no-shuffle", "--json", "--save-every", 0, *flags])[-1]
+            run_process(
+                side, [*job, "--no-shuffle", "--json", "--save-every", 0, *flags], ranks=ranks
+            )[-1]
         )
         lines = (out / "metrics.jsonl").read_text().splitlines()
         shutil.rmtree(out)
         return summary, [json.loads(line)["seconds"] for line in lines]
 
-    def peer(self, sides, name, flags, environment=None, warm_up=1):
+    def peer(self, sides, name, flags, environment=None, warm_up=1, ranks=None):
         for precision in PEER_PRECISIONS:
             side = sides.setdefault(f"{name} ({precision})", Side())
             job = [HERE / "peer.py", self.options.model, self.data, "--precision", precision]
-            side.seconds += json.loads(run_process(side, [*job, *flags], environment)[-1])[warm_up:]
+            side.seconds += json.loads(run_process(side, [*job, *flags], environment, ranks)[-1])[
+                warm_up:
+            ]
 
     def sample_peaks(self):
         for precision, samples in self.peaks.items():
@@ -154,6 +165,25 @@ class Bench:
         verdict("against PEFT as it comes", self.speed_up(sides, "PEFT ("), 1.4)
         verdict("against its best run", self.speed_up(sides, "PEFT"), 1.4)
 
+    def ranks(self):
+        self.write_token_rows(4)
+        runs = {
+            "Headrace": (2, []),
+            "one rank": (1, []),
+            "split sequences": (2, ["--sequence-parallel", 2]),
+        }
+        sides = {name: Side() for name in runs}
+        for _ in range(self.options.rounds):
+            for name, (ranks, flags) in runs.items():
+                _, seconds = self.headrace(
+                    sides[name], "--batch-tokens", 4 * LENGTH, *flags, ranks=ranks
+                )
+                sides[name].seconds += seconds[1:]
+            self.peer(sides, "DDP, tuned malloc", ["--batch", 4], KEEP_FREED_MEMORY, ranks=2)
+        self.table("Two ranks of one thread, 4 x 512 tokens a step", 4 * LENGTH, sides)
+        verdict("against one such rank", self.speed_up(sides, "one rank"), 1.7)
+        verdict("against Transformers with DDP", self.speed_up(sides, "DDP"), 1)
+
     def chats(self):
         """TRL takes 8 chats a step. Headrace gets the step size that also makes ten steps."""
         self.write_data(map(json.loads, self.options.chats.read_text().splitlines()[:80]))
@@ -196,7 +226,7 @@ def count_steps(lengths, size):
 
 
 def main():
-    works = ["dense", "lora", "chats", "capped"]
+    works = ["dense", "lora", "chats", "capped", "ranks"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=works, nargs="+", default=works)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

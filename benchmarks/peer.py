@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -18,8 +19,13 @@ def run_transformers(model, rows, options):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-5, fused=True)
     forward = torch.compile(model) if options.compile else model
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if ranks > 1:
+        torch.distributed.init_process_group("gloo")
+        forward = torch.nn.parallel.DistributedDataParallel(forward, gradient_as_bucket_view=True)
     seconds = []
-    for ids in torch.tensor([row["input_ids"] for row in rows]).split(options.batch):
+    for batch in torch.tensor([row["input_ids"] for row in rows]).split(options.batch):
+        ids = batch[rank::ranks]
         start = time.perf_counter()
         with torch.autocast("cpu", torch.bfloat16, enabled=options.precision == "bf16"):
             loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
@@ -72,7 +78,9 @@ def main():
             r=options.lora, target_modules="all-linear", lora_alpha=2 * options.lora
         )
         model = get_peft_model(model, config)
-    print(json.dumps((run_trl if options.trl else run_transformers)(model, rows, options)))
+    seconds = (run_trl if options.trl else run_transformers)(model, rows, options)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(seconds))
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def finished_run(
     options: Options, model: PathLike, data: list[Path], reserved_ram: int = 0
 ) -> Iterator[tuple[_engine.TrainingRun, dict[str, Any]]]:
     """Trains and exports, then yields the live run and its summary."""
-    if options.out is None:
+    if (out := options.out) is None:
         raise InputError("--out is required: it names the folder for the trained model")
     for name in ("eval_every", "keep_if_better"):
         if getattr(options, name) and options.eval_data is None:
@@ -82,7 +82,6 @@ def finished_run(
         place, team = own_place(), None
         if place.count > 1:
             options, team = stack.enter_context(_as_rank(options, place, stop))
-            assert options.out is not None
         files = data_files(data, options)
         source = source_of(model, options)
         _check_paths([*data, *files], source, options)
@@ -98,15 +97,15 @@ def finished_run(
         report = stack.enter_context(TrainingReport(source.name))
         if place.rank > 0:
             report.silence()
-        for seat, count in count_failures(options.out).items():
+        for seat, count in count_failures(out).items():
             if count > 1:
                 report.line("warning", describe_repeats(seat, count))
-        events = stack.enter_context(RunEvents(options, options.out, report, stop))
+        events = stack.enter_context(RunEvents(options, out, report, stop))
         if options.hardware is not None:
             report.line("note", "--hardware is for `plan`: a run plans for the machine it is on")
         account = feed(run.append, reader, data, options.eval_data, report)
         account["model"] = source.name
-        account_path = options.out / "data.json"
+        account_path = out / "data.json"
         adapts = bool(options.lora or source.adapter)
         extras = side_files(source, options.precision, reader.codec, of_adapter=adapts)
         if adapts and not options.lora_tokens and new_end_ids(source, reader.codec):

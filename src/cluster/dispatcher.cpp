@@ -83,7 +83,7 @@ Dispatcher::Estimate Dispatcher::estimate(int32_t index, const Arrival& arrival,
     result.queue_seconds = std::max(tickets_.at(worker.queue.back()).ready_at - now - delay, 0.0);
   }
   const bool looks_ahead = policy_.rejection != RoutingPolicy::Rejection::kCurrent;
-  StepLoad load = decode_load(worker, now, looks_ahead ? now + delay + result.queue_seconds : now);
+  StepLoad load = decode_load(worker, now, looks_ahead ? now + delay : now);
   const auto steps = static_cast<double>(ceil_div(result.computed_tokens, model.step_tokens));
   result.work_seconds = load_seconds + model.prefill_seconds(cached, arrival.prompt_tokens) +
                         steps * model.costs.seconds(load, 0);
@@ -149,10 +149,12 @@ Assignment Dispatcher::assign(double now, Arrival arrival, const std::set<int32_
     if (worker.model->role == Role::kDecode) {
       if (prefill && worker.model->pool_token_seconds &&
           own.computed_tokens >= kLeastHandedTokens) {
-        const double delay = prefill->second.seconds();
+        // Its own prefill is left out. Looking further ahead for a longer prompt would find more
+        // room, so those that take the most would be the ones to get in.
+        const double delay = prefill->second.queue_seconds;
         own = estimate(index, arrival, round_down(arrival.prompt_tokens, kBlockTokens), now, delay);
         ticket.route.prefill = prefill->first;
-        ticket.route.first_token_seconds = delay + own.seconds();
+        ticket.route.first_token_seconds = prefill->second.seconds() + own.seconds();
         ticket.work_seconds = prefill->second.work_seconds;
         ticket.handover_seconds = own.work_seconds;
       }

@@ -15,7 +15,7 @@ struct RoutingPolicy {
   };
   // By which load of a decode worker a request is judged.
   enum class Rejection : uint8_t {
-    kPredicted,  // At the time when the request's prefill will end.
+    kPredicted,  // With all that is still in prefill, at the time when this request's turn comes.
     kCurrent,    // For comparison. It lags behind the prefill queues, and so oscillates.
     kNever,
   };

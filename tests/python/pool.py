@@ -33,7 +33,7 @@ class Pool:
         result = subprocess.run(list(map(str, command)), input=data, capture_output=True)
         return result.stdout.removesuffix(b"\n")
 
-    def keys(self):
+    def names(self):
         return sorted(self.ask("KEYS", "*").decode().split())
 
 

@@ -48,7 +48,7 @@ def torchrun(count, *arguments, restarts=0):
 
 
 def train_all(count, jobs, folder):
-    """Each job is the keyword arguments of `headrace.train`. Starting torch takes longer than any."""
+    """Each job is the keyword arguments of `headrace.train`. Starting torch outlasts any."""
     path = folder / f"jobs-{count}.json"
     path.write_text(json.dumps(jobs, default=str))
     with torchrun(count, __file__, path) as launcher:

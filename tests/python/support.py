@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 211
+PAIR_TOKENS = 60
 
 
 def random_rows(count, longest=70, seed=0, vocabulary=VOCABULARY):
@@ -21,6 +22,23 @@ def random_rows(count, longest=70, seed=0, vocabulary=VOCABULARY):
         ids = [generator.randrange(vocabulary) for _ in range(generator.randint(2, longest))]
         labels = [token if generator.random() < 0.7 else -100 for token in ids[:-1]]
         rows.append({"input_ids": ids, "labels": [*labels, ids[-1]]})
+    return rows
+
+
+def random_pairs(count, seed=0):
+    """All have one size, so that both sides put as many into a step."""
+    draw = random.Random(seed)
+
+    def words(length):
+        return "".join(f" {draw.randrange(3, VOCABULARY)}" for _ in range(length))
+
+    rows = []
+    for _ in range(count):
+        prompt = draw.randint(1, 12)
+        answers = PAIR_TOKENS - 2 * prompt - 2
+        chosen = draw.randint(1, answers - 1)
+        sides = {"chosen": words(chosen), "rejected": words(answers - chosen)}
+        rows.append({"prompt": words(prompt), **sides})
     return rows
 
 

@@ -14,8 +14,7 @@ import pytest
 from pool import kv_pool
 from serving import Server
 from support import VOCABULARY, run_cli, running, wait_until, write_rows
-from test_dpo import with_tokenizer
-from tiny_models import FAMILIES, save_tiny_model
+from tiny_models import FAMILIES, save_tiny_model, with_tokenizer
 
 TEXT = "/v1/completions"
 GREEDY = {"temperature": 0, "max_tokens": 48, "ignore_eos": True, "return_token_ids": True}

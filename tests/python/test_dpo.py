@@ -2,7 +2,6 @@
 
 import json
 import math
-import random
 import shutil
 
 import headrace
@@ -11,15 +10,12 @@ import reference
 import torch
 from datasets import Dataset
 from headrace.data.forms import Chat, understand
-from support import VOCABULARY, read_rows, result_of, write_rows
+from support import PAIR_TOKENS, random_pairs, read_rows, result_of, write_rows
 from test_families import column
 from test_lora import load_adapter, save_adapter
-from tiny_models import FAMILIES, save_tiny_model
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from tiny_models import FAMILIES, save_tiny_model, with_tokenizer
 from trl import DPOConfig, DPOTrainer
 
-PAIR_TOKENS = 60
 PAIRS_IN_A_STEP = 3
 RECIPE = {"objective": "dpo", "beta": 0.3, "steps": 10, "lr": 1e-3, "no_shuffle": True}
 RECIPE |= {"batch_tokens": PAIRS_IN_A_STEP * PAIR_TOKENS}
@@ -31,35 +27,6 @@ IN_TRL = {
     "reward_accuracy": "rewards/accuracies",
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def with_tokenizer(folder):
-    """Each number is a token."""
-    vocabulary = {str(number): number for number in range(3, VOCABULARY)}
-    tokenizer = Tokenizer(models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2} | vocabulary, "<pad>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    wrapped = PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="</s>", pad_token="<pad>"
-    )
-    wrapped.save_pretrained(folder)
-    return wrapped
-
-
-def random_pairs(count, seed=0):
-    """All have one size, so that both sides put as many into a step."""
-    draw = random.Random(seed)
-
-    def words(length):
-        return "".join(f" {draw.randrange(3, VOCABULARY)}" for _ in range(length))
-
-    rows = []
-    for _ in range(count):
-        prompt = draw.randint(1, 12)
-        answers = PAIR_TOKENS - 2 * prompt - 2
-        chosen = draw.randint(1, answers - 1)
-        sides = {"chosen": words(chosen), "rejected": words(answers - chosen)}
-        rows.append({"prompt": words(prompt), **sides})
-    return rows
 
 
 def as_ids(rows):

@@ -50,10 +50,10 @@ def test_engines_share_blocks_beside_their_own_disks(device, model, pool, expect
     assert ask_anew(model, **options) == (expected, 0)
     assert ask_anew(model, **options) == (expected, 192)
     # Two blocks come from the disk and four from the pool, and then each has the other's.
-    for key in pool.keys():
+    for key in pool.names():
         if pool.ask("GET", key)[16:20] == struct.pack("<i", PROMPT[0]):
             pool.ask("DEL", key)
-    assert len(pool.keys()) == 5
+    assert len(pool.names()) == 5
     assert ask_anew(model, kv_dir=tmp_path / "kv", **options) == (expected, 192)
     assert ask_anew(model, kv_dir=tmp_path / "kv", device=device) == (expected, 192)
     assert ask_anew(model, **options) == (expected, 192)
@@ -62,7 +62,7 @@ def test_engines_share_blocks_beside_their_own_disks(device, model, pool, expect
 
 def test_a_block_is_stored_as_the_manual_says(model, pool):
     ask_anew(model, PROMPT[:33], kv_pool=pool.url)
-    [key] = pool.keys()
+    [key] = pool.names()
     prefix, shape, digits = key.rsplit(":", 2)
     layers, size = map(int, shape.split("x"))
     value = pool.ask("GET", key)
@@ -80,7 +80,7 @@ def test_a_block_is_stored_as_the_manual_says(model, pool):
 )
 def test_a_damaged_block_is_a_miss_and_is_mended(harm, model, pool, expected):
     ask_anew(model, kv_pool=pool.url)
-    key, other = pool.keys()[:2]
+    key, other = pool.names()[:2]
     value = bytearray(pool.ask("GET", key))
     if harm == "type":
         pool.ask("DEL", key)
@@ -110,7 +110,7 @@ def test_a_pool_that_fails_is_a_miss_and_is_filled_again(fate, model, pool, expe
         pool.kill()
         pool.start()
         deadline = time.monotonic() + 60
-        while len(pool.keys()) < 6:
+        while len(pool.names()) < 6:
             assert ask(llm)[0] == expected
             assert time.monotonic() < deadline
     assert ask_anew(model, kv_pool=pool.url) == (expected, 192)

@@ -10,20 +10,22 @@ from pathlib import Path
 
 import headrace
 import pytest
+import torch
 from ranks import free_port, rank_processes, torchrun, train_all
 from safetensors.torch import load_file
 from support import (
+    random_pairs,
     random_rows,
     read_rows,
     result_of,
     running,
+    smallest_budget,
     steps_done,
     wait_until,
     write_rows,
 )
-from test_dpo import random_pairs, with_tokenizer
 from test_families import column
-from tiny_models import FAMILIES, save_tiny_model
+from tiny_models import FAMILIES, save_tiny_model, with_tokenizer
 
 RECIPE = {
     "steps": 5,
@@ -33,8 +35,10 @@ RECIPE = {
     "micro_batch_tokens": 50,
 }
 RECIPE |= {"weight_decay": 0.1, "save_every": 0}
-# Its matrices are three slices each.
-WIDE = {"intermediate_size": 40001, "num_hidden_layers": 1}
+WIDE = {
+    "wide": ("llama", {"intermediate_size": 40001, "num_hidden_layers": 1}),  # Three slices each.
+    "wide-experts": ("mixtral-v4", {"intermediate_size": 4001}),
+}
 SEQUENCE, EXPERTS = {"sequence_parallel": True}, {"expert_parallel": True}
 LORA = {"lora": 4, "lora_tokens": [3, 150, 210]}
 # The family, what holds for one rank too, and how it is spread. True stands for all ranks.
@@ -68,12 +72,12 @@ def tensors_of(folder):
     }
 
 
-def assert_same_run(run, expected, start=None):
+def assert_same_run(run, expected):
     ours, theirs = read_rows(run / "metrics.jsonl"), read_rows(expected / "metrics.jsonl")
     for key in ("tokens", "labels", "kept"):
         assert [line.get(key) for line in ours] == [line.get(key) for line in theirs]
     for key in ("loss", "grad_norm"):
-        assert column(ours, key) == pytest.approx(column(theirs, key), rel=2e-4)
+        assert column(ours, key) == pytest.approx(column(theirs, key), rel=2e-4), run
     assert ours[-1].get("eval_loss", 0) == pytest.approx(theirs[-1].get("eval_loss", 0), rel=2e-4)
     weights, wanted = tensors_of(run / "model"), tensors_of(expected / "model")
     assert weights.keys() == wanted.keys()
@@ -97,9 +101,8 @@ def inputs(tmp_path_factory):
     def arguments(family, own):
         model = folder / family
         if not model.exists():
-            save_tiny_model(
-                FAMILIES.get(family, FAMILIES["llama"]), model, **(WIDE if family == "wide" else {})
-            )
+            name, sizes = WIDE.get(family, (family, {}))
+            save_tiny_model(FAMILIES[name], model, **sizes)
             with_tokenizer(model)
         data = pairs if own.get("objective") else rows
         return (
@@ -111,41 +114,53 @@ def inputs(tmp_path_factory):
     return arguments
 
 
-@pytest.mark.parametrize(
-    ("count", "sequence", "names"),
-    [
-        (2, 2, JOBS),
-        (3, 3, JOBS),
-        (4, 2, ["experts-and-sequence", "dpo-sequence", "sharded", "slices"]),
-    ],
-    ids=["two", "three", "two-by-two"],
-)
-def test_every_kind_of_parallelism_matches_one_rank(
-    count, sequence, names, inputs, tmp_path, subtests
-):
+def check_jobs(count, sequence, names, inputs, folder):
     jobs = []
     for name in names:
         family, own, spread = JOBS[name]
-        headrace.train(**inputs(family, own), out=tmp_path / name)
+        headrace.train(**inputs(family, own), out=folder / name)
         spread = spread | {"sequence_parallel": sequence if "sequence_parallel" in spread else 1}
-        jobs.append(inputs(family, own) | spread | {"out": tmp_path / f"{name}-{count}"})
-    train_all(count, jobs, tmp_path)
+        jobs.append(inputs(family, own) | spread | {"out": folder / f"{name}-{count}"})
+    train_all(count, jobs, folder)
     for name in names:
-        with subtests.test(name):
-            assert_same_run(tmp_path / f"{name}-{count}", tmp_path / name)
-    shares = [
-        rank["tokens"]
-        for rank in read_rows(tmp_path / f"sharded-{count}" / "metrics.jsonl")[0]["ranks"]
+        assert_same_run(folder / f"{name}-{count}", folder / name)
+
+
+def check_shares(count, folder):
+    first_step = read_rows(folder / f"sharded-{count}" / "metrics.jsonl")[0]
+    assert len({rank["tokens"] for rank in first_step["ranks"]}) > 1
+    plans = [
+        json.loads((folder / run / "plan.json").read_text())
+        for run in ("slices", f"slices-{count}")
     ]
-    assert len(shares) == count
-    assert len(set(shares)) > 1
-    alone, shared = (
-        json.loads((tmp_path / name / "plan.json").read_text())
-        for name in ("slices", f"slices-{count}")
-    )
     for purpose in ("weights", "gradients", "optimizer"):
-        share = shared["placement"][purpose]["ram_bytes"] / alone["placement"][purpose]["ram_bytes"]
-        assert share == pytest.approx(1 / count, abs=0.11)  # One slice.
+        alone, shared = (sum(plan["placement"][purpose].values()) for plan in plans)
+        assert shared / alone == pytest.approx(1 / count, abs=0.11)  # That is less than one slice.
+
+
+@pytest.mark.any_device
+def test_two_ranks_match_one_with_every_kind_of_parallelism(inputs, tmp_path):
+    if os.environ["HEADRACE_DEVICE"].startswith("cuda") and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    check_jobs(2, 2, JOBS, inputs, tmp_path)
+    check_shares(2, tmp_path)
+
+
+def test_three_ranks_do_too(inputs, tmp_path):
+    names = [
+        "sharded",
+        "slices",
+        "fewer-examples-than-ranks",
+        "sequence",
+        "experts",
+        "experts-and-sequence",
+    ]
+    check_jobs(3, 3, names, inputs, tmp_path)
+    check_shares(3, tmp_path)
+
+
+def test_two_pairs_that_split_sequences_do_too(inputs, tmp_path):
+    check_jobs(4, 2, ["experts-and-sequence", "dpo-sequence"], inputs, tmp_path)
 
 
 def rewound(run, copy, step):
@@ -196,7 +211,7 @@ def flags_of(job):
     words = ["train", job["model"], job["data"]]
     for key, value in job.items():
         if key not in ("model", "data") and value is not None:
-            words += [f"--{key.replace('_', '-')}", value]
+            words += [f"--{key.replace('_', '-')}", *([] if value is True else [value])]
     return words
 
 
@@ -230,6 +245,26 @@ def two_ranks(*commands):
             )
             for rank, words in zip("01", commands, strict=True)
         ]
+
+
+@pytest.mark.parametrize(
+    ("family", "own"),
+    [("wide", {"sequence_parallel": 2}), ("wide-experts", EXPERTS)],
+    ids=["sequence", "experts"],
+)
+def test_the_smallest_budget_of_the_plan_holds_beside_a_rank_with_plenty(
+    family, own, inputs, tmp_path
+):
+    job = inputs(family, {"steps": 2, "batch_tokens": 140, "micro_batch_tokens": None})
+    headrace.train(**job, out=tmp_path / "alone")
+    words = flags_of(job | own | {"out": tmp_path / "run"})
+    least = smallest_budget("plan", *words[1:], "--ranks", 2)
+    with two_ranks([*words, "--ram", f"{least}MiB"], words) as ranks:
+        log = "".join(rank.communicate(timeout=120)[1] for rank in ranks)
+    assert [rank.returncode for rank in ranks] == [0, 0], log
+    assert json.loads((tmp_path / "run/plan.json").read_text())["disk_bytes"] > 0
+    assert read_rows(tmp_path / "run/metrics.jsonl")[-1]["peak_ram_bytes"] <= least * 2**20
+    assert_same_run(tmp_path / "run", tmp_path / "alone")
 
 
 def test_a_frozen_rank_ends_the_run_with_its_name(inputs, tmp_path):

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 from support import VOCABULARY
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 # No size is a multiple of a vector's width.
 _LLAMA = {
@@ -101,3 +102,15 @@ def save_tiny_model(family, folder, **overrides):
         path = folder / "config.json"
         path.write_text(json.dumps(_as_version_4(json.loads(path.read_text()))))
     return folder
+
+
+def with_tokenizer(folder):
+    """Each number is a token."""
+    vocabulary = {str(number): number for number in range(3, VOCABULARY)}
+    tokenizer = Tokenizer(models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2} | vocabulary, "<pad>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    wrapped = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="</s>", pad_token="<pad>"
+    )
+    wrapped.save_pretrained(folder)
+    return wrapped

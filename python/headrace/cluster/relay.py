@@ -197,6 +197,7 @@ class Relay(Response):
             count += events.count(mark) + 1
             if events.rpartition(mark)[2].startswith(_LAST_EVENTS):
                 self._output_tokens = count - 1
-                await answer.read()  # So that the connection is used again.
+                with suppress(aiohttp.ClientError):
+                    await answer.read()  # So that the connection is used again.
                 return Response()
         raise WorkerDownError("its answer ends early")

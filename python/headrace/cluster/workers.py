@@ -6,6 +6,7 @@ import json
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,7 +48,7 @@ class WorkerDownError(Exception):
 
     @staticmethod
     def of(error: Exception) -> "WorkerDownError":
-        code = getattr(error, "errno", None)
+        code = getattr(error, "errno", 0) or 0
         if isinstance(error, asyncio.TimeoutError):
             return WorkerDownError("it does not answer")
         has_closed = isinstance(error, aiohttp.ServerDisconnectedError)
@@ -66,11 +67,12 @@ async def read_status(session: aiohttp.ClientSession, url: str, seconds: float) 
                 raise InputError("it refuses the key\n  Give its --api-key as --worker-key.")
             if response.status >= 500:
                 raise WorkerDownError(f"it answers with status {response.status}")
-            status = await response.json(content_type=None) if response.ok else None
+            body = await response.read()
     except (aiohttp.ClientError, asyncio.TimeoutError) as error:
         raise WorkerDownError.of(error) from None
-    except ValueError:
-        status = None
+    status = None
+    with suppress(ValueError, RecursionError):
+        status = json.loads(body)
     if not isinstance(status, dict) or not status.keys() >= {*_SAME_KEYS, "instance", "role"}:
         raise InputError("this is not a `headrace serve`")
     return status

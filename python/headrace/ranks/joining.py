@@ -4,10 +4,14 @@ import functools
 import os
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from headrace import _engine
 from headrace.errors import InputError, RankError
@@ -18,7 +22,16 @@ _JOINING = timedelta(minutes=10)
 _COLLECTIVE = timedelta(hours=1)
 
 
-def _fresh_part(store: dist.Store, place: Place) -> dist.Store:
+@contextmanager
+def _meeting() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise RankError(f"the ranks cannot meet: {cause}") from None
+
+
+def _fresh_part(store: Store, place: Place) -> Store:
     """torchrun keeps its store over restarts, with the addresses of processes that have ended."""
     deadline = time.monotonic() + _JOINING.total_seconds()
     if place.rank > 0:
@@ -26,7 +39,7 @@ def _fresh_part(store: dist.Store, place: Place) -> dist.Store:
         store.set(f"hello/{place.rank}", greeting)
         attempt = int(store.get(f"welcome/{greeting}"))
         store.add(f"joined/{attempt}", 1)
-        return dist.PrefixStore(str(attempt), store)
+        return PrefixStore(str(attempt), store)
     attempt = store.add("attempts", 1)
     while (joined := store.add(f"joined/{attempt}", 0) + 1) < place.count:
         if time.monotonic() > deadline:
@@ -35,22 +48,20 @@ def _fresh_part(store: dist.Store, place: Place) -> dist.Store:
             if store.check([f"hello/{rank}"]):
                 store.set(f"welcome/{store.get(f'hello/{rank}').decode()}", str(attempt))
         time.sleep(0.02)
-    return dist.PrefixStore(str(attempt), store)
+    return PrefixStore(str(attempt), store)
 
 
 @functools.cache
-def shared_store(place: Place) -> dist.Store:
+def shared_store(place: Place) -> Store:
     if place.local_count == place.count:
         # Ranks do not authenticate one another, so those of one host listen to no other.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    try:
-        store, _, _ = next(dist.rendezvous("env://", timeout=_JOINING))
-        own = _fresh_part(dist.PrefixStore("headrace", store), place)
+    with _meeting():
+        store, _, _ = next(rendezvous("env://", timeout=_JOINING))
+        own = _fresh_part(PrefixStore("headrace", store), place)
         if not dist.is_initialized():
-            groups = dist.PrefixStore("groups", own)
+            groups = PrefixStore("groups", own)
             dist.init_process_group("gloo", None, _JOINING, place.count, place.rank, groups)
-    except (RuntimeError, ValueError) as error:
-        raise RankError(f"the ranks cannot meet: {str(error).splitlines()[0]}") from None
     return own
 
 
@@ -77,14 +88,12 @@ def make_team(place: Place, sequence: int, device: str) -> _engine.Team:
         if size == 1:
             return _engine.Group()
         backend = "gloo" if card is None else "cpu:gloo,cuda:nccl"
-        group, _ = dist.new_subgroups(size, timeout=_COLLECTIVE, backend=backend)
+        group, _ = dist.new_subgroups(size, timeout=_COLLECTIVE, backend=backend)  # type: ignore[no-untyped-call]
         if card is not None:  # NCCL takes its buffers now, before the budget is measured.
             dist.all_reduce(torch.zeros(1, device=card), group=group)
         return _engine.Group(group.group_name)
 
-    try:
+    with _meeting():
         # The engine refuses a number that does not divide the ranks.
         sizes = (place.count, sequence if place.count % sequence == 0 else 1)
         return _engine.Team(group_of(sizes[0]), group_of(sizes[1]), place.name)
-    except RuntimeError as error:
-        raise RankError(f"the ranks cannot meet: {str(error).splitlines()[0]}") from None

@@ -19,7 +19,7 @@ from headrace.report.console import Log, printable
 from headrace.signals import StopRequests
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 _BEAT_SECONDS = 0.25
 _INQUEST_SECONDS = 2.0
@@ -37,15 +37,17 @@ class RankWatch:
         self._ended = threading.Event()
         store.set_timeout(timedelta(seconds=timeout_seconds))
         store.set(f"who/{place.rank}", json.dumps([place.name, place.seat]))
+        self._beat()
 
     def _beat(self) -> None:
         for rank, (before, _) in self._heard.items():
-            count = self._store.add(f"beat/{rank}", int(rank == self._place.rank))
+            count = self._store.add(f"{self._prefix}/beat/{rank}", int(rank == self._place.rank))
             if count != before:
                 self._heard[rank] = (count, time.monotonic())
 
     def _silent_since(self, moment: float) -> list[int]:
-        return [rank for rank, (_, heard) in self._heard.items() if heard < moment]
+        """A rank's count is 0 before its run, and under 0 once it has finished."""
+        return [r for r, (count, heard) in self._heard.items() if count > 0 and heard < moment]
 
     def _keep_beating(self) -> None:
         while not self._ended.wait(_BEAT_SECONDS):
@@ -96,6 +98,8 @@ class RankWatch:
         thread.start()
         try:
             yield
+            with suppress(RuntimeError):  # The store may have gone with a rank that has finished.
+                self._store.add(f"{self._prefix}/beat/{self._place.rank}", -(2**60))
         except (Error, OSError, MemoryError) as error:
             settled: Exception = error
             # torchrun answers one rank's end with SIGTERM to the others.

@@ -7,10 +7,10 @@ from headrace.report.console import format_duration, print_line
 from headrace.report.plan import Plan
 
 _POLICIES = {
-    "soonest": "soonest first token",
+    "soonest": "soonest",
     "least_loaded": "least loaded",
-    "rejecting_by_prediction": "429 by predicted load",
-    "rejecting_by_current_load": "429 by current load",
+    "rejecting_by_prediction": "429, predicted",
+    "rejecting_by_current_load": "429, current",
 }
 
 
