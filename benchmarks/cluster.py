@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import itertools
 import json
+import math
 import random
 import re
 import sys
@@ -89,7 +90,9 @@ def shrunken(trace, count, seed):
         ):
             chosen += turns
     lengths = ("input_length", "output_length")
-    chosen = [row | {key: max(row[key] // SHRINKING, 2) for key in lengths} for row in chosen]
+    chosen = [
+        row | {key: max(math.ceil(row[key] / SHRINKING), 2) for key in lengths} for row in chosen
+    ]
     return sorted(chosen, key=lambda row: row["timestamp"])
 
 
