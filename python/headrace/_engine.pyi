@@ -177,6 +177,7 @@ class ServingOptions(MachineOptions):
     kv_dir: Path | None
     kv_bytes: int | None
     always_loads: bool
+    takes_fingerprint: bool
     writes_through: bool
     front_bytes: int
 
@@ -387,7 +388,9 @@ class Assignment:
     token_seconds: float
 
 class Arrival:
-    def __init__(self, prompt: list[int], scope: str, tokens: int, answers: int, /) -> None: ...
+    def __init__(
+        self, prompt: list[int], scope: str, tokens: int, answers: int, context: int, /
+    ) -> None: ...
 
 class Dispatcher:
     def __init__(self, policy: RoutingPolicy, workers: int, /) -> None: ...

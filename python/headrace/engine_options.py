@@ -44,7 +44,7 @@ def serving_options(
     elif role != "both":
         raise InputError(f"--role {role} needs --kv-pool, through which prompts are handed over")
     serving.always_loads = options.kv_load == "always" or role == "decode"
-    serving.writes_through = role == "prefill"
+    serving.writes_through, serving.takes_fingerprint = role == "prefill", over_http
     # Tokenizing one prompt, and for a server parsing one body.
     serving.front_bytes = 8 * 2**20 + 512 * (options.max_length or shape.max_positions)
     if over_http:

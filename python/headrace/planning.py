@@ -75,7 +75,9 @@ def _plan_serving(
     options: Options, source: ModelSource, data: list[Path], hardware: Path | None
 ) -> dict[str, Any]:
     if data or options.sweep:
-        raise InputError("DATA and --sweep are for plans of training")
+        raise InputError(
+            "DATA and --sweep are for plans of training, and a trace for --task cluster"
+        )
     # What a server holds before it plans, so that the same budget works there.
     importlib.import_module("headrace.server.running")
     from headrace.inference.loaded import load_texts

@@ -131,9 +131,10 @@ def _as_rank(
     options: Options, place: Place, stop: StopRequests
 ) -> Iterator[tuple[Options, _engine.Team]]:
     """Yields this rank's own options."""
-    from headrace.ranks.joining import device_of, make_team, shared_store
+    from headrace.ranks.joining import device_of, make_team, start_run
 
-    watch = RankWatch(shared_store(place), place, options.out or Path(), options.rank_timeout)
+    store = start_run(place, options.sequence_parallel)
+    watch = RankWatch(store, place, options.out or Path(), options.rank_timeout)
     with watch.watching(stop):
         options = dataclasses.replace(options, device=device_of(options.device, place))
         if place.rank > 0:

@@ -40,8 +40,8 @@ void bind_dispatcher(py::module_& module) {
       .def_readonly("token_seconds", &Assignment::token_seconds);
   py::class_<Arrival>(module, "Arrival")
       .def(py::init([](const std::vector<TokenId>& prompt, const std::string& scope, int64_t tokens,
-                       int64_t answers) {
-        return Arrival{Arrival::of(prompt, scope).blocks, tokens, answers};
+                       int64_t answers, int64_t context_tokens) {
+        return Arrival{Arrival::of(prompt, scope).blocks, tokens, answers, context_tokens};
       }));
   py::class_<Dispatcher>(module, "Dispatcher")
       .def(py::init<RoutingPolicy, int32_t>())

@@ -64,6 +64,7 @@ void bind_serving_options(py::module_& module) {
       .def_readwrite("kv_dir", &ServingOptions::kv_dir)
       .def_readwrite("kv_bytes", &ServingOptions::kv_bytes)
       .def_readwrite("always_loads", &ServingOptions::always_loads)
+      .def_readwrite("takes_fingerprint", &ServingOptions::takes_fingerprint)
       .def_readwrite("writes_through", &ServingOptions::writes_through)
       .def_readwrite("front_bytes", &ServingOptions::front_bytes);
 }

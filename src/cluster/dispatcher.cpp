@@ -136,6 +136,9 @@ Verdict Dispatcher::judge(const Assignment& route) const {
 Assignment Dispatcher::assign(double now, Arrival arrival, const std::set<int32_t>& excluded) {
   const int64_t pooled = pooled_ ? pooled_->leading_hits(arrival.blocks) * policy_.block_tokens : 0;
   const auto prefill = choose_prefill(arrival, pooled, now, excluded);
+  const bool has_roles = std::ranges::any_of(workers_, [](const Worker& worker) {
+    return worker.model && worker.model->role == Role::kDecode;
+  });
   Ticket best;
   std::optional<std::tuple<bool, bool, double, size_t>> best_rank;
   for (int32_t index = 0; index < std::ssize(workers_); ++index) {
@@ -158,14 +161,14 @@ Assignment Dispatcher::assign(double now, Arrival arrival, const std::set<int32_
         ticket.work_seconds = prefill->second.work_seconds;
         ticket.handover_seconds = own.work_seconds;
       }
-      // Decode workers differ less in the first token than in all that follow it.
-      cost = ticket.route.first_token_seconds + own.step_seconds * output_tokens_.mean;
     }
+    // Decode workers differ less in the first token than in all that follow it.
+    if (has_roles) cost = ticket.route.first_token_seconds + own.step_seconds * output_tokens_.mean;
     ticket.step_seconds = own.step_seconds;
     ticket.route.token_seconds =
         own.step_seconds * (worker.slowdown.mean + worker.slowdown.deviation);
     ticket.route.verdict = judge(ticket.route);
-    const std::tuple rank{arrival.prompt_tokens >= worker.model->context_tokens,
+    const std::tuple rank{arrival.context_tokens > worker.model->context_tokens,
                           ticket.route.verdict != Verdict::kAccepted, cost, worker.answers.size()};
     if (best_rank && *best_rank <= rank) continue;
     best_rank = rank;
@@ -237,8 +240,8 @@ void Dispatcher::note_end(double now, int64_t ticket, int64_t output_tokens) {
   if (const double seconds = now - own.ready_at; tokens > 0 && seconds > 0) {
     decode_seconds_.add(seconds);
     output_tokens_.add(static_cast<double>(tokens));
-    // One stall must not close a worker for long.
-    constexpr double kMostSlowdown = 8;
+    // A stall, or a stream that holds a tool call back, must not close a worker.
+    constexpr double kMostSlowdown = 4;
     if (own.is_decoding && tokens >= kLeastTimedTokens && own.step_seconds > 0) {
       worker.slowdown.add(
           std::min(seconds / static_cast<double>(tokens - 1) / own.step_seconds, kMostSlowdown));

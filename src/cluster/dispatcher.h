@@ -32,6 +32,7 @@ struct Arrival {
   std::vector<BlockKey> blocks;  // Of the prompt. Each stands for all tokens up to its end.
   int64_t prompt_tokens = 0;
   int64_t answers = 1;
+  int64_t context_tokens = 0;  // That a worker must have for it.
 
   // Only prompts of one `scope` share blocks.
   static Arrival of(std::span<const TokenId> prompt, std::string_view scope);

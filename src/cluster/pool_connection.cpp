@@ -15,17 +15,12 @@
 
 namespace headrace {
 
-template <auto kFree>
-struct FreeWith {
-  void operator()(auto* owned) const { kFree(owned); }
-};
-
 namespace {
 
 constexpr size_t kBufferBytes = 256 * kKiB;
 
 template <class T, auto kFree>
-using Owned = std::unique_ptr<T, FreeWith<kFree>>;
+using Owned = std::unique_ptr<T, std::integral_constant<decltype(kFree), kFree>>;
 
 std::string tls_cause() {
   const unsigned long code = ERR_get_error();
@@ -65,10 +60,12 @@ void PoolConnection::fail_to(const char* action) const {
   std::string cause = parts_->tls ? tls_cause() : "";
   // The server turns a client's certificate down after the handshake.
   if (cause.find("alert") != std::string::npos) refuse("the server refuses TLS: {}", cause);
-  if (code == EAGAIN || code == EINPROGRESS)
+  if (code == EAGAIN || code == EINPROGRESS) {
     cause = fmt::format("no answer in {} s", kTimeoutSeconds);
-  if (cause.empty())
+  }
+  if (cause.empty()) {
     cause = code == 0 ? "the server has closed the connection" : describe_errno(code);
+  }
   throw TransientError(fmt::format("cannot {}: {}", action, cause));
 }
 
@@ -128,13 +125,16 @@ void PoolConnection::start_tls(const PoolAddress& address) {
 }
 
 void PoolConnection::greet(const PoolAddress& address) {
-  const auto ask = [this](const std::vector<std::string_view>& words) {
+  const auto ask = [&](const std::vector<std::string_view>& words) {
     send(words);
     const Reply reply = receive();
     if (!reply.is_error) return;
-    const std::string text = fmt::format("the server answers \"{}\"", reply.text);
-    if (reply.text.starts_with("LOADING") || reply.text.starts_with("BUSY"))
+    // A server that lacks a command repeats its arguments, and one may be the password.
+    const std::string text = fmt::format("the server answers \"{}\"",
+                                         reply.text.substr(0, reply.text.find(", with args")));
+    if (reply.text.starts_with("LOADING") || reply.text.starts_with("BUSY")) {
       throw TransientError(text);
+    }
     throw InputError(text);
   };
   if (!address.user.empty()) {

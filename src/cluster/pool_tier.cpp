@@ -35,6 +35,21 @@ void block_broken_pipes() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
+// The server's objection to the commands that a tier needs, if it has one.
+std::string objection_of(PoolConnection& server) {
+  constexpr std::string_view kName = "headrace:probe";
+  const std::vector<std::vector<std::string_view>> commands = {
+      {"SET", kName, "1", "EX", "1"}, {"GETRANGE", kName, "0", "0"}, {"EXPIRE", kName, "0"}};
+  for (const auto& words : commands) server.send(words);
+  std::string objection;
+  for (size_t left = commands.size(); left > 0; --left) {
+    if (const PoolConnection::Reply reply = server.receive(); reply.is_error) {
+      objection = reply.text;
+    }
+  }
+  return objection;
+}
+
 }  // namespace
 
 PoolTier::PoolTier(PoolAddress address, BlockPool above)
@@ -44,13 +59,14 @@ PoolTier::PoolTier(PoolAddress address, BlockPool above)
     block_broken_pipes();
     try {
       asker_.connection = std::make_unique<PoolConnection>(address_);
+      set_trouble(objection_of(*asker_.connection), false);
     } catch (const InputError& error) {
       refuse("--kv-pool: {}:{}: {}", address_.host, address_.port, error.what());
     } catch (const Error& error) {
       set_trouble(error.what(), true);
     }
   }).get();
-  prober_ = std::jthread(std::bind_front(&PoolTier::probe_while_down, this));
+  prober_ = std::jthread(std::bind_front(&PoolTier::probe_while_troubled, this));
 }
 
 int64_t PoolTier::ram_bytes(const CacheLayout& layout) {
@@ -84,16 +100,16 @@ bool PoolTier::try_talk(Channel& channel, const Talk& talk) {
   }
 }
 
-void PoolTier::probe_while_down(const std::stop_token& stop) {
+void PoolTier::probe_while_troubled(const std::stop_token& stop) {
   block_broken_pipes();
   std::unique_lock lock(mutex_);
-  while (changed_.wait(lock, stop, [this] { return is_down_.load(); })) {
+  while (changed_.wait(lock, stop, [this] { return !trouble_.empty(); })) {
     changed_.wait_for(lock, stop, std::chrono::milliseconds(500), [] { return false; });
     if (stop.stop_requested()) return;
     lock.unlock();
     try {
-      const PoolConnection probe(address_);
-      set_trouble("", false);
+      PoolConnection probe(address_);
+      set_trouble(objection_of(probe), false);
     } catch (const std::exception& error) {
       set_trouble(error.what(), true);
     }
@@ -103,12 +119,11 @@ void PoolTier::probe_while_down(const std::stop_token& stop) {
 
 void PoolTier::set_trouble(const std::string& cause, bool is_down) {
   const std::scoped_lock lock(mutex_);
-  if (is_down_ && !is_down && !cause.empty()) return;
   is_down_ = is_down;
   trouble_ = cause.empty()
                  ? ""
                  : fmt::format("the KV pool at {}:{} {}: {}", address_.host, address_.port,
-                               is_down ? "is not used until it answers" : "takes no blocks",
+                               is_down ? "is not used until it answers" : "refuses a command",
                                first_line(cause));
   changed_.notify_all();
 }
@@ -214,7 +229,7 @@ void PoolTier::store(std::span<BlockMove> moves, Done done) {
       refusal = reply.text;
       move.fail();
     }
-    set_trouble(refusal, false);
+    if (!refusal.empty()) set_trouble(refusal, false);
   };
   post(writer_, write, [moves, done = std::move(done)](bool whole) {
     if (!whole) std::ranges::for_each(moves, &BlockMove::fail);

@@ -41,7 +41,7 @@ class PoolTier final : public Tier {
   // Calls `then` with whether the talk has been had to its end. It may be started twice.
   void post(Channel& channel, Talk talk, std::function<void(bool)> then);
   bool try_talk(Channel& channel, const Talk& talk);
-  void probe_while_down(const std::stop_token& stop);
+  void probe_while_troubled(const std::stop_token& stop);
   void set_trouble(const std::string& cause, bool is_down);
   std::string name_of(const BlockKey& key) const;
   int64_t offset_of(int64_t layer) const;

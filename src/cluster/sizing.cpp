@@ -1,7 +1,6 @@
 #include "cluster/sizing.h"
 
 #include <algorithm>
-#include <numbers>
 #include <numeric>
 
 #include "base/error.h"
@@ -62,14 +61,17 @@ class Sizer {
   // Null if no pace is slow enough, or none too fast.
   Json most_rate(const Cluster& cluster, double rate) const {
     constexpr int kDoublings = 10;
+    constexpr int kHalvings = 5;
     const bool starts_served = serves(cluster, rate);
-    const double factor = starts_served ? 2 : 0.5;
-    for (int turn = 0; serves(cluster, rate * factor) == starts_served; rate *= factor) {
-      if (++turn == kDoublings) return nullptr;
+    const int direction = starts_served ? 1 : -1;
+    int turn = 1;
+    while (serves(cluster, std::ldexp(rate, direction * turn)) == starts_served) {
+      if (++turn > kDoublings) return nullptr;
     }
-    double low = std::min(rate, rate * factor);
-    for (double ratio = std::numbers::sqrt2; ratio > 1.02; ratio = std::sqrt(ratio)) {
-      if (serves(cluster, low * ratio)) low *= ratio;
+    double low = std::ldexp(rate, starts_served ? turn - 1 : -turn);
+    for (int halving = 1; halving <= kHalvings; ++halving) {
+      const double middle = low * std::exp2(std::ldexp(1, -halving));
+      if (serves(cluster, middle)) low = middle;
     }
     return low;
   }
@@ -88,7 +90,8 @@ class Sizer {
     int32_t low = cluster.prefill_workers > 0 ? 1 : 0;
     int32_t high = cluster.workers;
     for (; !serves(with(high), rate); high = std::min(2 * high, kMostWorkers)) {
-      if ((low = high) >= kMostWorkers) return nullptr;
+      if (high >= kMostWorkers) return nullptr;
+      low = high;
     }
     while (high - low > 1) {
       const int32_t middle = std::midpoint(low, high);
@@ -124,8 +127,9 @@ Json size_cluster(std::vector<TracedRequest> trace, const Cluster& cluster, doub
   const int64_t context = cluster.worker.context_tokens;
   const size_t too_long = std::erase_if(
       trace, [&](const TracedRequest& request) { return request.prompt_tokens >= context; });
-  if (trace.empty())
+  if (trace.empty()) {
     refuse("no request of the trace fits a worker's context of {} tokens", context);
+  }
   std::ranges::stable_sort(trace, {}, &TracedRequest::seconds);
   const double start_seconds = trace.front().seconds;
   double prefill_seconds = 0;
@@ -152,8 +156,9 @@ Json size_cluster(std::vector<TracedRequest> trace, const Cluster& cluster, doub
                {"policies",
                 {{"soonest", sizer.replay(cluster, rate, kSoonest, kNever)},
                  {"least_loaded", sizer.replay(cluster, rate, kLeastLoaded, kNever)}}}};
-  if (std::isinf(cluster.policy.first_token_seconds) && std::isinf(cluster.policy.token_seconds))
+  if (std::isinf(cluster.policy.first_token_seconds) && std::isinf(cluster.policy.token_seconds)) {
     return json;
+  }
   json["policies"].update(
       {{"rejecting_by_prediction", sizer.replay(cluster, rate, kSoonest, kPredicted)},
        {"rejecting_by_current_load", sizer.replay(cluster, rate, kSoonest, kCurrent)}});

@@ -127,9 +127,9 @@ void Group::all_to_all(const at::Tensor& sent, std::vector<int64_t> sent_counts,
   transfers.wait();
 }
 
-std::vector<Json> Group::exchange(const std::string& topic, Json own) const {
-  if (is_alone()) return std::vector<Json>(1, std::move(own));
-  const std::vector<uint8_t> bytes = Json::to_cbor(Json::array({topic, std::move(own)}));
+std::vector<Json> Group::exchange(const std::string& topic, const Json& own) const {
+  if (is_alone()) return std::vector<Json>(1, own);  // NOLINT: braces would make one array.
+  const std::vector<uint8_t> bytes = Json::to_cbor(Json::array({topic, own}));
   const at::Tensor sizes = at::zeros({size_}, at::kLong);
   sizes.data_ptr<int64_t>()[rank_] = std::ssize(bytes);
   all_reduce(sizes);

@@ -58,10 +58,8 @@ class Group {
                   const at::Tensor& received, std::vector<int64_t> received_counts) const;
 
   // Each rank's value, by rank. Throws Error if another is at a different topic.
-  std::vector<Json> exchange(const std::string& topic, Json own = nullptr) const;
-  Json leaders(const std::string& topic, Json own) const {
-    return exchange(topic, std::move(own))[0];
-  }
+  std::vector<Json> exchange(const std::string& topic, const Json& own = nullptr) const;
+  Json leaders(const std::string& topic, const Json& own) const { return exchange(topic, own)[0]; }
   // The others start on `work` once the leader has done it, and all return together.
   void leader_first(const std::string& topic, const std::function<void()>& work) const;
 

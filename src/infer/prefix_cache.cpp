@@ -143,8 +143,9 @@ bool PrefixCache::make_room(int64_t slots) {
   if (lacking <= 0) return true;
   int64_t in_flight = 0;
   size_t tiers = 0;
-  for (; tiers < tiers_.size() && level_above(tiers) == 0; ++tiers)
+  for (; tiers < tiers_.size() && level_above(tiers) == 0; ++tiers) {
     in_flight += writes_[tiers].in_flight();
+  }
   for (size_t tier = 0; tier < tiers && lacking <= in_flight; ++tier) finish_writes(tier, true);
   return pool_.available() >= slots;
 }

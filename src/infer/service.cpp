@@ -4,7 +4,9 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "base/checksum.h"
 #include "base/trace.h"
+#include "infer/fingerprint.h"
 #include "models/peft.h"
 #include "ops/open_device.h"
 #include "plan/compute_scope.h"
@@ -101,8 +103,9 @@ void Service::run(const ServingOptions& options, Guide guide) {
   Model model = open_model(options.model, options.weights);
   for (const std::filesystem::path& folder : options.adapters) add_stored_adapter(model, folder);
   const ComputeScope compute(options.threads);
-  const ServingSetup setup = workload_ ? set_up_batch(options, *workload_, model, *device)
-                                       : set_up_serving(options, model, *device);
+  ServingSetup setup = workload_ ? set_up_batch(options, *workload_, model, *device)
+                                 : set_up_serving(options, model, *device);
+  if (options.takes_fingerprint) setup.json["fingerprint"] = to_hex(fingerprint_of(model));
   plan_json_ = to_text(setup.json);
   if (setup.plan.disk_bytes > 0) create_directories(setup.scratch_folder);
   std::optional<TraceFile> trace;
@@ -159,7 +162,8 @@ bool Service::take_orders(Engine& engine, bool is_writing) {
   if (is_writing) {
     changed_.wait_for(lock, 1ms, has_orders);
   } else if (!engine.has_requests()) {
-    changed_.wait(lock, has_orders);
+    // A tier's trouble may end meanwhile, and the statistics must then say so.
+    changed_.wait_for(lock, 500ms, has_orders);
   }
   std::vector<std::pair<RequestId, Request>> submitted;
   if (!holds_) submitted.swap(submitted_);

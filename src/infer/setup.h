@@ -14,7 +14,8 @@ struct ServingOptions : MachineOptions {
   std::optional<int64_t> kv_bytes;
   bool always_loads = false;
   SharedTier shared_tier;
-  bool writes_through = false;  // A request ends only once its blocks are in every tier.
+  bool takes_fingerprint = false;  // For the plan, by which a router knows the model.
+  bool writes_through = false;     // A request ends only once its blocks are in every tier.
   int64_t front_bytes = 0;  // Of the RAM, what the caller will come to need for text and requests.
 };
 

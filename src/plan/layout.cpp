@@ -11,6 +11,19 @@
 namespace headrace {
 namespace {
 
+std::vector<ExpertCall> own_calls(const ExpertBlock& experts, const Ranks& ranks) {
+  std::vector<ExpertCall> calls;
+  for (ExpertCall call : experts.calls()) {
+    if (ranks.splits_experts && call.kind == ExpertCall::Kind::kExperts) {
+      call.first = std::max(call.first, first_expert_of(ranks.own, ranks, experts.shape().experts));
+      call.end = std::min(call.end, first_expert_of(ranks.own + 1, ranks, experts.shape().experts));
+      if (call.first >= call.end) continue;
+    }
+    calls.push_back(call);
+  }
+  return calls;
+}
+
 // A table's tiles are visited one by one, but for those of a whole head.
 std::vector<Layout::Visit> list_visits(const Model& model, const StepShape& shape,
                                        int32_t sampled_experts) {
@@ -30,13 +43,7 @@ std::vector<Layout::Visit> list_visits(const Model& model, const StepShape& shap
       }
     };
     if (experts != nullptr) {
-      for (ExpertCall call : experts->calls()) {
-        if (const Ranks& ranks = shape.ranks; ranks.splits_experts && call.end > 0) {
-          const int32_t count = experts->shape().experts;
-          call.first = std::max(call.first, first_expert_of(ranks.own, ranks, count));
-          call.end = std::min(call.end, first_expert_of(ranks.own + 1, ranks, count));
-          if (call.first >= call.end) continue;
-        }
+      for (const ExpertCall& call : own_calls(*experts, shape.ranks)) {
         if (call.first >= sampled_experts) continue;
         add({}, call);
         if (call.end == 0) continue;

@@ -148,6 +148,10 @@ struct Layout {
   }
   int32_t ranks_in(EntryId activation) const { return pooled[activation] ? shape.ranks.count : 1; }
   const std::vector<Shard>& shards_of(ParameterId id) const { return (*shards)[id].shards; }
+  // Of this rank's first, among a parameter's records.
+  int64_t record_offset(ParameterId id) const {
+    return first_slice(id) * record_bytes(slice_values, shape.format);
+  }
   int64_t first_slice(ParameterId id) const { return parameters[id].first_value / slice_values; }
 };
 

@@ -44,6 +44,14 @@ std::optional<size_t> most_that_fit(size_t all, const Fits& fits) {
   return low;
 }
 
+void choose_update_sides(Layout& layout, const Policy& policy) {
+  for (Layout::ParameterEntries& own : std::span(layout.parameters).subspan(layout.frozen_count)) {
+    const bool there = layout.entries[own.weights].home == Home::kDevice ||
+                       layout.entries[own.state].home == Home::kDevice;
+    own.update_side = there || policy.updates_all_on_device ? Side::kDevice : Side::kHost;
+  }
+}
+
 }  // namespace
 
 Placer::Placer(const Model& model, const Job& job, const Hardware& hardware, const Budgets& budgets,
@@ -238,11 +246,7 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
     const Home home = home_of(i);
     for (const EntryId id : units_[i].entries) layout.entries[id].home = home;
   }
-  for (Layout::ParameterEntries& own : std::span(layout.parameters).subspan(layout.frozen_count)) {
-    const bool there = layout.entries[own.weights].home == Home::kDevice ||
-                       layout.entries[own.state].home == Home::kDevice;
-    own.update_side = there || policy.updates_all_on_device ? Side::kDevice : Side::kHost;
-  }
+  choose_update_sides(layout, policy);
   plan_.depths = policy.depths;
   plan_.slots = sizer_.size(layout, policy.depths);
   count_bytes();

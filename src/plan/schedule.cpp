@@ -24,9 +24,11 @@ class Builder {
 
   void add(const Task& task) {
     schedule_.tasks.push_back(task);
-    schedule_.uses.push_back(task.is_visit()      ? visit_uses(task)
-                             : task.is_of_visit() ? exchange_uses(task)
-                                                  : parameter_uses(task));
+    if (task.is_of_visit()) {
+      schedule_.uses.push_back(task.is_visit() ? visit_uses(task) : exchange_uses(task));
+    } else {
+      schedule_.uses.push_back(parameter_uses(task));
+    }
   }
 
   void add_gather(int32_t visit) {
@@ -65,8 +67,9 @@ class Builder {
     std::vector<Use> uses;
     for (const ParameterId id : layout_.visits[task.subject].parameters) {
       const Layout::ParameterEntries& own = layout_.parameters[id];
-      if (task.kind == Kind::kGather && own.travels && own.values > 0)
+      if (task.kind == Kind::kGather && own.travels && own.values > 0) {
         uses.push_back({own.weights});
+      }
     }
     return uses;
   }

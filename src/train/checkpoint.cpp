@@ -111,7 +111,10 @@ void write_manifest(const std::filesystem::path& folder, Json manifest) {
 
 std::vector<FileRange> create_records(const std::filesystem::path& folder, const Model& model,
                                       const StateFormat& format) {
-  return claim_records(create_tensors(folder, File::Caching::kDirect), model, format);
+  const std::vector<int64_t> offsets = record_offsets(model, format);
+  File file = create_tensors(folder, File::Caching::kDirect);
+  file.preallocate(offsets.back());
+  return writable_ranges(std::move(file), offsets);
 }
 
 std::vector<FileRange> join_records(const std::filesystem::path& folder, const Model& model,
@@ -120,9 +123,15 @@ std::vector<FileRange> join_records(const std::filesystem::path& folder, const M
                          record_offsets(model, format));
 }
 
-std::vector<FileRange> claim_records(File in, const Model& model, const StateFormat& format) {
-  const std::vector<int64_t> offsets = record_offsets(model, format);
-  in.preallocate(offsets.back());
+std::vector<FileRange> claim_own_records(File in, const Model& model, const Layout& layout) {
+  const std::vector<int64_t> offsets = record_offsets(model, layout.shape.format);
+  for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
+    const Layout::ParameterEntries& own = layout.parameters[id];
+    const int64_t start = offsets[id - layout.frozen_count] + layout.record_offset(id);
+    if (own.values > 0) {
+      in.preallocate(start + round_up(layout.entries[own.record].bytes, kBlockBytes), start);
+    }
+  }
   return writable_ranges(std::move(in), offsets);
 }
 

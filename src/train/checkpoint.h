@@ -33,8 +33,8 @@ std::vector<FileRange> create_records(const std::filesystem::path& folder, const
 std::vector<FileRange> join_records(const std::filesystem::path& folder, const Model& model,
                                     const StateFormat& format);
 
-// The same as create_records, in any direct file.
-std::vector<FileRange> claim_records(File in, const Model& model, const StateFormat& format);
+// The same in any direct file, with room for this rank's slices alone.
+std::vector<FileRange> claim_own_records(File in, const Model& model, const Layout& layout);
 
 // Writes all else. `facts` holds `step`, `recipe`, `arithmetic`, `progress` and `keep_checkpoints`.
 void describe_checkpoint(const std::filesystem::path& folder, Json facts, const Model& model,

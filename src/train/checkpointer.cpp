@@ -54,8 +54,9 @@ void Checkpointer::begin(Json facts) {
     name = folder_in_progress_->path().filename();
   }
   name = group().leaders("checkpoint", name);
-  if (!group().is_leader())
+  if (!group().is_leader()) {
     records = join_records(folder_.checkpoints() / name, model_, options_.format);
+  }
   tensors_ = records.front().file;
   trainer_.begin_save(std::move(records));
 }

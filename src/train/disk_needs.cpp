@@ -51,7 +51,8 @@ int64_t DiskNeeds::output_bytes() const {
 int64_t DiskNeeds::scratch_budget() const {
   const int64_t spare =
       scratch_.free_bytes - (scratch_.id == out_.id ? output_bytes() : kSpareDiskBytes);
-  return std::clamp<int64_t>(spare, 0, prospect_.options.disk_bytes.value_or(INT64_MAX));
+  return std::clamp<int64_t>(spare / prospect_.options.ranks.on_this_host, 0,
+                             prospect_.options.disk_bytes.value_or(INT64_MAX));
 }
 
 std::string DiskNeeds::describe_shortage(int64_t scratch_bytes) const {
@@ -59,6 +60,7 @@ std::string DiskNeeds::describe_shortage(int64_t scratch_bytes) const {
   if (options.disk_bytes.value_or(scratch_bytes) < scratch_bytes) {
     return describe_excess(scratch_bytes, options.disk_bytes.value_or(0));
   }
+  scratch_bytes *= options.ranks.on_this_host;
   const bool together = scratch_.id == out_.id;
   const bool of_out = together || !leaves_room();
   std::vector<std::string> parts;

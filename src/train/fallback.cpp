@@ -4,10 +4,10 @@
 
 namespace headrace {
 
-Fallback::Fallback(Trainer& trainer, const Model& model, const StateFormat& format,
-                   const std::filesystem::path& folder)
+Fallback::Fallback(Trainer& trainer, const Model& model, const std::filesystem::path& folder)
     : trainer_(trainer),
-      records_(claim_records(File::scratch(folder, File::Caching::kDirect), model, format)) {
+      records_(claim_own_records(File::scratch(folder, File::Caching::kDirect), model,
+                                 trainer.layout())) {
   take();
 }
 

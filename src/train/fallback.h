@@ -12,8 +12,7 @@ namespace headrace {
 class Fallback {
  public:
   // Takes the trainer's present state.
-  Fallback(Trainer& trainer, const Model& model, const StateFormat& format,
-           const std::filesystem::path& folder);
+  Fallback(Trainer& trainer, const Model& model, const std::filesystem::path& folder);
 
   // The state is written behind the trainer's next pass.
   void take();

@@ -16,12 +16,17 @@ class Pace {
     int64_t tokens = 0;
   };
 
-  // `shares` is by rank. A rank is named once it has been slow for some steps in a row, and then
-  // ever more rarely.
+  // `shares` is by rank. A rank is named once it has been slow in half of the last eight steps, and
+  // then ever more rarely.
   std::vector<Alarm> check(std::span<const Share> shares);
 
  private:
-  std::vector<uint64_t> slow_steps_;
+  struct History {
+    uint8_t recent = 0;   // A bit for each step.
+    uint64_t alarms = 0;  // That were due.
+  };
+
+  std::vector<History> histories_;
 };
 
 }  // namespace headrace

@@ -23,8 +23,9 @@ class Reporter {
   // stop waits for its next call, and then holds for all.
   void agree_on_stop(const Group& group) {
     is_deferring_ = !group.is_alone();
-    for (const Json& is_asked : group.exchange("stop", is_asked_))
+    for (const Json& is_asked : group.exchange("stop", is_asked_)) {
       stopping_ = stopping_ || is_asked;
+    }
   }
 
   void send(const char* event, Json fields) {

@@ -41,7 +41,7 @@ void Trainer::attach(ParameterId id, EntryId entry, FileRange whole) {
   if (own.values == 0) return;
   whole.offset += entry == own.source
                       ? own.first_value * size_of(model_.parameters[id].stored_type())
-                      : layout_.first_slice(id) * record_bytes(layout_.slice_values, format_);
+                      : layout_.record_offset(id);
   if (!whole.checksums.empty()) {
     const auto first = whole.checksums.begin() + layout_.first_slice(id);
     whole.checksums = std::vector(first, first + layout_.entries[entry].max_parts);

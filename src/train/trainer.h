@@ -71,6 +71,7 @@ class Trainer {
   // Writes the trained weights as safetensors, in the plan's precision. Of ranks, the leader does.
   void export_weights(const std::filesystem::path& folder);
 
+  const Layout& layout() const { return layout_; }
   Executor& executor() { return executor_; }
   // Time in tasks so far, by the part of a step. It is counted only where the host computes.
   const std::map<std::string, double>& busy_seconds() const { return busy_seconds_; }

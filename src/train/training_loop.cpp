@@ -28,8 +28,7 @@ TrainingLoop::TrainingLoop(const Parts& parts, Progress progress)
     }
   }
   if (parts.options.rounds) {
-    fallback_.emplace(parts.trainer, *parts.scenario.model, parts.options.format,
-                      parts.folder.path());
+    fallback_.emplace(parts.trainer, *parts.scenario.model, parts.folder.path());
     round_start_ = progress_;
   }
 }
@@ -120,8 +119,9 @@ void TrainingLoop::watch_ranks(double busy_seconds, int64_t tokens) {
     figures.erase("warnings");
     for (Json warning : rank.at("warnings")) {
       // Every rank sees the same loss and norm.
-      if (shares.size() == 1 || warning["signal"] == "loss" || warning["signal"] == "grad_norm")
+      if (shares.size() == 1 || warning["signal"] == "loss" || warning["signal"] == "grad_norm") {
         continue;
+      }
       warning["text"] =
           fmt::format("{}: {}", shares.back().name, warning["text"].get<std::string>());
       line["warnings"].push_back(std::move(warning));

@@ -5,6 +5,7 @@ import random
 import re
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -104,6 +105,13 @@ def test_prefill_and_decode_workers_answer_as_one_server_and_outlive_each_other(
                 number, stream = draw.randrange(64), seed % 2 == 0
                 done.append((number, stream, *outcome(router, number, stream)))
 
+        def hands_over():
+            prompt = random.Random(len(done)).choices(range(VOCABULARY), k=100)
+            usage = router.post(TEXT, prompt=prompt, max_tokens=1, cache_salt=str(time.time()))[
+                "usage"
+            ]
+            return usage["prompt_tokens_details"]["cached_tokens"] == 96
+
         def go_on():
             count = len(done) + 24
             wait_until(lambda: len(done) >= count, router.process)
@@ -111,9 +119,15 @@ def test_prefill_and_decode_workers_answer_as_one_server_and_outlive_each_other(
         with ThreadPoolExecutor(6) as clients:
             loads = [clients.submit(client, seed) for seed in range(6)]
             try:
-                for harm in (pool.kill, pool.start, first.process.kill, prefill.process.kill):
+                go_on()
+                pool.kill()
+                go_on()
+                pool.start()
+                # The prefill worker is idle, and still comes back into use.
+                wait_until(hands_over, router.process)
+                for worker in (first, prefill):
+                    worker.process.kill()
                     go_on()
-                    harm()
                 port = first.url.rpartition(":")[2]
                 cluster.serve([*roles[1], "--port", port])
                 wait_until(lambda: states(router) == ["down", "up", "up"], router.process)
@@ -216,3 +230,29 @@ def test_a_bad_trace_names_its_line(row, cause, tiny, tmp_path):
         headrace.plan(
             tiny, write_rows(tmp_path / "trace.jsonl", [good, good | row]), task="cluster"
         )
+
+
+def test_workers_may_differ_in_context_but_not_in_weights(model, tmp_path):
+    other = save_tiny_model(FAMILIES["llama"], tmp_path / "other", initializer_range=0.03)
+    with_tokenizer(other)
+    name = ["--served-model-name", "one", "--drain-seconds", 1]
+    with Cluster(model) as cluster, Cluster(other) as strangers:
+        short, long = cluster.serve([*name, "--max-length", 256], name)
+        [stranger] = strangers.serve(name)
+        router = cluster.route([short, long], "--worker-timeout", 1, "--max-queue", 1)
+        wait_until(lambda: states(router) == ["up", "up"], router.process)
+        router.post(TEXT, prompt=[5] * 400, max_tokens=1)
+        router.post(TEXT, prompt=[6] * 100, max_tokens=300)
+
+        urls = f"{long.url},{stranger.url}"
+        refused = run_cli("route", "--port", 0, "--worker", urls, "--worker-key", "key")
+        assert (refused.returncode, refused.stderr.count("it has fingerprint")) == (2, 1)
+
+        # Two fill the queue. Their worker is then frozen while it drains.
+        streams = [router.open(TEXT, ENDLESS) for _ in range(4)]
+        responses = sorted((each.getresponse() for each in streams), key=lambda each: each.status)
+        assert [response.status for response in responses] == [200, 200, 429, 429]
+        long.process.terminate()
+        time.sleep(0.3)
+        long.process.send_signal(signal.SIGSTOP)
+        assert "error" in json.loads(responses[0].read().decode().rpartition("data: ")[2])

@@ -107,8 +107,11 @@ def test_a_pool_that_fails_is_a_miss_and_is_filled_again(fate, model, pool, expe
         if fate == "dead":
             assert ask_anew(model, kv_pool=pool.url) == (expected, 0)
             assert "is not used until it answers: cannot connect" in capfd.readouterr().err
-        pool.kill()
-        pool.start()
+        if fate == "full":
+            pool.ask("CONFIG", "SET", "maxmemory", 0)
+        else:
+            pool.kill()
+            pool.start()
         deadline = time.monotonic() + 60
         while len(pool.names()) < 6:
             assert ask(llm)[0] == expected

@@ -267,14 +267,19 @@ def test_the_smallest_budget_of_the_plan_holds_beside_a_rank_with_plenty(
     assert_same_run(tmp_path / "run", tmp_path / "alone")
 
 
-def test_a_frozen_rank_ends_the_run_with_its_name(inputs, tmp_path):
+@pytest.mark.parametrize(
+    ("frozen", "cause"),
+    [(1, "rank 1 on {host} has"), (0, "rank 1 on {host}: torchrun's store on 127.0.0.1 has")],
+    ids=["other", "with-the-store"],
+)
+def test_a_frozen_rank_ends_the_run_with_its_name(frozen, cause, inputs, tmp_path):
     words = flags_of(inputs("llama", {"steps": 10**5, "rank_timeout": 5, "out": tmp_path}))
-    with two_ranks(words, words) as (first, second):
-        wait_until(lambda: steps_done(tmp_path) > 1, first)
-        second.send_signal(signal.SIGSTOP)
-        log = first.communicate(timeout=60)[1]
-    assert first.returncode == 1
-    assert f"error: rank 1 on {socket.gethostname()} has not answered for 5 s" in log
+    with two_ranks(words, words) as ranks:
+        wait_until(lambda: steps_done(tmp_path) > 1, ranks[0])
+        ranks[frozen].send_signal(signal.SIGSTOP)
+        log = ranks[1 - frozen].communicate(timeout=60)[1]
+    assert ranks[1 - frozen].returncode == 1
+    assert f"error: {cause.format(host=socket.gethostname())} not answered for 5 s" in log
 
 
 def test_a_signal_to_one_rank_saves_and_stops_all(inputs, tmp_path):

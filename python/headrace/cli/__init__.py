@@ -166,7 +166,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         Log().write(f"error: {printable(str(error)) or 'out of memory'}\n")
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interrupt:
-        Log().write(f"{printable(str(interrupt)) or 'interrupted'}\n")
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            Log().write(f"{printable(str(interrupt)) or 'interrupted'}\n")
         return 130
     finally:
         _flush_or_drop(sys.stdout)

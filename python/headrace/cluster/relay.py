@@ -29,11 +29,13 @@ class Relay(Response):
     """A worker that fails is left out, and the request starts again unless a part has been sent."""
 
     def __init__(
-        self, workers: Workers, metrics: RouterMetrics, method: str, path: str, body: bytes
+        self, workers: Workers, metrics: RouterMetrics, method: str, path: str, others: set["Relay"]
     ) -> None:
-        self.background = None
-        self._workers, self._metrics = workers, metrics
-        self._method, self._path, self._body = method, path, body
+        """It is among the `others` until it has ended."""
+        self.background, self.body = None, b""
+        self._workers, self._metrics, self._others = workers, metrics, others
+        self._method, self._path = method, path
+        others.add(self)
         self._start_seconds = time.monotonic()
         self._failed: set[int] = set()
         self._is_streaming = False
@@ -60,6 +62,7 @@ class Relay(Response):
         except ApiError as error:
             response = error
         finally:
+            self._others.discard(self)
             watcher.cancel()
             work.cancel()
         if self._is_streaming:
@@ -79,7 +82,8 @@ class Relay(Response):
         order = json.loads(bytes(described.body))
         prompts, scope = order["prompt"], json.dumps([order["model"], order["cache_salt"]])
         answers = len(prompts) * order.pop("n")
-        arrival = _engine.Arrival(prompts[0], scope, sum(map(len, prompts)), answers)
+        context = max(map(len, prompts)) + order["max_tokens"]
+        arrival = _engine.Arrival(prompts[0], scope, sum(map(len, prompts)), answers, context)
         while True:
             route = self._workers.dispatcher.assign(time.monotonic(), arrival, self._failed)
             self._check(route)
@@ -121,13 +125,15 @@ class Relay(Response):
                 self._output_tokens = int(found[1])
             return response
 
-        return await self._call(self._workers.all[route.worker], self._path, self._body, pass_on)
+        return await self._call(
+            self._workers.all[route.worker], self._path, bytes(self.body), pass_on
+        )
 
     async def _ask_any(self, path: str) -> Response:
         while others := [w for w in self._workers.up() if w.index not in self._failed]:
             with suppress(WorkerDownError):
-                worker = min(others, key=lambda each: len(each.calls))
-                return await self._call(worker, path, self._body, self._read)
+                worker = min(others, key=lambda each: (-each.context_tokens, len(each.calls)))
+                return await self._call(worker, path, bytes(self.body), self._read)
         raise self._error
 
     async def _call(
@@ -147,7 +153,7 @@ class Relay(Response):
                         429, "the workers' queues are full", code="rate_limit_exceeded"
                     )
                 elif answer.status >= 500 or answer.status == 401:
-                    self._error = ApiError(502, f"a worker answers with status {answer.status}")
+                    self._note_failure(await answer.read(), f"status {answer.status}")
                 else:
                     return await take(answer)
                 raise WorkerDownError(f"status {answer.status}")
@@ -171,6 +177,11 @@ class Relay(Response):
             task.cancel()
             worker.calls.discard(task)
 
+    def _note_failure(self, body: bytes, cause: str) -> None:
+        with suppress(ValueError, LookupError, TypeError):
+            cause = json.loads(body)["error"]["message"]
+        self._error = ApiError(502, f"the worker has failed: {cause}")
+
     @staticmethod
     async def _read(answer: aiohttp.ClientResponse) -> Response:
         return Response(await answer.read(), answer.status, media_type=answer.content_type)
@@ -184,7 +195,7 @@ class Relay(Response):
                 continue
             if not self._is_streaming:
                 if events.startswith(_LAST_EVENTS[1]) and b'"server_error"' in events:
-                    self._error = ApiError(502, "a worker has failed")
+                    self._note_failure(events.removeprefix(b"data: "), "an error event")
                     raise WorkerDownError("it sends an error")
                 self._is_streaming = True
                 self._workers.dispatcher.note_first_token(time.monotonic(), ticket)

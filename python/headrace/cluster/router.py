@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import weakref
 from functools import partial
 from typing import Any
 from urllib.parse import quote
@@ -26,7 +25,7 @@ class Router:
     def __init__(self, options: Options, workers: Workers) -> None:
         self._options, self._workers = options, workers
         self.metrics = RouterMetrics(workers)
-        self._relays: weakref.WeakSet[Relay] = weakref.WeakSet()
+        self._relays: set[Relay] = set()
 
     def add_to(self, app: FastAPI) -> None:
         app.get("/health")(self.health)
@@ -63,17 +62,17 @@ class Router:
         return JSONResponse(self._card(worker))
 
     async def relay(self, request: Request) -> Response:
-        workers = self._workers.all
-        if sum(len(worker.calls) for worker in workers) >= max(self._options.max_queue, 1) * len(
-            workers
-        ):
+        if len(self._relays) >= max(self._options.max_queue, 1) * max(len(self._workers.up()), 1):
+            self.metrics.rejections.labels("queue_full").inc()
             raise ApiError(429, "the queue is full", code="rate_limit_exceeded")
-        body = await read_body(request, self._options.max_body)
-        path = request.scope["route"].path.replace(
-            "{name:path}", quote(request.path_params.get("name", ""), safe="")
-        )
-        relay = Relay(self._workers, self.metrics, request.method, path, body)
-        self._relays.add(relay)
+        name = quote(request.path_params.get("name", ""), safe="")
+        path = request.scope["route"].path.replace("{name:path}", name)
+        relay = Relay(self._workers, self.metrics, request.method, path, self._relays)
+        try:
+            relay.body = await read_body(request, self._options.max_body)
+        except BaseException:
+            self._relays.discard(relay)
+            raise
         return relay
 
 

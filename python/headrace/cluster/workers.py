@@ -5,6 +5,7 @@ import errno
 import json
 import math
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from headrace.errors import InputError
 from headrace.options import Options
 
 _CHECK_SECONDS = 1.0
-_SAME_KEYS = ("names", "family", "parameters", "precision", "weights")
+_SAME_KEYS = ("names", "family", "parameters", "precision", "weights", "fingerprint")
 
 
 def routing_policy(
@@ -86,7 +87,12 @@ class Worker:
     trouble: str = ""
     is_draining: bool = False
     instance: str = ""
+    answers_until: float = 0  # Were it to drain from its last check on.
     calls: set["asyncio.Task[Any]"] = field(default_factory=set)
+
+    @property
+    def context_tokens(self) -> int:
+        return int(self.status["context_tokens"]) if self.status else 0
 
     @property
     def state(self) -> str:
@@ -104,7 +110,6 @@ class Workers:
         self.dispatcher = _engine.Dispatcher(routing_policy(options), len(self.all))
         self._timeout_seconds = options.worker_timeout
         self._tell = tell
-        self._first: tuple[str, dict[str, Any]] | None = None
 
     def up(self) -> list[Worker]:
         return [worker for worker in self.all if worker.state == "up"]
@@ -120,19 +125,19 @@ class Workers:
             self.dispatcher.set_worker(worker.index, None, False)
 
     def mark_down(self, worker: Worker, cause: str) -> None:
-        if worker.status or not worker.trouble:
+        if cause != worker.trouble:
             self._tell("warning", f"{worker.url} is down: {cause}")
         worker.status, worker.trouble = None, cause
         self._show(worker)
 
     def _mark_up(self, worker: Worker, status: dict[str, Any]) -> None:
-        self._first = url, first = self._first or (worker.url, status)
+        other = next((each for each in self.all if each.status and each is not worker), worker)
+        theirs = status if other is worker else other.status or status
         for key in _SAME_KEYS:
-            if status[key] != first[key]:
-                raise InputError(
-                    f"it does not serve what {url} does: its {key} is {status[key]}, "
-                    f"and not {first[key]}"
-                )
+            if status[key] != theirs[key]:
+                difference = f"it has {key} {status[key]}, and not {theirs[key]}"
+                raise InputError(f"it does not serve what {other.url} does: {difference}")
+        worker.answers_until = time.monotonic() + status["drain_seconds"] + self._timeout_seconds
         was_down, worker.status, worker.trouble = not worker.status, status, ""
         self._show(worker, is_new=worker.instance != status["instance"])
         worker.instance = status["instance"]
@@ -147,8 +152,9 @@ class Workers:
             )
         except WorkerDownError as error:
             self.mark_down(worker, str(error))
-            for call in () if error.may_finish else worker.calls:
-                call.cancel()
+            if not error.may_finish or time.monotonic() > worker.answers_until:
+                for call in worker.calls:
+                    call.cancel()
         except InputError as error:
             raise InputError(f"--worker {worker.url}: {error}") from None
 

@@ -43,7 +43,8 @@ def _count(workers: dict[str, int]) -> str:
 
 
 def print_cluster(console: Console, plan: Plan) -> None:
-    span = f"{plan['requests']:,} requests in {format_duration(plan['seconds'])}"
+    span = f"{plan['requests']:,} request{'s' * (plan['requests'] > 1)}"
+    span += f" in {format_duration(plan['seconds'])}"
     print_line(console, "trace", f"{span}, at {plan['rate']:g} times its own pace")
     if plan["too_long"]:
         context = plan["worker"]["context_tokens"]
@@ -64,3 +65,5 @@ def print_cluster(console: Console, plan: Plan) -> None:
         print_line(console, "needed", f"no number of such workers has {goal}")
     if plan["most_rate"]:
         print_line(console, "capacity", f"these have that up to --rate {plan['most_rate']:.3g}")
+    else:
+        print_line(console, "capacity", "for these, the pace makes no difference to that")

@@ -97,7 +97,7 @@ def graph_lines(plan: Plan, scratch: str | None = None) -> Lines:
 
 
 def _describe_ranks(plan: Plan) -> str:
-    text = f"{plan['ranks']}, and the sizes above are those of one"
+    text = f"{plan['ranks']}, and all sizes but those of files are for one"
     if plan["sequence_parallel"] > 1:
         text += f"; {plan['sequence_parallel']} share each sequence"
     return text + ("; each computes its own experts" if plan["expert_parallel"] else "")

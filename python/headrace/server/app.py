@@ -13,6 +13,7 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from headrace.inference.loaded import LoadedModel
 from headrace.inference.reply import Completion
+from headrace.options import Options
 from headrace.server import requests
 from headrace.server.application import event
 from headrace.server.errors import ApiError
@@ -25,12 +26,12 @@ Result = TypeVar("Result")
 
 class Routes:
     def __init__(
-        self, model: LoadedModel, served: requests.Served, capacity: Capacity, role: str
+        self, model: LoadedModel, served: requests.Served, capacity: Capacity, options: Options
     ) -> None:
         self._model = model
         self._served = served
         self._capacity = capacity
-        self._role = role
+        self._flags = {"role": options.role, "drain_seconds": options.drain_seconds}
         self._instance = secrets.token_hex(8)
         self._created = int(time.time())
         self.metrics = Metrics(model)
@@ -64,7 +65,8 @@ class Routes:
         seconds = None
         if pool and not pool["trouble"]:
             seconds = pool["load_seconds"] / max(pool["loaded_bytes"], 1) * plan["kv_token_bytes"]
-        own = {"instance": self._instance, "role": self._role, "names": self._names()}
+        first, *adapters = self._names()
+        own = {"instance": self._instance, "names": [first, *sorted(adapters)]} | self._flags
         costs = {"step_costs": figures["step_costs"], "pool_token_seconds": seconds}
         return JSONResponse(plan | own | costs)
 
@@ -72,8 +74,9 @@ class Routes:
         """For a router: a request's prompts as ids, in the form of a request for a completion."""
         read = partial(requests.read_order, self._served, "/chat/" in request.scope["path"])
         order = (await self._read(request, read))[1]
-        own = {"model": order.name, "prompt": [prompt.ids for prompt in order.prompts]}
-        return JSONResponse(own | {"n": order.settings.n, "cache_salt": order.settings.cache_salt})
+        prompts, settings = [prompt.ids for prompt in order.prompts], order.settings
+        own = {"model": order.name, "prompt": prompts, "cache_salt": settings.cache_salt}
+        return JSONResponse(own | {"n": settings.n, "max_tokens": settings.max_tokens or 1})
 
     def _names(self) -> list[str]:
         return list(dict.fromkeys(name for name, _ in self._served.values()))

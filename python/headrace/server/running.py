@@ -61,7 +61,7 @@ def serve(options: Options, name: str) -> None:
         served |= {own: (own, model.variant(own)) for own in options.adapter or {}}
         answers = model.plan["sequences"] + options.max_queue
         capacity = Capacity(answers, options.request_ram, options.max_body)
-        server = DrainingServer(Routes(model, served, capacity, options.role), options, listener)
+        server = DrainingServer(Routes(model, served, capacity, options), options, listener)
         lines = [("model", describe_model(model.name, model.plan)), *serving_lines(model.plan)]
         if options.adapter:
             lines.append(("adapters", ", ".join(options.adapter)))

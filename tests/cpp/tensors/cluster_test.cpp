@@ -19,8 +19,9 @@ Arrival prompt_of(TokenId token, int64_t length, std::string_view scope = "") {
 Dispatcher dispatcher_of(const std::vector<WorkerModel>& workers, RoutingPolicy policy = {}) {
   policy.pool_bytes = 1 << 20;
   Dispatcher dispatcher(policy, static_cast<int32_t>(workers.size()));
-  for (int32_t index = 0; index < std::ssize(workers); ++index)
+  for (int32_t index = 0; index < std::ssize(workers); ++index) {
     dispatcher.set_worker(index, workers[index], true);
+  }
   return dispatcher;
 }
 

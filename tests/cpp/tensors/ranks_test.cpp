@@ -100,7 +100,7 @@ TEST(Pace, NamesARankThatIsSlowForItsTokensInStepAfterStep) {
       steps.push_back(step);
     }
   }
-  EXPECT_THAT(steps, testing::ElementsAre(4, 8, 16));
+  EXPECT_THAT(steps, testing::ElementsAre(4, 11));
 }
 
 }  // namespace

@@ -198,7 +198,7 @@ TEST_P(TrainerTest, AFallbackUndoesStepsBitForBit) {
   for (const StateFormat& format : kFormats) {
     const Outcome expected = Session(model_, resident(format)).outcome();
     Session session = scattered(format, format.precision == DType::kF32, dice);
-    Fallback fallback(session.trainer, model_, format, session.folder.path());
+    Fallback fallback(session.trainer, model_, session.folder.path());
     for (const bool from_source : {true, false}) {
       for (int64_t steps = dice.between(1, 2); steps > 0; --steps) session.step(random_batch(9));
       fallback.restore();
