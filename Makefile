@@ -1,6 +1,8 @@
 # Each target sets up what it needs: Debian packages, .venv and the build.
 PYTHON ?= python3
 BIN := .venv/bin
+# Of the thousands of modules that come with torch and the references, most are never imported.
+INSTALL := $(BIN)/pip install -q --disable-pip-version-check --no-compile
 BUILD := build/dev
 BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv liburing-dev nlohmann-json3-dev \
                   libxxhash-dev libhiredis-dev libssl-dev libgtest-dev libgmock-dev
@@ -24,18 +26,17 @@ COMMA := ,
 	scripts/need-packages $(BUILD_PACKAGES)
 	$(PYTHON) -m venv .venv
 	@# rouge-score comes as source, and older setuptools cannot make a wheel by itself.
-	$(BIN)/pip install -q --disable-pip-version-check 'scikit-build-core>=0.11' 'setuptools>=70.1' \
-	  torch==2.11.0
+	$(INSTALL) 'scikit-build-core>=0.11' 'setuptools>=70.1' torch==2.11.0
 	touch $@
 
 .venv/.references: requirements-dev.txt .venv/.made
-	$(BIN)/pip install -q --disable-pip-version-check -r $<
+	$(INSTALL) -r $<
 	touch $@
 
 # An editable install: Python changes apply at once, C++ changes after `make build`.
 $(BUILD)/.installed: pyproject.toml .venv/.made
 	@echo "Compiling the engine. This takes a few minutes."
-	$(BIN)/pip install -q --disable-pip-version-check --no-build-isolation -e . \
+	$(INSTALL) --no-build-isolation -e . \
 	  -C build-dir=$(BUILD) -C cmake.define.HEADRACE_TESTS=ON
 	touch $@
 

@@ -194,8 +194,10 @@ class Replay {
   // Starts a task's collectives, or waits for those that it needs.
   void exchange(const Task& task) {
     const auto start = [&] {
-      const double seconds = traffic_of(model_, layout_, task, micro_batches_[task.part])
-                                 .seconds(hardware_.assumed_network());
+      const Traffic traffic = traffic_of(model_, layout_, task, micro_batches_[task.part]);
+      // Where the cores compute, they also copy what comes, and as much that goes.
+      if (hardware_.shares_memory()) owe_for(2 * traffic.bytes);
+      const double seconds = traffic.seconds(hardware_.assumed_network());
       return seconds > 0 ? network_.queue(std::max(clock_.now(), compute_.free_at), seconds) : 0;
     };
     double needed = 0;
@@ -243,6 +245,11 @@ class Replay {
     }
     const double end = compute_.queue(start, seconds);
     for (const PageTable::Booking& booking : table_.front()) last_compute(*booking.part) = end;
+  }
+
+  void owe_for(int64_t moved_bytes) {
+    owed_seconds_ += kDisturbance * static_cast<double>(moved_bytes) /
+                     hardware_.disk.core_bytes_per_second / hardware_.host.threads;
   }
 
   double& last_compute(const PageTable::Part& part) {
@@ -325,8 +332,7 @@ class Replay {
     } else {
       const Hardware::Disk& disk = hardware_.disk;
       (write ? result_.disk_write_bytes : result_.disk_read_bytes) += bytes;
-      owed_seconds_ += kDisturbance * static_cast<double>(bytes) / disk.core_bytes_per_second /
-                       hardware_.host.threads;
+      owe_for(bytes);
       start(Timelines::kDisk, write ? disk.write_bytes_per_second : disk.read_bytes_per_second,
             disk.latency_seconds);
     }
