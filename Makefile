@@ -1,8 +1,7 @@
 # Each target sets up what it needs: Debian packages, .venv and the build.
 PYTHON ?= python3
 BIN := .venv/bin
-# Of the thousands of modules that come with torch and the references, most are never imported.
-INSTALL := $(BIN)/pip install -q --disable-pip-version-check --no-compile
+INSTALL := $(BIN)/pip install -q --disable-pip-version-check
 BUILD := build/dev
 BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv liburing-dev nlohmann-json3-dev \
                   libxxhash-dev libhiredis-dev libssl-dev libgtest-dev libgmock-dev
@@ -15,6 +14,9 @@ DEMO_QUESTION := "The page said 49 dollars, but you took 490 from my card." \
 LLVM ?= 22
 CPP_FILES = $(shell find src tests benchmarks -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 COMMA := ,
+
+# The tests start Python hundreds of times, and each start would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
@@ -30,7 +32,8 @@ COMMA := ,
 	touch $@
 
 .venv/.references: requirements-dev.txt .venv/.made
-	$(INSTALL) -r $<
+	@# Most of their thousands of modules are never imported.
+	$(INSTALL) --no-compile -r $<
 	touch $@
 
 # An editable install: Python changes apply at once, C++ changes after `make build`.
