@@ -267,7 +267,9 @@ def test_a_changed_input_or_setting_loses_no_answer(model, tiny, tmp_path, out):
         assert (out.read_bytes(), data.read_bytes()) == (before, given)
 
 
-def test_a_full_disk_leaves_whole_records(model, tmp_path, out, capsys):
+def test_a_full_disk_leaves_whole_records(model, tmp_path, out, capsys, monkeypatch):
+    # Under the limit, Python would keep cut-off bytecode, which breaks every later import.
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
     data = write_rows(tmp_path / "in.jsonl", grouped(1, 30, 1, 2, max_tokens=2))
     words, limits = ["batch", *map(str, (model, data, "--out", out))], resource.RLIMIT_FSIZE
     usual = resource.getrlimit(limits)
