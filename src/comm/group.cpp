@@ -1,7 +1,11 @@
 #include "comm/group.h"
 
-#include <atomic>
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include <cstring>
+#include <deque>
+#include <mutex>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "base/error.h"
@@ -13,7 +17,52 @@ namespace {
 
 using Work = c10::intrusive_ptr<c10d::Work>;
 
-std::atomic<double> waited_seconds = 0;
+// On a card it is a stream that waits, and the events around that are read once they have passed.
+class WaitClock {
+ public:
+  static WaitClock& instance() {
+    static auto* clock = new WaitClock;  // No event may be destroyed after its driver.
+    return *clock;
+  }
+
+  void time(c10::Device device, const std::function<void()>& wait) {
+    const double start_seconds = now_seconds();
+    std::optional<c10::Event> start;
+    if (!device.is_cpu()) start = mark(device);
+    wait();
+    const std::scoped_lock lock(mutex_);
+    if (start) {
+      marks_.emplace_back(std::move(*start), mark(device));
+      read_marks();
+      return;
+    }
+    seconds_ += now_seconds() - start_seconds;
+    trace_span(Track::kWait, "other ranks", start_seconds);
+  }
+
+  double seconds() {
+    const std::scoped_lock lock(mutex_);
+    read_marks();
+    return seconds_;
+  }
+
+ private:
+  static c10::Event mark(c10::Device device) {
+    c10::Event event(device.type(), c10::EventFlag::BACKEND_DEFAULT);
+    event.record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    return event;
+  }
+
+  void read_marks() {
+    for (; !marks_.empty() && marks_.front().second.query(); marks_.pop_front()) {
+      seconds_ += marks_.front().first.elapsedTime(marks_.front().second) / 1e3;
+    }
+  }
+
+  std::mutex mutex_;
+  double seconds_ = 0;
+  std::deque<std::pair<c10::Event, c10::Event>> marks_;
+};
 
 template <class Call>
 auto with_rank_errors(const Call& call) {
@@ -61,19 +110,18 @@ Transfers::~Transfers() {
 // It waits for each even after a failure, as a tensor may be a view of the caller's memory.
 void Transfers::wait() {
   if (transfers_.empty()) return;
-  const double start_seconds = now_seconds();
   std::exception_ptr error;
-  for (const Transfer& transfer : transfers_) {
-    try {
-      with_rank_errors([&] { return transfer.work->wait(); });
-    } catch (const RankError&) {
-      if (!error) error = std::current_exception();
+  WaitClock::instance().time(transfers_[0].tensors[0].device(), [&] {
+    for (const Transfer& transfer : transfers_) {
+      try {
+        with_rank_errors([&] { return transfer.work->wait(); });
+      } catch (const RankError&) {
+        if (!error) error = std::current_exception();
+      }
     }
-  }
+  });
   if (error) std::rethrow_exception(error);
   transfers_.clear();
-  waited_seconds += now_seconds() - start_seconds;
-  trace_span(Track::kWait, "other ranks", start_seconds);
 }
 
 Group::Group(const std::string& name)
@@ -81,7 +129,7 @@ Group::Group(const std::string& name)
       rank_(handle_->group->getRank()),
       size_(handle_->group->getSize()) {}
 
-double Group::wait_seconds() { return waited_seconds; }
+double Group::wait_seconds() { return WaitClock::instance().seconds(); }
 
 void Group::broadcast(const at::Tensor& values, int32_t root, Transfers& transfers) const {
   if (is_alone()) return;

@@ -63,7 +63,7 @@ class Group {
   // The others start on `work` once the leader has done it, and all return together.
   void leader_first(const std::string& topic, const std::function<void()>& work) const;
 
-  // What this process has spent waiting for collectives, of any group.
+  // What this process has spent waiting for collectives, on the host or on a card, of any group.
   static double wait_seconds();
 
  private:
