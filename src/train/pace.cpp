@@ -27,8 +27,9 @@ std::vector<Alarm> Pace::check(std::span<const Share> shares) {
     auto& [recent, due] = histories_[rank];
     recent = static_cast<uint8_t>(2 * recent + (is_slow ? 1 : 0));
     if (!is_slow || std::popcount(recent) < kLeastSlowSteps) continue;
+    ++due;
     // The first, the eighth, the sixty-fourth, and so on.
-    if (!std::has_single_bit(++due) || std::countr_zero(due) % 3 != 0) continue;
+    if (!std::has_single_bit(due) || std::countr_zero(due) % 3 != 0) continue;
     alarms.push_back(
         {"slow_rank",
          fmt::format("{} takes {:.1f} times as long for a token as the others, who wait for it",
