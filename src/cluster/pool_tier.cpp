@@ -166,10 +166,8 @@ void PoolTier::look_up(std::span<const BlockKey> keys) {
   for (size_t block = keys.size(); block-- > 0;) {
     if (has_answer && (*found)[block]) {
       index().touch(keys[block]);
-    } else if (const std::optional<Slot> slot = index().find(keys[block])) {
-      index().pin(*slot);
-      index().forget(*slot);
-      index().unpin(*slot);
+    } else {
+      index().drop(keys[block]);
     }
   }
 }

@@ -19,6 +19,11 @@ constexpr double kPassTokens = 24;
 
 enum class PoolKind : uint8_t { kOneLayer, kAllLayers, kSpilling };
 
+// Whether a pool of so many layers could stand in for the whole cache.
+bool can_take_turns(const CacheLayout& layout, int64_t pool_layers) {
+  return layout.has_layers_in_turn && layout.layers > pool_layers;
+}
+
 // Only their ratios matter, and those little, so usual figures save a probe.
 struct UsualRates {
   explicit UsualRates(const Hardware& hardware)
@@ -70,7 +75,7 @@ class BatchSizer {
         needs_whole_blocks_(needs_whole_blocks) {}
 
   ServingPlan run() {
-    if (!needs_whole_blocks_ && layout_.layers > 1 && work_.label_rows > 0) {
+    if (!needs_whole_blocks_ && can_take_turns(layout_, 1) && work_.label_rows > 0) {
       try_sizes(PoolKind::kOneLayer);
     }
     try_sizes(PoolKind::kAllLayers);
@@ -117,7 +122,8 @@ class BatchSizer {
                                     at_once * (kBlockTokens + mean(work_.borrowed_tokens))
                               : shared_tokens() + at_once * mean(work_.blocks) * kBlockTokens;
     return std::min({ceil_div(std::llround(tokens), kBlockTokens),
-                     work_.most_blocks + work_.sequences, most_blocks()});
+                     work_.most_blocks + work_.sequences, most_blocks()}) +
+           static_cast<int64_t>(at_once - 1) * layout_.state_blocks;
   }
 
   // Steps of growing size, each with the sequences that it takes to keep it full.
@@ -211,9 +217,11 @@ class BatchSizer {
     // Without a cache, each step computes the shared prefix again.
     const double again = kind == PoolKind::kOneLayer ? shared_tokens() : 0;
     const double room = static_cast<double>(plan.blocks) - shared_tokens() / kBlockTokens;
-    const double at_once =
-        std::min(static_cast<double>(plan.sequences) / static_cast<double>(logit_rows()),
-                 std::max(room / std::max(mean(work_.blocks), 0.01), 1.0));
+    const double at_once = std::min(
+        static_cast<double>(plan.sequences) / static_cast<double>(logit_rows()),
+        std::max(
+            room / std::max(mean(work_.blocks) + static_cast<double>(layout_.state_blocks), 0.01),
+            1.0));
     const auto tokens = static_cast<double>(all_tokens());
     const double steps = std::max(
         {tokens / std::max(static_cast<double>(plan.step_tokens) - again, 1.0),
@@ -232,7 +240,7 @@ class BatchSizer {
   const CacheLayout layout_ = cache_layout_of(model_, job_.precision);
   const BatchSize smallest_ = smallest_size(
       job_, work_,
-      !hardware_.shares_memory() && !needs_whole_blocks_ && layout_.layers > kRingLayers);
+      !hardware_.shares_memory() && !needs_whole_blocks_ && can_take_turns(layout_, kRingLayers));
   const UsualRates rates_{hardware_};
   const double token_flops_ = 2 * static_cast<double>(model_.parameter_count());
   double most_ahead_ = 0;
@@ -254,7 +262,7 @@ ServingSetup set_up_batch(ServingOptions options, const Workload& workload, cons
   const BatchSize smallest =
       smallest_size(job, workload,
                     !device.shares_host_memory() && !keeps_blocks &&
-                        cache_layout_of(model, job.precision).layers > kRingLayers);
+                        can_take_turns(cache_layout_of(model, job.precision), kRingLayers));
   options.job = smallest.applied_to(job);
   const int64_t held_bytes = smallest.sequences * workload.sequence_bytes;
   options.front_bytes += held_bytes;

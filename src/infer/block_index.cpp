@@ -70,4 +70,12 @@ void BlockIndex::forget(Slot slot) {
   }
 }
 
+void BlockIndex::drop(const BlockKey& key) {
+  if (const std::optional<Slot> slot = find(key)) {
+    pin(*slot);
+    forget(*slot);
+    unpin(*slot);
+  }
+}
+
 }  // namespace headrace

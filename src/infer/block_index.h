@@ -39,7 +39,9 @@ class BlockIndex {
   void publish(Slot slot, const BlockKey& key);
   // For a pinned slot, which is free once its pins have gone.
   void forget(Slot slot);
-  // Likewise, but it can be found until then.
+  // The same for whichever slot has the key, if one does.
+  void drop(const BlockKey& key);
+  // As forget(), but it can be found until then.
   void expire(Slot slot) { states_[slot].expires = true; }
 
  private:

@@ -217,6 +217,9 @@ std::span<float> Engine::compute(std::span<const Piece> pieces) {
     const auto first = sequence->tokens.begin() + sequence->computed;
     rows.ids.insert(rows.ids.end(), first, first + tokens);
     rows.runs.push_back({sequence->chain.slots, sequence->computed, tokens, stored, lender});
+    if (cache_.has_states()) {
+      rows.routes.push_back(route_of(sequence->chain, sequence->computed, tokens));
+    }
     computed_prompt_tokens_ +=
         std::clamp<int64_t>(sequence->prompt_tokens - sequence->computed, 0, tokens);
     for (int64_t back = logit_rows; back > 0; --back) {

@@ -34,9 +34,13 @@ void ExpertRunner::run(const Visit& layer, int64_t tokens, const Step& step) {
     add_round(std::span(turns).subspan(first, next + 1 - first));
     first = next + 1;
   }
-  runtime_.launch("merge experts", [this, &step] {
-    move_rows(on_device_.routed.sum, {}, step.hidden);
-    on_device_ = {};
+}
+
+void ExpertRunner::merge(const Visit& visit, const Step& step) {
+  runtime_.start("merge experts", visit.uses, [this, &visit, &step](const Buffers& buffers) {
+    const Routed routed{.sum = std::exchange(on_device_, {}).routed.sum};
+    as_experts(model_.stage(visit.stage))
+        ->merge(step.weights_of(visit, buffers), step.hidden, routed, step.hidden);
   });
 }
 

@@ -34,6 +34,8 @@ class ExpertRunner {
 
   // The pager's next group is the router's, and nothing is scheduled behind it.
   void run(const Visit& layer, int64_t tokens, const Step& step);
+  // The visit that follows.
+  void merge(const Visit& visit, const Step& step);
   // A step's routes count only from its end. Otherwise the layers that it has passed would look
   // hotter than those ahead, and a scan would give up just what it needs next.
   void end_step();

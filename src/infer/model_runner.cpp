@@ -15,10 +15,33 @@ namespace headrace {
 struct ModelRunner::Pass {
   const StepRows& rows;
   std::optional<CachedContext> context;
+  std::optional<CachedContext> of_logit_rows;  // If a stage after the last mixing one needs it.
   Tensor hidden;
+  std::vector<Tensor> bypassed;
   Tensor logit_rows;
   Tensor logits;
 };
+
+namespace {
+
+// The rows that need logits are the last of their runs. They store nothing.
+StepRows logit_rows_of(const StepRows& all) {
+  StepRows rows;
+  auto next = all.logit_rows.begin();
+  int64_t end = 0;
+  for (const TokenRun& run : all.runs) {
+    end += run.tokens;
+    int64_t count = 0;
+    for (; next != all.logit_rows.end() && *next < end; ++next, ++count) {
+      rows.ids.push_back(all.ids[*next]);
+    }
+    const int64_t keys = run.position + run.tokens;
+    if (count > 0) rows.runs.push_back({run.blocks, keys - count, count, keys});
+  }
+  return rows;
+}
+
+}  // namespace
 
 ModelRunner::ModelRunner(const Model& model, const ServingPlan& plan, const Resources& resources,
                          bool hashes)
@@ -32,9 +55,6 @@ ModelRunner::ModelRunner(const Model& model, const ServingPlan& plan, const Reso
   const int64_t logit_bytes = round_up(plan.sequences * model.vocabulary * 4, kBlockBytes);
   resources.ram.charge(logit_bytes, "logits");
   logits_ = resources.device.allocate_host(logit_bytes);
-  for (int32_t stage = 0; stage < std::ssize(model.blocks); ++stage) {
-    if (!model.blocks[stage]->is_row_wise()) last_mixing_stage_ = stage;
-  }
   load(resources.on_task, hashes);
 }
 
@@ -141,21 +161,18 @@ std::span<float> ModelRunner::run(const StepRows& rows, const BlockPool& pool,
         experts_.run(*visit, tokens_at(*visit, rows), step);
         continue;
       }
+      if (visit->merges) {
+        experts_.merge(*visit, step);
+        continue;
+      }
       if (is_for_host(*visit, rows)) {
         perform_on_host(*visit, pass);
         continue;
       }
-      std::span<std::byte> blocks;
-      if (!visit->tile && model_.blocks[visit->stage]->cache_shape()) {
-        await(layer);
-        blocks = std::span(pool.at(layer++, 0), pool.slots * pool.layout.layer_bytes);
-      }
+      for (; layer <= visit->cache_layer; ++layer) await(layer);
       runtime_.start(model_.stage(visit->stage).name(), visit->uses,
-                     [&, visit, blocks](const Buffers& buffers) {
-                       if (pass.context && !blocks.empty()) {
-                         pass.context->use_blocks(view_bytes(blocks, {pool.slots, -1},
-                                                             plan_.precision, buffers.device()));
-                       }
+                     [&, visit](const Buffers& buffers) {
+                       if (visit->cache_layer >= 0) point_at_cache(*visit, pool, pass);
                        perform(*visit, buffers, pass, pass.hidden);
                      });
     }
@@ -229,7 +246,12 @@ Tensor ModelRunner::host_logits(int64_t rows) const {
 void ModelRunner::begin(Pass& pass) const {
   const StepRows& rows = pass.rows;
   const c10::Device device = runtime_.device().torch_device();
-  pass.context.emplace(rows.ids, rows.runs, model_.rope, device);
+  pass.context.emplace(rows.ids, rows.runs, rows.routes, model_.ropes, device);
+  if (!rows.logit_rows.empty() && std::ranges::any_of(model_.blocks, &Block::borrows_cache)) {
+    const StepRows few = logit_rows_of(rows);
+    pass.of_logit_rows.emplace(few.ids, few.runs, few.routes, model_.ropes, device);
+  }
+  pass.bypassed.resize(model_.bypass_widths.size());
   pass.hidden = at::empty({std::ssize(rows.ids), model_.hidden},
                           at::dtype(scalar_type(plan_.precision)).device(device));
   pass.logit_rows = to_tensor(rows.logit_rows, device);
@@ -256,6 +278,21 @@ Weights ModelRunner::weights_of(const ServingPlan::Visit& visit, const Buffers& 
   return weights;
 }
 
+void ModelRunner::point_at_cache(const ServingPlan::Visit& visit, const BlockPool& pool,
+                                 Pass& pass) const {
+  if (!pass.context) return;
+  const CacheLayout& layout = pool.layout;
+  if (model_.blocks[visit.stage]->state_shape()) {
+    pass.context->use_pages({reinterpret_cast<float*>(pool.at(0, 0)),
+                             pool.slots * layout.layer_bytes / 4, layout.layer_bytes / 4,
+                             layout.state_blocks, layout.page_values, visit.first_state_value});
+    return;
+  }
+  const std::span blocks(pool.at(visit.cache_layer, 0), pool.slots * layout.layer_bytes);
+  pass.context->use_blocks(
+      view_bytes(blocks, {pool.slots, -1}, plan_.precision, runtime_.device().torch_device()));
+}
+
 void ModelRunner::perform(const ServingPlan::Visit& visit, const Buffers& buffers, Pass& pass,
                           Tensor& hidden) {
   const Weights weights = weights_of(visit, buffers, pass.rows);
@@ -268,9 +305,19 @@ void ModelRunner::perform(const ServingPlan::Visit& visit, const Buffers& buffer
   for (const SavedTensor& saved : block.saved()) {
     activations.saved.push_back(new_rows(hidden, saved.width, saved.dtype(plan_.precision)));
   }
+  for (const BypassUse use : block.bypasses()) {
+    Tensor& rows = pass.bypassed[use.id];
+    if (!rows.defined()) rows = new_rows(hidden, model_.bypass_widths[use.id]);
+    activations.bypassed.push_back(rows);
+  }
   block.forward(weights, *pass.context, activations, hidden);
+  if (visit.stage != last_mixing_stage_) return;
   // From here on, a row matters to no other.
-  if (visit.stage == last_mixing_stage_) hidden = hidden.index_select(0, pass.logit_rows);
+  hidden = hidden.index_select(0, pass.logit_rows);
+  for (Tensor& rows : pass.bypassed) {
+    if (rows.defined()) rows = rows.index_select(0, pass.logit_rows);
+  }
+  if (pass.of_logit_rows) std::swap(pass.context, pass.of_logit_rows);
 }
 
 void ModelRunner::perform_on_host(const ServingPlan::Visit& visit, Pass& pass) {

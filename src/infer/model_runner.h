@@ -17,6 +17,7 @@ struct StepRows {
 
   std::vector<int64_t> ids;
   std::vector<TokenRun> runs;
+  std::vector<StateRoute> routes;  // One for each run, if the model has recurrent layers.
   std::vector<int64_t> logit_rows;
   std::map<int32_t, Adapted> adapted;
 };
@@ -55,6 +56,7 @@ class ModelRunner {
   int64_t tokens_at(const ServingPlan::Visit& visit, const StepRows& rows) const;
   bool is_for_host(const ServingPlan::Visit& visit, const StepRows& rows) const;
   void begin(Pass& pass) const;
+  void point_at_cache(const ServingPlan::Visit& visit, const BlockPool& pool, Pass& pass) const;
   void perform(const ServingPlan::Visit& visit, const Buffers& buffers, Pass& pass, Tensor& hidden);
   void perform_on_host(const ServingPlan::Visit& visit, Pass& pass);
   Tensor host_logits(int64_t rows) const;
@@ -68,7 +70,7 @@ class ModelRunner {
   std::deque<const ServingPlan::Visit*> unscheduled_;
   int64_t layers_on_host_ = 0;
   std::vector<Weight> views_;  // Each is used again while its parameter stays where it is.
-  int32_t last_mixing_stage_ = 0;
+  int32_t last_mixing_stage_ = model_.last_mixing_stage();
   std::vector<uint64_t> weights_hashes_;
 };
 

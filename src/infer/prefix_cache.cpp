@@ -8,20 +8,20 @@ namespace {
 
 constexpr int64_t kMostWritingBytes = 256 * kMiB;
 
-BlockTokens tokens_of_block(std::span<const TokenId> tokens, int64_t block) {
+}  // namespace
+
+BlockTokens PrefixCache::tokens_of_block(std::span<const TokenId> tokens, int64_t block) {
   BlockTokens own;
   std::ranges::copy(tokens.subspan(block * kBlockTokens, kBlockTokens), own.begin());
   return own;
 }
 
-void extend_keys(Chain& chain, std::span<const TokenId> tokens) {
+void PrefixCache::extend_keys(Chain& chain, std::span<const TokenId> tokens) {
   for (int64_t block = std::ssize(chain.keys); block < std::ssize(tokens) / kBlockTokens; ++block) {
     chain.keys.push_back(
         next_key(block == 0 ? chain.root : chain.keys.back(), tokens_of_block(tokens, block)));
   }
 }
-
-}  // namespace
 
 PrefixCache::PrefixCache(int64_t slots, const CacheLayout& layout,
                          std::vector<std::unique_ptr<Tier>> tiers, bool always_loads)
@@ -52,11 +52,12 @@ void PrefixCache::offer(size_t from_level, const BlockKey& key, const BlockToken
 // Admission.
 
 // A shared tier may have lost what this cache still holds, and gets that again.
-void PrefixCache::look_up(Chain& chain, std::span<const TokenId> tokens) {
+void PrefixCache::look_up(Chain& chain, std::span<const TokenId> tokens, int64_t sought) {
   if (std::exchange(chain.is_looked_up, true)) return;
   for (size_t tier = 0; tier < tiers_.size(); ++tier) {
     if (!tiers_[tier]->is_shared()) continue;
     tiers_[tier]->look_up(chain.keys);
+    if (has_states()) look_up_state(*tiers_[tier], chain, sought);
     for (int64_t block = 0; block < std::min(std::ssize(chain.keys), chain.kept); ++block) {
       if (!level(level_above(tier)).find(chain.keys[block])) continue;
       writes_[tier].add(chain.keys[block], tokens_of_block(tokens, block));
@@ -66,10 +67,15 @@ void PrefixCache::look_up(Chain& chain, std::span<const TokenId> tokens) {
 
 PrefixCache::Admission PrefixCache::admit(Chain& chain, const Demand& demand) {
   extend_keys(chain, demand.tokens);
-  look_up(chain, demand.tokens);
-  const int64_t sought = std::min(ceil_div(demand.reusable, kBlockTokens), std::ssize(chain.keys));
-  std::vector<Hit> hits = find_hits(chain, sought);
-  if (std::ssize(hits) < sought && promises_.contains(chain.keys[hits.size()])) {
+  // A state is of whole blocks, and cannot go back into one.
+  const int64_t reusable = demand.reusable + (has_states() ? 0 : kBlockTokens - 1);
+  const int64_t sought = std::min(reusable / kBlockTokens, std::ssize(chain.keys));
+  look_up(chain, demand.tokens, sought);
+  std::vector<Hit> hits = find_hits(chain, demand.tokens, sought);
+  const int64_t found = std::ssize(hits);
+  if (has_states()) end_at_state(hits);
+  if ((found < sought && promises_.contains(chain.keys[found])) ||
+      (blocks_in(hits) < found && promises_.contains(chain.keys[found - 1]))) {
     return Admission::kPromised;
   }
   // Only blocks that another sequence holds take nothing more of the pool. Those that a write holds
@@ -78,40 +84,74 @@ PrefixCache::Admission PrefixCache::admit(Chain& chain, const Demand& demand) {
   const auto is_held = [&](const Hit& hit) {
     return hit.level == 0 && pool_.is_pinned(hit.move.slot);
   };
-  const auto wanted = [&] { return blocks - std::ranges::count_if(hits, is_held) + demand.spare; };
+  const auto all = [&] { return blocks + layout_.state_blocks * (hits.empty() ? 1 : 2); };
+  const auto wanted = [&] { return all() - std::ranges::count_if(hits, is_held) + demand.spare; };
   if (!make_room(wanted())) return Admission::kNoRoom;
-  keep_worthwhile(hits, demand.tokens);
+  keep_usable(hits);
   if (!make_room(wanted()) || pool_.available() < wanted()) return Admission::kNoRoom;
 
   for (const Hit& hit : hits) level(hit.level).pin(hit.move.slot);
-  const std::vector<Slot> fresh = pool_.take(blocks - std::ranges::count(hits, 0, &Hit::level));
+  const std::vector<Slot> fresh = pool_.take(all() - std::ranges::count(hits, 0, &Hit::level));
   auto next = fresh.begin();
-  for (const Hit& hit : hits) chain.slots.push_back(hit.level == 0 ? hit.move.slot : *next++);
-  chain.slots.insert(chain.slots.end(), next, fresh.end());
-  chain.full = std::ssize(hits);
+  std::vector<Slot> of_hits(hits.size());
+  for (size_t i = 0; i < hits.size(); ++i) {
+    of_hits[i] = hits[i].level == 0 ? hits[i].move.slot : *next++;
+  }
+  chain.full = blocks_in(hits);
+  chain.slots.assign(of_hits.begin(), of_hits.begin() + chain.full);
+  chain.origin.assign(of_hits.begin() + chain.full, of_hits.end());
+  chain.state.assign(next, next + layout_.state_blocks);
+  chain.slots.insert(chain.slots.end(), next + layout_.state_blocks, fresh.end());
+  chain.branch = found;
+  if (!chain.origin.empty()) chain.states_used = {chain.full};
   chain.promised = std::ssize(chain.keys);
   for (int64_t block = chain.full; block < chain.promised; ++block) ++promises_[chain.keys[block]];
-  start_restore(chain, std::move(hits));
+  start_restore(chain, std::move(hits), std::move(of_hits));
   return Admission::kAdmitted;
 }
 
-// Up to the first block that is nowhere, or that another chain is loading.
-std::vector<PrefixCache::Hit> PrefixCache::find_hits(const Chain& chain, int64_t blocks) {
-  std::vector<Hit> hits;
-  for (int64_t block = 0; block == std::ssize(hits) && block < blocks; ++block) {
-    const BlockKey& key = chain.keys[block];
-    for (size_t number = 0; number <= tiers_.size(); ++number) {
-      if (number == 1 && promises_.contains(key)) break;
-      if (const std::optional<Slot> slot = level(number).find(key)) {
-        hits.push_back({number, {.key = key, .slot = *slot}});
-        break;
-      }
+std::optional<PrefixCache::Hit> PrefixCache::find_hit(const BlockKey& key,
+                                                      const BlockTokens& tokens, size_t deepest) {
+  for (size_t number = 0; number <= deepest; ++number) {
+    if (const std::optional<Slot> slot = level(number).find(key)) {
+      return Hit{number, {key, tokens, *slot}};
     }
+  }
+  return std::nullopt;
+}
+
+// Up to the first block that is nowhere, or that another chain is loading.
+std::vector<PrefixCache::Hit> PrefixCache::find_hits(const Chain& chain,
+                                                     std::span<const TokenId> tokens,
+                                                     int64_t blocks) {
+  std::vector<Hit> hits;
+  for (int64_t block = 0; block < blocks; ++block) {
+    const BlockKey& key = chain.keys[block];
+    const std::optional<Hit> hit =
+        find_hit(key, tokens_of_block(tokens, block), promises_.contains(key) ? 0 : tiers_.size());
+    if (!hit) break;
+    hits.push_back(*hit);
   }
   return hits;
 }
 
-void PrefixCache::keep_worthwhile(std::vector<Hit>& hits, std::span<const TokenId> tokens) {
+// The others are the pieces of a state.
+int64_t PrefixCache::blocks_in(const std::vector<Hit>& hits) const {
+  return hits.empty() ? 0 : std::ssize(hits) - layout_.state_blocks;
+}
+
+// Once any is left out, they must end at an earlier state.
+void PrefixCache::keep_usable(std::vector<Hit>& hits) {
+  for (size_t count = 0; count != hits.size();) {
+    count = hits.size();
+    keep_worthwhile(hits);
+    if (!has_states() || hits.size() == count) return;
+    hits.resize(std::min<size_t>(hits.size(), count - layout_.state_blocks - 1));
+    end_at_state(hits);
+  }
+}
+
+void PrefixCache::keep_worthwhile(std::vector<Hit>& hits) {
   const auto cut_at = [&](size_t block) { hits.resize(std::min(block, hits.size())); };
   for (size_t tier = tiers_.size(); tier-- > 0;) {
     const auto is_here = [&](const Hit& hit) { return hit.level == tier + 1; };
@@ -125,7 +165,6 @@ void PrefixCache::keep_worthwhile(std::vector<Hit>& hits, std::span<const TokenI
                                                                        : INT64_MAX;
     for (size_t block = 0; block < hits.size(); ++block) {
       BlockMove& move = hits[block].move;
-      move.tokens = tokens_of_block(tokens, block);
       if (is_here(hits[block]) && !tiers_[tier]->vouch(move)) {
         level(tier + 1).pin(move.slot);
         drop_damaged(tier, move.slot);
@@ -160,9 +199,8 @@ bool PrefixCache::grow(Chain& chain, int64_t tokens) {
 
 // Restoring.
 
-void PrefixCache::start_restore(Chain& chain, std::vector<Hit> hits) {
+void PrefixCache::start_restore(Chain& chain, std::vector<Hit> hits, std::vector<Slot> above) {
   std::vector<std::vector<BlockMove>> moves(tiers_.size());
-  std::vector<Slot> above = chain.slots;
   for (size_t tier = 0; tier < tiers_.size(); ++tier) {
     const auto passes = [&](const Hit& hit) {
       return hit.level > tier + 1 && tiers_[tier]->is_pool();
@@ -242,6 +280,7 @@ void PrefixCache::publish(Chain& chain, std::span<const TokenId> computed) {
     if (block < chain.kept) offer(0, chain.keys[block], tokens_of_block(computed, block));
   }
   withdraw_promises(chain, end);
+  publish_snapshots(chain);
 }
 
 void PrefixCache::expire(const Chain& chain) {
@@ -250,10 +289,13 @@ void PrefixCache::expire(const Chain& chain) {
 
 void PrefixCache::release(Chain& chain) {
   finish_restore(chain);
+  // A state is no use without its blocks, so it gives way before them.
+  std::vector<BlockKey> keys = release_states(chain);
+  keys.insert(keys.end(), chain.keys.rend() - chain.full, chain.keys.rend());
   for (const Slot slot : chain.slots | std::views::reverse) pool_.unpin(slot);
   for (size_t number = 0; number <= tiers_.size(); ++number) {
     std::vector<Slot> used;
-    for (const BlockKey& key : std::span(chain.keys).first(chain.full) | std::views::reverse) {
+    for (const BlockKey& key : keys) {
       if (const std::optional<Slot> slot = level(number).find(key)) {
         level(number).pin(*slot);
         level(number).unpin(used.emplace_back(*slot));

@@ -1,6 +1,8 @@
 #include "infer/scheduler.h"
 
 #include <algorithm>
+#include <bit>
+#include <ranges>
 
 namespace headrace {
 namespace {
@@ -8,6 +10,9 @@ namespace {
 constexpr int64_t kRecentAnswers = 64;
 // In a planned order, those that share most with a sequence are just before it.
 constexpr int64_t kLendersTried = 8;
+constexpr int64_t kForksSought = 64;  // Among the next that wait.
+// A chat's next prompt may lack the end of this one, such as an opened thought.
+constexpr int64_t kTokensThatMayChange = 8;
 
 // That a step with room for this many rows of logits can take of a sequence.
 int64_t most_tokens(const Sequence& sequence, int64_t logit_rows) {
@@ -48,7 +53,10 @@ std::vector<Piece> Scheduler::next_step(const std::function<void()>& prepare) {
     prepare();
     make_room();
     const bool some_borrow = fill(pieces);
-    goes_on = (some_follow && share(pieces)) || some_borrow;
+    goes_on = (some_follow && !cache_.has_states() && share(pieces)) || some_borrow;
+  }
+  for (const Piece& piece : pieces) {
+    if (cache_.has_states()) add_snapshots(piece);
   }
   return pieces;
 }
@@ -152,7 +160,8 @@ Scheduler::Loan Scheduler::find_loan(std::list<Sequence>::const_iterator borrowe
   Loan best;
   const Chain& own = borrower->chain;
   const int64_t start = own.full * kBlockTokens;
-  if (!borrower->request.kept_tokens || borrower->computed != start || cache_.is_restoring(own)) {
+  if (!borrower->request.kept_tokens || borrower->computed != start || cache_.is_restoring(own) ||
+      cache_.has_states()) {
     return best;
   }
   auto other = borrower;
@@ -184,6 +193,33 @@ bool Scheduler::share(std::span<const Piece> pieces) {
     some = true;
   }
   return some;
+}
+
+// A state takes the room of many blocks, so it is kept only where another sequence is likely to go
+// on from. The likeliest come first, as the pool may not hold them all.
+void Scheduler::add_snapshots(const Piece& piece) {
+  Sequence& sequence = *piece.sequence;
+  const int64_t first = sequence.computed / kBlockTokens + 1;
+  const int64_t last =
+      std::min((sequence.computed + piece.tokens) / kBlockTokens, sequence.chain.kept);
+  if (first > last) return;
+  const auto add = [&](int64_t blocks, bool lasts = true) {
+    if (blocks < first || blocks > last) return;
+    cache_.add_snapshot(sequence.chain, sequence.tokens, blocks, lasts);
+  };
+  for (const Sequence& other : waiting_ | std::views::take(kForksSought)) {
+    if (other.chain.root != sequence.chain.root) continue;
+    const int64_t common =
+        std::ranges::mismatch(other.tokens, sequence.tokens).in1 - other.tokens.begin();
+    add(std::min(common, other.first_logit_row()) / kBlockTokens);
+  }
+  add(sequence.chain.branch);
+  add(sequence.chain.kept);
+  add((sequence.prompt_tokens - kTokensThatMayChange) / kBlockTokens);
+  // These at most double what a sequence leaves in the cache.
+  const auto period = static_cast<int64_t>(std::bit_ceil<uint64_t>(cache_.state_blocks()));
+  for (int64_t blocks = round_up(first, period); blocks <= last; blocks += period) add(blocks);
+  if (last * kBlockTokens > sequence.prompt_tokens) add(last, false);
 }
 
 }  // namespace headrace

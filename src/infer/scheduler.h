@@ -75,6 +75,7 @@ class Scheduler {
   bool fill(std::vector<Piece>& pieces);
   Loan find_loan(std::list<Sequence>::const_iterator borrower) const;
   bool share(std::span<const Piece> pieces);
+  void add_snapshots(const Piece& piece);
 
   PrefixCache& cache_;
   int64_t step_tokens_;

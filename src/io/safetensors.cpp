@@ -154,6 +154,31 @@ StoredTensors read_safetensors_folder(const std::filesystem::path& folder) {
       folder.string());
 }
 
+int64_t total_bytes(const StoredTensors& tensors) {
+  int64_t bytes = 0;
+  for (const auto& [name, tensor] : tensors) bytes += tensor.bytes;
+  return bytes;
+}
+
+void read_in_pieces(const StoredTensor& tensor,
+                    const std::function<void(int64_t, std::span<const std::byte>)>& use) {
+  const File file = File::open(tensor.file->name());
+  std::vector<std::byte> piece;
+  for (int64_t done = 0; done < tensor.bytes; done += kMiB) {
+    piece.resize(std::min(kMiB, tensor.bytes - done));
+    file.read(tensor.offset + done, piece.data(), std::ssize(piece));
+    use(done, piece);
+  }
+}
+
+bool is_all_zeros(const StoredTensor& tensor) {
+  bool zeros = true;
+  read_in_pieces(tensor, [&](int64_t /*offset*/, std::span<const std::byte> bytes) {
+    zeros = zeros && std::ranges::count(bytes, std::byte{0}) == std::ssize(bytes);
+  });
+  return zeros;
+}
+
 bool same_contents(const StoredTensor& a, const StoredTensor& b) {
   if (a.type_name != b.type_name || a.shape != b.shape) return false;
   const File file_a = File::open(a.file->name());

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -28,10 +30,17 @@ struct StoredTensor {
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
+int64_t total_bytes(const StoredTensors& tensors);
+
 // Both read headers only, and throw InputError for a file that is cut short or contradicts itself.
 StoredTensors read_safetensors(const std::filesystem::path& path);
 // A model folder's model.safetensors, or the shards that model.safetensors.index.json names.
 StoredTensors read_safetensors_folder(const std::filesystem::path& folder);
+
+// Calls use(offset, bytes) for each piece of a tensor in turn. A piece is at most a megabyte.
+void read_in_pieces(const StoredTensor& tensor,
+                    const std::function<void(int64_t, std::span<const std::byte>)>& use);
+bool is_all_zeros(const StoredTensor& tensor);
 
 // Whether two tensors have the same type, shape and bytes.
 bool same_contents(const StoredTensor& a, const StoredTensor& b);

@@ -19,24 +19,28 @@ std::string shard_name(const std::string& stem, size_t shard, size_t count) {
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& folder,
                                      const std::vector<Tensor>& tensors, int64_t shard_bytes,
-                                     const std::string& stem) {
+                                     const std::string& stem, const StoredTensors& copies) {
   std::vector<Json> headers;
+  std::vector<std::string> names;
   int64_t offset = 0;
   int64_t total_bytes = 0;
-  for (const Tensor& tensor : tensors) {
-    const int64_t bytes = element_count(tensor.shape) * (tensor.dtype ? size_of(*tensor.dtype) : 1);
+  const auto add = [&](const std::string& name, const Shape& shape, const std::string& type,
+                       int64_t bytes) {
     if (headers.empty() || offset + bytes > shard_bytes) {
       headers.push_back({{"__metadata__", {{"format", "pt"}}}});
       offset = 0;
     }
-    headers.back()[tensor.name] = {
-        {"dtype", tensor.dtype ? kTypeNames[static_cast<size_t>(*tensor.dtype)] : "U8"},
-        {"shape", tensor.shape},
-        {"data_offsets", {offset, offset + bytes}}};
+    headers.back()[names.emplace_back(name)] = {
+        {"dtype", type}, {"shape", shape}, {"data_offsets", {offset, offset + bytes}}};
     places_.push_back({headers.size() - 1, offset, bytes});
     offset += bytes;
     total_bytes += bytes;
+  };
+  for (const auto& [name, shape, dtype] : tensors) {
+    add(name, shape, dtype ? kTypeNames[static_cast<size_t>(*dtype)] : "U8",
+        element_count(shape) * (dtype ? size_of(*dtype) : 1));
   }
+  for (const auto& [name, copy] : copies) add(name, copy.shape, copy.type_name, copy.bytes);
 
   for (size_t shard = 0; shard < headers.size(); ++shard) {
     // Padding starts the data on a block, where direct reads need no shifting.
@@ -49,10 +53,17 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& folder,
     header_bytes_.push_back(8 + length);
   }
 
+  int64_t place = std::ssize(tensors);
+  for (const auto& [name, copy] : copies) {
+    read_in_pieces(copy,
+                   [&](int64_t at, std::span<const std::byte> data) { write(place, at, data); });
+    ++place;
+  }
+
   if (headers.size() == 1) return;
   Json index = {{"metadata", {{"total_size", total_bytes}}}};
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    index["weight_map"][tensors[i].name] = shard_name(stem, places_[i].shard, headers.size());
+  for (size_t i = 0; i < names.size(); ++i) {
+    index["weight_map"][names[i]] = shard_name(stem, places_[i].shard, headers.size());
   }
   write_checked_file(folder / (stem + ".safetensors.index.json"), index.dump(2));
 }

@@ -24,8 +24,10 @@ class SafetensorsWriter {
     std::optional<DType> dtype;  // Without one, it holds bytes.
   };
 
+  // `copies` follow the tensors, and are written at once.
   SafetensorsWriter(const std::filesystem::path& folder, const std::vector<Tensor>& tensors,
-                    int64_t shard_bytes = kShardBytes, const std::string& stem = "model");
+                    int64_t shard_bytes = kShardBytes, const std::string& stem = "model",
+                    const StoredTensors& copies = {});
 
   // Fills tensors[index] from its byte `offset` on.
   void write(int64_t index, int64_t offset, std::span<const std::byte> data);

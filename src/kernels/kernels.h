@@ -8,6 +8,7 @@
 #include "kernels/matrix.h"
 #include "kernels/paged.h"
 #include "kernels/quantised.h"
+#include "kernels/recurrent.h"
 #include "kernels/rows.h"
 
 // The tuned loops, over raw pointers, as a table that each instruction set and CUDA fill in.
@@ -66,6 +67,7 @@ struct NormArgs {
   Matrix weight;  // [1, width]
   Matrix bias;    // Present for LayerNorm, which also subtracts the mean.
   float epsilon = 0;
+  float offset = 0;  // Added to the weight.
 };
 
 inline constexpr int64_t kNormRowsPerSum = 64;
@@ -84,11 +86,23 @@ struct NormGradients {
 inline constexpr float kGeluLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
 inline constexpr float kGeluCubic = kGeluLinear * 0.044715F;
 
+enum class Curve : uint8_t {
+  kSilu,
+  kGelu,  // The tanh form.
+  kSigmoid,
+  kCap,  // limit tanh(x / limit)
+};
+
+// out = curve(x) * factor
 struct ActivationArgs {
-  Matrix x;      // [rows, 2 * width] as gate then up for SwiGLU, or [rows, width] for GELU.
-  Matrix out;    // [rows, width]
+  Matrix x;
+  Matrix out;    // May be x.
   Matrix d_out;  // With d_x, for the backward pass. May be `out`.
   Matrix d_x;
+  Matrix factor;  // May be absent, and so is then its gradient.
+  Matrix d_factor;
+  Curve curve = Curve::kSilu;
+  float limit = 1;
 };
 
 // One tile of the vocabulary.
@@ -98,6 +112,7 @@ struct SoftmaxArgs {
   int64_t first_id = 0;
   Matrix
       totals;  // fp32 [rows, 3]: the largest logit, the sum of exp(logit - largest), the target's.
+  float inverse_cap = 0;  // If the logits came through Curve::kCap, so does their gradient.
 };
 
 inline constexpr int64_t kSquareSums = 1024;
@@ -163,10 +178,12 @@ struct Kernels {
   void (*paged_attention)(const PagedArgs&);
   void (*norm)(const NormArgs&, const Matrix& out);
   void (*norm_backward)(const NormArgs&, const NormGradients&);
-  // In place. `table` is fp32 [tokens, head_dim]: cosines, then sines.
-  void (*rope)(const Matrix& x, const Matrix& table, bool inverse);
-  void (*swiglu)(const ActivationArgs&);
-  void (*gelu)(const ActivationArgs&);
+  // In place, on the first values of each head. `table` is fp32: their cosines, then their sines.
+  void (*rope)(const Matrix& x, const Matrix& table, int64_t head_dim, bool inverse);
+  void (*activate)(const ActivationArgs&);
+  // Both run backward if they are given gradients.
+  void (*convolve)(const ConvolutionArgs&);
+  void (*delta_rule)(const DeltaArgs&);
   // CUDA leaves these three to ATen.
   void (*clamped_swiglu)(const ActivationArgs&, float slope, float limit);
   void (*move_rows)(const RowMoveArgs&);

@@ -23,6 +23,20 @@ Config Config::parse(const std::string& text, const std::string& source) {
   return {parse_json_object(text, source), source, ""};
 }
 
+Config Config::with_defaults(const std::string& text) const {
+  Json json = Json::parse(text);
+  json.update(*json_);
+  return {json, source_, prefix_};
+}
+
+Config Config::with_alias(const std::string& key, const std::string& other,
+                          const Config* from) const {
+  if (from == nullptr) from = this;
+  Json json = *json_;
+  if (from->has(other)) json[key] = from->json_->at(other);
+  return {json, source_, prefix_};
+}
+
 bool Config::has(const std::string& key) const { return json_->contains(key) && !is_null(key); }
 
 bool Config::is_null(const std::string& key) const {

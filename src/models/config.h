@@ -18,6 +18,12 @@ class Config {
   static Config read(const std::filesystem::path& path);
   static Config parse(const std::string& text, const std::string& source);
 
+  // A copy that also has those keys of a JSON object that it lacks. A null stays null.
+  Config with_defaults(const std::string& text) const;
+  // A copy in which `key` has the value of `other` in `from`, or in itself, if that has one.
+  Config with_alias(const std::string& key, const std::string& other,
+                    const Config* from = nullptr) const;
+
   bool has(const std::string& key) const;
   // For keys where Transformers takes null and absence differently.
   bool is_null(const std::string& key) const;

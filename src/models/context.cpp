@@ -27,24 +27,27 @@ std::vector<int64_t> positions_of(std::span<const TokenRun> runs) {
 
 }  // namespace
 
-Context::Context(std::span<const int64_t> ids, std::span<const int64_t> positions, const Rope& rope,
-                 c10::Device device)
+Context::Context(std::span<const int64_t> ids, std::span<const int64_t> positions,
+                 std::span<const Rope> ropes, c10::Device device)
     : ids_(ids, device), positions_(to_tensor(positions, device)) {
-  if (rope.frequencies.empty()) {
-    learned_positions_.emplace(positions, device);
-  } else {
-    rope_table_ = headrace::rope_table(positions_, rope.frequencies, rope.factor);
+  if (ropes.empty()) learned_positions_.emplace(positions, device);
+  for (const Rope& own : ropes) {
+    rope_tables_.push_back(rope_table(positions_, own.frequencies, own.factor));
   }
 }
 
 PackedContext::PackedContext(std::span<const int64_t> ids, std::vector<int64_t> starts,
-                             const Rope& rope, c10::Device device)
-    : Context(ids, restarting_positions(starts), rope, device),
-      sequences_(std::move(starts), device) {}
+                             std::span<const Rope> ropes, c10::Device device)
+    : Context(ids, restarting_positions(starts), ropes, device),
+      sequences_(std::move(starts), device),
+      scans_(sequences_.starts(), device) {}
 
 CachedContext::CachedContext(std::span<const int64_t> ids, std::span<const TokenRun> runs,
-                             const Rope& rope, c10::Device device)
-    : Context(ids, positions_of(runs), rope, device), rows_(runs, device) {}
+                             std::span<const StateRoute> routes, std::span<const Rope> ropes,
+                             c10::Device device)
+    : Context(ids, positions_of(runs), ropes, device),
+      rows_(runs, device),
+      scans_(routes, device) {}
 
 void CachedContext::attend_backward(const AttentionShape& /*shape*/, const Qkv& /*qkv*/,
                                     const Attended& /*attended*/, const Tensor& /*d_out*/,

@@ -5,6 +5,7 @@
 #include "models/rope_config.h"
 #include "ops/embedding.h"
 #include "ops/paged_attention.h"
+#include "ops/recurrent.h"
 
 namespace headrace {
 
@@ -18,8 +19,12 @@ class Context {
   const Tensor& positions() const { return positions_; }
   // Absent if the model has a rope.
   const std::optional<Lookup>& learned_positions() const { return learned_positions_; }
-  // Absent if the model has no rope.
-  const Tensor& rope_table() const { return rope_table_; }
+  // For each of the model's ropes.
+  const std::vector<Tensor>& rope_tables() const { return rope_tables_; }
+
+  // For a recurrent block: its runs of tokens, and where their states are.
+  virtual const Scans& scans() const = 0;
+  virtual StatePages state_pages() const { return {}; }
 
   virtual void attend(const AttentionShape& shape, const Qkv& qkv,
                       const Attended& attended) const = 0;
@@ -28,14 +33,14 @@ class Context {
                                const Qkv& d_qkv) const = 0;
 
  protected:
-  Context(std::span<const int64_t> ids, std::span<const int64_t> positions, const Rope& rope,
-          c10::Device device);
+  Context(std::span<const int64_t> ids, std::span<const int64_t> positions,
+          std::span<const Rope> ropes, c10::Device device);
 
  private:
   Lookup ids_;
   Tensor positions_;
   std::optional<Lookup> learned_positions_;
-  Tensor rope_table_;
+  std::vector<Tensor> rope_tables_;
 };
 
 // For sequences laid end to end, whose `starts` are as below.
@@ -45,9 +50,10 @@ std::vector<int64_t> restarting_positions(const std::vector<int64_t>& starts);
 class PackedContext final : public Context {
  public:
   // `starts` holds the first token of each sequence, and then the number of tokens.
-  PackedContext(std::span<const int64_t> ids, std::vector<int64_t> starts, const Rope& rope,
-                c10::Device device);
+  PackedContext(std::span<const int64_t> ids, std::vector<int64_t> starts,
+                std::span<const Rope> ropes, c10::Device device);
 
+  const Scans& scans() const override { return scans_; }
   void attend(const AttentionShape& shape, const Qkv& qkv,
               const Attended& attended) const override {
     attention(shape, sequences_, qkv, attended);
@@ -59,17 +65,23 @@ class PackedContext final : public Context {
 
  private:
   Sequences sequences_;
+  Scans scans_;
 };
 
 // The new tokens of some sequences, whose earlier ones are in the KV cache.
 class CachedContext final : public Context {
  public:
-  CachedContext(std::span<const int64_t> ids, std::span<const TokenRun> runs, const Rope& rope,
+  // There is a route for each run, or none.
+  CachedContext(std::span<const int64_t> ids, std::span<const TokenRun> runs,
+                std::span<const StateRoute> routes, std::span<const Rope> ropes,
                 c10::Device device);
 
   // The layer of the cache that the next stage attends to.
   void use_blocks(Tensor blocks) { blocks_ = std::move(blocks); }
+  void use_pages(const StatePages& pages) { pages_ = pages; }
 
+  const Scans& scans() const override { return scans_; }
+  StatePages state_pages() const override { return pages_; }
   void attend(const AttentionShape& shape, const Qkv& qkv,
               const Attended& attended) const override {
     paged_attention(shape, rows_, blocks_, qkv, attended.out, attended.lse);
@@ -79,7 +91,9 @@ class CachedContext final : public Context {
 
  private:
   PagedRows rows_;
+  Scans scans_;
   Tensor blocks_;
+  StatePages pages_;
 };
 
 }  // namespace headrace

@@ -50,6 +50,12 @@ std::vector<ParameterId> ExpertBlock::parameters_of(const ExpertCall& call) cons
   if (call.kind == ExpertCall::Kind::kRoute) return parameters();
   std::vector<ParameterId> ids;
   if (call.kind == ExpertCall::Kind::kMerge) ids = {spec_.norm.weight, spec_.norm.bias};
+  if (call.kind == ExpertCall::Kind::kMerge && spec_.shared) {
+    for (const AffineIds own : spec_.shared->parameters()) {
+      if (own.weight != spec_.norm.weight)
+        ids.insert(ids.end(), {own.weight, own.bias, own.scales});
+    }
+  }
   std::erase(ids, kNoParameter);
   for (int32_t expert = call.first; expert < call.end; ++expert) {
     std::ranges::copy(spec_.experts[expert].parameters(), std::back_inserter(ids));
@@ -68,7 +74,9 @@ int64_t ExpertBlock::forward_workspace_bytes(int64_t tokens, const Method& metho
   const int64_t size = size_of(method.precision);
   const int64_t hidden = spec_.hidden;
   const int64_t routing =
-      tokens * shape().experts * 4 * 4 + norm_workspace_bytes(tokens, hidden) +
+      tokens * (shape().experts * 4 * 4 +
+                (spec_.router_norm.weight != kNoParameter ? 2 * hidden * size : 0)) +
+      norm_workspace_bytes(tokens, hidden) +
       std::max(typed_product_workspace_bytes(tokens, shape().experts, hidden, method),
                method.reference_bytes(tokens * hidden));
   const bool widens =
@@ -78,7 +86,8 @@ int64_t ExpertBlock::forward_workspace_bytes(int64_t tokens, const Method& metho
       std::max({typed_product_workspace_bytes(tokens, spec_.experts[0].in[0].width, hidden, method),
                 typed_product_workspace_bytes(tokens, hidden, inner_width(), method),
                 widens ? tokens * projected_width() * 4 * 6 : 0});
-  return tokens * shape().chosen * kItemBytes + std::max(routing, computing);
+  const int64_t merging = spec_.shared ? spec_.shared->workspace_bytes(tokens, method, false) : 0;
+  return tokens * shape().chosen * kItemBytes + std::max({routing, computing, merging});
 }
 
 int64_t ExpertBlock::workspace_bytes(int64_t tokens, const Method& method) const {
@@ -86,17 +95,22 @@ int64_t ExpertBlock::workspace_bytes(int64_t tokens, const Method& method) const
     return typed_backward_workspace_bytes(tokens, out, in, method) -
            typed_product_workspace_bytes(tokens, out, in, method);
   };
-  return forward_workspace_bytes(tokens, method) +
-         tokens * (projected_width() + inner_width()) * size_of(method.precision) +
-         std::max(more(spec_.experts[0].in[0].width, spec_.hidden),
-                  more(spec_.hidden, inner_width()));
+  const int64_t merging = spec_.shared ? spec_.shared->workspace_bytes(tokens, method, true) : 0;
+  return std::max(merging,
+                  forward_workspace_bytes(tokens, method) +
+                      tokens * (projected_width() + inner_width()) * size_of(method.precision) +
+                      std::max(more(spec_.experts[0].in[0].width, spec_.hidden),
+                               more(spec_.hidden, inner_width())));
 }
 
 BlockWork ExpertBlock::work_of(const ExpertCall& call, const Rows& rows) const {
   const int64_t hidden = spec_.hidden;
   const double products = rows.adapter_rank == 0 ? 2 : 1;  // In the backward pass, for each.
   const Work sweep = Work::sweep(rows.tokens * hidden * 3);
-  if (call.kind == ExpertCall::Kind::kMerge) return {.forward = sweep, .backward = sweep * 2};
+  if (call.kind == ExpertCall::Kind::kMerge) {
+    const BlockWork shared = spec_.shared ? spec_.shared->work(rows) : BlockWork();
+    return {.forward = sweep + shared.forward, .backward = sweep * 2 + shared.backward};
+  }
   if (call.kind == ExpertCall::Kind::kRoute) {
     const Work scoring = Work::product(rows.tokens, shape().experts, hidden);
     const Work choosing = Work::sweep(rows.tokens * shape().experts * 4, 6);
@@ -138,13 +152,50 @@ TypedWeights ExpertBlock::out_weights(const Weights& weights) const {
 Tensor ExpertBlock::logits_of(const Weights& weights, const Tensor& normed) const {
   Tensor logits = new_rows(normed, shape().experts, DType::kF32);
   linear(normed, weights[spec_.router], logits);
-  return logits;
+  return spec_.logit_scale == 1 ? logits : logits.mul_(spec_.logit_scale);
+}
+
+Tensor ExpertBlock::router_input(const Weights& weights, const Tensor& input,
+                                 const Routed& routed) const {
+  if (spec_.router_norm.weight == kNoParameter) return routed.normed;
+  return norm(input, weights[spec_.router_norm], spec_.form);
 }
 
 void ExpertBlock::route(const Weights& weights, const Tensor& input, const Routed& routed) const {
-  norm(input, weights[spec_.norm], spec_.epsilon, routed.normed);
-  choose_routes(shape(), logits_of(weights, routed.normed), routed.routes);
-  move_rows(input, {}, routed.sum);
+  norm(input, weights[spec_.norm], spec_.form, routed.normed);
+  choose_routes(shape(), logits_of(weights, router_input(weights, input, routed)), routed.routes,
+                weights[spec_.gate_scales]);
+  if (spec_.shared) {
+    routed.sum.zero_();
+  } else {
+    move_rows(input, {}, routed.sum);
+  }
+}
+
+void ExpertBlock::route_backward(const Weights& weights, const Tensor& input, const Routed& routed,
+                                 const Tensor& d_hidden) const {
+  const Tensor normed = router_input(weights, input, routed);
+  const Tensor logits = logits_of(weights, normed);
+  routes_backward(shape(), logits, routed.routes, routed.d_gates, weights[spec_.gate_scales]);
+  if (spec_.logit_scale != 1) logits.mul_(spec_.logit_scale);
+  const LinearBackward router(logits.to(d_hidden.scalar_type()), weights[spec_.router]);
+  router.to_weights(normed);
+  const bool shares_norm = spec_.router_norm.weight == kNoParameter;
+  if (shares_norm) router.to_input(routed.sum, routed.sum);
+  norm_backward(input, weights[spec_.norm], spec_.form, routed.sum, d_hidden, d_hidden);
+  if (shares_norm) return;
+  router.to_input(routed.sum);
+  norm_backward(input, weights[spec_.router_norm], spec_.form, routed.sum, d_hidden, d_hidden);
+}
+
+void ExpertBlock::merge(const Weights& weights, const Tensor& input, const Routed& routed,
+                        const Tensor& output) const {
+  if (routed.outcome.defined()) routed.outcome.copy_(routed.sum);
+  if (spec_.shared) {
+    spec_.shared->forward(weights, input, routed.sum, output);
+  } else {
+    move_rows(routed.sum, {}, output);
+  }
 }
 
 // A run has no more items than there are tokens, which bounds its temporaries.
@@ -217,7 +268,7 @@ void ExpertBlock::forward_call(const ExpertCall& call, const Weights& weights,
   if (call.kind == ExpertCall::Kind::kRoute) {
     route(weights, activations.input, routed);
   } else if (call.kind == ExpertCall::Kind::kMerge) {
-    move_rows(routed.sum, {}, output);
+    merge(weights, activations.input, routed, output);
   } else {
     for (const Run& run : runs_in(call, activations, routed)) {
       forward_run(weights, routed.normed, run, routed.sum);
@@ -229,21 +280,20 @@ void ExpertBlock::backward_call(const ExpertCall& call, const Weights& weights,
                                 const Activations& activations, const Routed& routed,
                                 const Tensor& d_hidden) const {
   if (call.kind == ExpertCall::Kind::kMerge) {
-    norm(activations.input, weights[spec_.norm], spec_.epsilon, routed.normed);
+    norm(activations.input, weights[spec_.norm], spec_.form, routed.normed);
     routed.sum.zero_();
     routed.d_gates.zero_();
+    if (spec_.shared) {
+      spec_.shared->backward(weights, activations.input, routed.outcome, d_hidden, routed.d_output);
+    } else if (routed.d_output.defined()) {
+      routed.d_output.copy_(d_hidden);
+    }
   } else if (call.kind == ExpertCall::Kind::kExperts) {
     for (const Run& run : runs_in(call, activations, routed)) {
-      backward_run(weights, routed, run, d_hidden);
+      backward_run(weights, routed, run, routed.d_output.defined() ? routed.d_output : d_hidden);
     }
   } else {
-    const Tensor logits = logits_of(weights, routed.normed);
-    routes_backward(shape(), logits, routed.routes, routed.d_gates);
-    const LinearBackward router(logits.to(d_hidden.scalar_type()), weights[spec_.router]);
-    router.to_input(routed.sum, routed.sum);
-    router.to_weights(routed.normed);
-    norm_backward(activations.input, weights[spec_.norm], spec_.epsilon, routed.sum, d_hidden,
-                  d_hidden);
+    route_backward(weights, activations.input, routed, d_hidden);
   }
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "models/residual_block.h"
-#include "ops/activation.h"
+#include "models/shared_mlp.h"
 #include "ops/routing.h"
 
 namespace headrace {
@@ -18,13 +17,15 @@ struct ExpertCall {
 // What passes from one such call to the next, with a row for each token. The caller owns it.
 struct Routed {
   Tensor normed;
-  Tensor routes;   // fp32, as ops/routing.h has them.
-  Tensor sum;      // fp32. Forward, the output so far. Backward, the gradient of `normed`.
-  Tensor d_gates;  // fp32, backward.
+  Tensor routes;    // fp32, as ops/routing.h has them.
+  Tensor sum;       // fp32. Forward, the output so far. Backward, the gradient of `normed`.
+  Tensor d_gates;   // fp32, backward.
+  Tensor d_output;  // If the merge is to leave the experts a gradient other than d_hidden.
+  Tensor outcome;   // The finished sum, if the merge's backward pass needs it.
 };
 
 // A mixture of experts: output = input + the sum of gate * MLP(norm(input)) over the experts that a
-// router chooses for each token.
+// router chooses for each token. With a shared MLP, that adds the input, in the merge.
 //
 // No call needs more than a few experts, so the layer is never in memory whole. The terms are
 // added in fp32 in the order of the experts, and rounded once, however they are cut into calls.
@@ -42,19 +43,26 @@ class ExpertBlock final : public Block {
     std::string name;
     int64_t hidden = 0;
     AffineIds norm;
-    float epsilon = 0;
+    NormForm form;
     AffineIds router;
     RouterShape shape;
     std::vector<Expert> experts;  // All of one shape.
     Activation activation = Activation::kSwiGlu;
     Clamping clamping;
+    AffineIds router_norm;  // If the router has its own.
+    float logit_scale = 1;
+    ParameterId gate_scales = kNoParameter;  // One for each expert.
+    std::optional<SharedMlp> shared;
   };
 
   explicit ExpertBlock(Spec spec)
-      : Block(spec.name, {spec.norm, spec.router}), spec_(std::move(spec)) {}
+      : Block(spec.name, {spec.norm, spec.router, spec.router_norm, {spec.gate_scales}}),
+        spec_(std::move(spec)) {}
 
   const RouterShape& shape() const { return spec_.shape; }
   const std::vector<Expert>& experts() const { return spec_.experts; }
+  const std::optional<SharedMlp>& shared() const { return spec_.shared; }
+  bool needs_outcome() const { return spec_.shared && spec_.shared->needs_sum(); }
   // The router, groups of experts of about a dense MLP's size, and the merge.
   std::vector<ExpertCall> calls() const;
   std::vector<ParameterId> parameters_of(const ExpertCall& call) const;
@@ -82,6 +90,9 @@ class ExpertBlock final : public Block {
   // Fills fp32 `out` with what one expert makes of these rows of `normed`, before their gates.
   void compute(const Weights& weights, int32_t expert, const Tensor& normed, const Tensor& tokens,
                const Tensor& out) const;
+  // `output` may be the input.
+  void merge(const Weights& weights, const Tensor& input, const Routed& routed,
+             const Tensor& output) const;
 
   // There is no call that has all of its weights.
   void forward(const Weights& weights, const Context& context, const Activations& activations,
@@ -96,6 +107,9 @@ class ExpertBlock final : public Block {
   int64_t inner_width() const { return projected_width() / inputs_per_output(spec_.activation); }
   TypedWeights in_weights(const Weights& weights, size_t index) const;
   TypedWeights out_weights(const Weights& weights) const;
+  Tensor router_input(const Weights& weights, const Tensor& input, const Routed& routed) const;
+  void route_backward(const Weights& weights, const Tensor& input, const Routed& routed,
+                      const Tensor& d_hidden) const;
   Tensor logits_of(const Weights& weights, const Tensor& normed) const;
   std::vector<Run> runs_in(const ExpertCall& call, const Activations& activations,
                            const Routed& routed) const;

@@ -7,8 +7,6 @@
 namespace headrace {
 namespace {
 
-constexpr int64_t kMaxExperts = 4096;
-
 // Replaces a tensor of [experts, rows, cols] with one for each name, in the order of its bytes.
 void unstack(StoredTensors& tensors, const std::string& stack, const Shape& shape,
              const std::vector<std::string>& names) {

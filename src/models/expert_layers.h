@@ -6,6 +6,8 @@
 // What the families with experts share in reading a config and a checkpoint.
 namespace headrace {
 
+inline constexpr int64_t kMaxExperts = 4096;
+
 // Also notes the settings for the router that training does not follow.
 RouterShape read_router_shape(const Config& config, int64_t default_experts, int64_t default_chosen,
                               Model& model);

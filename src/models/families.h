@@ -1,14 +1,10 @@
 #pragma once
 
-#include "models/expert_block.h"
-#include "models/model.h"
+#include "models/decoder.h"
 
 // A family maps config.json and checkpoint names onto the shared blocks. Nothing else in the engine
 // depends on the architecture. Fallbacks are those of Transformers' config classes.
 namespace headrace {
-
-inline constexpr int64_t kMaxLayers = 1024;
-inline constexpr int64_t kMaxWidth = int64_t{1} << 18;
 
 void build_llama(const Config& config, Model& model);
 void build_mistral(const Config& config, Model& model);
@@ -16,15 +12,17 @@ void build_mixtral(const Config& config, Model& model);
 void build_qwen2(const Config& config, Model& model);
 void build_qwen3(const Config& config, Model& model);
 void build_qwen3_moe(const Config& config, Model& model);
+void build_qwen3_5(const Config& config, Model& model);
+void build_qwen3_5_moe(const Config& config, Model& model);
+void build_gemma3(const Config& given, Model& model);
+void build_gemma4(const Config& given, Model& model);
+void build_gemma4_unified(const Config& config, Model& model);
 void build_gpt2(const Config& config, Model& model);
 void build_gpt_oss(const Config& config, Model& model);
 
 // How a family departs from Llama, whose layout and names it otherwise has.
 struct LlamaVariant {
-  int64_t default_max_positions = 2048;
-  int64_t default_kv_heads = 0;  // 0: one for each query head.
-  int64_t default_head_dim = 0;  // 0: the hidden size over the heads.
-  double default_epsilon = 1e-6;
+  const char* defaults = "{}";  // As Config::with_defaults takes them.
   RopeDefaults default_rope;
   bool qkv_bias = false;
   bool out_bias = false;
@@ -38,7 +36,7 @@ struct LlamaVariant {
       make_experts;
 };
 
-void build_llama_variant(const Config& config, const LlamaVariant& variant, Model& model);
+void build_llama_variant(const Config& given, const LlamaVariant& variant, Model& model);
 
 // The `sliding_window` of Mistral and Qwen: 4096 if absent, and 0 if null.
 int64_t read_window(const Config& config);

@@ -1,12 +1,11 @@
 #include "base/error.h"
-#include "models/attention_block.h"
-#include "models/embedding_block.h"
 #include "models/families.h"
 #include "models/mlp_block.h"
 
 namespace headrace {
 
 void build_gpt2(const Config& config, Model& model) {
+  model.vocabulary = config.count("vocab_size");
   const int64_t hidden = model.hidden = config.count("n_embd", {}, kMaxWidth);
   const int64_t inner = config.count("n_inner", 4 * hidden, kMaxWidth);
   const int64_t layers = config.count("n_layer", {}, kMaxLayers);
@@ -26,7 +25,7 @@ void build_gpt2(const Config& config, Model& model) {
   model.ignored_suffixes = {".attn.bias", ".attn.masked_bias"};
 
   const EmbeddingBlock::Spec embedding{
-      hidden, model.add_table("transformer.wte.weight", inner),
+      {model.add_table("transformer.wte.weight", inner), hidden},
       model.add_parameter("transformer.wpe.weight", {model.max_positions, hidden})};
   model.blocks.push_back(std::make_unique<EmbeddingBlock>(embedding));
 
@@ -34,23 +33,23 @@ void build_gpt2(const Config& config, Model& model) {
     const auto frame = [&](const char* kind, const char* norm, const std::string& module,
                            const char* in, int64_t projected, int64_t mixed) {
       const std::string prefix = fmt::format("transformer.h.{}.", layer);
-      return ResidualBlock::Frame{
+      return ResidualFrame{
           .name = fmt::format("layer {} {}", layer, kind),
           .hidden = hidden,
           .norm = model.add_affine(prefix + norm, {hidden}, hidden),
-          .epsilon = epsilon,
+          .form = {epsilon},
           .in = {{model.add_affine(prefix + module + in, {hidden, projected}, projected, true),
                   projected}},
           .out = model.add_affine(prefix + module + "c_proj", {mixed, hidden}, hidden, true)};
     };
     model.blocks.push_back(std::make_unique<AttentionBlock>(
         frame("attention", "ln_1", "attn.", "c_attn", 3 * hidden, hidden),
-        AttentionBlock::Spec{heads, {hidden / heads}}));
+        AttentionBlock::Spec{{heads, heads, hidden / heads}, {hidden / heads}}));
     model.blocks.push_back(std::make_unique<MlpBlock>(
         frame("mlp", "ln_2", "mlp.", "c_fc", inner, inner), Activation::kGelu));
   }
-  model.add_head(model.add_affine("transformer.ln_f", {hidden}, hidden), epsilon, embedding.tokens,
-                 config.flag("tie_word_embeddings", true));
+  model.add_head({hidden, model.add_affine("transformer.ln_f", {hidden}, hidden), {epsilon}},
+                 embedding.tokens.tiles, config.flag("tie_word_embeddings", true));
 }
 
 }  // namespace headrace

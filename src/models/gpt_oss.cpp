@@ -5,6 +5,8 @@
 namespace headrace {
 namespace {
 
+constexpr const char* kGptOssDefaults = R"({"max_position_embeddings": 131072, "head_dim": 64,
+    "num_key_value_heads": 8, "rms_norm_eps": 1e-5})";
 constexpr const char* kGptOssRope = R"({"rope_type": "yarn", "factor": 32.0, "truncate": false,
                                         "original_max_position_embeddings": 4096})";
 
@@ -51,10 +53,7 @@ void build_gpt_oss(const Config& config, Model& model) {
                           static_cast<float>(config.number("swiglu_limit", 7))};
   const bool in_mxfp4 = is_in_mxfp4(config);
   const bool bias = config.flag("attention_bias", true);
-  LlamaVariant variant{.default_max_positions = 131072,
-                       .default_kv_heads = 8,
-                       .default_head_dim = config.is_null("head_dim") ? 0 : 64,
-                       .default_epsilon = 1e-5,
+  LlamaVariant variant{.defaults = kGptOssDefaults,
                        .default_rope = {150000, kGptOssRope},
                        .qkv_bias = bias,
                        .out_bias = bias,

@@ -3,8 +3,8 @@
 #include <ranges>
 
 #include "base/sizes.h"
+#include "ops/activation.h"
 #include "ops/linear.h"
-#include "ops/norm.h"
 #include "ops/product.h"
 #include "ops/quantised.h"
 
@@ -42,11 +42,16 @@ Work Head::work(int64_t targets, std::span<const Tile> tiles, const HeadPass& pa
   return chunk * static_cast<double>(chunks);
 }
 
+void Head::project(const Weight& tile, const Tensor& normed, const Tensor& out) const {
+  linear(normed, {tile}, out);
+  if (spec_.cap > 0) apply_curve({Curve::kCap, spec_.cap}, {out}, out);
+}
+
 void Head::logits(const Weights& weights, const Tensor& input, const Tensor& out) const {
-  const Tensor normed = norm(input, weights[spec_.norm], spec_.epsilon);
+  const Tensor normed = norm(input, weights[spec_.norm], spec_.form);
   for (const Tile& tile : table()) {
     if (!weights.has(tile.id)) continue;
-    linear(normed, {weights[tile.id]}, out.narrow(1, tile.first_id, tile.rows));
+    project(weights[tile.id], normed, out.narrow(1, tile.first_id, tile.rows));
   }
 }
 
@@ -77,13 +82,13 @@ Tensor Head::run(const Weights& weights, const Tensor& input, const Targets& tar
 void Head::run_chunk(const Weights& weights, const Tensor& input, const Targets& targets,
                      const HeadPass& pass) const {
   const Tensor rows = input.index_select(0, targets.rows);
-  const Tensor normed = norm(rows, weights[spec_.norm], spec_.epsilon);
+  const Tensor normed = norm(rows, weights[spec_.norm], spec_.form);
   std::vector<std::pair<ParameterId, LogitTile>> kept;
   for (const Tile& tile : table()) {
     if (!weights.has(tile.id)) continue;
     const LogitTile logits{new_rows(rows, padded_width(tile), DType::kF32).narrow(1, 0, tile.rows),
-                           tile.first_id};
-    linear(normed, {weights[tile.id]}, logits.logits);
+                           tile.first_id, spec_.cap};
+    project(weights[tile.id], normed, logits.logits);
     if (pass.score) add_to_softmax_totals(logits, targets.ids, pass.totals);
     if (pass.backward) kept.emplace_back(tile.id, logits);
   }
@@ -100,7 +105,7 @@ void Head::run_chunk(const Weights& weights, const Tensor& input, const Targets&
   if (!pass.backward || !weights.has(table().front().id)) return;
   if (scales) pass.d_normed.mul_(targets.scales);
   const Tensor& d_rows = normed;
-  norm_backward(rows, weights[spec_.norm], spec_.epsilon, pass.d_normed, d_rows);
+  norm_backward(rows, weights[spec_.norm], spec_.form, pass.d_normed, d_rows);
   pass.d_hidden.index_copy_(0, targets.rows, d_rows);
 }
 

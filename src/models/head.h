@@ -2,6 +2,7 @@
 
 #include "models/stage.h"
 #include "ops/cross_entropy.h"
+#include "ops/norm.h"
 
 namespace headrace {
 
@@ -38,7 +39,8 @@ class Head final : public Stage {
   struct Spec {
     int64_t hidden = 0;
     AffineIds norm;
-    float epsilon = 0;
+    NormForm form;
+    float cap = 0;  // If not 0, the logits pass through Curve::kCap with this limit.
   };
 
   Head(const Spec& spec, Tiles table) : Stage("head", {spec.norm}, std::move(table)), spec_(spec) {}
@@ -55,6 +57,7 @@ class Head final : public Stage {
              const HeadPass& pass) const;
 
  private:
+  void project(const Weight& tile, const Tensor& normed, const Tensor& out) const;
   // `pass` holds the chunk's rows of the totals and of d_normed.
   void run_chunk(const Weights& weights, const Tensor& input, const Targets& targets,
                  const HeadPass& pass) const;

@@ -10,15 +10,17 @@ void build_mistral(const Config& config, Model& model) {
   const std::vector<int64_t> windows(config.count("num_hidden_layers", {}, kMaxLayers),
                                      read_window(config));
   build_llama_variant(
-      config, {.default_max_positions = 131072, .default_kv_heads = 8, .windows = windows}, model);
+      config,
+      {.defaults = R"({"max_position_embeddings": 131072, "num_key_value_heads": 8})",
+       .windows = windows},
+      model);
 }
 
 void build_mixtral(const Config& config, Model& model) {
   const RouterShape shape = read_router_shape(config, 8, 2, model);
   const int64_t inner = config.count("intermediate_size", {}, kMaxWidth);
-  LlamaVariant variant{.default_max_positions = 131072,
-                       .default_kv_heads = 8,
-                       .default_epsilon = 1e-5,
+  LlamaVariant variant{.defaults = R"({"max_position_embeddings": 131072, "num_key_value_heads": 8,
+                      "rms_norm_eps": 1e-5})",
                        .default_rope = {1e6}};
   variant.windows.assign(config.count("num_hidden_layers", {}, kMaxLayers),
                          config.count("sliding_window", 0));

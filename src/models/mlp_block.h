@@ -7,10 +7,12 @@ namespace headrace {
 
 class MlpBlock final : public ResidualBlock {
  public:
-  MlpBlock(Frame frame, Activation activation)
+  MlpBlock(ResidualFrame frame, Activation activation)
       : ResidualBlock(std::move(frame)), activation_(activation) {}
 
-  std::vector<SavedTensor> saved() const override { return {{"projected", projected_width()}}; }
+  std::vector<SavedTensor> saved() const override {
+    return frame().with_branch({{"projected", projected_width()}});
+  }
   bool is_row_wise() const override { return true; }
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   int64_t forward_workspace_bytes(int64_t tokens, const Method& method) const override;

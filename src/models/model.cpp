@@ -7,26 +7,50 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "models/families.h"
+#include "models/multimodal.h"
 #include "ops/quantised.h"
 
 namespace headrace {
 namespace {
 
-constexpr const char* kHeadName = "lm_head.weight";
 // Each tile is a sweep over the step's hidden vectors, which may be on disk.
 constexpr int64_t kMaxTiles = 32;
 
 struct Family {
   const char* model_type;
   void (*build)(const Config&, Model&);
+  // Of a multimodal type: what its checkpoints have before the language model's names. That model's
+  // config is text_config, and alone its type ends in _text.
+  const char* text_prefix = nullptr;
 };
 
 constexpr std::array kFamilies = {
-    Family{"llama", build_llama},         Family{"mistral", build_mistral},
-    Family{"qwen2", build_qwen2},         Family{"qwen3", build_qwen3},
-    Family{"gpt2", build_gpt2},           Family{"mixtral", build_mixtral},
-    Family{"qwen3_moe", build_qwen3_moe}, Family{"gpt_oss", build_gpt_oss},
+    Family{"llama", build_llama},
+    Family{"mistral", build_mistral},
+    Family{"mixtral", build_mixtral},
+    Family{"qwen2", build_qwen2},
+    Family{"qwen3", build_qwen3},
+    Family{"qwen3_moe", build_qwen3_moe},
+    Family{"qwen3_5", build_qwen3_5, kModulePrefix},
+    Family{"qwen3_5_moe", build_qwen3_5_moe, kModulePrefix},
+    Family{"gemma3", build_gemma3, kLlavaPrefix},
+    Family{"gemma4", build_gemma4, kModulePrefix},
+    Family{"gemma4_unified", build_gemma4_unified, kModulePrefix},
+    Family{"gpt2", build_gpt2},
+    Family{"gpt_oss", build_gpt_oss},
 };
+
+const Family& find_family(const Config& config) {
+  std::vector<std::string> types;
+  const std::string type = config.text("model_type", "");
+  for (const Family& family : kFamilies) {
+    types.emplace_back(family.model_type);
+    if (type == types.back() || (family.text_prefix != nullptr && type == types.back() + "_text")) {
+      return family;
+    }
+  }
+  config.reject("model_type", fmt::format("Supported: {}.", fmt::join(types, ", ")));
+}
 
 // Takes a parameter's tensor out of `tensors`.
 StoredTensor take_tensor(const Model& model, const Parameter& parameter, StoredTensors& tensors,
@@ -37,12 +61,13 @@ StoredTensor take_tensor(const Model& model, const Parameter& parameter, StoredT
   }
   if (parameter.name == model.tied_to_head) {
     // A tied pair may be saved under either name, or under both.
-    auto twin = tensors.extract(kHeadName);
+    const std::string head_name = head_name_for(model.text_prefix);
+    auto twin = tensors.extract(head_name);
     if (found && twin && !same_contents(found.mapped(), twin.mapped())) {
       refuse(
           "{}: {} differs from {}, but config.json ties them\n  Set \"tie_word_embeddings\" to "
           "false.",
-          source, kHeadName, parameter.name);
+          source, head_name, parameter.name);
     }
     if (!found) found = std::move(twin);
   }
@@ -99,6 +124,12 @@ StoredTensor take_by_label(const Parameter& parameter, StoredTensors& tensors,
 const Stage& Model::stage(int32_t index) const {
   if (index == std::ssize(blocks)) return *head;
   return *blocks.at(index);
+}
+
+int32_t Model::last_mixing_stage() const {
+  auto last = static_cast<int32_t>(blocks.size()) - 1;
+  while (blocks[last]->is_row_wise() || blocks[last]->borrows_cache()) --last;
+  return last;
 }
 
 int64_t Model::active_parameter_count() const {
@@ -161,12 +192,12 @@ std::vector<ParameterId> Model::add_stack(const std::string& name, int64_t count
   return ids;
 }
 
-Tiles Model::add_table(const std::string& name, int64_t tile_rows) {
+Tiles Model::add_table(const std::string& name, int64_t tile_rows, int64_t width) {
   tile_rows = std::max(tile_rows, ceil_div(vocabulary, kMaxTiles));
   Tiles table;
   for (int64_t first = 0; first < vocabulary; first += tile_rows) {
     const int64_t rows = std::min(tile_rows, vocabulary - first);
-    table.push_back({add_parameter(name, {rows, hidden}), first, rows});
+    table.push_back({add_parameter(name, {rows, width > 0 ? width : hidden}), first, rows});
     parameters.back().first_row = first;
     parameters.back().tensor_rows = vocabulary;
     parameters.back().may_be_quantised = true;
@@ -174,10 +205,22 @@ Tiles Model::add_table(const std::string& name, int64_t tile_rows) {
   return table;
 }
 
-void Model::add_head(AffineIds norm, float epsilon, const Tiles& embedding, bool tied) {
+void Model::add_head(const Head::Spec& spec, const Tiles& embedding, bool tied) {
   if (tied) tied_to_head = parameters[embedding[0].id].name;
-  head = std::make_unique<Head>(Head::Spec{hidden, norm, epsilon},
-                                tied ? embedding : add_table(kHeadName, embedding[0].rows));
+  head = std::make_unique<Head>(
+      spec, tied ? embedding : add_table(head_name_for(text_prefix), embedding[0].rows));
+}
+
+size_t Model::add_rope(Rope rope) {
+  max_positions = std::max(max_positions, rope.max_positions);
+  const size_t index = std::ranges::find(ropes, rope) - ropes.begin();
+  if (index == ropes.size()) ropes.push_back(std::move(rope));
+  return index;
+}
+
+BypassId Model::add_bypass(int64_t width) {
+  bypass_widths.push_back(width);
+  return static_cast<BypassId>(bypass_widths.size() - 1);
 }
 
 void Model::note_dropout(const Config& config, const std::vector<std::string>& keys,
@@ -194,21 +237,25 @@ void Model::note_dropout(const Config& config, const std::vector<std::string>& k
 }
 
 Model build_model(const Config& config, std::optional<WeightFormat> format) {
-  std::vector<std::string> types;
-  types.reserve(kFamilies.size());
-  for (const Family& family : kFamilies) types.emplace_back(family.model_type);
-  if (!config.has("model_type")) {
-    config.reject("model_type", fmt::format("Supported: {}.", fmt::join(types, ", ")));
-  }
+  const Family& family = find_family(config);
   Model model;
-  model.family = config.choice("model_type", types);
+  model.family = config.text("model_type", "");
+  model.is_multimodal = family.text_prefix != nullptr && model.family == family.model_type;
   for (const std::string& name : config.strings("architectures")) {
-    if (!name.ends_with("ForCausalLM") && !name.ends_with("Model")) {
+    if (!name.ends_with("ForCausalLM") && !name.ends_with("Model") &&
+        !(model.is_multimodal && name.ends_with("ForConditionalGeneration"))) {
       config.reject("architectures", "Only causal language models are supported.");
     }
   }
-  model.vocabulary = config.count("vocab_size");
-  kFamilies[std::ranges::find(types, model.family) - types.begin()].build(config, model);
+  if (model.is_multimodal) model.text_prefix = family.text_prefix;
+  if (family.text_prefix != nullptr) {
+    model.respellings.emplace_back(
+        [prefix = model.text_prefix](StoredTensors& tensors) { respell_all(tensors, prefix); });
+  }
+  const std::string tied = "tie_word_embeddings";
+  family.build(
+      model.is_multimodal ? config.object("text_config").with_alias(tied, tied, &config) : config,
+      model);
   if (config.has("quantization_config") && !model.has_quantised()) {
     config.reject("quantization_config",
                   "Of quantised checkpoints, only gpt-oss's are supported. Use the bf16 release.");
@@ -245,7 +292,11 @@ void attach_weights(Model& model, StoredTensors tensors, const std::string& sour
   }
   for (const auto& [name, tensor] : tensors) {
     const auto matches = [&](const std::string& suffix) { return name.ends_with(suffix); };
-    if (std::ranges::none_of(model.ignored_suffixes, matches)) {
+    const auto starts = [&](const std::string& prefix) { return name.starts_with(prefix); };
+    if ((model.is_multimodal && !starts(model.text_prefix)) ||
+        std::ranges::any_of(model.unused_prefixes, starts)) {
+      model.unused[name] = tensor;
+    } else if (std::ranges::none_of(model.ignored_suffixes, matches)) {
       refuse("{}: tensor \"{}\" has no place in the model that config.json describes",
              tensor.file->name(), name);
     }

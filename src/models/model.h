@@ -16,7 +16,8 @@ struct Model {
   int64_t vocabulary = 0;
   int64_t hidden = 0;
   int64_t max_positions = 0;
-  Rope rope;
+  std::vector<Rope> ropes;
+  std::vector<int64_t> bypass_widths;
   std::vector<Parameter> parameters;
   std::vector<std::unique_ptr<const Block>> blocks;
   std::unique_ptr<const Head> head;
@@ -26,13 +27,21 @@ struct Model {
   WeightFormat format = WeightFormat::kPlain;
   bool is_stored_quantised = false;  // Its folder is one that `headrace quantize` wrote.
 
+  // What its tensors' names start with, but for the head's.
+  std::string text_prefix = "model.";
+  bool is_multimodal = false;  // It is the language model of one.
+  // Starts of the names of tensors that it does not use. In a multimodal model, so is any other
+  // than its own.
+  std::vector<std::string> unused_prefixes;
+  StoredTensors unused;  // Those tensors. An export has them as they are.
+
   // Checkpoints of the base model leave this out of their names.
   std::string name_prefix;
   // Endings of the names of constants that some checkpoints carry.
   std::vector<std::string> ignored_suffixes;
   // Each turns another layout that checkpoints come in into the names above.
   std::vector<std::function<void(StoredTensors&)>> respellings;
-  // The tensor that is also lm_head.weight, if one is.
+  // The tensor that is also the head's, if one is.
   std::string tied_to_head;
   // Where training departs from the config, for the user to read.
   std::vector<std::string> notes;
@@ -40,6 +49,8 @@ struct Model {
   // The blocks, and then the head.
   int32_t stage_count() const { return static_cast<int32_t>(blocks.size()) + 1; }
   const Stage& stage(int32_t index) const;
+  // The last that keeps anything of a token for later ones.
+  int32_t last_mixing_stage() const;
   // With adapters, all of the model's own parameters are frozen. Else none is.
   ParameterId frozen_count() const { return adapters.empty() ? 0 : adapters[0].first_parameter; }
   std::span<const Parameter> trained() const {
@@ -52,6 +63,8 @@ struct Model {
   // Without the experts that a token does not go to.
   int64_t active_parameter_count() const;
   bool has_quantised() const { return std::ranges::any_of(parameters, &Parameter::is_quantised); }
+  // Those that go with the trained parameters. An adapter has none.
+  StoredTensors unused_in_export() const { return adapters.empty() ? unused : StoredTensors(); }
   // The largest, or 0 without an adapter.
   int64_t adapter_rank() const;
   // These, and then what the adapters add to them.
@@ -65,9 +78,12 @@ struct Model {
   // A tensor of [count, shape...], as a parameter for each.
   std::vector<ParameterId> add_stack(const std::string& name, int64_t count, const Shape& shape,
                                      bool transposed = false);
-  // A tensor of [vocabulary, hidden], in tiles of at least `tile_rows`.
-  Tiles add_table(const std::string& name, int64_t tile_rows);
-  void add_head(AffineIds norm, float epsilon, const Tiles& embedding, bool tied);
+  // A tensor of [vocabulary, width or else hidden], in tiles of at least `tile_rows`.
+  Tiles add_table(const std::string& name, int64_t tile_rows, int64_t width = 0);
+  void add_head(const Head::Spec& spec, const Tiles& embedding, bool tied);
+  // Returns its index. Equal ones are kept once.
+  size_t add_rope(Rope rope);
+  BypassId add_bypass(int64_t width);
   void note_dropout(const Config& config, const std::vector<std::string>& keys, double fallback);
 };
 

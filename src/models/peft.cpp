@@ -9,7 +9,9 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "io/json.h"
+#include "models/embedding_block.h"
 #include "models/expert_block.h"
+#include "models/multimodal.h"
 #include "models/peft_config.h"
 #include "models/source_reader.h"
 
@@ -17,15 +19,19 @@ namespace headrace {
 namespace {
 
 constexpr std::string_view kWeightSuffix = ".weight";
+constexpr const char* kPeftPrefix = "base_model.model.";
 
 std::string module_of(const Parameter& weight) {
-  return weight.name.substr(0, weight.name.size() - kWeightSuffix.size());
+  const std::string name = weight.name.starts_with("language_model.")
+                               ? respelled(weight.name, kModulePrefix)
+                               : weight.name;
+  return name.substr(0, name.size() - kWeightSuffix.size());
 }
 
 std::string last_part(const std::string& module) { return module.substr(module.rfind('.') + 1); }
 
 std::string peft_name(const Parameter& weight, std::string_view tensor) {
-  return fmt::format("base_model.model.{}.{}", module_of(weight), tensor);
+  return fmt::format("{}{}.{}", kPeftPrefix, module_of(weight), tensor);
 }
 
 // The weights that a low-rank change can apply to, in the model's order. Experts and their
@@ -33,8 +39,11 @@ std::string peft_name(const Parameter& weight, std::string_view tensor) {
 std::vector<ParameterId> projections_of(const Model& model) {
   std::vector<ParameterId> ids;
   for (const std::unique_ptr<const Block>& block : model.blocks) {
-    if (!block->table().empty() || as_experts(*block) != nullptr) continue;
-    std::ranges::copy_if(block->parameters(), std::back_inserter(ids),
+    if (!block->table().empty()) continue;
+    const ExpertBlock* experts = as_experts(*block);
+    std::ranges::copy_if(experts != nullptr ? experts->parameters_of({ExpertCall::Kind::kMerge})
+                                            : block->parameters(),
+                         std::back_inserter(ids),
                          [&](ParameterId id) { return model.parameters[id].shape.size() == 2; });
   }
   std::ranges::sort(ids);
@@ -43,7 +52,7 @@ std::vector<ParameterId> projections_of(const Model& model) {
 
 // The embedding, and the head unless it is tied.
 std::vector<const Tiles*> tables_of(const Model& model) {
-  std::vector<const Tiles*> tables{&model.blocks[0]->table()};
+  std::vector<const Tiles*> tables{&static_cast<const EmbeddingBlock&>(*model.blocks[0]).tokens()};
   if (model.tied_to_head.empty()) tables.push_back(&model.head->table());
   return tables;
 }
@@ -165,12 +174,17 @@ Json add_new_adapter(Model& model, const LoraOptions& options, uint64_t seed) {
       std::ranges::fill(out, 0.0F);
     };
   }
+  // A name alone would also match the modules of a vision tower.
+  const Json targets =
+      model.is_multimodal
+          ? Json(fmt::format(R"({}(.*\.)?({}))", kModulePrefix, fmt::join(modules, "|")))
+          : Json(modules);
   return {{"peft_type", "LORA"},
           {"task_type", "CAUSAL_LM"},
           {"r", rank},
           {"lora_alpha", alpha == std::floor(alpha) ? Json(std::llround(alpha)) : Json(alpha)},
           {"lora_dropout", 0.0},
-          {"target_modules", modules},
+          {"target_modules", targets},
           {"fan_in_fan_out", model.parameters[ids[0]].transposed},
           {"bias", "none"},
           {"inference_mode", true}};
@@ -209,6 +223,16 @@ StoredTensors read_adapter_tensors(const std::filesystem::path& folder) {
   return read_safetensors(path);
 }
 
+// PEFT also adapts the other parts of a multimodal model, which training on text leaves at zero.
+void drop_idle_changes(StoredTensors& tensors) {
+  constexpr std::string_view kUp = "lora_B.weight";
+  for (const auto& [name, tensor] : StoredTensors(tensors)) {
+    if (!name.ends_with(kUp) || !is_all_zeros(tensor)) continue;
+    tensors.erase(name);
+    tensors.erase(name.substr(0, name.size() - kUp.size()) + "lora_A.weight");
+  }
+}
+
 }  // namespace
 
 // The file says which modules are adapted, and at what rank. The config's patterns only repeat
@@ -216,6 +240,7 @@ StoredTensors read_adapter_tensors(const std::filesystem::path& folder) {
 void add_stored_adapter(Model& model, const std::filesystem::path& folder) {
   const PeftConfig config(folder / kAdapterConfigName);
   StoredTensors tensors = read_adapter_tensors(folder);
+  respell_all(tensors, model.is_multimodal ? kModulePrefix : model.text_prefix, kPeftPrefix);
   Adapter& adapter = begin_adapter(model);
   adapter.config = to_text(config.json(), true) + "\n";
   adapter.dropout = static_cast<float>(config.dropout());
@@ -247,6 +272,7 @@ void add_stored_adapter(Model& model, const std::filesystem::path& folder) {
     check_source(parameter, found.mapped());
     parameter.source = std::move(found.mapped());
   }
+  if (model.is_multimodal) drop_idle_changes(tensors);
   if (!tensors.empty()) {
     refuse(
         "{}: tensor \"{}\" has no place in this model\n  An adapter may hold LoRA for the layers' "

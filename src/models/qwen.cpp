@@ -12,7 +12,7 @@ LlamaVariant qwen_variant(const Config& config) {
   if (config.has("layer_types") && std::ssize(types) != layers) {
     config.reject("layer_types", "Expected one type for each layer.");
   }
-  LlamaVariant variant{.default_max_positions = 32768, .default_kv_heads = 32};
+  LlamaVariant variant{R"({"max_position_embeddings": 32768, "num_key_value_heads": 32})"};
   for (int64_t layer = 0; layer < layers; ++layer) {
     const bool sliding = types.empty() ? layer >= first_sliding : types[layer] != "full_attention";
     if (sliding && !types.empty() && (types[layer] != "sliding_attention" || window == 0)) {
@@ -34,10 +34,9 @@ void build_qwen2(const Config& config, Model& model) {
 
 void build_qwen3(const Config& config, Model& model) {
   LlamaVariant variant = qwen_variant(config);
-  variant.default_head_dim = 128;
   variant.qkv_bias = variant.out_bias = config.flag("attention_bias", false);
   variant.qk_norm = true;
-  build_llama_variant(config, variant, model);
+  build_llama_variant(config.with_defaults(R"({"head_dim": 128})"), variant, model);
 }
 
 void build_qwen3_moe(const Config& config, Model& model) {
@@ -47,11 +46,11 @@ void build_qwen3_moe(const Config& config, Model& model) {
   const int64_t sparse_step = config.count("decoder_sparse_step", 1);
   const std::vector<int64_t> dense_layers = config.integers("mlp_only_layers");
   const bool bias = config.flag("attention_bias", false);
-  LlamaVariant variant{.default_max_positions = 32768,
-                       .default_kv_heads = 4,
-                       .qkv_bias = bias,
-                       .out_bias = bias,
-                       .qk_norm = true};
+  LlamaVariant variant{
+      .defaults = R"({"max_position_embeddings": 32768, "num_key_value_heads": 4})",
+      .qkv_bias = bias,
+      .out_bias = bias,
+      .qk_norm = true};
   // Unlike its dense sibling, it has the window on every layer or on none.
   variant.windows.assign(config.count("num_hidden_layers", {}, kMaxLayers),
                          config.flag("use_sliding_window", false) ? read_window(config) : 0);

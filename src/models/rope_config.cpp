@@ -63,15 +63,38 @@ Rope read_rope(const Config& config, int64_t head_dim, int64_t max_positions,
   for (const char* key : {"full_attention", "sliding_attention"}) {
     if (scaling.has(key)) scaling.reject(key, "Rope settings per layer type are not supported.");
   }
-  for (const Config* level : {&config, &scaling}) {
-    if (level->number("partial_rotary_factor", 1) != 1) {
-      level->reject("partial_rotary_factor", "Only 1 is supported.");
-    }
+  RopeDefaults own = defaults;
+  own.theta = config.number("rope_theta", defaults.theta);
+  return make_rope(config, scaling, head_dim, max_positions, own);
+}
+
+Config rope_of_layer_type(const Config& config, bool full) {
+  const Config all = config.object("rope_parameters");
+  for (const char* key : {"rope_type", "rope_theta"}) {
+    if (all.has(key)) all.reject(key, "Expected it under full_attention or sliding_attention.");
   }
+  return all.object(full ? "full_attention" : "sliding_attention");
+}
+
+Rope make_rope(const Config& config, const Config& scaling, int64_t head_dim, int64_t max_positions,
+               const RopeDefaults& defaults) {
   config.require("rope_interleaved", false);
-  const double theta = scaling.number("rope_theta", config.number("rope_theta", defaults.theta));
+  const double theta = scaling.number("rope_theta", defaults.theta);
   const std::string type = scaling.choice(scaling.has("rope_type") ? "rope_type" : "type",
-                                          {"default", "linear", "llama3", "yarn"});
+                                          {"default", "linear", "llama3", "yarn", "proportional"});
+  const std::string share_key = "partial_rotary_factor";
+  const Config& holder = scaling.has(share_key) ? scaling : config;
+  const double share = holder.number(share_key, defaults.share.value_or(1));
+  const auto turning = static_cast<int64_t>(std::min(share, 2.0) * static_cast<double>(head_dim));
+  // A proportional rope pairs the halves of the whole head, and leaves the last pairs as they are.
+  if (type != "proportional") {
+    if (share != 1 && !defaults.share) holder.reject(share_key, "Only 1 is supported.");
+    if (turning == 0 || turning % 2 != 0) {
+      holder.reject(share_key, "Expected a share of a head that is an even number of values.");
+    }
+    head_dim = turning;
+  }
+  if (share > 1) holder.reject(share_key, "Expected at most 1.");
   const std::string trained_key = "original_max_position_embeddings";
   const auto trained =
       static_cast<double>(config.count(trained_key, scaling.count(trained_key, max_positions)));
@@ -87,7 +110,7 @@ Rope read_rope(const Config& config, int64_t head_dim, int64_t max_positions,
     const double stretched = std::min(trained * stretch, static_cast<double>(Config::kMaxCount));
     rope.max_positions = std::max(max_positions, static_cast<int64_t>(stretched));
   } else if (type != "default") {
-    stretch = scaling.number("factor");
+    stretch = type == "proportional" ? scaling.number("factor", 1) : scaling.number("factor");
     if (type == "llama3") blend = llama3_blend(scaling, trained);
   }
   for (int64_t i = 0; i < head_dim / 2; ++i) {
@@ -97,6 +120,7 @@ Rope read_rope(const Config& config, int64_t head_dim, int64_t max_positions,
     rope.frequencies.push_back(
         static_cast<float>(std::lerp(frequency, frequency / stretch, blend(i, frequency))));
   }
+  std::fill(rope.frequencies.begin() + turning / 2, rope.frequencies.end(), 0);
   return rope;
 }
 

@@ -99,20 +99,38 @@ struct SavedTensor {
   DType dtype(DType precision) const { return always_fp32 ? DType::kF32 : precision; }
 };
 
+// An index into Model::bypass_widths. A bypass is an activation that one block hands to some later
+// ones, past those between.
+using BypassId = int32_t;
+
+struct BypassUse {
+  BypassId id = 0;
+  bool writes = false;
+};
+
 // What a block works on. The caller owns all of it, and so decides what is kept and where.
 struct Activations {
   Tensor input;               // [tokens, hidden]. Absent for the first block.
   std::vector<Tensor> saved;  // As Block::saved() lists them.
+  // As Block::bypasses() lists them. What it writes is there only in the pass that first does so.
+  std::vector<Tensor> bypassed;
+  // Their gradients. A block that reads one adds to its gradient, if that is wanted.
+  std::vector<Tensor> d_bypassed;
 };
 
 // A stage that yields hidden vectors.
 class Block : public Stage {
  public:
   virtual std::vector<SavedTensor> saved() const { return {}; }
+  virtual std::vector<BypassUse> bypasses() const { return {}; }
   // Whether it treats each row alone and ignores the context, so that it may be given any rows.
   virtual bool is_row_wise() const { return false; }
   // What inference keeps of each token for it, if anything.
   virtual std::optional<CacheShape> cache_shape() const { return std::nullopt; }
+  // Whether those are the keys and values of the block that writes its bypass.
+  virtual bool borrows_cache() const { return false; }
+  // Or what it keeps of a whole sequence.
+  virtual std::optional<RecurrentShape> state_shape() const { return std::nullopt; }
 
   // An upper bound on the temporaries of any one call on `tokens` rows.
   virtual int64_t workspace_bytes(int64_t tokens, const Method& method) const = 0;

@@ -10,9 +10,12 @@ namespace headrace {
 
 struct AttentionShape {
   int64_t head_dim = 0;
-  int64_t window = 0;  // A query sees this many keys, its own included. 0 is all.
+  int64_t window = 0;     // A query sees this many keys, its own included. 0 is all.
+  int64_t scale_dim = 0;  // Scores are divided by its root. 0 is head_dim.
 
-  float scale() const { return 1 / std::sqrt(static_cast<float>(head_dim)); }
+  float scale() const {
+    return 1 / std::sqrt(static_cast<float>(scale_dim > 0 ? scale_dim : head_dim));
+  }
 };
 
 // Sequences laid end to end.

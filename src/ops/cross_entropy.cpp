@@ -18,7 +18,8 @@ void check_tile(const LogitTile& tile, const Tensor& targets, const Tensor& tota
 }
 
 SoftmaxArgs softmax_args(const LogitTile& tile, const Tensor& targets, const Tensor& totals) {
-  return {to_matrix(tile.logits), targets.data_ptr<int64_t>(), tile.first_id, to_matrix(totals)};
+  return {to_matrix(tile.logits), targets.data_ptr<int64_t>(), tile.first_id, to_matrix(totals),
+          tile.cap > 0 ? 1 / tile.cap : 0};
 }
 
 Tensor target_mask(const LogitTile& tile, const Tensor& targets) {
@@ -63,7 +64,9 @@ Tensor softmax_gradient(const LogitTile& tile, const Tensor& targets, const Tens
     return d_logits;
   }
   const Tensor shares = tile.logits.sub(totals.narrow(1, 0, 1)).exp_().div_(totals.narrow(1, 1, 1));
-  return d_logits.copy_(shares.sub_(target_mask(tile, targets).to(at::kFloat)).mul_(scale));
+  shares.sub_(target_mask(tile, targets).to(at::kFloat)).mul_(scale);
+  if (tile.cap > 0) shares.mul_(tile.logits.div(tile.cap).square_().neg_().add_(1));
+  return d_logits.copy_(shares);
 }
 
 }  // namespace headrace

@@ -12,6 +12,7 @@ inline constexpr int64_t kSoftmaxTotals = 3;
 struct LogitTile {
   Tensor logits;  // fp32 [rows, tile]
   int64_t first_id = 0;
+  float cap = 0;  // If the logits came through Curve::kCap, its limit. The gradient is from before.
 };
 
 // `totals` is fp32 [rows, kSoftmaxTotals]. The tile at id 0 comes first, and starts them afresh.

@@ -20,6 +20,11 @@ Tensor rows_of(const Weight& table, const Tensor& indices) {
   return table.value.transpose(1, 2).index(places).flatten(1);
 }
 
+float scale_for(const TableTile& tile, const Tensor& rows) {
+  return rows.scalar_type() == at::kFloat ? tile.scale
+                                          : static_cast<float>(at::BFloat16(tile.scale));
+}
+
 }  // namespace
 
 Lookup::Lookup(std::span<const int64_t> ids, c10::Device device) {
@@ -59,6 +64,8 @@ void embed(const TableTile& tile, const Lookup& lookup, const Tensor& out) {
       out.index_copy_(0, own_rows, values);
     }
   }
+  if (tile.scale != 1)
+    out.index_copy_(0, rows, out.index_select(0, rows).mul_(scale_for(tile, out)));
 }
 
 void embed_backward(const TableTile& tile, const Lookup& lookup, const Tensor& d_out,
@@ -69,7 +76,8 @@ void embed_backward(const TableTile& tile, const Lookup& lookup, const Tensor& d
     const auto add = [&](int64_t low, int64_t high) {
       const auto [rows, ids] = lookup.between(std::max(low, first_id), std::min(high, end));
       if (rows.numel() == 0) return;
-      sum.index_add_(0, ids.sub(first_id), d_out.index_select(0, rows).to(at::kFloat));
+      sum.index_add_(0, ids.sub(first_id), d_out.index_select(0, rows).to(at::kFloat),
+                     scale_for(tile, d_out));
     };
     add(0, frozen_id.value_or(end));
     add(frozen_id.value_or(end) + 1, end);

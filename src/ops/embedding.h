@@ -30,6 +30,9 @@ class Lookup {
 struct TableTile {
   Weight weight;
   int64_t first_id = 0;
+  // Of what is looked up. It is first rounded to the rows' type, as it was when models were
+  // trained.
+  float scale = 1;
 };
 
 // Writes the rows of `out` whose ids are in the tile.

@@ -179,10 +179,11 @@ Results try_norm(Arguments& make) {
   Affine affine{make.weight(make.vector(width), sinks[0])};
   if (make.flip()) affine.bias = make.weight(make.vector(width), sinks[1]);
   const Tensor x = make.matrix(rows, cols);
-  const Tensor y = norm(x, affine, 1e-2F, make.matrix(rows, cols));
+  const NormForm form{1e-2F, 0.5F};
+  const Tensor y = norm(x, affine, form, make.matrix(rows, cols));
   const Tensor d_x = make.matrix(rows, cols);
   const Tensor d_y = make.matrix(rows, cols, make.flip() ? DType::kF32 : make.dtype());
-  norm_backward(x, affine, 1e-2F, d_y, d_x, make.flip() ? d_x : Tensor());
+  norm_backward(x, affine, form, d_y, d_x, make.flip() ? d_x : Tensor());
   return {y, d_x, sinks[0].sum, sinks[1].sum};
 }
 
@@ -190,20 +191,26 @@ Results try_rope(Arguments& make) {
   const int64_t rows = make.size();
   const int64_t head_dim = 2 * make.width();
   const Tensor x = make.matrix(rows, head_dim * make.between(1, 3));
-  const Tensor table = make.matrix(rows, head_dim, DType::kF32);
-  rope(x, table, make.flip() ? Rotation::kForward : Rotation::kBackward);
+  const int64_t turned = make.flip() ? head_dim : 2 * make.between(1, head_dim / 2);
+  rope(x, make.matrix(rows, turned, DType::kF32), head_dim,
+       make.flip() ? Rotation::kForward : Rotation::kBackward);
   return {x};
 }
 
-template <Activation Kind>
+template <bool HasFactor>
 Results try_activation(Arguments& make) {
-  const int64_t rows = make.size();
-  const int64_t width = make.width();
-  const Tensor x = make.matrix(rows, width * inputs_per_output(Kind)).mul_(4);
-  const Tensor y = activate(Kind, x);
-  const Tensor d_y = make.matrix(rows, width);
-  const Tensor d_x = activate_backward(Kind, x, d_y);
-  return {y, d_y, d_x};
+  const int64_t rows = make.between(1, 3);
+  const int64_t width = make.width() * make.between(1, 4);
+  const auto matrix = [&] { return make.matrix(rows, width); };
+  Results results;
+  for (const Curve curve : {Curve::kSilu, Curve::kGelu, Curve::kSigmoid, Curve::kCap}) {
+    const Gated in{matrix().mul_(4), HasFactor ? matrix() : Tensor()};
+    const Gated d_in{matrix(), HasFactor ? matrix() : Tensor()};
+    apply_curve({curve, 3}, in, results.emplace_back(matrix()));
+    curve_backward({curve, 3}, in, results.emplace_back(matrix()), d_in);
+    results.insert(results.end(), {d_in.x, d_in.factor});
+  }
+  return results;
 }
 
 Results try_experts(Arguments& make) {
@@ -247,7 +254,7 @@ Results try_cross_entropy(Arguments& make) {
   const Tensor ids = to_tensor(targets, make.device());
   const int64_t cut = std::min(make.rounded(make.between(1, vocabulary)), vocabulary - 1);
   const std::array tiles = {LogitTile{logits.slice(1, 0, cut)},
-                            LogitTile{logits.slice(1, cut), cut}};
+                            LogitTile{logits.slice(1, cut), cut, 150}};
   const Tensor totals = make.matrix(std::ssize(targets), kSoftmaxTotals, DType::kF32);
   for (const LogitTile& tile : tiles) add_to_softmax_totals(tile, ids, totals);
   // Joined, since one tile's gradient may be too small to set a scale for errors.
@@ -303,8 +310,9 @@ constexpr std::array<Trial, kOperationCount> kTrials = {
     Trial{"paged-attention", try_paged_attention, Rounding::kInside},
     Trial{"norm", try_norm},
     Trial{"rope", try_rope},
-    Trial{"swiglu", try_activation<Activation::kSwiGlu>},
-    Trial{"gelu", try_activation<Activation::kGelu>},
+    Trial{"swiglu", try_activation<true>},
+    Trial{"gelu", try_activation<false>},
+    Trial{"recurrent", try_recurrent},
     Trial{"experts", try_experts},
     Trial{"row-copy", try_row_copy},
     Trial{"stacked-product", try_stacked_product},

@@ -16,8 +16,9 @@ enum class Operation : uint8_t {
   kPagedAttention,
   kNorm,
   kRope,
-  kSwiGlu,
-  kGelu,
+  kSwiGlu,  // Every curve with a factor.
+  kGelu,    // Every curve without one.
+  kRecurrent,
   kExperts,  // Moving rows, the clamped SwiGLU and sinks.
   kRowCopy,
   kStackedProduct,

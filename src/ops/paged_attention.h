@@ -11,6 +11,7 @@ struct CacheShape {
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
 
+  bool operator==(const CacheShape&) const = default;
   int64_t block_values() const { return keys_in_block(kv_heads, padded_for_strips(head_dim)); }
 };
 

@@ -19,24 +19,23 @@ Tensor rope_table(const Tensor& positions, std::span<const float> frequencies, f
   return table.mul_(factor);
 }
 
-void rope(const Tensor& x, const Tensor& table, Rotation rotation) {
-  const int64_t head_dim = table.size(1);
-  HEADRACE_CHECK(head_dim % 2 == 0, "rope: expected an even head size, got {}", head_dim);
-  expect_rows("rope", "the table", table, x.size(0), head_dim, at::kFloat);
+void rope(const Tensor& x, const Tensor& table, int64_t head_dim, Rotation rotation) {
+  const int64_t width = table.size(1);
+  HEADRACE_CHECK(width % 2 == 0 && width <= head_dim, "rope: cannot turn {} values of a head of {}",
+                 width, head_dim);
+  expect_rows("rope", "the table", table, x.size(0), width, at::kFloat);
   expect_rows("rope", "x", x, x.size(0), x.size(1) / head_dim * head_dim);
   if (const Kernels* kernels = kernels_for(Operation::kRope, {x, table})) {
-    kernels->rope(to_matrix(x), to_matrix(table), rotation == Rotation::kBackward);
+    kernels->rope(to_matrix(x), to_matrix(table), head_dim, rotation == Rotation::kBackward);
     return;
   }
-  const std::vector<Tensor> halves =
-      x.to(at::kFloat).reshape({x.size(0), -1, head_dim}).chunk(2, 2);
+  const Tensor turned = x.unflatten(1, {-1, head_dim}).narrow(2, 0, width);
+  const std::vector<Tensor> halves = turned.to(at::kFloat).chunk(2, 2);
   const std::vector<Tensor> angles = table.unsqueeze(1).chunk(2, 2);
   const Tensor& cos = angles[0];
   const Tensor sin = rotation == Rotation::kBackward ? angles[1].neg() : angles[1];
-  x.copy_(at::cat({halves[0].mul(cos).sub(halves[1].mul(sin)),
-                   halves[1].mul(cos).add(halves[0].mul(sin))},
-                  2)
-              .flatten(1));
+  turned.copy_(at::cat(
+      {halves[0].mul(cos).sub(halves[1].mul(sin)), halves[1].mul(cos).add(halves[0].mul(sin))}, 2));
 }
 
 }  // namespace headrace

@@ -7,10 +7,12 @@ namespace headrace {
 // A rotation's gradient is the rotation back.
 enum class Rotation : uint8_t { kForward, kBackward };
 
-// fp32 [tokens, head_dim]: the cosines and then the sines of position x frequency, times `factor`.
+// fp32 [tokens, 2 * frequencies]: the cosines and then the sines of position x frequency, times
+// `factor`.
 Tensor rope_table(const Tensor& positions, std::span<const float> frequencies, float factor);
 
-// Rotates every head of x in place, pairing element i with element i + head_dim / 2.
-void rope(const Tensor& x, const Tensor& table, Rotation rotation);
+// Rotates the first n values of every head of x in place, where the table has n columns. It pairs
+// element i with element i + n / 2.
+void rope(const Tensor& x, const Tensor& table, int64_t head_dim, Rotation rotation);
 
 }  // namespace headrace

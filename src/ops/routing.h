@@ -12,12 +12,15 @@ struct RouterShape {
   bool normalises = true;
 };
 
-// From fp32 [tokens, experts]. No row's bits depend on the others.
-void choose_routes(const RouterShape& shape, const Tensor& logits, const Tensor& routes);
+// From fp32 [tokens, experts]. No row's bits depend on the others. With `scales`, each gate is
+// multiplied by that of its expert.
+void choose_routes(const RouterShape& shape, const Tensor& logits, const Tensor& routes,
+                   const Weight& scales = {});
 
-// Turns `logits` into their gradient, from that of the gates, as fp32 [tokens, chosen].
+// Turns `logits` into their gradient, from that of the gates, as fp32 [tokens, chosen]. Adds to the
+// sink of the scales, if they have one.
 void routes_backward(const RouterShape& shape, const Tensor& logits, const Tensor& routes,
-                     const Tensor& d_gates);
+                     const Tensor& d_gates, const Weight& scales = {});
 
 // From routes on the host. Before sorting, a token's choice c is item token * chosen + c.
 SortedItems sort_routes(const RouterShape& shape, const Tensor& routes);

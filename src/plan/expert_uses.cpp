@@ -16,8 +16,7 @@ class CallUses {
   }
 
   void add_router(bool forward, bool in_training) {
-    const bool is_kept = forward && in_training && !layout_.follows_rebuilt(stage_);
-    use(own_.input, is_kept ? kRead : kConsume);
+    use(own_.input, forward && (routed_.has_shared_mlp || is_kept(in_training)) ? kRead : kConsume);
     for (const auto id : {routed_.normed, routed_.routes, routed_.sum}) {
       use(id, forward ? kWrite : kConsume);
     }
@@ -44,8 +43,10 @@ class CallUses {
         routed_.d_output && kind(-1) == CallKind::kRoute ? kConsume : kRead);
   }
 
-  void add_merge(bool forward) {
+  void add_merge(bool forward, bool in_training) {
     if (forward) {
+      if (routed_.has_shared_mlp) use(own_.input, is_kept(in_training) ? kRead : kConsume);
+      if (in_training) use(routed_.outcome, kWrite);
       use(routed_.sum, kConsume);
       use(layout_.stages[stage_ + 1].input, kWrite);
       return;
@@ -54,10 +55,14 @@ class CallUses {
     for (const auto id : {routed_.normed, routed_.sum, routed_.d_gates, routed_.d_output}) {
       use(id, kWrite);
     }
-    if (routed_.d_output) use(layout_.d_hidden, kRead);
+    use(routed_.outcome, kConsume);
+    if (routed_.d_output) use(layout_.d_hidden, routed_.has_shared_mlp ? kUpdate : kRead);
   }
 
  private:
+  // The input, for the backward pass.
+  bool is_kept(bool in_training) const { return in_training && !layout_.follows_rebuilt(stage_); }
+
   void use(std::optional<EntryId> id, Access access) {
     if (id) uses_.push_back({*id, part_, access});
   }
@@ -81,7 +86,7 @@ void add_expert_uses(const Layout& layout, int32_t visit, int32_t part, bool for
   } else if (call.kind() == ExpertCall::Kind::kExperts) {
     call.add_group(forward, in_training);
   } else {
-    call.add_merge(forward);
+    call.add_merge(forward, in_training);
   }
 }
 

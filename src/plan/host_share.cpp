@@ -17,8 +17,8 @@ int64_t rows_worth_the_host(const Hardware& hardware) {
 }
 
 bool suits_the_host(const ServingPlan& plan, const Model& model, const ServingPlan::Visit& visit) {
-  if (plan.host_rows == 0 || visit.tile || !visit.experts.empty() ||
-      !model.blocks[visit.stage]->is_row_wise()) {
+  if (plan.host_rows == 0 || visit.tile || !visit.experts.empty() || visit.merges ||
+      !model.blocks[visit.stage]->is_row_wise() || !model.blocks[visit.stage]->bypasses().empty()) {
     return false;
   }
   return std::ranges::none_of(visit.parameters, [&](ParameterId id) {
@@ -48,8 +48,10 @@ int64_t host_share_workspace_bytes(const ServingPlan& plan, const Model& model, 
   int64_t peak = 0;
   for (const std::unique_ptr<const Block>& block : model.blocks) {
     if (rows == 0 || !block->is_row_wise()) continue;
+    int64_t width = 0;
+    for (const SavedTensor& saved : block->saved()) width += saved.width;
     peak = std::max(peak, block->forward_workspace_bytes(rows, method) +
-                              rows * block->saved()[0].width * size_of(method.precision) + kMiB);
+                              rows * width * size_of(method.precision) + kMiB);
   }
   return peak;
 }

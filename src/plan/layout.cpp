@@ -133,6 +133,25 @@ Layout::ParameterEntries add_parameter_entries(Layout& layout, const Parameter& 
           .starts_blank = !format.keeps_low_halves() || parameter.stored_type() == DType::kBF16};
 }
 
+void add_bypasses(Layout& layout, const Model& model,
+                  const std::function<EntryId(const std::string&, int64_t)>& add) {
+  layout.bypasses.resize(model.bypass_widths.size());
+  for (int32_t stage = 0; stage < std::ssize(layout.stages); ++stage) {
+    for (const auto [id, writes] : layout.stages[stage].bypasses) {
+      Layout::BypassEntries& own = layout.bypasses[id];
+      if (!writes) {
+        if (own.first_reader == 0) own.first_reader = stage;
+        own.last_reader = stage;
+        continue;
+      }
+      const std::string name = fmt::format("{} bypass {}", model.stage(stage).name(), id);
+      own.value = add(name, model.bypass_widths[id]);
+      if (stage < layout.first_backward_stage) continue;
+      own.gradient = add(name + " gradient", model.bypass_widths[id]);
+    }
+  }
+}
+
 }  // namespace
 
 // Any two neighbouring micro-batches together hold more than the even share.
@@ -219,9 +238,10 @@ Layout make_layout(const Model& model, const StepShape& shape, bool saves,
           add_of_stage(layout.follows_rebuilt(index), name, "input", model.hidden, precision);
     }
     if (index == std::ssize(model.blocks)) continue;
-    stage.is_rebuilt =
-        shape.halves_inputs && index % 2 == 1 && index + 1 < std::ssize(model.blocks);
     const ExpertBlock* experts = as_experts(*model.blocks[index]);
+    stage.is_rebuilt = shape.halves_inputs && index > 0 && !layout.follows_rebuilt(index) &&
+                       experts == nullptr && index + 1 < std::ssize(model.blocks);
+    stage.bypasses = model.blocks[index]->bypasses();
     pools = experts != nullptr && shape.ranks.splits_experts;
     for (const SavedTensor& saved : model.blocks[index]->saved()) {
       stage.saved.push_back(
@@ -234,12 +254,19 @@ Layout make_layout(const Model& model, const StepShape& shape, bool saves,
                       add_of_stage(true, name, "experts' sum", model.hidden, DType::kF32),
                       add_of_stage(true, name, "gates' gradient", chosen, DType::kF32)};
     }
-    if (pools) {
+    stage.routed.has_shared_mlp = experts != nullptr && experts->shared();
+    if (pools || stage.routed.has_shared_mlp) {
       stage.routed.d_output =
           add_of_stage(true, name, "experts' gradient", model.hidden, precision);
     }
     pools = false;
+    if (experts != nullptr && experts->needs_outcome()) {
+      stage.routed.outcome = add_activation(name + " outcome", model.hidden, precision);
+    }
   }
+  add_bypasses(layout, model, [&](const std::string& name, int64_t width) {
+    return add_activation(name, width, precision);
+  });
   layout.d_hidden = add_activation("hidden gradient", model.hidden, precision);
   if (!shape.whole_head) {
     layout.head_totals = add_activation("head totals", kSoftmaxTotals, DType::kF32);

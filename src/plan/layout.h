@@ -87,7 +87,18 @@ struct Layout {
     std::optional<EntryId> routes;
     std::optional<EntryId> sum;
     std::optional<EntryId> d_gates;
-    std::optional<EntryId> d_output;  // Where ranks split experts, the pool of their d_hidden.
+    // With a shared MLP, or where ranks split experts and pool it.
+    std::optional<EntryId> d_output;
+    std::optional<EntryId> outcome;  // Its own too.
+    bool has_shared_mlp = false;
+  };
+
+  // Each has a part per micro-batch.
+  struct BypassEntries {
+    EntryId value = 0;
+    std::optional<EntryId> gradient;  // If its writer has a backward pass.
+    int32_t first_reader = 0;
+    int32_t last_reader = 0;
   };
 
   // Each has a part per micro-batch.
@@ -97,6 +108,7 @@ struct Layout {
     // Its saved entries and the next stage's input are shared with other such stages.
     bool is_rebuilt = false;
     RoutedEntries routed;
+    std::vector<BypassUse> bypasses;
   };
 
   // A stage with some of its tiles. All micro-batches pass through one visit before the next.
@@ -126,6 +138,7 @@ struct Layout {
   ParameterId frozen_count = 0;
   int32_t first_backward_stage = 0;  // Below it, nothing needs a gradient.
   std::vector<StageEntries> stages;
+  std::vector<BypassEntries> bypasses;
   std::vector<Visit> visits;
   EntryId d_hidden = 0;
   // What a head that is not whole carries from tile to tile.

@@ -162,7 +162,9 @@ int64_t gpu_growth_bytes(const Model& model, int64_t tokens) {
 }
 
 int64_t context_bytes(const Model& model, int64_t tokens) {
-  return tokens * (112 + 16 * std::ssize(model.rope.frequencies));
+  int64_t frequencies = 0;
+  for (const Rope& rope : model.ropes) frequencies += std::ssize(rope.frequencies);
+  return tokens * (112 + 16 * frequencies);
 }
 
 }  // namespace headrace

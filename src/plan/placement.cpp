@@ -157,6 +157,11 @@ void Placer::rank_units(const Policy& policy) {
     add(layout.stages[stage + 1].input);
     for (const EntryId id : layout.stages[stage].saved) add(id);
   }
+  for (const Layout::BypassEntries& own : layout.bypasses) {
+    if (own.first_reader == own.last_reader) continue;
+    add(own.value);
+    add(own.gradient);
+  }
   for (Unit& unit : units_) unit.is_hot = true;
   for (const Layout::StageEntries& stage : layout.stages) add(stage.routed.routes);
   add_parameters(&Own::weights, frozen, parameters);
@@ -167,6 +172,11 @@ void Placer::rank_units(const Policy& policy) {
   }
   for (auto stage = std::ssize(layout.stages) - 2; stage > 1; --stage) {
     add(layout.stages[stage].input);
+    add(layout.stages[stage].routed.outcome);
+  }
+  for (const Layout::BypassEntries& own : layout.bypasses) {
+    add(own.value);
+    add(own.gradient);
   }
   add_parameters(&Own::sink, 0, parameters);
   add_parameters(&Own::gradient, frozen, parameters);

@@ -72,7 +72,7 @@ std::pair<Work, double> time_sweeps(int64_t rows, int64_t width, const at::Tenso
   const Tensor x = filled(rows, 2 * width, kind);
   const Affine scale{{filled(1, width, kind).squeeze(0)}};
   return {Work::sweep(rows * width * 5, 2), seconds_of(0.02, kind.device(), [&] {
-            norm(activate(Activation::kSwiGlu, x), scale, 1e-6F);
+            norm(activate(Activation::kSwiGlu, x), scale, {1e-6F});
           })};
 }
 

@@ -48,8 +48,9 @@ std::vector<double> transfer_weights(const Layout& layout) {
   for (const Layout::Visit& visit : layout.visits) {
     if (visit.repeats == 1) continue;
     const Layout::StageEntries& stage = layout.stages[visit.stage];
-    const auto& [normed, routes, sum, d_gates, d_output] = stage.routed;
-    for (const auto id : {normed, routes, sum, d_gates, std::optional(stage.saved[0])}) {
+    const Layout::RoutedEntries& own = stage.routed;
+    for (const auto id :
+         {own.normed, own.routes, own.sum, own.d_gates, std::optional(stage.saved[0])}) {
       if (id) weights[*id] = visit.repeats;
     }
   }

@@ -158,7 +158,27 @@ class Builder {
       use(layout_.d_hidden,
           visit.stage == layout_.first_backward_stage ? reading : Access::kUpdate);
     }
+    for (const BypassUse bypass : own.bypasses) add_bypass_uses(task, bypass, first, uses);
     return uses;
+  }
+
+  // `first` is whether the visit is its stage's first. A stage that reads a bypass has only one.
+  void add_bypass_uses(const Task& task, BypassUse bypass, bool first,
+                       std::vector<Use>& uses) const {
+    const Layout::BypassEntries& own = layout_.bypasses[bypass.id];
+    const int32_t stage = layout_.visits[task.subject].stage;
+    const bool backward = task.kind == Kind::kBackward;
+    if (!bypass.writes) {
+      const bool spent =
+          pass_.backward ? backward && stage == own.first_reader : stage == own.last_reader;
+      uses.push_back({own.value, task.part, spent ? Access::kConsume : Access::kRead});
+    } else if (task.kind == Kind::kForward) {
+      uses.push_back({own.value, task.part, continuing(first)});
+    }
+    if (!backward || !own.gradient) return;
+    const Access reading = first ? Access::kConsume : Access::kRead;
+    uses.push_back(
+        {*own.gradient, task.part, bypass.writes ? reading : continuing(stage == own.last_reader)});
   }
 
   static Access continuing(bool starts) { return starts ? Access::kWrite : Access::kUpdate; }

@@ -37,10 +37,15 @@ StepTime time_step(const ServingPlan& plan, const Model& model, const Hardware& 
   Work work;
   Footprint weights;
   int64_t on_host_bytes = 0;
+  const int32_t last_mixing = model.last_mixing_stage();
   for (const ServingPlan::Visit& visit : plan.visits) {
     if (visit.stage == 0) continue;
-    work += visit.tile ? Work::product(logit_rows, visit.tile->rows, model.hidden)
-                       : model.blocks[visit.stage]->work({tokens, 2 * kTypicalKeys}).forward;
+    if (visit.tile) {
+      work += Work::product(logit_rows, visit.tile->rows, model.hidden);
+    } else if (!visit.merges) {
+      const int64_t rows = visit.stage > last_mixing ? logit_rows : tokens;
+      work += model.blocks[visit.stage]->work({rows, 2 * kTypicalKeys}).forward;
+    }
     Footprint own = expected_expert_bytes(plan, model, visit, tokens);
     for (const Use& use : visit.uses) {
       const Entry& entry = plan.entries[use.entry];
@@ -76,7 +81,7 @@ StepCosts predict_costs(const ServingPlan& plan, const Model& model, const Hardw
                             bandwidth_of(plan, hardware)};
   for (const std::unique_ptr<const Block>& block : model.blocks) {
     const std::optional<CacheShape> shape = block->cache_shape();
-    if (!shape) continue;
+    if (!shape || block->borrows_cache()) continue;
     const auto flops = [&](int64_t keys) {
       return Work::attention(shape->heads, keys, shape->head_dim).attention_flops;
     };
@@ -129,6 +134,7 @@ Json to_json(const ServingPlan& plan, const Model& model) {
           {"kv_tokens", plan.blocks * kBlockTokens},
           {"kv_ram_tier_tokens", plan.ram_blocks * kBlockTokens},
           {"kv_token_bytes", plan.cache.block_bytes() / kBlockTokens},
+          {"state_bytes", plan.cache.state_blocks * plan.cache.block_bytes()},
           {"streamed_in_place_bytes", in_place},
           {"placement",
            {{"weights", to_json(weights)},

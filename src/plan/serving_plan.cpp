@@ -50,6 +50,8 @@ class ServingPlanner {
     plan_.precision = job.precision;
     plan_.cache = cache_layout_of(model, job.precision);
     plan_.pool_layers = std::min(plan_.cache.layers, job.pool_layers.value_or(INT64_MAX));
+    HEADRACE_CHECK(plan_.cache.has_layers_in_turn || plan_.pool_layers == plan_.cache.layers,
+                   "this model needs every layer of its cache at once");
     if (has_device()) plan_.host_rows = job.host_rows.value_or(rows_worth_the_host(hardware));
     lay_out();
     rank_parameters();
@@ -112,7 +114,12 @@ class ServingPlanner {
         add_visit({stage, std::nullopt, expert.parameters()}, plan_.visits.back().experts);
         for (const ParameterId id : expert.parameters()) plan_.parameters[id].is_expert = true;
       }
+      add_visit({.stage = stage,
+                 .parameters = as_experts(own)->parameters_of({ExpertCall::Kind::kMerge}),
+                 .merges = true},
+                plan_.visits);
     }
+    assign_cache(model_, plan_.cache, plan_.visits);
   }
 
   void add_visit(ServingPlan::Visit visit, std::vector<ServingPlan::Visit>& visits) {
@@ -140,7 +147,7 @@ class ServingPlanner {
     }
     const auto claim = [&](ParameterId id) {
       if (plan_.parameters[id].is_expert) return 3.0;
-      if (model_.parameters[id].shape.size() == 1) return 0.0;
+      if (model_.parameters[id].shape.size() != 2) return 0.0;
       if (id >= std::ssize(model_.own())) return 0.5;
       if (!plan_.parameters[id].is_multiplied) return 4.0;
       return std::max(claims[id], 1 + std::fmod(id * std::numbers::phi, 1.0));
@@ -161,7 +168,8 @@ class ServingPlanner {
     plan_.sequences = std::min(job_.sequences.value_or(sequences), plan_.step_tokens);
     const int64_t tokens =
         job_.context_tokens.value_or(std::min(allowance.context_tokens, model_.max_positions));
-    plan_.blocks = ceil_div(std::min(tokens, job_.cache_tokens.value_or(tokens)), kBlockTokens);
+    plan_.blocks = ceil_div(std::min(tokens, job_.cache_tokens.value_or(tokens)), kBlockTokens) +
+                   plan_.cache.reserved_blocks();
     plan_.ram_blocks = has_device() ? plan_.blocks : 0;
     depth_ = allowance.depth;
   }
@@ -214,10 +222,12 @@ class ServingPlanner {
     };
     const int64_t useful =
         std::min(kMaxCacheTokens, plan_.sequences * round_up(longest_context(), kBlockTokens));
-    grow(plan_.blocks, ceil_div(job_.cache_tokens.value_or(useful), kBlockTokens));
+    const int64_t states = job_.cache_tokens ? (plan_.sequences + 1) * plan_.cache.state_blocks
+                                             : plan_.sequences * plan_.cache.reserved_blocks();
+    grow(plan_.blocks, ceil_div(job_.cache_tokens.value_or(useful), kBlockTokens) + states);
     if (!has_device() || plan_.pool_layers < plan_.cache.layers) return;
-    grow(plan_.ram_blocks,
-         std::min(ceil_div(useful, kBlockTokens), kMaxRamTierBytes / plan_.cache.block_bytes()));
+    grow(plan_.ram_blocks, std::min(ceil_div(useful, kBlockTokens) + states,
+                                    kMaxRamTierBytes / plan_.cache.block_bytes()));
   }
 
   int64_t workspace_bytes() const {
@@ -240,8 +250,13 @@ class ServingPlanner {
     }
     if (method().on_gpu) peak += peak / 8;
     const int64_t tables = plan_.sequences * ceil_div(plan_.context_tokens, kBlockTokens) * 4;
-    return peak + (tokens + plan_.sequences) * model_.hidden * size + tables +
-           context_bytes(model_, tokens) + (has_device() ? logit_bytes() : 0) + kMiB;
+    const int64_t width =
+        std::reduce(model_.bypass_widths.begin(), model_.bypass_widths.end(), model_.hidden);
+    // Layers that borrow their cache have a second context, of the rows that need logits.
+    const bool borrows = std::ranges::any_of(model_.blocks, &Block::borrows_cache);
+    return peak + (tokens + plan_.sequences) * width * size + tables * (borrows ? 2 : 1) +
+           context_bytes(model_, tokens + (borrows ? plan_.sequences : 0)) +
+           (has_device() ? logit_bytes() : 0) + kMiB;
   }
 
   int64_t logit_bytes() const { return plan_.sequences * model_.vocabulary * 4; }
@@ -257,7 +272,8 @@ class ServingPlanner {
   }
 
   bool fits() {
-    plan_.context_tokens = std::min(longest_context(), plan_.blocks * kBlockTokens);
+    plan_.context_tokens =
+        std::min(longest_context(), (plan_.blocks - plan_.cache.reserved_blocks()) * kBlockTokens);
     const Footprint store = footprint_of(plan_.entries, plan_.slots);
     const int64_t cache_bytes = plan_.blocks * plan_.pool_layers * plan_.cache.layer_bytes;
     if (plan_.pool_layers < plan_.cache.layers) {
@@ -349,17 +365,6 @@ void ServingPlan::place_weights(const Model& model, const Hardware& hardware,
                      .size(entries, depth);
   cached_experts.fill(depth);
   slots = slots_with_experts(*this, hardware.shares_memory());
-}
-
-CacheLayout cache_layout_of(const Model& model, DType precision) {
-  CacheLayout layout;
-  for (const std::unique_ptr<const Block>& block : model.blocks) {
-    if (const std::optional<CacheShape> shape = block->cache_shape()) {
-      const int64_t bytes = round_up(shape->block_values() * size_of(precision), kBlockBytes);
-      layout = {layout.layers + 1, std::max(layout.layer_bytes, bytes)};
-    }
-  }
-  return layout;
 }
 
 ServingPlan plan_serving(const Model& model, const ServingJob& job, const Hardware& hardware,

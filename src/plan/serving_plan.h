@@ -24,8 +24,14 @@ struct ServingJob {
 struct CacheLayout {
   int64_t layers = 0;
   int64_t layer_bytes = 0;  // Of one block. Direct I/O can move it.
+  // The blocks that a sequence's recurrent state takes, and its fp32 values in a layer of one.
+  int64_t state_blocks = 0;
+  int64_t page_values = 0;
+  bool has_layers_in_turn = true;  // A pass is done with each layer before it needs the next.
 
   int64_t block_bytes() const { return layers * layer_bytes; }
+  // A sequence has its own state, and a stored one that it starts from or leaves behind.
+  int64_t reserved_blocks() const { return 2 * state_blocks; }
 };
 
 // What the indexes of a cache take for each block of each tier.
@@ -48,6 +54,9 @@ struct ServingPlan {
     std::vector<Use> uses;                // Of those, and of what adapters add to them.
     // Of a router. Its routes decide which of them follow it.
     std::vector<Visit> experts;
+    bool merges = false;       // It follows those.
+    int64_t cache_layer = -1;  // That it attends to, or the last that its state lies in.
+    int64_t first_state_value = 0;
   };
 
   DType precision = DType::kBF16;
@@ -86,6 +95,9 @@ struct ServingPlan {
 };
 
 CacheLayout cache_layout_of(const Model& model, DType precision);
+// Gives each visit its place in the cache.
+void assign_cache(const Model& model, const CacheLayout& layout,
+                  std::span<ServingPlan::Visit> visits);
 
 // A pure function. It keeps room for a short context, gives the rest to the weights, and what they
 // leave to the cache. Throws InputError, naming the smallest budget that works, if nothing fits.

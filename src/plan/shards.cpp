@@ -86,6 +86,9 @@ void check_ranks(const Model& model, const Ranks& ranks) {
       refuse("--sequence-parallel {} is more than the model's {} attention heads", ranks.sequence,
              shape->heads);
     }
+    if (ranks.sequence > 1 && block->state_shape()) {
+      refuse("--sequence-parallel cannot split this model's recurrent layers\n  Leave it out.");
+    }
     const ExpertBlock* layer = as_experts(*block);
     has_experts = has_experts || layer != nullptr;
     if (ranks.splits_experts && layer != nullptr && layer->shape().experts < ranks.count) {

@@ -14,6 +14,7 @@ constexpr std::string_view kStepPrefix = "step-";
 constexpr const char* kManifestName = "checkpoint.json";
 constexpr const char* kManifestSumName = "checkpoint.sum";
 constexpr const char* kTensorsName = "tensors.bin";
+constexpr const char* kUnusedStem = "unused";
 constexpr const char* kSideFolderName = "files";
 
 // A missing file is damage. One that we may not open is not.
@@ -42,6 +43,19 @@ std::string read_checked_part(const std::filesystem::path& path, const std::stri
     throw DiskError(path.string(), "the file does not match its checksum");
   }
   return text;
+}
+
+// Of the names, types, shapes and bytes.
+std::string checksum_of(const StoredTensors& tensors) {
+  uint64_t sum = 0;
+  for (const auto& [name, tensor] : tensors) {
+    const std::string facts = to_text(Json{name, tensor.type_name, tensor.shape});
+    sum = checksum(facts.data(), std::ssize(facts), sum);
+    read_in_pieces(tensor, [&](int64_t /*offset*/, std::span<const std::byte> bytes) {
+      sum = checksum(bytes.data(), std::ssize(bytes), sum);
+    });
+  }
+  return to_hex(sum);
 }
 
 // All of a parameter's entry in the manifest but its checksums.
@@ -147,6 +161,10 @@ void describe_checkpoint(const std::filesystem::path& folder, Json facts, const 
     Json& json = facts["parameters"].emplace_back(parameter_json(model.trained()[id], offsets[id]));
     for (const uint64_t sum : checksums.at(id)) json["checksums"].push_back(to_hex(sum));
   }
+  if (const StoredTensors unused = model.unused_in_export(); !unused.empty()) {
+    SafetensorsWriter(folder, {}, INT64_MAX, kUnusedStem, unused).finish();
+    facts[kUnusedStem] = checksum_of(unused);
+  }
   std::error_code error;
   create_directory(folder / kSideFolderName, error);
   if (error) fail_on_disk(folder / kSideFolderName, "make this folder", error.value());
@@ -230,6 +248,18 @@ SideFiles Checkpoint::side_files() const {
     files[name] = read_checked_part(folder_ / kSideFolderName / name, sum);
   }
   return files;
+}
+
+StoredTensors Checkpoint::unused_tensors() const {
+  if (!manifest_.contains(kUnusedStem)) return {};
+  const File file = open_part(folder_ / (std::string(kUnusedStem) + ".safetensors"));
+  try {
+    StoredTensors tensors = read_safetensors(file.name());
+    if (checksum_of(tensors) == manifest_.at(kUnusedStem)) return tensors;
+  } catch (const InputError&) {
+    throw DiskError(file, "the file is not whole");
+  }
+  throw DiskError(file, "the file does not match its checksum");
 }
 
 std::vector<std::filesystem::path> use_first_whole(

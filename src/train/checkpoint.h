@@ -59,6 +59,8 @@ class Checkpoint {
   // Each trained parameter's range, with the checksums that its reader must check.
   std::vector<FileRange> records(const Model& model) const;
   SideFiles side_files() const;
+  // Those of the source that training does not use. It reads them all, to check them.
+  StoredTensors unused_tensors() const;
 
  private:
   std::filesystem::path folder_;

@@ -39,11 +39,12 @@ std::vector<std::filesystem::path> candidates_for(const CheckpointExport& reques
 
 void write_model(const Checkpoint& checkpoint, const CheckpointExport& request) {
   const SideFiles side_files = checkpoint.side_files();
-  const Model model = checkpoint.stored_parameters();
+  Model model = checkpoint.stored_parameters();
+  model.unused = checkpoint.unused_tensors();
   const StateFormat format = checkpoint.format();
   const std::vector<FileRange> records = checkpoint.records(model);
   const int64_t total = model.parameter_count();
-  check_room_for_model(request.out, total * size_of(format.precision));
+  check_room_for_model(request.out, total * size_of(format.precision) + total_bytes(model.unused));
 
   const int64_t slice = slice_values_of(model);
   const int64_t ram_bytes = resident_bytes() + record_bytes(slice, format) + 8 * kMiB;
@@ -51,7 +52,7 @@ void write_model(const Checkpoint& checkpoint, const CheckpointExport& request) 
 
   AtomicFolder folder(request.out);
   WeightsWriter writer(folder.path(), model.parameters, format.precision,
-                       side_files.contains(kAdapterConfigName));
+                       side_files.contains(kAdapterConfigName), model.unused);
   const Region buffer = map_host_memory(record_bytes(slice, format));
   int64_t done = 0;
   for (ParameterId id = 0; id < std::ssize(records); ++id) {

@@ -34,12 +34,13 @@ DiskNeeds::DiskNeeds(const Prospect& prospect, std::optional<int64_t> disk_bytes
       scratch_(disk_bytes ? out_ : volume_of(prospect.scratch_folder)),
       is_local_(!disk_bytes),
       export_bytes_(count_values(prospect.model.trained()) *
-                    size_of(prospect.options.format.precision)) {
+                        size_of(prospect.options.format.precision) +
+                    total_bytes(prospect.model.unused_in_export())) {
   const RunOptions& options = prospect.options;
   const int64_t state_bytes = record_offsets(prospect.model, options.format).back();
   if (options.rounds) fallback_bytes_ = state_bytes;
   if (!options.saves()) return;
-  checkpoint_bytes_ = state_bytes;
+  checkpoint_bytes_ = state_bytes + total_bytes(prospect.model.unused_in_export());
   checkpoints_ = std::min(options.kept_checkpoints() + 1, options.steps.value_or(INT64_MAX));
 }
 

@@ -25,12 +25,10 @@ void ExpertExchange::before(ExpertCall::Kind kind, bool forward, const Routed& p
   transfers.wait();
 }
 
-void ExpertExchange::after(ExpertCall::Kind kind, bool forward, const Routed& pooled,
-                           const Tensor& d_hidden, const Tensor& d_output) const {
+void ExpertExchange::after(ExpertCall::Kind kind, bool forward, const Routed& pooled) const {
   if (!comes_first(kind, forward)) return;
-  if (!forward) own(d_output).copy_(d_hidden);
   Transfers transfers;
-  for (const Tensor& rows : {pooled.normed, forward ? pooled.routes : d_output}) {
+  for (const Tensor& rows : {pooled.normed, forward ? pooled.routes : pooled.d_output}) {
     for (int32_t rank = 0; rank < group_.size(); ++rank) {
       group_.broadcast(rows_of(rank, rows), rank, transfers);
     }

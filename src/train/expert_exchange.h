@@ -17,10 +17,9 @@ class ExpertExchange {
   // Absent if `pooled` is.
   Tensor own(const Tensor& pooled) const { return rows_of(group_.rank(), pooled); }
 
-  // Around the router's call or the merge. `d_output` is to be the pool of `d_hidden`.
+  // Around the router's call or the merge.
   void before(ExpertCall::Kind kind, bool forward, const Routed& pooled) const;
-  void after(ExpertCall::Kind kind, bool forward, const Routed& pooled, const Tensor& d_hidden,
-             const Tensor& d_output) const;
+  void after(ExpertCall::Kind kind, bool forward, const Routed& pooled) const;
 
  private:
   Tensor rows_of(int32_t rank, const Tensor& pooled) const {

@@ -21,7 +21,9 @@ constexpr int64_t kMergedValues = int64_t{1} << 21;
 class Merger {
  public:
   Merger(const Model& model, const std::filesystem::path& folder, DType precision)
-      : model_(model), precision_(precision), writer_(folder, model.own(), precision, false) {}
+      : model_(model),
+        precision_(precision),
+        writer_(folder, model.own(), precision, false, model.unused) {}
 
   void write(ParameterId id) {
     const Parameter& parameter = model_.parameters[id];
@@ -94,7 +96,7 @@ void merge_adapter(const Merge& merge) {
         merge.model.string());
   }
   add_stored_adapter(model, merge.adapter);
-  int64_t model_bytes = 0;
+  int64_t model_bytes = total_bytes(model.unused);
   for (const Parameter& parameter : model.own()) model_bytes += parameter.bytes(merge.precision);
   check_room_for_model(merge.out, model_bytes);
   const ComputeScope compute(merge.threads);

@@ -37,8 +37,8 @@ std::vector<std::vector<Members>> cut_batch(std::span<const int64_t> lengths,
   return cuts;
 }
 
-MicroBatch pack(const Batch& batch, const Members& members, int64_t tokens, const Rope& rope,
-                c10::Device device, const Group& sequence) {
+MicroBatch pack(const Batch& batch, const Members& members, int64_t tokens,
+                std::span<const Rope> ropes, c10::Device device, const Group& sequence) {
   const int64_t begin = SplitContext::first_token_of(sequence.rank(), sequence.size(), tokens);
   const int64_t end = SplitContext::first_token_of(sequence.rank() + 1, sequence.size(), tokens);
   std::vector<int64_t> ids;
@@ -62,9 +62,9 @@ MicroBatch pack(const Batch& batch, const Members& members, int64_t tokens, cons
   ids.resize(tokens);
   std::unique_ptr<const Context> context;
   if (sequence.is_alone()) {
-    context = std::make_unique<PackedContext>(ids, std::move(starts), rope, device);
+    context = std::make_unique<PackedContext>(ids, std::move(starts), ropes, device);
   } else {
-    context = std::make_unique<SplitContext>(ids, std::move(starts), rope, device, sequence);
+    context = std::make_unique<SplitContext>(ids, std::move(starts), ropes, device, sequence);
   }
   return {std::move(context),
           {to_tensor(rows, device), to_tensor(targets, device)},
@@ -89,7 +89,7 @@ std::vector<std::vector<int64_t>> deal_examples(std::span<const int64_t> lengths
 }
 
 std::vector<MicroBatch> pack_micro_batches(const Batch& batch, const StepShape& shape,
-                                           const Rope& rope, c10::Device device,
+                                           std::span<const Rope> ropes, c10::Device device,
                                            const Group& sequence) {
   const Ranks& ranks = shape.ranks;
   std::vector<int64_t> lengths;
@@ -100,7 +100,7 @@ std::vector<MicroBatch> pack_micro_batches(const Batch& batch, const StepShape& 
   for (const Members& members : cuts[ranks.own / ranks.sequence]) {
     const size_t index = packed.size();
     MicroBatch& part = packed.emplace_back(
-        pack(batch, members, tokens_of(members, lengths, ranks), rope, device, sequence));
+        pack(batch, members, tokens_of(members, lengths, ranks), ropes, device, sequence));
     part.first_token = std::exchange(tokens, tokens + part.tokens());
     if (!ranks.splits_experts) continue;
     part.pool_starts = {0};

@@ -27,7 +27,7 @@ std::vector<std::vector<int64_t>> deal_examples(std::span<const int64_t> lengths
 // This rank's part of a batch. A rank that would have nothing to do, where the others need it, gets
 // a token without a label. `sequence` is the group of those that split sequences with it.
 std::vector<MicroBatch> pack_micro_batches(const Batch& batch, const StepShape& shape,
-                                           const Rope& rope, c10::Device device,
+                                           std::span<const Rope> ropes, c10::Device device,
                                            const Group& sequence = {});
 
 }  // namespace headrace

@@ -19,7 +19,7 @@ PassRunner::PassRunner(const Model& model, const Layout& layout, const Team& tea
       group_(team.all),
       precision_(layout.shape.format.precision),
       shards_(model, layout, group_),
-      micro_batches_(pack_micro_batches(batch, layout.shape, model.rope, device, team.sequence)),
+      micro_batches_(pack_micro_batches(batch, layout.shape, model.ropes, device, team.sequence)),
       options_(std::move(options)) {
   for (const Example& example : batch) {
     loss_.labels += std::ranges::count_if(example.labels | std::views::drop(1),
@@ -108,6 +108,13 @@ void PassRunner::run_block(const Task& task, const Buffers& buffers) {
           activations.saved.push_back(
               stored.defined() ? part(stored) : new_rows(activations.input, saved[i].width, dtype));
         }
+        for (const auto [id, writes] : own.bypasses) {
+          const Layout::BypassEntries& entries = layout_.bypasses[id];
+          activations.bypassed.push_back(part(rows_of(entries.value, buffers, precision_)));
+          const Tensor gradient = part(rows_of(entries.gradient, buffers, precision_));
+          if (gradient.defined() && stage == entries.last_reader) gradient.zero_();
+          activations.d_bypassed.push_back(gradient);
+        }
         if (forward) {
           block.forward(weights, context, activations, result);
           return;
@@ -126,8 +133,9 @@ void PassRunner::run_experts(const Task& task, const Buffers& buffers) {
   const Routed all{rows_of(own.routed.normed, buffers, precision_),
                    rows_of(own.routed.routes, buffers, DType::kF32),
                    rows_of(own.routed.sum, buffers, DType::kF32),
-                   rows_of(own.routed.d_gates, buffers, DType::kF32)};
-  const Tensor d_output = rows_of(own.routed.d_output, buffers, precision_);
+                   rows_of(own.routed.d_gates, buffers, DType::kF32),
+                   rows_of(own.routed.d_output, buffers, precision_),
+                   rows_of(own.routed.outcome, buffers, precision_)};
   const Tensor result = rows_of(forward ? layout_.stages[visit.stage + 1].input : layout_.d_hidden,
                                 buffers, precision_);
   const ExpertExchange exchange(group_, micro_batch.pool_starts);
@@ -141,10 +149,11 @@ void PassRunner::run_experts(const Task& task, const Buffers& buffers) {
         call, weights,
         {part(rows_of(own.input, buffers, precision_)),
          {part(rows_of(own.saved[0], buffers, precision_))}},
-        {pick(all.normed), pick(all.routes), pick(all.sum), pick(all.d_gates)},
-        part(result.defined() ? result : d_output));
+        {pick(all.normed), pick(all.routes), pick(all.sum), pick(all.d_gates), pick(all.d_output),
+         part(all.outcome)},
+        part(result));
   });
-  if (trades) exchange.after(call.kind, forward, all, result, d_output);
+  if (trades) exchange.after(call.kind, forward, all);
 }
 
 void PassRunner::run_head(const Task& task, const Buffers& buffers) {

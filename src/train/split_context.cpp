@@ -1,5 +1,6 @@
 #include "train/split_context.h"
 
+#include "base/error.h"
 #include "plan/shards.h"
 
 namespace headrace {
@@ -102,11 +103,13 @@ class Trade {
 }  // namespace
 
 SplitContext::SplitContext(std::span<const int64_t> ids, std::vector<int64_t> starts,
-                           const Rope& rope, c10::Device device, Group group)
-    : Context(own_tokens(ids, group), own_tokens(restarting_positions(starts), group), rope,
+                           std::span<const Rope> ropes, c10::Device device, Group group)
+    : Context(own_tokens(ids, group), own_tokens(restarting_positions(starts), group), ropes,
               device),
       sequences_(std::move(starts), device),
       group_(std::move(group)) {}
+
+const Scans& SplitContext::scans() const { fail("a recurrent layer cannot be split"); }
 
 void SplitContext::attend(const AttentionShape& shape, const Qkv& qkv,
                           const Attended& attended) const {

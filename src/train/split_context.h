@@ -10,14 +10,15 @@ namespace headrace {
 class SplitContext final : public Context {
  public:
   // `ids` and `starts` are as for a PackedContext, and of all ranks together.
-  SplitContext(std::span<const int64_t> ids, std::vector<int64_t> starts, const Rope& rope,
-               c10::Device device, Group group);
+  SplitContext(std::span<const int64_t> ids, std::vector<int64_t> starts,
+               std::span<const Rope> ropes, c10::Device device, Group group);
 
   // The first of so many tokens that a rank has.
   static int64_t first_token_of(int32_t rank, int32_t ranks, int64_t tokens) {
     return rank * tokens / ranks;
   }
 
+  const Scans& scans() const override;
   void attend(const AttentionShape& shape, const Qkv& qkv, const Attended& attended) const override;
   void attend_backward(const AttentionShape& shape, const Qkv& qkv, const Attended& attended,
                        const Tensor& d_out, const Qkv& d_qkv) const override;

@@ -199,7 +199,8 @@ void Trainer::export_weights(const std::filesystem::path& folder) {
   settle();
   std::optional<WeightsWriter> writer;
   if (team_.all.is_leader()) {
-    writer.emplace(folder, model_.trained(), format_.precision, !model_.adapters.empty());
+    writer.emplace(folder, model_.trained(), format_.precision, !model_.adapters.empty(),
+                   model_.unused_in_export());
   }
   run_or_stop(
       parameter_schedule(layout_, Kind::kExport), [&](const Task& task, const Buffers& buffers) {

@@ -30,12 +30,13 @@ void check_room_for_model(const std::filesystem::path& folder, int64_t bytes) {
 }
 
 WeightsWriter::WeightsWriter(const std::filesystem::path& folder,
-                             std::span<const Parameter> parameters, DType dtype, bool is_adapter)
+                             std::span<const Parameter> parameters, DType dtype, bool is_adapter,
+                             const StoredTensors& unused)
     : parameters_(parameters),
       dtype_(dtype),
       writer_(folder, tensors_of(parameters, dtype),
               is_adapter ? INT64_MAX : SafetensorsWriter::kShardBytes,
-              is_adapter ? kAdapterWeightsStem : "model") {
+              is_adapter ? kAdapterWeightsStem : "model", unused) {
   int64_t index = -1;
   for (const Parameter& parameter : parameters) {
     index += parameter.first_row == 0 ? 1 : 0;

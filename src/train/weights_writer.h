@@ -16,11 +16,11 @@ void write_side_files(const std::filesystem::path& folder, const SideFiles& file
 void check_room_for_model(const std::filesystem::path& folder, int64_t bytes);
 
 // Writes the weights of a model or an adapter as safetensors, a piece of a parameter at a time. The
-// parameters must outlive it.
+// parameters must outlive it. The `unused` tensors are copied as they are.
 class WeightsWriter {
  public:
   WeightsWriter(const std::filesystem::path& folder, std::span<const Parameter> parameters,
-                DType dtype, bool is_adapter);
+                DType dtype, bool is_adapter, const StoredTensors& unused = {});
 
   // The values of a parameter in MXFP4 are its bytes.
   void write(size_t index, int64_t first_value, std::span<const std::byte> data);

@@ -51,14 +51,19 @@ inline void softmax_gradient(const SoftmaxArgs& args, const Matrix& d_logits, fl
         const float* logits = row_of<float>(args.logits, row);
         const float* totals = row_of<float>(args.totals, row);
         const Vec maximum(totals[0]);
-        const Vec factor(scale / totals[1]);
+        const auto factor_at = [&, factor = Vec(scale / totals[1])](Vec logit) {
+          const Vec share = logit * Vec(args.inverse_cap);
+          return factor * fmadd(share, share.neg(), Vec(1));
+        };
         T* out = row_of<T>(d_logits, row);
         for_each_vector(size, [&](int64_t at, int64_t count) {
-          store(out + at, exp(load(logits + at, count) - maximum) * factor, count);
+          const Vec logit = load(logits + at, count);
+          store(out + at, exp(logit - maximum) * factor_at(logit), count);
         });
         const int64_t target = args.targets[row] - args.first_id;
         if (target < 0 || target >= size) continue;
-        store(out + target, (exp(Vec(totals[2]) - maximum) - Vec(totals[1])) * factor, 1);
+        store(out + target,
+              (exp(Vec(totals[2]) - maximum) - Vec(totals[1])) * factor_at(Vec(totals[2])), 1);
       }
     });
   });

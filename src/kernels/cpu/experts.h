@@ -33,27 +33,28 @@ inline void move_rows(const RowMoveArgs& args) {
 
 inline void clamped_swiglu(const ActivationArgs& args, float slope, float limit) {
   const int64_t width = args.out.cols;
-  for_each_activation_row(args, [=]<class T>(const T* x, T* out, const T* d_out, T* d_x) {
-    for_each_vector(width, [&](int64_t at, int64_t count) {
-      const int64_t low = std::min(2 * count, kLanes);
-      const int64_t high = 2 * count - low;
-      const auto [raw_gate, raw_up] = at::vec::deinterleave2(
-          load(x + 2 * at, low), high > 0 ? load(x + 2 * at + kLanes, high) : Vec(0));
-      const Vec gate = at::vec::clamp_max(raw_gate, Vec(limit));
-      const Vec up = at::vec::clamp(raw_up, Vec(-limit), Vec(limit)) + Vec(1);
-      const Vec open = sigmoid(gate * Vec(slope));
-      const Vec gated = gate * open;
-      if (d_out != nullptr) {
-        const Vec d_y = load(d_out + at, count);
-        const Vec d_gate = d_y * up * fmadd(gated * Vec(slope), Vec(1) - open, open);
-        const auto [first, second] = at::vec::interleave2(
-            d_gate & (raw_gate <= Vec(limit)), (d_y * gated) & (raw_up.abs() <= Vec(limit)));
-        store(d_x + 2 * at, first, low);
-        if (high > 0) store(d_x + 2 * at + kLanes, second, high);
-      }
-      store(out + at, gated * up, count);
-    });
-  });
+  for_each_activation_row(
+      args, [=]<class T>(int64_t /*row*/, const T* x, T* out, const T* d_out, T* d_x) {
+        for_each_vector(width, [&](int64_t at, int64_t count) {
+          const int64_t low = std::min(2 * count, kLanes);
+          const int64_t high = 2 * count - low;
+          const auto [raw_gate, raw_up] = at::vec::deinterleave2(
+              load(x + 2 * at, low), high > 0 ? load(x + 2 * at + kLanes, high) : Vec(0));
+          const Vec gate = at::vec::clamp_max(raw_gate, Vec(limit));
+          const Vec up = at::vec::clamp(raw_up, Vec(-limit), Vec(limit)) + Vec(1);
+          const Vec open = sigmoid(gate * Vec(slope));
+          const Vec gated = gate * open;
+          if (d_out != nullptr) {
+            const Vec d_y = load(d_out + at, count);
+            const Vec d_gate = d_y * up * fmadd(gated * Vec(slope), Vec(1) - open, open);
+            const auto [first, second] = at::vec::interleave2(
+                d_gate & (raw_gate <= Vec(limit)), (d_y * gated) & (raw_up.abs() <= Vec(limit)));
+            store(d_x + 2 * at, first, low);
+            if (high > 0) store(d_x + 2 * at + kLanes, second, high);
+          }
+          store(out + at, gated * up, count);
+        });
+      });
 }
 
 inline void add_sinks(const SinkArgs& args) {

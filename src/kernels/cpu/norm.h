@@ -50,7 +50,9 @@ inline void norm(const NormArgs& args, const Matrix& out) {
           T* to = row_of<T>(out, row) + col;
           for_each_vector(width, [&](int64_t at, int64_t count) {
             const Vec shift = bias != nullptr ? load(bias + at, count) : Vec(0);
-            store(to + at, fmadd(normalised(at, count), load(weight + at, count), shift), count);
+            store(to + at,
+                  fmadd(normalised(at, count), load(weight + at, count) + Vec(args.offset), shift),
+                  count);
           });
         }
       }
@@ -73,7 +75,7 @@ void norm_vector_backward(const NormArgs& args, const NormGradients& gradients, 
     const Vec unit = normalised(at, count);
     store(sums + at, fmadd(d_y, unit, load(sums + at, count)), count);
     if (centred) store(sums + width + at, d_y + load(sums + width + at, count), count);
-    const Vec d_unit = d_y * load(weight + at, count);
+    const Vec d_unit = d_y * (load(weight + at, count) + Vec(args.offset));
     along = fmadd(d_unit, unit, along);
     total = total + d_unit;
   });
@@ -83,7 +85,7 @@ void norm_vector_backward(const NormArgs& args, const NormGradients& gradients, 
       gradients.addend.data != nullptr ? row_of<T>(gradients.addend, row) + col : nullptr;
   T* d_x = row_of<T>(gradients.d_x, row) + col;
   for_each_vector(width, [&](int64_t at, int64_t count) {
-    const Vec d_unit = load(d_out + at, count) * load(weight + at, count);
+    const Vec d_unit = load(d_out + at, count) * (load(weight + at, count) + Vec(args.offset));
     const Vec inner = d_unit - mean - normalised(at, count) * mean_along;
     const Vec rest = addend != nullptr ? load(addend + at, count) : Vec(0);
     store(d_x + at, fmadd(inner, Vec(normalised.scale()), rest), count);

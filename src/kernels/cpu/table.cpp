@@ -11,6 +11,7 @@
 #include "kernels/cpu/optimizer.h"
 #include "kernels/cpu/paged_attention.h"
 #include "kernels/cpu/quantised_product.h"
+#include "kernels/cpu/recurrent.h"
 #include "kernels/cpu/rope.h"
 #include "kernels/cpu/rows.h"
 #include "kernels/cpu/stacked_product.h"
@@ -32,8 +33,9 @@ extern const Kernels kKernels = {
     .norm = norm,
     .norm_backward = norm_backward,
     .rope = rope,
-    .swiglu = swiglu,
-    .gelu = gelu,
+    .activate = activate,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .clamped_swiglu = clamped_swiglu,
     .move_rows = move_rows,
     .add_sinks = add_sinks,

@@ -51,7 +51,9 @@ __global__ void __launch_bounds__(kThreads)
     const int length = run_length(first, width);
     Run run = load(args.logits, {row, first}, length);
     HEADRACE_EACH_OF_RUN(i) {
-      run[i] = expf(run[i] - largest) * factor - (first + i == target ? scale : 0);
+      const float share = run[i] * args.inverse_cap;
+      run[i] = (expf(run[i] - largest) * factor - (first + i == target ? scale : 0)) *
+               (1 - share * share);
     }
     // A bf16 result takes the place of logits that other threads read in this round, or earlier.
     __syncthreads();

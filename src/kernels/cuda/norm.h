@@ -23,6 +23,12 @@ __device__ __forceinline__ float mean_across_warp(float sum, int64_t width) {
   return across_warp(sum, Sum()) / static_cast<float>(width);
 }
 
+__device__ __forceinline__ Run weight_of(const NormArgs& args, int64_t first, int length) {
+  Run weight = load(args.weight, {0, first}, length);
+  HEADRACE_EACH_OF_RUN(i) weight[i] += args.offset;
+  return weight;
+}
+
 // unit = (x - mean) * scale
 struct Spread {
   float mean = 0;
@@ -55,7 +61,7 @@ __global__ void __launch_bounds__(kThreads) norm_kernel(NormArgs args, Matrix ou
   const Spread spread = spread_of(args, start);
   for_each_run_of_lane(vectors.width, [&](int64_t first, int length) {
     Run x = load(args.x, start + first, length);
-    const Run weight = load(args.weight, {0, first}, length);
+    const Run weight = weight_of(args, first, length);
     const Run bias = load(args.bias, {0, first}, length);
     HEADRACE_EACH_OF_RUN(i) x[i] = (x[i] - spread.mean) * spread.scale * weight[i] + bias[i];
     store(out, start + first, x, length);
@@ -81,7 +87,7 @@ __global__ void __launch_bounds__(kThreads)
   for_each_run_of_lane(vectors.width, [&](int64_t first, int length) {
     const Run x = load(args.x, start + first, length);
     const Run d_y = load(gradients.d_out, start + first, length);
-    const Run weight = load(args.weight, {0, first}, length);
+    const Run weight = weight_of(args, first, length);
     HEADRACE_EACH_OF_RUN(i) {
       facts.along += d_y[i] * weight[i] * ((x[i] - facts.spread.mean) * facts.spread.scale);
       facts.offset += d_y[i] * weight[i];
@@ -102,7 +108,7 @@ __global__ void __launch_bounds__(kThreads)
   const Strip strip = strip_of(vectors, blockIdx.x);
   const int64_t first = strip.first + int64_t{this_lane()} * kRun;
   const int length = run_length(first, vectors.width);
-  const Run weight = load(args.weight, {0, first}, length);
+  const Run weight = weight_of(args, first, length);
   Run d_weight{};
   Run d_bias{};
   for (int64_t vector = strip.begin_vector + this_warp(); vector < strip.end_vector && length > 0;

@@ -4,7 +4,7 @@
 
 namespace headrace::cuda {
 
-// `halves` is the first half of each head.
+// `halves` is the first half of what turns in each head.
 __global__ void __launch_bounds__(kThreads)
     rope_kernel(Matrix x, Matrix table, Vectors halves, float direction) {
   const auto [place, first, length] = share_of(halves, this_thread());
@@ -22,8 +22,8 @@ __global__ void __launch_bounds__(kThreads)
   store(x, place + halves.width, high, length);
 }
 
-inline void rope(const Matrix& x, const Matrix& table, bool inverse) {
-  const Vectors halves{x.rows, x.cols / table.cols, table.cols / 2, table.cols};
+inline void rope(const Matrix& x, const Matrix& table, int64_t head_dim, bool inverse) {
+  const Vectors halves{x.rows, x.cols / head_dim, table.cols / 2, head_dim};
   launch(rope_kernel, blocks_for_runs(halves), x, table, halves, inverse ? -1.0F : 1.0F);
 }
 

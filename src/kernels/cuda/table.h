@@ -11,6 +11,7 @@
 #include "kernels/cuda/optimizer.h"
 #include "kernels/cuda/paged_attention.h"
 #include "kernels/cuda/quantised.h"
+#include "kernels/cuda/recurrent.h"
 #include "kernels/cuda/rope.h"
 #include "kernels/cuda/rows.h"
 #include "kernels/cuda/stacked_product.h"
@@ -28,8 +29,9 @@ constexpr Kernels kKernels = {
     .norm = norm,
     .norm_backward = norm_backward,
     .rope = rope,
-    .swiglu = swiglu,
-    .gelu = gelu,
+    .activate = activate,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .copy_rows = copy_rows,
     .stacked_product = stacked_product,
     .stacked_gradient = stacked_gradient,

@@ -124,9 +124,9 @@ std::vector<char> run_the_rest(const Kernels& kernels, DType dtype, uint64_t see
   kernels.norm(norm, vectors(2));
   kernels.norm_backward(norm, {vectors(2), vectors(2), vectors(2),
                                floats(ceil_div(rows, kNormRowsPerSum) * 2 * dim)});
-  kernels.rope(vectors(3), *make(rows, dim, DType::kF32), false);
-  kernels.swiglu({vectors(6), vectors(3), vectors(3), vectors(6)});
-  kernels.gelu({vectors(3), vectors(3), vectors(3), vectors(3)});
+  kernels.rope(vectors(3), *make(rows, dim, DType::kF32), dim, false);
+  kernels.activate({vectors(3), vectors(3), vectors(3), vectors(3), vectors(3), vectors(3)});
+  kernels.activate({vectors(3), vectors(3), vectors(3), vectors(3), {}, {}, Curve::kGelu});
   const std::vector<int64_t> targets(rows, dim - 1);
   const SoftmaxArgs softmax{*make(rows, dim, DType::kF32), targets.data(), 0,
                             *make(rows, 3, DType::kF32)};

@@ -26,11 +26,11 @@ TEST_F(CudaKernels, AgreeWithTheReferences) {
 
 TEST_F(CudaKernels, OnlyTheOperationThatIsWrongFallsBack) {
   Kernels broken = *cuda::built_kernels();
-  broken.rope = [](const Matrix&, const Matrix&, bool) {};
-  broken.gelu = [](const ActivationArgs&) { throw DeviceError("no kernel image"); };
+  broken.rope = [](const Matrix&, const Matrix&, int64_t, bool) {};
+  broken.activate = [](const ActivationArgs&) { throw DeviceError("no kernel image"); };
   const KernelTrial trial{.max_size = 9};
   const GpuKernels kernels = choose_gpu_kernels(card_, &broken, {&trial, 1});
-  EXPECT_EQ(kernels.tuned.count(), kOperationCount - 2);
+  EXPECT_EQ(kernels.tuned.count(), kOperationCount - 3);
   const auto mismatch = [&](Operation operation) {
     return kernels.statuses[static_cast<size_t>(operation)].mismatch;
   };
@@ -41,7 +41,7 @@ TEST_F(CudaKernels, OnlyTheOperationThatIsWrongFallsBack) {
 TEST_F(CudaKernels, ATensorOnTheWrongDeviceIsCaught) {
   const Tensor x = at::empty({4, 8}, card_).zero_();
   const Affine on_host{{at::empty({8}).zero_()}};
-  EXPECT_THAT([&] { norm(x, on_host, 1e-6F); }, throws<Error>("got one on cpu"));
+  EXPECT_THAT([&] { norm(x, on_host, {1e-6F}); }, throws<Error>("got one on cpu"));
   EXPECT_THAT([&] { linear(x, {{at::empty({8, 8})}}, x); }, throws<Error>("got one on cpu"));
 }
 

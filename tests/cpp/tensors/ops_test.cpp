@@ -85,7 +85,7 @@ TEST(KernelChoice, TheFastestBuildPassesItsCheck) {
 TEST(KernelChoice, ABuildThatComputesWronglyIsPassedOver) {
   const Kernels* portable = cpu::supported_kernels().back();
   Kernels broken = *portable;
-  broken.rope = [](const Matrix&, const Matrix&, bool) {};
+  broken.rope = [](const Matrix&, const Matrix&, int64_t, bool) {};
   const KernelChoice choice = choose_kernels({&broken, portable});
   EXPECT_EQ(choice.kernels, portable);
   EXPECT_THAT(choice.warnings, testing::ElementsAre(testing::HasSubstr("of rope")));
