@@ -3,12 +3,16 @@
 import itertools
 
 import torch
-from transformers import AutoModelForCausalLM, get_scheduler
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, get_scheduler
+
+
+def auto_class(config):
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
 
 
 def load(folder):
     """Fails if the folder lacks a tensor or has one too many."""
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="eager",

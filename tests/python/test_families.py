@@ -62,7 +62,7 @@ def test_ten_fp32_steps_match_transformers(name, tmp_path):
             error = error.view(3, -1)[::2]
         elif key.endswith("k_proj.bias"):
             error = error * 0.1  # With rope, its slowest frequencies nearly cancel.
-        assert error.norm() < 2e-3 * moved.norm(), key
+        assert error.norm() <= 2e-3 * moved.norm(), key
 
 
 @pytest.mark.parametrize(

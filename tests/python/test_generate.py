@@ -45,7 +45,9 @@ def test_every_family_generates_as_transformers_does(name, tmp_path):
         cold = llm.generate(prompts, max_tokens=12, **GREEDY)
     with headrace.LLM(folder, **options) as llm:
         restored = [llm.generate(prompt, max_tokens=12, **GREEDY)[0] for prompt in prompts]
-    assert [answer.cached_tokens for answer in restored] == [64, 0, 63, 32]
+    # A recurrent state cannot go back into a block.
+    cached = [64, 0, 32, 0] if llm.plan["state_bytes"] else [64, 0, 63, 32]
+    assert [answer.cached_tokens for answer in restored] == cached
     for prompt, answer in zip(prompts * 2, cold + restored, strict=True):
         assert_greedy(model, prompt, answer)
 

@@ -1,12 +1,14 @@
 """Tiny models of every family with random weights, as Transformers saves them."""
 
+import copy
 import json
 from dataclasses import dataclass, field
 
 import torch
+from reference import auto_class
 from support import VOCABULARY
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 # No size is a multiple of a vector's width.
 _LLAMA = {
@@ -29,6 +31,7 @@ class Family:
     sharded: bool = False
     version_4: bool = False  # The config is rewritten as Transformers 4 wrote it.
     as_in_memory: bool = False  # Experts are saved in stacks, and not as the Hub has them.
+    towers: dict | None = None  # With them it is multimodal, and `config` is its text_config.
 
 
 def _rope(kind, **settings):
@@ -42,6 +45,49 @@ _QWEN_MOE = {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size"
 _MIXTRAL = {"num_local_experts": 5, "num_experts_per_tok": 2}
 # A limit that the tiny model's values pass.
 _GPT_OSS = {"num_local_experts": 7, "head_dim": 18, "sliding_window": 11, "swiglu_limit": 1.1}
+_QWEN35 = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 11,
+    "linear_value_head_dim": 37,
+    **_rope("default", partial_rotary_factor=0.5, mrope_section=[2, 2, 2]),
+}
+_GEMMA = {"num_hidden_layers": 3, "head_dim": 18, "sliding_window": 13}
+_GEMMA3 = _GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "query_pre_attn_scalar": 7,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+_GEMMA4 = _GEMMA | {"global_head_dim": 40, "final_logit_softcapping": 2.5}
+_LAYER_INPUTS = {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": VOCABULARY}
+# As its small models are: the last layers borrow their keys and values.
+_GEMMA4_SMALL = {
+    **_GEMMA4,
+    **_LAYER_INPUTS,
+    "layer_types": ["sliding_attention", "full_attention"] * 2 + ["full_attention"],
+    "num_hidden_layers": 5,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+}
+_KEYS_AS_VALUES = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_MOE = {
+    **_KEYS_AS_VALUES,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 37,
+    "hidden_size_per_layer_input": 0,
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_QWEN_VISION = {"vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 60}}
+_SIGLIP = {"vision_config": _TOWER | {"num_attention_heads": 2, "image_size": 32}}
+_GEMMA4_VISION = {
+    "vision_config": _TOWER
+    | {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 8}
+}
 
 FAMILIES = {
     "llama": Family("llama", {"tie_word_embeddings": True}),
@@ -69,6 +115,18 @@ FAMILIES = {
     ),
     "mixtral-v4": Family("mixtral", _MIXTRAL, version_4=True),
     "gpt-oss": Family("gpt_oss", _GPT_OSS),
+    "qwen3.5": Family("qwen3_5", _QWEN35, torch.bfloat16, towers=_QWEN_VISION),
+    "qwen3.5-moe": Family(
+        "qwen3_5_moe",
+        _QWEN35 | _QWEN_MOE | {"shared_expert_intermediate_size": 41, "linear_conv_kernel_dim": 3},
+        as_in_memory=True,
+        towers=_QWEN_VISION,
+    ),
+    "gemma3": Family("gemma3", _GEMMA3, towers=_SIGLIP),
+    "gemma3-text": Family("gemma3_text", _GEMMA3 | {"tie_word_embeddings": False}),
+    "gemma4-small": Family("gemma4", _GEMMA4_SMALL, towers=_GEMMA4_VISION),
+    "gemma4-moe": Family("gemma4", _GEMMA4_MOE, torch.bfloat16, towers=_GEMMA4_VISION),
+    "gemma4-unified-text": Family("gemma4_unified_text", _KEYS_AS_VALUES),
 }
 
 
@@ -86,13 +144,20 @@ def _as_version_4(config):
 def save_tiny_model(family, folder, **overrides):
     sizes = _GPT2 if family.model_type == "gpt2" else _LLAMA
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
-    config = AutoConfig.for_model(family.model_type, **(sizes | tokens | family.config | overrides))
+    text = sizes | tokens | family.config | overrides
+    settings = text if family.towers is None else {"text_config": text, **family.towers}
+    config = AutoConfig.for_model(family.model_type, **copy.deepcopy(settings))
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = auto_class(config).from_config(config)
     # The usual zeros and ones would hide a bias or a norm that is left out.
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
+        for name, tensor in model.state_dict().items():
+            if name.endswith("layer_scalar"):
+                tensor.uniform_(0.6, 1.2)
+            elif name.endswith("A_log"):
+                tensor.uniform_(-4, 0)  # Some heads remember for long.
     model.to(family.dtype).save_pretrained(
         folder,
         max_shard_size="40KB" if family.sharded else "1GB",
