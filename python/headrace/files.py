@@ -83,6 +83,14 @@ def read_object(path: Path) -> dict[str, Any]:
     return parse_object(read_text(path), path) if path.exists() else {}
 
 
+def read_model_config(path: Path) -> dict[str, Any]:
+    """What a multimodal model's config.json does not say at the top, its `text_config` may."""
+    config = read_object(path)
+    inner = config.get("text_config")
+    stated = {key: value for key, value in config.items() if value is not None}
+    return inner | stated if isinstance(inner, dict) else config
+
+
 def write_object(path: Path, value: dict[str, Any]) -> None:
     """A reader sees the old file or the new one, never a part."""
     unfinished = path.with_name(f".{path.name}.unfinished")

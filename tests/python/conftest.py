@@ -1,8 +1,10 @@
+from functools import cache
 from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, snapshot_download
 from support import SMALL_MODEL, random_rows, write_rows
+from talkers import Talker
 from tiny_models import FAMILIES, save_tiny_model
 
 
@@ -64,6 +66,12 @@ def small_model():
 @pytest.fixture(scope="session")
 def gpt2():
     return _download("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def talker_of(tmp_path_factory):
+    """By the name of one of TRL's templates."""
+    return cache(lambda name: Talker(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture

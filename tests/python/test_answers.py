@@ -9,9 +9,9 @@ from headrace.inference.prompts import Prompts
 from headrace.inference.settings import ChatFields, checked
 from headrace.text.answer import AnswerSplitter, Conventions
 from headrace.text.codec import Codec
+from headrace.text.forms import Form, form_of
 from headrace.text.pieces import Pieces, TextStream
 from headrace.text.template import ChatTemplate
-from headrace.text.tool_calls import form_of
 from tiny_models import FAMILIES, save_tiny_model
 from tokenizers import Tokenizer, decoders, models, normalizers
 
@@ -85,7 +85,7 @@ def test_calls_are_read_back_as_each_template_writes_them(shared, name):
     answer = {"role": "assistant", "content": "", "tool_calls": listed}
     text = template.render([*QUESTION, answer]).removeprefix(template.render(QUESTION, prompt=True))
     text = text.rstrip().removesuffix("<|im_end|>").removesuffix("<|eot_id|>")
-    conventions = Conventions("may", form_of(source), ["weather", "time"])
+    conventions = Conventions(form_of(source), "may", {"weather": {}, "time": {}})
     for seed in range(20):
         assert split(text, conventions, seed) == ("", "", calls)
         # A list is whole or not at all.
@@ -118,11 +118,11 @@ def test_a_grammar_that_cannot_wait_for_reasoning_gives_content(shared, small_mo
 
 def test_reasoning_is_kept_apart():
     for seed in range(20):
-        may = Conventions("may")
+        may = Conventions(Form(), "may")
         assert split("<think>\na < b\n</think>\n\nYes ", may, seed) == ("a < b", "Yes ", [])
         assert split("<think>cut </thi", may, seed) == ("cut </thi", "", [])
         assert split("<thin air", may, seed) == ("", "<thin air", [])
-        assert split("so\n</think>No", Conventions("begun"), seed) == ("so", "No", [])
+        assert split("so\n</think>No", Conventions(Form(), "begun"), seed) == ("so", "No", [])
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from headrace.inference.prompts import Prompts
 from headrace.inference.reply import Reply, gather
 from headrace.inference.settings import ChatFields, Settings, checked
 from headrace.text.codec import Codec
-from headrace.text.harmony import MARKERS
+from headrace.text.forms.channels import MARKERS
 from headrace.text.pieces import Pieces
 from serving import serving
 from support import edit_json, write_rows

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +20,7 @@ _ALIASES = {
 _ROLES = {name: role for role, names in _ALIASES.items() for name in [role, *names.split()]}
 # ShareGPT's keys, and the ways to say that a turn is not trained.
 _KEYS = {"from": "role", "value": "content", "train": "weight", "training": "weight"}
+_MEDIA = re.compile("image|audio|video")
 
 
 def show(value: Any) -> str:
@@ -42,6 +44,12 @@ def _content(value: Any) -> str:
     if isinstance(value, str):
         return value
     parts: list[Any] = value if isinstance(value, list) else [None]
+    for part in parts:
+        names = [part.get("type"), *filter(part.get, part)] if isinstance(part, dict) else []
+        if medium := _MEDIA.search(" ".join(name for name in names if isinstance(name, str))):
+            raise InputError(
+                f'"content" must be text, but has a part of the type {show(medium[0])}'
+            )
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise InputError(f'"content" must be text, but is {show(value)}')
     return "".join(part["text"] for part in parts)
@@ -56,7 +64,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
-        except ValueError:
+        except (ValueError, RecursionError):
             raise InputError(f"a tool call's arguments are not JSON: {show(arguments)}") from None
     outer = call if function is not call else {}
     return {"type": "function", **outer, "function": function | {"arguments": arguments}}

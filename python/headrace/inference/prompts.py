@@ -1,21 +1,23 @@
 """From text or messages to a prompt's token ids, with what its answer must follow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from headrace.data.messages import clean_messages, clean_tools, show
 from headrace.errors import InputError
 from headrace.inference.settings import ChatFields, NamedChoice, SettingError, Settings
-from headrace.text import harmony
-from headrace.text.answer import END_THINK, THINK, Conventions
+from headrace.text.answer import Conventions
 from headrace.text.codec import Codec
+from headrace.text.forms import FORMS, Form, form_of
 from headrace.text.template import Message
-from headrace.text.tool_calls import fit_tools, form_of
 
 if TYPE_CHECKING:
     from headrace.text.grammar import Grammars, Guide
+
+
+_PLAIN = Conventions(Form())
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Prompt:
     ids: list[int]
     end_ids: list[int]
     is_chat: bool = False
-    conventions: Conventions = field(default_factory=Conventions)
+    conventions: Conventions = _PLAIN
     guide: "Guide | None" = None
     first_echoed: int = 0  # With `echo`, scores start here. The text is echoed only whole.
 
@@ -50,10 +52,12 @@ class Prompts:
     @cached_property
     def _chat_end_ids(self) -> list[int]:
         more = [token for token in self._codec.turn_end_ids() if token < self._vocabulary]
-        # Harmony's <|end|> closes a message, and the answer goes on.
         id_of = self._codec.tokenizer.token_to_id
-        inner = id_of(harmony.END) if id_of(harmony.CHANNEL) is not None else None
-        return [token for token in dict.fromkeys(self._end_ids + more) if token != inner]
+        inner = [id_of(f.inner_end) for f in FORMS if f.inner_end and not self._lacking(f)]
+        return [token for token in dict.fromkeys(self._end_ids + more) if token not in inner]
+
+    def _lacking(self, form: Form) -> list[str]:
+        return [text for text in form.tokens if self._codec.tokenizer.token_to_id(text) is None]
 
     @cached_property
     def grammars(self) -> "Grammars":
@@ -68,61 +72,50 @@ class Prompts:
     def chat(self, chat: ChatFields, settings: Settings) -> Prompt:
         functions = _functions_of(chat.tools)
         text, source = self.render(chat)
-        reasoning: Literal["none", "may", "begun"] = "none"
-        if END_THINK in source and not text.rstrip().endswith(END_THINK):
-            reasoning = "begun" if text.rstrip().endswith(THINK) else "may"
-        constraint, channels = settings.constraint, harmony.is_harmony(source)
+        form, constraint = form_of(source), settings.constraint
+        if lacking := self._lacking(form):
+            raise InputError(f"the chat template is {form.name}'s, but {lacking[0]} is not a token")
         forced = self._forced_functions(chat, functions)
         calls = bool(forced or (functions and chat.tool_choice == "auto" and not constraint))
         if forced:
             several = chat.parallel_tool_calls and chat.tool_choice == "required"
-            constraint = ("lark", self.grammars.calls_in_lark(form_of(source), forced, several))
-        if channels:
-            thinks = chat.template_kwargs.get("enable_thinking") is not False
-            reasoning = "may" if thinks or not chat.add_generation_prompt else "none"
-            text += self._open_channel(reasoning, calls)
-            if functions and not calls and not constraint:
-                constraint = ("regex", "(?s:.*)")  # Nothing else keeps it from calling.
-        elif constraint and None in self.grammars.think_ids:
+            constraint = ("lark", self.grammars.calls_in_lark(form, forced, several))
+        is_off = chat.template_kwargs(source).get("enable_thinking") is False
+        thinks = not (is_off and chat.add_generation_prompt)
+        text, reasoning = form.begin(text, source, thinks, calls, constraint is not None)
+        can_wait = None not in map(self._codec.tokenizer.token_to_id, form.thought_tokens)
+        if constraint and not can_wait:
             reasoning = "none"  # The grammar could not tell where it ends, and applies at once.
-        form = form_of(source) if calls else None
-        conventions = Conventions(reasoning, form, list(functions), channels)
+        elif functions and not calls and not constraint and form.needs_ruling_out and can_wait:
+            constraint = ("regex", "(?s:.*)")  # It allows no special token.
+        conventions = Conventions(form, reasoning, functions if calls else {})
         prompt = Prompt(self._encode(text, False), self._chat_end_ids, True, conventions)
         return self._finish(prompt, settings, constraint)
-
-    def _open_channel(self, reasoning: str, calls: bool) -> str:
-        """Harmony's templates cannot switch reasoning off, so the prompt itself goes past it."""
-        for marker in harmony.MARKERS:
-            if marker != harmony.CONSTRAIN and self._codec.tokenizer.token_to_id(marker) is None:
-                raise InputError(f"the chat template is Harmony's, but {marker} is not a token")
-        if reasoning != "none":
-            return ""
-        start = f"analysis{harmony.MESSAGE}{harmony.NEXT}" if calls else f"final{harmony.MESSAGE}"
-        return harmony.CHANNEL + start
 
     def render(self, chat: ChatFields) -> tuple[str, str]:
         """The prompt's text, and the source of the template."""
         messages: list[Message] = clean_messages(chat.messages, "messages")
         template = self._codec.template(bool(chat.tools))
-        messages, tools = fit_tools(template, messages, clean_tools(list(chat.tools)))
+        form = form_of(template.source)
+        messages, tools = form.fit(template, messages, clean_tools(list(chat.tools)))
         text = template.render(
             messages,
             tools,
             prompt=chat.add_generation_prompt,
-            extra=chat.template_kwargs,
+            extra=chat.template_kwargs(template.source),
         )
         return text, template.source
 
     @staticmethod
-    def _forced_functions(chat: ChatFields, functions: dict[str, Any]) -> list[Any]:
+    def _forced_functions(chat: ChatFields, functions: dict[str, Any]) -> dict[str, Any]:
         if isinstance(chat.tool_choice, NamedChoice):
             name = chat.tool_choice.function.name
             if name not in functions:
                 raise SettingError(f"tool_choice: {show(name)} is not in tools", "tool_choice")
-            return [functions[name]]
+            return {name: functions[name]}
         if chat.tool_choice == "required" and not functions:
             raise SettingError('tool_choice: "required" needs tools', "tool_choice")
-        return list(functions.values()) if chat.tool_choice == "required" else []
+        return functions if chat.tool_choice == "required" else {}
 
     def _encode(self, text: str, framed: bool) -> list[int]:
         ids = self._codec.encode_prompt(text, self.context, framed)

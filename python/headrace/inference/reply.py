@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from headrace import _engine
 from headrace.inference.prompts import Prompt
 from headrace.inference.settings import Settings
-from headrace.text.answer import AnswerSplitter
-from headrace.text.channels import STAND_INS, ChannelSplitter
 from headrace.text.pieces import Pieces, TextStream, split_at
 from headrace.text.tool_calls import ToolCall
 
@@ -67,9 +65,8 @@ class Reply:
         self._stops = settings.stops
         self._scores = settings.logprobs is not None
         self._goes_on = settings.ignore_eos
-        own, channels = prompt.conventions, prompt.conventions.has_channels
-        self._stream = TextStream(pieces, STAND_INS if channels else own.markers, prompt.is_chat)
-        self._splitter = ChannelSplitter(own) if channels else AnswerSplitter(own)
+        self._splitter, markers = prompt.conventions.form.splitter(prompt.conventions)
+        self._stream = TextStream(pieces, markers, prompt.is_chat)
         self._held = ""  # It might grow into a stop string.
         first = prompt.first_echoed
         self._echo = pieces.text_of(prompt.ids) if settings.echo and not first else ""

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from headrace import _engine
 from headrace.errors import InputError
-from headrace.files import read_object
+from headrace.files import read_model_config, read_object
 from headrace.hub import ModelSource
 
 Stop = Annotated[str, Field(max_length=256)]
@@ -133,13 +133,13 @@ class ChatFields(Fields):
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    @property
-    def template_kwargs(self) -> dict[str, Any]:
-        """Templates know three efforts, and a switch."""
+    def template_kwargs(self, template: str) -> dict[str, Any]:
+        """Templates know a switch, and three efforts, of which Qwen's highest is xhigh."""
         if (effort := self.reasoning_effort) in (None, "none"):
             return ({"enable_thinking": False} if effort else {}) | self.chat_template_kwargs
-        nearest = {"minimal": "low", "xhigh": "high", "max": "high"}.get(str(effort), effort)
-        return {"reasoning_effort": nearest} | self.chat_template_kwargs
+        top = "xhigh" if re.search("""['"]xhigh['"]""", template) else "high"
+        nearest = {"minimal": "low", "low": "low", "medium": "medium"}.get(str(effort), top)
+        return {"enable_thinking": True, "reasoning_effort": nearest} | self.chat_template_kwargs
 
 
 def read_defaults(source: ModelSource, usual_temperature: float) -> tuple[Defaults, list[int]]:
@@ -156,6 +156,6 @@ def read_defaults(source: ModelSource, usual_temperature: float) -> tuple[Defaul
         raise InputError(f"{path}: {error}") from None
     ends = stated.get("eos_token_id")
     if ends is None:
-        ends = read_object(source.config).get("eos_token_id")
+        ends = read_model_config(source.config).get("eos_token_id")
     listed = ends if isinstance(ends, list) else [ends]
     return defaults, [token for token in listed if isinstance(token, int)]

@@ -1,33 +1,26 @@
 """Splits an assistant's text, as it arrives, into reasoning, content and tool calls."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from headrace.text.pieces import split_at
-from headrace.text.tool_calls import CallForm, ToolCall, parse_calls
+from headrace.text.tool_calls import ToolCall
 
-THINK, END_THINK = "<think>", "</think>"
+if TYPE_CHECKING:
+    from headrace.text.forms import Form
+
+Reasoning = Literal["none", "may", "begun"]
+Functions = Mapping[str, Mapping[str, Any]]  # By name.
 
 
 @dataclass(frozen=True)
 class Conventions:
     """What to look for in an answer."""
 
-    reasoning: Literal["none", "may", "begun"] = "none"
-    calls: CallForm | None = None
-    tool_names: Collection[str] = ()
-    has_channels: bool = False  # The Harmony format.
-
-    @property
-    def is_in_final(self) -> bool:
-        """With no reasoning or call to come, a Harmony prompt opens the final message itself."""
-        return self.reasoning == "none" and self.calls is None
-
-    @property
-    def markers(self) -> list[str]:
-        thinking = [THINK, END_THINK] if self.reasoning != "none" else []
-        return thinking + (self.calls.markers if self.calls else [])
+    form: "Form"
+    reasoning: Reasoning = "none"
+    functions: Functions = field(default_factory=dict)  # With none, there are no calls.
 
 
 @dataclass
@@ -37,13 +30,24 @@ class Parts:
     tool_calls: list[ToolCall] = field(default_factory=list)
 
 
-class AnswerSplitter:
-    """The parts do not depend on how the text is cut. White space around a marker is dropped."""
+class Splitter(Protocol):
+    """The parts do not depend on how the text is cut."""
 
-    is_in_header = is_over = False  # Only an answer with channels has these states.
+    is_over: bool  # The model has gone on to speak as someone else.
+
+    @property
+    def is_in_header(self) -> bool: ...
+
+    def add(self, text: str, final: bool) -> Parts: ...
+
+
+class AnswerSplitter:
+    """For reasoning, content and calls, in that order. White space around a marker is dropped."""
+
+    is_in_header = is_over = False
 
     def __init__(self, conventions: Conventions) -> None:
-        self._conventions = conventions
+        self._form, self._functions = conventions.form, conventions.functions
         self._state = {"none": "answer", "may": "start", "begun": "reasoning"}[
             conventions.reasoning
         ]
@@ -56,50 +60,68 @@ class AnswerSplitter:
         parts = Parts()
         if self._state == "start":
             self._start(final)
-        if self._state == "reasoning":
-            parts.reasoning, found = self._until(END_THINK, final)
-            if found:
-                self._state, self._strips = "answer", True
+        if self._state in ("reasoning", "unclosed"):
+            self._reason(parts, final)
         if self._state == "answer":
             parts.content = self._answer(final)
-        if self._state == "calls" and final and (form := self._conventions.calls):
-            parts.tool_calls, rest = parse_calls(self._held, form, self._conventions.tool_names)
+        if self._state == "calls" and final:
+            parts.tool_calls, rest = self._form.parse_calls(self._held, self._functions)
             parts.content += rest
         return parts
 
     def _start(self, final: bool) -> None:
-        start = self._held.lstrip()
-        if start.startswith(THINK):
-            self._state, self._held, self._strips = "reasoning", start[len(THINK) :], True
-        elif final or not THINK.startswith(start):
-            self._state = "answer"
+        start, think = self._held.lstrip(), self._form.think
+        head = think + self._form.think_label
+        if not final and start != head and head.startswith(start):
+            return
+        self._state = "answer"
+        if start.startswith(think):
+            self._held = start[len(head if head.startswith(start[: len(head)]) else think) :]
+            self._state, self._strips = "reasoning", True
+
+    def _reason(self, parts: Parts, final: bool) -> None:
+        """Calls that end the answer count, even if the thought was never closed. Drafts do not."""
+        end, call = self._form.end_think, self._form.unclosed_call
+        if self._state == "reasoning":
+            markers = [end, call] if call and self._functions else [end]
+            parts.reasoning, found = self._until(markers, final)
+            if found.endswith(end):
+                self._state, self._strips = "answer", True
+            elif found:
+                self._state, self._held = "unclosed", found + self._held
+        if self._state == "unclosed" and end in self._held:
+            parts.reasoning += self._until([end], final)[0]
+            self._state, self._strips = "answer", True
+        elif self._state == "unclosed" and final:
+            calls, rest = self._form.parse_calls(self._held, self._functions)
+            parts.reasoning += self._held if rest else ""
+            parts.tool_calls = [] if rest else calls
 
     def _strip(self) -> None:
         if self._strips:
             self._held = self._held.lstrip()
             self._strips = not self._held
 
-    def _until(self, marker: str, final: bool) -> tuple[str, str]:
+    def _until(self, markers: list[str], final: bool) -> tuple[str, str]:
         """The text that is safe to give out, and the marker with the space before it, if found."""
         self._strip()
-        before, found, rest = split_at(self._held, [marker])
+        before, found, rest = split_at(self._held, markers)
         if not found and final:
             before, self._held = self._held, ""
             return before, ""
         safe = before.rstrip()
         space = before[len(safe) :]
         self._held = rest if found else space + rest
-        return safe, space + marker if found else ""
+        return safe, space + found if found else ""
 
     def _answer(self, final: bool) -> str:
         self._strip()
-        form = self._conventions.calls
-        if form is None:
+        if not self._functions:
             content, self._held = self._held, ""
-        elif form.bare and not self._has_content and self._held.lstrip().startswith("{"):
+        elif self._form.is_bare and not self._has_content and self._held.lstrip().startswith("{"):
             content, self._state = "", "calls"
         else:
-            content, found = self._until(form.opener, final)
+            content, found = self._until([self._form.opener], final)
             if found:
                 self._state, self._held = "calls", found + self._held
         self._has_content |= bool(content)

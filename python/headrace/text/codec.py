@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.errors import InputError
-from headrace.files import is_unicode, read_object, read_text
-from headrace.text import harmony
+from headrace.files import is_unicode, read_model_config, read_object, read_text
+from headrace.text.forms import Form, channels, form_of, harmony
 from headrace.text.template import DEFAULT_TEMPLATE, ChatTemplate, Message
-from headrace.text.tool_calls import fit_tools
 from headrace.text.turns import RenderedChat, TurnFinder
 
 if TYPE_CHECKING:
@@ -36,8 +35,9 @@ class Example:
     left_out: str = ""  # What the chat template did not render.
 
 
-def _reasoning(message: Message) -> str:
-    inline = message["content"].rpartition("</think>")[0].replace("<think>", "", 1)
+def _reasoning(message: Message, form: Form) -> str:
+    inline = message["content"].rpartition(form.end_think)[0]
+    inline = inline.replace(form.think + form.think_label, "", 1)
     return str(message.get("reasoning_content", inline)).strip()
 
 
@@ -50,8 +50,9 @@ def _left_out(
     names = [function.get("name") for function in functions if isinstance(function, dict)]
     if any(isinstance(name, str) and name not in chat.text for name in names):
         return "the tools"
+    form = form_of(template.source)
     for index, (start, end) in chat.turns.items():
-        if (reasoning := _reasoning(messages[index])) not in chat.text[start:end]:
+        if (reasoning := _reasoning(messages[index], form)) not in chat.text[start:end]:
             kept_if_last = reasoning in template.render(messages[: index + 1], tools or None)
             return EARLIER_REASONING if kept_if_last else "reasoning"
     return ""
@@ -75,14 +76,18 @@ def _check_characters(text: str) -> None:
 class Codec:
     """A model's tokenizer and chat template. Each loads at first use: token rows need neither."""
 
-    def __init__(self, folder: Path, template_file: Path | None = None) -> None:
+    def __init__(
+        self, folder: Path, template_file: Path | None = None, processor_file: Path | None = None
+    ) -> None:
+        """`processor_file` stands in for the folder's chat_template.json."""
         self._folder = folder
+        self._processor_file = processor_file or folder / "chat_template.json"
         self._own_template = template_file and (read_text(template_file), str(template_file))
         if self._own_template:
             # Even unused, it goes into the export.
             ChatTemplate(*self._own_template, {})
-        self._templates: dict[bool, ChatTemplate] = {}
-        self._finders: dict[bool, TurnFinder] = {}
+        self._templates: dict[tuple[bool, bool], ChatTemplate] = {}
+        self._finders: dict[ChatTemplate, TurnFinder] = {}
         self._framing: tuple[list[int], list[int]] = ([], [])
         self.used_end_ids: set[int] = set()
         self.uses_default_template = False
@@ -113,7 +118,7 @@ class Codec:
         own = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         self._framing = (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else ([], [])
         tokenizer.post_processor = None
-        if tokenizer.token_to_id(harmony.CHANNEL) is not None:
+        if tokenizer.token_to_id(channels.CHANNEL) is not None:
             # Special tokens are found before the text is normalised.
             steps = [normalizers.Replace(harmony.PLAIN, ""), tokenizer.normalizer]
             tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
@@ -129,7 +134,7 @@ class Codec:
         """bos_token, eos_token and so on. Older folders give them only as ids in config.json."""
         tokens = {}
         config = read_object(self._folder / "generation_config.json")  # An adapter has no other.
-        config |= read_object(self._folder / "config.json")
+        config |= read_model_config(self._folder / "config.json")
         for name in ("bos_token", "eos_token"):
             ids = config.get(f"{name}_id")
             first = ids[0] if isinstance(ids, list) and ids else ids
@@ -153,6 +158,9 @@ class Codec:
             stated = (with_tools and named.get("tool_use")) or named.get("default")
         if stated and isinstance(stated, str):
             return stated, str(self._folder / "tokenizer_config.json")
+        stated = read_object(self._processor_file).get("chat_template")
+        if stated and isinstance(stated, str):
+            return stated, str(self._processor_file)
         self.uses_default_template = True
         return DEFAULT_TEMPLATE, str(self._folder)
 
@@ -169,31 +177,32 @@ class Codec:
             or (self._folder / "chat_template.jinja").exists()
         )
 
-    def template(self, with_tools: bool) -> ChatTemplate:
-        if with_tools not in self._templates:
-            source = self._template_source(with_tools)
-            self._templates[with_tools] = ChatTemplate(*source, self._named_tokens)
-        return self._templates[with_tools]
+    def template(self, with_tools: bool, thinks: bool = False) -> ChatTemplate:
+        """With `thinks`, enable_thinking is on whatever the template's default."""
+        if (with_tools, thinks) not in self._templates:
+            source, origin = self._template_source(with_tools)
+            known = self._named_tokens | ({"enable_thinking": True} if thinks else {})
+            template = ChatTemplate(source, origin, known, form_of(source).mend)
+            self._templates[with_tools, thinks] = template
+        return self._templates[with_tools, thinks]
 
     def turn_end_ids(self) -> list[int]:
         """The tokens that end an answer: the one that training labels, and the tokenizer's own."""
         with suppress(InputError):
-            self._finder(False)
+            self._finder(self.template(False))
         named = self.tokenizer.token_to_id(self._named_tokens.get("eos_token", ""))
         return sorted(self.used_end_ids) + ([] if named is None else [named])
 
-    def _finder(self, with_tools: bool) -> TurnFinder:
-        if with_tools not in self._finders:
+    def _finder(self, template: ChatTemplate) -> TurnFinder:
+        if template not in self._finders:
             tokens = self.tokenizer.get_added_tokens_decoder()
             added = {token.content: number for number, token in tokens.items()}
-            template = self.template(with_tools)
             finder = TurnFinder(template, [token for token in added if token.strip()])
             # A token that only closes earlier turns, or parts of one, must not stop generation.
-            self.used_end_ids.add(added[finder.end_tokens[0]])
-            if harmony.is_harmony(template.source) and harmony.CALL in added:
-                self.used_end_ids.add(added[harmony.CALL])
-            self._finders[with_tools] = finder
-        return self._finders[with_tools]
+            ends = (finder.end_tokens[0], form_of(template.source).call_end)
+            self.used_end_ids.update(added[end] for end in ends if end in added)
+            self._finders[template] = finder
+        return self._finders[template]
 
     def _encode(self, text: str, max_tokens: int) -> "Encoding":
         """Somewhat more than `max_tokens`, without the memory that a whole huge text takes."""
@@ -282,15 +291,18 @@ class Codec:
         max_tokens: int,
     ) -> Example:
         """Labels the turns of the assistant's messages whose indices are in `trained`."""
-        finder = self._finder(bool(tools))
+        form = form_of((usual := self.template(bool(tools))).source)
+        messages, thinks = form.for_training(usual, messages)
+        finder = self._finder(self.template(bool(tools), thinks))
         # Fitting may join messages or part them, so each carries its own weight.
         weighted = [m | {"weight": i in trained} for i, m in enumerate(messages)]
-        messages, tools = fit_tools(finder.template, weighted, tools)
+        messages, tools = form.fit(finder.template, weighted, tools)
         trained = [i for i, m in enumerate(messages) if m["role"] == "assistant" and m["weight"]]
         chat = finder.find(messages, tools, min(trained, default=0))
         chat = replace(chat, turns={index: chat.turns[index] for index in trained})
         for index, (start, end) in chat.turns.items():
-            names = [call["function"]["name"] for call in messages[index].get("tool_calls", [])]
+            calls = messages[index].get("tool_calls", [])
+            names = [call["function"]["name"] for call in calls if call.get("type") != "text"]
             if any(name not in chat.text[start:end] for name in names):
                 raise InputError(
                     f"the chat template leaves out a tool call of message {index + 1}\n"

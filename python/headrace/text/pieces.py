@@ -4,8 +4,10 @@ import codecs
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
-from headrace.text.codec import Codec
+if TYPE_CHECKING:
+    from headrace.text.codec import Codec
 
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -17,7 +19,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Pieces:
     """The bytes of each token, which may end inside a character. Without a tokenizer, none."""
 
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: "Codec") -> None:
         self._tokenizer = codec.tokenizer if codec.has_tokenizer else None
         added = self._tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
         self.added = {number: token.content for number, token in added.items()}
@@ -29,7 +31,8 @@ class Pieces:
         return str(self._tokenizer.decode(ids, False)) if self._tokenizer else ""
 
     def _find_bytes(self, token: int) -> bytes:
-        if token in self.added or self._tokenizer is None:
+        # Gemma's added tokens include runs of the mark for a space.
+        if self._tokenizer is None or self.added.get(token, "").strip("\u2581"):
             return str(self.added.get(token, "")).encode()
         # After another token, since a decoder may treat the first one differently.
         text = self._decode([*self._anchor, token])[len(self._decode(self._anchor)) :]

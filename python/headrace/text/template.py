@@ -60,7 +60,11 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 class ChatTemplate:
     """A template comes with a download, so it runs in Jinja's sandbox."""
 
-    def __init__(self, source: str, origin: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, origin: str, known: Mapping[str, Any], mend: Callable[[str], str] = str
+    ) -> None:
+        """The template sees the variables in `known`, and its output passes through `mend`."""
+        self._mend = mend
         self.source = source
         self.origin = origin
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
@@ -71,7 +75,7 @@ class ChatTemplate:
         # gets the present one.
         helpers = {"raise_exception": _raise, "strftime_now": datetime.now().strftime}
         try:
-            self._template = environment.from_string(source, {**special_tokens, **helpers})
+            self._template = environment.from_string(source, {**known, **helpers})
         except jinja2.TemplateSyntaxError as error:
             raise InputError(
                 f"{origin}: line {error.lineno} of the chat template: {error.message}"
@@ -91,7 +95,7 @@ class ChatTemplate:
         """With `prompt`, the text ends where the assistant would begin to write."""
         now = {} if extra is None else {"strftime_now": datetime.now().strftime}
         try:
-            return self._template.render(
+            text = self._template.render(
                 {"documents": None, **now, **(extra or {})},
                 messages=messages,
                 tools=tools,
@@ -100,3 +104,4 @@ class ChatTemplate:
             )
         except Exception as error:  # A template can fail in any way that Python can.
             raise InputError(f"the chat template refuses this conversation: {error}") from None
+        return self._mend(text)

@@ -1,29 +1,39 @@
 """Splits an answer in the Harmony format, as it arrives, by the channels of its messages."""
 
+import json
 import re
 
-from headrace.text import harmony
-from headrace.text.answer import Conventions, Parts
-from headrace.text.tool_calls import ToolCall, call_from_json
+from headrace.text.answer import Parts
+from headrace.text.tool_calls import ToolCall, make_call
 
+START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+END, RETURN, CALL = "<|end|>", "<|return|>", "<|call|>"
+MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, RETURN, CALL)
 # Decoding never gives half of a surrogate pair, so no text can pass for one of these.
-STAND_INS = {marker: chr(0xD800 + i) for i, marker in enumerate(harmony.MARKERS)}
+STAND_INS = {marker: chr(0xD800 + i) for i, marker in enumerate(MARKERS)}
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE, *_ENDS = STAND_INS.values()
 _MARKER = re.compile("([\ud800-\udfff])")
 _CUT_HEADER = re.compile(r"\s*(t|to|to=.*)?$|.*[\ud800-\udfff]", re.DOTALL)
 
 
-class ChannelSplitter:
-    """An AnswerSplitter for text that has STAND_INS. A blank line parts a channel's messages."""
+def _call(name: str, arguments: str) -> ToolCall | None:
+    try:
+        return make_call(name, json.loads(arguments, strict=False))
+    except (ValueError, RecursionError):
+        return None
 
-    def __init__(self, conventions: Conventions) -> None:
-        self._takes_calls = conventions.calls is not None
-        self._state = "content" if conventions.is_in_final else "header"
+
+class ChannelSplitter:
+    """A Splitter for text that has STAND_INS. A blank line parts a channel's messages."""
+
+    def __init__(self, takes_calls: bool, is_in_final: bool) -> None:
+        self._takes_calls = takes_calls
+        self._state = "content" if is_in_final else "header"
         self._held = self._function = ""
         self._gaps = {"reasoning": "", "content": ""}
         self._said: set[str] = set()
         self._calls: list[ToolCall] = []
-        self.is_over = False  # The model has gone on to speak as someone else.
+        self.is_over = False
 
     @property
     def is_in_header(self) -> bool:
@@ -59,7 +69,7 @@ class ChannelSplitter:
 
     def _close(self, parts: Parts) -> None:
         held, self._held = self._held, ""
-        if self._state == "call" and (call := call_from_json(self._function, held)):
+        if self._state == "call" and (call := _call(self._function, held)):
             self._calls.append(call)
         elif self._state == "call" or not _CUT_HEADER.match(held):
             # A call that does not parse, or text that has no header at all.

@@ -1,0 +1,117 @@
+"""What every form can do, as Qwen2.5 and Qwen3 do it. The others say where they differ."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from headrace.text.answer import AnswerSplitter, Conventions, Functions, Reasoning, Splitter
+from headrace.text.rules import Rules, literal
+from headrace.text.template import ChatTemplate, Message
+from headrace.text.tool_calls import ToolCall, call_of, json_at, knows_tools, spell_out_tools
+
+Chat = tuple[list[Message], list[Any] | None]  # Messages and tools.
+Read = tuple[list[ToolCall], int]  # Calls, and where they end.
+
+
+class Form:
+    """`<think>`, and then calls, each an object with a name inside `<tool_call>`."""
+
+    name = "Qwen"
+    think, think_label, end_think = "<think>", "", "</think>"
+    after_thought = ""  # What the model expects next, where a grammar would not allow it.
+    opener, closer, gap = "<tool_call>", "</tool_call>", "\n"
+    arguments_key = "arguments"
+    is_bare = False  # A call may start the answer with no opener.
+    unclosed_call = ""  # How a call starts, if the model may write one without ending its thought.
+    needs_ruling_out = False  # Only a grammar keeps the model from calling.
+    tokens: tuple[str, ...] = ()  # Markers that the tokenizer must have.
+    call_end = ""  # A token that ends an answer with calls, in place of the turn's own.
+    inner_end = ""  # A token that ends no answer, even if the model lists it.
+
+    def is_in(self, template: str) -> bool:
+        return True
+
+    @property
+    def call_markers(self) -> list[str]:
+        return [self.opener, self.closer]
+
+    # From messages to a prompt.
+
+    def fit(self, template: ChatTemplate, messages: list[Message], tools: list[Any] | None) -> Chat:
+        """The chat as this template can render it, for training and serving alike."""
+        if not tools and not any(m["role"] == "tool" or "tool_calls" in m for m in messages):
+            return messages, None
+        if not knows_tools(template):
+            return spell_out_tools(messages, tools or []), None
+        return messages, tools
+
+    def for_training(
+        self, template: ChatTemplate, messages: list[Message]
+    ) -> tuple[list[Message], bool]:
+        """Comes before `fit`. Also says whether the template must be told to enable thinking."""
+        return messages, False
+
+    def mend(self, text: str) -> str:
+        """Finishes in the rendered text what `fit` and `for_training` began."""
+        return text
+
+    def begin(
+        self, prompt: str, template: str, thinks: bool, calls: bool, is_guided: bool
+    ) -> tuple[str, Reasoning]:
+        """The whole prompt, and where that leaves the reasoning."""
+        if self.end_think not in template or prompt.rstrip().endswith(self.end_think):
+            return prompt, "none"
+        return prompt, "begun" if prompt.rstrip().endswith(self.think) else "may"
+
+    # From an answer to its parts.
+
+    def splitter(self, conventions: Conventions) -> tuple[Splitter, Collection[str]]:
+        """Also the special tokens that it must be shown."""
+        thinking = [self.think, self.end_think] if conventions.reasoning != "none" else []
+        calling = self.call_markers if conventions.functions else []
+        return AnswerSplitter(conventions), thinking + calling
+
+    def parse_calls(self, text: str, functions: Functions) -> tuple[list[ToolCall], str]:
+        """The whole calls at the start of `text`, and what is left of it."""
+        between = re.compile(rf"(?:[\s;]|{re.escape(self.opener)})*")
+        after = re.compile(rf"\s*(?:{re.escape(self.closer)})?\s*")
+        calls: list[ToolCall] = []
+        at = 0
+        while start := between.match(text, at):
+            try:
+                found, end = self.read(text, start.end(), functions)
+            except (ValueError, RecursionError):
+                break
+            calls += found
+            at = rest.end() if (rest := after.match(text, end)) else end
+        return calls, text[at:]
+
+    def read(self, text: str, at: int, functions: Functions) -> Read:
+        """What follows an opener. Raises ValueError if that is no call."""
+        value, end = json_at(text, at)
+        return [
+            call_of(item) for item in (value if value and type(value) is list else [value])
+        ], end
+
+    # Grammars, in Lark.
+
+    def call_rule(self, rules: Rules, name: str, schema: dict[str, Any]) -> str:
+        """What `read` reads."""
+        start = json.dumps({"name": name})[:-1] + f', "{self.arguments_key}": '
+        return f'{literal(start)} {rules.json(schema)} "}}"'
+
+    def calls_rule(self, rules: Rules, call: str, several: bool) -> str:
+        """A whole answer."""
+        gap = f" {literal(self.gap)} " if self.gap else " "
+        one = gap.join([rules.marker(self.opener), call, rules.marker(self.closer)])
+        return f"{one} ({gap}{one})*" if several else one
+
+    @property
+    def thought_tokens(self) -> Sequence[str]:
+        """Between these a grammar holds off. With none, `enclose` makes room for reasoning."""
+        return self.think, self.end_think
+
+    def enclose(self, rules: Rules, grammar: str, conventions: Conventions) -> str:
+        """The grammar of the whole answer, from that of its content or its calls."""
+        return grammar
