@@ -17,6 +17,14 @@ from headrace.text.codec import Codec
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
+# A multimodal model's. Only the template is read here.
+PROCESSOR_FILES = [
+    "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+]
 # What an export carries over from its source, where the source has it.
 SIDE_FILES = [
     "config.json",
@@ -29,6 +37,7 @@ SIDE_FILES = [
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
+    *PROCESSOR_FILES,
 ]
 
 
@@ -55,9 +64,11 @@ class ModelSource:
                     + _hint_of_run(self.base_name)
                 )
         self.shape = _engine.ModelShape(self.config)
+        if self.adapter:
+            self.adapter = find_adapter(self.name)  # With its weights, now that they are of use.
 
     def _find_base(self) -> None:
-        self.adapter = find_adapter(self.name)
+        self.adapter = self.folder
         base = read_object(self.adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
         remedy = f"Name the model as MODEL, and give --adapter {self.name}."
         if not base or not isinstance(base, str) or "\0" in base:
@@ -82,9 +93,8 @@ class ModelSource:
     def codec(self, template: Path | None) -> Codec:
         """With that chat template, if it is given."""
         lone = self.file("chat_template.jinja")
-        return Codec(
-            self.text_folder, template or (None if lone.parent == self.text_folder else lone)
-        )
+        template = template or (None if lone.parent == self.text_folder else lone)
+        return Codec(self.text_folder, template, self.file("chat_template.json"))
 
     @property
     def lasting_name(self) -> str:
@@ -99,15 +109,14 @@ class ModelSource:
 
     def file(self, name: str) -> Path:
         """One of SIDE_FILES. It may not exist."""
+        each_own = ["generation_config.json", *PROCESSOR_FILES]
         if (
-            name in ("generation_config.json", "chat_template.jinja")
+            name in (*each_own, "chat_template.jinja")
             and self.adapter
             and (self.adapter / name).exists()
         ):
             return self.adapter / name
-        return (
-            self.folder if name in ("config.json", "generation_config.json") else self.text_folder
-        ) / name
+        return (self.folder if name in (*each_own, "config.json") else self.text_folder) / name
 
     def fetch_weights(self) -> None:
         if self._on_hub:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from headrace.errors import InputError
-from headrace.files import read_object
+from headrace.files import read_model_config, read_object
 from headrace.hub import SIDE_FILES, ModelSource
 from headrace.text.codec import Codec
 
@@ -17,7 +17,7 @@ def _dump(value: dict[str, Any]) -> bytes:
 
 
 def _generation_config(source: ModelSource) -> dict[str, Any]:
-    config = read_object(source.config)
+    config = read_model_config(source.config)
     tokens = {key: config[key] for key in _TOKEN_KEYS if config.get(key) is not None}
     return tokens | read_object(source.file("generation_config.json"))
 
@@ -43,7 +43,10 @@ def side_files(
         raise InputError(f"{error.filename}: {error.strerror}") from None
 
     types = dict.fromkeys(["dtype", "torch_dtype"], _DTYPES[precision])
-    files["config.json"] = _dump(read_object(source.config) | types)
+    config = read_object(source.config) | types
+    if isinstance(inner := config.get("text_config"), dict):
+        inner |= {key: name for key, name in types.items() if key in inner}
+    files["config.json"] = _dump(config)
     if of_adapter:
         del files["config.json"]  # With it, the folder would pass for a whole model.
 
@@ -56,6 +59,7 @@ def side_files(
 
     if (template := codec.template_to_save()) is not None:
         files["chat_template.jinja"] = template.encode()
+        files.pop("chat_template.json", None)  # A processor would prefer it.
         settings = read_object(source.file("tokenizer_config.json"))
         files["tokenizer_config.json"] = _dump(settings | {"chat_template": template})
     return files

@@ -53,9 +53,8 @@ def _settings_digest(model: LoadedModel, options: Options, bodies: Bodies) -> st
     ]
     parts += [options.chat_template.read_bytes()] if options.chat_template else []
     for folder in (model.source.folder, *model.engine_options.adapters):
-        for path in sorted(
-            [*folder.glob("*config.json"), *folder.glob("*.safetensors"), *folder.glob("*.jinja")]
-        ):
+        patterns = ("*config.json", "*.safetensors", "*.jinja", "chat_template.json")
+        for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
             with path.open("rb") as file:
                 for eighth in range(8):
                     file.seek(path.stat().st_size * eighth // 8)

@@ -29,6 +29,7 @@ _TEXT_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
 )
 Listener = Callable[[Completion], None]
 
