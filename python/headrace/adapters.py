@@ -1,5 +1,8 @@
 """From the flags of adapters to the engine's options."""
 
+from collections.abc import Callable
+from pathlib import Path
+
 from headrace import _engine
 from headrace.engine_options import training_options
 from headrace.errors import InputError
@@ -23,10 +26,15 @@ def check_is_whole(source: ModelSource) -> None:
         raise InputError(f"{source.name} is an adapter already, and --adapter names another")
 
 
-def source_of(model: PathLike, options: Options, config_will_do: bool = False) -> ModelSource:
+def source_of(
+    model: PathLike,
+    options: Options,
+    config_will_do: bool = False,
+    check_config: Callable[[Path], None] | None = None,
+) -> ModelSource:
     """With its one adapter, if it has any."""
     check_one_adapter(options)
-    source = ModelSource(model, config_will_do)
+    source = ModelSource(model, config_will_do, check_config)
     for name in (options.adapter or {}).values():
         check_is_whole(source)
         source = source.with_adapter(name)

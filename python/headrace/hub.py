@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,13 @@ class ModelSource:
     An adapter may stand for the model under it, with itself applied.
     """
 
-    def __init__(self, name: str | os.PathLike[str], config_will_do: bool = False) -> None:
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        config_will_do: bool = False,
+        check_config: Callable[[Path], None] | None = None,
+    ) -> None:
+        """`check_config` may refuse it before the engine does."""
         self.name = self.base_name = os.fspath(name)
         self.adapter: Path | None = None
         if config_will_do and (path := _local(self.name)).is_file():
@@ -54,6 +60,8 @@ class ModelSource:
                     f"{self.base_name}: no config.json, so this is not a Hugging Face model"
                     + _hint_of_run(self.base_name)
                 )
+        if check_config:
+            check_config(self.config)
         self.shape = _engine.ModelShape(self.config)
 
     def _find_base(self) -> None:

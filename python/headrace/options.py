@@ -433,6 +433,15 @@ class Options:
     )
     sweep: bool = _option(False, as_switch, None, "show speed against --ram", "plan")
     step: int | None = _option(None, _COUNT, "N", "which checkpoint (default: the last)", "export")
+    gguf: bool = _option(
+        False, as_switch, None, "write a GGUF file for llama.cpp, and an Ollama Modelfile", "export"
+    )
+    gguf_type: str | None = _choice(
+        ["bf16", "f16", "q8_0"],
+        "of its matrices (default: bf16, or f16 for a model in that type)",
+        "export",
+        has_default=False,
+    )
     show: int = _option(3, as_number(int, 0), "N", "examples to show", "data eval")
     json: bool = _option(
         False,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 from support import VOCABULARY
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 # No size is a multiple of a vector's width.
@@ -114,3 +114,44 @@ def with_tokenizer(folder):
     )
     wrapped.save_pretrained(folder)
     return wrapped
+
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+BPE_VOCABULARY = 420
+TEXTS = [
+    "The river's race turns 12345 wheels,  doesn't it?\n\n\tIt does.",
+    "Größere Räder drehen träge. 水車會轉。 กังหันน้ำ 🌊 the wheel, the race, the river",
+]
+
+
+def with_bpe(folder, style="bytes"):
+    """A tokenizer of bytes, or in SentencePiece's style. It has fewer tokens than BPE_VOCABULARY."""
+    special = ["<unk>", "<s>", "</s>"]
+    if style == "bytes":
+        tokenizer = Tokenizer(models.BPE())
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
+    else:
+        tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        special, alphabet = special + [f"<0x{byte:02X}>" for byte in range(256)], []
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(TEXTS, trainer)
+    stated = json.loads(tokenizer.to_str())
+    tokenizer = Tokenizer.from_str(json.dumps(stated | {"added_tokens": stated["added_tokens"][:3]}))
+    template = CHATML
+    if style != "bytes":
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
+        template = "{{ bos_token }}" + CHATML
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return tokenizer

@@ -104,8 +104,10 @@ def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     command.add_argument("model", metavar="MODEL", nargs="?", help=f"{_MODEL}, or a config.json")
     text = f"{_DATA}. For a cluster, a trace of requests"
     command.add_argument("data", metavar="DATA", nargs="*", help=text)
-    command = add("export", "RUN --out DIR", "turn a checkpoint into a model folder")
-    command.add_argument("folder", metavar="RUN", type=Path, help="a run, or one checkpoint of it")
+    text = "turn a checkpoint into a model folder, or a model into GGUF"
+    command = add("export", "RUN|MODEL [--gguf] --out PATH", text)
+    text = f"a run, or one checkpoint of it. With --gguf, also an adapter, or {_MODEL}"
+    command.add_argument("place", metavar="RUN|MODEL", help=text)
     command = add("merge", "MODEL ADAPTER --out DIR", "write a model with its adapter merged in")
     command.add_argument("model", metavar="MODEL", help=_MODEL)
     command.add_argument("place", metavar="ADAPTER", nargs="?", help="a PEFT folder or Hub id")

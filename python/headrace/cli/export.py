@@ -1,13 +1,12 @@
 """`headrace export`"""
 
 import json
-from pathlib import Path
 
 from headrace.exporting import export_with
 from headrace.options import Options
 
 
-def run(options: Options, folder: Path) -> None:
-    result = export_with(options, folder)
+def run(options: Options, place: str) -> None:
+    result = export_with(options, place)
     if options.json:
         print(json.dumps(result))

@@ -140,6 +140,11 @@ class Codec:
                 tokens[name] = value.get("content") if isinstance(value, dict) else value
         return {name: token for name, token in tokens.items() if isinstance(token, str)}
 
+    def named_id(self, name: str) -> int | None:
+        """Of bos_token, eos_token and so on."""
+        number: int | None = self.tokenizer.token_to_id(self._named_tokens.get(name, ""))
+        return number
+
     def _template_source(self, with_tools: bool) -> tuple[str, str]:
         if self._own_template:
             return self._own_template
@@ -179,7 +184,7 @@ class Codec:
         """The tokens that end an answer: the one that training labels, and the tokenizer's own."""
         with suppress(InputError):
             self._finder(False)
-        named = self.tokenizer.token_to_id(self._named_tokens.get("eos_token", ""))
+        named = self.named_id("eos_token")
         return sorted(self.used_end_ids) + ([] if named is None else [named])
 
     def _finder(self, with_tools: bool) -> TurnFinder:

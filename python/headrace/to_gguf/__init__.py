@@ -1,0 +1,1 @@
+"""`headrace export --gguf`: a model as llama.cpp and Ollama read it."""

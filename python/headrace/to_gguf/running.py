@@ -1,0 +1,193 @@
+"""The steps of an export. All that can refuse comes before any weight is fetched or written."""
+
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from headrace import _engine
+from headrace.adapters import source_of
+from headrace.errors import InputError
+from headrace.hub import ADAPTER_CONFIG, ModelSource
+from headrace.inference.settings import read_defaults
+from headrace.options import Options
+from headrace.paths import check_written_paths
+from headrace.report.progress import ProgressReport
+from headrace.to_gguf.destination import Destination
+from headrace.to_gguf.layout import Layout, check_family
+from headrace.to_gguf.modelfile import make_modelfile
+from headrace.to_gguf.vocabulary import add_chat, add_vocabulary
+from headrace.to_gguf.weights import Weights, bytes_of, slice_shape, type_of
+from headrace.values import as_path, as_word
+
+_MIB = 2**20
+# Ollama's names, and GGUF's.
+_SAMPLING = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
+
+
+def _peak_bytes() -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def _find(name: str, step: int | None) -> tuple[str, bool]:
+    """Where the config and the tokenizer are, and whether the weights are in a checkpoint."""
+    run = as_path(name)
+    if not run.is_dir() or any((run / file).exists() for file in ("config.json", ADAPTER_CONFIG)):
+        if step:
+            raise InputError(f"{name}: this is not a run, so --step has no meaning")
+        return name, False
+    if (run / "model").is_dir() and not step:
+        return str(run / "model"), False
+    saved = [*run.glob("files"), *run.glob("step-*/files"), *run.glob("checkpoints/step-*/files")]
+    if not saved:
+        raise InputError(f"{name}: there is no config.json, finished model or checkpoint here")
+    # All of a run's checkpoints have the same files.
+    wanted = [files for files in saved if files.parent.name == f"step-{step or 0:08}"]
+    return str(max(wanted or saved)), True
+
+
+def _wanted_type(options: Options, layout: Layout) -> Type:
+    if options.gguf_type:
+        return Type[options.gguf_type.upper()]
+    if options.weights not in (None, "bf16", "int8"):
+        raise InputError(f"--weights: GGUF has no {options.weights}\n  Give --gguf-type.")
+    if options.weights == "int8":
+        return Type.Q8_0
+    return Type.F16 if layout.is_fp16 and not options.weights else Type.BF16
+
+
+class _Export:
+    """Once made, the file's header is written."""
+
+    def __init__(self, name: str, source: ModelSource, options: Options, to: Destination) -> None:
+        self.warnings: list[str] = []
+        self.layout = layout = Layout(source)
+        self.type = _wanted_type(options, layout)
+        self.tensors = [(t, type_of(t, self.type, layout)) for t in layout.tensors]
+        self.data_bytes = sum(bytes_of(*tensor) for tensor in self.tensors)
+        if wide := sum(kind not in (self.type, Type.F32) for _, kind in self.tensors):
+            self.warnings.append(f"{wide} matrices keep 16 bits, as 32 does not divide their rows")
+
+        writer = gguf.GGUFWriter(to.unfinished, layout.architecture)
+        writer.add_name(as_word(Path(name).resolve().name))
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{self.type.name}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        layout.describe(writer, self.warnings)
+        self.modelfile = self._add_text(writer, source, options, to.model.name)
+        for tensor, kind in self.tensors:
+            size = bytes_of(tensor, kind)
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), size, kind)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        finally:
+            writer.close()
+
+    def _add_text(
+        self, writer: gguf.GGUFWriter, source: ModelSource, options: Options, file_name: str
+    ) -> str:
+        """Returns the Modelfile."""
+        codec, size = source.codec(options.chat_template), source.shape.vocabulary
+        start = add_vocabulary(
+            writer, codec, size, str(source.file("tokenizer.json")), self.warnings
+        )
+        # As `headrace chat` samples. Left alone, both programs would use defaults of their own.
+        usual, end_ids = read_defaults(source, 0)
+        sampling = {"temperature": usual.temperature or 0.0}
+        sampling["repeat_penalty"] = usual.repetition_penalty or 1.0
+        if usual.temperature:
+            sampling["top_p"] = 1.0 if usual.top_p is None else usual.top_p
+            sampling |= {"top_k": max(usual.top_k or 0, 0), "min_p": usual.min_p or 0.0}
+        for key, value in sampling.items():
+            getattr(writer, f"add_sampling_{_SAMPLING.get(key, key)}")(value)
+        stops = add_chat(writer, codec, end_ids, size)
+        template = codec.template(False) if codec.has_template else None
+        return make_modelfile(file_name, template, start, stops, sampling, self.warnings)
+
+    def working_bytes(self, is_copied: bool) -> int:
+        tensors = self.layout.tensors
+        # A slice as it is read, widened, reordered and rounded, beside the one before it.
+        own = 8 * _MIB + 32 * max(math.prod(slice_shape(tensor)) for tensor in tensors)
+        # The engine's slices grow with a layer's matrices. It refuses by itself if they need more.
+        largest = max(math.prod(t.shape[-2:]) for t in tensors if t.name.startswith("blk."))
+        return own + (48 * _MIB + min(largest, 256 * _MIB) if is_copied else 0)
+
+    def write_weights(self, folder: Path, path: Path, report: ProgressReport) -> None:
+        weights, done = Weights(folder, self.layout), 0
+        with path.open("ab") as file:
+            for tensor, kind in self.tensors:
+                file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+                for data in weights.slices(tensor, kind):
+                    done += file.write(data)
+                    report.show("converting", done / self.data_bytes)
+            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+
+
+def _check_ram(ram: int | None, more_bytes: int, earlier_peak: int) -> None:
+    """The tokenizer has been in memory by now, so its share is measured."""
+    peak = _peak_bytes()
+    least = max(peak if peak > earlier_peak else 0, _engine.resident_bytes() + more_bytes)
+    if ram is not None and ram < least:
+        raise InputError(
+            f"{_engine.format_size(ram)} of RAM is too little for this export\n"
+            f"  The smallest budget that works is --ram {least // _MIB + 8}MiB."
+        )
+
+
+def export_gguf(options: Options, name: str, out: Path, report: ProgressReport) -> dict[str, Any]:
+    to, earlier_peak = Destination(out), _peak_bytes()
+    place, is_checkpoint = _find(name, options.step)
+    source = source_of(place, options, check_config=check_family)
+    check_written_paths(source, options)
+    result: dict[str, Any] = {"warnings": []}
+    with to.claimed():
+        export = _Export(name, source, options, to)
+        # The engine writes an unfinished or a merged model out first.
+        is_copied = bool(is_checkpoint or source.adapter)
+        _check_ram(options.ram, export.working_bytes(is_copied), earlier_peak)
+        copy_bytes = source.shape.parameters * (4 if options.precision == "fp32" else 2)
+        to.check(export.modelfile, export.data_bytes + copy_bytes * is_copied)
+
+        if is_checkpoint:
+            text = _engine.export_checkpoint(
+                as_path(name),
+                options.step,
+                to.scratch / "checkpoint",
+                options.ram,
+                lambda done: report.show("exporting", done),
+            )
+            result = json.loads(text)
+            source = source_of(result["model"], options)
+            # The files that were read may be damaged, or removed by the run in the meantime.
+            if result["warnings"] or not os.path.lexists(place):
+                export = _Export(name, source, options, to)
+        source.fetch_weights()
+        folder = to.scratch / "merged" if source.adapter else source.folder
+        if source.adapter:
+            _engine.merge_adapter(
+                source.folder,
+                source.adapter,
+                folder,
+                getattr(_engine.Precision, options.precision),
+                {},
+                options.ram,
+                options.threads or min(_engine.usable_cores(), 4),
+                lambda done: report.show("merging", done),
+            )
+        export.write_weights(folder, to.unfinished, report)
+        to.commit(export.modelfile)
+    return result | {
+        "model": str(to.model),
+        "modelfile": str(to.modelfile),
+        "type": export.type.name.lower(),
+        "bytes": to.model.stat().st_size,
+        "peak_ram_bytes": _peak_bytes(),
+        "warnings": result["warnings"] + export.warnings,
+    }
