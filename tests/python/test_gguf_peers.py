@@ -112,7 +112,9 @@ def test_llama_cpp_gives_the_log_probabilities_of_transformers(name, kind, tmp_p
     with llama_server(file) as post, torch.no_grad():
         for ids in rows:
             wanted = source(torch.tensor([ids])).logits[0, -1].log_softmax(0)
-            answer = post("/completion", prompt=ids, n_predict=1, n_probs=20, grammar='root ::= "a"')
+            answer = post(
+                "/completion", prompt=ids, n_predict=1, n_probs=20, grammar='root ::= "a"'
+            )
             top = answer["completion_probabilities"][0]["top_logprobs"]
             error = max(abs(item["logprob"] - wanted[item["id"]]) for item in top)
             assert error < {"f16": 0.01, "bf16": 0.05, "q8_0": 0.15}[kind]
@@ -138,7 +140,9 @@ def tuned(small_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
     chat = {"messages": [*QUESTION, {"role": "assistant", "content": ANSWER}]}
     data = write_rows(folder / "data.jsonl", [chat])
-    headrace.train(small_model, data, out=folder / "run", lora=8, lr=2e-3, steps=16, batch_tokens=64)
+    headrace.train(
+        small_model, data, out=folder / "run", lora=8, lr=2e-3, steps=16, batch_tokens=64
+    )
     with headrace.LLM(folder / "run" / "model") as llm:
         assert llm.chat(QUESTION).text == ANSWER
     yield folder / "run"

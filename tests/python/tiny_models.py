@@ -143,7 +143,9 @@ def with_bpe(folder, style="bytes"):
     )
     tokenizer.train_from_iterator(TEXTS, trainer)
     stated = json.loads(tokenizer.to_str())
-    tokenizer = Tokenizer.from_str(json.dumps(stated | {"added_tokens": stated["added_tokens"][:3]}))
+    tokenizer = Tokenizer.from_str(
+        json.dumps(stated | {"added_tokens": stated["added_tokens"][:3]})
+    )
     template = CHATML
     if style != "bytes":
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
