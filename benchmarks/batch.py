@@ -70,7 +70,7 @@ class Bench:
     @cached_property
     def peer_way(self):
         """Its best type and attention, for a suffix after a prefix."""
-        self.peer.convert_smollm(self.model, self.folder)
+        self.peer.convert(self.model, self.folder)
         speed = partial(self.peer.tokens_per_second, threads=self.threads, depth=1024)
         ways = itertools.product((self.folder / f"{name}.gguf" for name in TYPES), ("on", "off"))
         return max(ways, key=lambda way: speed(*way, prompt=SUFFIX))

@@ -6,44 +6,13 @@ import sys
 import tarfile
 
 import gguf
-import torch
-from safetensors import safe_open
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import headrace
 
 VERSION = "0.3.38"
 PROGRAMS = ["llama-bench", "llama-quantize", "llama-server"]
-TYPES = {"bf16": gguf.GGMLQuantizationType.BF16, "f16": gguf.GGMLQuantizationType.F16}
-
-
-def _write_weights(writer, model, type_name):
-    config = json.loads((model / "config.json").read_text())
-    is_llama = config["model_type"] == "llama"
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
-    writer.add_rope_freq_base(config.get("rope_theta", 10000))
-    family = gguf.MODEL_ARCH.LLAMA if is_llama else gguf.MODEL_ARCH.QWEN2
-    names = gguf.get_tensor_name_map(family, config["num_hidden_layers"])
-    half = config["hidden_size"] // config["num_attention_heads"] // 2
-    with safe_open(model / "model.safetensors", "pt") as tensors:
-        for key in tensors.keys():  # noqa: SIM118
-            own, tensor = names.get_name(key, (".weight", ".bias")), tensors.get_tensor(key)
-            if is_llama and key.endswith(("q_proj.weight", "k_proj.weight")):
-                # Its rope turns neighbours, where that of Transformers turns a head's two halves.
-                tensor = tensor.unflatten(0, (-1, 2, half)).transpose(1, 2).flatten(0, 2)
-            if tensor.dim() == 1:
-                writer.add_tensor(own, tensor.float().numpy())
-            else:
-                bits = (tensor if type_name == "bf16" else tensor.half()).view(torch.int16)
-                writer.add_tensor(own, bits.numpy(), raw_dtype=TYPES[type_name])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+TYPES = ["bf16", "f16"]
 
 
 class LlamaCpp:
@@ -67,45 +36,22 @@ class LlamaCpp:
             ):
                 subprocess.run(["cmake", *words], check=True, stdout=subprocess.DEVNULL)
 
-    def _vocabulary(self):
+    def add_vocabulary(self, model):
         """Qwen2's own, which llama.cpp carries for its tests."""
         fields = gguf.GGUFReader(self.source / "models" / "ggml-vocab-qwen2.gguf").fields
-        return {name: field for name, field in fields.items() if name.startswith("tokenizer.ggml")}
-
-    def convert(self, model):
-        """Writes the model as GGUF in each type, and gives it the same vocabulary."""
-        fields = self._vocabulary()
-        contents = {name: field.contents() for name, field in fields.items()}
-        tokens = {token: i for i, token in enumerate(contents["tokenizer.ggml.tokens"])}
-        merges = [tuple(merge.split(" ")) for merge in contents["tokenizer.ggml.merges"]]
+        tokens = {token: i for i, token in enumerate(fields["tokenizer.ggml.tokens"].contents())}
+        merges = [tuple(merge.split(" ")) for merge in fields["tokenizer.ggml.merges"].contents()]
         tokenizer = Tokenizer(models.BPE(tokens, merges))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.save(str(model / "tokenizer.json"))
 
-        for name in TYPES:
-            writer = gguf.GGUFWriter(model.parent / f"{name}.gguf", "qwen2")
-            for key, field in fields.items():
-                writer.add_key_value(key, contents[key], *field.types)
-            _write_weights(writer, model, name)
-
     @staticmethod
-    def convert_smollm(model, folder):
-        """Writes SmolLM2, with its own vocabulary, into `folder` in each type."""
-        stated = json.loads((model / "tokenizer.json").read_text())
-        vocabulary, added = stated["model"]["vocab"], {t["id"] for t in stated["added_tokens"]}
-        kinds = [gguf.TokenType.NORMAL, gguf.TokenType.CONTROL]
+    def convert(model, folder):
+        """Writes the model into `folder` in each type."""
         for name in TYPES:
-            writer = gguf.GGUFWriter(folder / f"{name}.gguf", "llama")
-            writer.add_tokenizer_model("gpt2")
-            writer.add_tokenizer_pre("smollm")
-            writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
-            writer.add_token_types([kinds[i in added] for i in range(len(vocabulary))])
-            merges = stated["model"]["merges"]
-            writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
-            writer.add_eos_token_id(vocabulary["<|im_end|>"])
-            writer.add_add_bos_token(False)
-            _write_weights(writer, model, name)
+            (out := folder / f"{name}.gguf").unlink(missing_ok=True)
+            headrace.export(model, out=out, gguf_type=name)
 
     def quantise(self, file, type_name):
         """Returns the new file, and its bytes for each weight."""

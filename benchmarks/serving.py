@@ -81,7 +81,8 @@ class Bench:
     def model(self):
         model = self.folder / "small"
         if not model.exists():
-            self.peer.convert(write_model("Qwen2.5-0.5B", model, eos_token_id=151643))
+            self.peer.add_vocabulary(write_model("Qwen2.5-0.5B", model, eos_token_id=151643))
+            self.peer.convert(model, self.folder)
             os.sync()
         return model
 

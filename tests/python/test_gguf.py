@@ -58,12 +58,14 @@ def same_tensors(one, other):
         ("mistral-no-window-v4", {}),
         ("qwen2-windows", {"use_sliding_window": False}),
         ("qwen3", {"head_dim": 128}),
+        ("llama3-bf16-sharded", {"rope_parameters": None}),
     ],
 )
 def test_transformers_gets_the_sources_logits_from_the_file(name, sizes, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "_SLICE_VALUES", 1000)
     model = make(name, tmp_path / "model", **sizes)
-    headrace.export(model, out=tmp_path / "tiny.gguf", gguf_type="f16")
+    kind = "f16" if FAMILIES[name].dtype == torch.float32 else None
+    headrace.export(model, out=tmp_path / "tiny.gguf", gguf_type=kind)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="tiny.gguf", dtype="float32")
     ids = torch.arange(40)[None]
     with torch.no_grad():
@@ -236,7 +238,7 @@ def _with_json(name, **changes):
 def test_a_damaged_model_is_named_and_nothing_is_written(damage, message, model, tmp_path):
     damage(model)
     with pytest.raises(headrace.InputError, match=message):
-        headrace.export(model, out=tmp_path / "tiny.gguf")
+        headrace.export(model, out=tmp_path / "out", gguf=True)
     assert list(tmp_path.iterdir()) == [model]
 
 

@@ -47,6 +47,7 @@ def served(words, port, ready, **options):
             return json.load(answer)
 
     def is_ready():
+        assert process.poll() is None, f"{words} has ended"
         try:
             return post(ready)
         except OSError:

@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from headrace._engine import format_size
@@ -19,6 +19,11 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 class Destination:
@@ -39,26 +44,25 @@ class Destination:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Takes over what a killed export left, and leaves nothing of its own."""
-        try:
-            self.scratch.mkdir(parents=True, exist_ok=True)
-            lock = os.open(self.scratch, os.O_RDONLY | os.O_NOFOLLOW)
-        except OSError as error:
-            raise InputError(f"{self.model}: cannot be written: {error.strerror}") from None
-        try:
+        with ExitStack() as stack:
             try:
+                if not self.model.parent.exists():
+                    stack.callback(_remove_if_empty, self.model.parent)
+                self.scratch.mkdir(parents=True, exist_ok=True)
+                lock = os.open(self.scratch, os.O_RDONLY | os.O_NOFOLLOW)
+                stack.callback(os.close, lock)
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"{self.model}: another process is writing this file") from None
-            try:
+                stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
                 for left in self.scratch.iterdir():
                     shutil.rmtree(left) if left.is_dir() else left.unlink()
+            except BlockingIOError:
+                raise InputError(f"{self.model}: another process is writing this file") from None
+            except OSError as error:
+                raise InputError(f"{self.model}: cannot be written: {error.strerror}") from None
+            try:
                 yield
             except OSError as error:
                 raise Error(f"{self.model}: cannot be written: {error.strerror}") from None
-            finally:
-                shutil.rmtree(self.scratch, ignore_errors=True)
-        finally:
-            os.close(lock)
 
     def check(self, modelfile: str, more_bytes: int) -> None:
         """The same Modelfile may be there, as a kill between the two renames leaves it."""

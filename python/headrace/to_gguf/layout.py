@@ -80,8 +80,8 @@ class Layout:
         self._window = int(nullable.get("sliding_window") or 0) if self._has_window() else 0
         self._hidden = int(config["hidden_size"])
         self._head_dim = int(config.get("head_dim", self._hidden // self._heads))
-        self._experts = int(config.get("num_local_experts", config.get("num_experts", 0)))
-        self._experts *= "num_experts" in defaults
+        experts = config.get("num_local_experts", config.get("num_experts"))
+        self._experts = int(experts) if "num_experts" in defaults else 0
         self._rope = _stated(config.get("rope_scaling") or config.get("rope_parameters"))
         self._rope_type = self._rope.get("rope_type", self._rope.get("type"))
         self._theta = self._rope.get("rope_theta", config.get("rope_theta", 1e4))
@@ -195,7 +195,9 @@ class Layout:
         yield "ffn_norm", ["post_attention_layernorm"], (hidden,), False
 
         block, names = "mlp", [f"{part}_proj" for part in _MLP]
-        inner = int(config["moe_" * (self._family == "qwen3_moe") + "intermediate_size"])
+        inner = int(
+            config["moe_intermediate_size" if self._family == "qwen3_moe" else "intermediate_size"]
+        )
         if self._family == "mixtral":
             block, names = "block_sparse_moe", ["w1", "w3", "w2"]
         if self._experts:

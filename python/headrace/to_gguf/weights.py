@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from headrace.errors import InputError
+from headrace.errors import Error, InputError
 from headrace.files import MAX_TEXT_CHARACTERS, open_bytes, parse_object, read_object
 from headrace.hub import INDEX
 from headrace.to_gguf.layout import Layout, Tensor
@@ -54,7 +54,11 @@ class _Stored:
         with open_bytes(self.path) as file:
             file.seek(self.start)
             for at in range(self.start, self.end, step):
-                if len(data := file.read(size := min(step, self.end - at))) < size:
+                try:
+                    data = file.read(size := min(step, self.end - at))
+                except OSError as error:
+                    raise Error(f"{self.path}: cannot be read: {error.strerror}") from None
+                if len(data) < size:
                     raise InputError(f"{self.path}: the file is cut short")
                 values = np.frombuffer(data, dtype).reshape(-1, width)
                 if self.dtype == "BF16":
@@ -137,7 +141,10 @@ class Weights:
                         f'{stored.path}: tensor "{name}" has a value of {largest}, which '
                         f"{kind.name.lower()} weights cannot have"
                     )
-                yield gguf.quantize(values, kind).tobytes()
+                if kind.name == stored.dtype == "BF16":  # There is nothing to round.
+                    yield values.view("<u2")[:, 1::2].tobytes()
+                else:
+                    yield gguf.quantize(values, kind).tobytes()
 
 
 def _checked(name: str, stored: _Stored, shape: tuple[int, ...]) -> _Stored:
