@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -126,7 +127,9 @@ def test_llama_cpp_gives_the_log_probabilities_of_transformers(name, kind, tmp_p
 def test_llama_cpp_gives_a_chat_the_same_ids(style, tmp_path):
     model = save_tiny_model(FAMILIES["llama"], tmp_path / "model", **_WIDE)
     tokenizer = with_bpe(model, style)
-    chat = [*CHAT[:-1], {"role": "user", "content": f"{TEXTS[1]} <think> Ünseen ☃"}]
+    # In a jumble, merges compete for the same letters.
+    jumble = "".join(random.Random(0).choices("the river race", k=2000))
+    chat = [*CHAT[:-1], {"role": "user", "content": f"{TEXTS[1]} <think> Ünseen ☃ {jumble}"}]
     turns = "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in chat)
     with llama_server(headrace.export(model, out=tmp_path / "tiny.gguf")["model"]) as post:
         assert prompt_ids(post, chat) == tokenizer.encode(turns + "<|im_start|>assistant\n").ids

@@ -74,7 +74,9 @@ def add_vocabulary(
     stated = json.loads(codec.tokenizer.to_str())
     model, added = stated["model"], stated["added_tokens"]
     steps = _steps(stated["normalizer"]) + _steps(stated["pre_tokenizer"])
-    composes = steps[:1] == ("NFC",)
+    composes = steps[:1] == (
+        "NFC",
+    )  # llama.cpp leaves this out, and most text is composed already.
     pre = _PRE_TOKENIZERS.get((steps[composes:], model.get("ignore_merges")))
     spaces = _SPACES.get(steps) if model.get("byte_fallback") else None
     affixed = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
@@ -106,7 +108,6 @@ def add_vocabulary(
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(pre)
         writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
-        writer.add_bool("tokenizer.ggml.normalizer.nfc", composes)
     else:
         # It merges the pair whose token has the best score, so a score is minus a merge's rank.
         scores = [-1e9] * size
