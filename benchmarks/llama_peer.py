@@ -6,9 +6,8 @@ import sys
 import tarfile
 
 import gguf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
 import headrace
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VERSION = "0.3.38"
 PROGRAMS = ["llama-bench", "llama-quantize", "llama-server"]

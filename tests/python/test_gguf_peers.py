@@ -9,14 +9,13 @@ import subprocess
 import urllib.request
 from contextlib import contextmanager
 
+import headrace
 import pytest
 import reference
 import torch
 from support import random_rows, wait_until, write_rows
 from tiny_models import BPE_VOCABULARY, FAMILIES, TEXTS, save_tiny_model, with_bpe
 from transformers import AutoTokenizer
-
-import headrace
 
 CHAT = [
     {"role": "system", "content": "Be brief."},

@@ -128,7 +128,7 @@ TEXTS = [
 
 
 def with_bpe(folder, style="bytes"):
-    """A tokenizer of bytes, or in SentencePiece's style. It has fewer tokens than BPE_VOCABULARY."""
+    """Of bytes, or in SentencePiece's style, with fewer tokens than BPE_VOCABULARY."""
     special = ["<unk>", "<s>", "</s>"]
     if style == "bytes":
         tokenizer = Tokenizer(models.BPE())

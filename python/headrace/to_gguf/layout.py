@@ -80,7 +80,7 @@ class Layout:
         self._window = int(nullable.get("sliding_window") or 0) if self._has_window() else 0
         self._hidden = int(config["hidden_size"])
         self._head_dim = int(config.get("head_dim", self._hidden // self._heads))
-        experts = config.get("num_local_experts", config.get("num_experts"))
+        experts = config.get("num_local_experts", config.get("num_experts", 0))
         self._experts = int(experts) if "num_experts" in defaults else 0
         self._rope = _stated(config.get("rope_scaling") or config.get("rope_parameters"))
         self._rope_type = self._rope.get("rope_type", self._rope.get("type"))

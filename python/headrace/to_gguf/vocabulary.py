@@ -107,6 +107,7 @@ def add_vocabulary(
     if pre:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(pre)
+        writer.add_bool("tokenizer.ggml.clean_spaces", False)
         writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
     else:
         # It merges the pair whose token has the best score, so a score is minus a merge's rank.
