@@ -82,7 +82,11 @@ def test_schedules_and_clipping_match_transformers(changes, tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama-biases", "mistral-window", "qwen3", "qwen3-yarn", "gpt2", "gpt-oss"]
+    "name",
+    [
+        *("llama-biases", "mistral-window", "qwen3", "qwen3-yarn", "gpt2", "gpt-oss"),
+        *("qwen3.5", "gemma3", "gemma4-small"),
+    ],
 )
 @pytest.mark.any_device
 def test_bf16_follows_the_fp32_loss(name, tmp_path):

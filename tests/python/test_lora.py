@@ -72,6 +72,9 @@ def our_scores(llm, **settings):
         ("qwen2-windows", {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"0\.mlp\..*": 30}}),
         ("qwen3", {"use_rslora": True}),
         ("gpt2", {"trainable_token_indices": TOKENS}),
+        ("qwen3.5", {"exclude_modules": ".*visual.*"}),
+        ("gemma3", {"trainable_token_indices": TOKENS, "exclude_modules": ".*vision.*"}),
+        ("gemma4-small", {"target_modules": ".*language_model.*(_proj|projection|gate)"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -98,7 +101,7 @@ def test_ten_fp32_steps_from_pefts_adapter_match_peft(name, settings, tmp_path):
     assert scores_of(reference.load(tmp_path / "merged")).expected == wanted
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2-untied"])
+@pytest.mark.parametrize("name", ["llama", "gpt2-untied", "qwen3.5-moe", "gemma4-moe"])
 def test_a_new_adapter_starts_as_pefts_does_and_trains_as_it_would(name, tmp_path):
     model = save_tiny_model(FAMILIES[name], tmp_path / "source")
     rows = random_rows(30)

@@ -15,16 +15,6 @@ std::vector<Request> mixed_requests() {
   return requests;
 }
 
-std::vector<Answer> each_alone(const Model& model, DType precision, std::vector<Request> requests) {
-  Server server(model, {{precision}});
-  std::vector<Answer> answers;
-  for (Request& request : requests) {
-    request.cache_salt = std::to_string(answers.size());
-    EXPECT_EQ(answers.emplace_back(server.answer(request)).cached_tokens, 0);
-  }
-  return answers;
-}
-
 TEST(Engine, BatchesChunksPreemptionAndPlacementChangeNoBit) {
   for (const char* config : kTinyConfigs) {
     const TempFolder folder;

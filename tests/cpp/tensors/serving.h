@@ -130,6 +130,16 @@ struct Server {
   Engine engine;
 };
 
+inline std::vector<Answer> each_alone(const Model& model, DType precision, std::vector<Request> requests) {
+  Server server(model, {{precision}});
+  std::vector<Answer> answers;
+  for (Request& request : requests) {
+    request.cache_salt = std::to_string(answers.size());
+    EXPECT_EQ(answers.emplace_back(server.answer(request)).cached_tokens, 0);
+  }
+  return answers;
+}
+
 inline std::unique_ptr<Device> make_simulated(uint64_t seed = 0) {
   return std::make_unique<SimulatedDevice>(
       SimulatedDevice::Options{.max_delay_seconds = 20e-6, .seed = seed});

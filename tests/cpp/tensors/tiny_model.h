@@ -19,6 +19,18 @@ inline constexpr std::array kTinyConfigs = {
     R"({"model_type": "llama", "vocab_size": 301, "hidden_size": 66, "intermediate_size": 1601,
         "num_hidden_layers": 2, "num_attention_heads": 3, "tie_word_embeddings": true})",
     R"({"model_type": "gpt2", "vocab_size": 301, "n_embd": 57, "n_head": 3, "n_layer": 2})",
+    R"({"model_type": "qwen3_5_moe_text", "vocab_size": 301, "hidden_size": 38, "head_dim": 16,
+        "num_hidden_layers": 3, "num_attention_heads": 2, "full_attention_interval": 2,
+        "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 21,
+        "linear_value_head_dim": 35, "num_experts": 3, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 19, "shared_expert_intermediate_size": 150})",
+    R"({"model_type": "gemma4_text", "vocab_size": 301, "hidden_size": 38, "intermediate_size": 150,
+        "num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 10,
+        "global_head_dim": 18, "attention_k_eq_v": true, "num_kv_shared_layers": 2,
+        "layer_types": ["full_attention", "full_attention", "full_attention"],
+        "hidden_size_per_layer_input": 7, "vocab_size_per_layer_input": 301,
+        "enable_moe_block": true, "num_experts": 2, "top_k_experts": 2, "moe_intermediate_size": 19,
+        "final_logit_softcapping": 3})",
 };
 
 // Saves a model of this config with seeded weights, and opens it.
