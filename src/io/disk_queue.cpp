@@ -27,6 +27,15 @@ bool is_worth_continuing(int64_t result) {
                result < 0 ? static_cast<int>(-result) : stall);
 }
 
+void await_request(const std::function<void(Completion)>& start) {
+  const auto ended = std::make_shared<std::promise<void>>();
+  std::future<void> result = ended->get_future();
+  start([ended](const std::exception_ptr& error) {
+    error ? ended->set_exception(error) : ended->set_value();
+  });
+  result.get();
+}
+
 }  // namespace
 
 struct DiskQueue::Request {
@@ -60,13 +69,50 @@ void DiskQueue::read(const File& file, int64_t offset, std::byte* data, int64_t 
   enqueue({&file, false, offset, data, bytes, std::move(done)});
 }
 
+// The first piece is read into its place. Each of the others gets blocks of its own further on, and
+// moves down once all have arrived.
+void DiskQueue::read(const FilePieces& pieces, std::byte* data, Completion done) {
+  struct Joining {
+    std::vector<std::span<std::byte>> arrivals;
+    Completion done;
+    std::mutex mutex;
+    size_t ended = 0;
+    std::exception_ptr error;
+  };
+  const auto joining = std::make_shared<Joining>();
+  joining->done = std::move(done);
+  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(data) % kBlockBytes);
+  std::byte* blocks = data - lead;
+  for (const FilePiece& piece : pieces) {
+    const int64_t skew = piece.offset % kBlockBytes;
+    const int64_t start = joining->arrivals.empty() ? lead : skew;
+    joining->arrivals.emplace_back(blocks + start, piece.bytes);
+    blocks += buffer_bytes(std::max(start, skew), piece.bytes);
+  }
+  const auto join = [joining](const std::exception_ptr& error) {
+    {
+      const std::scoped_lock lock(joining->mutex);
+      if (error) joining->error = error;
+      if (++joining->ended < joining->arrivals.size()) return;
+    }
+    std::byte* to = std::to_address(joining->arrivals[0].end());
+    for (const std::span<std::byte> arrival : std::span(joining->arrivals).subspan(1)) {
+      std::memmove(to, arrival.data(), arrival.size());
+      to += arrival.size();
+    }
+    joining->done(joining->error);
+  };
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    read(*pieces[i].file, pieces[i].offset, joining->arrivals[i].data(), pieces[i].bytes, join);
+  }
+}
+
 void DiskQueue::read_now(const File& file, int64_t offset, std::byte* data, int64_t bytes) {
-  const auto ended = std::make_shared<std::promise<void>>();
-  std::future<void> result = ended->get_future();
-  read(file, offset, data, bytes, [ended](const std::exception_ptr& error) {
-    error ? ended->set_exception(error) : ended->set_value();
-  });
-  result.get();
+  await_request([&](Completion done) { read(file, offset, data, bytes, std::move(done)); });
+}
+
+void DiskQueue::read_now(const FilePieces& pieces, std::byte* data) {
+  await_request([&](Completion done) { read(pieces, data, std::move(done)); });
 }
 
 void DiskQueue::write(const File& file, int64_t offset, std::byte* data, int64_t bytes,

@@ -10,7 +10,7 @@
 #include "base/completion.h"
 #include "io/disk_backend.h"
 #include "io/disk_times.h"
-#include "io/file.h"
+#include "io/file_pieces.h"
 
 namespace headrace {
 
@@ -33,8 +33,11 @@ class DiskQueue {
   // Leaves the range at `data`, which is block-aligned, though `offset` need not be. If `data` is
   // instead as far into a block as `offset` is, that whole block is used, and nothing is moved.
   void read(const File& file, int64_t offset, std::byte* data, int64_t bytes, Completion done);
-  // The same, but it waits, and throws the error.
+  // Leaves the pieces end to end at `data`. Each after the first needs two blocks more room.
+  void read(const FilePieces& pieces, std::byte* data, Completion done);
+  // The same, but they wait, and throw the error.
   void read_now(const File& file, int64_t offset, std::byte* data, int64_t bytes);
+  void read_now(const FilePieces& pieces, std::byte* data);
   // Both `offset` and `data` are block-aligned. The last block is written whole.
   void write(const File& file, int64_t offset, std::byte* data, int64_t bytes, Completion done);
 

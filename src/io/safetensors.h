@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/dtype.h"
-#include "io/file.h"
+#include "io/file_pieces.h"
 
 namespace headrace {
 
@@ -24,6 +24,9 @@ struct StoredTensor {
   Shape shape;
   std::string type_name;       // As the header spells it.
   std::optional<DType> dtype;  // Empty for types that the engine does not compute with.
+  // If it is several tensors that are read as one, all of them. The above is then of the first,
+  // apart from `bytes`.
+  FilePieces pieces;
 };
 
 using StoredTensors = std::map<std::string, StoredTensor>;

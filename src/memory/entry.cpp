@@ -11,8 +11,10 @@ int64_t Entry::extent_bytes() const {
 }
 
 int64_t Entry::slot_bytes() const {
-  // A range of a file starts anywhere, so reading it can take one block more.
-  return round_up(part_bytes, kBlockBytes) + (home == Home::kFile ? kBlockBytes : 0);
+  // A range of a file starts anywhere, so reading it can take one block more. Each further
+  // range also ends anywhere.
+  return round_up(part_bytes, kBlockBytes) +
+         (home == Home::kFile ? (2 * file_pieces - 1) * kBlockBytes : 0);
 }
 
 std::vector<int64_t> Entry::first_parts() const {

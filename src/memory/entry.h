@@ -41,6 +41,7 @@ struct Entry {
   int64_t bytes = 0;
   int64_t part_bytes = 0;  // No part is ever larger.
   int32_t max_parts = 1;
+  int32_t file_pieces = 1;  // The ranges that it is joined from, if its home is a file.
 
   // What the entry takes at home, where each part starts on a block.
   int64_t extent_bytes() const;

@@ -18,7 +18,8 @@ Pager::Pager(Store& store, Device& device, DiskQueue& disk)
       disk_(disk),
       table_(store.entries(), store.slots(), device.shares_host_memory(),
              std::bind_front(&Pager::start_transfer, this)),
-      checksums_(store.entries().size()) {
+      checksums_(store.entries().size()),
+      pieces_(store.entries().size()) {
   for (EntryId id = 0; id < std::ssize(checksums_); ++id) reset(id, false);
 }
 
@@ -103,7 +104,11 @@ void Pager::divide(EntryId id, std::span<const int64_t> part_bytes) {
 void Pager::attach(EntryId id, FileRange range) {
   std::unique_lock lock(mutex_);
   await_idle(id, lock);
+  HEADRACE_CHECK(std::ssize(range.pieces) <= store_.entries()[id].file_pieces,
+                 "Pager: {} has no room for {} pieces", store_.entries()[id].name,
+                 range.pieces.size());
   store_.attach(id, std::move(range.file), range.offset);
+  pieces_[id] = std::move(range.pieces);
   reset(id, !range.writable);
   HEADRACE_CHECK(range.checksums.empty() || range.checksums.size() == checksums_[id].size(),
                  "Pager: {} checksums for the {} parts of {}", range.checksums.size(),
@@ -225,9 +230,15 @@ void Pager::read_checked(const Part& part, Completion done) {
     }
     done(std::make_exception_ptr(checksum_mismatch(*place.file, place.offset, name)));
   };
-  disk_.read(*place.file, place.offset, host, place.bytes,
-             [this, check = std::move(check), done = std::move(done)](
-                 const std::exception_ptr& error) { error ? done(error) : hashers_.post(check); });
+  Completion arrived = [this, check = std::move(check),
+                        done = std::move(done)](const std::exception_ptr& error) {
+    error ? done(error) : hashers_.post(check);
+  };
+  if (const FilePieces& pieces = pieces_[part.entry]; !pieces.empty()) {
+    disk_.read(cut(pieces, place.offset - pieces[0].offset, place.bytes), host, std::move(arrived));
+  } else {
+    disk_.read(*place.file, place.offset, host, place.bytes, std::move(arrived));
+  }
 }
 
 }  // namespace headrace

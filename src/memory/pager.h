@@ -41,6 +41,7 @@ struct FileRange {
   // A writable range starts empty, and each of its parts must start on a block.
   bool writable = false;
   std::vector<uint64_t> checksums;  // Of the parts of a read-only range, where they are known.
+  FilePieces pieces;                // If a read-only range is joined from several, all of them.
 };
 
 // Moves the Store's entries between their homes and the memory that computes on them, as a
@@ -114,6 +115,7 @@ class Pager {
   std::condition_variable changed_;
   PageTable table_;
   std::vector<std::vector<std::optional<uint64_t>>> checksums_;  // By entry, then part.
+  std::vector<FilePieces> pieces_;
   // The last compute on each device slot, and on each entry that lives on the device.
   std::map<int32_t, EventPtr> slot_events_;
   std::map<EntryId, EventPtr> home_events_;

@@ -68,6 +68,33 @@ class DiskQueueTest : public testing::Test {
 
 TEST_F(DiskQueueTest, ThreadsMoveAnyRange) { expect_round_trips(make_thread_backend()); }
 
+TEST_F(DiskQueueTest, PiecesArriveEndToEndWithinTheirRoom) {
+  DiskQueue queue;
+  Dice dice(2);
+  const auto file = std::make_shared<const File>(std::move(source_));
+  for (int i = 0; i < 200; ++i) {
+    FilePieces pieces(dice.between(1, 4));
+    std::string all;
+    for (FilePiece& piece : pieces) {
+      piece = {file, dice.between(0, kMiB), dice.between(1, 3 * kBlockBytes)};
+      all += contents_.substr(piece.offset, piece.bytes);
+    }
+    const int64_t first = dice.flip() ? 0 : dice.between(0, std::ssize(all) - 1);
+    const std::string expected = all.substr(first, dice.between(1, 2 * std::ssize(all)));
+    const FilePieces own = cut(pieces, first, std::ssize(expected));
+    const int64_t room =
+        round_up(std::ssize(expected), kBlockBytes) + (2 * std::ssize(own) - 1) * kBlockBytes;
+    char* start = reinterpret_cast<char*>(buffer_.get());
+    std::fill_n(start + room, kBlockBytes, '!');
+    const int64_t lead = dice.between(0, kBlockBytes - 1);
+    queue.read_now(own, buffer_.get() + lead);
+    ASSERT_TRUE(std::string(start + lead, expected.size()) == expected) << i;
+    ASSERT_EQ(std::count(start + room, start + room + kBlockBytes, '!'), kBlockBytes) << i;
+  }
+  const FilePieces past_the_end = {{file, 0, 8}, {file, kFileBytes, 8}, {file, 0, 8}};
+  EXPECT_THROW(queue.read_now(past_the_end, buffer_.get()), Error);
+}
+
 TEST_F(DiskQueueTest, UringMovesAnyRange) {
   std::unique_ptr<DiskBackend> backend = make_uring_backend();
   if (!backend) GTEST_SKIP() << "this kernel or container refuses io_uring";
