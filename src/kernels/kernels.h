@@ -5,6 +5,7 @@
 
 #include "kernels/experts.h"
 #include "kernels/graph.h"
+#include "kernels/grouped.h"
 #include "kernels/matrix.h"
 #include "kernels/paged.h"
 #include "kernels/quantised.h"
@@ -154,7 +155,11 @@ struct Kernels {
   void (*gemm)(const GemmArgs&);
   void (*multiply_quantised)(const QuantisedProductArgs&);
   void (*widen)(const WidenArgs&);
-  // CUDA has no use for the first two of these four, and leaves the others to flash attention.
+  void (*multiply_groups)(const QuantisedProductArgs&);
+  // Four-bit codes come out transposed, as their files have them.
+  void (*widen_groups)(const QuantisedMatrix& weights, const Matrix& out);
+  // CUDA has no use for the first three of these five, and leaves the others to flash attention.
+  void (*pack_groups)(const QuantisedMatrix& weights, uint8_t* packed);
   void (*quantise)(const Matrix& b, const QuantisedMatrix& weights);
   void (*pack_strips)(const Matrix& b, void* strips);
   void (*attention)(const AttentionArgs&);

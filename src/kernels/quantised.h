@@ -24,12 +24,24 @@ namespace headrace {
 inline constexpr int64_t kGroupDepth = 32;
 inline constexpr int64_t kSlabDepth = 64;
 
+// Of the formats in kernels/grouped.h.
+struct Grouping {
+  // The inputs and the outputs that share a scale. The first is a multiple of kGroupDepth.
+  int32_t depth = 0;
+  int32_t rows = 1;
+  DType scale_type = DType::kF16;
+  bool has_zeros_less_one = false;  // Modulo 16.
+  bool is_reordered = false;        // A group's inputs are not neighbours.
+  bool is_packed = false;
+};
+
 struct QuantisedMatrix {
   WeightFormat format = WeightFormat::kInt8;
   int64_t rows = 0;  // Outputs.
   int64_t cols = 0;
   uint8_t* data = nullptr;
   const uint8_t* scales = nullptr;  // Of MXFP4.
+  Grouping grouping;
 };
 
 HEADRACE_ANYWHERE int64_t slabs_in(int64_t depth) { return (depth + kSlabDepth - 1) / kSlabDepth; }

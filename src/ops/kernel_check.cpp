@@ -300,6 +300,7 @@ constexpr std::array<Trial, kOperationCount> kTrials = {
     Trial{"attention", try_attention, Rounding::kInside},
     Trial{"few-rows", try_few_rows},
     Trial{"quantised", try_quantised},
+    Trial{"fp8-awq-gptq", try_grouped},
     Trial{"paged-attention", try_paged_attention, Rounding::kInside},
     Trial{"norm", try_norm},
     Trial{"rope", try_rope},

@@ -13,6 +13,7 @@ enum class Operation : uint8_t {
   kAttention,
   kFewRows,
   kQuantised,
+  kGrouped,  // FP8, AWQ and GPTQ.
   kPagedAttention,
   kNorm,
   kRope,

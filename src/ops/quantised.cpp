@@ -4,8 +4,10 @@
 #include <ATen/ops/stack.h>
 
 #include "base/error.h"
+#include "ops/grouped.h"
 #include "ops/kernel_choice.h"
 #include "ops/optimizer_state.h"
+#include "ops/product.h"
 
 namespace headrace {
 namespace {
@@ -74,10 +76,26 @@ const Quantisation& form_of(const Weight& weight) {
   return *weight.quantised;
 }
 
+// A CPU rounds a few outputs at a time, which stay in its cache.
+bool multiply_fp16(const Tensor& x, const Affine& affine, const Tensor& out, const Tensor& addend) {
+  if (!x.is_cpu()) return false;
+  const Tensor& values = affine.weight.value;
+  const int64_t step = std::max<int64_t>(kRoundedBytes / 2 / values.size(1), 1);
+  for (int64_t first = 0; first < values.size(0); first += step) {
+    const auto part = [&](const Tensor& all, int64_t dimension) {
+      return all.defined() ? all.slice(dimension, first, first + step) : all;
+    };
+    multiply(x, part(values, 0).to(x.scalar_type()).t(), part(out, 1), part(addend, 1),
+             part(affine.bias.value, 0));
+  }
+  return true;
+}
+
 }  // namespace
 
 const char* name_of(WeightFormat format) {
-  constexpr std::array kNames = {"plain", "int8", "fp6", "mxfp4", "mxfp4 scales"};
+  constexpr std::array kNames = {"plain", "int8", "fp6",  "mxfp4", "mxfp4 scales",
+                                 "fp8",   "awq",  "gptq", "fp16"};
   return kNames[static_cast<size_t>(format)];
 }
 
@@ -100,6 +118,14 @@ void quantise(const Tensor& matrix, WeightFormat format, const Tensor& bytes) {
 
 Tensor widened(const Weight& weight, const Tensor& rows) {
   const Quantisation& form = form_of(weight);
+  if (form.format == WeightFormat::kFp16) {
+    return (rows.defined() ? weight.value.index_select(0, rows) : weight.value)
+        .to(scalar_type(form.precision));
+  }
+  if (is_grouped(form.format)) {
+    HEADRACE_CHECK(!rows.defined(), "embed: a table cannot be in {}", name_of(form.format));
+    return widened_groups(weight.value, form);
+  }
   const QuantisedMatrix matrix = checked_matrix(weight.value, form, weight.scales);
   Tensor out = weight.value.new_empty({rows.defined() ? rows.numel() : form.rows, form.cols},
                                       scalar_type(form.precision));
@@ -117,17 +143,25 @@ bool multiply_quantised(const Tensor& x, const Affine& affine, const Tensor& out
                         const Tensor& addend) {
   const Quantisation& form = form_of(affine.weight);
   const Tensor& bias = affine.bias.value;
-  const Kernels* kernels = kernels_for(
-      Operation::kQuantised, {x, affine.weight.value, affine.weight.scales, out, addend, bias});
+  if (form.format == WeightFormat::kFp16) return multiply_fp16(x, affine, out, addend);
+  const bool grouped = is_grouped(form.format);
+  const Kernels* kernels =
+      kernels_for(grouped ? Operation::kGrouped : Operation::kQuantised,
+                  {x, affine.weight.value, affine.weight.scales, out, addend, bias});
   if (kernels == nullptr || x.scalar_type() != at::kBFloat16) return false;
   expect_rows("linear", "x", x, out.size(0), form.cols);
   expect_rows("linear", "the result", out, x.size(0), form.rows);
   const Matrix a = to_matrix(x);
   const bool in_words =
       (a.cols | a.row_stride) % 4 == 0 && reinterpret_cast<uintptr_t>(a.data) % 8 == 0;
-  if (!x.is_cpu() && (a.rows > kGpuQuantisedRows || !in_words)) return false;
-  kernels->multiply_quantised({a, checked_matrix(affine.weight.value, form, affine.weight.scales),
-                               to_matrix(out), to_matrix(addend), to_matrix(bias)});
+  if (!x.is_cpu() && (a.rows > kGpuQuantisedRows || !in_words || form.grouping.is_reordered)) {
+    return false;
+  }
+  const QuantisedMatrix matrix =
+      grouped ? grouped_matrix(affine.weight.value, form)
+              : checked_matrix(affine.weight.value, form, affine.weight.scales);
+  (grouped ? kernels->multiply_groups : kernels->multiply_quantised)(
+      {a, matrix, to_matrix(out), to_matrix(addend), to_matrix(bias)});
   return true;
 }
 

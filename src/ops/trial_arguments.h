@@ -65,6 +65,7 @@ class Arguments {
   uint64_t draws_ = 0;
 };
 
+Results try_grouped(Arguments& make);
 Results try_row_copy(Arguments& make);
 Results try_stacked_product(Arguments& make);
 Results try_traversal(Arguments& make);

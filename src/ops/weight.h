@@ -25,6 +25,7 @@ struct Quantisation {
   int64_t rows = 0;  // Its outputs.
   int64_t cols = 0;
   DType precision = DType::kBF16;  // That it is widened to.
+  Grouping grouping;
 };
 
 // How an operation gets a parameter. `value` lies in a leased slot, so it must not be kept.

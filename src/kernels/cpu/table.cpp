@@ -7,6 +7,7 @@
 #include "kernels/cpu/dropout.h"
 #include "kernels/cpu/experts.h"
 #include "kernels/cpu/few_rows.h"
+#include "kernels/cpu/grouped_product.h"
 #include "kernels/cpu/norm.h"
 #include "kernels/cpu/optimizer.h"
 #include "kernels/cpu/paged_attention.h"
@@ -23,6 +24,9 @@ extern const Kernels kKernels = {
     .gemm = multiply_matrices,
     .multiply_quantised = multiply_quantised,
     .widen = widen,
+    .multiply_groups = multiply_groups,
+    .widen_groups = widen_groups,
+    .pack_groups = pack_groups,
     .quantise = quantise,
     .pack_strips = pack_strips,
     .attention = attention,

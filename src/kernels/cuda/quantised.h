@@ -97,14 +97,23 @@ struct SlabShare {
              ((stored[2].words[output] >> 2) & 0x30303030U);
     }
   }
+
+  // The even two of them, or the odd two, in bf16.
+  __device__ __forceinline__ uint32_t pair(int step, int output, int odd) const {
+    return decode_pair<Format>(codes(step, output) >> (8 * odd));
+  }
+
+  __device__ __forceinline__ float scale(int group, int output) const {
+    return from_bf16(scales.words[output] >> (16 * group));
+  }
 };
 
 inline constexpr int kTileTokens = 8;
 
 // Adds one slab of `Size` strips, times `Size` tiles of tokens, to the thread's totals.
-template <WeightFormat Format, int Size>
-__device__ __forceinline__ void add_slab(const SlabShare<Format> (&shares)[Size], const Matrix& a,
-                                         Place first, float (&totals)[Size][Size][4]) {
+template <class Share, int Size>
+__device__ __forceinline__ void add_slab(const Share (&shares)[Size], const Matrix& a, Place first,
+                                         float (&totals)[Size][Size][4]) {
   HEADRACE_EACH_OF(group, 2) {
     float sums[Size][Size][4] = {};
     HEADRACE_EACH_OF(half, 2) {
@@ -112,7 +121,7 @@ __device__ __forceinline__ void add_slab(const SlabShare<Format> (&shares)[Size]
       uint32_t tokens[Size][2];
       HEADRACE_EACH_OF(tile, Size) {
         const Place place{first.row + int64_t{tile} * kTileTokens + this_pair(),
-                          first.col + SlabShare<Format>::depth_of(step)};
+                          first.col + Share::depth_of(step)};
         WordPair four = {};
         if (place.row < a.rows && place.col < a.cols) four = *address_of<WordPair>(a, place);
         tokens[tile][0] = (four.words[0] & 0xffffU) | (four.words[1] << 16);
@@ -120,15 +129,13 @@ __device__ __forceinline__ void add_slab(const SlabShare<Format> (&shares)[Size]
       }
       HEADRACE_EACH_OF(strip, Size) {
         uint32_t weights[4];
-        HEADRACE_EACH_OF(i, 4) {
-          weights[i] = decode_pair<Format>(shares[strip].codes(step, i % 2) >> (i / 2 * 8));
-        }
+        HEADRACE_EACH_OF(i, 4) weights[i] = shares[strip].pair(step, i % 2, i / 2);
         HEADRACE_EACH_OF(tile, Size) multiply_fragments(weights, tokens[tile], sums[strip][tile]);
       }
     }
     HEADRACE_EACH_OF(i, Size * Size * 4) {
       const int strip = i / (4 * Size);
-      const float scale = from_bf16(shares[strip].scales.words[i % 4 / 2] >> (16 * group));
+      const float scale = shares[strip].scale(group, i % 4 / 2);
       totals[strip][i / 4 % Size][i % 4] += sums[strip][i / 4 % Size][i % 4] * scale;
     }
   }
@@ -136,7 +143,7 @@ __device__ __forceinline__ void add_slab(const SlabShare<Format> (&shares)[Size]
 
 // A block takes `Size` strips and as many tiles of tokens, and its warps share the depth. With two
 // of each, the tokens' trips from the cache stay about as large as the weights' from memory.
-template <WeightFormat Format, int Size>
+template <class Share, int Size>
 __global__ void __launch_bounds__(kThreads) quantised_kernel(QuantisedProductArgs args) {
   constexpr int kInFlight = 4 / Size;
   constexpr int kResults = Size * Size * 4;
@@ -146,7 +153,7 @@ __global__ void __launch_bounds__(kThreads) quantised_kernel(QuantisedProductArg
   const int64_t slabs = slabs_in(args.a.cols);
   float totals[Size][Size][4] = {};
   for (int64_t first = this_warp(); first < slabs; first += int64_t{kInFlight} * kWarps) {
-    SlabShare<Format> shares[kInFlight][Size];
+    Share shares[kInFlight][Size];
     HEADRACE_EACH_OF(i, kInFlight * Size) {
       const int64_t slab = first + int64_t{i / Size} * kWarps;
       const int64_t strip = first_strip + i % Size;
@@ -175,11 +182,11 @@ __global__ void __launch_bounds__(kThreads) quantised_kernel(QuantisedProductArg
   }
 }
 
-template <WeightFormat Format>
+template <class Share>
 void launch_quantised(const QuantisedProductArgs& args) {
   const int64_t size = args.a.rows <= kTileTokens ? 1 : 2;
   launch(
-      size == 1 ? quantised_kernel<Format, 1> : quantised_kernel<Format, 2>,
+      size == 1 ? quantised_kernel<Share, 1> : quantised_kernel<Share, 2>,
       groups_of(args.out.cols, size * kStripColumns) * groups_of(args.a.rows, size * kTileTokens),
       args);
 }
@@ -187,11 +194,11 @@ void launch_quantised(const QuantisedProductArgs& args) {
 // The rows of `a` are whole and aligned words of eight bytes.
 inline void multiply_quantised(const QuantisedProductArgs& args) {
   if (args.weights.format == WeightFormat::kInt8) {
-    launch_quantised<WeightFormat::kInt8>(args);
+    launch_quantised<SlabShare<WeightFormat::kInt8>>(args);
   } else if (args.weights.format == WeightFormat::kFp6) {
-    launch_quantised<WeightFormat::kFp6>(args);
+    launch_quantised<SlabShare<WeightFormat::kFp6>>(args);
   } else {
-    launch_quantised<WeightFormat::kMxfp4>(args);
+    launch_quantised<SlabShare<WeightFormat::kMxfp4>>(args);
   }
 }
 

@@ -7,6 +7,7 @@
 #include "kernels/cuda/cross_entropy.h"
 #include "kernels/cuda/dropout.h"
 #include "kernels/cuda/few_rows.h"
+#include "kernels/cuda/grouped.h"
 #include "kernels/cuda/norm.h"
 #include "kernels/cuda/optimizer.h"
 #include "kernels/cuda/paged_attention.h"
@@ -23,6 +24,8 @@ constexpr Kernels kKernels = {
     .gemm = few_rows,
     .multiply_quantised = multiply_quantised,
     .widen = widen,
+    .multiply_groups = multiply_groups,
+    .widen_groups = widen_groups,
     .paged_store = paged_store,
     .paged_attention = paged_attention,
     .norm = norm,
