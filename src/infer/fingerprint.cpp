@@ -15,7 +15,9 @@ uint64_t fingerprint_of(const Model& model) {
     const Parameter& parameter = model.parameters[id];
     if (id < own && id % ceil_div(own, kSampledTensors) != 0) continue;
     if (parameter.source.file == nullptr) continue;
-    std::string bytes(std::min(parameter.stored_bytes(), kSampledBytes), '\0');
+    const FilePieces& pieces = parameter.source.pieces;
+    const int64_t count = pieces.empty() ? parameter.stored_bytes() : pieces[0].bytes;
+    std::string bytes(std::min(count, kSampledBytes), '\0');
     File::open(parameter.source.file->name())
         .read(parameter.source.offset, bytes.data(), std::ssize(bytes));
     sum += checksum(bytes);

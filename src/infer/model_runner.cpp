@@ -6,6 +6,7 @@
 
 #include "base/checksum.h"
 #include "base/random.h"
+#include "ops/grouped.h"
 #include "ops/quantised.h"
 #include "ops/strips.h"
 
@@ -45,7 +46,8 @@ void ModelRunner::load(const std::function<bool(double)>& on_task, bool hashes) 
   std::vector<std::vector<Use>> groups;
   for (ParameterId id = 0; id < std::ssize(plan_.parameters); ++id) {
     const ServingPlan::ParameterEntries& own = plan_.parameters[id];
-    const FileRange source{model_.parameters[id].source.file, model_.parameters[id].source.offset};
+    const StoredTensor& stored = model_.parameters[id].source;
+    const FileRange source{.file = stored.file, .offset = stored.offset, .pieces = stored.pieces};
     const bool in_place = plan_.entries[own.weights].home == Home::kFile;
     runtime_.pager().attach(own.source, source);
     if (in_place) runtime_.pager().attach(own.weights, source);
@@ -77,6 +79,9 @@ void ModelRunner::load_slice(ParameterId id, int32_t slice, const Buffers& buffe
   if (parameter.is_quantised()) {
     load_quantised(parameter, buffers[own.source],
                    buffers[own.weights].subspan(quantised_offset(parameter, offset)));
+    if (own.in_strips && slice + 1 == plan_.entries[own.source].max_parts) {
+      pack_groups(weight_in(id, buffers[own.weights], c10::kCPU));
+    }
     return;
   }
   Shape shape = parameter.shape;
@@ -111,15 +116,11 @@ void ModelRunner::hash_slice(ParameterId id, int32_t slice, std::span<const std:
 
 Weight ModelRunner::weight_in(ParameterId id, std::span<std::byte> bytes,
                               c10::Device device) const {
-  const Parameter& parameter = model_.parameters[id];
-  if (!plan_.parameters[id].in_strips) {
-    return view_weight(parameter, bytes, plan_.precision, device);
-  }
-  const int64_t out = parameter.outputs();
-  const int64_t in = parameter.inputs();
-  return {.value = view_bytes(bytes, shape_in_strips(out, in, scalar_type(plan_.precision)),
-                              plan_.precision, device),
-          .in_strips = {{out, in}}};
+  const ServingPlan::ParameterEntries& own = plan_.parameters[id];
+  const Lying lying =
+      plan_.entries[own.weights].home == Home::kFile ? Lying::kAsInFile : Lying::kAsUsed;
+  return view_weight(model_.parameters[id], bytes, plan_.precision, device,
+                     own.in_strips ? Lying::kInStrips : lying);
 }
 
 // A step.

@@ -106,6 +106,20 @@ std::vector<std::string> Config::strings(const std::string& key) const {
   return value != nullptr ? value->get<std::vector<std::string>>() : std::vector<std::string>();
 }
 
+std::vector<std::string> Config::nested_strings(const std::string& key) const {
+  std::vector<std::string> all;
+  find(key, true, "Expected lists of strings.", [&](const Json& json) {
+    for (const Json& list : json) {
+      for (const Json& item : list) {
+        if (!item.is_string()) return false;
+        all.push_back(item.get<std::string>());
+      }
+    }
+    return json.is_array();
+  });
+  return all;
+}
+
 std::vector<int64_t> Config::integers(const std::string& key) const {
   const Json* value = find(key, true, "Expected a list of whole numbers.", [](const Json& json) {
     return json.is_array() && std::ranges::all_of(json, std::mem_fn(&Json::is_number_integer));

@@ -36,6 +36,8 @@ class Config {
   // One of `allowed`, of which the first is the fallback.
   std::string choice(const std::string& key, const std::vector<std::string>& allowed) const;
   std::vector<std::string> strings(const std::string& key) const;
+  // The same, of a list that may also hold lists of them.
+  std::vector<std::string> nested_strings(const std::string& key) const;
   std::vector<int64_t> integers(const std::string& key) const;
   // Empty if absent.
   Config object(const std::string& key) const;

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "models/families.h"
+#include "models/release.h"
 #include "ops/quantised.h"
 
 namespace headrace {
@@ -114,6 +115,12 @@ int64_t Model::active_parameter_count() const {
   return count;
 }
 
+std::string Model::weights_name(DType precision) const {
+  if (release_format == WeightFormat::kPlain) return name_of(format, precision);
+  if (format == WeightFormat::kPlain) return name_of(release_format);
+  return fmt::format("{}+{}", name_of(release_format), name_of(format));
+}
+
 int64_t Model::adapter_rank() const {
   int64_t rank = adapters.empty() ? 0 : 1;
   for (const Adapter& adapter : adapters) rank = std::max(rank, adapter.rank);
@@ -209,10 +216,7 @@ Model build_model(const Config& config, std::optional<WeightFormat> format) {
   }
   model.vocabulary = config.count("vocab_size");
   kFamilies[std::ranges::find(types, model.family) - types.begin()].build(config, model);
-  if (config.has("quantization_config") && !model.has_quantised()) {
-    config.reject("quantization_config",
-                  "Of quantised checkpoints, only gpt-oss's are supported. Use the bf16 release.");
-  }
+  if (config.has("quantization_config") && !model.has_quantised()) apply_release(config, model);
   choose_format(config, format, model);
   return model;
 }
@@ -230,8 +234,10 @@ void check_source(const Parameter& parameter, const StoredTensor& source) {
 
 void attach_weights(Model& model, StoredTensors tensors, const std::string& source) {
   for (const auto& respell : model.respellings) respell(tensors);
+  attach_release(model, tensors, source);
   StoredTensor whole;
   for (Parameter& parameter : model.parameters) {
+    if (is_grouped(parameter.format)) continue;
     if (model.is_stored_quantised) {
       parameter.source = take_by_label(parameter, tensors, source);
       continue;

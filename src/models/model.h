@@ -25,6 +25,9 @@ struct Model {
   // Of the parameters that may be quantised.
   WeightFormat format = WeightFormat::kPlain;
   bool is_stored_quantised = false;  // Its folder is one that `headrace quantize` wrote.
+  // Of the matrices that are quantised in a release. `format` is then that of the others.
+  WeightFormat release_format = WeightFormat::kPlain;
+  Grouping release_grouping;
 
   // Checkpoints of the base model leave this out of their names.
   std::string name_prefix;
@@ -52,6 +55,8 @@ struct Model {
   // Without the experts that a token does not go to.
   int64_t active_parameter_count() const;
   bool has_quantised() const { return std::ranges::any_of(parameters, &Parameter::is_quantised); }
+  // Such as "bf16", "awq" or "awq+int8".
+  std::string weights_name(DType precision) const;
   // The largest, or 0 without an adapter.
   int64_t adapter_rank() const;
   // These, and then what the adapters add to them.

@@ -3,8 +3,16 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "ops/quantised.h"
+#include "ops/strips.h"
 
 namespace headrace {
+namespace {
+
+QuantisedMatrix layout_of(const Parameter& matrix) {
+  return {matrix.format, matrix.outputs(), matrix.inputs(), nullptr, nullptr, matrix.grouping};
+}
+
+}  // namespace
 
 Shape Parameter::tensor_shape() const {
   Shape whole = shape;
@@ -21,8 +29,14 @@ std::string Parameter::label() const {
 }
 
 int64_t Parameter::bytes(DType precision) const {
+  if (is_grouped(format)) return parts_of(layout_of(*this)).end;
   return is_quantised() ? quantised_bytes(format, outputs(), inputs())
                         : size() * size_of(precision);
+}
+
+int64_t Parameter::bytes_in_strips(DType precision) const {
+  if (is_grouped(format)) return Packing(layout_of(*this)).end;
+  return padded_for_strips(outputs()) * padded_for_strips(inputs()) * size_of(precision);
 }
 
 // Codes are copied as they come. Values are quantised by whole strips.
@@ -41,12 +55,25 @@ int64_t count_values(std::span<const Parameter> parameters) {
 }
 
 Weight view_weight(const Parameter& parameter, std::span<std::byte> bytes, DType precision,
-                   c10::Device device) {
-  if (!parameter.is_quantised()) {
-    return {view_bytes(bytes, parameter.shape, precision, device), parameter.transposed};
+                   c10::Device device, Lying lying) {
+  const int64_t out = parameter.outputs();
+  const int64_t in = parameter.inputs();
+  if (parameter.is_quantised()) {
+    Quantisation form{parameter.format, out, in, precision, parameter.grouping};
+    form.grouping.is_packed = lying == Lying::kInStrips;
+    return {.value = view_memory(bytes.data(), std::ssize(bytes), at::kByte, device),
+            .quantised = form};
   }
-  return {.value = view_memory(bytes.data(), std::ssize(bytes), at::kByte, device),
-          .quantised = {{parameter.format, parameter.outputs(), parameter.inputs(), precision}}};
+  if (lying == Lying::kInStrips) {
+    return {.value = view_bytes(bytes, shape_in_strips(out, in, scalar_type(precision)), precision,
+                                device),
+            .in_strips = {{out, in}}};
+  }
+  if (lying == Lying::kAsInFile && parameter.rounds_in_file(precision)) {
+    return {.value = view_bytes(bytes, parameter.shape, DType::kF16, device),
+            .quantised = {{WeightFormat::kFp16, out, in, precision}}};
+  }
+  return {view_bytes(bytes, parameter.shape, precision, device), parameter.transposed};
 }
 
 int64_t quantised_offset(const Parameter& parameter, int64_t source_offset) {

@@ -8,7 +8,8 @@
 namespace headrace {
 
 SourceReader::SourceReader(int64_t most_bytes)
-    : most_bytes_(most_bytes), buffer_(map_host_memory(most_bytes + 2 * kBlockBytes)) {}
+    : most_bytes_(most_bytes),
+      buffer_(map_host_memory(most_bytes + 2 * kMaxFilePieces * kBlockBytes)) {}
 
 std::span<std::byte> SourceReader::read_bytes(const Parameter& parameter, int64_t offset,
                                               int64_t count) {
@@ -16,7 +17,11 @@ std::span<std::byte> SourceReader::read_bytes(const Parameter& parameter, int64_
   HEADRACE_CHECK(count <= most_bytes_ && offset + count <= source.bytes,
                  "SourceReader: cannot read {} bytes at {} of {}", count, offset,
                  parameter.label());
-  queue_.read_now(*source.file, source.offset + offset, buffer_.get(), count);
+  if (source.pieces.empty()) {
+    queue_.read_now(*source.file, source.offset + offset, buffer_.get(), count);
+  } else {
+    queue_.read_now(cut(source.pieces, offset, count), buffer_.get());
+  }
   const std::span bytes(buffer_.get(), count);
   if (parameter.is_stored_quantised) return bytes;
   const auto [least, most] = view_bytes(bytes, {-1}, parameter.stored_type()).aminmax();

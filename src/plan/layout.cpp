@@ -116,7 +116,7 @@ Layout::ParameterEntries add_parameter_entries(Layout& layout, const Parameter& 
   const int64_t bytes = parameter.bytes(format.precision);
   const EntryId source =
       add_entry(layout, Purpose::kFile, source_entry(parameter, layout.slice_values));
-  const Entry weights{name, Home::kRam, bytes, bytes};
+  const Entry weights{name, Home::kRam, bytes, bytes, 1, parameter.file_pieces()};
   if (is_frozen) {
     return {.source = source,
             .weights = add_entry(layout, Purpose::kWeights, weights),
@@ -150,9 +150,12 @@ int64_t slice_values_of(const Model& model) {
 
 Entry source_entry(const Parameter& parameter, int64_t slice_values) {
   const int64_t slice_bytes = parameter.slice_bytes(slice_values);
-  return {parameter.label() + " source", parameter.initialise ? Home::kNone : Home::kFile,
-          parameter.stored_bytes(), slice_bytes,
-          static_cast<int32_t>(ceil_div(parameter.stored_bytes(), slice_bytes))};
+  return {parameter.label() + " source",
+          parameter.initialise ? Home::kNone : Home::kFile,
+          parameter.stored_bytes(),
+          slice_bytes,
+          static_cast<int32_t>(ceil_div(parameter.stored_bytes(), slice_bytes)),
+          parameter.file_pieces()};
 }
 
 Layout make_layout(const Model& model, const StepShape& shape, bool saves,

@@ -231,7 +231,7 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
     }
     if (index < in_ram) return Home::kRam;
     if (unit.parameter != kNoParameter && unit.parameter < layout.frozen_count &&
-        model_.parameters[unit.parameter].is_stored_as_used(job_.format.precision)) {
+        model_.parameters[unit.parameter].can_stay_in_file(job_.format.precision)) {
       return Home::kFile;
     }
     int64_t bytes = 0;

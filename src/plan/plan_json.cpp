@@ -1,6 +1,5 @@
 #include <array>
 
-#include "ops/quantised.h"
 #include "plan/plan.h"
 
 namespace headrace {
@@ -62,7 +61,7 @@ Json to_json(const Plan& plan, const Model& model) {
           {"streamed_in_place_bytes", in_place},
           {"parameters_updated_on_device", updated_on_device},
           {"precision", name_of(layout.shape.format.precision)},
-          {"weights", name_of(model.format, layout.shape.format.precision)},
+          {"weights", model.weights_name(layout.shape.format.precision)},
           {"optimizer", name_of(layout.shape.format.moments)},
           {"ranks", layout.shape.ranks.count},
           {"sequence_parallel", layout.shape.ranks.sequence},

@@ -1,5 +1,4 @@
 #include "models/expert_block.h"
-#include "ops/quantised.h"
 #include "plan/expert_cache.h"
 #include "plan/host_share.h"
 #include "plan/plan.h"
@@ -122,7 +121,7 @@ Json to_json(const ServingPlan& plan, const Model& model) {
            cached(Side::kDevice, buffers.device_bytes > common.device_bytes)},
           {"host_rows", plan.host_rows},
           {"precision", name_of(plan.precision)},
-          {"weights", name_of(model.format, plan.precision)},
+          {"weights", model.weights_name(plan.precision)},
           {"step_tokens", plan.step_tokens},
           {"sequences", plan.sequences},
           {"context_tokens", plan.context_tokens},

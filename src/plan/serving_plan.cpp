@@ -101,7 +101,7 @@ class ServingPlanner {
       const auto source = static_cast<EntryId>(plan_.entries.size());
       plan_.parameters.push_back({source, source + 1});
       plan_.entries.push_back(source_entry(parameter, slice_values));
-      plan_.entries.push_back({parameter.label()});
+      plan_.entries.push_back({.name = parameter.label(), .file_pieces = parameter.file_pieces()});
     }
     for (int32_t stage = 0; stage < model_.stage_count(); ++stage) {
       const Stage& own = model_.stage(stage);
@@ -241,16 +241,25 @@ class ServingPlanner {
     if (method().on_gpu) peak += peak / 8;
     const int64_t tables = plan_.sequences * ceil_div(plan_.context_tokens, kBlockTokens) * 4;
     return peak + (tokens + plan_.sequences) * model_.hidden * size + tables +
-           context_bytes(model_, tokens) + (has_device() ? logit_bytes() : 0) + kMiB;
+           context_bytes(model_, tokens) + (has_device() ? logit_bytes() : 0) + kMiB +
+           rounding_bytes();
+  }
+
+  int64_t rounding_bytes() const {
+    return model_.release_format != WeightFormat::kPlain ? kRoundedBytes : 0;
   }
 
   int64_t logit_bytes() const { return plan_.sequences * model_.vocabulary * 4; }
 
-  // Converting a slice to the plan's type.
+  // Converting a slice to the plan's type, or packing a matrix of codes.
   int64_t loading_bytes() const {
     int64_t most = 0;
     for (ParameterId id = 0; id < std::ssize(plan_.parameters); ++id) {
-      if (model_.parameters[id].is_stored_as_used(job_.precision)) continue;
+      const Parameter& parameter = model_.parameters[id];
+      if (plan_.parameters[id].in_strips && parameter.is_quantised()) {
+        most = std::max(most, plan_.entries[plan_.parameters[id].source].bytes);
+      }
+      if (parameter.is_stored_as_used(job_.precision)) continue;
       most = std::max(most, 2 * plan_.entries[plan_.parameters[id].source].part_bytes);
     }
     return most + kMiB;
@@ -329,14 +338,13 @@ void ServingPlan::place_weights(const Model& model, const Hardware& hardware,
     const Parameter& parameter = model.parameters[id];
     ParameterEntries& own = parameters[id];
     Entry& entry = entries[own.weights];
-    const bool converts = homes[id] == Home::kFile && !parameter.is_stored_as_used(precision);
+    const bool converts = homes[id] == Home::kFile && !parameter.can_stay_in_file(precision);
     entry.home = converts ? Home::kDisk : homes[id];
-    own.in_strips = own.is_multiplied && !parameter.is_quantised() && entry.home != Home::kFile &&
-                    !hardware.device.is_gpu && !hardware.device.runs_references;
-    entry.bytes = entry.part_bytes = own.in_strips ? padded_for_strips(parameter.outputs()) *
-                                                         padded_for_strips(parameter.inputs()) *
-                                                         size_of(precision)
-                                                   : parameter.bytes(precision);
+    own.in_strips = own.is_multiplied && parameter.has_strips(precision) &&
+                    entry.home != Home::kFile && !hardware.device.is_gpu &&
+                    !hardware.device.runs_references;
+    entry.bytes = entry.part_bytes =
+        own.in_strips ? parameter.bytes_in_strips(precision) : parameter.bytes(precision);
     streams = streams || entry.home != (hardware.shares_memory() ? Home::kRam : Home::kDevice);
     purposes[own.source] = Purpose::kFile;
     demands.push_back({load_uses(id, 0), false});

@@ -26,7 +26,7 @@ Trainer::Trainer(const Model& model, const Plan& plan, const Resources& resource
     const StoredTensor& stored = model.parameters[id].source;
     if (id >= layout_.frozen_count && own.values > 0) records_.push_back(own.record);
     if (stored.file == nullptr) continue;
-    FileRange source{stored.file, stored.offset};
+    FileRange source{.file = stored.file, .offset = stored.offset, .pieces = stored.pieces};
     if (layout_.is_in_place(id)) executor_.pager().attach(own.weights, source);
     if (!origin.source_checksums.empty()) source.checksums = origin.source_checksums[id];
     attach(id, own.source, std::move(source));

@@ -86,7 +86,7 @@ def test_a_missing_shard(tmp_path, refusal):
         ({"num_key_value_heads": 4}, '"num_key_value_heads" is 4'),
         ({"rope_scaling": {"type": "dynamic"}}, '"rope_scaling.type" is "dynamic"'),
         ({"partial_rotary_factor": 0.5}, '"partial_rotary_factor" is 0.5'),
-        ({"quantization_config": {"bits": 4}}, '"quantization_config" is {"bits":4}'),
+        ({"quantization_config": {"bits": 4}}, '"quantization_config.quant_method" is missing'),
         ({"architectures": ["LlamaForSequenceClassification"]}, '"architectures" is'),
     ],
 )

@@ -1,5 +1,6 @@
 #include "gpu/on_card.h"
 #include "tensors/serving.h"
+#include "tensors/tiny_release.h"
 
 namespace headrace {
 namespace {
@@ -43,6 +44,15 @@ TEST_F(CudaInference, GivesTheScoresOfTheCpuWithQuantisedWeights) {
     const Model model = open_model(folder_.path(), format);
     Server server(model, {.streams = format == WeightFormat::kFp6}, open_device("cuda"));
     expect_scores_of_cpu(model, server, {with_fixed_answer(random_request(1, 90, 2))});
+  }
+}
+
+TEST_F(CudaInference, GivesTheScoresOfTheCpuWithARelease) {
+  for (const char* settings : kTinyReleases) {
+    const TempFolder folder;
+    const Model model = make_tiny_release(settings, folder, 168);
+    Server server(model, {.streams = true}, open_device("cuda"));
+    expect_scores_of_cpu(model, server, {with_fixed_answer(random_request(1, 70, 2))});
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "gpu/on_card.h"
 #include "plan/profile.h"
+#include "tensors/tiny_release.h"
 #include "train/checkpoint.h"
 
 namespace headrace {
@@ -59,10 +60,14 @@ TEST_F(CudaTraining, AnAdapterAndDpoGiveTheLossesAndNormsOfTheCpu) {
 TEST_F(CudaTraining, AnAdapterOverQuantisedWeightsGivesTheLossesAndNormsOfTheCpu) {
   Dice dice(3);
   make_tiny_model(kAlignedConfig, folder_);
-  const Model model = with_adapter(open_model(folder_.path(), WeightFormat::kFp6), tiny_lora(8));
   Batch batch = random_batch(0, 40);
   batch.resize(2);
-  expect_close(scattered(model, {}, dice).step(batch), on_cpu(model, {}).step(batch), {});
+  const auto compare = [&](Model frozen) {
+    const Model model = with_adapter(std::move(frozen), tiny_lora(8));
+    expect_close(scattered(model, {}, dice).step(batch), on_cpu(model, {}).step(batch), {});
+  };
+  compare(open_model(folder_.path(), WeightFormat::kFp6));
+  compare(make_tiny_release(kTinyReleases[2], folder_, 168));
 }
 
 TEST_F(CudaTraining, ItsCheckpointGoesOnOnTheCpuAndOnTheCard) {

@@ -89,7 +89,7 @@ inline Plan scatter(const Model& model, StepShape shape, bool with_device, Dice&
     }
   }
   for (ParameterId id = 0; id < model.frozen_count(); ++id) {
-    if (model.parameters[id].is_stored_as_used(shape.format.precision) && dice.flip()) {
+    if (model.parameters[id].can_stay_in_file(shape.format.precision) && dice.flip()) {
       plan.layout.entries[plan.layout.parameters[id].weights].home = Home::kFile;
     }
   }
