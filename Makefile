@@ -111,7 +111,11 @@ bench-data: build .venv/.references
 bench-quality: build
 	$(BIN)/python benchmarks/quality.py $(BENCH_FLAGS)
 
-bench-batch bench-weights bench-experts: bench-%: build .venv/.references
+bench-weights: build .venv/.references
+	cmake --build $(BUILD) --target bandwidth_bench
+	$(BIN)/python benchmarks/weights.py $(BENCH_FLAGS)
+
+bench-batch bench-experts: bench-%: build .venv/.references
 	$(BIN)/python benchmarks/$*.py $(BENCH_FLAGS)
 
 bench-tables: build .venv/.references

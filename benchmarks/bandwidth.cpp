@@ -14,27 +14,33 @@
 namespace headrace {
 namespace {
 
-using Line [[gnu::vector_size(64)]] = uint64_t;
+// A vector that is wider than the registers would go through the stack.
+using Register [[gnu::vector_size(__BIGGEST_ALIGNMENT__)]] = uint64_t;
+
+struct Line {
+  Register parts[64 / sizeof(Register)];
+};
 
 constexpr int64_t kTaskLines = 16 * kMiB / sizeof(Line);
 std::atomic<uint64_t> sink;
 
-// A negative distance fetches only as far as the second level of the cache.
+// `Locality` is that of __builtin_prefetch.
+template <int Locality>
 double read_all(const Line* lines, int64_t streams, int64_t lines_ahead) {
   const double start_seconds = now_seconds();
   parallel_for(kGiB / sizeof(Line) / kTaskLines, [&](int64_t task) {
     // An odd distance, so that the streams do not share the sets of a cache.
     const int64_t length = kTaskLines / streams - 1;
     const Line* first = lines + task * kTaskLines;
-    Line sum{};
+    Register sum{};
     for (const Line* line = first; line < first + length; ++line) {
       for (int64_t stream = 0; stream < streams; ++stream) {
-        if (lines_ahead > 0) __builtin_prefetch(line + stream * length + lines_ahead);
-        if (lines_ahead < 0) __builtin_prefetch(line + stream * length - lines_ahead, 0, 2);
-        sum ^= line[stream * length];
+        if (lines_ahead > 0) __builtin_prefetch(line + stream * length + lines_ahead, 0, Locality);
+#pragma GCC unroll 4
+        for (const Register& part : line[stream * length].parts) sum ^= part;
       }
     }
-    for (int i = 0; i < 8; ++i) sink += sum[i];
+    for (size_t i = 0; i < sizeof(sum) / 8; ++i) sink += sum[i];
   });
   return kGiB / (now_seconds() - start_seconds);
 }
@@ -47,10 +53,15 @@ int main() try {
   std::fill_n(memory.get(), headrace::kGiB, std::byte{0x5a});
   double best = 0;
   for (const int64_t streams : {1, 2, 4, 8}) {
-    for (const int64_t lines_ahead : {0, 24, -16, -64}) {
+    using headrace::read_all;
+    for (const auto& way : {std::pair{&read_all<3>, 0},
+                            {read_all<3>, 24},
+                            {read_all<2>, 16},
+                            {read_all<2>, 64},
+                            {read_all<0>, 16}}) {
       best = std::max(best, headrace::median_of(std::array<int, 3>(), [&](int /*turn*/) {
-                        return headrace::read_all(reinterpret_cast<headrace::Line*>(memory.get()),
-                                                  streams, lines_ahead);
+                        return way.first(reinterpret_cast<headrace::Line*>(memory.get()), streams,
+                                         way.second);
                       }));
     }
   }

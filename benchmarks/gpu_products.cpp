@@ -1,4 +1,4 @@
-// Times the products with int8 and FP6 weights beside ATen's in bf16, which on a card is cuBLAS, at
+// Times the products with quantised weights beside ATen's in bf16, which on a card is cuBLAS, at
 // the shapes of a 70B model. It fails if FP6 is anywhere less than twice as fast.
 //
 // Usage: gpu_products_bench [DEVICE]. Without a card it rehearses at small sizes, with no target.
@@ -37,10 +37,15 @@ double seconds_of_each(const Tensor& out, const std::function<void(int)>& multip
 double compare_products(c10::Device device, int64_t outputs, int64_t inputs) {
   const Tensor matrix = at::empty({outputs, inputs}, at::kBFloat16).uniform_(-1, 1);
   std::map<WeightFormat, std::vector<Weight>> copies;
-  for (const WeightFormat format :
-       {WeightFormat::kPlain, WeightFormat::kInt8, WeightFormat::kFp6}) {
+  for (const WeightFormat format : {WeightFormat::kPlain, WeightFormat::kInt8, WeightFormat::kFp6,
+                                    WeightFormat::kFp8, WeightFormat::kAwq, WeightFormat::kGptq}) {
     Weight weight{matrix};
-    if (format != WeightFormat::kPlain) {
+    if (is_grouped(format)) {
+      const Grouping grouping{128, has_nibbles(format) ? 1 : 128};
+      const int64_t bytes = parts_of({format, outputs, inputs, nullptr, nullptr, grouping}).end;
+      weight = {.value = at::empty({bytes}, at::kByte).random_(64),
+                .quantised = {{format, outputs, inputs, DType::kBF16, grouping}}};
+    } else if (format != WeightFormat::kPlain) {
       weight = {.value = at::empty({quantised_bytes(format, outputs, inputs)}, at::kByte),
                 .quantised = {{format, outputs, inputs}}};
       quantise(matrix, format, weight.value);
@@ -59,8 +64,11 @@ double compare_products(c10::Device device, int64_t outputs, int64_t inputs) {
              seconds_of_each(out, [&](int copy) { linear(x, {copies[format][copy]}, out); });
     };
     const double fp6 = gain(WeightFormat::kFp6);
-    fmt::print("{:5} x {:<5} {:2} rows: bf16 {:7.1f} us, int8 {:.2f}x, FP6 {:.2f}x\n", outputs,
-               inputs, rows, plain * 1e6, gain(WeightFormat::kInt8), fp6);
+    fmt::print(
+        "{:5} x {:<5} {:2} rows: bf16 {:7.1f} us, int8 {:.2f}x, FP6 {:.2f}x, FP8 {:.2f}x, AWQ "
+        "{:.2f}x, GPTQ {:.2f}x\n",
+        outputs, inputs, rows, plain * 1e6, gain(WeightFormat::kInt8), fp6,
+        gain(WeightFormat::kFp8), gain(WeightFormat::kAwq), gain(WeightFormat::kGptq));
     least = std::min(least, fp6);
   }
   return least;

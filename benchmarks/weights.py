@@ -1,12 +1,21 @@
-"""int8 and FP6 beside bf16 and llama.cpp: speed at Qwen2.5-0.5B's shape, and a real perplexity."""
+"""int8 and FP6 beside bf16 and llama.cpp: speed at Qwen2.5-0.5B's shape, and a real perplexity.
 
+Releases in AWQ, GPTQ and FP8 beside the memory's bandwidth, and beside the values they stand for.
+"""
+
+import os
+import shutil
+import subprocess
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import headrace
+from huggingface_hub import snapshot_download
+from released import RELEASES, bytes_of_a_token, save_release, write_release
 from serving import Bench, options_parser, report, run_works
+from shapes import SHAPES
 
 PEERS = {"int8": "Q8_0", "fp6": "Q6_K"}
 # Tokens in and out, and the least ratio of each pair.
@@ -44,10 +53,50 @@ class FormatBench(Bench):
                     figures = f"{shown(own)} against {shown(other)}"
                     report(work, figures, rates[own] / rates[other], target)
 
-    def quality(self):
+    def releases(self):
+        program = self.options.build / "benchmarks" / "bandwidth_bench"
+        for name in self.options.release or RELEASES:
+            folder = self.folder / f"{self.options.shape}-{name}"
+            if not folder.exists():
+                write_release(self.options.shape, folder, RELEASES[name])
+                os.sync()
+            with headrace.LLM(folder, device="cpu", max_length=1024) as llm:
+                turns = [
+                    (float(subprocess.check_output(program)), self.in_process(llm, 1, 24))
+                    for _ in range(self.options.rounds)
+                ]
+                prefill = self.in_process(llm, 256, 1)
+            ceiling, speed = map(median, zip(*turns, strict=True))
+            rate = speed * bytes_of_a_token(folder)
+            work = f"{self.options.shape} in {name}, prefill of 256 at {prefill:.1f} tokens/s"
+            figures = f"decoding {speed:.1f}, or {rate / 1e9:.1f} GB/s of {ceiling / 1e9:.1f}"
+            if name == "fp8":
+                print(f"{work}: {figures}: {rate / ceiling:.0%}", flush=True)
+            else:
+                report(work, figures, rate / ceiling, 0.75, "%")
+            if not self.options.keep:
+                shutil.rmtree(folder)
+
+    def score(self, model, **options):
         text = self.folder / "text.txt"
         text.write_text(self.options.text.read_text()[: self.options.characters])
-        score = partial(headrace.evaluate, self.options.model, text, max_length=1024, device="cpu")
+        return headrace.evaluate(model, text, max_length=1024, device="cpu", **options)
+
+    def release_quality(self):
+        source = Path(self.options.model)
+        if not source.is_dir():
+            wanted = ["*.json", "model.safetensors"]
+            source = Path(snapshot_download(self.options.model, allow_patterns=wanted))
+        for name in self.options.release or RELEASES:
+            release, plain = save_release(source, self.folder / name, RELEASES[name])
+            exact = self.score(plain, precision="fp32")["metrics"]["perplexity"]
+            own = self.score(release)["metrics"]["perplexity"]
+            print(f"Perplexity in {name}: {own:.3f}, {own / exact - 1:+.2%} of its values' in fp32")
+            shutil.rmtree(release)
+            shutil.rmtree(plain)
+
+    def quality(self):
+        score = partial(self.score, self.options.model)
         plain = score()
         before = plain["metrics"]["perplexity"]
         print(f"Perplexity of {plain['scored_tokens']:,} tokens: bf16 {before:.3f}")
@@ -58,8 +107,10 @@ class FormatBench(Bench):
 
 
 if __name__ == "__main__":
-    WORKS = ["speed", "quality"]
-    parser = options_parser(__doc__, WORKS, 3, 4)
+    WORKS = ["speed", "quality", "releases", "release_quality"]
+    parser = options_parser(__doc__, WORKS, 3, 12)
+    parser.add_argument("--shape", choices=SHAPES, default="Qwen2.5-1.5B", help="of the releases")
+    parser.add_argument("--release", choices=RELEASES, action="append")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, default=Path("../shared/data/eval/wikitext2_test.txt"))
     parser.add_argument("--characters", type=int, default=100_000, help="of it, for the perplexity")

@@ -176,6 +176,14 @@ void apply_release(const Config& config, Model& model) {
   const ReleaseConfig release = read_release_config(config);
   model.release_format = release.format;
   model.release_grouping = release.grouping;
+  for (const Parameter& parameter : model.parameters) {
+    if (parameter.stacked && parameter.may_be_quantised && release.quantises(parameter.name)) {
+      config.reject("quantization_config",
+                    fmt::format("Experts that are stacked in one tensor, as in {}, are not read in "
+                                "{}. Use the bf16 release, with --weights int8 or fp6.",
+                                parameter.name, name_of(release.format)));
+    }
+  }
   for (Parameter* matrix : linear_matrices(model)) {
     if (matrix->may_be_quantised && release.quantises(module_name(*matrix))) {
       give_format(model, *matrix, "config.json");

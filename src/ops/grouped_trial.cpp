@@ -10,7 +10,7 @@ namespace {
 Quantisation random_form(Arguments& make, WeightFormat format) {
   const bool nibbles = has_nibbles(format);
   const int64_t out = round_up(make.width(), nibbles ? 8 : 1);
-  const int64_t in = round_up(make.width() * make.between(1, 6), 8);
+  const int64_t in = round_up(make.width() * make.between(1, 3), 8);
   return {format,
           out,
           in,

@@ -61,6 +61,10 @@ class GroupedProduct {
     return rounded_ + (panes_.first_row(pane) * packing_.slabs + slab * panes_.rows(pane)) * groups;
   }
 
+  int64_t column_of(int64_t task, int64_t strip) const {
+    return (task * task_step_ + strip * strip_step_) * kStripColumns;
+  }
+
   // Where a pane starts among the rows of its band.
   int64_t place_of(const Band& band, int64_t pane) const {
     return panes_.first_row(pane) - panes_.first_row(band.begin);
@@ -157,6 +161,14 @@ class GroupedProduct {
                     std::min(width_, ceil_div(strips_ - first_strip, strip_step_)),
                     *reinterpret_cast<Scratch*>(thread_scratch())};
     std::fill(band.scratch.totals, totals_of(band, band.end), 0.0F);
+    const Epilogue epilogue{args_.out, args_.addend, args_.bias};
+    for (int64_t strip = 0; rows_ == 1 && strip < band.strips; ++strip) {
+      // Another core has had these lines last.
+      for (const Matrix* row : {&args_.out, &args_.addend, &args_.bias}) {
+        if (row->data == nullptr) continue;
+        __builtin_prefetch(static_cast<char*>(row->data) + column_of(task, strip) * size_of(row->dtype), 1);
+      }
+    }
     const bool in_one_run = is_packed_ && nibbles_ && panes_.count() == 1;
     const int64_t step = in_one_run ? packing_.slabs : kRunDepth / packing_.depth;
     for (int64_t first = 0; first < packing_.slabs; first += step) {
@@ -177,12 +189,11 @@ class GroupedProduct {
       }
       nibbles_ ? multiply_nibbles(band, run, first) : multiply_fp8(band, run, first);
     }
-    const Epilogue epilogue{args_.out, args_.addend, args_.bias};
     for (int64_t pane = band.begin; pane < band.end; ++pane) {
       const int64_t rows = panes_.rows(pane);
       float* total = totals_of(band, pane);
       for (int64_t strip = 0; strip < band.strips; ++strip, total += rows * kStripColumns) {
-        const int64_t col = (first_strip + strip * strip_step_) * kStripColumns;
+        const int64_t col = column_of(task, strip);
         const Corner corner{first_row_ + panes_.first_row(pane), rows, col,
                             std::min(kStripColumns, args_.out.cols - col)};
         epilogue.add<kStripColumns>(total, corner);

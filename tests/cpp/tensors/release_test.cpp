@@ -16,7 +16,9 @@ TEST(Releases, NeitherThePlaceOfTheWeightsNorTheBatchChangesABit) {
       const KernelScope scope(kernels);
       Server resident(model, {});
       Server streaming(model, {.streams = true});
-      EXPECT_EQ(footprint_of(streaming.plan.entries, {}).disk_bytes, 0);
+      for (const ServingPlan::ParameterEntries& own : streaming.plan.parameters) {
+        EXPECT_FALSE(own.is_multiplied && streaming.plan.entries[own.weights].home == Home::kDisk);
+      }
       const std::vector<Answer> together = streaming.answer_all(requests);
       for (size_t i = 0; i < requests.size(); ++i) {
         EXPECT_EQ(resident.answer(requests[i]), together[i]) << settings << kernels->name;

@@ -1,0 +1,57 @@
+"""Releases in FP8, AWQ and GPTQ, for weights.py."""
+
+import json
+import sys
+from functools import cache
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from shapes import SHAPES
+from transformers import AutoConfig, AutoModelForCausalLM
+
+sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
+from releases import AWQ, FP8, GPTQ, quantise, save_release
+
+__all__ = ["RELEASES", "bytes_of_a_token", "save_release", "write_release"]
+
+RELEASES = {"awq": AWQ, "gptq": GPTQ, "gptq-desc_act": GPTQ | {"desc_act": True}, "fp8": FP8}
+
+
+def write_release(shape, folder, settings):
+    """With random weights, and a file for each module. As usual, the tables are not quantised."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]))
+    torch.manual_seed(0)
+    dtype = torch.bfloat16 if settings is FP8 else torch.float16
+
+    @cache
+    def tensors_of(size, is_quantised):
+        values = torch.randn(size, dtype=dtype).mul_(0.02).add_(len(size) == 1)
+        return quantise(values, settings)[0] if is_quantised else None, values
+
+    folder.mkdir()
+    files = {}
+    for name, weight in model.named_parameters():
+        parts, values = tensors_of(weight.shape, name.endswith("_proj.weight"))
+        module = name.removesuffix("weight")
+        tensors = {module + key: part for key, part in parts.items()} if parts else {name: values}
+        save_file(tensors, folder / f"{name}.safetensors")
+        files |= dict.fromkeys(tensors, f"{name}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    config = SHAPES[shape] | {"quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def bytes_of_a_token(folder):
+    """What decoding must read of the files: not g_idx, nor an embedding that is only looked up."""
+    tied = not (folder / "lm_head.weight.safetensors").exists()
+    total = 0
+    for file in folder.glob("*.safetensors"):
+        with file.open("rb") as stream:
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        for name, tensor in header.items():
+            if not name.endswith("g_idx") and (tied or "embed_tokens" not in name):
+                total += tensor["data_offsets"][1] - tensor["data_offsets"][0]
+    return total
