@@ -26,6 +26,9 @@ struct Model {
   // Of the parameters that may be quantised.
   WeightFormat format = WeightFormat::kPlain;
   bool is_stored_quantised = false;  // Its folder is one that `headrace quantize` wrote.
+  // Of the matrices that are quantised in a release. `format` is then that of the others.
+  WeightFormat release_format = WeightFormat::kPlain;
+  Grouping release_grouping;
 
   // What its tensors' names start with, but for the head's.
   std::string text_prefix = "model.";
@@ -65,6 +68,8 @@ struct Model {
   bool has_quantised() const { return std::ranges::any_of(parameters, &Parameter::is_quantised); }
   // Those that go with the trained parameters. An adapter has none.
   StoredTensors unused_in_export() const { return adapters.empty() ? unused : StoredTensors(); }
+  // Such as "bf16", "awq" or "awq+int8".
+  std::string weights_name(DType precision) const;
   // The largest, or 0 without an adapter.
   int64_t adapter_rank() const;
   // These, and then what the adapters add to them.

@@ -66,6 +66,7 @@ class Arguments {
 };
 
 Results try_recurrent(Arguments& make);
+Results try_grouped(Arguments& make);
 Results try_row_copy(Arguments& make);
 Results try_stacked_product(Arguments& make);
 Results try_traversal(Arguments& make);
