@@ -3,7 +3,12 @@
 import itertools
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, get_scheduler
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    get_scheduler,
+)
 
 
 def auto_class(config):

@@ -72,7 +72,7 @@ def save_release(source, folder, settings, skipped=(".gate",), scale_type=None):
     for file in source.glob("*.safetensors"):
         for name, tensor in sorted(load_file(file).items()):
             module = name.removesuffix(".weight")
-            in_layer = ".layers." in name or ".h." in name
+            in_layer = (".layers." in name or ".h." in name) and "vision" not in name
             if tensor.dim() != 2 or not in_layer or module.endswith(tuple(skipped)):
                 release[name], values[name] = tensor, tensor.float()
                 continue

@@ -8,11 +8,11 @@ import headrace
 import pytest
 import reference
 import torch
+from adapters import load_adapter, save_adapter
 from datasets import Dataset
 from headrace.data.forms import Chat, understand
 from support import PAIR_TOKENS, random_pairs, read_rows, result_of, write_rows
 from test_families import column
-from test_lora import load_adapter, save_adapter
 from tiny_models import FAMILIES, save_tiny_model, with_tokenizer
 from trl import DPOConfig, DPOTrainer
 

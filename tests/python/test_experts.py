@@ -9,11 +9,11 @@ import headrace
 import pytest
 import reference
 import torch
+from adapters import IDS, load_adapter, our_scores, save_adapter, scores_of
 from safetensors.torch import load_file, save_file
 from support import edit_json, random_rows, read_rows, result_of, write_rows
 from test_families import RECIPE, assert_same_steps, train_both
 from test_generate import GREEDY, assert_greedy, random_prompts
-from test_lora import IDS, load_adapter, our_scores, save_adapter, scores_of
 from tiny_models import FAMILIES, save_tiny_model
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

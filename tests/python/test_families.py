@@ -169,13 +169,13 @@ def test_the_real_gpt2_checkpoint_matches_transformers(gpt2, tmp_path):
     "name",
     [
         *("llama3_1_8b", "llama3_2_1b", "mistral_7b", "qwen2.5_0.5b", "qwen3_0.6b", "qwen3_8b"),
-        *("mixtral_8x7b", "qwen3_30b_a3b"),
+        *("mixtral_8x7b", "qwen3_30b_a3b", "qwen3_32b_fp8"),
+        *("gemma3", "qwen3.5_27b", "qwen3.5_35b_a3b"),
     ],
 )
 def test_real_configs_give_the_parameter_count_of_transformers(name, shared):
     path = shared / "configs" / f"{name}.json"
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**json.loads(path.read_text()))
-        )
+        config = AutoConfig.for_model(**json.loads(path.read_text()))
+        model = AutoModelForCausalLM.from_config(config.get_text_config())
     assert headrace._engine.ModelShape(path).parameters == model.num_parameters()

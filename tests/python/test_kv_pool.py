@@ -43,6 +43,16 @@ def expected(model):
     return ask_anew(model)[0]
 
 
+def test_engines_share_recurrent_states(pool, tmp_path):
+    model = save_tiny_model(FAMILIES["qwen3.5"], tmp_path / "model")
+    expected, cached = ask_anew(model, kv_pool=pool.url)
+    assert (cached, ask_anew(model, kv_pool=pool.url)) == (0, (expected, 192))
+    for key in sorted(pool.names())[::3]:
+        pool.ask("DEL", key)
+        assert ask_anew(model, kv_pool=pool.url)[0] == expected
+    assert ask_anew(model, kv_pool=pool.url) == (expected, 192)
+
+
 @pytest.mark.parametrize("device", ["cpu", "simulated"])
 def test_engines_share_blocks_beside_their_own_disks(device, model, pool, expected, tmp_path):
     options = {"kv_pool": pool.url, "device": device}

@@ -54,6 +54,8 @@ JOBS = {
     "experts": ("qwen3-moe-mixed-stacks", {"eval_data": True}, EXPERTS),
     "experts-idle-rank": ("qwen3-moe", {"batch_tokens": 40}, EXPERTS | {"device": "simulated"}),
     "experts-and-sequence": ("gpt-oss", {}, EXPERTS | SEQUENCE),
+    "shared-experts": ("qwen3.5-moe", {}, EXPERTS),
+    "bypasses": ("gemma4-small", {}, SEQUENCE),
     "lora": ("llama", LORA, SEQUENCE),
     "lora-experts": ("mixtral-v4", {"lora": 4}, EXPERTS),
     "dpo": ("llama", {"objective": "dpo", "eval_data": True}, {}),

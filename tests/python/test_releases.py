@@ -7,6 +7,7 @@ scores.json is from Transformers, with that library's own modules in place of th
 
 import dataclasses
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -14,12 +15,12 @@ import headrace
 import pytest
 import reference
 import torch
+from adapters import TOKENS, load_adapter, our_scores, save_adapter, scores_of
 from releases import AWQ, FP8, GPTQ, save_release
 from safetensors.torch import load_file, save_file
 from support import edit_json, random_rows, read_rows, run_json, smallest_budget, write_rows
 from test_families import RECIPE, assert_same_steps
 from test_generate import GREEDY, assert_greedy, random_prompts
-from test_lora import TOKENS, load_adapter, our_scores, save_adapter, scores_of
 from tiny_models import FAMILIES, save_tiny_model, with_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -27,6 +28,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 # The last group of inputs and the last strip of outputs are short.
 SIZES = {"hidden_size": 72, "intermediate_size": 200, "head_dim": 12}
 OWN_SIZES = {"gpt2": {"n_embd": 72}, "qwen3-moe": SIZES | {"moe_intermediate_size": 40}}
+_RECURRENT = SIZES | {"head_dim": 24, "linear_key_head_dim": 12, "linear_value_head_dim": 38}
+OWN_SIZES |= {
+    "qwen3.5": _RECURRENT,
+    "qwen3.5-moe-apart": _RECURRENT | {"moe_intermediate_size": 40},
+}
+UNQUANTISED = [".gate", "_gate", "in_proj_a", "in_proj_b"]
 BLOCKS = FP8 | {"weight_block_size": [24, 64]}
 REORDERED = GPTQ | {"group_size": 32, "desc_act": True, "sym": False}
 MODULE = "model.layers.1.mlp.down_proj"
@@ -57,6 +64,9 @@ def edit_tensors(folder, change):
         ("llama-biases", REORDERED, {}),
         ("llama", GPTQ | {"checkpoint_format": "gptq_v2", "sym": False, "group_size": 96}, {}),
         ("gpt2", GPTQ | {"group_size": -1}, {}),
+        ("qwen3.5-moe-apart", BLOCKS, {"skipped": UNQUANTISED}),
+        ("qwen3.5", GPTQ, {"skipped": UNQUANTISED}),
+        ("gemma3", AWQ, {}),
     ],
 )
 def test_a_release_generates_as_transformers_does_with_its_values(
@@ -66,7 +76,8 @@ def test_a_release_generates_as_transformers_does_with_its_values(
     model, prompts = reference.load(plain), random_prompts(70, 1, 17)
     with headrace.LLM(release, precision="fp32") as llm:
         assert llm.plan["weights"] == settings["quant_method"]
-        assert llm.plan["parameters"] == model.num_parameters()
+        own = (p for key, p in model.named_parameters() if not re.search("vis|modal", key))
+        assert llm.plan["parameters"] == sum(p.numel() for p in own)
         answers = llm.generate(prompts, max_tokens=4, **GREEDY)
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_greedy(model, prompt, answer)

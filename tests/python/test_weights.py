@@ -15,11 +15,11 @@ import numpy
 import pytest
 import reference
 import torch
+from adapters import TOKENS, load_adapter, our_scores, save_adapter, scores_of
 from safetensors.torch import load_file, save_file
 from support import edit_json, random_rows, read_rows, write_rows
 from test_families import RECIPE, assert_same_steps
 from test_generate import GREEDY, assert_greedy, random_prompts
-from test_lora import TOKENS, load_adapter, our_scores, save_adapter, scores_of
 from tiny_models import FAMILIES, save_tiny_model
 
 FORMATS = ["int8", "fp6"]

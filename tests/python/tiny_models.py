@@ -122,6 +122,9 @@ FAMILIES = {
         as_in_memory=True,
         towers=_QWEN_VISION,
     ),
+    "qwen3.5-moe-apart": Family(
+        "qwen3_5_moe_text", _QWEN35 | _QWEN_MOE | {"shared_expert_intermediate_size": 40}
+    ),
     "gemma3": Family("gemma3", _GEMMA3, towers=_SIGLIP),
     "gemma3-text": Family("gemma3_text", _GEMMA3 | {"tie_word_embeddings": False}),
     "gemma4-small": Family("gemma4", _GEMMA4_SMALL, towers=_GEMMA4_VISION),

@@ -166,7 +166,8 @@ class GroupedProduct {
       // Another core has had these lines last.
       for (const Matrix* row : {&args_.out, &args_.addend, &args_.bias}) {
         if (row->data == nullptr) continue;
-        __builtin_prefetch(static_cast<char*>(row->data) + column_of(task, strip) * size_of(row->dtype), 1);
+        __builtin_prefetch(
+            static_cast<char*>(row->data) + column_of(task, strip) * size_of(row->dtype), 1);
       }
     }
     const bool in_one_run = is_packed_ && nibbles_ && panes_.count() == 1;

@@ -28,8 +28,10 @@ Request with_fixed_answer(Request request) {
 TEST_F(CudaInference, GivesTheScoresOfTheCpuResidentOrStreamed) {
   const std::vector<Request> requests = {with_fixed_answer(random_request(0, 3, 3)),
                                          with_fixed_answer(random_request(1, 280, 2))};
-  for (const auto& [config, precision, streams] :
-       {std::tuple{kAlignedConfig, DType::kBF16, false}, {kTinyConfigs[2], DType::kF32, true}}) {
+  for (const auto& [config, precision, streams] : {std::tuple{kAlignedConfig, DType::kBF16, false},
+                                                   {kTinyConfigs[2], DType::kF32, true},
+                                                   {kTinyConfigs[3], DType::kF32, false},
+                                                   {kTinyConfigs[4], DType::kF32, false}}) {
     const TempFolder folder;
     const Model model = make_tiny_model(config, folder);
     Server server(model, {.job = {precision}, .streams = streams}, open_device("cuda"));

@@ -102,7 +102,8 @@ TEST_F(CudaKernels, ReachValuesPastTwoToThe31) {
     return actual.cpu().allclose(expected, 0.02, 0.02);
   };
   EXPECT_TRUE(agree(activate(Activation::kSwiGlu, x), activate(Activation::kSwiGlu, values)));
-  EXPECT_TRUE(agree(norm(x, {{values[0].to(card_)}}, 1e-6F), norm(values, {{values[0]}}, 1e-6F)));
+  EXPECT_TRUE(
+      agree(norm(x, {{values[0].to(card_)}}, {1e-6F}), norm(values, {{values[0]}}, {1e-6F})));
 }
 
 }  // namespace

@@ -145,8 +145,8 @@ TEST_P(Experts, AnswerWithTheSameBitsInAnyBatchAndFromAnyPlace) {
 }
 
 // Steps of one token, with experts in their file and the rest where the device computes.
-struct Decoder {
-  Decoder(const Model& model, std::unique_ptr<Device> on, int64_t cached, int64_t host_rows = 0)
+struct OneByOne {
+  OneByOne(const Model& model, std::unique_ptr<Device> on, int64_t cached, int64_t host_rows = 0)
       : device(std::move(on)),
         plan([&] {
           ServingPlan own =
@@ -168,7 +168,7 @@ struct Decoder {
 
   std::vector<float> step(int64_t id) {
     const std::array<int32_t, 1> blocks{};
-    const std::span logits = runner.run({{id}, {{blocks, 0, 1}}, {0}}, pool, [](int64_t) {});
+    const std::span logits = runner.run({{id}, {{blocks, 0, 1}}, {}, {0}}, pool, [](int64_t) {});
     return {logits.begin(), logits.end()};
   }
 
@@ -192,7 +192,7 @@ constexpr int64_t kExpertBytes = int64_t{3} * 32 * 80 * 4;
 TEST(ExpertCache, ReadsOnlyWhatIsRoutedToAndKeepsTheHotOnes) {
   const TempFolder folder;
   const Model model = make_tiny_model(kManyExperts, folder);
-  Decoder decoder(model, make_cpu_device(), 7);
+  OneByOne decoder(model, make_cpu_device(), 7);
   const Pager& pager = decoder.runner.runtime().pager();
   const int64_t loaded_bytes = pager.counters().disk_read_bytes;
   const std::vector<float> first = decoder.step(5);
@@ -215,13 +215,13 @@ TEST(ExpertCache, ReadsOnlyWhatIsRoutedToAndKeepsTheHotOnes) {
 TEST(ExpertCache, TheHostComputesWhatIsInRamUntilItIsHotEnoughForTheDevice) {
   const TempFolder folder;
   const Model model = make_tiny_model(kManyExperts, folder);
-  const std::vector<float> expected = Decoder(model, make_cpu_device(), 1).step(5);
-  Decoder moving(model, make_simulated(), 8);
+  const std::vector<float> expected = OneByOne(model, make_cpu_device(), 1).step(5);
+  OneByOne moving(model, make_simulated(), 8);
   EXPECT_EQ(moving.step(5), expected);
   EXPECT_EQ(moving.count("expert_uploads"), 4);
   EXPECT_EQ(moving.count("experts_on_host") + moving.count("layers_on_host"), 0);
 
-  Decoder sharing(model, make_simulated(), 8, 1);
+  OneByOne sharing(model, make_simulated(), 8, 1);
   const Pager& pager = sharing.runner.runtime().pager();
   EXPECT_EQ(sharing.step(5), expected);
   EXPECT_EQ(sharing.count("experts_on_host"), 4);

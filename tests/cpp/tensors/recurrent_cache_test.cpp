@@ -103,11 +103,12 @@ TEST_F(RecurrentCache, NoPoolTierOrOrderChangesABit) {
     for (Request& request : requests) {
       request.kept_tokens = trial % 4 == 2 ? std::optional(dice.between(0, 200)) : std::nullopt;
     }
-    Server server(model_,
-                  {.job = {DType::kBF16, 256, dice.between(8, 200), dice.between(1, 3), 256},
-                   .kv_dir = kv_.path(),
-                   .ram_blocks = trial % 2 == 1 ? std::optional(dice.between(1, 20)) : std::nullopt},
-                  trial % 2 == 1 ? make_simulated(trial) : make_cpu_device());
+    Server server(
+        model_,
+        {.job = {DType::kBF16, 256, dice.between(8, 200), dice.between(1, 3), 256},
+         .kv_dir = kv_.path(),
+         .ram_blocks = trial % 2 == 1 ? std::optional(dice.between(1, 20)) : std::nullopt},
+        trial % 2 == 1 ? make_simulated(trial) : make_cpu_device());
     EXPECT_EQ(server.answer_all(requests), expected) << trial;
     preemptions += server.engine.statistics()["preemptions"].get<int64_t>();
   }

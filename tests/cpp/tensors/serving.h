@@ -130,7 +130,8 @@ struct Server {
   Engine engine;
 };
 
-inline std::vector<Answer> each_alone(const Model& model, DType precision, std::vector<Request> requests) {
+inline std::vector<Answer> each_alone(const Model& model, DType precision,
+                                      std::vector<Request> requests) {
   Server server(model, {{precision}});
   std::vector<Answer> answers;
   for (Request& request : requests) {
