@@ -22,7 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .NOTPARALLEL:
 .PHONY: build demo test sanitize lint format soak clean \
         bench bench-training bench-serving bench-budgets bench-kernels bench-overlap bench-data bench-quality \
-        bench-batch bench-weights bench-experts bench-tables bench-graphs bench-cluster
+        bench-batch bench-weights bench-families bench-experts bench-tables bench-graphs bench-cluster
 
 .venv/.made:
 	scripts/need-packages $(BUILD_PACKAGES)
@@ -111,9 +111,9 @@ bench-data: build .venv/.references
 bench-quality: build
 	$(BIN)/python benchmarks/quality.py $(BENCH_FLAGS)
 
-bench-weights: build .venv/.references
+bench-weights bench-families: bench-%: build .venv/.references
 	cmake --build $(BUILD) --target bandwidth_bench
-	$(BIN)/python benchmarks/weights.py $(BENCH_FLAGS)
+	$(BIN)/python benchmarks/$*.py $(BENCH_FLAGS)
 
 bench-batch bench-experts: bench-%: build .venv/.references
 	$(BIN)/python benchmarks/$*.py $(BENCH_FLAGS)

@@ -148,20 +148,20 @@ class Bench:
         peak = max(median(samples) for samples in self.peaks.values())
         verdict(f"{rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s at peak", rate / peak, 0.7, "{:.0%}")
 
-    def lora(self):
-        self.write_token_rows(4)
-        sides = {"Headrace": Side()}
-        job = ["--batch", 4, "--lora", 16]
+    def lora(self, batch=4):
+        self.write_token_rows(batch)
+        sides, tokens = {"Headrace": Side()}, batch * LENGTH
+        job = ["--batch", batch, "--lora", 16]
         for _ in range(self.options.rounds):
             for name, flags, environment in [
                 ("PEFT", [], None),
                 ("PEFT, tuned malloc", [], KEEP_FREED_MEMORY),
                 ("PEFT, compiled, tuned malloc", ["--compile"], KEEP_FREED_MEMORY),
             ]:
-                _, seconds = self.headrace(sides["Headrace"], "--batch-tokens", 2048, "--lora", 16)
+                _, seconds = self.headrace(sides["Headrace"], "--batch-tokens", tokens, "--lora", 16)
                 sides["Headrace"].seconds += seconds[1:]
                 self.peer(sides, name, job + flags, environment)
-        self.table("LoRA of rank 16 on every projection, 4 x 512 tokens", 4 * LENGTH, sides)
+        self.table(f"LoRA of rank 16 on every projection, {batch} x 512 tokens", tokens, sides)
         verdict("against PEFT as it comes", self.speed_up(sides, "PEFT ("), 1.4)
         verdict("against its best run", self.speed_up(sides, "PEFT"), 1.4)
 

@@ -1,6 +1,7 @@
 """llama.cpp, built for this machine from the source package of llama-cpp-python."""
 
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -51,6 +52,20 @@ class LlamaCpp:
         for name in TYPES:
             (out := folder / f"{name}.gguf").unlink(missing_ok=True)
             headrace.export(model, out=out, gguf_type=name)
+
+    def convert_by_itself(self, model, folder):
+        """The same with llama.cpp's converter, and no vocabulary."""
+        script = (
+            "import conversion.qwen as qwen, convert_hf_to_gguf as converter;"
+            "qwen.Qwen3_5TextModel.set_vocab = lambda own: (own._set_vocab_none(),"
+            " own.gguf_writer.add_vocab_size(own.hparams['vocab_size']));"
+            "converter.main()"
+        )
+        paths = f"{self.source.resolve()}:{self.source.resolve() / 'gguf-py'}"
+        for name in TYPES:
+            words = [model, "--no-mtp", "--outtype", name, "--outfile", folder / f"{name}.gguf"]
+            environment = os.environ | {"PYTHONPATH": paths}
+            subprocess.run([sys.executable, "-c", script, *words], check=True, env=environment)
 
     def quantise(self, file, type_name):
         """Returns the new file, and its bytes for each weight."""

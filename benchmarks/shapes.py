@@ -25,6 +25,12 @@ SHAPES = {
     ),
     "Qwen2.5-1.5B": _shape(_QWEN, 1536, 8960, 28, 12, tie_word_embeddings=True),
     "Qwen2.5-0.5B": _shape(_QWEN, 896, 4864, 24, 14, tie_word_embeddings=True),
+    "Qwen3.5-0.8B": _shape(
+        {"model_type": "qwen3_5_text", "vocab_size": 248320, "linear_num_value_heads": 16},
+        *(1024, 3584, 24, 8),
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    ),
     "SmolLM2-135M": _shape(_LLAMA, 576, 1536, 30, 9, num_key_value_heads=3, vocab_size=49152),
     "GPT-2": {
         "model_type": "gpt2",

@@ -88,9 +88,10 @@ def test_a_new_adapter_starts_as_pefts_does_and_trains_as_it_would(name, tmp_pat
     expected = reference.train(start, rows, **RECIPE)
     assert_same_steps(read_rows(tmp_path / "run" / "metrics.jsonl"), expected)
     # Transformers finds the model under it by itself.
-    assert scores_of(AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model")).expected == (
-        scores_of(start)
+    found = reference.auto_class(start.config).from_pretrained(
+        tmp_path / "run" / "model", dtype=torch.float32, experts_implementation="eager"
     )
+    assert scores_of(found).expected == scores_of(start)
     headrace.train(model, data, out=tmp_path / "bf16", **RECIPE, **options | {"precision": "bf16"})
     losses = column(read_rows(tmp_path / "bf16" / "metrics.jsonl"), "loss")
     assert losses == pytest.approx(column(expected, "loss"), rel=3e-3)

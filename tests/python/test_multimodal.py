@@ -133,7 +133,7 @@ def test_an_adapter_may_have_idle_parts_for_a_vision_tower_but_no_trained_ones(t
     with pytest.raises(headrace.InputError, match=r"vision_tower.* has no place"):
         headrace.LLM(adapter)
     tensors = {
-        key: tensor * ("vision" not in key or "lora_A" in key)
+        key: tensor.zero_() if "vision" in key and "lora_B" in key else tensor
         for key, tensor in load_file(adapter / WEIGHTS).items()
     }
     save_file(tensors, adapter / WEIGHTS)

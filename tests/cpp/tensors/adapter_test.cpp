@@ -68,7 +68,7 @@ class ServedAdapters : public testing::TestWithParam<const char*> {
     return model;
   }
 
-  static Request request_for(std::optional<int32_t> adapter, int64_t length = 70) {
+  static Request request_for(std::optional<int32_t> adapter, int64_t length = 75) {
     Request request = random_request(0, length);
     request.prompt[1] = 150;
     request.adapter = adapter;
