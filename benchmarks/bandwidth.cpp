@@ -3,9 +3,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <atomic>
 
-#include "base/median.h"
 #include "base/parallel.h"
 #include "base/region.h"
 #include "base/sizes.h"
@@ -24,7 +24,7 @@ struct Line {
 constexpr int64_t kTaskLines = 16 * kMiB / sizeof(Line);
 std::atomic<uint64_t> sink;
 
-// `Locality` is that of __builtin_prefetch.
+// Returns the seconds. `Locality` is that of __builtin_prefetch.
 template <int Locality>
 double read_all(const Line* lines, int64_t streams, int64_t lines_ahead) {
   const double start_seconds = now_seconds();
@@ -42,7 +42,23 @@ double read_all(const Line* lines, int64_t streams, int64_t lines_ahead) {
     }
     for (size_t i = 0; i < sizeof(sum) / 8; ++i) sink += sum[i];
   });
-  return kGiB / (now_seconds() - start_seconds);
+  return now_seconds() - start_seconds;
+}
+
+// A shared machine has bursts at far above its usual rate, which would favour whichever way met
+// one. So the ways take turns, and each counts with its total time, as the engine does.
+double best_rate(const Line* lines) {
+  constexpr int kTurns = 12;
+  constexpr std::array kFetches = {std::pair{&read_all<3>, 0}, std::pair{&read_all<3>, 24},
+                                   std::pair{&read_all<2>, 16}, std::pair{&read_all<2>, 64},
+                                   std::pair{&read_all<0>, 8}};
+  std::array<double, 4 * kFetches.size()> seconds{};
+  for (size_t turn = 0; turn < kTurns * seconds.size(); ++turn) {
+    const size_t way = turn % seconds.size();
+    const auto [read, lines_ahead] = kFetches[way / 4];
+    seconds[way] += read(lines, 1 << (way % 4), lines_ahead);
+  }
+  return kTurns * kGiB / std::ranges::min(seconds);
 }
 
 }  // namespace
@@ -51,21 +67,7 @@ double read_all(const Line* lines, int64_t streams, int64_t lines_ahead) {
 int main() try {
   const headrace::Region memory = headrace::claim_host_memory(headrace::kGiB);
   std::fill_n(memory.get(), headrace::kGiB, std::byte{0x5a});
-  double best = 0;
-  for (const int64_t streams : {1, 2, 4, 8}) {
-    using headrace::read_all;
-    for (const auto& way : {std::pair{&read_all<3>, 0},
-                            {read_all<3>, 24},
-                            {read_all<2>, 16},
-                            {read_all<2>, 64},
-                            {read_all<0>, 16}}) {
-      best = std::max(best, headrace::median_of(std::array<int, 3>(), [&](int /*turn*/) {
-                        return way.first(reinterpret_cast<headrace::Line*>(memory.get()), streams,
-                                         way.second);
-                      }));
-    }
-  }
-  fmt::print("{:.0f}\n", best);
+  fmt::print("{:.0f}\n", headrace::best_rate(reinterpret_cast<headrace::Line*>(memory.get())));
 } catch (const std::exception& error) {
   std::fputs(error.what(), stderr);
   return 1;

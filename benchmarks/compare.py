@@ -158,7 +158,9 @@ class Bench:
                 ("PEFT, tuned malloc", [], KEEP_FREED_MEMORY),
                 ("PEFT, compiled, tuned malloc", ["--compile"], KEEP_FREED_MEMORY),
             ]:
-                _, seconds = self.headrace(sides["Headrace"], "--batch-tokens", tokens, "--lora", 16)
+                _, seconds = self.headrace(
+                    sides["Headrace"], "--batch-tokens", tokens, "--lora", 16
+                )
                 sides["Headrace"].seconds += seconds[1:]
                 self.peer(sides, name, job + flags, environment)
         self.table(f"LoRA of rank 16 on every projection, {batch} x 512 tokens", tokens, sides)

@@ -189,6 +189,7 @@ struct Kernels {
   // Both run backward if they are given gradients.
   void (*convolve)(const ConvolutionArgs&);
   void (*delta_rule)(const DeltaArgs&);
+  void (*sum_before)(const RunningSumArgs&);
   // CUDA leaves these three to ATen.
   void (*clamped_swiglu)(const ActivationArgs&, float slope, float limit);
   void (*move_rows)(const RowMoveArgs&);

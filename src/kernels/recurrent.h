@@ -71,6 +71,11 @@ struct ConvolutionArgs {
   Matrix d_taps;
 };
 
+struct RunningSumArgs {
+  ScanArgs scans;
+  Matrix x, out;
+};
+
 // A head's state is [key_dim, value_dim].
 struct DeltaArgs {
   ScanArgs scans;

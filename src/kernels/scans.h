@@ -5,8 +5,8 @@
 // The scans themselves, for every device. No column of a state depends on another, so each scan is
 // written for some neighbouring `Columns`: a band on a CPU, and one column for a GPU's thread.
 //
-// Columns has `first`, and load and store for a row of them. Its Values are such a row, and its
-// State is a matrix of them with
+// Columns has `first`, load and store for a row of them, and prefetch. Its Values are such a row,
+// and its State is a matrix of them with
 //   dot(a)                  the sum of a[i] * row i
 //   update(f, a, b)         row i = f * row i + a[i] * b
 //   update_and_dot(..., c)  both, in one sweep
@@ -21,6 +21,8 @@
 #endif
 
 namespace headrace::scans {
+
+inline constexpr int64_t kLeadRows = 6;
 
 HEADRACE_ANYWHERE float* cell(const Matrix& matrix, int64_t row, int64_t col) {
   return static_cast<float*>(matrix.data) + row * matrix.row_stride + col;
@@ -44,6 +46,10 @@ HEADRACE_SCAN void convolve(const ConvolutionArgs& args, const ScanRun& run, con
   int64_t row = run.first_row;
   for (int32_t stop = run.first_stop; stop < run.end_stop; ++stop) {
     for (; row < args.scans.stops[stop].end_row; ++row) {
+      if (row + kLeadRows < args.x.rows) {
+        Columns::prefetch(cell(args.x, row + kLeadRows, own.first), kBandColumns);
+        Columns::prefetch(cell(args.out, row + kLeadRows, own.first), kBandColumns);
+      }
       rows[kTaps - 1] = own.load(cell(args.x, row, own.first));
       Values sum(0.0F);
       HEADRACE_UNROLLED
@@ -94,6 +100,16 @@ HEADRACE_SCAN void convolve_backward(const ConvolutionArgs& args, const Columns&
   for (int i = 0; i < kTaps; ++i) own.store(cell(args.d_taps, i, own.first), d_taps[i]);
 }
 
+// Each result is the sum of its run's rows before its own.
+template <class Columns>
+HEADRACE_SCAN void sum_before(const RunningSumArgs& args, const ScanRun& run, const Columns& own) {
+  typename Columns::Values sum(0.0F);
+  for (int64_t row = run.first_row; row < args.scans.end_of(run); ++row) {
+    own.store(cell(args.out, row, own.first), sum);
+    sum = Columns::multiply_add(own.load(cell(args.x, row, own.first)), decltype(sum)(1.0F), sum);
+  }
+}
+
 // One head's parts of a row of each matrix.
 struct DeltaHead {
   HEADRACE_ANYWHERE DeltaHead(const DeltaArgs& args, int64_t head)
@@ -112,6 +128,17 @@ struct DeltaHead {
   }
   HEADRACE_ANYWHERE float* keys(const Matrix& matrix, int64_t row) const {
     return cell(matrix, row, head * args.key_dim);
+  }
+
+  // A head's rows are far apart, so no processor fetches the next ones unasked.
+  template <class Columns, class... Matrices>
+  HEADRACE_SCAN void prefetch(int64_t row, const Matrices&... of_values) const {
+    if (row < 0 || row >= args.k.rows) return;
+    Columns::prefetch(q(row), args.key_dim);
+    Columns::prefetch(k(row), args.key_dim);
+    Columns::prefetch(cell(args.kept, row, head), 1);
+    Columns::prefetch(cell(args.written, row, head), 1);
+    (Columns::prefetch(values(of_values, row), args.value_dim), ...);
   }
 
   const DeltaArgs& args;
@@ -138,6 +165,7 @@ HEADRACE_SCAN void delta_rule(const DeltaHead& at, const ScanRun& run, const Col
   int64_t row = run.first_row;
   for (int32_t stop = run.first_stop; stop < run.end_stop; ++stop) {
     for (; row < args.scans.stops[stop].end_row; ++row) {
+      at.prefetch<Columns>(row + 1, args.v, args.out);
       const auto change = error_of(at, row, own, state) * at.written(row);
       own.store(at.values(args.out, row) + own.first,
                 state.update_and_dot(at.kept(row), at.k(row), change, at.q(row)));
@@ -158,11 +186,13 @@ HEADRACE_SCAN void delta_values_backward(const DeltaHead& at, const ScanRun& run
   const int64_t end = args.scans.end_of(run);
   typename Columns::State state(args.key_dim, nullptr);
   for (int64_t row = run.first_row; row < end; ++row) {
+    at.prefetch<Columns>(row + 1, args.v, args.error);
     const auto error = error_of(at, row, own, state);
     own.store(at.values(args.error, row) + own.first, error);
     state.update(at.kept(row), at.k(row), error * at.written(row));
   }
   for (int64_t row = end - 1; row >= run.first_row; --row) {
+    at.prefetch<Columns>(row - 1, args.out, args.d_v);
     // A factor of zero turns the state into its gradient.
     const auto d_v =
         state.update_and_dot(row + 1 < end ? at.kept(row + 1) : 0, at.q(row),
@@ -182,6 +212,7 @@ HEADRACE_SCAN void delta_keys_backward(const DeltaHead& at, const ScanRun& run,
   const int64_t end = args.scans.end_of(run);
   typename Columns::State state(args.value_dim, nullptr);
   for (int64_t row = run.first_row; row < end; ++row) {
+    at.prefetch<Columns>(row + 1, args.out, args.d_v, args.error);
     own.store(at.keys(args.d_k, row) + own.first,
               state.dot(at.values(args.d_v, row)) * -at.kept(row));
     own.store(at.keys(args.d_q, row) + own.first,
@@ -190,6 +221,7 @@ HEADRACE_SCAN void delta_keys_backward(const DeltaHead& at, const ScanRun& run,
                                    at.values(args.out, row)));
   }
   for (int64_t row = end - 1; row >= run.first_row; --row) {
+    at.prefetch<Columns>(row - 1, args.out, args.d_v, args.error);
     float* d_k = at.keys(args.d_k, row) + own.first;
     const Values through_error =
         state.update_and_dot(row + 1 < end ? at.kept(row + 1) : 0, at.values(args.out, row),

@@ -272,8 +272,9 @@ void delta_rule_backward(const RecurrentShape& shape, const Scans& scans, const 
   const int64_t key_width = shape.heads * shape.key_dim;
   const DeltaTerms terms{new_rows(d_out, shape.value_width()), d_in.v, new_rows(d_out, key_width),
                          new_rows(d_out, key_width)};
-  if (const Kernels* kernels = kernels_for(
-          Operation::kRecurrent, {in.q, in.k, in.v, in.kept, in.written, d_out, d_in.v})) {
+  const Kernels* kernels =
+      kernels_for(Operation::kRecurrent, {in.q, in.k, in.v, in.kept, in.written, d_out, d_in.v});
+  if (kernels != nullptr) {
     DeltaArgs args = delta_args(shape, scans.args({}, d_out.is_cpu()), in, d_out);
     args.error = to_matrix(terms.error);
     args.d_v = to_matrix(terms.d_v);
@@ -296,9 +297,15 @@ void delta_rule_backward(const RecurrentShape& shape, const Scans& scans, const 
   // is what those values gave in all, less what earlier queries took.
   const Tensor balance = sum_by_head(terms.error.copy_(in.v).mul_(d_in.v))
                              .sub_(sum_by_head(by_key_head(terms.d_q).mul_(by_key_head(in.q))));
+  if (kernels != nullptr) {
+    kernels->sum_before({scans.args({}, d_out.is_cpu()), to_matrix(balance), to_matrix(d_in.kept)});
+    return;
+  }
   for (const ScanRun& run : scans.runs()) {
-    const Tensor own = rows_of_run(scans, run, balance).to(at::kDouble);
-    rows_of_run(scans, run, d_in.kept).copy_(own.cumsum(0).sub_(own));
+    d_in.kept[run.first_row].zero_();
+    for (int64_t row = run.first_row + 1; row < scans.stops_of(run).back().end_row; ++row) {
+      d_in.kept[row].copy_(d_in.kept[row - 1]).add_(balance[row - 1]);
+    }
   }
 }
 

@@ -43,7 +43,7 @@ Results try_recurrent(Arguments& make) {
   results.push_back(convolve_backward(whole, x, taps, rows(shape.mixed_width()), d_x));
   const DeltaInputs d_in = make_inputs();
   delta_rule_backward(shape, whole, in, rows(shape.value_width()), d_in);
-  results.insert(results.end(), {d_x, d_in.q, d_in.k, d_in.v, d_in.written});
+  results.insert(results.end(), {d_x, d_in.q, d_in.k, d_in.v, d_in.kept, d_in.written});
   return results;
 }
 

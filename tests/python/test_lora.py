@@ -22,7 +22,6 @@ from support import (
 )
 from test_families import RECIPE, assert_same_steps, column
 from tiny_models import FAMILIES, save_tiny_model
-from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -89,7 +89,7 @@ template <ByteSum Sum, int Rows, int Strips>
   };
   const auto move_on = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 4
-    for (int s = 0; s < Strips; ++s) __builtin_prefetch(ahead + s * stride, 0, Rows == 1 ? 3 : 2);
+    for (int s = 0; s < Strips; ++s) __builtin_prefetch(ahead + s * stride, 0, 2);
     ahead += ahead_step;
     line += kLineBytes;
   };
@@ -196,7 +196,7 @@ template <int Strips>
 #pragma GCC unroll 16
     for (int i = 0; i < Strips * kStripVectors; ++i) sums[i] = Vec(0);
 #pragma GCC unroll 4
-    for (int s = 0; s < Strips; ++s) __builtin_prefetch(line + lead + s * stride);
+    for (int s = 0; s < Strips; ++s) __builtin_prefetch(line + lead + s * stride, 0, 2);
     line += kLineBytes;
 #pragma GCC unroll 1
     for (int64_t depth = run.depth; depth > 0; depth -= 4, left += 4, line += kLineBytes) {
@@ -204,7 +204,7 @@ template <int Strips>
       for (int step = 0; step < 4; ++step) {
 #pragma GCC unroll 4
         for (int s = 0; s < Strips; ++s) {
-          if (step == 0) __builtin_prefetch(line + lead + s * stride);
+          if (step == 0) __builtin_prefetch(line + lead + s * stride, 0, 2);
           const Halves codes =
               fp16_of_fp8(load_bits<Halves>(line + s * stride + step / 2 * 32), step % 2);
 #pragma GCC unroll 4

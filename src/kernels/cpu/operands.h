@@ -83,6 +83,8 @@ class Operands {
     }
     for (int64_t step = 0; step < steps_; ++step, panel += kPanelWidth) {
       for (int64_t v = 0; v < kTileVectors; ++v) {
+        __builtin_prefetch(lines[v] + (step / kStepsPerLine + 24) * kStripColumns, 0, 2);
+        __builtin_prefetch(panel + 16 * kPanelWidth + v * kLanes, 1);
         const Vec words = Vec::loadu(lines[v] + step / kStepsPerLine * kStripColumns);
         (kStepsPerLine == 1 ? words : half_of(words, step % 2)).store(panel + v * kLanes);
       }

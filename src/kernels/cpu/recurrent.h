@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cpu/simd.h"
+#include "kernels/cpu/rows.h"
 #include "kernels/scans.h"
 
 // A task takes a band through a run. The band of a head's state is at most 16 KiB, and stays in the
@@ -64,7 +64,8 @@ struct Band {
         sum = multiply_add(row, Values(c[i]), sum);
         rows_[i] = row;
       }
-      return sum;
+      // Returned as it is, the sum would be stored after each row.
+      return sum * 1.0F;
     }
 
    private:
@@ -80,6 +81,8 @@ struct Band {
     for (int i = 0; i < kVectors; ++i) values.parts[i] = Vec::loadu(from + i * kLanes);
     return values;
   }
+
+  static void prefetch(const float* from, int64_t values) { prefetch_row(from, 4 * values); }
 
   Values load(const float* from) const {
     if (count == kBandColumns) return whole(from);
@@ -108,6 +111,13 @@ inline void convolve(const ConvolutionArgs& args) {
   }
   parallel_for(bands * args.scans.run_count, [&](int64_t task) {
     scans::convolve(args, args.scans.runs[task / bands], Band(task % bands, args.x.cols));
+  });
+}
+
+inline void sum_before(const RunningSumArgs& args) {
+  const int64_t bands = bands_in(args.x.cols);
+  parallel_for(bands * args.scans.run_count, [&](int64_t task) {
+    scans::sum_before(args, args.scans.runs[task / bands], Band(task % bands, args.x.cols));
   });
 }
 

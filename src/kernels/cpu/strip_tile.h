@@ -21,6 +21,13 @@ inline constexpr int kPaneRows = 2;
 inline constexpr int kPaneRows = std::min(8, kMaxSums / kStripVectors);
 #endif
 inline constexpr int kMaxStrips = 3;
+// With more rows, what is fetched is further ahead than the first level of the cache reaches. Zen 4
+// reads memory faster into the second in any case.
+#ifdef __AVX512BF16__
+inline constexpr int kRowsForFirstLevel = 0;
+#else
+inline constexpr int kRowsForFirstLevel = 2;
+#endif
 
 template <class T>
 inline constexpr int kValuesPerWord = std::is_same_v<T, float> ? 1 : 2;
@@ -53,8 +60,7 @@ template <class T, int Rows, int Strips>
   constexpr int kVectors = Strips * kStripVectors;
   constexpr int kPerLine = kValuesPerWord<T>;
   constexpr int64_t kRowWords = kStripColumns / Dot::kPerWord;
-  // With more rows, what is fetched is further ahead than the first level of the cache reaches.
-  constexpr int kCacheLevel = Rows <= 2 ? 3 : 2;
+  constexpr int kCacheLevel = Rows <= kRowsForFirstLevel ? 3 : 2;
   const auto sum_at = [&](int i) {
     const int vector = i % kVectors;
     return product.sums + (vector / kStripVectors * Rows + i / kVectors) * kStripColumns +

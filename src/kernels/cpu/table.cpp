@@ -40,6 +40,7 @@ extern const Kernels kKernels = {
     .activate = activate,
     .convolve = convolve,
     .delta_rule = delta_rule,
+    .sum_before = sum_before,
     .clamped_swiglu = clamped_swiglu,
     .move_rows = move_rows,
     .add_sinks = add_sinks,

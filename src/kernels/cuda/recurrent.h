@@ -55,6 +55,7 @@ struct Column {
   static __device__ __forceinline__ float multiply_add(float a, float b, float c) {
     return fmaf(a, b, c);
   }
+  static __device__ __forceinline__ void prefetch(const float* /*from*/, int64_t /*values*/) {}
   // A column of a band's padding reads zeros, so that a stored state has them there.
   __device__ __forceinline__ float load(const float* from) const { return is_real ? *from : 0; }
   __device__ __forceinline__ void store(float* to, float value) const {
@@ -89,6 +90,12 @@ __global__ void __launch_bounds__(kThreads) convolve_backward_kernel(Convolution
   if (own_vector(args.x.cols) == 0) scans::convolve_backward(args, own_column(args.x.cols));
 }
 
+__global__ void __launch_bounds__(kThreads) sum_before_kernel(RunningSumArgs args) {
+  const int64_t run = own_vector(args.x.cols);
+  if (run >= args.scans.run_count) return;
+  scans::sum_before(args, args.scans.runs[run], own_column(args.x.cols));
+}
+
 enum class DeltaScan : uint8_t { kForward, kValuesBackward, kKeysBackward };
 
 template <DeltaScan Scan>
@@ -112,6 +119,10 @@ inline void convolve(const ConvolutionArgs& args) {
   } else {
     launch(convolve_backward_kernel, blocks_for_bands(1, args.x.cols), args);
   }
+}
+
+inline void sum_before(const RunningSumArgs& args) {
+  launch(sum_before_kernel, blocks_for_bands(args.scans.run_count, args.x.cols), args);
 }
 
 inline void delta_rule(const DeltaArgs& args) {

@@ -35,6 +35,7 @@ constexpr Kernels kKernels = {
     .activate = activate,
     .convolve = convolve,
     .delta_rule = delta_rule,
+    .sum_before = sum_before,
     .copy_rows = copy_rows,
     .stacked_product = stacked_product,
     .stacked_gradient = stacked_gradient,

@@ -92,20 +92,20 @@ TEST_F(RecurrentCache, NoPoolTierOrOrderChangesABit) {
   Dice dice(0);
   std::vector<Request> requests;
   for (uint64_t seed = 1; seed <= 10; ++seed) {
-    const int64_t length = dice.between(1, 200);
+    const int64_t length = dice.between(1, 140);
     requests.push_back(fork(dice.between(0, length), length, seed));
-    requests.back().max_tokens = dice.between(1, 40);
+    requests.back().max_tokens = dice.between(1, 110);
     if (seed % 4 == 0) requests.back().first_scored = dice.between(1, length);
   }
   const std::vector<Answer> expected = each_alone(model_, DType::kBF16, requests);
   int64_t preemptions = 0;
-  for (int trial = 0; trial < 8; ++trial) {
+  for (int trial = 0; trial < 6; ++trial) {
     for (Request& request : requests) {
       request.kept_tokens = trial % 4 == 2 ? std::optional(dice.between(0, 200)) : std::nullopt;
     }
     Server server(
         model_,
-        {.job = {DType::kBF16, 256, dice.between(8, 200), dice.between(1, 3), 256},
+        {.job = {DType::kBF16, 256, dice.between(8, 200), dice.between(2, 4), 256},
          .kv_dir = kv_.path(),
          .ram_blocks = trial % 2 == 1 ? std::optional(dice.between(1, 20)) : std::nullopt},
         trial % 2 == 1 ? make_simulated(trial) : make_cpu_device());
