@@ -62,7 +62,7 @@ class FormatBench(Bench):
                 os.sync()
             with headrace.LLM(folder, device="cpu", max_length=1024) as llm:
                 turns = [
-                    (float(subprocess.check_output(program)), self.in_process(llm, 1, 24))
+                    (float(subprocess.check_output(program)), self.in_process(llm, 1, 64))
                     for _ in range(self.options.rounds)
                 ]
                 prefill = self.in_process(llm, 256, 1)

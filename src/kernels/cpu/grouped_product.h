@@ -49,7 +49,7 @@ class GroupedProduct {
 
   // Wide tasks share more, but each thread needs several, so that all end together.
   int64_t choose_width() const {
-    const int64_t for_one_row = nibbles_ ? 2 : kMaxStrips;
+    const int64_t for_one_row = nibbles_ ? kNibbleRowStrips : kMaxStrips;
     const int64_t most = is_packed_ && rows_ == 1 ? for_one_row : kBlockStrips;
     const int64_t share = strips_ * bands_ / (int64_t{is_packed_ ? 4 : 1} * thread_count());
     if (share >= most) return most;

@@ -134,16 +134,19 @@ template <ByteSum Sum, int Rows, int Strips>
   }
 }
 
+// One row waits for memory, which serves several streams faster than one.
+inline constexpr int kNibbleRowStrips = std::max(kByteTileStrips, 2);
+
 template <ByteSum Sum, int Rows>
 void multiply_nibbles_of(const SlabRun& run, int64_t strips, const NibbleGroup* left,
                          float* totals) {
-  // One row waits for memory, which serves several streams faster than one.
-  constexpr int kMost = Rows == 1 ? 2 : std::min(kByteTileStrips, 2);
+  constexpr int kMost = Rows == 1 ? kNibbleRowStrips : std::min(kByteTileStrips, 2);
+  static constexpr std::array kTiles = {multiply_nibble_tile<Sum, Rows, 1>,
+                                        multiply_nibble_tile<Sum, Rows, std::min(kMost, 2)>,
+                                        multiply_nibble_tile<Sum, Rows, kMost>};
   for (int64_t strip = 0; strip < strips; strip += kMost) {
-    (strip + kMost <= strips
-         ? multiply_nibble_tile<Sum, Rows, kMost>
-         : multiply_nibble_tile<Sum, Rows, 1>)(run.from_strip(strip), left,
-                                               totals + strip * Rows * kStripColumns);
+    kTiles[std::min<int64_t>(strips - strip, kMost) - 1](run.from_strip(strip), left,
+                                                         totals + strip * Rows * kStripColumns);
   }
 }
 

@@ -51,21 +51,31 @@ struct Band {
       return multiply_add(even, Values(1.0F), odd);
     }
 
+    // These go vector by vector, as a whole row would be copied through the stack.
     void update(float factor, const float* a, const Values b) {
       for (int64_t i = 0, count = count_; i < count; ++i) {
-        rows_[i] = multiply_add(Values(a[i]), b, factor == 1 ? rows_[i] : rows_[i] * factor);
+        const Vec weight(a[i]);
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) {
+          const Vec old = rows_[i].parts[v];
+          rows_[i].parts[v] = fmadd(weight, b.parts[v], factor == 1 ? old : old * Vec(factor));
+        }
       }
     }
 
     Values update_and_dot(float factor, const float* a, const Values b, const float* c) {
       Values sum(0.0F);
       for (int64_t i = 0, count = count_; i < count; ++i) {
-        const Values row = multiply_add(Values(a[i]), b, rows_[i] * factor);
-        sum = multiply_add(row, Values(c[i]), sum);
-        rows_[i] = row;
+        const Vec weight(a[i]);
+        const Vec query(c[i]);
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) {
+          const Vec part = fmadd(weight, b.parts[v], rows_[i].parts[v] * Vec(factor));
+          sum.parts[v] = fmadd(part, query, sum.parts[v]);
+          rows_[i].parts[v] = part;
+        }
       }
-      // Returned as it is, the sum would be stored after each row.
-      return sum * 1.0F;
+      return sum;
     }
 
    private:
