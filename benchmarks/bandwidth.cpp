@@ -1,5 +1,6 @@
-// Prints the bytes a second at which all cores read a gigabyte of memory, in the best of several
-// ways. It is built for this machine, and shares no loop with the engine.
+// Finds the best of several ways for all cores to read a gigabyte of memory. Then, for each line of
+// its input, it reads that way and prints the bytes a second. It is built for this machine, and
+// shares no loop with the engine.
 
 #include <fmt/format.h>
 
@@ -45,20 +46,22 @@ double read_all(const Line* lines, int64_t streams, int64_t lines_ahead) {
   return now_seconds() - start_seconds;
 }
 
-// A shared machine has bursts at far above its usual rate, which would favour whichever way met
-// one. So the ways take turns, and each counts with its total time, as the engine does.
-double best_rate(const Line* lines) {
-  constexpr int kTurns = 12;
-  constexpr std::array kFetches = {std::pair{&read_all<3>, 0}, std::pair{&read_all<3>, 24},
-                                   std::pair{&read_all<2>, 16}, std::pair{&read_all<2>, 64},
-                                   std::pair{&read_all<0>, 8}};
+constexpr std::array kFetches = {std::pair{&read_all<3>, 0}, std::pair{&read_all<3>, 24},
+                                 std::pair{&read_all<2>, 16}, std::pair{&read_all<2>, 64},
+                                 std::pair{&read_all<0>, 8}};
+
+double read_by(size_t way, const Line* lines) {
+  const auto [read, lines_ahead] = kFetches[way / 4];
+  return read(lines, 1 << (way % 4), lines_ahead);
+}
+
+// A shared machine has spells at far above its usual rate, so the ways take many short turns.
+size_t best_way(const Line* lines) {
   std::array<double, 4 * kFetches.size()> seconds{};
-  for (size_t turn = 0; turn < kTurns * seconds.size(); ++turn) {
-    const size_t way = turn % seconds.size();
-    const auto [read, lines_ahead] = kFetches[way / 4];
-    seconds[way] += read(lines, 1 << (way % 4), lines_ahead);
+  for (size_t turn = 0; turn < 16 * seconds.size(); ++turn) {
+    seconds[turn % seconds.size()] += read_by(turn % seconds.size(), lines);
   }
-  return kTurns * kGiB / std::ranges::min(seconds);
+  return std::ranges::min_element(seconds) - seconds.begin();
 }
 
 }  // namespace
@@ -67,7 +70,15 @@ double best_rate(const Line* lines) {
 int main() try {
   const headrace::Region memory = headrace::claim_host_memory(headrace::kGiB);
   std::fill_n(memory.get(), headrace::kGiB, std::byte{0x5a});
-  fmt::print("{:.0f}\n", headrace::best_rate(reinterpret_cast<headrace::Line*>(memory.get())));
+  const auto* lines = reinterpret_cast<const headrace::Line*>(memory.get());
+  const size_t way = headrace::best_way(lines);
+  while (std::getchar() != EOF) {
+    constexpr int kReads = 8;
+    double seconds = 0;
+    for (int i = 0; i < kReads; ++i) seconds += headrace::read_by(way, lines);
+    fmt::print("{:.0f}\n", kReads * headrace::kGiB / seconds);
+    std::fflush(stdout);
+  }
 } catch (const std::exception& error) {
   std::fputs(error.what(), stderr);
   return 1;

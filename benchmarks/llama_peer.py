@@ -65,7 +65,8 @@ class LlamaCpp:
         for name in TYPES:
             words = [model, "--no-mtp", "--outtype", name, "--outfile", folder / f"{name}.gguf"]
             environment = os.environ | {"PYTHONPATH": paths}
-            subprocess.run([sys.executable, "-c", script, *words], check=True, env=environment)
+            command = [sys.executable, "-c", script, *words]
+            subprocess.run(command, check=True, env=environment, capture_output=True)
 
     def quantise(self, file, type_name):
         """Returns the new file, and its bytes for each weight."""

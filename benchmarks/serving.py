@@ -12,7 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
-from statistics import median
+from statistics import harmonic_mean, median
 
 import headrace
 from http_load import complete_all, headrace_command, metric, server
@@ -109,18 +109,27 @@ class Bench:
             _, text, ratio = self.side_by_side(partial(self.in_process, llm, 512, 1), theirs)
         report("Prefill of 512 tokens", text, ratio, 1.2)
 
+    def beside_memory(self, llm):
+        """Tokens a second, and the memory's bytes a second. Turns are short, as both drift."""
+        program = self.options.build / "benchmarks" / "bandwidth_bench"
+        with subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
+
+            def ceiling():
+                os.write(reader.stdin.fileno(), b"\n")
+                return float(reader.stdout.readline())
+
+            turns = [
+                (ceiling(), self.in_process(llm, 1, 6)) for _ in range(16 * self.options.rounds)
+            ]
+        ceiling, speed = map(harmonic_mean, zip(*turns, strict=True))
+        return speed, ceiling
+
     def decode(self):
-        ceilings = []
-
-        def ours():
-            program = self.options.build / "benchmarks" / "bandwidth_bench"
-            ceilings.append(float(subprocess.check_output(program)))
-            return self.in_process(llm, 1, 48)
-
         with headrace.LLM(self.model, device="cpu") as llm:
             theirs = partial(self.peer.tokens_per_second, threads=self.threads, output=48)
-            own, text, ratio = self.side_by_side(ours, theirs)
-            rate, ceiling = own * 2 * llm.plan["parameters"], median(ceilings)
+            _, text, ratio = self.side_by_side(partial(self.in_process, llm, 1, 48), theirs)
+            speed, ceiling = self.beside_memory(llm)
+            rate = speed * 2 * llm.plan["parameters"]
         report("Decoding one stream", text, ratio, 1.0)
         text = f"{rate / 1e9:.1f} GB/s of {ceiling / 1e9:.1f}"
         report("  its share of the memory's bandwidth", text, rate / ceiling, 0.85, "%")

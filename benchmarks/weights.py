@@ -5,7 +5,6 @@ Releases in AWQ, GPTQ and FP8 beside the memory's bandwidth, and beside the valu
 
 import os
 import shutil
-import subprocess
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -54,19 +53,14 @@ class FormatBench(Bench):
                     report(work, figures, rates[own] / rates[other], target)
 
     def releases(self):
-        program = self.options.build / "benchmarks" / "bandwidth_bench"
         for name in self.options.release or RELEASES:
             folder = self.folder / f"{self.options.shape}-{name}"
             if not folder.exists():
                 write_release(self.options.shape, folder, RELEASES[name])
                 os.sync()
             with headrace.LLM(folder, device="cpu", max_length=1024) as llm:
-                turns = [
-                    (float(subprocess.check_output(program)), self.in_process(llm, 1, 64))
-                    for _ in range(self.options.rounds)
-                ]
+                speed, ceiling = self.beside_memory(llm)
                 prefill = self.in_process(llm, 256, 1)
-            ceiling, speed = map(median, zip(*turns, strict=True))
             rate = speed * bytes_of_a_token(folder)
             work = f"{self.options.shape} in {name}, prefill of 256 at {prefill:.1f} tokens/s"
             figures = f"decoding {speed:.1f}, or {rate / 1e9:.1f} GB/s of {ceiling / 1e9:.1f}"
