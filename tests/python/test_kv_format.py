@@ -1,7 +1,8 @@
 """A KV cache that an earlier version stored still opens, and is what docs/kv-cache.md says.
 
 stored/kv-v1.tar.xz is never rewritten. It holds a tiny model with random weights, and its cache of
-the tokens 0 to 69 in each precision.
+the tokens 0 to 69 in each precision. kv-states-v1.tar.xz is the same for a tiny Qwen3.5 in fp32,
+with the tokens 0 to 79.
 """
 
 import hashlib
@@ -13,6 +14,7 @@ import headrace
 import pytest
 import reference
 import torch
+from test_generate import GREEDY, assert_greedy
 from xxhash import xxh3_64_intdigest
 
 PROMPT = list(range(70))
@@ -58,3 +60,18 @@ def test_the_files_are_as_documented_and_hold_the_keys_of_transformers(stored):
             for own, expected in ((keys, layer.keys), (values, layer.values)):
                 wanted = expected[0, :, 32 * slot :][:, :32]
                 torch.testing.assert_close(own[..., :22], wanted, atol=1e-4, rtol=0)
+
+
+def test_a_stored_state_has_its_documented_keys_and_gives_the_answer_of_transformers(tmp_path):
+    shutil.unpack_archive(Path(__file__).parent / "stored" / "kv-states-v1.tar.xz", tmp_path)
+    [records] = (tmp_path / "kv").glob("*/records")
+    _, last, *pieces = (row[2:4] for row in struct.iter_unpack("<4Q136x", records.read_bytes()))
+    steps = [number * 0x9E3779B97F4A7C15 for number in range(1, len(pieces) + 1)]
+    assert len(pieces) > 1
+    assert pieces == [tuple((word + step) % 2**64 for word in last) for step in steps]
+
+    prompt = list(range(80))
+    with headrace.LLM(tmp_path / "model", kv_dir=tmp_path / "kv", precision="fp32") as llm:
+        [answer] = llm.generate(prompt, max_tokens=3, **GREEDY)
+    assert answer.cached_tokens == 64
+    assert_greedy(reference.load(tmp_path / "model"), prompt, answer)
