@@ -48,6 +48,7 @@ struct BatchSize {
     job.cache_tokens = job.context_tokens = context_tokens;
     job.sequences = sequences;
     job.step_tokens = step_tokens;
+    job.states = 1;  // The others are among `blocks`.
     job.spills_layers = kind == PoolKind::kSpilling;
     if (kind != PoolKind::kAllLayers) job.pool_layers = job.spills_layers ? kRingLayers : 1;
     return job;

@@ -263,7 +263,10 @@ Model build_model(const Config& config, std::optional<WeightFormat> format) {
   family.build(
       model.is_multimodal ? config.object("text_config").with_alias(tied, tied, &config) : config,
       model);
-  if (config.has("quantization_config") && !model.has_quantised()) apply_release(config, model);
+  const std::string key = "quantization_config";
+  const Config holder =
+      model.is_multimodal && !config.has(key) ? config.object("text_config") : config;
+  if (holder.has(key) && !model.has_quantised()) apply_release(holder, model);
   choose_format(config, format, model);
   return model;
 }

@@ -14,6 +14,7 @@
 #include "models/multimodal.h"
 #include "models/peft_config.h"
 #include "models/source_reader.h"
+#include "ops/quantised.h"
 
 namespace headrace {
 namespace {
@@ -104,6 +105,17 @@ ParameterId add_replacements(Model& model, const Tiles& table, const std::vector
   return id;
 }
 
+// It is valid until the reader's next use. A quantised row is widened with its strip.
+Tensor read_row(SourceReader& reader, const Parameter& tile, int64_t row) {
+  const int64_t width = tile.shape[1];
+  if (!tile.is_stored_quantised) return reader.read(tile, row * width, width);
+  const int64_t size = quantised_bytes(tile.format, kStripColumns, width);
+  std::byte* strip = reader.read_bytes(tile, row / kStripColumns * size, size).data();
+  return widened(
+      {.value = view_memory(strip, size, at::kByte, at::kCPU),
+       .quantised = {{tile.format, kStripColumns, width, DType::kF32}}})[row % kStripColumns];
+}
+
 // They start as the rows that they replace.
 void add_new_replacements(Model& model, const std::vector<int64_t>& tokens, Json& config) {
   Json indices;
@@ -114,14 +126,15 @@ void add_new_replacements(Model& model, const std::vector<int64_t>& tokens, Json
     const ParameterId id = add_replacements(model, *table, tokens);
     model.parameters[id].initialise = [tiles, tokens, width = model.hidden](int64_t first,
                                                                             std::span<float> out) {
-      SourceReader reader(width * 4);
+      SourceReader reader(
+          std::max(width * 4, quantised_bytes(WeightFormat::kInt8, kStripColumns, width)));
       const Tensor all = view_bytes(std::as_writable_bytes(out), {-1}, DType::kF32);
       for (int64_t at = first, end = first + std::ssize(out); at < end;) {
         const int64_t token = tokens[at / width];
         const Parameter& tile = tiles[token / tiles[0].shape[0]];
         const int64_t count = std::min(width - at % width, end - at);
         all.narrow(0, at - first, count)
-            .copy_(reader.read(tile, (token - tile.first_row) * width + at % width, count));
+            .copy_(read_row(reader, tile, token - tile.first_row).narrow(0, at % width, count));
         at += count;
       }
     };

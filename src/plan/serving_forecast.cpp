@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "models/expert_block.h"
 #include "plan/expert_cache.h"
 #include "plan/host_share.h"
@@ -30,6 +32,18 @@ double bandwidth_of(const ServingPlan& plan, const Hardware& hardware) {
                                 : hardware.host.bytes_per_second;
 }
 
+// A tile of the embedding that lives elsewhere is fetched whole, if a token is in it.
+void add_looked_up(const ServingPlan& plan, const Model& model, const Hardware& hardware,
+                   const ServingPlan::Visit& visit, int64_t tokens, Footprint& weights) {
+  if (!visit.tile) return;
+  const Entry& entry = plan.entries[plan.parameters[visit.tile->id].weights];
+  if (entry.home == (hardware.shares_memory() ? Home::kRam : Home::kDevice)) return;
+  const double missed =
+      1 - static_cast<double>(visit.tile->rows) / static_cast<double>(model.vocabulary);
+  weights.add(entry.home == Home::kFile ? Home::kDisk : entry.home,
+              std::llround(static_cast<double>(entry.bytes) * (1 - std::pow(missed, tokens))));
+}
+
 // Transfers overlap compute, so a step takes as long as the slowest of them.
 StepTime time_step(const ServingPlan& plan, const Model& model, const Hardware& hardware,
                    int64_t tokens, int64_t logit_rows) {
@@ -38,7 +52,10 @@ StepTime time_step(const ServingPlan& plan, const Model& model, const Hardware& 
   int64_t on_host_bytes = 0;
   const int32_t last_mixing = model.last_mixing_stage();
   for (const ServingPlan::Visit& visit : plan.visits) {
-    if (visit.stage == 0) continue;
+    if (visit.stage == 0) {
+      add_looked_up(plan, model, hardware, visit, tokens, weights);
+      continue;
+    }
     if (visit.tile) {
       work += Work::product(logit_rows, visit.tile->rows, model.hidden);
     } else if (!visit.merges) {
@@ -128,7 +145,7 @@ Json to_json(const ServingPlan& plan, const Model& model) {
           {"precision", name_of(plan.precision)},
           {"weights", model.weights_name(plan.precision)},
           {"step_tokens", plan.step_tokens},
-          {"sequences", plan.sequences},
+          {"sequences", plan.most_running()},
           {"context_tokens", plan.context_tokens},
           {"kv_tokens", plan.blocks * kBlockTokens},
           {"kv_ram_tier_tokens", plan.ram_blocks * kBlockTokens},
@@ -157,7 +174,7 @@ Json predict_serving(const ServingPlan& plan, const Model& model, const Hardware
       {"step_seconds", one.seconds},
       {"limited_by", one.limited_by},
       {"tokens_per_second", 1 / one.seconds},
-      {"batch_tokens_per_second", rate(plan.sequences, plan.sequences)},
+      {"batch_tokens_per_second", rate(plan.most_running(), plan.most_running())},
       {"step_costs", predict_costs(plan, model, hardware)},
       {"pool_token_seconds", static_cast<double>(plan.cache.block_bytes()) / kBlockTokens /
                                  hardware.network.value_or(Hardware::Network()).bytes_per_second},

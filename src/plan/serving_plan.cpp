@@ -25,12 +25,13 @@ constexpr int64_t kMaxRamTierBytes = 16 * kGiB;
 struct Allowance {
   int64_t context_tokens;
   int64_t step_divisor;
-  int64_t depth;  // Of reading ahead.
+  int64_t depth;   // Of reading ahead.
+  int64_t states;  // Recurrent ones, that come before the weights.
 };
 
 // Within a group, any allowance is better than streaming. Across them, the context comes first.
 const std::array<std::vector<Allowance>, 3> kAllowances = {
-    {{{4096, 1, 3}, {4096, 1, 2}, {4096, 4, 2}}, {{2048, 4, 2}}, {{512, 16, 1}}}};
+    {{{4096, 1, 3, 8}, {4096, 1, 2, 8}, {4096, 4, 2, 2}}, {{2048, 4, 2, 2}}, {{512, 16, 1, 1}}}};
 
 // The largest value from `low` to `high` that passes, where `low` does.
 int64_t largest_where(int64_t low, int64_t high, const std::function<bool(int64_t)>& passes) {
@@ -171,6 +172,11 @@ class ServingPlanner {
     plan_.blocks = ceil_div(std::min(tokens, job_.cache_tokens.value_or(tokens)), kBlockTokens) +
                    plan_.cache.reserved_blocks();
     plan_.ram_blocks = has_device() ? plan_.blocks : 0;
+    // All but the smallest plan keep a state for each sequence that is asked for.
+    const int64_t states = job_.sequences && allowance.states > 1
+                               ? plan_.sequences
+                               : std::min(plan_.sequences, allowance.states);
+    plan_.blocks += (job_.states.value_or(states) - 1) * plan_.cache.state_blocks;
     depth_ = allowance.depth;
   }
 
@@ -190,8 +196,11 @@ class ServingPlanner {
   int64_t most_on_device() {
     if (!has_device()) return vectors_;
     return largest_where(vectors_, std::ssize(ranking_), [&](int64_t count) {
-      place(count, count);
-      return plan_.vram_bytes <= budgets_.vram_bytes;
+      // The slots differ with the homes of the others.
+      return std::ranges::all_of(std::array{count, std::ssize(ranking_)}, [&](int64_t in_memory) {
+        place(count, in_memory);
+        return plan_.vram_bytes <= budgets_.vram_bytes;
+      });
     });
   }
 
@@ -334,6 +343,12 @@ class ServingPlanner {
 };
 
 }  // namespace
+
+// Each needs a state and a block, beside the state that one starts from.
+int64_t ServingPlan::most_running() const {
+  const int64_t each = cache.state_blocks;
+  return each == 0 ? sequences : std::min(sequences, (blocks - each) / (each + 1));
+}
 
 std::vector<Use> ServingPlan::load_uses(ParameterId id, int32_t slice) const {
   const ParameterEntries& own = parameters[id];

@@ -19,6 +19,7 @@ struct ServingJob {
   std::optional<int64_t> pool_layers;
   bool spills_layers = false;  // RAM holds every layer of every block that the device works on.
   std::optional<int64_t> host_rows;  // As ServingPlan has it.
+  std::optional<int64_t> states;     // Recurrent ones, that come before the weights.
 };
 
 struct CacheLayout {
@@ -86,6 +87,8 @@ struct ServingPlan {
   int64_t vram_bytes = 0;
   int64_t disk_bytes = 0;
 
+  // Fewer than `sequences`, if the pool lacks room for their recurrent states.
+  int64_t most_running() const;
   // Sets the homes, by parameter, and the slots for reading `depth` stages ahead. Where a file has
   // another type, Home::kFile stands for a converted copy on disk. The totals are left alone.
   void place_weights(const Model& model, const Hardware& hardware, std::span<const Home> homes,

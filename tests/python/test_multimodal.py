@@ -181,3 +181,22 @@ def test_a_plan_refuses_to_split_the_sequences_of_recurrent_layers(tmp_path):
     model = save_tiny_model(FAMILIES["qwen3.5"], tmp_path / "source")
     with pytest.raises(headrace.InputError, match="cannot split this model's recurrent layers"):
         headrace.plan(model, ranks=2, sequence_parallel=2, hardware="h100")
+
+
+def test_a_plan_has_a_state_for_each_sequence_that_it_runs(shared):
+    def planned(**options):
+        config = shared / "configs" / "qwen3.5_27b.json"
+        plan = headrace.plan(config, task="serve", hardware="rtx4090", max_length=512, **options)
+        room = plan["kv_tokens"] * plan["kv_token_bytes"] // plan["state_bytes"]
+        assert plan["sequences"] < room
+        return plan["sequences"]
+
+    assert planned(max_sequences=40) == 40 > planned() >= 7
+
+
+def test_a_quantisation_is_also_read_from_the_text_config(tmp_path):
+    text = {"hidden_size": 64, "quantization_config": {"quant_method": "compressed-tensors"}}
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    with pytest.raises(headrace.InputError, match=r"text_config\.quantization_config.*\n.*fp8"):
+        headrace.plan(path, hardware="h100")

@@ -177,3 +177,12 @@ def test_what_cannot_be_done_with_quantised_weights_is_refused(tiny, token_rows,
     tensors["model.layers.1.mlp.up_proj.weight"][5, 7] = torch.nan
     save_file(tensors, tiny / "model.safetensors")
     refused("up_proj.weight.* holds NaN", headrace.quantize, tiny, weights="fp6", out=out)
+
+
+@pytest.mark.parametrize("weights", FORMATS)
+def test_new_trained_tokens_start_as_a_quantised_folders_rows(weights, token_rows, tmp_path):
+    _, quantised, plain = make_models(tmp_path, "llama", weights)
+    options = {"lora": 2, "lora_tokens": TOKENS, "steps": 1, "lr": 0, "precision": "fp32"}
+    headrace.train(quantised, token_rows, out=tmp_path / "run", **options)
+    adapted = load_adapter(plain, tmp_path / "run" / "model")
+    assert scores_of(adapted).expected == scores_of(reference.load(plain))

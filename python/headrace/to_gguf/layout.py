@@ -13,7 +13,10 @@ from headrace.errors import InputError
 from headrace.files import read_object
 from headrace.hub import ModelSource
 
-CONVERTER = "Try llama.cpp's converter, convert_hf_to_gguf.py, on the model's folder."
+CONVERTER = (
+    "Try llama.cpp's converter, convert_hf_to_gguf.py, on the model's folder. "
+    "For an adapter, `headrace merge` makes one."
+)
 
 # llama.cpp's name for each family, and Transformers' defaults for what a config leaves out.
 _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {

@@ -27,11 +27,14 @@ void expect_close(const std::vector<double>& actual, const std::vector<double>& 
 TEST_F(CudaTraining, AnyPlacementGivesTheLossesAndNormsOfTheCpu) {
   Dice dice(0);
   const auto compare = [&](const char* config, const StateFormat& format) {
+    SCOPED_TRACE(config);
     const TempFolder folder;
     const Model model = make_tiny_model(config, folder);
     Session actual = scattered(model, format, dice);
     Session expected = on_cpu(model, format);
-    for (uint64_t seed = 0; seed < 3; ++seed) {
+    // After one update of the recurrent model, even two builds for the CPU differ by more.
+    const uint64_t steps = config == kTinyConfigs[3] ? 1 : 3;
+    for (uint64_t seed = 0; seed < steps; ++seed) {
       Batch batch = random_batch(seed);
       batch.resize(config == kAlignedConfig ? 6 : 2);
       expect_close(actual.step(batch), expected.step(batch), format);
