@@ -82,7 +82,7 @@ HEADRACE_SCAN void convolve_backward(const ConvolutionArgs& args, const Columns&
     const ScanRun run = args.scans.runs[index];
     Values d_rows[kTaps];  // Of the results that each tap takes this row into.
     HEADRACE_UNROLLED
-    for (int i = 0; i < kTaps; ++i) d_rows[i] = Values(0.0F);
+    for (Values& d_row : d_rows) d_row = Values(0.0F);
     for (int64_t row = args.scans.end_of(run) - 1; row >= run.first_row; --row) {
       const Values x = own.load(cell(args.x, row, own.first));
       d_rows[kTaps - 1] = own.load(cell(args.out, row, own.first));

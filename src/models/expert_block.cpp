@@ -52,8 +52,9 @@ std::vector<ParameterId> ExpertBlock::parameters_of(const ExpertCall& call) cons
   if (call.kind == ExpertCall::Kind::kMerge) ids = {spec_.norm.weight, spec_.norm.bias};
   if (call.kind == ExpertCall::Kind::kMerge && spec_.shared) {
     for (const AffineIds own : spec_.shared->parameters()) {
-      if (own.weight != spec_.norm.weight)
+      if (own.weight != spec_.norm.weight) {
         ids.insert(ids.end(), {own.weight, own.bias, own.scales});
+      }
     }
   }
   std::erase(ids, kNoParameter);
@@ -74,7 +75,7 @@ int64_t ExpertBlock::forward_workspace_bytes(int64_t tokens, const Method& metho
   const int64_t size = size_of(method.precision);
   const int64_t hidden = spec_.hidden;
   const int64_t routing =
-      tokens * (shape().experts * 4 * 4 +
+      tokens * (int64_t{shape().experts} * 4 * 4 +
                 (spec_.router_norm.weight != kNoParameter ? 2 * hidden * size : 0)) +
       norm_workspace_bytes(tokens, hidden) +
       std::max(typed_product_workspace_bytes(tokens, shape().experts, hidden, method),

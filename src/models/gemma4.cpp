@@ -126,8 +126,9 @@ void add_gemma4_experts(const Config& config, ResidualFrame mlp, Decoder& decode
   const auto ins =
       model.add_stack(prefix + "experts.gate_up_proj", experts, {2 * inner, model.hidden});
   const auto outs = model.add_stack(prefix + "experts.down_proj", experts, {model.hidden, inner});
-  for (int64_t i = 0; i < experts; ++i)
+  for (int64_t i = 0; i < experts; ++i) {
     spec.experts.push_back({{{{ins[i]}, 2 * inner}}, {outs[i]}});
+  }
   decoder.add<ExpertBlock>(std::move(spec));
 }
 

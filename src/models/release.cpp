@@ -114,8 +114,9 @@ class ReleaseReader {
   StoredTensor take(const std::string& name, const std::vector<std::string>& types,
                     const Shape& shape) {
     const auto found = tensors_.extract(name);
-    if (!found)
+    if (!found) {
       refuse("{}: tensor \"{}\" is missing, though config.json implies it", source_, name);
+    }
     const StoredTensor& tensor = found.mapped();
     if (std::ranges::count(types, tensor.type_name) == 0) {
       refuse("{}: tensor \"{}\" has type {}\n  Supported: {}.", tensor.file->name(), name,

@@ -64,8 +64,9 @@ void embed(const TableTile& tile, const Lookup& lookup, const Tensor& out) {
       out.index_copy_(0, own_rows, values);
     }
   }
-  if (tile.scale != 1)
+  if (tile.scale != 1) {
     out.index_copy_(0, rows, out.index_select(0, rows).mul_(scale_for(tile, out)));
+  }
 }
 
 void embed_backward(const TableTile& tile, const Lookup& lookup, const Tensor& d_out,

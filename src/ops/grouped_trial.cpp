@@ -28,7 +28,7 @@ Tensor random_release(Arguments& make, const Quantisation& form, std::span<const
   const GroupedParts parts =
       parts_of({form.format, form.rows, form.cols, nullptr, nullptr, grouping});
   Tensor bytes = make.bytes(parts.end, 0xff);
-  uint8_t* data = bytes.data_ptr<uint8_t>();
+  auto* data = bytes.data_ptr<uint8_t>();
   for (uint8_t& code : std::span(data, form.format == WeightFormat::kFp8 ? parts.zeros : 0)) {
     if ((code & 0x7f) == 0x7f) --code;
   }

@@ -316,7 +316,7 @@ int64_t delta_workspace_bytes(const RecurrentShape& shape, int64_t tokens, const
 }
 
 int64_t scan_workspace_bytes(const RecurrentShape& shape, int64_t tokens, const Method& method) {
-  const int64_t taps = 4 * kTaps * shape.mixed_width();
+  const int64_t taps = 4 * shape.mixed_width() * kTaps;
   const int64_t reference = 4 * shape.delta_values() + 2 * tokens * shape.mixed_width();
   return (taps + (method.references ? reference : 0)) * 4;
 }

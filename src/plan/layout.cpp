@@ -133,6 +133,31 @@ Layout::ParameterEntries add_parameter_entries(Layout& layout, const Parameter& 
           .starts_blank = !format.keeps_low_halves() || parameter.stored_type() == DType::kBF16};
 }
 
+void add_parameters(Layout& layout, const Model& model, bool saves, int32_t sampled_experts) {
+  const StepShape& shape = layout.shape;
+  const std::vector<ParameterId> stand_ins = representatives(model, sampled_experts);
+  std::vector<int32_t> copies(stand_ins.size());
+  for (const ParameterId id : stand_ins) ++copies[id];
+  const auto absent =
+      shape.ranks.count > 1 ? add_absent_entries(layout) : Layout::ParameterEntries();
+  for (ParameterId id = 0; id < std::ssize(stand_ins); ++id) {
+    const auto first_entry = std::ssize(layout.entries);
+    const Shard shard = (*layout.shards)[id].of(shape.ranks.own);
+    Layout::ParameterEntries own = copies[id] == 0 ? layout.parameters[stand_ins[id]] : absent;
+    if (shard.values == 0) copies[id] = 0;
+    if (copies[id] > 0) {
+      own = add_parameter_entries(layout, shard_of(model.parameters[id], shard),
+                                  id < layout.frozen_count, saves);
+    }
+    own.copies = copies[id];
+    own.first_value = shard.first;
+    own.values = shard.values;
+    own.travels = (*layout.shards)[id].travels;
+    layout.parameters.push_back(own);
+    std::fill(layout.copies.begin() + first_entry, layout.copies.end(), copies[id]);
+  }
+}
+
 void add_bypasses(Layout& layout, const Model& model,
                   const std::function<EntryId(const std::string&, int64_t)>& add) {
   layout.bypasses.resize(model.bypass_widths.size());
@@ -187,27 +212,7 @@ Layout make_layout(const Model& model, const StepShape& shape, bool saves,
       deal_shards(model, shape.ranks, layout.slice_values));
   layout.shape.adapter_rank = model.adapter_rank();
   layout.shape.has_quantised = model.has_quantised();
-  const std::vector<ParameterId> stand_ins = representatives(model, sampled_experts);
-  std::vector<int32_t> copies(stand_ins.size());
-  for (const ParameterId id : stand_ins) ++copies[id];
-  const auto absent =
-      shape.ranks.count > 1 ? add_absent_entries(layout) : Layout::ParameterEntries();
-  for (ParameterId id = 0; id < std::ssize(stand_ins); ++id) {
-    const auto first_entry = std::ssize(layout.entries);
-    const Shard shard = (*layout.shards)[id].of(shape.ranks.own);
-    Layout::ParameterEntries own = copies[id] == 0 ? layout.parameters[stand_ins[id]] : absent;
-    if (shard.values == 0) copies[id] = 0;
-    if (copies[id] > 0) {
-      own = add_parameter_entries(layout, shard_of(model.parameters[id], shard),
-                                  id < layout.frozen_count, saves);
-    }
-    own.copies = copies[id];
-    own.first_value = shard.first;
-    own.values = shard.values;
-    own.travels = (*layout.shards)[id].travels;
-    layout.parameters.push_back(own);
-    std::fill(layout.copies.begin() + first_entry, layout.copies.end(), copies[id]);
-  }
+  add_parameters(layout, model, saves, sampled_experts);
   const bool trains_embedding = std::ranges::any_of(layout.visits, [](const Layout::Visit& visit) {
     return visit.stage == 0 && !visit.firsts.empty();
   });

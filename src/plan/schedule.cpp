@@ -112,6 +112,18 @@ class Builder {
     return uses;
   }
 
+  std::vector<Use> parameter_uses(const Layout::Visit& visit, bool backward) {
+    std::vector<Use> uses;
+    for (const ParameterId id : visit.parameters) {
+      if (layout_.parameters[id].travels) continue;
+      uses.push_back({layout_.parameters[id].weights});
+      if (const std::optional<EntryId> sink = layout_.parameters[id].sink; sink && backward) {
+        uses.push_back({*sink, 0, continuing(summing_.insert(id).second)});
+      }
+    }
+    return uses;
+  }
+
   std::vector<Use> visit_uses(const Task& task) {
     const Layout::Visit& visit = layout_.visits[task.subject];
     const Layout::StageEntries& own = layout_.stages[visit.stage];
@@ -128,14 +140,7 @@ class Builder {
     const bool spent = pass_.backward ? backward && first : last;
     const Access reading = spent ? Access::kConsume : Access::kRead;
 
-    std::vector<Use> uses;
-    for (const ParameterId id : visit.parameters) {
-      if (layout_.parameters[id].travels) continue;
-      uses.push_back({layout_.parameters[id].weights});
-      if (const std::optional<EntryId> sink = layout_.parameters[id].sink; sink && backward) {
-        uses.push_back({*sink, 0, continuing(summing_.insert(id).second)});
-      }
-    }
+    std::vector<Use> uses = parameter_uses(visit, backward);
     if (visit.call) {
       add_expert_uses(layout_, task.subject, task.part, forward, pass_.backward, uses);
       return uses;

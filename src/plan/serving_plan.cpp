@@ -176,7 +176,9 @@ class ServingPlanner {
     const int64_t states = job_.sequences && allowance.states > 1
                                ? plan_.sequences
                                : std::min(plan_.sequences, allowance.states);
-    plan_.blocks += (job_.states.value_or(states) - 1) * plan_.cache.state_blocks;
+    if (const int64_t each = plan_.cache.state_blocks; each > 0) {
+      plan_.blocks += (job_.states.value_or(states) - 1) * (each + 1);
+    }
     depth_ = allowance.depth;
   }
 

@@ -255,7 +255,7 @@ StoredTensors Checkpoint::unused_tensors() const {
   const File file = open_part(folder_ / (std::string(kUnusedStem) + ".safetensors"));
   try {
     StoredTensors tensors = read_safetensors(file.name());
-    if (checksum_of(tensors) == manifest_.at(kUnusedStem)) return tensors;
+    if (manifest_.at(kUnusedStem) == Json(checksum_of(tensors))) return tensors;
   } catch (const InputError&) {
     throw DiskError(file, "the file is not whole");
   }

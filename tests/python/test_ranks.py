@@ -54,7 +54,7 @@ JOBS = {
     "experts": ("qwen3-moe-mixed-stacks", {"eval_data": True}, EXPERTS),
     "experts-idle-rank": ("qwen3-moe", {"batch_tokens": 40}, EXPERTS | {"device": "simulated"}),
     "experts-and-sequence": ("gpt-oss", {}, EXPERTS | SEQUENCE),
-    "shared-experts": ("qwen3.5-moe", {}, EXPERTS),
+    "shared-experts": ("qwen3.5-moe", {"steps": 2}, EXPERTS),
     "bypasses": ("gemma4-small", {}, SEQUENCE),
     "lora": ("llama", LORA, SEQUENCE),
     "lora-experts": ("mixtral-v4", {"lora": 4}, EXPERTS),

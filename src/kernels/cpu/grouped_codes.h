@@ -217,7 +217,7 @@ class BlockPacker {
       Octet turned[8];
       transpose_octets(outputs, turned);
 #pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i) {
+      for (int64_t i = 0; i < 8; ++i) {
         if (row + 8 * i < rows_) line.store(row + 8 * i, turned[i]);
       }
     }

@@ -35,7 +35,7 @@ class GroupedProduct {
     float totals[kBandRows * kTaskColumns];
     float left[kBandRows * kRunDepth];
     float expanded[kMaxStrips * kMaxPackedDepth * kStripColumns];
-    float sums[kMaxStrips * kPaneRows * kStripColumns];
+    float sums[kStripColumns * kMaxStrips * kPaneRows];
     uint8_t packed[kBlockStrips][(kRunDepth / 4 + kRunDepth / kGroupDepth + 1) * kLineBytes];
   };
   static_assert(sizeof(Scratch) <= kThreadScratchBytes);

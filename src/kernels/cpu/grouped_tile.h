@@ -158,7 +158,7 @@ using NibbleTiles =
 // By their rows, less one.
 template <ByteSum Sum>
 inline constexpr NibbleTiles kNibbleTiles = []<int... Index>(std::integer_sequence<int, Index...>) {
-  return NibbleTiles{multiply_nibbles_of<Sum, Index + 1>...};
+  return std::array{multiply_nibbles_of<Sum, Index + 1>...};
 }(std::make_integer_sequence<int, kNibbleTileRows>());
 
 inline const NibbleTiles& nibble_tiles() {
@@ -208,8 +208,8 @@ template <int Strips>
 #pragma GCC unroll 4
         for (int s = 0; s < Strips; ++s) {
           if (step == 0) __builtin_prefetch(line + lead + s * stride, 0, 2);
-          const Halves codes =
-              fp16_of_fp8(load_bits<Halves>(line + s * stride + step / 2 * 32), step % 2);
+          const Halves codes = fp16_of_fp8(
+              load_bits<Halves>(line + s * stride + step / 2 * sizeof(Halves)), step % 2);
 #pragma GCC unroll 4
           for (int v = 0; v < kStripVectors; ++v) {
             Vec& sum = sums[s * kStripVectors + v];
@@ -231,7 +231,8 @@ inline void expand_fp8(const uint8_t* slab, int64_t depth, const uint8_t* ahead,
     __builtin_prefetch(ahead + at, 0, 2);
 #pragma GCC unroll 4
     for (int step = 0; step < 4; ++step, to += kStripColumns) {
-      const Halves codes = fp16_of_fp8(load_bits<Halves>(slab + at + step / 2 * 32), step % 2);
+      const Halves codes =
+          fp16_of_fp8(load_bits<Halves>(slab + at + step / 2 * sizeof(Halves)), step % 2);
 #pragma GCC unroll 4
       for (int v = 0; v < kStripVectors; ++v) floats_of_fp16(codes, v).store(to + v * kLanes);
     }
