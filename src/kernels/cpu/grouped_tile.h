@@ -156,10 +156,14 @@ using NibbleTiles =
     std::array<void (*)(const SlabRun&, int64_t, const NibbleGroup*, float*), kNibbleTileRows>;
 
 // By their rows, less one.
+template <ByteSum Sum, int... Index>
+constexpr NibbleTiles nibble_tiles_for(std::integer_sequence<int, Index...> /*rows*/) {
+  return {multiply_nibbles_of<Sum, Index + 1>...};
+}
+
 template <ByteSum Sum>
-inline constexpr NibbleTiles kNibbleTiles = []<int... Index>(std::integer_sequence<int, Index...>) {
-  return std::array{multiply_nibbles_of<Sum, Index + 1>...};
-}(std::make_integer_sequence<int, kNibbleTileRows>());
+inline constexpr NibbleTiles kNibbleTiles =
+    nibble_tiles_for<Sum>(std::make_integer_sequence<int, kNibbleTileRows>());
 
 inline const NibbleTiles& nibble_tiles() {
 #ifdef CPU_CAPABILITY_AVX2
