@@ -148,7 +148,7 @@ class Bench:
         peak = max(median(samples) for samples in self.peaks.values())
         verdict(f"{rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s at peak", rate / peak, 0.7, "{:.0%}")
 
-    def lora(self, batch=4):
+    def lora(self, batch=4, compiles=True):
         self.write_token_rows(batch)
         sides, tokens = {"Headrace": Side()}, batch * LENGTH
         job = ["--batch", batch, "--lora", 16]
@@ -157,7 +157,7 @@ class Bench:
                 ("PEFT", [], None),
                 ("PEFT, tuned malloc", [], KEEP_FREED_MEMORY),
                 ("PEFT, compiled, tuned malloc", ["--compile"], KEEP_FREED_MEMORY),
-            ]:
+            ][: 3 if compiles else 2]:
                 _, seconds = self.headrace(
                     sides["Headrace"], "--batch-tokens", tokens, "--lora", 16
                 )

@@ -21,9 +21,11 @@ class FamilyBench(Bench):
 
     def lora(self):
         options = Namespace(model=self.model, rounds=1, steps=self.options.rounds)
-        compare.Bench(options, self.folder).lora(batch=1)
+        compare.Bench(options, self.folder).lora(batch=1, compiles=self.options.compile)
 
 
 if __name__ == "__main__":
     WORKS = ["prefill", "decode", "lora"]
-    run_works(FamilyBench, WORKS, options_parser(__doc__, WORKS, 3, 5))
+    parser = options_parser(__doc__, WORKS, 3, 5)
+    parser.add_argument("--compile", action="store_true", help="also time PEFT with torch.compile")
+    run_works(FamilyBench, WORKS, parser)

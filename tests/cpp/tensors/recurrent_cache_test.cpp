@@ -105,7 +105,11 @@ TEST_F(RecurrentCache, NoPoolTierOrOrderChangesABit) {
     }
     Server server(
         model_,
-        {.job = {DType::kBF16, 256, dice.between(8, 200), dice.between(2, 4), 256},
+        {.job = {.context_tokens = 256,
+                 .step_tokens = dice.between(8, 200),
+                 .sequences = dice.between(2, 4),
+                 .cache_tokens = 256,
+                 .states = 1},
          .kv_dir = kv_.path(),
          .ram_blocks = trial % 2 == 1 ? std::optional(dice.between(1, 20)) : std::nullopt},
         trial % 2 == 1 ? make_simulated(trial) : make_cpu_device());
