@@ -163,6 +163,7 @@ constexpr NibbleTiles nibble_tiles_for(std::integer_sequence<int, Index...> /*ro
 
 template <ByteSum Sum>
 inline constexpr NibbleTiles kNibbleTiles =
+    // NOLINTNEXTLINE(modernize-avoid-c-style-cast): it takes the argument for one.
     nibble_tiles_for<Sum>(std::make_integer_sequence<int, kNibbleTileRows>());
 
 inline const NibbleTiles& nibble_tiles() {
