@@ -7,9 +7,9 @@
 #include <array>
 #include <cstdlib>
 #include <filesystem>
+#include <vector>
 
 #include "base/error.h"
-#include "base/sizes.h"
 #include "base/system.h"
 
 namespace headrace {
@@ -95,22 +95,40 @@ int call_for_card(int index, const char* name, Args... args) {
   return result;
 }
 
-Region page_lock(int index, const Region& region, int64_t bytes, unsigned flags) {
-  const int result = call_for_card(index, "cuMemHostRegister_v2", static_cast<void*>(region.get()),
-                                   static_cast<size_t>(bytes), flags);
-  if (result != kSuccess) {
-    const std::optional<int64_t> limit = page_lock_limit_bytes();
-    refuse("the driver refused to page-lock {} of RAM: {}\n  {}Give a smaller --ram.",
-           format_size(bytes), describe_result(result),
-           limit && *limit < bytes
-               ? fmt::format("`ulimit -l` allows {}: raise it, in Docker with `--ulimit "
-                             "memlock=-1`. Or else: ",
-                             format_size(*limit))
-               : "");
+// Ranges of a region that are page-locked for as long as this lives.
+class PageLocks {
+ public:
+  PageLocks(int index, Region region) : index_(index), region_(std::move(region)) {}
+  ~PageLocks() {
+    for (void* start : starts_) call_for_card(index_, "cuMemHostUnregister", start);
   }
-  return {region.get(), [region, index](std::byte* data) {
-            call_for_card(index, "cuMemHostUnregister", static_cast<void*>(data));
-          }};
+  PageLocks(const PageLocks&) = delete;
+  PageLocks& operator=(const PageLocks&) = delete;
+
+  // Returns the driver's result.
+  int add(void* start, int64_t bytes, unsigned flags) {
+    const int result =
+        call_for_card(index_, "cuMemHostRegister_v2", start, static_cast<size_t>(bytes), flags);
+    if (result == kSuccess) starts_.push_back(start);
+    return result;
+  }
+
+ private:
+  int index_;
+  Region region_;
+  std::vector<void*> starts_;
+};
+
+[[noreturn]] void refuse_page_lock(int result, int64_t bytes, int64_t locked_bytes = 0) {
+  const std::optional<int64_t> limit = page_lock_limit_bytes();
+  refuse("the driver refused to page-lock {} of RAM{}: {}\n  {}Give a smaller --ram.",
+         format_size(bytes), locked_bytes > 0 ? ", after " + format_size(locked_bytes) : "",
+         describe_result(result),
+         limit && *limit < bytes
+             ? fmt::format("`ulimit -l` allows {}: raise it, in Docker with `--ulimit "
+                           "memlock=-1`. Or else: ",
+                           format_size(*limit))
+             : "");
 }
 
 }  // namespace
@@ -128,14 +146,17 @@ CudaCard find_cuda_card(int index) {
                                     index, count - 1)};
   }
   std::array<char, 256> name{};
+  std::array<char, 32> bus{};
   int major = 0;
   int minor = 0;
   CudaCard card;
   call_driver("cuDeviceGetName", name.data(), static_cast<int>(name.size()) - 1, device);
+  call_driver("cuDeviceGetPCIBusId", bus.data(), static_cast<int>(bus.size()) - 1, device);
   call_driver("cuDeviceGetAttribute", &major, kCapabilityMajor, device);
   call_driver("cuDeviceGetAttribute", &minor, kCapabilityMinor, device);
   call_driver("cuDriverGetVersion", &card.driver_version);
   card.model = name.data();
+  card.pci_bus_id = bus.data();
   card.capability = 10 * major + minor;
   if (card.capability < kLeastCapability) {
     card.obstacle = fmt::format(
@@ -149,16 +170,28 @@ CudaCard find_cuda_card(int index) {
 // torch's own page-locked allocator rounds sizes up to a power of two.
 Region claim_page_locked_memory(int index, int64_t bytes) {
   const Region region = claim_host_memory(bytes);
-  return region ? page_lock(index, region, bytes, kPortable) : region;
+  if (!region) return nullptr;
+  const auto locks = std::make_shared<PageLocks>(index, region);
+  int result = locks->add(region.get(), bytes, kPortable);
+  if (result == kSuccess) return {locks, region.get()};
+  if (bytes <= kLockedPieceBytes) refuse_page_lock(result, bytes);
+  for (int64_t at = 0, piece = 0; at < bytes; at += piece) {
+    piece = std::min(bytes - at, bytes_to_end_of_piece(region.get() + at));
+    result = locks->add(region.get() + at, piece, kPortable);
+    if (result != kSuccess) refuse_page_lock(result, bytes, at);
+  }
+  return {locks, region.get()};
 }
 
 Region map_for_card(int index, const Region& host, int64_t bytes) {
-  Region locked = page_lock(index, host, bytes, kPortable | kDeviceMap);
+  const auto locks = std::make_shared<PageLocks>(index, host);
+  int result = locks->add(host.get(), bytes, kPortable | kDeviceMap);
+  if (result != kSuccess) refuse_page_lock(result, bytes);
   std::byte* address = nullptr;
-  const int result = call_for_card(index, "cuMemHostGetDevicePointer_v2", &address,
-                                   static_cast<void*>(host.get()), 0U);
+  result = call_for_card(index, "cuMemHostGetDevicePointer_v2", &address,
+                         static_cast<void*>(host.get()), 0U);
   if (result != kSuccess) fail("GPU {} cannot read RAM: {}", index, describe_result(result));
-  return {std::move(locked), address};
+  return {locks, address};
 }
 
 std::optional<int64_t> page_lock_limit_bytes() {

@@ -46,6 +46,8 @@ class Device {
   // As --device spells it, and as its maker does.
   virtual std::string name() const = 0;
   virtual std::string model() const = 0;
+  // Empty unless it is an NVIDIA card.
+  virtual std::string pci_bus_id() const { return ""; }
   // Of the tensors that lie in its memory.
   virtual c10::Device torch_device() const { return c10::kCPU; }
 
@@ -57,7 +59,8 @@ class Device {
   virtual int64_t reserved_bytes() const { return 0; }
 
   virtual Region allocate(int64_t bytes) = 0;
-  // Host memory that the copy streams can use at full speed.
+  // Host memory that the copy streams can use at full speed. From over kLockedPieceBytes of it,
+  // only upload() and download() may copy.
   virtual Region allocate_host(int64_t bytes) { return claim_host_memory(bytes); }
   // For a device on which torch allocates the temporaries: sets `bytes` aside for them, and holds
   // the process to `limit_bytes` in all, for as long as the result lives.
@@ -82,7 +85,7 @@ class Device {
   virtual void drain() = 0;
   // For cleaning up after a failure that has been reported.
   void drain_quietly() noexcept;
-  // What all launches up to the last drain() took.
+  // What all launches up to the last drain() took, with the gaps between their kernels.
   virtual double busy_seconds() const = 0;
 
   // For the user: a card that could not be used, or a kernel that failed its check.

@@ -1,6 +1,5 @@
 #include "device/gpu_health.h"
 
-#include <dlfcn.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -11,8 +10,6 @@ namespace headrace {
 namespace {
 
 // The few constants and types of nvml.h that are needed, as no toolkit need be installed.
-constexpr int kNvmlSuccess = 0;
-constexpr int kFunctionNotFound = 13;
 constexpr int kCorrected = 0;
 constexpr int kUncorrected = 1;
 constexpr int kSinceDriverLoad = 0;
@@ -52,69 +49,46 @@ const char* meaning_of(uint64_t xid) {
 
 }  // namespace
 
-struct GpuHealth::Nvml {
-  template <class... Args>
-  int call(const char* name, Args... args) const {
-    void* function = dlsym(library, name);
-    return function != nullptr ? reinterpret_cast<int (*)(Args...)>(function)(args...)
-                               : kFunctionNotFound;
-  }
-
-  int64_t errors(size_t gpu, int kind, int64_t fallback) const {
-    uint64_t count = 0;
-    const int status =
-        call("nvmlDeviceGetTotalEccErrors", devices[gpu], kind, kSinceDriverLoad, &count);
-    return status == kNvmlSuccess ? static_cast<int64_t>(count) : fallback;
-  }
-
-  // It stays loaded, as it may have threads of its own.
-  void* library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
-  void* events = nullptr;
-  std::vector<void*> devices;
-};
-
-GpuHealth::GpuHealth() : nvml_(std::make_unique<Nvml>()) {
-  if (nvml_->library == nullptr || nvml_->call("nvmlInit_v2") != kNvmlSuccess) {
-    nvml_.reset();
-    return;
-  }
+GpuHealth::GpuHealth() {
   unsigned count = 0;
-  nvml_->call("nvmlDeviceGetCount_v2", &count);
-  nvml_->call("nvmlEventSetCreate", &nvml_->events);
+  if (!nvml_.call("nvmlDeviceGetCount_v2", &count)) return;
+  nvml_.call("nvmlEventSetCreate", &events_);
   for (unsigned index = 0; index < count; ++index) {
     void* device = nullptr;
-    if (nvml_->call("nvmlDeviceGetHandleByIndex_v2", index, &device) != kNvmlSuccess) continue;
+    if (!nvml_.call("nvmlDeviceGetHandleByIndex_v2", index, &device)) continue;
     std::array<char, 96> name{};
-    nvml_->call("nvmlDeviceGetName", device, name.data(), static_cast<unsigned>(name.size()));
-    if (nvml_->events != nullptr) {
-      nvml_->call("nvmlDeviceRegisterEvents", device, kXidEvents, nvml_->events);
-    }
-    nvml_->devices.push_back(device);
-    gpus_.push_back({index, name.data(), nvml_->errors(gpus_.size(), kCorrected, 0),
-                     nvml_->errors(gpus_.size(), kUncorrected, 0)});
+    nvml_.call("nvmlDeviceGetName", device, name.data(), static_cast<unsigned>(name.size()));
+    if (events_ != nullptr) nvml_.call("nvmlDeviceRegisterEvents", device, kXidEvents, events_);
+    devices_.push_back(device);
+    gpus_.push_back({index, name.data(), errors(gpus_.size(), kCorrected, 0),
+                     errors(gpus_.size(), kUncorrected, 0)});
   }
 }
 
 GpuHealth::~GpuHealth() {
-  if (!nvml_) return;
-  if (nvml_->events != nullptr) nvml_->call("nvmlEventSetFree", nvml_->events);
-  nvml_->call("nvmlShutdown");
+  if (events_ != nullptr) nvml_.call("nvmlEventSetFree", events_);
+}
+
+int64_t GpuHealth::errors(size_t gpu, int kind, int64_t fallback) const {
+  uint64_t count = 0;
+  return nvml_.call("nvmlDeviceGetTotalEccErrors", devices_[gpu], kind, kSinceDriverLoad, &count)
+             ? static_cast<int64_t>(count)
+             : fallback;
 }
 
 std::vector<std::string> GpuHealth::new_faults() {
   constexpr size_t kMostEvents = 16;
   std::vector<std::string> faults;
-  for (EventData event;
-       nvml_ && nvml_->events != nullptr && faults.size() < kMostEvents &&
-       nvml_->call("nvmlEventSetWait_v2", nvml_->events, &event, 0U) == kNvmlSuccess;) {
-    const auto at = std::ranges::find(nvml_->devices, event.device) - nvml_->devices.begin();
+  for (EventData event; events_ != nullptr && faults.size() < kMostEvents &&
+                        nvml_.call("nvmlEventSetWait_v2", events_, &event, 0U);) {
+    const auto at = std::ranges::find(devices_, event.device) - devices_.begin();
     faults.push_back(fmt::format("GPU {} reported XID {}: {}",
                                  at < std::ssize(gpus_) ? std::to_string(gpus_[at].index) : "?",
                                  event.xid, meaning_of(event.xid)));
   }
   for (size_t i = 0; i < gpus_.size(); ++i) {
     const auto count = [&](int kind, int64_t& known, const char* text) {
-      const int64_t before = std::exchange(known, nvml_->errors(i, kind, known));
+      const int64_t before = std::exchange(known, errors(i, kind, known));
       if (known <= before) return;
       faults.push_back(fmt::format("GPU {} had {} new {}", gpus_[i].index, known - before, text));
     };

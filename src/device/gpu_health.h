@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <vector>
+
+#include "device/nvml.h"
 
 namespace headrace {
 
@@ -30,9 +31,11 @@ class GpuHealth {
   std::vector<std::string> new_faults();
 
  private:
-  struct Nvml;
+  int64_t errors(size_t gpu, int kind, int64_t fallback) const;
 
-  std::unique_ptr<Nvml> nvml_;
+  Nvml nvml_;
+  void* events_ = nullptr;
+  std::vector<void*> devices_;  // NVML's handles, in the order of the next.
   std::vector<Gpu> gpus_;
 };
 

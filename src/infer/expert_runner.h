@@ -7,7 +7,8 @@ namespace headrace {
 
 // Takes rows through a mixture of experts. It runs the router, waits for the routes, and asks the
 // pager for those experts alone. It tells the pager how hot each expert is, which makes the slots
-// a cache. Neither the order in which experts arrive nor the side that computes them changes a bit.
+// a cache. The order in which experts arrive changes no bit. A card and the host sum in different
+// orders, so which of them computes an expert changes the result by rounding.
 //
 // For the thread that runs the steps. All that it is given must outlive the step.
 class ExpertRunner {

@@ -27,9 +27,26 @@ void load_backend(const char* name) {
   refuse("torch's {} does not load: {}\n  Install torch again.", name, dlerror());
 }
 
+// NVIDIA's wheels look for these by name alone, and would find none, or another toolkit's. So
+// `import torch` loads them first. Without NVRTC's builtins no kernel compiles at run time.
+void preload_nvidia_wheels() {
+  std::error_code absent;
+  for (const std::filesystem::path& wheel :
+       std::filesystem::directory_iterator(torch_library("../../nvidia"), absent)) {
+    for (const std::filesystem::path& file :
+         std::filesystem::directory_iterator(wheel / "lib", absent)) {
+      for (const char* name :
+           {"libcublasLt.so.", "libnvJitLink.so.", "libnvrtc.so.", "libnvrtc-builtins.so."}) {
+        if (file.filename().string().starts_with(name)) dlopen(file.c_str(), RTLD_LAZY);
+      }
+    }
+  }
+}
+
 std::unique_ptr<Device> open_nvidia(c10::DeviceIndex index) {
   const CudaCard card = find_cuda_card(index);
   if (!card.obstacle.empty()) refuse("{}", card.obstacle);
+  preload_nvidia_wheels();
   load_backend("libtorch_cuda.so");
   if (!c10::impl::hasDeviceGuardImpl(c10::kCUDA)) {
     refuse("the installed torch was built without CUDA\n  Install its CUDA build, as pip does.");

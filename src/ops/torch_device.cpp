@@ -101,11 +101,18 @@ class TorchStream final : public Stream {
   }
 
   void copy(std::byte* to, const std::byte* from, int64_t bytes) override {
-    const auto view = [&](const std::byte* data, Lane lane) {
-      return view_memory(const_cast<std::byte*>(data), bytes, at::kByte,
+    const auto view = [&](const std::byte* data, int64_t count, Lane lane) {
+      return view_memory(const_cast<std::byte*>(data), count, at::kByte,
                          lane == lane_ ? stream_.device() : c10::kCPU);
     };
-    run([&] { view(to, Lane::kUpload).copy_(view(from, Lane::kDownload), /*non_blocking=*/true); });
+    const std::byte* host = lane_ == Lane::kUpload ? from : to;
+    run([&] {
+      for (int64_t at = 0, piece = 0; at < bytes; at += piece) {
+        piece = std::min(bytes - at, bytes_to_end_of_piece(host + at));
+        view(to + at, piece, Lane::kUpload)
+            .copy_(view(from + at, piece, Lane::kDownload), /*non_blocking=*/true);
+      }
+    });
   }
 
   void wait_for(const EventPtr& event) override {
@@ -162,6 +169,9 @@ class TorchDevice final : public StreamDevice {
 
   std::string name() const override { return where_.str(); }
   std::string model() const override { return model_; }
+  std::string pci_bus_id() const override {
+    return is_nvidia(where_) ? find_cuda_card(where_.index()).pci_bus_id : "";
+  }
   c10::Device torch_device() const override { return where_; }
   int64_t memory_bytes() const override { return memory_bytes_; }
   int64_t reserved_bytes() const override { return reserved_bytes_; }

@@ -48,6 +48,9 @@ void TrainingLoop::run() {
     parts_.reporter.send("eval", scores);
   }
   busy_seconds_ = parts_.trainer.busy_seconds();
+  if (const std::string card = parts_.trainer.executor().device().pci_bus_id(); !card.empty()) {
+    kernel_meter_.emplace(card);
+  }
   at_last_line_ = counters_now();
   moved_ = parts_.trainer.executor().pager().counters();
   if (!progress_.line.is_null()) finish_step();
@@ -160,6 +163,9 @@ void TrainingLoop::finish_step() {
                {"peak_ram_bytes", peak_resident_bytes()},
                {"peak_disk_bytes", parts_.trainer.executor().scratch_bytes()}});
   add_device_peak(line);
+  if (const auto seconds = kernel_meter_ ? kernel_meter_->take_seconds() : std::nullopt) {
+    line["kernel_seconds"] = *seconds;
+  }
   for (const auto& [phase, seconds] : parts_.trainer.busy_seconds()) {
     line[phase + "_seconds"] = seconds - std::exchange(busy_seconds_[phase], seconds);
   }

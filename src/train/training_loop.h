@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/kernel_meter.h"
 #include "train/checkpointer.h"
 #include "train/fallback.h"
 #include "train/forecast.h"
@@ -69,6 +70,7 @@ class TrainingLoop {
   Vitals at_last_line_;
   Pager::Counters moved_;
   std::map<std::string, double> busy_seconds_;
+  std::optional<KernelMeter> kernel_meter_;  // On an NVIDIA card.
 };
 
 }  // namespace headrace

@@ -1,7 +1,9 @@
 // NVML for one card, with the signatures of nvml.h. It has had one uncorrected ECC error, and at
-// the third look for events it falls off the bus with two more.
+// the third look for events it falls off the bus with two more. It runs kernels a quarter of the
+// time.
 
 #include <cstdio>
+#include <cstring>
 
 namespace {
 
@@ -13,6 +15,7 @@ struct Event {
   unsigned compute_instance;
 };
 
+constexpr int kNotFound = 6;
 constexpr int kTimeout = 10;
 constexpr unsigned long long kXidCriticalError = 8;
 
@@ -36,6 +39,17 @@ int nvmlDeviceGetCount_v2(unsigned* count) {
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned /*index*/, void** device) {
   *device = &card;
+  return 0;
+}
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char* id, void** device) {
+  *device = &card;
+  return std::strcmp(id, "0000:3B:00.0") == 0 ? 0 : kNotFound;
+}
+
+int nvmlDeviceGetUtilizationRates(void* /*device*/, unsigned* kernels_and_memory) {
+  kernels_and_memory[0] = 25;
+  kernels_and_memory[1] = 90;
   return 0;
 }
 

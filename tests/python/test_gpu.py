@@ -16,11 +16,13 @@ import headrace
 import pytest
 from support import read_rows, run_cli, run_json
 
+BUILT = Path(__file__).parents[2] / "build/dev/tests/cpp"
+
 
 @pytest.fixture(scope="module")
 def card():
     """Gives the environment of a process that has the stand-in, with these settings."""
-    library = Path(__file__).parents[2] / "build/dev/tests/cpp/stand_in/libcuda.so.1"
+    library = BUILT / "stand_in/libcuda.so.1"
     if not library.exists():
         pytest.skip("needs the C++ tests' build with nvcc, which `make test` makes")
 
@@ -119,6 +121,32 @@ def test_after_an_error_in_mid_run_the_same_command_goes_on(card, job, tiny, tok
         assert [line[key] for line in actual] == pytest.approx(
             [line[key] for line in expected], 1e-4
         )
+
+
+@pytest.mark.any_device
+def test_no_kernel_falls_back_to_its_reference(tiny):
+    with headrace.LLM(tiny) as llm:
+        assert llm.plan["warnings"] == []
+
+
+def test_the_metrics_have_the_time_in_which_the_card_ran_kernels(card, job, tmp_path):
+    driver = {"LD_LIBRARY_PATH": str(BUILT / "fake_nvml")}
+    run_json(*job, "--steps", 4, env=card(copy_microseconds=20000) | driver)
+    lines = read_rows(tmp_path / "run" / "metrics.jsonl")
+    kernels, seconds = (sum(line[key] for line in lines) for key in ("kernel_seconds", "seconds"))
+    assert 0 < kernels <= 1.01 * seconds / 4
+
+
+def test_a_card_gets_the_nvrtc_of_torchs_wheels_with_its_builtins(card, tiny):
+    script = (
+        "import headrace, sys\n"
+        "headrace.LLM(sys.argv[1], device='cuda')\n"
+        "print(open('/proc/self/maps').read())"
+    )
+    maps = subprocess.check_output([sys.executable, "-c", script, tiny], env=card(), text=True)
+    loaded = set(re.findall(r"(\S+)/(libnvrtc[\w-]*)\.so", maps))
+    assert {name for _, name in loaded} == {"libnvrtc", "libnvrtc-builtins"}
+    assert all("-packages/nvidia/" in folder for folder, _ in loaded)
 
 
 def test_a_process_can_use_the_cpu_and_then_the_card(card, tiny, token_rows, tmp_path):

@@ -60,6 +60,7 @@ def _join(place: Place) -> Store:
     if place.local_count == place.count:
         # Ranks do not authenticate one another, so those of one host listen to no other.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
     store, _, _ = next(rendezvous("env://", timeout=_JOINING))
     own = _fresh_part(PrefixStore("headrace", store), place)
     if not dist.is_initialized():

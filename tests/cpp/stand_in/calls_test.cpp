@@ -2,6 +2,9 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <cstring>
+
+#include "device/cuda_driver.h"
 #include "gpu/on_card.h"
 #include "plan/profile.h"
 #include "stand_in/card.h"
@@ -44,6 +47,23 @@ TEST_F(CudaCalls, APassUsesThreeStreamsAndLockedMemoryAndNeverWaitsForCompute) {
     EXPECT_EQ(streams.size(), 3);
     EXPECT_EQ(record.waiting, streams);
   }
+}
+
+TEST_F(CudaCalls, MemoryThatIsTooMuchForOneCallIsLockedInPiecesAndCopiedAcrossThem) {
+  const auto limit = with_setting("STAND_IN_LOCK_MIB", "1025");
+  const std::unique_ptr<Device> device = open_device("cuda");
+  const Region host = device->allocate_host(kLockedPieceBytes + 8 * kMiB);
+  const Region on_card = device->allocate(kBlockBytes);
+  const std::string bytes = Dice(0).bytes(kBlockBytes);
+  std::byte* across = host.get() + bytes_to_end_of_piece(host.get()) - 100;
+  std::memcpy(across, bytes.data(), kBlockBytes);
+  stand_in::record() = {};
+  const Completion done = [](const std::exception_ptr& error) { EXPECT_FALSE(error); };
+  device->upload({on_card.get(), across, kBlockBytes, nullptr, done});
+  device->download({across - 7, on_card.get(), kBlockBytes, nullptr, done});
+  device->drain();
+  EXPECT_EQ(std::memcmp(across - 7, bytes.data(), kBlockBytes), 0);
+  EXPECT_EQ(stand_in::record().pageable_copies, 0);
 }
 
 // torch's allocator is the real one, and the cap is the plan's own figure.

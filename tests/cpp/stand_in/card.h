@@ -14,7 +14,7 @@
 //   START_ERROR          what starting the driver returns
 //   MIB                  its memory
 //   TAKEN_MIB            what another process takes, once something has been page-locked
-//   LOCK_MIB             the most that can be page-locked
+//   LOCK_MIB             what is too much to page-lock in one call
 //   FAIL_AFTER           copies on the download stream, after which every call fails
 //   COPY_MICROSECONDS    for which a copy stream's event has not passed
 //   DRY                  tensors of this many values are not computed, so any shape can be tried

@@ -208,10 +208,15 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
   const bool up = kind == cudaMemcpyHostToDevice;
   const bool down = kind == cudaMemcpyDeviceToHost;
   if (is_on_card(to, bytes) == down || is_on_card(from, bytes) == up) return cudaErrorInvalidValue;
+  // As CUDA does, it refuses a copy that runs past the end of a page-locked range.
+  const void* host = up ? from : to;
+  if (holds(card().locked, host, 1) && !holds(card().locked, host, bytes)) {
+    return cudaErrorInvalidValue;
+  }
   const cudaError_t result = noting([&](Record& record) {
     if (stream == nullptr) return;
     (up ? record.uploading : down ? record.downloading : record.computing).insert(stream);
-    record.pageable_copies += holds(card().locked, up ? from : to, bytes) ? 0 : 1;
+    record.pageable_copies += holds(card().locked, host, bytes) ? 0 : 1;
     card().downloads += down ? 1 : 0;
   });
   if (result != cudaSuccess || (is_dry(bytes) && bytes > kMiB)) return result;
