@@ -1,92 +1,281 @@
-"""Training and inference at the shape of Qwen2.5-7B on one GPU. The targets are for an H100."""
+"""Training and inference on one GPU, beside Transformers or PEFT. The targets are for an H100.
+
+Figures go to standard output as they are measured, and plans and profiles to standard error.
+Headrace is imported late, as --prepare runs while it is being built.
+"""
 
 import argparse
 import json
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
-import time
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-import headrace
-from shapes import write_data, write_model
+from shapes import SHAPES, bytes_of_a_token, miniature_of, write_data, write_model
 
 GIB = 2**30
-# Steps, examples in each, their length, and --vram in GiB.
-JOBS = {"speed": (4, 64, 2048, 48), "long": (2, 1, 131072, 24)}
 
 
-def train(options, folder):
-    steps, examples, length, vram = JOBS[options.job]
-    name, device = "Qwen2.5-7B", "cuda"
-    if options.rehearse:
-        name, device, length, vram = "Mistral-7M", "simulated", length // 32, 1
-    model = write_model(name, folder / "model")
-    data = write_data(name, folder / "data.jsonl", [length] * (steps * examples))
-    words = ["train", model, data, "--out", folder / "run", "--device", device, "--save-every", 0]
-    words += ["--vram", f"{vram}GiB", "--batch-tokens", examples * length]
-    subprocess.run([sys.executable, "-m", "headrace", *map(str, words)], check=True)
-    lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()
-    plan = json.loads((folder / "run" / "plan.json").read_text())
-    return [json.loads(line) for line in lines], plan
+@dataclass
+class Work:
+    shape: str
+    options: dict = field(default_factory=dict)  # Headrace's.
+    release: str | None = None
+    # Its weights are a file in RAM, as a mixture is too large for a small disk.
+    in_ram: bool = False
+    has_peer: bool = True
 
 
-def infer(options, folder):
-    """There is no target yet: it fails only if a kernel falls back, or a prompt is not cached."""
-    name, device, vram = "Qwen2.5-7B", "cuda", "8GiB"
-    if options.rehearse:
-        name, device, vram = "Mistral-7M", "simulated", "64MiB"
-    model, passed = write_model(name, folder / "model"), True
+@dataclass
+class Training(Work):
+    examples: int = 16
+    length: int = 2048
+    # The first step loads kernels, and has no update to apply. A work with none has no profile.
+    warm_steps: int = 1
+    timed_steps: int = 2
+    peer_examples: int = 4  # In a micro-batch.
+    least_rate: float = 0
+    least_ratio: float = 0  # Of the peer's rate, and then in less memory too.
 
-    def rate(prompts, max_tokens):
-        start = time.perf_counter()
-        answers = llm.generate(prompts, max_tokens=max_tokens, ignore_eos=True)
-        tokens = len(prompts) * max(max_tokens, len(prompts[0]))
-        return f"{tokens / (time.perf_counter() - start):,.1f} tokens/s", answers[0].cached_tokens
+    def miniature(self):
+        return replace(self, examples=min(self.examples, 4), length=self.length // 64)
 
-    for title, settings, tokens in (
-        ("resident", {}, 64),
-        ("resident in FP6", {"weights": "fp6"}, 64),
-        (f"under --vram {vram}", {"vram": vram}, 8),
+
+@dataclass
+class Inference(Work):
+    # Streams, and the tokens of each one's prompt: one more than whole KV blocks hold.
+    points: tuple = ((1, 129),)
+    tokens: int = 64
+    least_rates: dict = field(default_factory=dict)  # By streams, after the shortest prompt.
+    least_share: float = 0  # Of the memory's bandwidth, for one such stream.
+
+    def miniature(self):
+        points = {(min(streams, 4), min(length, 257)): None for streams, length in self.points}
+        return replace(self, points=tuple(points), tokens=8)
+
+
+_7B = "Qwen2.5-7B"
+PARTS = {
+    "infer": [
+        Inference(
+            _7B,
+            points=((1, 129), (16, 129), (256, 129), (1, 32769), (16, 4097)),
+            least_rates={256: 10_000},
+            least_share=0.75,
+        )
+    ],
+    "weights": [
+        Inference(_7B, release="awq", has_peer=False, least_share=0.6),
+        Inference(_7B, {"weights": "fp6"}, has_peer=False),
+        Inference(_7B, {"vram": "8GiB"}, has_peer=False, tokens=8),
+    ],
+    "lora": [Training(_7B, {"lora": 16, "vram": "24GiB"}, least_ratio=2)],
+    "speed": [
+        Training(
+            _7B, {"vram": "48GiB"}, examples=64, timed_steps=1, peer_examples=2, least_rate=9000
+        )
+    ],
+    "long": [
+        Training(
+            _7B,
+            {"vram": "24GiB", "optimizer": "adamw-8bit"},
+            examples=1,
+            length=131072,
+            warm_steps=0,
+            timed_steps=1,
+        )
+    ],
+    "experts": [
+        Inference(
+            "Qwen3-30B-A3B",
+            in_ram=True,
+            points=((1, 129), (32, 129)),
+            tokens=32,
+            least_rates={1: 200},
+        ),
+        Training("Qwen3-30B-A3B-4-layers", in_ram=True),
+    ],
+    "linear": [
+        Inference("Qwen3.5-0.8B", points=((1, 129), (64, 129), (1, 8193))),
+        Training("Qwen3.5-0.8B", {"lora": 16}, examples=8),
+    ],
+}
+
+
+def for_rehearsal(work):
+    options = work.options | {"vram": "256MiB"}
+    return replace(work.miniature(), shape=miniature_of(work.shape), options=options)
+
+
+def stored_model(work, folder):
+    """Written once, and whole or not at all."""
+    model = folder / "-".join(filter(None, [work.shape, work.release]))
+    if not model.exists():
+        partial = model.with_name(f"{model.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        if work.release:
+            from released import RELEASES, write_release
+
+            write_release(work.shape, partial, RELEASES[work.release])
+        else:
+            write_model(work.shape, partial)
+        os.sync()
+        partial.rename(model)
+    return model
+
+
+@contextmanager
+def model_in_ram(work, folder):
+    with os.fdopen(os.memfd_create("model"), "wb") as file:
+        folder.mkdir()
+        (folder / "model.safetensors").symlink_to(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+        yield write_model(work.shape, folder)
+
+
+@dataclass
+class Side:
+    """What one process reported."""
+
+    name: str
+    rates: dict = field(default_factory=dict)  # By point. None where memory ran out.
+    facts: dict = field(default_factory=dict)
+    faults: list = field(default_factory=list)
+    peak_bytes: int | None = None
+
+    def hear(self, figure, on_card):
+        self.faults += figure.pop("faults", [])
+        self.facts |= figure
+        if "rate" not in figure:
+            return
+        point = (figure["streams"], figure["length"]) if "streams" in figure else None
+        self.rates[point] = figure["rate"]
+        words = ["out of memory"]
+        if figure["rate"] is not None:
+            words = [f"{figure['rate']:,.1f} tokens/s"]
+            words += [f"{figure['busy']:.0%} busy"] if on_card else []
+        if figure.get("driver_busy"):
+            words.append(f"{figure['driver_busy']:.0%} by the driver")
+        if "prefill_rate" in figure:
+            words.append(f"prefill {figure['prefill_rate']:,.0f} tokens/s")
+        print(f"  {self.name}{describe(point)}: {', '.join(words)}", flush=True)
+
+
+def describe(point):
+    return " at {} x {:,}".format(*point) if point else ""
+
+
+def measure(name, function, job):
+    """The peak is the driver's, so it counts the same things for both sides."""
+    from headrace.bench.meters import Card, Meters
+
+    side, card = Side(name), None if job["rehearse"] else 0
+    before = 0 if card is None else Card(card).used_bytes()
+    words = [sys.executable, Path(__file__).with_name("gpu_sides.py"), function, json.dumps(job)]
+    with (
+        Meters(card).measuring() as reading,
+        subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as child,
     ):
-        with headrace.LLM(model, device=device, max_length=4096, **settings) as llm:
-            rate([[1] * 64], 2)
-            print(title, *llm.plan["warnings"], sep="\n")
-            for streams in (1, 4, 16, 64):
-                print(f"  decoding {streams}:", rate([[i] for i in range(streams)], tokens)[0])
-            prompt = list(range(4000))
-            print("  prefill of 4,000:", rate([prompt], 1)[0])
-            passed = passed and rate([prompt], 1)[1] > 3900 and not llm.plan["warnings"]
-    return 0 if passed else 1
+        for line in child.stdout:
+            if line.startswith("{"):
+                side.hear(json.loads(line), card is not None)
+    if child.returncode != 0:
+        side.faults.append(f"it ended with status {child.returncode}")
+    if reading["peak_vram_bytes"]:
+        side.peak_bytes = reading["peak_vram_bytes"] - before
+        print(f"  {name}: {side.peak_bytes / GIB:.1f} GiB of the card", flush=True)
+    return side
+
+
+def targets(work, ours, peer, model):
+    """Each one's text, and whether it is met."""
+    from headrace._engine import parse_size
+
+    if "vram" in work.options and ours.peak_bytes:
+        yield (
+            f"within --vram {work.options['vram']}",
+            ours.peak_bytes <= parse_size(work.options["vram"]),
+        )
+    if isinstance(work, Inference):
+        shortest = work.points[0][1]
+        for streams, least in work.least_rates.items():
+            rate = ours.rates.get((streams, shortest)) or 0
+            yield f"{least:,} tokens/s{describe((streams, shortest))}", rate >= least
+        if work.least_share and (rate := ours.rates.get((1, shortest))):
+            most = ours.facts["bytes_per_second"]
+            share = rate * bytes_of_a_token(model) / most
+            text = f"one stream reads {share:.0%} of {most / 1e9:,.0f} GB/s"
+            yield f"{text}, against {work.least_share:.0%}", share >= work.least_share
+    elif rate := ours.rates.get(None):
+        error = rate / ours.facts["planned_rate"] - 1
+        yield f"the plan's step time is off by {error:+.0%}, against 20%", abs(error) <= 0.2
+        if work.least_rate:
+            yield f"{work.least_rate:,} tokens/s", rate >= work.least_rate
+        if work.least_ratio and (theirs := peer.rates.get(None)):
+            yield f"{work.least_ratio}x {peer.name}", rate >= work.least_ratio * theirs
+            yield "in less memory", (ours.peak_bytes or 0) < (peer.peak_bytes or 0)
+
+
+def compare(work, model, scratch, rehearse):
+    """Returns whether nothing failed and, on a card, every target is met."""
+    kind = "infer" if isinstance(work, Inference) else "train"
+    job = asdict(work) | {"config": SHAPES[work.shape], "model": str(model), "rehearse": rehearse}
+    job["options"]["device"] = "simulated" if rehearse else "cuda"
+    title = "decoding, at streams x context"
+    if isinstance(work, Training):
+        title = f"training on {work.examples} x {work.length:,} tokens a step"
+        data = write_data(work.shape, scratch / "data.jsonl", [work.length] * work.examples)
+        job |= {"data": str(data), "run": str(scratch / "run")}
+    flags = [f"--{name} {value}" for name, value in work.options.items()]
+    print(*filter(None, [work.shape, work.release, *flags]), f"- {title}", flush=True)
+
+    ours = measure("Headrace", f"{kind}_ours", job)
+    peer = Side("PEFT" if "lora" in work.options else "Transformers")
+    if work.has_peer:
+        peer = measure(peer.name, f"{kind}_peer", job)
+    for point, theirs in peer.rates.items():
+        if theirs and ours.rates.get(point):
+            print(f"  {ours.rates[point] / theirs:.2f}x {peer.name}{describe(point)}")
+    passed = not ours.faults and not peer.faults
+    for side in (ours, peer):
+        for fault in dict.fromkeys(side.faults):
+            print(f"  {side.name} FAILED: {fault}")
+    for text, is_met in targets(work, ours, peer, model):
+        print(f"  {text}: {'only rehearsed' if rehearse else 'met' if is_met else 'MISSED'}")
+        passed = passed and (is_met or rehearse)
+    return passed
+
+
+def run(work, options):
+    with tempfile.TemporaryDirectory(dir=options.folder) as name:
+        scratch = Path(name)
+        if not work.in_ram:
+            return compare(work, stored_model(work, options.folder), scratch, options.rehearse)
+        with model_in_ram(work, scratch / "model") as model:
+            return compare(work, model, scratch, options.rehearse)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=[*JOBS, "infer"])
-    parser.add_argument("--folder", type=Path, default=Path(), help="needs 32 GB, and scratch")
-    parser.add_argument("--rehearse", action="store_true", help="a tiny model, simulated")
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--folder", type=Path, required=True, help="keeps the models: 23 GB")
+    parser.add_argument("--prepare", action="store_true", help="only write the models")
+    parser.add_argument("--rehearse", action="store_true", help="tiny models, simulated")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        if options.job == "infer":
-            return infer(options, Path(folder))
-        steps, plan = train(options, Path(folder))
-
-    def total(key):
-        """The first step loads kernels, and has no update to apply."""
-        return sum(step[key] for step in steps[1:])
-
-    speed, busy = total("tokens") / total("seconds"), 1 - total("wait_seconds") / total("seconds")
-    print(f"\n{speed:,.0f} tokens/s (planned {plan['tokens_per_second']:,.0f}), {busy:.1%} busy")
-    checks = {"every loss is finite": all(not step.get("skipped") for step in steps)}
-    for tier in ("ram", "vram"):
-        if (peak := steps[-1].get(f"peak_{tier}_bytes")) is not None:
-            limit = plan[f"{tier}_limit_bytes"]
-            checks[f"{peak / GIB:.2f} GiB is within --{tier} {limit / GIB:.2f}GiB"] = peak <= limit
-    if options.job == "speed" and not options.rehearse:
-        checks |= {"9,000 tokens/s": speed >= 9000, "90% busy": busy >= 0.9}
-    for text, holds in checks.items():
-        print(f"{text}: {'met' if holds else 'MISSED'}")
-    return 0 if all(checks.values()) else 1
+    options.folder.mkdir(parents=True, exist_ok=True)
+    works = [work for part in options.parts for work in PARTS[part]]
+    if options.rehearse:
+        works = list(map(for_rehearsal, works))
+    if options.prepare:
+        for work in works:
+            if not work.in_ram:
+                stored_model(work, options.folder)
+        return 0
+    results = [run(work, options) for work in works]
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":

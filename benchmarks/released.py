@@ -1,4 +1,4 @@
-"""Releases in FP8, AWQ and GPTQ, for weights.py."""
+"""Releases in FP8, AWQ and GPTQ."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
 from releases import AWQ, FP8, GPTQ, quantise, save_release
 
-__all__ = ["RELEASES", "bytes_of_a_token", "save_release", "write_release"]
+__all__ = ["RELEASES", "save_release", "write_release"]
 
 RELEASES = {"awq": AWQ, "gptq": GPTQ, "gptq-desc_act": GPTQ | {"desc_act": True}, "fp8": FP8}
 
@@ -42,16 +42,3 @@ def write_release(shape, folder, settings):
     config = SHAPES[shape] | {"quantization_config": settings}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
-
-
-def bytes_of_a_token(folder):
-    """What decoding must read of the files: not g_idx, nor an embedding that is only looked up."""
-    tied = not (folder / "lm_head.weight.safetensors").exists()
-    total = 0
-    for file in folder.glob("*.safetensors"):
-        with file.open("rb") as stream:
-            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        for name, tensor in header.items():
-            if not name.endswith("g_idx") and (tied or "embed_tokens" not in name):
-                total += tensor["data_offsets"][1] - tensor["data_offsets"][0]
-    return total

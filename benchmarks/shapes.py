@@ -1,10 +1,14 @@
 """Models of real shapes with random weights, and random data. Speed does not depend on values."""
 
 import json
+import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 _QWEN = {"model_type": "qwen2", "vocab_size": 151936, "num_key_value_heads": 2}
 _LLAMA = {"model_type": "llama", "tie_word_embeddings": True}
+_QWEN_MOE = _QWEN | {"model_type": "qwen3_moe", "num_key_value_heads": 4, "norm_topk_prob": True}
+_EXPERTS = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8}
 
 
 def _shape(base, hidden, inner, layers, heads, **more):
@@ -25,6 +29,10 @@ SHAPES = {
     ),
     "Qwen2.5-1.5B": _shape(_QWEN, 1536, 8960, 28, 12, tie_word_embeddings=True),
     "Qwen2.5-0.5B": _shape(_QWEN, 896, 4864, 24, 14, tie_word_embeddings=True),
+    "Qwen3-30B-A3B": _shape(_QWEN_MOE, 2048, 6144, 48, 32, moe_intermediate_size=768, **_EXPERTS),
+    "Qwen3-30B-A3B-4-layers": _shape(
+        _QWEN_MOE, 2048, 6144, 4, 32, moe_intermediate_size=768, **_EXPERTS
+    ),
     "Qwen3.5-0.8B": _shape(
         {"model_type": "qwen3_5_text", "vocab_size": 248320, "linear_num_value_heads": 16},
         *(1024, 3584, 24, 8),
@@ -52,12 +60,23 @@ SHAPES = {
 }
 
 
+def miniature_of(name):
+    """The name of a shape with the same kinds of layer, small enough for a rehearsal."""
+    shape = SHAPES[name] | _shape({"vocab_size": 1000}, 128, 256, 4, 4, num_key_value_heads=2)
+    smaller = {"head_dim": 32, "num_experts": 16, "moe_intermediate_size": 32}
+    shape |= {key: value for key, value in smaller.items() if key in shape}
+    if "linear_num_value_heads" in shape:
+        shape |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    SHAPES[f"{name}-miniature"] = shape
+    return f"{name}-miniature"
+
+
 def write_model(name, folder, **settings):
-    """Tensor by tensor, so that it needs little memory."""
+    """Piece by piece, so that it needs little memory."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(SHAPES[name] | settings))
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name]))
@@ -70,13 +89,32 @@ def write_model(name, folder, **settings):
     torch.manual_seed(0)
     # A prime length, so that no two rows repeat.
     noise = (0.02 * torch.randn(4_000_037)).bfloat16()
-    with (folder / "model.safetensors").open("wb") as file:
+    pools = [memoryview(pool.view(torch.uint8).numpy()) for pool in (noise, noise + 1)]
+    pieces = []
+    for key, weight in model.named_parameters():
+        pool = pools[weight.dim() == 1 and key.endswith("weight")]
+        start, end = (8 + len(text) + offset for offset in header[key]["data_offsets"])
+        pieces += [(pool[: end - at], at) for at in range(start, end, len(pool))]
+    with (folder / "model.safetensors").open("wb", buffering=0) as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for key, weight in model.named_parameters():
-            source = noise + 1 if weight.dim() == 1 and key.endswith("weight") else noise
-            for first in range(0, weight.numel(), len(source)):
-                file.write(source[: weight.numel() - first].view(torch.int16).numpy().tobytes())
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            written = sum(threads.map(lambda piece: os.pwrite(file.fileno(), *piece), pieces))
+    if written != end - 8 - len(text):
+        raise OSError(f"{folder} has no room for the model")
     return folder
+
+
+def bytes_of_a_token(folder):
+    """What decoding must read of the files: not g_idx, nor an embedding that is only looked up."""
+    sizes = {}
+    for file in folder.glob("*.safetensors"):
+        with file.open("rb") as stream:
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        header.pop("__metadata__", None)
+        sizes |= {name: t["data_offsets"][1] - t["data_offsets"][0] for name, t in header.items()}
+    if "lm_head.weight" in sizes:
+        del sizes["model.embed_tokens.weight"]
+    return sum(size for name, size in sizes.items() if not name.endswith("g_idx"))
 
 
 def write_data(name, path, lengths):

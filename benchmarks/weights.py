@@ -12,9 +12,9 @@ from statistics import median
 
 import headrace
 from huggingface_hub import snapshot_download
-from released import RELEASES, bytes_of_a_token, save_release, write_release
+from released import RELEASES, save_release, write_release
 from serving import Bench, options_parser, report, run_works
-from shapes import SHAPES
+from shapes import SHAPES, bytes_of_a_token
 
 PEERS = {"int8": "Q8_0", "fp6": "Q6_K"}
 # Tokens in and out, and the least ratio of each pair.

@@ -1,4 +1,13 @@
-find_package(GTest REQUIRED CONFIG)
+set(HEADRACE_GTEST_SOURCE "" CACHE PATH "GoogleTest's source, for a machine that has no build of it")
+if(HEADRACE_GTEST_SOURCE)
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(${HEADRACE_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL)
+  if(NOT TARGET GTest::gmock_main)
+    add_library(GTest::gmock_main ALIAS gmock_main)
+  endif()
+else()
+  find_package(GTest REQUIRED CONFIG)
+endif()
 
 # Tests take longer to compile than their own code takes to run.
 if(NOT HEADRACE_SANITIZE)

@@ -17,9 +17,6 @@ from headrace.batching.template import Template
 from headrace.cli import main
 from headrace.data.data_file import DataFile
 from headrace.options import make_options
-from openai.types import Completion
-from openai.types.chat import ChatCompletion
-from serving import validate
 from support import VOCABULARY, read_rows, run_json, running, wait_until, write_rows
 from tiny_models import FAMILIES, save_tiny_model
 from transformers import AutoTokenizer
@@ -92,6 +89,11 @@ def test_shuffled_groups_are_computed_once_in_room_for_two(model, tmp_path, out)
 
 
 def test_records_have_openais_shapes_and_a_bad_line_gets_its_own(talker, tmp_path, out, shared):
+    # A GPU host, which runs this file's any_device tests, need not have OpenAI's client.
+    from openai.types import Completion
+    from openai.types.chat import ChatCompletion
+    from serving import validate
+
     hello = [{"role": "user", "content": "Grüß dich\u2028"}]
     rows = [
         request("chat", CHAT, messages=hello, max_tokens=5, logprobs=True, stream=True),

@@ -14,6 +14,10 @@ namespace {
 
 using CudaKernels = OnCard;
 
+TEST_F(CudaKernels, NoneFallsBack) {
+  EXPECT_THAT(open_device("cuda")->warnings, testing::IsEmpty());
+}
+
 TEST_F(CudaKernels, AgreeWithTheReferences) {
   for (uint64_t seed = 0; seed < 20; ++seed) {
     const KernelTrial trial{seed, std::array{5, 40, 72, 150, 400}[seed % 5], seed % 2 == 0 ? 1 : 8};
