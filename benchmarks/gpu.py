@@ -5,6 +5,7 @@ Headrace is imported late, as --prepare runs while it is being built.
 """
 
 import argparse
+import ctypes
 import json
 import os
 import shutil
@@ -130,7 +131,8 @@ def stored_model(work, folder):
 
 @contextmanager
 def model_in_ram(work, folder):
-    with os.fdopen(os.memfd_create("model"), "wb") as file:
+    # Not every build of Python has os.memfd_create.
+    with os.fdopen(ctypes.CDLL(None).memfd_create(b"model", 0), "wb") as file:
         folder.mkdir()
         (folder / "model.safetensors").symlink_to(f"/proc/{os.getpid()}/fd/{file.fileno()}")
         yield write_model(work.shape, folder)

@@ -23,6 +23,9 @@ PACKAGES = [
 ]
 # What inference needs beyond host.txt, and the Pythons that it is packed for.
 WHEELS = ["pydantic>=2.8,<3", "llguidance>=1.9,<2"]
+# The references go in the versions that the tests were written for, with what of theirs host.txt
+# does not bring. An older Transformers computes some families otherwise.
+REFERENCES = "transformers peft huggingface_hub httpx2 httpcore2 truststore".split()  # noqa: SIM905
 HOST_PYTHON = "3.12"
 THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # What a build must take from the pack, even where the system has it too.
@@ -31,6 +34,12 @@ PACKED_NAMES = re.compile(r"nlohmann|xxh|liburing|hiredis|openssl|gtest|gmock")
 WITHOUT_EDITABLE_INSTALL = """import sys
 sys.meta_path[:] = [each for each in sys.meta_path if "headrace" not in type(each).__module__]
 """
+
+
+def _download(folder, *words):
+    pip = [sys.executable, "-m", "pip", "download", "-q", "--only-binary", ":all:", "-d", folder]
+    if subprocess.run([*pip, *words]).returncode != 0:
+        sys.exit(f"error: the wheels for {folder} could not be downloaded")
 
 
 def pack():
@@ -53,10 +62,10 @@ def pack():
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target)
     for version in {HOST_PYTHON, THIS_PYTHON}:
-        pip = [sys.executable, "-m", "pip", "download", "-q", "--only-binary", ":all:"]
-        pip += ["--python-version", version, "-d", PACK / "wheels" / version, *WHEELS]
-        if subprocess.run(pip).returncode != 0:
-            sys.exit(f"error: the wheels for Python {version} could not be downloaded")
+        _download(PACK / "wheels" / version, "--python-version", version, *WHEELS)
+    pins = re.findall(r"^\S+==\S+", (ROOT / "requirements-dev.txt").read_text(), re.M)
+    pinned = {pin.split("==")[0]: pin for pin in pins}
+    _download(PACK / "wheels/any", "--no-deps", *(pinned.get(name, name) for name in REFERENCES))
     size = sum(path.stat().st_size for path in PACK.rglob("*"))
     print(f"{PACK}: {size / 2**20:.1f} MiB")
     if size > PACK_LIMIT_BYTES:
@@ -80,10 +89,19 @@ def enter_host_environment():
     os.execv(python, [python, *sys.argv])
 
 
-def build(runner, targets):
+def unpack():
+    """All of SITE but the engine."""
     if not PACK.is_dir():
         raise CheckError(f"{PACK} is missing: run `scripts/gpu-check pack` first, and bring it")
+    shutil.rmtree(SITE, ignore_errors=True)
+    shutil.copytree(ROOT / "python", SITE)
+    for kind in (THIS_PYTHON, "any"):
+        for wheel in (PACK / "wheels" / kind).glob("*.whl"):
+            shutil.unpack_archive(wheel, SITE, "zip")
+    (SITE / "sitecustomize.py").write_text(WITHOUT_EDITABLE_INSTALL)
 
+
+def build(runner, targets):
     flags = [f"-DCMAKE_PREFIX_PATH={PACK}", f"-DPython_EXECUTABLE={sys.executable}"]
     flags += ["-DHEADRACE_PYTHON=ON", "-DHEADRACE_TESTS=ON", "--compile-no-warning-as-error"]
     flags += [f"-DHEADRACE_GTEST_SOURCE={PACK / 'src/googletest'}"]
@@ -91,12 +109,7 @@ def build(runner, targets):
     flags += [f"-DCMAKE_UNITY_BUILD_BATCH_SIZE={8 if os.cpu_count() >= 8 else 20}"]
     runner.run("cmake", "-G", "Ninja", "-S", ROOT, "-B", BUILD, *flags)
     runner.run("cmake", "--build", BUILD, "--target", "_engine", *targets)
-    shutil.rmtree(SITE, ignore_errors=True)
-    shutil.copytree(ROOT / "python", SITE)
     runner.run("cmake", "--install", BUILD, "--prefix", SITE)
-    for wheel in (PACK / "wheels" / THIS_PYTHON).glob("*.whl"):
-        shutil.unpack_archive(wheel, SITE, "zip")
-    (SITE / "sitecustomize.py").write_text(WITHOUT_EDITABLE_INSTALL)
     engine = runner.run(sys.executable, "-c", "import headrace; print(headrace._engine.__file__)")
     if not Path(engine.strip()).is_relative_to(SITE):
         raise CheckError(f"Python loads {engine.strip()}, and not what was built here")

@@ -6,7 +6,7 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from gpu_check.building import BUILD, ROOT, WORK, build
+from gpu_check.building import BUILD, ROOT, WORK, build, unpack
 from gpu_check.runner import CheckError, quoted
 
 # A card holds this many processes with ease.
@@ -46,6 +46,7 @@ class Parts:
 
     def build(self, runner):
         """The card waits for the build in any case, so the models are written meanwhile."""
+        unpack()
         targets = [self._suite.name] if {"test", "sanitize"} & set(self._names) else []
         targets += ["gpu_products_bench"] if "products" in self._names else []
         timed = [name for name in self._names if name in TIMED]
@@ -98,7 +99,16 @@ class Parts:
 
         def against_transformers():
             words = [sys.executable, "-m", "pytest", *files, "-p", "no:cacheprovider", "-q"]
-            words += ["-m", "any_device", "--device", self._device, "--tb", "short"]
+            words += [
+                "-m",
+                "any_device",
+                "--device",
+                self._device,
+                "--tb",
+                "short",
+                "--show-capture",
+                "no",
+            ]
             words += ["--continue-on-collection-errors", "--dist", "worksteal"]
             words += ["--numprocesses", max(self._processes - native, 1)]
             words += [] if self._cpu_only else ["--timeout", 120]

@@ -55,7 +55,8 @@ JOBS = {
     "experts-idle-rank": ("qwen3-moe", {"batch_tokens": 40}, EXPERTS | {"device": "simulated"}),
     "experts-and-sequence": ("gpt-oss", {}, EXPERTS | SEQUENCE),
     "shared-experts": ("qwen3.5-moe", {"steps": 2}, EXPERTS),
-    "bypasses": ("gemma4-small", {}, SEQUENCE),
+    # From its third step on, even two builds of the CPU's kernels differ by more than is allowed.
+    "bypasses": ("gemma4-small", {"steps": 2}, SEQUENCE),
     "lora": ("llama", LORA, SEQUENCE),
     "lora-experts": ("mixtral-v4", {"lora": 4}, EXPERTS),
     "dpo": ("llama", {"objective": "dpo", "eval_data": True}, {}),

@@ -32,8 +32,8 @@ TEST_F(CudaTraining, AnyPlacementGivesTheLossesAndNormsOfTheCpu) {
     const Model model = make_tiny_model(config, folder);
     Session actual = scattered(model, format, dice);
     Session expected = on_cpu(model, format);
-    // After one update of the recurrent model, even two builds for the CPU differ by more.
-    const uint64_t steps = config == kTinyConfigs[3] ? 1 : 3;
+    // After one update of Qwen3.5 or Gemma 4, even two builds for the CPU differ by more.
+    const uint64_t steps = config == kTinyConfigs[3] || config == kTinyConfigs[4] ? 1 : 3;
     for (uint64_t seed = 0; seed < steps; ++seed) {
       Batch batch = random_batch(seed);
       batch.resize(config == kAlignedConfig ? 6 : 2);
