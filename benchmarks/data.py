@@ -52,9 +52,9 @@ def write(path, rows):
 def measure(model, path):
     from headrace.data.examples import ExampleReader
     from headrace.hub import ModelSource
-    from headrace.options import Options
+    from headrace.options.training import DataOptions
 
-    reader = ExampleReader(ModelSource(model), Options())
+    reader = ExampleReader(ModelSource(model), DataOptions())
     examples = reader.read([path])
     next(examples)
     start = time.process_time()

@@ -7,7 +7,9 @@ from headrace import _engine
 from headrace.engine_options import training_options
 from headrace.errors import InputError
 from headrace.hub import ModelSource
-from headrace.options import Options, PathLike, flag_of
+from headrace.options.common import Adapted
+from headrace.options.declaring import PathLike
+from headrace.options.training import TrainOptions
 from headrace.text.codec import Codec
 
 UNLEARNED_END = (
@@ -16,7 +18,7 @@ UNLEARNED_END = (
 )
 
 
-def check_one_adapter(options: Options) -> None:
+def check_one_adapter(options: Adapted) -> None:
     if len(options.adapter or {}) > 1:
         raise InputError("--adapter: only `serve` takes several")
 
@@ -28,7 +30,7 @@ def check_is_whole(source: ModelSource) -> None:
 
 def source_of(
     model: PathLike,
-    options: Options,
+    options: Adapted,
     config_will_do: bool = False,
     check_config: Callable[[Path], None] | None = None,
 ) -> ModelSource:
@@ -64,17 +66,10 @@ def _token_ids(words: list[str], codec: Codec) -> list[int]:
     return sorted(ids)
 
 
-def run_options(source: ModelSource, options: Options, codec: Codec) -> _engine.RunOptions:
+def run_options(source: ModelSource, options: TrainOptions, codec: Codec) -> _engine.RunOptions:
     """All but the model."""
     adapts = bool(options.lora or source.adapter)
-    for switch, is_on, names in (
-        ("--lora", adapts, "lora_alpha lora_dropout lora_modules lora_tokens"),
-        ("--objective dpo", options.objective == "dpo", "beta"),
-        ("--keep-if-better", options.keep_if_better, "round_examples min_gain"),
-    ):
-        for name in names.split():
-            if not is_on and getattr(options, name) != getattr(Options, name):
-                raise InputError(f"{flag_of(name)} needs {switch}")
+    options.only_with(adapts, "--lora", "lora_alpha lora_dropout lora_modules lora_tokens")
     run = training_options(options, adapts)
     lora = run.lora
     lora.stored, lora.base_name = source.adapter, source.lasting_name

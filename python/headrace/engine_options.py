@@ -5,30 +5,39 @@ import importlib
 from headrace import _engine
 from headrace.cluster.pool_address import pool_address
 from headrace.errors import InputError
-from headrace.options import Options
+from headrace.options.common import Common, Computing, Trace
+from headrace.options.inference import Engine
+from headrace.options.serving import ServeOptions
+from headrace.options.training import GraphOptions, Run, TrainOptions
 from headrace.ranks.launch import Place
 
 
-def _fill(options: Options, machine: _engine.MachineOptions) -> None:
+def _fill(options: Common, machine: _engine.MachineOptions) -> None:
     if options.device.startswith("npu"):
         # That backend is a Python package, which torch loads as it is imported.
         importlib.import_module("torch")
-    machine.weights = getattr(_engine.WeightFormat, options.weights) if options.weights else None
     machine.device = options.device
     machine.threads = options.threads
     machine.ram_bytes = options.ram
     machine.vram_bytes = options.vram
     machine.disk_bytes = options.disk_size
     machine.disk = options.disk
-    machine.trace = options.trace
+    if isinstance(options, Trace):
+        machine.trace = options.trace
+    if isinstance(options, Computing) and options.weights:
+        machine.weights = getattr(_engine.WeightFormat, options.weights)
+
+
+def doctor_options(options: Common) -> _engine.RunOptions:
+    run = _engine.RunOptions()
+    _fill(options, run)
+    return run
 
 
 def serving_options(
-    options: Options, shape: _engine.ModelShape, over_http: bool
+    options: Engine, shape: _engine.ModelShape, server: ServeOptions | None
 ) -> _engine.ServingOptions:
     """All but the model."""
-    if options.kv_size is not None and options.kv_dir is None:
-        raise InputError("--kv-size needs --kv-dir")
     serving = _engine.ServingOptions()
     _fill(options, serving)
     serving.job.precision = getattr(_engine.Precision, options.precision)
@@ -38,21 +47,19 @@ def serving_options(
     serving.job.cache_tokens = options.kv_tokens
     serving.kv_dir = options.kv_dir
     serving.kv_bytes = options.kv_size
-    role = options.role if over_http else "both"
+    role = server.role if server else "both"
     if options.kv_pool is not None:
         _engine.use_pool(serving, pool_address(options.kv_pool))
-    elif role != "both":
-        raise InputError(f"--role {role} needs --kv-pool, through which prompts are handed over")
     serving.always_loads = options.kv_load == "always" or role == "decode"
-    serving.writes_through, serving.takes_fingerprint = role == "prefill", over_http
+    serving.writes_through, serving.takes_fingerprint = role == "prefill", bool(server)
     # Tokenizing one prompt, and for a server parsing one body.
     serving.front_bytes = 8 * 2**20 + 512 * (options.max_length or shape.max_positions)
-    if over_http:
-        serving.front_bytes += options.request_ram + 16 * options.max_body
+    if server:
+        serving.front_bytes += server.request_ram + 16 * server.max_body
     return serving
 
 
-def _fill_run(options: Options, run: _engine.RunOptions, usual_rate: float) -> None:
+def _fill_run(options: Run, run: _engine.RunOptions, usual_rate: float) -> None:
     """What every kind of training has."""
     _fill(options, run)
     run.steps = options.steps
@@ -69,7 +76,7 @@ def _fill_run(options: Options, run: _engine.RunOptions, usual_rate: float) -> N
     run.keep_checkpoints = options.keep_checkpoints
 
 
-def training_options(options: Options, adapts: bool = False) -> _engine.RunOptions:
+def training_options(options: TrainOptions, adapts: bool = False) -> _engine.RunOptions:
     """All but the model and its adapter."""
     run = _engine.RunOptions()
     _fill_run(options, run, {"sft": (2e-5, 2e-4), "dpo": (1e-6, 1e-5)}[options.objective][adapts])
@@ -99,7 +106,7 @@ def spread(run: _engine.RunOptions, place: Place) -> None:
     run.threads = run.threads or max(_engine.usable_cores() // place.local_count, 1)
 
 
-def graph_options(options: Options) -> _engine.GraphOptions:
+def graph_options(options: GraphOptions) -> _engine.GraphOptions:
     """All but the folders and files."""
     run = _engine.GraphOptions()
     _fill_run(options, run, 0.01)

@@ -1,43 +1,43 @@
 """`headrace.export`"""
 
 import json
-import os
 import shlex
 from typing import Any
 
 from headrace import _engine
 from headrace.errors import InputError
-from headrace.options import Options, PathLike, make_options, path_argument
+from headrace.options.converting import ExportOptions
+from headrace.options.declaring import takes
+from headrace.options.values import as_path
 from headrace.report.progress import ProgressReport
 from headrace.signals import StopRequests
 
 
-def export(run: PathLike, **options: Any) -> dict[str, Any]:
+@takes(ExportOptions)
+def export(options: ExportOptions) -> dict[str, Any]:
     """Writes a model folder to `out` from a checkpoint of `run`, which may still be training.
 
     That is the last whole checkpoint, or the one of `step`. With `gguf`, it writes a GGUF file and
     an Ollama Modelfile, and `run` may also be a model or an adapter. Returns what `--json` prints.
     """
-    return export_with(make_options(options), run)
+    return export_with(options)
 
 
-def export_with(options: Options, run: PathLike) -> dict[str, Any]:
-    folder = path_argument("run", run)
-    if options.out is None:
-        raise InputError("--out is required: it names the folder or the .gguf file for the model")
-    out = options.out.absolute().parent.resolve() / options.out.name
+def export_with(options: ExportOptions) -> dict[str, Any]:
+    run, given = options.need("run"), options.need("out")
+    folder, out = as_path(run), given.absolute().parent.resolve() / given.name
     is_runs_model = out.name == "model" and (out.parent / "checkpoints").is_dir()
     if is_runs_model or any(
         path.name == "checkpoints" and (path.parent / "metrics.jsonl").exists()
         for path in out.parents
     ):
-        raise InputError(f"{options.out}: the run writes there itself\n  Choose another --out.")
+        raise InputError(f"{given}: the run writes there itself\n  Choose another --out.")
     with StopRequests(), ProgressReport() as report:
-        if options.gguf or options.gguf_type or out.suffix.lower() == ".gguf":
+        if options.writes_gguf:
             # Other commands do not pay for NumPy.
             from headrace.to_gguf.running import export_gguf
 
-            result = export_gguf(options, os.fspath(run), options.out, report)
+            result = export_gguf(options, run, given, report)
         elif (folder / "config.json").exists():
             raise InputError(f"{run}: this is a model already\n  To convert it, give --gguf.")
         else:
@@ -45,7 +45,7 @@ def export_with(options: Options, run: PathLike) -> dict[str, Any]:
                 _engine.export_checkpoint(
                     folder,
                     options.step,
-                    options.out,
+                    given,
                     options.ram,
                     lambda done: report.show("exporting", done),
                 )

@@ -1,33 +1,29 @@
 """`headrace.merge`"""
 
-import dataclasses
 from typing import Any
 
 from headrace import _engine
 from headrace.adapters import source_of
 from headrace.errors import InputError
-from headrace.options import Options, PathLike, make_options
+from headrace.options.converting import MergeOptions
+from headrace.options.declaring import takes
 from headrace.paths import check_written_paths
 from headrace.report.progress import ProgressReport
 from headrace.side_files import side_files
 from headrace.signals import StopRequests
 
 
-def merge(model: PathLike, adapter: PathLike | None = None, **options: Any) -> dict[str, Any]:
+@takes(MergeOptions)
+def merge(options: MergeOptions) -> dict[str, Any]:
     """Writes `model` with a PEFT adapter merged in to `out`. Returns what `--json` prints.
 
     An adapter that names its model may be given alone.
     """
-    parsed = make_options(options | {"model": model, "adapter": adapter})
-    return merge_with(parsed, parsed.need("model"), None)
+    return merge_with(options)
 
 
-def merge_with(options: Options, model: PathLike, adapter: str | None) -> dict[str, Any]:
-    if options.out is None:
-        raise InputError("--out is required: it names the folder for the model")
-    out = options.out
-    if adapter is not None:
-        options = dataclasses.replace(options, adapter={adapter: adapter})
+def merge_with(options: MergeOptions) -> dict[str, Any]:
+    model, out = options.need("model"), options.need("out")
     with StopRequests(), ProgressReport() as report:
         source = source_of(model, options)
         if source.adapter is None:

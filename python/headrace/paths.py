@@ -2,26 +2,24 @@
 
 from headrace.errors import InputError
 from headrace.hub import ModelSource
-from headrace.options import Options
+from headrace.options.declaring import Options
 
 
 def check_written_paths(source: ModelSource, options: Options) -> None:
-    for flag, path in (
-        ("--out", options.out),
-        ("--plot", options.plot),
-        ("--disk", options.disk),
-        ("--trace", options.trace),
-        ("--kv-dir", options.kv_dir),
-    ):
+    for flag, path in options.written_paths().items():
         for kind, folder in (("model", source.folder), ("adapter", source.adapter)):
-            if path and folder and path.resolve().is_relative_to(folder.resolve()):
+            if folder and path.resolve().is_relative_to(folder.resolve()):
                 raise InputError(f"{flag}: {path} is in the source {kind}, which is never written")
     check_trace(options)
 
 
 def check_trace(options: Options) -> None:
     """Only an earlier trace is replaced."""
-    if (trace := options.trace) and trace.is_file() and trace.stat().st_size > 0:
+    if (
+        (trace := options.written_paths().get("--trace"))
+        and trace.is_file()
+        and trace.stat().st_size > 0
+    ):
         with trace.open("rb") as file:
             if not file.read(16).startswith(b'{"traceEvents"'):
                 raise InputError(f"--trace: {trace} exists and is not a trace, so it is kept")

@@ -14,32 +14,31 @@ from headrace.data.feed import data_files, feed
 from headrace.engine_options import serving_options, spread
 from headrace.errors import InputError
 from headrace.hub import ModelSource
-from headrace.options import Options, PathLike, Paths, make_options
+from headrace.options.declaring import PathLike, takes
+from headrace.options.planning import PlanOptions
 from headrace.ranks.launch import Place
 from headrace.report.progress import ProgressReport
 
 _PROFILES = Path(__file__).parent / "hardware"
 
 
-def plan(
-    model: PathLike | None = None, data: Paths | None = None, **options: Any
-) -> dict[str, Any]:
+@takes(PlanOptions)
+def plan(options: PlanOptions) -> dict[str, Any]:
     """Predicts a run of `model`, which may be a config.json alone.
 
     The options are the flags of `headrace plan`. Returns what `--json` prints. Raises InputError
     for bad input, and for a budget that cannot work.
     """
-    parsed = make_options(options | {"model": model, "data": data})
-    unused = parsed.task == "serve" and data is None
-    return plan_with(parsed, parsed.need("model"), [] if unused else parsed.data or [])
+    return plan_with(options)
 
 
-def plan_with(options: Options, model: PathLike, data: list[Path]) -> dict[str, Any]:
+def plan_with(options: PlanOptions) -> dict[str, Any]:
+    model, data = options.need("model"), options.data or []
     hardware = _hardware_file(options.hardware)
     if options.task == "cluster":
         return _plan_cluster(options, model, data, hardware)
     if options.task == "serve":
-        return _plan_serving(options, ModelSource(model, config_will_do=True), data, hardware)
+        return _plan_serving(options, ModelSource(model, config_will_do=True), hardware)
     source = source_of(model, options, config_will_do=True)
     reader = ExampleReader(source, options)
     engine_options = run_options(source, options, reader.codec)
@@ -60,7 +59,7 @@ def plan_with(options: Options, model: PathLike, data: list[Path]) -> dict[str, 
 
 
 def _plan_cluster(
-    options: Options, model: PathLike, data: list[Path], hardware: Path | None
+    options: PlanOptions, model: PathLike, data: list[Path], hardware: Path | None
 ) -> dict[str, Any]:
     from headrace.cluster.sizing import measured_worker, read_trace, size_cluster
 
@@ -68,21 +67,17 @@ def _plan_cluster(
     if options.worker:
         return size_cluster(options, trace, measured_worker(options))
     source = ModelSource(model, config_will_do=True)
-    return size_cluster(options, trace, _plan_serving(options, source, [], hardware))
+    return size_cluster(options, trace, _plan_serving(options, source, hardware))
 
 
 def _plan_serving(
-    options: Options, source: ModelSource, data: list[Path], hardware: Path | None
+    options: PlanOptions, source: ModelSource, hardware: Path | None
 ) -> dict[str, Any]:
-    if data or options.sweep:
-        raise InputError(
-            "DATA and --sweep are for plans of training, and a trace for --task cluster"
-        )
     # What a server holds before it plans, so that the same budget works there.
     importlib.import_module("headrace.server.running")
     from headrace.inference.loaded import load_texts
 
-    serving = serving_options(options, source.shape, over_http=True)
+    serving = serving_options(options, source.shape, options)
     _held, serving.adapters = load_texts(source, options, serves=True, guides=True)
     serving.model = source.config
     with ProgressReport() as report:

@@ -4,28 +4,28 @@ import json
 from typing import Any
 
 from headrace import _engine
-from headrace.adapters import source_of
 from headrace.errors import InputError
-from headrace.options import Options, PathLike, make_options
+from headrace.hub import ModelSource
+from headrace.options.converting import QuantizeOptions
+from headrace.options.declaring import takes
 from headrace.paths import check_written_paths
 from headrace.report.progress import ProgressReport
 from headrace.side_files import side_files
 from headrace.signals import StopRequests
 
 
-def quantize(model: PathLike, **options: Any) -> dict[str, Any]:
+@takes(QuantizeOptions)
+def quantize(options: QuantizeOptions) -> dict[str, Any]:
     """Writes `model` to `out` with its matrices as `weights`. Returns what `--json` prints."""
-    parsed = make_options(options | {"model": model})
-    return quantize_with(parsed, parsed.need("model"))
+    return quantize_with(options)
 
 
-def quantize_with(options: Options, model: PathLike) -> dict[str, Any]:
-    if options.out is None:
-        raise InputError("--out is required: it names the folder for the model")
+def quantize_with(options: QuantizeOptions) -> dict[str, Any]:
+    model, out = options.need("model"), options.need("out")
     if options.weights not in ("int8", "fp6"):
         raise InputError("--weights int8 or --weights fp6 is required")
     with StopRequests(), ProgressReport() as report:
-        source = source_of(model, options)
+        source = ModelSource(model)
         if source.adapter is not None:
             raise InputError(
                 "an adapter cannot be quantised\n  Run `headrace merge` first, or quantise its "
@@ -37,7 +37,7 @@ def quantize_with(options: Options, model: PathLike) -> dict[str, Any]:
         sizes: dict[str, Any] = json.loads(
             _engine.quantise_model(
                 source.folder,
-                options.out,
+                out,
                 getattr(_engine.WeightFormat, options.weights),
                 files,
                 options.ram,
@@ -47,5 +47,5 @@ def quantize_with(options: Options, model: PathLike) -> dict[str, Any]:
         )
         before, after = (_engine.format_size(sizes[key]) for key in ("source_bytes", "bytes"))
         each = sizes["bytes"] / sizes["parameters"]
-        report.line("saved", f"{options.out}: {after} from {before}, {each:.2f} bytes a weight")
-    return {"model": str(options.out), **sizes}
+        report.line("saved", f"{out}: {after} from {before}, {each:.2f} bytes a weight")
+    return {"model": str(out), **sizes}

@@ -4,15 +4,13 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from headrace.options import Options
+from headrace.options.training import Run
 from headrace.report.training import TrainingReport
 from headrace.signals import StopRequests
 
 
 class RunEvents:
-    def __init__(
-        self, options: Options, out: Path, report: TrainingReport, stop: StopRequests
-    ) -> None:
+    def __init__(self, options: Run, out: Path, report: TrainingReport, stop: StopRequests) -> None:
         self._saves, self._report, self._stop = options.save_every != 0, report, stop
         self._listeners = [report.event]
         with ExitStack() as stack:

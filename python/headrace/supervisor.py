@@ -13,7 +13,7 @@ from typing import Any
 
 from headrace import _engine
 from headrace.errors import Error, TransientError
-from headrace.options import Options
+from headrace.options.training import Run
 from headrace.report.console import format_duration, make_console, print_line
 from headrace.signals import StopRequests
 
@@ -27,7 +27,7 @@ _CHILD = (
 
 
 def supervise(
-    train: Callable[..., dict[str, Any]], options: Options, *arguments: Any
+    train: Callable[..., dict[str, Any]], options: Run, *arguments: Any
 ) -> dict[str, Any]:
     """The child calls train(options, *arguments, the RAM that this process takes)."""
     # Only this process's own pages add to the child's, as they share their libraries.

@@ -12,8 +12,8 @@ from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defin
 
 from headrace import _engine
 from headrace.errors import InputError, RowIndexError
-from headrace.options import PathLike, path_argument
-from headrace.values import Parser, as_number, as_size
+from headrace.options.declaring import PathLike
+from headrace.options.values import Parser, as_number, as_size, path_argument
 
 _COPIED_BYTES = 2**24
 _ONLY_ROW_ADAM = "a table has no grad to clip, scale or apply\n  headrace.RowAdam trains it."

@@ -1,8 +1,6 @@
 """`headrace.train`: turns files into token ids and options, and hands them to the engine."""
 
-import dataclasses
 import json
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -16,7 +14,8 @@ from headrace.engine_options import spread
 from headrace.errors import InputError
 from headrace.files import write_object
 from headrace.hub import ModelSource
-from headrace.options import Options, PathLike, Paths, flag_of, make_options
+from headrace.options.declaring import PathLike, takes
+from headrace.options.training import TrainOptions
 from headrace.paths import check_written_paths
 from headrace.ranks.failures import FAILURES_NAME, count_failures, describe_repeats
 from headrace.ranks.launch import Place, own_place
@@ -27,9 +26,8 @@ from headrace.side_files import new_end_ids, side_files
 from headrace.signals import StopRequests
 
 
-def train(
-    model: PathLike | None = None, data: Paths | None = None, **options: Any
-) -> dict[str, Any]:
+@takes(TrainOptions)
+def train(options: TrainOptions) -> dict[str, Any]:
     """Fine-tunes `model` (a folder or a Hub id) on `data`, one path or several.
 
     The options are the flags of `headrace train`, and `out` is required. If that folder has
@@ -37,17 +35,11 @@ def train(
     `--json` prints. Raises InputError for bad input, before the first step, and Error for a failure
     while running. On Ctrl-C or SIGTERM it saves, and then raises KeyboardInterrupt.
     """
-    parsed = make_options(options | {"model": model, "data": data})
-    return train_with(parsed, parsed.need("model"), parsed.need("data"))
+    return train_with(options)
 
 
-def train_with(options: Options, model: PathLike, data: list[Path]) -> dict[str, Any]:
-    count = own_place().count
-    if (options.ranks or count) != count:
-        raise InputError(
-            f"--ranks is for `plan`\n  To train: torchrun --nproc-per-node {options.ranks} "
-            "-m headrace train ..."
-        )
+def train_with(options: TrainOptions) -> dict[str, Any]:
+    model, data, count = options.need("model"), options.need("data"), own_place().count
     if options.retries and count > 1:
         raise InputError("--retries is for one process\n  Give torchrun --max-restarts instead.")
     if not options.retries:
@@ -57,11 +49,11 @@ def train_with(options: Options, model: PathLike, data: list[Path]) -> dict[str,
     for path in data_files(data, options):
         if not path.is_file() or path.absolute().is_relative_to("/dev/fd") or path.match("/dev/*"):
             raise InputError(f"{path}: --retries needs a file that can be read again")
-    return supervise(train_once, options, os.fspath(model), data)
+    return supervise(train_once, options, model, data)
 
 
 def train_once(
-    options: Options, model: PathLike, data: list[Path], reserved_ram: int = 0
+    options: TrainOptions, model: PathLike, data: list[Path], reserved_ram: int = 0
 ) -> dict[str, Any]:
     with finished_run(options, model, data, reserved_ram) as (_, summary):
         return summary
@@ -69,14 +61,10 @@ def train_once(
 
 @contextmanager
 def finished_run(
-    options: Options, model: PathLike, data: list[Path], reserved_ram: int = 0
+    options: TrainOptions, model: PathLike, data: list[Path], reserved_ram: int = 0
 ) -> Iterator[tuple[_engine.TrainingRun, dict[str, Any]]]:
     """Trains and exports, then yields the live run and its summary."""
-    if (out := options.out) is None:
-        raise InputError("--out is required: it names the folder for the trained model")
-    for name in ("eval_every", "keep_if_better"):
-        if getattr(options, name) and options.eval_data is None:
-            raise InputError(f"{flag_of(name)} needs --eval-data")
+    out = options.need("out")
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequests())
         place, team = own_place(), None
@@ -101,8 +89,6 @@ def finished_run(
             if count > 1:
                 report.line("warning", describe_repeats(seat, count))
         events = stack.enter_context(RunEvents(options, out, report, stop))
-        if options.hardware is not None:
-            report.line("note", "--hardware is for `plan`: a run plans for the machine it is on")
         account = feed(run.append, reader, data, options.eval_data, report)
         account["model"] = source.name
         account_path = out / "data.json"
@@ -128,24 +114,22 @@ def finished_run(
 
 @contextmanager
 def _as_rank(
-    options: Options, place: Place, stop: StopRequests
-) -> Iterator[tuple[Options, _engine.Team]]:
+    options: TrainOptions, place: Place, stop: StopRequests
+) -> Iterator[tuple[TrainOptions, _engine.Team]]:
     """Yields this rank's own options."""
     from headrace.ranks.joining import device_of, make_team, start_run
 
     store = start_run(place, options.sequence_parallel)
     watch = RankWatch(store, place, options.out or Path(), options.rank_timeout)
     with watch.watching(stop):
-        options = dataclasses.replace(options, device=device_of(options.device, place))
+        options = options.but(device=device_of(options.device, place))
         if place.rank > 0:
             trace = options.trace and options.trace.with_stem(f"{options.trace.stem}-{place.rank}")
-            options = dataclasses.replace(
-                options, trace=trace, metrics_port=None, tensorboard=False
-            )
+            options = options.but(trace=trace, metrics_port=None, tensorboard=False)
         yield options, make_team(place, options.sequence_parallel, options.device)
 
 
-def _check_paths(files: list[Path], source: ModelSource, options: Options) -> None:
+def _check_paths(files: list[Path], source: ModelSource, options: TrainOptions) -> None:
     """What the run writes must stay clear of what it reads."""
     names = ("", "metrics.jsonl", "plan.json", "data.json", "result.json", "model", "checkpoints")
     more = ("tensorboard", "references.bin", "references-held-out.bin", FAILURES_NAME)

@@ -151,7 +151,7 @@ def test_no_trainable_token(tmp_path, refusal):
         (["--eval-data", "absent.jsonl"], "absent.jsonl: no such file"),
         (["--save-every", "-1"], "--save-every: expected a whole number"),
         (["--optimizer", "sgd"], "--optimizer: expected one of adamw, adamw-bf16, adamw-8bit"),
-        (["--stepz", "2"], "unrecognized arguments: --stepz"),
+        (["--stepz", "2"], "--stepz: not an option of `train`"),
     ],
 )
 def test_bad_options(flags, cause, refusal):

@@ -16,7 +16,7 @@ from headrace.batching.inputs import read_file
 from headrace.batching.template import Template
 from headrace.cli import main
 from headrace.data.data_file import DataFile
-from headrace.options import make_options
+from headrace.options.training import TrainOptions
 from support import VOCABULARY, read_rows, run_json, running, wait_until, write_rows
 from tiny_models import FAMILIES, save_tiny_model
 from transformers import AutoTokenizer
@@ -175,7 +175,7 @@ def test_a_template_takes_any_column_as_it_is_written(tmp_path, table, template,
     data = tmp_path / ("in.csv" if isinstance(table, str) else "in.parquet")
     data.write_text(table) if isinstance(table, str) else pyarrow.parquet.write_table(table, data)
     own = Template(template)
-    file = DataFile(data, data.name, make_options({}), template_columns=frozenset(own.columns))
+    file = DataFile(data, data.name, TrainOptions(), template_columns=frozenset(own.columns))
     assert list(map(own.fill, read_file(file))) == [prompt]
 
 

@@ -8,19 +8,11 @@ import sys
 
 import headrace
 import pytest
-from headrace.cli import _make_parsers, main
 from support import command, random_rows, read_rows, run_cli, write_rows
 
 
 def losses(run):
     return [line["loss"] for line in read_rows(run / "metrics.jsonl")]
-
-
-@pytest.mark.parametrize("name", _make_parsers()[1])
-def test_every_command_has_its_help(name, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        main([name, "--help"])
-    assert f"usage: headrace {name}" in capsys.readouterr().out
 
 
 def test_a_run_writes_metrics_a_plan_and_a_trace(tiny, token_rows, tmp_path):

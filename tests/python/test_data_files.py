@@ -20,7 +20,7 @@ from headrace.data import json_rows
 from headrace.data.forms import understand
 from headrace.data.rows import read_rows
 from headrace.errors import InputError
-from headrace.options import make_options
+from headrace.options.training import TrainOptions
 from support import run_cli, write_rows
 
 ROWS = [
@@ -70,7 +70,7 @@ def read(tmp_path, monkeypatch):
 
     def run(name, content, **options):
         Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [row.fields for row in read_rows([Path(name)], make_options(options))]
+        return [row.fields for row in read_rows([Path(name)], TrainOptions(**options))]
 
     return run
 
@@ -212,7 +212,7 @@ def test_ten_times_the_rows_take_no_more_memory(name, tmp_path):
         path.write_bytes(gzip.compress(TEXTS.get(name, str)(rows).encode(), 1))
         tracemalloc.start()
         try:
-            assert sum(1 for _ in read_rows([path], make_options({})))
+            assert sum(1 for _ in read_rows([path], TrainOptions()))
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -225,7 +225,7 @@ def test_a_folder_gives_its_files_of_one_split_in_order(tmp_path):
         write_rows(tmp_path / name, [{"text": name}])
 
     def texts(*data):
-        return [row.fields["text"] for row in read_rows(data, make_options({}))]
+        return [row.fields["text"] for row in read_rows(data, TrainOptions())]
 
     assert texts(tmp_path) == ["a_train.jsonl", "b.jsonl"]
     assert texts(Path(f"{tmp_path}:valid"), tmp_path / "b.jsonl") == ["valid.jsonl", "b.jsonl"]

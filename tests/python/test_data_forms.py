@@ -15,7 +15,7 @@ from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.inference.prompts import Prompts
 from headrace.inference.settings import ChatFields
-from headrace.options import make_options
+from headrace.options.training import TrainOptions
 from headrace.text import codec
 from headrace.text.codec import Codec
 from support import read_rows, write_rows
@@ -54,7 +54,7 @@ SHAREGPT_TOOLS = {
 def reader_for(folder, **options):
     shape = SimpleNamespace(vocabulary=10**6, max_positions=10**5)
     source = SimpleNamespace(codec=partial(Codec, folder), shape=shape)
-    return ExampleReader(source, make_options(options))
+    return ExampleReader(source, TrainOptions(**options))
 
 
 def encoded(folder, rows, **options):
@@ -293,7 +293,7 @@ def test_a_recipe_names_model_data_and_columns_and_the_run_keeps_an_account(tiny
     assert (prompt[0].endswith("assistant\n"), prompt[1]) == (True, False)
     assert answer == ["Yes<|im_end|>\n", True]
     assert prose == [["Some", False], [" text.<|im_end|>", True]]
-    examples = ExampleReader(ModelSource(tiny_chat), make_options({"columns": columns}))
+    examples = ExampleReader(ModelSource(tiny_chat), TrainOptions(columns=columns))
     tokens = sum(len(e.ids) for e in examples.read([tmp_path / "a.csv", tmp_path / "b.txt"]))
     counted = {"examples": 2, "tokens": tokens, "labels": 6, "warnings": []}
     assert account == {"version": 1, "model": str(tiny_chat), "files": data, **counted}

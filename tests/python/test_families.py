@@ -6,7 +6,7 @@ import headrace
 import pytest
 import reference
 import torch
-from headrace.options import make_options
+from headrace.options.training import TrainOptions
 from headrace.training import finished_run
 from support import VOCABULARY, random_rows, read_rows, run_cli, write_rows
 from tiny_models import FAMILIES, save_tiny_model
@@ -153,7 +153,7 @@ def test_the_reloaded_export_gives_the_live_logits(name, precision, token_rows, 
     ids = list(range(3, 43))
 
     def live_logits(source, out, **recipe):
-        options = make_options(recipe | {"out": out, "precision": precision})
+        options = TrainOptions(**recipe | {"out": out, "precision": precision})
         with finished_run(options, source, [token_rows]) as (run, _):
             return torch.frombuffer(bytearray(run.logits(ids)), dtype=torch.float32).view(40, -1)
 

@@ -13,7 +13,7 @@ from headrace.data.rows import Row, read_records, rows_of
 from headrace.data.sources import container_of
 from headrace.errors import InputError
 from headrace.inference.flags import chat_of, settings_of
-from headrace.options import Options
+from headrace.options.inference import BatchOptions
 
 _IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
 _ASKED = ("messages", "prompt", "input_ids", "text", "question")
@@ -46,9 +46,7 @@ def custom_id_of(row: Row, usual: str | None) -> str | None:
 class Bodies:
     """The flags are defaults for each."""
 
-    def __init__(self, options: Options, has_chat_template: bool) -> None:
-        if options.raw and options.system:
-            raise InputError("--system needs the chat template, which --raw leaves out")
+    def __init__(self, options: BatchOptions, has_chat_template: bool) -> None:
         self._options = options
         given = options.prompt_template
         self.template = None if given is None else Template(given)
@@ -75,9 +73,9 @@ class Bodies:
         if any(key in _CONSTRAINTS or key.startswith("guided_") for key in body):
             usual = {key: value for key, value in usual.items() if key not in _CONSTRAINTS}
         body = usual | body
-        if is_chat and (self._options.system or self._options.no_think):
+        if is_chat and self._options.no_think:
             chat = chat_of(self._options, body.get("messages"), body)
-            body |= {"messages": chat.messages, "chat_template_kwargs": chat.chat_template_kwargs}
+            body |= {"chat_template_kwargs": chat.chat_template_kwargs}
         # A file that was written for another model names that one. Only adapters are told apart.
         if len(self._options.adapter or {}) < 2:
             body.pop("model", None)

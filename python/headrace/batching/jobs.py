@@ -10,7 +10,7 @@ from headrace.inference.loaded import LoadedModel
 from headrace.inference.prompts import Prompt
 from headrace.inference.reply import Completion
 from headrace.inference.settings import Settings
-from headrace.options import Options
+from headrace.options.inference import BatchOptions
 from headrace.server.errors import ApiError
 from headrace.server.requests import Order, Served, read_order
 from headrace.server.responses import Responses
@@ -66,7 +66,7 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, model: LoadedModel, options: Options) -> None:
+    def __init__(self, model: LoadedModel, options: BatchOptions) -> None:
         name = model.name.encode(errors="replace").decode()
         self._served: Served = {name: (name, model.variant())}
         self._served |= {own: (own, model.variant(own)) for own in options.adapter or {}}

@@ -6,8 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from headrace import _engine
@@ -19,7 +17,8 @@ from headrace.data.sources import find_files
 from headrace.errors import Error, InputError
 from headrace.inference.loaded import LoadedModel
 from headrace.inference.reply import Completion
-from headrace.options import Options, PathLike, Paths, make_options
+from headrace.options.declaring import takes
+from headrace.options.inference import BatchOptions
 from headrace.report.console import format_duration
 from headrace.report.progress import ProgressReport
 from headrace.report.serving import serving_lines
@@ -32,15 +31,13 @@ _SAMPLE_BYTES = 2**16
 _LONG_TOKENS = 1024
 
 
-def batch(
-    model: PathLike | None = None, data: Paths | None = None, **options: Any
-) -> dict[str, Any]:
+@takes(BatchOptions)
+def batch(options: BatchOptions) -> dict[str, Any]:
     """Takes the flags of `headrace batch`, with `out`. Returns what `--json` prints."""
-    parsed = make_options(options | {"model": model, "data": data})
-    return batch_with(parsed, parsed.need("model"), parsed.need("data"))
+    return batch_with(options)
 
 
-def _settings_digest(model: LoadedModel, options: Options, bodies: Bodies) -> str:
+def _settings_digest(model: LoadedModel, options: BatchOptions, bodies: Bodies) -> str:
     """Of what decides every answer. Samples of the weights tell a tuned model from its source."""
     parts: list[Any] = [options.precision, options.choices, options.system, options.raw]
     parts += [
@@ -156,19 +153,18 @@ def _load(model: LoadedModel, work: _engine.Workload, intake: Intake) -> None:
         ) from None
 
 
-def batch_with(options: Options, name: PathLike, data: list[Path]) -> dict[str, Any]:
-    started, out = time.monotonic(), options.out
-    if out is None:
-        raise InputError("--out is required, as in --out results.jsonl")
+def batch_with(options: BatchOptions) -> dict[str, Any]:
+    name, data, out = map(options.need, ("model", "data", "out"))
+    started = time.monotonic()
     if options.choices:
-        options = replace(options, no_think=True)
+        options = options.but(no_think=True)
     files = list(find_files(data, options, "test"))
     if out.exists() and any(out.samefile(file.path) for file in files):
         raise InputError(f"--out: {out} is the input, which is never written")
     if any(path.is_dir() and path.resolve() == out.resolve().parent for path in data):
         raise InputError(f"--out: {out} is in the input's folder, where a resume would read it")
     with StopRequests(), ExitStack() as stack:
-        model = LoadedModel(name, options, serves=False, guides=False, loads=False)
+        model = LoadedModel(name, options, guides=False, loads=False)
         stack.callback(model.close)
         context = min(filter(None, (options.max_length, options.kv_tokens, model.max_positions)))
         model.engine_options.job.context_tokens = context

@@ -5,7 +5,6 @@ import os
 import random
 import re
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,19 +14,19 @@ from headrace.bench.load import TIMES, Clients, Load, summarise
 from headrace.bench.meters import Meters
 from headrace.errors import InputError
 from headrace.inference.loaded import LoadedModel
-from headrace.options import Options
+from headrace.options.inference import BenchOptions
 from headrace.report.progress import ProgressReport
 
 Json = dict[str, Any]
 _CLEAR_REFS = Path("/proc/self/clear_refs")
 
 
-def grid_of(options: Options) -> list[Load]:
+def grid_of(options: BenchOptions) -> list[Load]:
     lengths = (options.prompt_lengths or [128, 1024], options.output_lengths or [64])
     return [Load(*point) for point in itertools.product(*lengths, options.concurrency or [1, 8])]
 
 
-def _sized(options: Options, most: Load, context: int) -> Options:
+def _sized(options: BenchOptions, most: Load, context: int) -> BenchOptions:
     """So that the plan makes room for the largest point."""
     tokens = most.prompt_length + most.output_length
     limits = {"the model's context": context, "--max-length": options.max_length}
@@ -38,7 +37,7 @@ def _sized(options: Options, most: Load, context: int) -> Options:
                 f" do not fit in {name} of {limit:,}\n  Lower --prompt-lengths or --output-lengths."
             )
     sequences = options.max_sequences or most.concurrency
-    return replace(options, max_length=options.max_length or tokens, max_sequences=sequences)
+    return options.but(max_length=options.max_length or tokens, max_sequences=sequences)
 
 
 def card_index(device: str, plan: Json) -> int | None:
@@ -62,7 +61,9 @@ def _per_billion(point: Json, parameters: int) -> Json:
     return {key: value and value * 1e9 / parameters for key, value in figures.items()}
 
 
-def _measure(model: LoadedModel, load: Load, options: Options, meters: Meters, show: Any) -> Json:
+def _measure(
+    model: LoadedModel, load: Load, options: BenchOptions, meters: Meters, show: Any
+) -> Json:
     draw = random.Random(f"{options.seed or 0} {load}")
     # One full step of prompts and a few of decoding run every kernel, and touch every buffer.
     prompt = min(load.prompt_length, model.plan["step_tokens"] // load.concurrency + 1)
@@ -88,10 +89,10 @@ def _measure(model: LoadedModel, load: Load, options: Options, meters: Meters, s
     }
 
 
-def bench(name: str, options: Options) -> Json:
+def bench(name: str, options: BenchOptions) -> Json:
     shape, grid = source_of(name, options).shape, grid_of(options)
     options = _sized(options, grid[-1], shape.max_positions)
-    with closing(LoadedModel(name, options, serves=False, guides=False)) as model:
+    with closing(LoadedModel(name, options, guides=False)) as model:
         plan, points, notes = model.plan, [], []
         meters = Meters(card_index(options.device, plan))
         loading_bytes = model.statistics()["peak_ram_bytes"]

@@ -1,15 +1,14 @@
 """`headrace batch`"""
 
 import json
-from pathlib import Path
 
 from headrace.batching.running import batch_with
-from headrace.options import Options
+from headrace.options.inference import BatchOptions
 from headrace.report.console import format_duration, make_console, print_line
 
 
-def run(options: Options, model: str, data: list[Path]) -> None:
-    result, console = batch_with(options, model, data), make_console(stderr=False)
+def run(options: BatchOptions) -> None:
+    result, console = batch_with(options), make_console(stderr=False)
     if options.json:
         print(json.dumps(result))
         return

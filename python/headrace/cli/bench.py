@@ -4,7 +4,7 @@ import json
 
 from headrace.bench.grid import bench, grid_of
 from headrace.errors import InputError
-from headrace.options import Options
+from headrace.options.inference import BenchOptions
 from headrace.report.bench import COLOURS, Layout, tables
 from headrace.report.console import make_console, print_line
 from headrace.report.page import check_replaceable, fill, write_whole
@@ -15,7 +15,8 @@ _RESULT = b'{"task": "bench"'
 _PLOTS = {".html": b"<!DOCTYPE html>\n<!-- headrace bench -->", ".svg": b"<!-- headrace bench -->"}
 
 
-def run(options: Options, model: str) -> None:
+def run(options: BenchOptions) -> None:
+    model = options.need("model")
     out, plot, layout = options.out, options.plot, Layout(grid_of(options))
     if out:
         out = out / "bench.json" if out.is_dir() or not out.suffix else out

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from headrace.cli.generate import answer, chat_prompt, load
 from headrace.errors import InputError
 from headrace.inference.flags import settings_of
-from headrace.options import Options
+from headrace.options.inference import ChatOptions
 from headrace.report.console import make_console, print_line
 from headrace.text.template import Message
 
@@ -28,12 +28,12 @@ def _lines(interactive: bool) -> Iterator[str]:
     print()
 
 
-def run(options: Options, model: str) -> None:
+def run(options: ChatOptions) -> None:
     settings = settings_of(options, {})
     interactive = sys.stdin.isatty()
     console = make_console(stderr=True)
     messages: list[Message] = []
-    with closing(load(model, options, settings)) as loaded:
+    with closing(load(options.need("model"), options, settings)) as loaded:
         if interactive:
             print_line(console, "chat", "/clear forgets, Ctrl-C stops an answer, Ctrl-D leaves")
         for line in filter(None, _lines(interactive)):

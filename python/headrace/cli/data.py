@@ -3,7 +3,6 @@
 import json
 from bisect import bisect_left
 from itertools import accumulate
-from pathlib import Path
 
 from rich.table import Table
 from rich.text import Text
@@ -12,7 +11,7 @@ from headrace.adapters import source_of
 from headrace.data.counts import Counts
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import marked_pieces
-from headrace.options import Options
+from headrace.options.training import DataOptions
 from headrace.report.console import describe_counts, make_console, printable
 
 _SHARES = {"least": 0, "25%": 0.25, "median": 0.5, "75%": 0.75, "95%": 0.95, "99%": 0.99, "most": 1}
@@ -30,7 +29,8 @@ def _distribution(counts: Counts) -> Table:
     return table
 
 
-def run(options: Options, model: str, data: list[Path]) -> None:
+def run(options: DataOptions) -> None:
+    model, data = options.need("model"), options.need("data")
     reader = ExampleReader(source_of(model, options), options)
     console = make_console(stderr=options.json)
     for index, example in enumerate(reader.read(data)):

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from headrace import _engine
-from headrace.engine_options import training_options
-from headrace.options import Options
+from headrace.engine_options import doctor_options
+from headrace.options.commands import DoctorOptions
 from headrace.report.console import format_duration, format_rate, make_console, print_line
 
 
@@ -58,9 +58,9 @@ def _device_lines(device: dict[str, Any], kernels: list[dict[str, Any]]) -> list
     return lines
 
 
-def run(options: Options) -> None:
+def run(options: DoctorOptions) -> None:
     print_line(make_console(stderr=True), "probing", "this takes a few seconds")
-    report = json.loads(_engine.run_doctor(training_options(options)))
+    report = json.loads(_engine.run_doctor(doctor_options(options)))
     if options.json:
         print(json.dumps(report))
         return

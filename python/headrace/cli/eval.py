@@ -1,15 +1,14 @@
 """`headrace eval`"""
 
 import json
-from pathlib import Path
 
 from headrace.evaluation.running import evaluate_with
-from headrace.options import Options
+from headrace.options.inference import EvalOptions
 from headrace.report.console import format_duration, make_console, print_line
 
 
-def run(options: Options, model: str, data: list[Path]) -> None:
-    result, console = evaluate_with(options, model, data), make_console(stderr=False)
+def run(options: EvalOptions) -> None:
+    result, console = evaluate_with(options), make_console(stderr=False)
     if options.json:
         print(json.dumps(result))
         return

@@ -3,10 +3,10 @@
 import json
 
 from headrace.exporting import export_with
-from headrace.options import Options
+from headrace.options.converting import ExportOptions
 
 
-def run(options: Options, place: str) -> None:
-    result = export_with(options, place)
+def run(options: ExportOptions) -> None:
+    result = export_with(options)
     if options.json:
         print(json.dumps(result))

@@ -16,21 +16,21 @@ from headrace.inference.loaded import LoadedModel
 from headrace.inference.prompts import Prompt
 from headrace.inference.reply import Completion, gather
 from headrace.inference.settings import Settings
-from headrace.options import Options
+from headrace.options.inference import Asking, GenerateOptions
 from headrace.report.console import Log, make_console, print_line, printable
 from headrace.signals import StopRequests
 from headrace.text.template import Message
 
 
-def load(model: str, options: Options, settings: Settings) -> LoadedModel:
+def load(model: str, options: Asking, settings: Settings) -> LoadedModel:
     """For one answer at a time."""
     check_one_adapter(options)
-    options = dataclasses.replace(options, max_sequences=options.max_sequences or 1)
-    return LoadedModel(model, options, serves=False, guides=settings.constraint is not None)
+    options = options.but(max_sequences=options.max_sequences or 1)
+    return LoadedModel(model, options, guides=settings.constraint is not None)
 
 
 def chat_prompt(
-    model: LoadedModel, messages: list[Message], options: Options, settings: Settings
+    model: LoadedModel, messages: list[Message], options: Asking, settings: Settings
 ) -> Prompt:
     return model.variant().text.prompts.chat(chat_of(options, messages, {}), settings)
 
@@ -80,14 +80,12 @@ def answer(model: LoadedModel, prompt: Prompt, settings: Settings, as_json: bool
     return whole
 
 
-def run(options: Options, model: str, prompt: str) -> None:
-    settings = settings_of(options, {})
-    if options.raw and options.system:
-        raise InputError("--system needs the chat template, which --raw leaves out")
+def run(options: GenerateOptions) -> None:
+    model, prompt, settings = options.need("model"), options.prompt, settings_of(options, {})
     if prompt == "-":
         prompt = read_standard_input()
     if not prompt:
-        raise InputError("the prompt is empty")
+        raise InputError("PROMPT is required" if prompt is None else "the prompt is empty")
     with StopRequests(), closing(load(model, options, settings)) as loaded:
         text = loaded.variant().text
         if options.raw or not (text.codec.has_template or options.system):

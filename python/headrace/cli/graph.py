@@ -1,13 +1,12 @@
 """`headrace graph train`"""
 
 import json
-from pathlib import Path
 
 from headrace.graph.training import train_with
-from headrace.options import Options
+from headrace.options.training import GraphOptions
 
 
-def run(options: Options, folder: Path) -> None:
-    summary = train_with(options, folder)
+def run(options: GraphOptions) -> None:
+    summary = train_with(options)
     if options.json:
         print(json.dumps(summary))

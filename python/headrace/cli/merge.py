@@ -3,10 +3,10 @@
 import json
 
 from headrace.merging import merge_with
-from headrace.options import Options
+from headrace.options.converting import MergeOptions
 
 
-def run(options: Options, model: str, place: str | None) -> None:
-    result = merge_with(options, model, place)
+def run(options: MergeOptions) -> None:
+    result = merge_with(options)
     if options.json:
         print(json.dumps(result))

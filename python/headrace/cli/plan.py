@@ -1,12 +1,11 @@
 """`headrace plan`"""
 
 import json
-from pathlib import Path
 
 from rich.table import Table
 
 from headrace._engine import format_size
-from headrace.options import Options
+from headrace.options.planning import PlanOptions
 from headrace.planning import plan_with
 from headrace.report.cluster import print_cluster
 from headrace.report.console import format_duration, make_console, print_line
@@ -58,15 +57,15 @@ def _sweep(plan: Plan) -> Table:
     return table
 
 
-def run(options: Options, model: str, data: list[Path]) -> None:
-    plan = plan_with(options, model, data)
+def run(options: PlanOptions) -> None:
+    plan = plan_with(options)
     if options.json:
         print(json.dumps(plan))
         return
     console = make_console(stderr=False)
     one = plan.get("worker", plan)
     origin = "measured by the worker" if "instance" in one else one["hardware"]["origin"]
-    print_line(console, "model", describe_model(model, one))
+    print_line(console, "model", describe_model(options.need("model"), one))
     print_line(console, "hardware", f"{one['hardware']['name']} ({origin})")
     if options.task == "cluster":
         print_cluster(console, plan)
@@ -75,7 +74,7 @@ def run(options: Options, model: str, data: list[Path]) -> None:
         for label, text in serving_lines(plan) + [("warning", text) for text in plan["warnings"]]:
             print_line(console, label, text)
         return
-    if not data:
+    if not options.data:
         assumed = f"examples of {plan['example_tokens']:,} tokens. Name DATA, or give --max-length"
         print_line(console, "assumed", assumed)
     console.print("", _placement(plan), "", sep="")

@@ -2,11 +2,11 @@
 
 import json
 
-from headrace.options import Options
+from headrace.options.converting import QuantizeOptions
 from headrace.quantising import quantize_with
 
 
-def run(options: Options, model: str) -> None:
-    result = quantize_with(options, model)
+def run(options: QuantizeOptions) -> None:
+    result = quantize_with(options)
     if options.json:
         print(json.dumps(result))

@@ -2,16 +2,16 @@
 
 import json
 from contextlib import closing
-from pathlib import Path
 
-from headrace.options import Options
+from headrace.options.commands import ReportOptions
 from headrace.report.console import make_console, print_line
 from headrace.report.page import write_page
 from headrace.report.run_record import RunRecord
 from headrace.report.tensorboard import TensorBoardLog
 
 
-def run(options: Options, folder: Path) -> None:
+def run(options: ReportOptions) -> None:
+    folder = options.need("run")
     log = TensorBoardLog(folder / "tensorboard") if options.tensorboard else None
     record = RunRecord(folder)
     out = options.out or folder

@@ -1,8 +1,8 @@
 """`headrace route`"""
 
 from headrace.cluster.router import route
-from headrace.options import Options
+from headrace.options.serving import RouteOptions
 
 
-def run(options: Options) -> None:
+def run(options: RouteOptions) -> None:
     route(options)

@@ -1,8 +1,8 @@
 """`headrace serve`"""
 
-from headrace.options import Options
+from headrace.options.serving import ServeOptions
 from headrace.server.running import serve
 
 
-def run(options: Options, model: str) -> None:
-    serve(options, model)
+def run(options: ServeOptions) -> None:
+    serve(options, options.need("model"))

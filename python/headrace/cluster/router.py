@@ -13,7 +13,7 @@ from headrace.cluster.metrics import RouterMetrics
 from headrace.cluster.relay import GENERATING, Relay
 from headrace.cluster.workers import Worker, Workers, open_session
 from headrace.errors import InputError
-from headrace.options import Options
+from headrace.options.serving import RouteOptions
 from headrace.report.console import make_console, print_line
 from headrace.server.application import read_body
 from headrace.server.errors import ApiError
@@ -22,7 +22,7 @@ from headrace.signals import StopRequests
 
 
 class Router:
-    def __init__(self, options: Options, workers: Workers) -> None:
+    def __init__(self, options: RouteOptions, workers: Workers) -> None:
         self._options, self._workers = options, workers
         self.metrics = RouterMetrics(workers)
         self._relays: set[Relay] = set()
@@ -76,7 +76,7 @@ class Router:
         return relay
 
 
-async def _route(options: Options, listener: socket.socket) -> None:
+async def _route(options: RouteOptions, listener: socket.socket) -> None:
     async with open_session(options) as session:
         workers = Workers(options, session, partial(print_line, make_console(stderr=True)))
         await asyncio.gather(*map(workers.check, workers.all))
@@ -85,7 +85,7 @@ async def _route(options: Options, listener: socket.socket) -> None:
         await server.serve_with(*map(workers.keep_checking, workers.all))
 
 
-def route(options: Options) -> None:
+def route(options: RouteOptions) -> None:
     if not options.worker:
         raise InputError("--worker is required: give the URL of each `headrace serve`")
     with StopRequests(), bind(options.host, options.port) as listener:

@@ -12,7 +12,7 @@ from headrace.cluster.workers import WorkerDownError, open_session, read_status,
 from headrace.data.data_file import DataFile
 from headrace.data.json_rows import read_json
 from headrace.errors import InputError
-from headrace.options import Options
+from headrace.options.planning import ClusterPlan
 
 _MOST_REQUESTS = 10**6
 _MOST_TOKENS = 2**24
@@ -23,8 +23,7 @@ def _is_within(value: Any, low: float, high: float) -> bool:
     return type(value) in (int, float) and low <= value <= high
 
 
-def _read_requests(file: DataFile) -> Iterator[_engine.TracedRequest]:
-    block_tokens = file.options.block_tokens
+def _read_requests(file: DataFile, block_tokens: int) -> Iterator[_engine.TracedRequest]:
     for count, (line, row) in enumerate(read_json(file)):
         if count == _MOST_REQUESTS:
             raise file.error(line, f"over the limit of {_MOST_REQUESTS:,} requests")
@@ -53,7 +52,7 @@ def _read_requests(file: DataFile) -> Iterator[_engine.TracedRequest]:
         )
 
 
-def measured_worker(options: Options) -> dict[str, Any]:
+def measured_worker(options: ClusterPlan) -> dict[str, Any]:
     """The first --worker, with the costs that it has fitted to its own steps."""
 
     async def ask(url: str) -> dict[str, Any]:
@@ -70,19 +69,19 @@ def measured_worker(options: Options) -> dict[str, Any]:
     return status
 
 
-def read_trace(options: Options, data: list[Path]) -> list[_engine.TracedRequest]:
+def read_trace(options: ClusterPlan, data: list[Path]) -> list[_engine.TracedRequest]:
     if len(data) != 1:
         raise InputError(
             f"--task cluster takes one trace after MODEL, with lines such as\n  {_FORM}"
         )
-    trace = list(_read_requests(DataFile(data[0], str(data[0]), options)))
+    trace = list(_read_requests(DataFile(data[0], str(data[0]), options), options.block_tokens))
     if not trace:
         raise InputError(f"{data[0]}: there is no request in it")
     return trace
 
 
 def size_cluster(
-    options: Options, trace: list[_engine.TracedRequest], worker: dict[str, Any]
+    options: ClusterPlan, trace: list[_engine.TracedRequest], worker: dict[str, Any]
 ) -> dict[str, Any]:
     policy = routing_policy(options, options.block_tokens)
     counts = (options.workers, options.prefill_workers)

@@ -15,20 +15,20 @@ import aiohttp
 
 from headrace import _engine
 from headrace.errors import InputError
-from headrace.options import Options
+from headrace.options.serving import Routing
 
 _CHECK_SECONDS = 1.0
 _SAME_KEYS = ("names", "family", "parameters", "precision", "weights", "fingerprint")
 
 
 def routing_policy(
-    options: Options, block_tokens: int = _engine.BLOCK_TOKENS
+    options: Routing, block_tokens: int = _engine.BLOCK_TOKENS
 ) -> _engine.RoutingPolicy:
     targets = (options.max_ttft or math.inf, options.max_tpot or math.inf)
     return _engine.RoutingPolicy(*targets, options.pool_size, block_tokens)
 
 
-def open_session(options: Options) -> aiohttp.ClientSession:
+def open_session(options: Routing) -> aiohttp.ClientSession:
     key = options.worker_key or os.environ.get("HEADRACE_WORKER_KEY")
     if key and not key.isprintable():
         raise InputError("--worker-key: it holds a control character")
@@ -103,7 +103,7 @@ class Worker:
 
 class Workers:
     def __init__(
-        self, options: Options, session: aiohttp.ClientSession, tell: Callable[[str, str], None]
+        self, options: Routing, session: aiohttp.ClientSession, tell: Callable[[str, str], None]
     ) -> None:
         self.session = session
         self.all = [Worker(*pair) for pair in enumerate(options.worker or [])]

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from headrace._engine import resident_bytes
 from headrace.errors import InputError
 from headrace.files import MAX_TEXT_CHARACTERS, as_text, is_unicode, open_bytes
-from headrace.options import Options
+from headrace.options.common import Files, Rows
 from headrace.text.codec import CHARACTERS_PER_TOKEN
 
 Records = Iterator[tuple[int, dict[str, Any]]]  # Each row with the number of its first line.
@@ -25,11 +25,16 @@ _TOKENIZER_BYTES = 64 * 2**20
 class DataFile:
     path: Path
     name: str
-    options: Options
+    options: Files
     notes: list[str] = field(default_factory=list)  # What was assumed or passed over.
     line: int = 1  # Where the next text comes from.
     on_bad_row: Callable[[InputError], None] | None = None
     template_columns: frozenset[str] = frozenset()  # They stand in for the usual ones, as text.
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """From our name to the file's."""
+        return (self.options.columns if isinstance(self.options, Rows) else None) or {}
 
     def error(self, line: int, cause: str) -> InputError:
         return InputError(f"{self.name}:{line}: {cause}")
@@ -79,7 +84,8 @@ class DataFile:
             raise self.error(line, f"over the limit of {MAX_TEXT_CHARACTERS:,} characters a row")
         if self.options.ram is None or characters < 2**16:
             return
-        tokenised = min(characters, CHARACTERS_PER_TOKEN * (self.options.max_length or 0))
+        tokens = self.options.max_length if isinstance(self.options, Rows) else 0
+        tokenised = min(characters, CHARACTERS_PER_TOKEN * (tokens or 0))
         needed = resident_bytes() + 40 * characters + 200 * tokenised + _TOKENIZER_BYTES
         if needed > self.options.ram:
             raise self.error(

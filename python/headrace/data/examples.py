@@ -5,17 +5,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from headrace.data.counts import Counts
-from headrace.data.forms import KNOWN_COLUMNS, Chat, Pair, Text, Tokens, understand
+from headrace.data.forms import KNOWN_COLUMNS, Chat, Pair, Text, understand
 from headrace.data.messages import show
+from headrace.data.row_encoder import Located, RowEncoder
 from headrace.data.rows import Row, read_rows
 from headrace.errors import InputError
 from headrace.hub import ModelSource
-from headrace.options import Options
+from headrace.options.training import Examples
 from headrace.text.codec import EARLIER_REASONING, IGNORED, Example
-from headrace.text.turns import shared_length
-
-# Plain text fills any window, and a whole context of 128k tokens is seldom what is wanted.
-_USUAL_WINDOW = 2048
 
 
 def _count_labels(example: Example) -> int:
@@ -24,19 +21,10 @@ def _count_labels(example: Example) -> int:
     return len(labels) - labels.count(IGNORED)
 
 
-class _Located(InputError):
-    """It names its place already."""
-
-
-class ExampleReader:
-    def __init__(self, source: ModelSource, options: Options) -> None:
-        self.codec = source.codec(options.chat_template)
-        self.counts = Counts()
-        self._vocabulary = source.shape.vocabulary
-        # A limit above the model's context is no limit.
-        self._max_length = min(options.max_length or 2**62, source.shape.max_positions)
-        self._window = min(options.max_length or _USUAL_WINDOW, self._max_length)
-        self._options = dataclasses.replace(options, max_length=self._max_length)
+class ExampleReader(RowEncoder):
+    def __init__(self, source: ModelSource, options: Examples) -> None:
+        super().__init__(source, options)
+        self._options = options.but(max_length=self._max_length)
 
     def read(self, data: Sequence[Path], usual_split: str = "train") -> Iterator[Example]:
         """Yields the examples that have something to train on, and keeps `counts` up to date.
@@ -53,7 +41,7 @@ class ExampleReader:
             try:
                 for group in self._encode(row, rows):
                     yield from self._admit(group)
-            except _Located as error:
+            except Located as error:
                 raise InputError(str(error)) from None
             except InputError as error:
                 raise InputError(f"{counts.place}: {error}") from None
@@ -102,42 +90,6 @@ class ExampleReader:
         else:
             yield [self._encode_one(form)]
 
-    def _parts(self, form: Text, row: Row, rows: Iterator[Row]) -> Iterator[str]:
-        yield form.text
-        while row.continues:
-            try:
-                row = next(rows)
-            except InputError as error:
-                raise _Located(str(error)) from None
-            self.counts.place = row.place
-            yield row.fields["text"]
-
-    def _encode_one(self, form: Tokens | Text | Chat) -> Example:
-        if isinstance(form, Tokens):
-            return Example(form.ids, form.labels)
-        if isinstance(form, Text):
-            return self.codec.encode_text(form.text, self._max_length)
-        if not form.trained:
-            return Example([], [])
-        if any(m["role"] == "user" and not m["content"] for m in form.messages):
-            self.counts.record("a prompt of this row is empty")
-        return self.codec.encode_chat(form.messages, form.tools, form.trained, self._max_length)
-
-    def _encode_pair(self, pair: Pair) -> list[Example]:
-        sides = [self._encode_one(pair.chosen), self._encode_one(pair.rejected)]
-        if isinstance(pair.chosen, Text):
-            if self.codec.has_template:
-                self.counts.record(
-                    "a pair of plain strings takes no chat template, as in TRL\n"
-                    "  For a chat, give messages or use --columns question=prompt."
-                )
-            # A token may span the prompt's end, so the answers begin where the ids part.
-            prompt = self.codec.encode_text(pair.chosen.prompt, self._max_length, ended=False).ids
-            start = min(shared_length(prompt, side.ids) for side in sides)
-            for side in sides:
-                side.labels[:start] = [IGNORED] * start
-        return sides
-
     def _admit(self, group: list[Example]) -> list[Example]:
         was_cut = any(len(example.ids) > self._max_length for example in group)
         for example in group:
@@ -159,15 +111,6 @@ class ExampleReader:
         for example, count in zip(group, labels, strict=True):
             self.counts.add(len(example.ids), count)
         return group
-
-    def _check_ids(self, example: Example) -> None:
-        labels = set(example.labels) - {IGNORED}
-        for kind, values in (("token id", example.ids), ("label", labels)):
-            for value in (min(values, default=0), max(values, default=0)):
-                if not 0 <= value < self._vocabulary:
-                    raise InputError(
-                        f"{kind} {value} is outside the model's vocabulary of {self._vocabulary}"
-                    )
 
 
 def _has_sentences(value: object) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from headrace.data.examples import ExampleReader
 from headrace.data.sources import local_files
 from headrace.errors import InputError
-from headrace.options import Options
+from headrace.options.training import TrainOptions
 from headrace.report.console import describe_counts
 from headrace.report.progress import ProgressReport
 from headrace.text.codec import IGNORED, Codec, Example
@@ -20,7 +20,7 @@ _SAMPLE_PIECES = 30
 Pieces = list[tuple[str, bool]]
 
 
-def data_files(data: Sequence[Path], options: Options) -> list[Path]:
+def data_files(data: Sequence[Path], options: TrainOptions) -> list[Path]:
     """The local files that a run reads. A wrong name fails here, before any download."""
     held_out = options.eval_data
     own = local_files(held_out, options, "test") if held_out else []

@@ -119,3 +119,10 @@ def clean_tools(raw: Any) -> list[Any] | None:
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise InputError(f'"tools" must be a list of objects, but is {show(raw)}')
     return [t if "function" in t else {"type": "function", "function": t} for t in tools] or None
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    """For clean messages. A chat's own system message wins over the flag's."""
+    if not system or (messages and messages[0]["role"] in ("system", "developer")):
+        return messages
+    return [{"role": "system", "content": system}, *messages]

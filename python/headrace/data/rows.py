@@ -14,7 +14,7 @@ from headrace.data.messages import show
 from headrace.data.sources import container_of, find_files
 from headrace.data.tables import read_table
 from headrace.errors import InputError
-from headrace.options import Options
+from headrace.options.common import Rows
 
 _COLUMN = f'"?(?:{"|".join(KNOWN_COLUMNS)})"?'
 _NOT_PROSE = re.compile(rf"[\s\[]*\{{\s*{_COLUMN}\s*:|{_COLUMN}([\t,;]{_COLUMN})+\n", re.IGNORECASE)
@@ -88,7 +88,7 @@ def _mapped(fields: dict[str, Any], columns: Mapping[str, str], seen: set[str]) 
 
 def rows_of(file: DataFile, records: Records, seen: set[str]) -> Iterator[Row]:
     """`seen` gains the names of --columns that are found."""
-    columns = file.options.columns
+    columns = file.columns
     for line, record in records:
         fields = {key.strip().lower(): value for key, value in record.items()}
         if len(fields) < len(record):
@@ -101,7 +101,7 @@ def rows_of(file: DataFile, records: Records, seen: set[str]) -> Iterator[Row]:
         )
 
 
-def read_rows(data: Sequence[Path], options: Options, usual_split: str = "train") -> Iterator[Row]:
+def read_rows(data: Sequence[Path], options: Rows, usual_split: str = "train") -> Iterator[Row]:
     """Streams them in order. Memory does not grow with the size of a file."""
     columns, seen = options.columns or {}, {""}
     for file in find_files(data, options, usual_split):

@@ -9,7 +9,7 @@ from typing import Any
 from headrace.data.data_file import DataFile
 from headrace.errors import InputError
 from headrace.hub import explaining_failures
-from headrace.options import Options
+from headrace.options.common import Files
 
 _ENDING = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet)(\.gz|\.gzip)?\Z", re.IGNORECASE)
 _NOT_DATA = re.compile(r"\.|~\$|(readme|licen[cs]e|requirements|dataset_infos?)\.", re.IGNORECASE)
@@ -70,7 +70,7 @@ def _declared_splits(config: dict[str, Any], names: list[str]) -> dict[str, list
     return splits
 
 
-def _hub_files(path: Path, options: Options, usual_split: str) -> Iterator[DataFile]:
+def _hub_files(path: Path, options: Files, usual_split: str) -> Iterator[DataFile]:
     from huggingface_hub import dataset_info, hf_hub_download
 
     repo, subset, split = _HUB_ID.findall(str(path))[0]
@@ -87,7 +87,7 @@ def _hub_files(path: Path, options: Options, usual_split: str) -> Iterator[DataF
         yield DataFile(Path(local), f"{repo}/{name}", options)
 
 
-def local_files(path: Path, options: Options, usual_split: str) -> list[DataFile] | None:
+def local_files(path: Path, options: Files, usual_split: str) -> list[DataFile] | None:
     """None for a Hub data set."""
     name, _, split = (str(path), "", "") if path.exists() else str(path).rpartition(":")
     if name and (folder := Path(name)).is_dir():
@@ -105,7 +105,7 @@ def local_files(path: Path, options: Options, usual_split: str) -> list[DataFile
     raise InputError(f"{path}: no such file")
 
 
-def find_files(data: Sequence[Path], options: Options, usual_split: str) -> Iterator[DataFile]:
+def find_files(data: Sequence[Path], options: Files, usual_split: str) -> Iterator[DataFile]:
     """Each file of a Hub data set is downloaded when its turn comes."""
     for path, files in [(path, local_files(path, options, usual_split)) for path in data]:
         yield from files or _hub_files(path, options, usual_split)

@@ -83,7 +83,7 @@ def _width(cells: list[str]) -> int:
 
 
 def _wanted(file: DataFile) -> set[str]:
-    columns = file.options.columns or {}
+    columns = file.columns
     return (set(columns.values()) - {""}) | file.template_columns.difference(columns)
 
 

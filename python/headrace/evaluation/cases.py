@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from headrace.data.examples import ExampleReader
 from headrace.data.forms import Chat, Pair, Text, Tokens, understand
+from headrace.data.row_encoder import RowEncoder
 from headrace.data.rows import Row, read_rows
 from headrace.data.sources import container_of
 from headrace.errors import InputError
 from headrace.evaluation.choices import Choice, as_choice
 from headrace.hub import ModelSource
-from headrace.options import Options
+from headrace.options.inference import EvalOptions
 from headrace.text.codec import IGNORED, Example
 
 GENERATED = {"exact", "bleu", "rouge", "script"}
@@ -29,12 +29,12 @@ class Case:
     place: str = ""
 
 
-class CaseReader(ExampleReader):
+class CaseReader(RowEncoder):
     """Ids and labels are training's, but a row that is too long is skipped, never cut."""
 
-    def __init__(self, source: ModelSource, options: Options, context: int) -> None:
+    def __init__(self, source: ModelSource, options: EvalOptions, context: int) -> None:
         super().__init__(source, options)
-        self._max_length = context
+        self._options, self._max_length = options.but(max_length=context), context
 
     def cases(self, data: Sequence[Path], wanted: set[str]) -> Iterator[Case]:
         rows, file, counts = read_rows(data, self._options, "test"), None, self.counts
@@ -87,7 +87,7 @@ class CaseReader(ExampleReader):
             if "perplexity" in wanted and isinstance(prompt, str):
                 case.examples = [self._continuation(prompt, text) for text in references[:1]]
             elif "perplexity" in wanted and form.trained:
-                case.examples = [self._encode_one(_with_system(form, self._options.system))]
+                case.examples = [self._encode_one(form)]
             case.metrics = case.metrics | ({"perplexity"} if case.examples else set())
             yield case
         elif isinstance(form, Tokens):
@@ -112,13 +112,6 @@ class CaseReader(ExampleReader):
         )
         rest = whole[len(start) :]
         return Example(start + rest, [IGNORED] * len(start) + rest)
-
-
-def _with_system(chat: Chat, system: str | None) -> Chat:
-    if not system or chat.messages[0]["role"] == "system":
-        return chat
-    messages = [{"role": "system", "content": system}, *chat.messages]
-    return Chat(messages, chat.tools, [index + 1 for index in chat.trained], chat.references)
 
 
 def _split(form: Tokens | Text | Chat, raw: bool = False) -> tuple[Chat | str, list[str]]:

@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,8 @@ from headrace.evaluation.scripts import LETTER, ScriptShare
 from headrace.evaluation.tally import Tally
 from headrace.evaluation.window import Window
 from headrace.files import read_object, write_object
-from headrace.options import Options, PathLike, Paths, make_options
+from headrace.options.declaring import takes
+from headrace.options.inference import EvalOptions
 from headrace.report.progress import ProgressReport
 from headrace.signals import StopRequests
 
@@ -30,16 +30,14 @@ _USUAL_CONTEXT = 4096
 _LOG_SECONDS = 30
 
 
-def evaluate(
-    model: PathLike | None = None, data: Paths | None = None, **options: Any
-) -> dict[str, Any]:
+@takes(EvalOptions)
+def evaluate(options: EvalOptions) -> dict[str, Any]:
     """Scores `model` on `data`, with the flags of `headrace eval`. Returns what `--json` prints."""
-    parsed = make_options(options | {"model": model, "data": data})
-    return evaluate_with(parsed, parsed.need("model"), parsed.need("data"))
+    return evaluate_with(options)
 
 
-def _named_metrics(options: Options) -> set[str]:
-    named = set((options.metrics or "").lower().replace(",", " ").split())
+def _named_metrics(options: EvalOptions) -> set[str]:
+    named = set(" ".join(options.metrics or []).lower().split())
     if unknown := sorted(named.difference(_METRICS)):
         raise InputError(
             f"--metrics: unknown metric {unknown[0]!r}\n  Known: {', '.join(_METRICS)}."
@@ -86,7 +84,8 @@ def _score(window: Window, cases: Iterator[Case], total: int, tally: Tally) -> N
                 report.line("scoring", report.figures)
 
 
-def evaluate_with(options: Options, model: PathLike, data: list[Path]) -> dict[str, Any]:
+def evaluate_with(options: EvalOptions) -> dict[str, Any]:
+    model, data = options.need("model"), options.need("data")
     named, out = _named_metrics(options), options.out and _result_file(options.out, data)
     judges: dict[str, Any] = {"exact": ExactMatch(options.extract)}
     judges |= {"script": ScriptShare(options.script)} if options.script else {}
@@ -110,7 +109,7 @@ def evaluate_with(options: Options, model: PathLike, data: list[Path]) -> dict[s
         judges |= {"bleu": Bleu(letters)} if "bleu" in served else {}
         judges |= {"rouge": Rouge()} if "rouge" in served else {}
         tally = Tally(judges, options.show)
-        with closing(Window(model, replace(options, max_length=context), counts)) as window:
+        with closing(Window(model, options.but(max_length=context), counts)) as window:
             started = time.monotonic()
             spool.seek(0)
             _score(window, (pickle.load(spool) for _ in range(total)), total, tally)

@@ -13,7 +13,8 @@ from headrace.inference.loaded import LoadedModel
 from headrace.inference.prompts import Prompt
 from headrace.inference.reply import Completion
 from headrace.inference.settings import Settings
-from headrace.options import Options, PathLike
+from headrace.options.declaring import PathLike
+from headrace.options.inference import EvalOptions
 from headrace.text.codec import IGNORED
 
 # Prompt tokens, with 32 more for each request. Cases that wait for earlier ones count too.
@@ -42,11 +43,11 @@ class Outcome:
 
 
 class Window:
-    def __init__(self, model: PathLike, options: Options, counts: Counts) -> None:
+    def __init__(self, model: PathLike, options: EvalOptions, counts: Counts) -> None:
         usual = {name: getattr(options, name) or value for name, value in _USUAL.items()}
         self._settings, self._options, self._counts = settings_of(options, usual), options, counts
         guides = self._settings.constraint is not None
-        self.model = LoadedModel(model, options, serves=False, guides=guides)
+        self.model = LoadedModel(model, options, guides=guides)
         self.close = self.model.close
         self._variant = self.model.variant()
         self._prompts = self._variant.text.prompts

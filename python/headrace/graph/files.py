@@ -17,7 +17,7 @@ from headrace.data.data_file import DataFile
 from headrace.data.messages import show
 from headrace.data.tables import read_head
 from headrace.errors import InputError
-from headrace.options import Options
+from headrace.options.training import GraphOptions
 
 _NODE = "node id node_id name entity"
 # For each file, the names that each column may have. The first is its own.
@@ -126,7 +126,7 @@ def _rows(file: DataFile, kind: str) -> Iterator[tuple[Iterator[list[str]], _eng
 
 
 def read_graph(
-    run: _engine.GraphRun, folder: GraphFolder, options: Options, note: Callable[[str], None]
+    run: _engine.GraphRun, folder: GraphFolder, options: GraphOptions, note: Callable[[str], None]
 ) -> None:
     def read(path: Path, kind: str, take: Callable[..., Any], *more: Any) -> Any:
         known = frozenset(" ".join(_COLUMNS[kind]).split())

@@ -10,23 +10,26 @@ from headrace.engine_options import graph_options
 from headrace.errors import InputError
 from headrace.files import read_object
 from headrace.graph.files import find_graph, read_graph
-from headrace.options import Options, PathLike, make_options, path_argument
+from headrace.options.declaring import takes
+from headrace.options.training import GraphOptions
 from headrace.paths import check_trace
 from headrace.report.graph import GraphReport
 from headrace.run_events import RunEvents
 from headrace.signals import StopRequests
 
 
-def train(folder: PathLike, **options: Any) -> dict[str, Any]:
+@takes(GraphOptions)
+def train(options: GraphOptions) -> dict[str, Any]:
     """Trains a node classifier on the graph in `folder`, and writes predictions and embeddings.
 
     The options are the flags of `headrace graph train`. It returns, raises and resumes as
     `headrace.train` does.
     """
-    return train_with(make_options(options), path_argument("folder", folder))
+    return train_with(options)
 
 
-def train_with(options: Options, folder: Path) -> dict[str, Any]:
+def train_with(options: GraphOptions) -> dict[str, Any]:
+    folder = options.need("folder")
     if not options.retries:
         return train_once(options, folder)
     from headrace.supervisor import supervise
@@ -34,7 +37,7 @@ def train_with(options: Options, folder: Path) -> dict[str, Any]:
     return supervise(train_once, options, folder)
 
 
-def train_once(options: Options, folder: Path, reserved_ram: int = 0) -> dict[str, Any]:
+def train_once(options: GraphOptions, folder: Path, reserved_ram: int = 0) -> dict[str, Any]:
     files = find_graph(folder)
     name = folder.resolve().name
     out = options.out or Path("runs", f"{name}-{options.layer}" if options.layer else name)

@@ -1,6 +1,5 @@
 """`headrace.LLM`"""
 
-import dataclasses
 import select
 import threading
 import weakref
@@ -15,7 +14,8 @@ from headrace.inference.loaded import LoadedModel, Variant
 from headrace.inference.prompts import Prompt
 from headrace.inference.reply import Completion, gather
 from headrace.inference.settings import ChatFields, Fields, Settings, TokenId, checked
-from headrace.options import PathLike, make_options, path_argument
+from headrace.options.declaring import method_takes
+from headrace.options.inference import LlmOptions
 from headrace.text.template import Message
 
 # A model that was not tuned for chat may never end by itself.
@@ -63,13 +63,10 @@ class LLM:
     as `adapter`.
     """
 
-    def __init__(self, model: PathLike, **options: Any) -> None:
-        path_argument("model", model)
-        self._options = make_options(options)
-        for option in dataclasses.fields(self._options):
-            if option.name in options and "chat" not in option.metadata["commands"]:
-                raise InputError(f"{option.name}: not an option of LLM")
-        self._model = LoadedModel(model, self._options, serves=False, guides=True)
+    @method_takes(LlmOptions)
+    def __init__(self, options: LlmOptions) -> None:
+        self._options = options
+        self._model = LoadedModel(options.need("model"), options, guides=True)
         self._turn = threading.Lock()
         # Also at exit, so that the lasting cache gets its last blocks.
         self._close = weakref.finalize(self, self._model.close)

@@ -16,7 +16,10 @@ from headrace.hub import ModelSource
 from headrace.inference.prompts import Prompt, Prompts
 from headrace.inference.reply import Completion, Reply
 from headrace.inference.settings import Settings, read_defaults
-from headrace.options import Options, PathLike
+from headrace.options.common import Chats
+from headrace.options.declaring import PathLike
+from headrace.options.inference import Engine
+from headrace.options.serving import ServeOptions
 from headrace.paths import check_written_paths
 from headrace.report.progress import ProgressReport
 from headrace.text.pieces import Pieces
@@ -52,15 +55,16 @@ def _consulting(guides: dict[int, "Guide"]) -> Callable[[list[_engine.GuideQuery
 class ModelText:
     """All that lies between text and token ids. Any thread may use it."""
 
-    def __init__(self, source: ModelSource, options: Options, serves: bool, guides: bool) -> None:
+    def __init__(self, source: ModelSource, options: Engine, serves: bool, guides: bool) -> None:
         """With `guides`, what grammars need is loaded now, so that the plan counts it."""
         # The tokenizer's own threads would compete with the engine's.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        chats = options if isinstance(options, Chats) else Chats()
         self.vocabulary = source.shape.vocabulary
-        self.codec = source.codec(options.chat_template)
+        self.codec = source.codec(chats.chat_template)
         self.pieces = Pieces(self.codec)
         self.defaults, end_ids = read_defaults(source, 1 if serves else 0)
-        self.prompts = Prompts(self.codec, self.vocabulary, end_ids)
+        self.prompts = Prompts(self.codec, self.vocabulary, end_ids, chats.system)
         if guides:
             with suppress(InputError):  # A request that needs them gets the cause.
                 self.prompts.grammars  # noqa: B018
@@ -74,7 +78,7 @@ class Variant(NamedTuple):
 
 
 def load_texts(
-    source: ModelSource, options: Options, serves: bool, guides: bool
+    source: ModelSource, options: Engine, serves: bool, guides: bool
 ) -> tuple[dict[str | None, Variant], list[Path]]:
     """By the adapter's name, with None for MODEL as it was named. Also the adapters' folders."""
     sources: dict[str | None, ModelSource] = {None: source}
@@ -99,12 +103,13 @@ class LoadedModel:
     """For one thread, but for its variants."""
 
     def __init__(
-        self, model: PathLike, options: Options, *, serves: bool, guides: bool, loads: bool = True
+        self, model: PathLike, options: Engine, *, guides: bool, loads: bool = True
     ) -> None:
         """Without `loads`, only its text can be used until `load`."""
         self.source = source = ModelSource(model)
         self.name, self.max_positions = source.name, source.shape.max_positions
-        self.engine_options = serving_options(options, source.shape, serves)
+        server = options if isinstance(options, ServeOptions) else None
+        self.engine_options, serves = serving_options(options, source.shape, server), bool(server)
         self.engine_options.model = source.folder
         self.variants, self.engine_options.adapters = load_texts(source, options, serves, guides)
         self._numbers = itertools.count()

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from headrace.data.messages import clean_messages, clean_tools, show
+from headrace.data.messages import show
 from headrace.errors import InputError
 from headrace.inference.settings import ChatFields, NamedChoice, SettingError, Settings
 from headrace.text.answer import Conventions
 from headrace.text.codec import Codec
 from headrace.text.forms import FORMS, Form, form_of
-from headrace.text.template import Message
 
 if TYPE_CHECKING:
     from headrace.text.grammar import Grammars, Guide
@@ -43,8 +42,10 @@ def _functions_of(tools: Sequence[dict[str, Any]]) -> dict[str, Any]:
 class Prompts:
     """Any thread may use it."""
 
-    def __init__(self, codec: Codec, vocabulary: int, end_ids: Sequence[int]) -> None:
-        self._codec = codec
+    def __init__(
+        self, codec: Codec, vocabulary: int, end_ids: Sequence[int], system: str | None = None
+    ) -> None:
+        self._codec, self._system = codec, system
         self._vocabulary = vocabulary
         self._end_ids = [token for token in end_ids if 0 <= token < vocabulary]
         self.context = 0
@@ -94,17 +95,10 @@ class Prompts:
 
     def render(self, chat: ChatFields) -> tuple[str, str]:
         """The prompt's text, and the source of the template."""
-        messages: list[Message] = clean_messages(chat.messages, "messages")
-        template = self._codec.template(bool(chat.tools))
-        form = form_of(template.source)
-        messages, tools = form.fit(template, messages, clean_tools(list(chat.tools)))
-        text = template.render(
-            messages,
-            tools,
-            prompt=chat.add_generation_prompt,
-            extra=chat.template_kwargs(template.source),
+        opens = chat.add_generation_prompt
+        return self._codec.render_prompt(
+            chat.messages, list(chat.tools), self._system, opens, chat.template_kwargs
         )
-        return text, template.source
 
     @staticmethod
     def _forced_functions(chat: ChatFields, functions: dict[str, Any]) -> dict[str, Any]:

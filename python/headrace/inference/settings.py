@@ -82,6 +82,7 @@ class Settings(Defaults):
         Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]
     ] = {}
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     stop_token_ids: Annotated[list[TokenId], Field(max_length=256)] = []
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     # At most one of these.

@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from headrace.inference.loaded import LoadedModel
 from headrace.inference.reply import Completion
-from headrace.options import Options
+from headrace.options.serving import ServeOptions
 from headrace.server import requests
 from headrace.server.application import event
 from headrace.server.errors import ApiError
@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 class Routes:
     def __init__(
-        self, model: LoadedModel, served: requests.Served, capacity: Capacity, options: Options
+        self, model: LoadedModel, served: requests.Served, capacity: Capacity, options: ServeOptions
     ) -> None:
         self._model = model
         self._served = served

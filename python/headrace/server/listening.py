@@ -14,7 +14,7 @@ from typing import Any
 import uvicorn
 
 from headrace.errors import Error, InputError
-from headrace.options import Options
+from headrace.options.serving import Listening
 from headrace.report.console import make_console, print_line
 from headrace.server.application import Front, make_application
 from headrace.server.errors import ApiError
@@ -39,7 +39,7 @@ def bind(host: str, port: int) -> socket.socket:
 class DrainingServer(uvicorn.Server):
     """At the first signal it drains. At the second, or in time, open requests get an error."""
 
-    def __init__(self, front: Front, options: Options, listener: socket.socket) -> None:
+    def __init__(self, front: Front, options: Listening, listener: socket.socket) -> None:
         self._api_key = options.api_key or os.environ.get("HEADRACE_API_KEY") or None
         config = uvicorn.Config(
             make_application(front, self._api_key),

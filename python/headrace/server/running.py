@@ -6,7 +6,7 @@ from pathlib import Path
 
 from headrace.errors import Error, InputError
 from headrace.inference.loaded import LoadedModel
-from headrace.options import Options
+from headrace.options.serving import ServeOptions
 from headrace.report.console import make_console, print_line
 from headrace.report.plan import describe_model
 from headrace.report.serving import serving_lines
@@ -47,7 +47,7 @@ async def _serve_model(server: DrainingServer, model: LoadedModel) -> None:
         loop.remove_reader(model)
 
 
-def serve(options: Options, name: str) -> None:
+def serve(options: ServeOptions, name: str) -> None:
     names = [options.served_model_name or name, name, Path(name).name]
     names = [each.encode(errors="replace").decode() for each in names]
     if names[0] in (options.adapter or {}):
@@ -55,7 +55,7 @@ def serve(options: Options, name: str) -> None:
     with (
         StopRequests(),
         bind(options.host, options.port) as listener,
-        closing(LoadedModel(name, options, serves=True, guides=True)) as model,
+        closing(LoadedModel(name, options, guides=True)) as model,
     ):
         served: Served = dict.fromkeys(names, (names[0], model.variant()))
         served |= {own: (own, model.variant(own)) for own in options.adapter or {}}

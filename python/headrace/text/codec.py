@@ -2,13 +2,15 @@
 
 import itertools
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from headrace.data.messages import clean_messages, clean_tools, with_system
 from headrace.errors import InputError
 from headrace.files import is_unicode, read_model_config, read_object, read_text
 from headrace.text.forms import Form, channels, form_of, harmony
@@ -89,6 +91,7 @@ class Codec:
         self._templates: dict[tuple[bool, bool], ChatTemplate] = {}
         self._finders: dict[ChatTemplate, TurnFinder] = {}
         self._framing: tuple[list[int], list[int]] = ([], [])
+        self.now = datetime.now()  # What templates date all examples with.
         self.used_end_ids: set[int] = set()
         self.uses_default_template = False
 
@@ -186,10 +189,31 @@ class Codec:
         """With `thinks`, enable_thinking is on whatever the template's default."""
         if (with_tools, thinks) not in self._templates:
             source, origin = self._template_source(with_tools)
-            known = self._named_tokens | ({"enable_thinking": True} if thinks else {})
+            known: dict[str, Any] = self._named_tokens | (
+                {"enable_thinking": True} if thinks else {}
+            )
+            known |= {"strftime_now": lambda form: self.now.strftime(form)}
             template = ChatTemplate(source, origin, known, form_of(source).mend)
             self._templates[with_tools, thinks] = template
         return self._templates[with_tools, thinks]
+
+    def render_prompt(
+        self,
+        messages: list[Any],
+        tools: list[Any],
+        system: str | None,
+        opens_answer: bool,
+        variables: Callable[[str], dict[str, Any]],
+    ) -> tuple[str, str]:
+        """Of a client's messages and tools: the text, and the source of the template.
+
+        `variables` gives the template's own, from its source.
+        """
+        messages = with_system(clean_messages(messages, "messages"), system)
+        template = self.template(bool(tools))
+        messages, fitted = form_of(template.source).fit(template, messages, clean_tools(tools))
+        extra = variables(template.source)
+        return template.render(messages, fitted, prompt=opens_answer, extra=extra), template.source
 
     def turn_end_ids(self) -> list[int]:
         """The tokens that end an answer: the one that training labels, and the tokenizer's own."""

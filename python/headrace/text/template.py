@@ -71,11 +71,9 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
         )
         environment.filters["tojson"] = _to_json
-        # One moment for all examples, so that a run across midnight renders them alike. A prompt
-        # gets the present one.
         helpers = {"raise_exception": _raise, "strftime_now": datetime.now().strftime}
         try:
-            self._template = environment.from_string(source, {**known, **helpers})
+            self._template = environment.from_string(source, {**helpers, **known})
         except jinja2.TemplateSyntaxError as error:
             raise InputError(
                 f"{origin}: line {error.lineno} of the chat template: {error.message}"

@@ -16,7 +16,8 @@ from headrace.adapters import source_of
 from headrace.errors import InputError
 from headrace.hub import ADAPTER_CONFIG, ModelSource
 from headrace.inference.settings import read_defaults
-from headrace.options import Options
+from headrace.options.converting import ExportOptions
+from headrace.options.values import as_path, as_word
 from headrace.paths import check_written_paths
 from headrace.report.progress import ProgressReport
 from headrace.to_gguf.destination import Destination
@@ -24,7 +25,6 @@ from headrace.to_gguf.layout import Layout, check_family
 from headrace.to_gguf.modelfile import make_modelfile
 from headrace.to_gguf.vocabulary import add_chat, add_vocabulary
 from headrace.to_gguf.weights import Weights, bytes_of, slice_shape, type_of
-from headrace.values import as_path, as_word
 
 _MIB = 2**20
 # Ollama's names, and GGUF's.
@@ -52,7 +52,7 @@ def _find(name: str, step: int | None) -> tuple[str, bool]:
     return str(max(wanted or saved)), True
 
 
-def _wanted_type(options: Options, layout: Layout) -> Type:
+def _wanted_type(options: ExportOptions, layout: Layout) -> Type:
     if options.gguf_type:
         return Type[options.gguf_type.upper()]
     if options.weights not in (None, "bf16", "int8"):
@@ -65,7 +65,9 @@ def _wanted_type(options: Options, layout: Layout) -> Type:
 class _Export:
     """Once made, the file's header is written."""
 
-    def __init__(self, name: str, source: ModelSource, options: Options, to: Destination) -> None:
+    def __init__(
+        self, name: str, source: ModelSource, options: ExportOptions, to: Destination
+    ) -> None:
         self.warnings: list[str] = []
         self.layout = layout = Layout(source)
         self.type = _wanted_type(options, layout)
@@ -91,7 +93,7 @@ class _Export:
             writer.close()
 
     def _add_text(
-        self, writer: gguf.GGUFWriter, source: ModelSource, options: Options, file_name: str
+        self, writer: gguf.GGUFWriter, source: ModelSource, options: ExportOptions, file_name: str
     ) -> str:
         """Returns the Modelfile."""
         codec, size = source.codec(options.chat_template), source.shape.vocabulary
@@ -141,7 +143,9 @@ def _check_ram(ram: int | None, more_bytes: int, earlier_peak: int) -> None:
         )
 
 
-def export_gguf(options: Options, name: str, out: Path, report: ProgressReport) -> dict[str, Any]:
+def export_gguf(
+    options: ExportOptions, name: str, out: Path, report: ProgressReport
+) -> dict[str, Any]:
     to, earlier_peak = Destination(out), _peak_bytes()
     place, is_checkpoint = _find(name, options.step)
     source = source_of(place, options, check_config=check_family)

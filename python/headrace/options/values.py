@@ -27,8 +27,24 @@ def as_number(kind: type, low: float, high: float = 2**40) -> Parser:
     return parse
 
 
+def as_choice(choices: list[str]) -> Parser:
+    def parse(value: Any) -> Any:
+        if value not in choices:
+            raise InputError(f"expected one of {', '.join(choices)}, got {value!r}")
+        return value
+
+    return parse
+
+
 def as_word(value: Any) -> str:
+    if isinstance(value, list | tuple | set | Mapping):
+        raise InputError("expected a single value")
     return str(value).encode(errors="backslashreplace").decode()
+
+
+def as_texts(value: Any) -> list[str]:
+    """Each is taken whole, commas and all."""
+    return [as_word(item) for item in (value if isinstance(value, list | tuple) else [value])]
 
 
 def as_key(value: Any) -> str:
@@ -50,6 +66,14 @@ def as_path(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
         raise InputError(f"expected a path, got {value!r}")
     return Path(os.path.expanduser(value))  # noqa: PTH111  (Path.expanduser raises on "~nobody")
+
+
+def path_argument(name: str, value: Any) -> Path:
+    """For a path that is no option."""
+    try:
+        return as_path(value)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
 
 
 def as_model(value: Any) -> str:
@@ -137,6 +161,8 @@ def as_columns(value: Any) -> dict[str, str]:
 
 
 def as_switch(value: Any) -> bool:
-    if not isinstance(value, bool):
+    """The words are YAML's."""
+    word = str(value).lower()
+    if word not in ("true", "yes", "on", "false", "no", "off"):
         raise InputError(f"expected true or false, got {value!r}")
-    return value
+    return word in ("true", "yes", "on")

@@ -1,0 +1,101 @@
+"""From the words of a command line to the command's options."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from headrace import __version__
+from headrace._engine import format_size
+from headrace.errors import InputError
+from headrace.options.commands import COMMANDS
+from headrace.options.common import Common
+from headrace.options.declaring import Options, flag_of
+
+# What follows each command's name, and what it does.
+_USES = {
+    "train": ("MODEL DATA... --out RUN", "fine-tune a model or an adapter, or resume"),
+    "data": ("MODEL DATA...", "show which tokens of a data file are trained"),
+    "eval": ("MODEL DATA...", "score a model on held-out data"),
+    "serve": ("MODEL", "serve a model over the OpenAI API"),
+    "chat": ("MODEL", "talk to a model"),
+    "bench": ("MODEL", "measure latency, throughput, memory and energy"),
+    "generate": ("MODEL PROMPT", "print a model's answer to one prompt"),
+    "batch": ("MODEL DATA --out OUT.jsonl", "answer a file of prompts, or resume"),
+    "plan": ("MODEL [DATA...]", "predict a run, a server, or a cluster of servers"),
+    "export": (
+        "RUN|MODEL [--gguf] --out PATH",
+        "turn a checkpoint into a model folder, or a model into GGUF",
+    ),
+    "merge": ("MODEL ADAPTER --out DIR", "write a model with its adapter merged in"),
+    "quantize": ("MODEL --weights fp6 --out DIR", "write a model in int8 or FP6"),
+    "report": ("RUN", "write a run's charts and figures as one HTML page"),
+    "graph train": ("DIR", "classify the nodes of a graph, or resume"),
+    "route": ("--worker URL...", "put many servers behind one OpenAI endpoint"),
+    "doctor": ("", "probe this machine, and say what holds it back"),
+}
+# A flag with such values adds to them when it is given again.
+_JOINED = ("LIST", "MAP")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}\n  See `{self.prog} --help`.")
+
+
+def _parser_of(command: type[Options]) -> _Parser:
+    usage, text = _USES[command.command]
+    name = f"headrace {command.command}"
+    usage = " ".join(f"{name} {usage} [options]".split())
+    parser = _Parser(name, usage, text, allow_abbrev=False)
+    common = parser.add_argument_group("options of every command")
+    for name in dict.fromkeys([*command.arguments, *command.declared]):
+        option = command.declared[name]
+        text = command.helps.get(name, option.help).replace("%", "%%")
+        group = common if name in Common.declared else parser
+        if name in command.arguments:
+            count = "*" if option.repeats else "?"
+            parser.add_argument(name, metavar=option.metavar, nargs=count, help=text)
+        elif option.metavar is None:
+            group.add_argument(flag_of(name), action="store_true", default=None, help=text)
+        else:
+            if (usual := option.default) is not None:
+                text += f" (default: {format_size(usual) if option.metavar == 'SIZE' else usual})"
+            action = "append" if option.repeats or option.metavar in _JOINED else "store"
+            group.add_argument(flag_of(name), action=action, metavar=option.metavar, help=text)
+    return parser
+
+
+def _refuse_command(words: Sequence[str]) -> NoReturn:
+    """Or prints the help or the version, and exits."""
+    text = "Fine-tune and serve models bigger than your memory."
+    parser = _Parser("headrace", description=text, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"headrace {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        commands.add_parser(name.split()[0], help=_USES[name][1])
+    parser.parse_args(words[:1])
+    parser.error("the command comes first")
+
+
+def parse(words: Sequence[str]) -> Options:
+    name = next((name for name in COMMANDS if name.split()[:1] == list(words[:1])), None)
+    if name is None:
+        _refuse_command(words)
+    command, rest = COMMANDS[name], list(words[1:])
+    parser = _parser_of(command)
+    for action in name.split()[1:]:
+        if rest[:1] == [action]:
+            del rest[0]
+        elif not {"-h", "--help"} & set(rest):
+            parser.error(f"expected `headrace {name}`")
+    # Such a flag's value would pass for an argument, and so be refused for the wrong reason.
+    flags = [word.partition("=")[0] for word in rest[: [*rest, "--"].index("--")]]
+    names = {flag[2:].replace("-", "_") for flag in flags if flag[:2] == "--" and " " not in flag}
+    if "help" not in names:
+        command.refuse_others(names)
+    given: dict[str, Any] = vars(parser.parse_intermixed_args(rest))
+    for key, value in given.items():
+        if isinstance(value, list):
+            is_joined = value and command.declared[key].metavar in _JOINED
+            given[key] = ",".join(value) if is_joined else value or None
+    return command(**given)

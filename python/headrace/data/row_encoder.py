@@ -1,0 +1,78 @@
+"""What training and evaluating share of turning a row into token ids and labels."""
+
+from collections.abc import Iterator
+
+from headrace.data.counts import Counts
+from headrace.data.forms import Chat, Pair, Text, Tokens
+from headrace.data.messages import with_system
+from headrace.data.rows import Row
+from headrace.errors import InputError
+from headrace.hub import ModelSource
+from headrace.options.common import ChatRows
+from headrace.text.codec import IGNORED, Example
+from headrace.text.turns import shared_length
+
+# Plain text fills any window, and a whole context of 128k tokens is seldom what is wanted.
+_USUAL_WINDOW = 2048
+
+
+class Located(InputError):
+    """It names its place already."""
+
+
+class RowEncoder:
+    def __init__(self, source: ModelSource, options: ChatRows) -> None:
+        self.codec = source.codec(options.chat_template)
+        self.counts = Counts()
+        self._vocabulary = source.shape.vocabulary
+        # A limit above the model's context is no limit.
+        self._max_length = min(options.max_length or 2**62, source.shape.max_positions)
+        self._window = min(options.max_length or _USUAL_WINDOW, self._max_length)
+        self._system = options.system
+
+    def _parts(self, form: Text, row: Row, rows: Iterator[Row]) -> Iterator[str]:
+        yield form.text
+        while row.continues:
+            try:
+                row = next(rows)
+            except InputError as error:
+                raise Located(str(error)) from None
+            self.counts.place = row.place
+            yield row.fields["text"]
+
+    def _encode_one(self, form: Tokens | Text | Chat) -> Example:
+        if isinstance(form, Tokens):
+            return Example(form.ids, form.labels)
+        if isinstance(form, Text):
+            return self.codec.encode_text(form.text, self._max_length)
+        if not form.trained:
+            return Example([], [])
+        if any(m["role"] == "user" and not m["content"] for m in form.messages):
+            self.counts.record("a prompt of this row is empty")
+        messages = with_system(form.messages, self._system)
+        trained = [index + len(messages) - len(form.messages) for index in form.trained]
+        return self.codec.encode_chat(messages, form.tools, trained, self._max_length)
+
+    def _encode_pair(self, pair: Pair) -> list[Example]:
+        sides = [self._encode_one(pair.chosen), self._encode_one(pair.rejected)]
+        if isinstance(pair.chosen, Text):
+            if self.codec.has_template:
+                self.counts.record(
+                    "a pair of plain strings takes no chat template, as in TRL\n"
+                    "  For a chat, give messages or use --columns question=prompt."
+                )
+            # A token may span the prompt's end, so the answers begin where the ids part.
+            prompt = self.codec.encode_text(pair.chosen.prompt, self._max_length, ended=False).ids
+            start = min(shared_length(prompt, side.ids) for side in sides)
+            for side in sides:
+                side.labels[:start] = [IGNORED] * start
+        return sides
+
+    def _check_ids(self, example: Example) -> None:
+        labels = set(example.labels) - {IGNORED}
+        for kind, values in (("token id", example.ids), ("label", labels)):
+            for value in (min(values, default=0), max(values, default=0)):
+                if not 0 <= value < self._vocabulary:
+                    raise InputError(
+                        f"{kind} {value} is outside the model's vocabulary of {self._vocabulary}"
+                    )

@@ -1,0 +1,69 @@
+"""The options of `export`, `merge` and `quantize`."""
+
+from typing import ClassVar
+
+from headrace.errors import InputError
+from headrace.options.common import (
+    COUNT,
+    Adapted,
+    Adapters,
+    ModelArgument,
+    Out,
+    Precision,
+    Source,
+    Template,
+    Weights,
+)
+from headrace.options.declaring import Option, Options, Parsed, PathLike, choice, option, switch
+from headrace.options.values import as_adapters, as_model
+
+
+class RunArgument(Options, kw_only=False):
+    run: Parsed[PathLike | None, str | None] = option(
+        None,
+        as_model,
+        "RUN|MODEL",
+        "a run, or one checkpoint of it. With --gguf, also an adapter, a folder or a Hub id",
+    )
+
+
+class ExportOptions(Template, Precision, Weights, Adapted, Out, RunArgument, command="export"):
+    helps: ClassVar[dict[str, str]] = {
+        "out": "the folder or the .gguf file for the model",
+        "adapter": "a PEFT adapter to merge into the GGUF",
+        "precision": "in which an adapter is merged",
+        "weights": "int8 stands for --gguf-type q8_0",
+    }
+
+    step: Option[int | None] = option(None, COUNT, "N", "which checkpoint (default: the last)")
+    gguf: Option[bool] = switch("write a GGUF file for llama.cpp, and an Ollama Modelfile")
+    gguf_type: Option[str | None] = choice(
+        ["bf16", "f16", "q8_0"],
+        "of its matrices (default: bf16, or f16 for a model in that type)",
+        has_default=False,
+    )
+
+    @property
+    def writes_gguf(self) -> bool:
+        return bool(
+            self.gguf or self.gguf_type or (self.out and self.out.suffix.lower() == ".gguf")
+        )
+
+    def check(self) -> None:
+        self.only_with(self.writes_gguf, "--gguf", "adapter chat_template precision weights")
+        if self.gguf_type and self.weights:
+            raise InputError("--weights and --gguf-type both name the type\n  Give one of them.")
+
+
+class AdapterArgument(ModelArgument, kw_only=False):
+    adapter: Adapters = option(
+        None, as_adapters, "ADAPTER", "a PEFT folder or Hub id, unless MODEL is one"
+    )
+
+
+class MergeOptions(Template, Precision, Out, AdapterArgument, Adapted, command="merge"):
+    helps: ClassVar[dict[str, str]] = {"out": "the folder for the model"}
+
+
+class QuantizeOptions(Template, Weights, Source, Out, ModelArgument, command="quantize"):
+    helps: ClassVar[dict[str, str]] = {"out": "the folder for the model", "weights": "int8 or fp6"}

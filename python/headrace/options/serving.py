@@ -1,0 +1,65 @@
+"""The options of `serve` and `route`."""
+
+from headrace.errors import InputError
+from headrace.options.common import Chats, Common, ModelArgument
+from headrace.options.declaring import Listed, Option, Options, Size, choice, option
+from headrace.options.inference import Engine
+from headrace.options.values import as_key, as_number, as_size, as_size_or_zero, as_urls, as_word
+
+
+class Listening(Common):
+    host: Option[str] = option("127.0.0.1", as_word, "HOST", "the address to listen on")
+    port: Option[int] = option(8000, as_number(int, 0, 65535), "PORT", "or 0 for any")
+    api_key: Option[str | None] = option(
+        None, as_key, "KEY", "clients must send this (default: $HEADRACE_API_KEY)"
+    )
+    max_queue: Option[int] = option(
+        512, as_number(int, 0, 2**20), "N", "answers that may wait for a server"
+    )
+    max_body: Size[int] = option(4 * 2**20, as_size, "SIZE", "cap on a request's body")
+    drain_seconds: Option[int] = option(
+        60, as_number(int, 0), "N", "how long answers may go on after SIGTERM"
+    )
+
+
+class ServeOptions(Listening, Chats, ModelArgument, Engine, command="serve"):
+    served_model_name: Option[str | None] = option(
+        None, as_word, "NAME", "the model's id (default: MODEL)"
+    )
+    request_ram: Size[int] = option(
+        64 * 2**20, as_size, "SIZE", "of --ram, what open requests may hold"
+    )
+    role: Option[str] = choice(["both", "prefill", "decode"], "what `route` sends it")
+
+    def check(self) -> None:
+        if self.role != "both" and self.kv_pool is None:
+            raise InputError(
+                f"--role {self.role} needs --kv-pool, through which prompts are handed over"
+            )
+
+
+class Routing(Options):
+    worker: Listed[str] = option(
+        None,
+        as_urls,
+        "URL",
+        "a `headrace serve`: to route to, or whose speed to plan with",
+        repeats=True,
+    )
+    worker_key: Option[str | None] = option(
+        None, as_key, "KEY", "its --api-key (default: $HEADRACE_WORKER_KEY)"
+    )
+    worker_timeout: Option[float] = option(
+        10, as_number(float, 0.1, 3600), "SECONDS", "after which a silent worker is down"
+    )
+    max_ttft: Option[float | None] = option(
+        None, as_number(float, 1e-6, 1e6), "SECONDS", "the target for a first token"
+    )
+    max_tpot: Option[float | None] = option(
+        None, as_number(float, 1e-6, 1e6), "SECONDS", "and for each further one"
+    )
+    pool_size: Size[int] = option(32 * 2**30, as_size_or_zero, "SIZE", "what the KV pool holds")
+
+
+class RouteOptions(Routing, Listening, command="route"):
+    pass
