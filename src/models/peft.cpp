@@ -318,6 +318,7 @@ void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed
     adapter.dropout = static_cast<float>(*options.dropout);
   }
   config["base_model_name_or_path"] = options.base_name;
+  if (!options.base_revision.empty()) config["revision"] = options.base_revision;
   adapter.config = to_text(config, true) + "\n";
 }
 

@@ -19,6 +19,7 @@ struct LoraOptions {
   std::vector<std::string> modules;  // Endings of their names. Empty for every projection.
   std::vector<int64_t> tokens;       // Whose rows of the embedding and the head it replaces.
   std::string base_name;             // By which its config names the model.
+  std::string base_revision;         // That model's commit on the Hub, or empty.
 
   bool is_wanted() const { return stored || rank; }
 };
