@@ -45,11 +45,11 @@ class Job:
         """About what it and its record take while it is open."""
         own, watched = self.settings, self.labels.watched if self.labels else ()
         scores = 0 if own.logprobs is None else 600 * (1 + own.logprobs) + 100 * len(watched)
-        size = 0
+        size, biases = 0, len(own.logit_bias) + len(own.suppress_tokens or ())
         for prompt in self.prompts:
             echoed = len(prompt.ids) - prompt.first_echoed if own.echo else 0
             size += 8192 + 6 * len(prompt.ids) + (prompt.guide.size_bytes if prompt.guide else 0)
-            size += ((own.max_tokens or 0) + echoed) * (64 + scores) + 48 * len(own.logit_bias)
+            size += ((own.max_tokens or 0) + echoed) * (64 + scores) + 48 * biases
         return size * own.n
 
     def body(self, answers: list[Completion]) -> dict[str, Any]:
@@ -80,7 +80,7 @@ class Jobs:
 
     def of(self, line: Line) -> Job:
         """Raises InputError or ApiError."""
-        order = read_order(self._served, line.is_chat, line.body)
+        order = read_order(self._served, line.is_chat, line.body, only_scores=bool(self._labels))
         text, prompts, settings = order.variant.text, order.prompts, order.settings
         order.prompts = []
         if not all(prompt.ids for prompt in prompts):

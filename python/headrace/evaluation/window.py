@@ -20,7 +20,7 @@ from headrace.text.codec import IGNORED
 # Prompt tokens, with 32 more for each request. Cases that wait for earlier ones count too.
 _HELD = 32768
 _SCORING = Settings(echo=True, logprobs=0, max_tokens=0)
-_USUAL = {"max_tokens": 512, "temperature": 0, "seed": 0}
+_USUAL = {"max_tokens": 512, "seed": 0}
 
 
 @dataclass
@@ -46,6 +46,8 @@ class Window:
     def __init__(self, model: PathLike, options: EvalOptions, counts: Counts) -> None:
         usual = {name: getattr(options, name) or value for name, value in _USUAL.items()}
         self._settings, self._options, self._counts = settings_of(options, usual), options, counts
+        if self._settings.temperature is None and not self._settings.asks_for_a_draw:
+            self._settings.temperature = 0
         guides = self._settings.constraint is not None
         self.model = LoadedModel(model, options, guides=guides)
         self.close = self.model.close
@@ -64,7 +66,8 @@ class Window:
                 chat = chat_of(self._options, asked.messages, {"tools": asked.tools})
                 prompt = self._prompts.chat(chat, any_length)
             outcomes.append(Outcome(iter(()), len(prompt.ids)))
-            model.start(self._variant, [prompt], self._settings, 0, outcomes[0].add)
+            settings = self._settings.over(self._variant.text.defaults)
+            model.start(self._variant, [prompt], settings, 0, outcomes[0].add)
         for index, example in enumerate(case.examples):
             first = next(i for i, label in enumerate(example.labels) if i and label != IGNORED)
             outcomes.insert(index, Outcome(iter(example.labels[first:]), len(example.ids)))

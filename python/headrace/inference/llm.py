@@ -13,7 +13,7 @@ from headrace.inference.flags import chat_of, settings_of
 from headrace.inference.loaded import LoadedModel, Variant
 from headrace.inference.prompts import Prompt
 from headrace.inference.reply import Completion, gather
-from headrace.inference.settings import ChatFields, Fields, Settings, TokenId, checked
+from headrace.inference.settings import Fields, Settings, TokenId, checked
 from headrace.options.declaring import method_takes
 from headrace.options.inference import LlmOptions
 from headrace.text.template import Message
@@ -31,6 +31,7 @@ def stream(
 ) -> Generator[Completion, None, None]:
     """What each step adds to each answer. Closing it cancels them."""
     arrived: deque[Completion] = deque()
+    settings = settings.over(variant.text.defaults)
     numbers = model.start(variant, prompts, settings, USUAL_TOKENS, arrived.append)
     waiter = select.poll()
     waiter.register(model, select.POLLIN)
@@ -94,9 +95,7 @@ class LLM:
         )
         listed = checked(_Prompts, {"prompts": [prompts] if is_one else prompts}).prompts
         variant = self._model.variant(adapter)
-        return self._complete(
-            variant, [variant.text.prompts.plain(one, own) for one in listed], own
-        )
+        return self._complete(variant, variant.text.prompts.plain_many(listed, own), own)
 
     def chat(self, messages: Sequence[Message], **settings: Any) -> Completion:
         """Answers one conversation."""
@@ -112,9 +111,8 @@ class LLM:
         **settings: Any,
     ) -> list[Completion]:
         """Answers each of these at once. Returns `n` answers for each, in order."""
-        shared = {key: settings.pop(key) for key in ChatFields.model_fields if key in settings}
-        own = settings_of(self._options, settings)
-        chats = [chat_of(self._options, each, shared) for each in conversations]
+        own = settings_of(self._options, settings, is_chat=True)
+        chats = [chat_of(self._options, each, settings) for each in conversations]
         variant = self._model.variant(adapter)
         return self._complete(
             variant, [variant.text.prompts.chat(chat, own) for chat in chats], own

@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.data.messages import show
 from headrace.errors import InputError
-from headrace.inference.settings import ChatFields, NamedChoice, SettingError, Settings
+from headrace.inference.settings import (
+    AllowedChoice,
+    ChatFields,
+    NamedChoice,
+    SettingError,
+    Settings,
+)
 from headrace.text.answer import Conventions
 from headrace.text.codec import Codec
 from headrace.text.forms import FORMS, Form, form_of
@@ -35,8 +41,26 @@ def _functions_of(tools: Sequence[dict[str, Any]]) -> dict[str, Any]:
         function = tool.get("function", tool)
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise SettingError(f"tools: a tool needs a function name, but is {show(tool)}", "tools")
+        if function.get("strict") not in (None, False, True):
+            raise SettingError("tools: strict must be true or false", "tools")
         functions[function["name"]] = function
     return functions
+
+
+def _callable(chat: ChatFields, functions: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The functions that tool_choice lets the model call, and whether it must."""
+    choice, names = chat.tool_choice, list(functions)
+    if isinstance(choice, NamedChoice):
+        mode, names = "required", [choice.function.name]
+    elif isinstance(choice, AllowedChoice):
+        mode, names = choice.allowed_tools.mode, list(_functions_of(choice.allowed_tools.tools))
+    else:
+        mode = choice
+    for name in (name for name in names if name not in functions):
+        raise SettingError(f"tool_choice: {show(name)} is not in tools", "tool_choice")
+    if mode == "required" and not names:
+        raise SettingError('tool_choice: "required" needs tools', "tool_choice")
+    return {name: functions[name] for name in names if mode != "none"}, mode == "required"
 
 
 class Prompts:
@@ -66,32 +90,60 @@ class Prompts:
 
         return Grammars(self._codec, self._vocabulary, self._chat_end_ids)
 
+    @property
+    def grammar_bytes(self) -> int:
+        """What the processes for grammars may take, once they have been asked for."""
+        return self.grammars.size_bytes if "grammars" in vars(self) else 0
+
+    def close(self) -> None:
+        if self.grammar_bytes:
+            self.grammars.close()
+
     def plain(self, prompt: str | Sequence[int], settings: Settings) -> Prompt:
-        ids = self._encode(prompt, True) if isinstance(prompt, str) else list(prompt)
-        return self._finish(Prompt(ids, self._end_ids), settings, settings.constraint)
+        return self.plain_many([prompt], settings)[0]
+
+    def plain_many(self, given: Sequence[str | Sequence[int]], settings: Settings) -> list[Prompt]:
+        """They share one grammar, and its limits."""
+        framed = settings.add_special_tokens is not False
+        listed = [self._encode(one, framed) if isinstance(one, str) else list(one) for one in given]
+        self._check_room(max(map(len, listed), default=0), settings)
+        guide = (
+            self.grammars.guide(settings.constraint, (), _PLAIN) if settings.constraint else None
+        )
+        ends = self._ends(self._end_ids, settings, guide is not None)
+        return [Prompt(ids, ends, guide=guide) for ids in listed]
 
     def chat(self, chat: ChatFields, settings: Settings) -> Prompt:
-        functions = _functions_of(chat.tools)
+        if settings.add_special_tokens:
+            name = "add_special_tokens"
+            raise SettingError(f"{name}: a chat has only those of its template", name)
+        offered = _functions_of(chat.tools)
+        functions, is_forced = _callable(chat, offered)
         text, source = self.render(chat)
-        form, constraint = form_of(source), settings.constraint
+        form, content = form_of(source), None if is_forced else settings.constraint
         if lacking := self._lacking(form):
             raise InputError(f"the chat template is {form.name}'s, but {lacking[0]} is not a token")
-        forced = self._forced_functions(chat, functions)
-        calls = bool(forced or (functions and chat.tool_choice == "auto" and not constraint))
-        if forced:
-            several = chat.parallel_tool_calls and chat.tool_choice == "required"
-            constraint = ("lark", self.grammars.calls_in_lark(form, forced, several))
         is_off = chat.template_kwargs(source).get("enable_thinking") is False
         thinks = not (is_off and chat.add_generation_prompt)
-        text, reasoning = form.begin(text, source, thinks, calls, constraint is not None)
+        is_held = bool(content or is_forced)
+        text, reasoning = form.begin(text, source, thinks, bool(functions), is_held)
         can_wait = None not in map(self._codec.tokenizer.token_to_id, form.thought_tokens)
-        if constraint and not can_wait:
+        if is_held and not can_wait:
             reasoning = "none"  # The grammar could not tell where it ends, and applies at once.
-        elif functions and not calls and not constraint and form.needs_ruling_out and can_wait:
-            constraint = ("regex", "(?s:.*)")  # It allows no special token.
-        conventions = Conventions(form, reasoning, functions if calls else {})
-        prompt = Prompt(self._encode(text, False), self._chat_end_ids, True, conventions)
-        return self._finish(prompt, settings, constraint)
+        conventions = Conventions(form, reasoning, functions)
+        ids = self._encode(text, False)
+        self._check_room(len(ids), settings)
+        several = chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedChoice)
+        is_strict = any(function.get("strict") for function in functions.values())
+        calls = []
+        if functions and (is_held or is_strict or not several or len(functions) < len(offered)):
+            calls = self.grammars.calls(form, functions, several, is_forced, not is_held)
+            content = content if is_held else self.grammars.free_text(form, functions)
+        elif offered and not (functions or content) and form.needs_ruling_out and can_wait:
+            content = ("regex", "(?s:.*)")  # It allows no special token.
+        guide = self.grammars.guide(content, calls, conventions) if content or calls else None
+        ends = self._ends(self._chat_end_ids, settings, guide is not None)
+        return Prompt(ids, ends, True, conventions, guide)
 
     def render(self, chat: ChatFields) -> tuple[str, str]:
         """The prompt's text, and the source of the template."""
@@ -99,17 +151,6 @@ class Prompts:
         return self._codec.render_prompt(
             chat.messages, list(chat.tools), self._system, opens, chat.template_kwargs
         )
-
-    @staticmethod
-    def _forced_functions(chat: ChatFields, functions: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(chat.tool_choice, NamedChoice):
-            name = chat.tool_choice.function.name
-            if name not in functions:
-                raise SettingError(f"tool_choice: {show(name)} is not in tools", "tool_choice")
-            return {name: functions[name]}
-        if chat.tool_choice == "required" and not functions:
-            raise SettingError('tool_choice: "required" needs tools', "tool_choice")
-        return functions if chat.tool_choice == "required" else {}
 
     def _encode(self, text: str, framed: bool) -> list[int]:
         ids = self._codec.encode_prompt(text, self.context, framed)
@@ -121,17 +162,12 @@ class Prompts:
         message = f"the maximum context length is {self.context} tokens, but {cause}"
         return SettingError(message, None, "context_length_exceeded")
 
-    def _finish(
-        self, prompt: Prompt, settings: Settings, constraint: tuple[str, Any] | None
-    ) -> Prompt:
+    def _check_room(self, tokens: int, settings: Settings) -> None:
         wanted = 1 if settings.max_tokens is None else settings.max_tokens
-        if len(prompt.ids) + wanted > self.context:
-            raise self._too_long(f"the prompt has {len(prompt.ids)} and the answer needs {wanted}")
-        if constraint:
-            prompt.guide = self.grammars.guide(*constraint, prompt.conventions)
-            # A grammar ends with one of these, whatever the settings.
-            prompt.end_ids = self._chat_end_ids
-        elif settings.ignore_eos:
-            prompt.end_ids = []
-        prompt.end_ids = prompt.end_ids + settings.stop_token_ids
-        return prompt
+        if tokens + wanted > self.context:
+            raise self._too_long(f"the prompt has {tokens} and the answer needs {wanted}")
+
+    def _ends(self, usual: list[int], settings: Settings, is_guided: bool) -> list[int]:
+        """A grammar ends with a chat's end tokens, whatever the settings."""
+        own = self._chat_end_ids if is_guided else [] if settings.ignore_eos else usual
+        return own + settings.stop_token_ids

@@ -47,6 +47,9 @@ class Engine(Computing):
     max_sequences: Option[int | None] = option(
         None, as_number(int, 1, 4096), "N", "answers computed at once (default: planned)"
     )
+    no_generation_config: Option[bool] = switch(
+        "take only the end tokens from generation_config.json"
+    )
 
     def check(self) -> None:
         self.only_with(self.kv_dir, "--kv-dir", "kv_size")
@@ -79,6 +82,11 @@ class Asking(Chats, Engine, Seed):
     ignore_eos: Option[bool] = switch("go on past the end token")
     json_schema: File = option(None, as_path, "FILE", "answer in JSON of this schema")
     regex: Option[str | None] = option(None, as_word, "PATTERN", "answer with a match of this")
+
+    def check(self) -> None:
+        for name in ("top_p", "top_k", "min_p"):
+            if self.temperature == 0 and getattr(self, name) not in (None, int(name == "top_p")):
+                raise InputError(f"{flag_of(name)} needs a draw, but --temperature 0 is greedy")
 
 
 class Prompting(Asking):

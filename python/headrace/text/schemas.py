@@ -12,6 +12,7 @@ from headrace.errors import InputError
 Schema = dict[str, Any]
 
 _MAX_OPTIONS = 1000  # A schema with more is left whole.
+_MAX_ADDED_CHARACTERS = 2**20  # Past them, `propertyNames` is left as it is.
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _TYPES |= {list: "array", dict: "object", type(None): "null"}
 _PLAIN: dict[str, type] = {"properties": dict, "required": list, "items": dict}
@@ -24,12 +25,36 @@ _OTHERS |= {"dependencies", "dependentRequired", "dependentSchemas"}
 _CHECKS = {*_PLAIN, *_BOUNDS, *_OTHERS, "const"}
 
 
+def with_listed_keys(schema: Schema) -> Schema:
+    """The keys that `propertyNames` lists become `properties`, which a grammar can hold."""
+    room = _MAX_ADDED_CHARACTERS
+
+    def rewritten(one: Schema) -> Schema:
+        nonlocal room
+        if one.get("type") != "object" or "propertyNames" not in one or room < 0:
+            return one
+        keys: list[Any] = [name.get("const") for name in options(one["propertyNames"], schema)]
+        room -= _MAX_OPTIONS + len(keys) * len(repr(one))
+        is_listed = all(isinstance(key, str) for key in keys) and room >= 0
+        if not is_listed or "patternProperties" in one or one.get("additionalProperties") is False:
+            return one
+        del one["propertyNames"]
+        return one | {"properties": {k: field(one, k) for k in keys}, "additionalProperties": False}
+
+    try:
+        text = json.dumps(schema)
+        return json.loads(text, object_hook=rewritten) if "propertyNames" in text else schema
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"the schema is not JSON, or is nested too deeply: {error}") from None
+
+
 def parameters_of(function: Mapping[str, Any]) -> Any:
     """Unless it says otherwise, a function takes only the arguments that it lists."""
     schema = function.get("parameters") or {"additionalProperties": False}
     if not isinstance(schema, dict):
         return schema
-    return {"type": "object", "additionalProperties": "properties" not in schema} | schema
+    usual = {"type": "object", "additionalProperties": "properties" not in schema}
+    return with_listed_keys(usual | schema)
 
 
 def _referred(pointer: Any, root: Any) -> list[Any] | None:

@@ -1,0 +1,87 @@
+"""This process's end of the workers of matchers.py."""
+
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from headrace.errors import Error, InputError
+
+
+class OverrunError(Exception):
+    """The worker has ended, as the call took too much memory, stack or time."""
+
+
+def _end(process: "subprocess.Popen[bytes]", channel: socket.socket) -> None:
+    channel.close()
+    process.kill()
+    process.wait()
+
+
+class Spawner:
+    """The process that holds the vocabulary, and from which workers are forked."""
+
+    def __init__(self, *vocabulary: Any) -> None:
+        """Takes the arguments of llguidance's LLTokenizer."""
+        self._channel, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, Path(__file__).with_name("matchers.py"), str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for this process to handle.
+            )
+        self.close = weakref.finalize(self, _end, process, self._channel)
+        try:
+            with Connection(self._channel.dup().detach()) as link:
+                link.send(vocabulary)
+                answer = link.recv()
+        except (EOFError, OSError):
+            raise Error(f"the process for grammars has ended with {process.wait()}") from None
+        if isinstance(answer, str):
+            raise InputError(f"grammars cannot use this tokenizer: {answer}")
+        self.resident_bytes: int = answer
+
+    def fork(self) -> Connection:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            try:
+                socket.send_fds(self._channel, [b"."], [theirs.fileno()])
+            except OSError as error:
+                raise Error(f"the process for grammars has ended: {error.strerror}") from None
+            return Connection(ours.detach())
+
+
+class Worker:
+    """It is forked at the first call, and again after one that ends it. Hold `turn` to call."""
+
+    def __init__(self, spawner: Spawner, room_bytes: int) -> None:
+        self._spawner, self._room_bytes = spawner, room_bytes
+        self._link: Connection | None = None
+        self.turn = threading.Lock()
+        self.held: dict[int, int] = {}  # The bytes of each answer that it has, beyond its room.
+
+    def call(self, seconds: float, name: str, *arguments: Any) -> tuple[Any, float]:
+        """The result and its seconds. Raises ValueError with llguidance's message."""
+        link = self._link = self._link or self._spawner.fork()
+        try:
+            link.send((name, arguments, seconds, self._room_bytes + sum(self.held.values())))
+            result, error, spent = link.recv()
+        except BaseException as cause:
+            self.close()
+            raise OverrunError if isinstance(cause, EOFError | OSError) else cause from None
+        if error:
+            raise ValueError(error)
+        return result, spent
+
+    def close(self) -> None:
+        link, self._link = self._link, None
+        self.held.clear()
+        if link is not None:
+            link.close()
