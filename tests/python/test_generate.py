@@ -162,9 +162,40 @@ def test_defaults_and_end_tokens_come_from_the_generation_config(tiny):
         assert llm.generate(prompt, top_k=0, seed=1)[0].token_ids != ended.token_ids
     assert (ended.token_ids, ended.finish_reason) == (ids[:5], "stop")
     assert (cut.token_ids, cut.finish_reason) == (ids[:7], "length")
-    edit_json(tiny / "generation_config.json", top_p=7)
-    with pytest.raises(headrace.InputError, match=r"generation_config\.json: top_p"):
-        headrace.LLM(tiny)
+
+
+def test_suppressed_tokens_and_a_lone_temperature_are_as_in_transformers(tiny):
+    [prompt] = random_prompts(9)
+
+    def theirs():
+        ids = reference.load(tiny).generate(torch.tensor([prompt]), max_new_tokens=8)
+        return ids[0, len(prompt) :].tolist()
+
+    free = theirs()
+    edit_json(tiny / "generation_config.json", suppress_tokens=[*free[:3], 10**6], temperature=9.0)
+    with headrace.LLM(tiny, precision="fp32", max_tokens=8) as llm:
+        assert llm.generate(prompt)[0].token_ids == theirs() != free
+        assert llm.generate(prompt, suppress_tokens=[])[0].token_ids == free
+        # A filter asks for a draw, at the file's temperature.
+        [drawn], [hot] = (llm.generate(prompt, top_k=9, seed=0, temperature=t) for t in (None, 9))
+        assert drawn.token_ids == hot.token_ids != theirs()
+    with pytest.raises(headrace.InputError, match="--top-p needs a draw"):
+        headrace.LLM(tiny, temperature=0, top_p=0.9)
+
+
+def test_a_key_that_cannot_be_honoured_refuses_only_what_it_would_change(tiny):
+    stated = {"do_sample": True, "top_p": 7, "typical_p": 0.5, "num_beams": 4, "min_length": 0}
+    edit_json(tiny / "generation_config.json", max_new_tokens=1, **stated)
+    with headrace.LLM(tiny) as llm:
+        given = {}
+        for key, neutral in (("typical_p", 1), ("num_beams", 1), ("top_p", 0.5)):
+            with pytest.raises(headrace.InputError, match=rf"generation_config\.json: {key}"):
+                llm.generate([5], **given)
+            given[key] = neutral
+        for own in (given, {"temperature": 0, "num_beams": 1}):
+            assert len(llm.generate([5], **own)[0].token_ids) == 1
+    with headrace.LLM(tiny, no_generation_config=True) as llm:
+        assert len(llm.generate([5] * 250, ignore_eos=True)[0].token_ids) == 6
 
 
 def test_bad_input_is_one_message_and_leaves_the_model_usable(tiny):

@@ -63,7 +63,8 @@ class Window:
             if isinstance(asked, str):
                 prompt = self._prompts.plain(asked, any_length)
             else:
-                chat = chat_of(self._options, asked.messages, {"tools": asked.tools})
+                own = {"tools": asked.tools, "chat_template_kwargs": asked.variables}
+                chat = chat_of(self._options, asked.messages, own)
                 prompt = self._prompts.chat(chat, any_length)
             outcomes.append(Outcome(iter(()), len(prompt.ids)))
             settings = self._settings.over(self._variant.text.defaults)

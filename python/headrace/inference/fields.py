@@ -42,7 +42,7 @@ REFUSED |= dict.fromkeys(
     (0,),
 )
 REFUSED |= dict.fromkeys(
-    """audio functions moderation suffix web_search_options allowed_token_ids bad_words documents
+    """audio functions moderation suffix web_search_options allowed_token_ids bad_words
     chat_template guided_whitespace_pattern kv_transfer_params logits_processors prompt_embeds
     mm_processor_kwargs prompt_logprobs structural_tag truncate_prompt_tokens
     vllm_xargs""".split(),  # noqa: SIM905

@@ -138,7 +138,7 @@ class Prompts:
         calls = []
         if functions and (is_held or is_strict or not several or len(functions) < len(offered)):
             calls = self.grammars.calls(form, functions, several, is_forced, not is_held)
-            content = content if is_held else self.grammars.free_text(form, functions)
+            content = content if is_held else self.grammars.free_text(form, offered)
         elif offered and not (functions or content) and form.needs_ruling_out and can_wait:
             content = ("regex", "(?s:.*)")  # It allows no special token.
         guide = self.grammars.guide(content, calls, conventions) if content or calls else None

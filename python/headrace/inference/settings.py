@@ -138,6 +138,7 @@ class Settings(_Choosing):
     logit_bias: dict[
         Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]
     ] = {}
+    suppress_tokens: Annotated[list[TokenId], Field(max_length=1024)] | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None
@@ -232,6 +233,7 @@ class ChatFields(Fields):
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     reasoning_effort: Effort | None = None
+    documents: list[Any] = []
     chat_template_kwargs: dict[str, Any] = {}
 
     @field_validator("chat_template_kwargs")
@@ -246,11 +248,14 @@ class ChatFields(Fields):
 
     def template_kwargs(self, template: str) -> dict[str, Any]:
         """Templates know a switch, and three efforts, of which Qwen's highest is xhigh."""
+        if self.documents and "documents" not in template:
+            raise SettingError("documents: the chat template does not show them", "documents")
+        own = ({"documents": self.documents} if self.documents else {}) | self.chat_template_kwargs
         if (effort := self.reasoning_effort) in (None, "none"):
-            return ({"enable_thinking": False} if effort else {}) | self.chat_template_kwargs
+            return ({"enable_thinking": False} if effort else {}) | own
         top = "xhigh" if re.search("""['"]xhigh['"]""", template) else "high"
         nearest = {"minimal": "low", "low": "low", "medium": "medium"}.get(str(effort), top)
-        return {"enable_thinking": True, "reasoning_effort": nearest} | self.chat_template_kwargs
+        return {"enable_thinking": True, "reasoning_effort": nearest} | own
 
 
 def _defaults_of(stated: dict[str, Any], usual_temperature: float, vocabulary: int) -> Defaults:

@@ -109,9 +109,7 @@ class Responses:
         offsets = []
         for token in answer.logprobs:
             offsets.append(self._offsets[answer.index])
-            # A character counts where its first byte is.
-            piece = self._pieces.bytes_of(token.id)
-            self._offsets[answer.index] += sum(byte & 0xC0 != 0x80 for byte in piece)
+            self._offsets[answer.index] += token.width
         return {
             "tokens": [self._pieces.name_of(token.id) for token in answer.logprobs],
             "token_logprobs": [

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from headrace.errors import InputError
 from headrace.text.answer import Conventions, Functions
 from headrace.text.codec import Codec
-from headrace.text.forms import FORMS, Form, channels, harmony
+from headrace.text.forms import FORMS, Form, channels
+from headrace.text.markers import PLAIN
 from headrace.text.rules import ANY_TEXT, COMPILE_SECONDS, Rules, literal, styled, within_limit
 from headrace.text.schemas import parameters_of
 from headrace.text.workers import OverrunError, Spawner, Worker
@@ -42,7 +43,7 @@ def _source_of(tokenizer: "Tokenizer") -> str:
     source = str(tokenizer.to_str())
     if tokenizer.token_to_id(channels.CHANNEL) is not None:
         for marker in channels.MARKERS:
-            source = source.replace(f'"{marker}"', f'"<{harmony.PLAIN}{marker[1:]}"')
+            source = source.replace(f'"{marker}"', f'"<{PLAIN}{marker[1:]}"')
     # It takes every added token in angle brackets for one, and Gemma has HTML's tags among them.
     start = source.index("[", source.index('"added_tokens"'))
     added, end = json.JSONDecoder().raw_decode(source, start)
@@ -165,7 +166,8 @@ class Grammars:
         self._spawner = Spawner(_source_of(self._tokenizer), size, list(end_ids))
         # A grammar is tried in a worker of its own, where a failure costs no answer its state.
         self._trials, self._masks = Worker(self._spawner, _COMPILE_BYTES), _Masks(self._spawner)
-        self.size_bytes = self._spawner.resident_bytes + _COMPILE_BYTES + _GROWTH_BYTES
+        workers_bytes = self._trials.size_bytes + self._masks.worker.size_bytes
+        self.size_bytes = self._spawner.resident_bytes + workers_bytes
         bits = (1 << size) - 1 - sum(1 << token for token in set(end_ids))
         self._all_but_the_end = bits.to_bytes((size + 7) // 8, "little")
         self._markers: dict[str, str] = {}

@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import time
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -28,10 +29,11 @@ class _Heap(ctypes.Structure):
     _fields_ = [("counts", ctypes.c_uint * 10)]
 
 
-def _allocated_bytes() -> int:
+def _heap_bytes() -> tuple[int, int]:
+    """Those that are allocated, and those that malloc holds free."""
     _LIBC.mallinfo.restype = _Heap
     counts = _LIBC.mallinfo().counts
-    return int(counts[4] + counts[7])  # Mapped, and in use.
+    return counts[4] + counts[7], counts[8]
 
 
 def _pages() -> list[int]:
@@ -76,9 +78,9 @@ class _Worker:
         """The bytes that their matchers take."""
         if grammars not in self._compiled:
             self._compiled.clear()
-            before = _allocated_bytes()
+            before = _heap_bytes()[0]
             self._compile(grammars)
-            self._size_bytes = max(_allocated_bytes() - before, 0)
+            self._size_bytes = max(_heap_bytes()[0] - before, 0)
         return self._size_bytes
 
     def start(self, number: int, grammars: tuple[str, ...], tokens: list[int]) -> None:
@@ -136,15 +138,16 @@ def main(descriptor: int) -> None:
         link.send(str(error))
         return
     _LIBC.malloc_trim(0)
-    link.send(_pages()[1])
+    link.send((_pages()[1], _heap_bytes()[1]))
     link.close()
     while descriptors := socket.recv_fds(requests, 1, 1)[1]:
-        if os.fork() == 0:
-            try:
-                requests.close()
-                _work(Connection(descriptors[0]), worker)
-            finally:
-                os._exit(0)
+        with suppress(OSError):  # With no room for a process, only this call fails.
+            if os.fork() == 0:
+                try:
+                    requests.close()
+                    _work(Connection(descriptors[0]), worker)
+                finally:
+                    os._exit(0)
         os.close(descriptors[0])
 
 

@@ -46,7 +46,8 @@ class Spawner:
             raise Error(f"the process for grammars has ended with {process.wait()}") from None
         if isinstance(answer, str):
             raise InputError(f"grammars cannot use this tokenizer: {answer}")
-        self.resident_bytes: int = answer
+        # A worker can fill the heap's free space without counting it.
+        self.resident_bytes, self.free_bytes = map(int, answer)
 
     def fork(self) -> Connection:
         ours, theirs = socket.socketpair()
@@ -63,6 +64,7 @@ class Worker:
 
     def __init__(self, spawner: Spawner, room_bytes: int) -> None:
         self._spawner, self._room_bytes = spawner, room_bytes
+        self.size_bytes = room_bytes + spawner.free_bytes
         self._link: Connection | None = None
         self.turn = threading.Lock()
         self.held: dict[int, int] = {}  # The bytes of each answer that it has, beyond its room.
