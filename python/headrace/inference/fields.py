@@ -22,7 +22,7 @@ from headrace.inference.settings import (
 )
 from headrace.text.rules import LENIENT
 
-# They are about accounts, storage or speed, or are spelled out by the fields that are honoured.
+# They are about accounts, storage, speed or beam search.
 HARMLESS = frozenset(
     """user safety_identifier metadata store service_tier prediction prompt_cache_key
     prompt_cache_options prompt_cache_retention cache_prompt priority request_id
@@ -102,7 +102,7 @@ def screen(fields: Mapping[str, Any], honoured: Collection[str]) -> None:
     _refuse_others(fields, {*honoured, *HARMLESS, *REFUSED})
     for name, value in fields.items():
         usual = (fields.get("n"),) if name == "best_of" else ()
-        empty = (None,) if name == "web_search_options" else (None, "", [], {})
+        empty: tuple[Any, ...] = (None,) if name == "web_search_options" else (None, "", [], {})
         if name in REFUSED and value not in (*REFUSED[name], *usual, *empty):
             but = "".join(f", except as {show(one)}" for one in REFUSED[name] if one)
             raise SettingError(f"{name}: not supported{but}", name)
@@ -130,7 +130,7 @@ def _constraints(fields: Mapping[str, Any], spelled: _Spellings) -> list[tuple[s
     ]
     if (wanted := spelled.response_format) is None:
         return given
-    if wanted.type == "json_schema" and wanted.json_schema is wanted.schema_ is None:
+    if wanted.type == "json_schema" and wanted.json_schema is None and wanted.schema_ is None:
         raise SettingError("response_format: json_schema is missing", "response_format")
     for own in (wanted, wanted.json_schema):
         if own and own.schema_ is not None:

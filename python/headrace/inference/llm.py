@@ -11,7 +11,7 @@ from typing import Any
 from headrace.errors import Error, InputError
 from headrace.inference.flags import chat_of, settings_of
 from headrace.inference.loaded import LoadedModel, Variant
-from headrace.inference.prompts import Prompt
+from headrace.inference.prompts import Prompt, compile_grammar
 from headrace.inference.reply import Completion, gather
 from headrace.inference.settings import Fields, Settings, TokenId, checked
 from headrace.options.declaring import method_takes
@@ -95,7 +95,8 @@ class LLM:
         )
         listed = checked(_Prompts, {"prompts": [prompts] if is_one else prompts}).prompts
         variant = self._model.variant(adapter)
-        return self._complete(variant, variant.text.prompts.plain_many(listed, own), own)
+        drafts = variant.text.prompts.draft_plain(listed, own)
+        return self._complete(variant, compile_grammar(drafts), own)
 
     def chat(self, messages: Sequence[Message], **settings: Any) -> Completion:
         """Answers one conversation."""

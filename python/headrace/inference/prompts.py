@@ -1,8 +1,8 @@
 """From text or messages to a prompt's token ids, with what its answer must follow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from headrace.data.messages import show
@@ -33,6 +33,16 @@ class Prompt:
     conventions: Conventions = _PLAIN
     guide: "Guide | None" = None
     first_echoed: int = 0  # With `echo`, scores start here. The text is echoed only whole.
+    make_guide: "Callable[[], Guide] | None" = None  # Until `compile_grammar`.
+
+
+def compile_grammar(prompts: list[Prompt]) -> list[Prompt]:
+    """Of one request. They share one grammar, and its limits."""
+    if prompts and (make := prompts[0].make_guide):
+        guide = make()
+        for prompt in prompts:
+            prompt.guide, prompt.make_guide = guide, None
+    return prompts
 
 
 def _functions_of(tools: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -100,20 +110,22 @@ class Prompts:
             self.grammars.close()
 
     def plain(self, prompt: str | Sequence[int], settings: Settings) -> Prompt:
-        return self.plain_many([prompt], settings)[0]
+        return compile_grammar(self.draft_plain([prompt], settings))[0]
 
-    def plain_many(self, given: Sequence[str | Sequence[int]], settings: Settings) -> list[Prompt]:
-        """They share one grammar, and its limits."""
+    def chat(self, chat: ChatFields, settings: Settings) -> Prompt:
+        return compile_grammar([self.draft_chat(chat, settings)])[0]
+
+    def draft_plain(self, given: Sequence[str | Sequence[int]], settings: Settings) -> list[Prompt]:
+        """A draft's grammar is still to be compiled, which may take long."""
         framed = settings.add_special_tokens is not False
         listed = [self._encode(one, framed) if isinstance(one, str) else list(one) for one in given]
         self._check_room(max(map(len, listed), default=0), settings)
-        guide = (
-            self.grammars.guide(settings.constraint, (), _PLAIN) if settings.constraint else None
-        )
-        ends = self._ends(self._end_ids, settings, guide is not None)
-        return [Prompt(ids, ends, guide=guide) for ids in listed]
+        content = settings.constraint
+        make = partial(self.grammars.guide, content, (), _PLAIN) if content else None
+        ends = self._ends(self._end_ids, settings, make is not None)
+        return [Prompt(ids, ends, make_guide=make) for ids in listed]
 
-    def chat(self, chat: ChatFields, settings: Settings) -> Prompt:
+    def draft_chat(self, chat: ChatFields, settings: Settings) -> Prompt:
         if settings.add_special_tokens:
             name = "add_special_tokens"
             raise SettingError(f"{name}: a chat has only those of its template", name)
@@ -135,15 +147,21 @@ class Prompts:
         self._check_room(len(ids), settings)
         several = chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedChoice)
         is_strict = any(function.get("strict") for function in functions.values())
-        calls = []
-        if functions and (is_held or is_strict or not several or len(functions) < len(offered)):
-            calls = self.grammars.calls(form, functions, several, is_forced, not is_held)
-            content = content if is_held else self.grammars.free_text(form, offered)
-        elif offered and not (functions or content) and form.needs_ruling_out and can_wait:
+        holds_calls = functions and (is_held or is_strict or not several or functions != offered)
+        if offered and not (functions or content) and form.needs_ruling_out and can_wait:
             content = ("regex", "(?s:.*)")  # It allows no special token.
-        guide = self.grammars.guide(content, calls, conventions) if content or calls else None
-        ends = self._ends(self._chat_end_ids, settings, guide is not None)
-        return Prompt(ids, ends, True, conventions, guide)
+
+        def make() -> "Guide":
+            grammars = self.grammars
+            if not holds_calls:
+                return grammars.guide(content, (), conventions)
+            calls = grammars.calls(form, functions, several, is_forced, not is_held)
+            own = content if is_held else grammars.free_text(form, offered)
+            return grammars.guide(own, calls, conventions)
+
+        is_guided = bool(content or holds_calls)
+        ends = self._ends(self._chat_end_ids, settings, is_guided)
+        return Prompt(ids, ends, True, conventions, make_guide=make if is_guided else None)
 
     def render(self, chat: ChatFields) -> tuple[str, str]:
         """The prompt's text, and the source of the template."""

@@ -129,6 +129,12 @@ class BatchOptions(ChatRows, Prompting, Out, DataArgument, command="batch"):
         None, as_words, "LIST", "label each row with one of these, as in yes,no"
     )
 
+    def check(self) -> None:
+        names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+        for name in (*names, "json_schema", "regex"):
+            if self.choices and getattr(self, name):
+                raise InputError(f"{flag_of(name)} has no effect on the scores of --choices")
+
 
 class EvalOptions(Show, ChatRows, Prompting, Out, DataArgument, command="eval"):
     metrics: Listed[str] = option(

@@ -15,7 +15,7 @@ from headrace.inference.fields import (
     screen,
 )
 from headrace.inference.loaded import Variant
-from headrace.inference.prompts import Prompt
+from headrace.inference.prompts import Prompt, compile_grammar
 from headrace.inference.settings import (
     ChatFields,
     Fields,
@@ -108,7 +108,13 @@ def find_model(served: Served, name: Any) -> tuple[str, Variant]:
 
 
 def read_order(served: Served, is_chat: bool, body: bytes, only_scores: bool = False) -> Order:
-    """With `only_scores` no token will be chosen, so the model's defaults do not matter."""
+    order = draft_order(served, is_chat, body, only_scores)
+    compile_grammar(order.prompts)
+    return order
+
+
+def draft_order(served: Served, is_chat: bool, body: bytes, only_scores: bool = False) -> Order:
+    """Its grammar is still to be compiled. With `only_scores`, it takes no defaults."""
     fields = _parse(body)
     name, variant = find_model(served, fields.get("model"))
     model = variant.text
@@ -123,14 +129,14 @@ def read_order(served: Served, is_chat: bool, body: bytes, only_scores: bool = F
     if is_chat and settings.echo:
         raise SettingError("echo: not supported in a chat", "echo")
     if is_chat:
-        prompts = [model.prompts.chat(chat, settings)]
+        prompts = [model.prompts.draft_chat(chat, settings)]
     else:
         given = checked(_Text, fields).prompt
         is_one = isinstance(given, str) or not given or isinstance(given[0], int)
         listed: list[Any] = [given] if is_one else list(given)
         if len(listed) * settings.n > MAX_CHOICES:
             raise SettingError(f"a request may have {MAX_CHOICES} answers at most", "prompt")
-        prompts = model.prompts.plain_many(listed, settings)
+        prompts = model.prompts.draft_plain(listed, settings)
     usage = common.stream_options is not None and common.stream_options.include_usage
     return Order(
         name, variant, is_chat, prompts, settings, common.stream, usage, common.return_token_ids

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 # What compiling one grammar may take, and what all answers may add to their grammars as they go.
-_COMPILE_BYTES, _GROWTH_BYTES = 64 * 2**20, 24 * 2**20
+_COMPILE_BYTES, _GROWTH_BYTES = 48 * 2**20, 16 * 2**20
 # Processor time for masks. A request earns some with each, and can save up only so much.
 _MASK_SECONDS, _SAVED_SECONDS = 0.05, 1.0
 _FORGOTTEN_BYTES = 2**21  # Of ended answers, which are freed together.
@@ -203,7 +203,8 @@ class Grammars:
             # Where a call may come, the prompt leaves it to the model to open its message.
             own = replace(conventions, functions={}, reasoning="may") if calls else conventions
             grammars.append(form.enclose(rules, self._convert(*content), own))
-        size_bytes = 2**17 + self._try("measure", tuple(grammars)) * 3 // 2
+        # Compiling takes about three times what it keeps.
+        size_bytes = 2**17 + 3 * self._try("measure", tuple(grammars))
         think, end_think = map(self._tokenizer.token_to_id, form.thought_tokens or ("", ""))
         after = self._tokenizer.encode(form.after_thought, add_special_tokens=False).ids
         thought = Thought(think, end_think, self._all_but_the_end, after)
