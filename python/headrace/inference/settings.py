@@ -83,7 +83,15 @@ class Fields(BaseModel):
 class Nested(Fields):
     """The value of a field, which has no keys but these."""
 
-    model_config = ConfigDict(extra="forbid")
+    @model_validator(mode="before")
+    @classmethod
+    def _without_others(cls, given: Any) -> Any:
+        """pydantic's own check would make an error for each of any number of keys."""
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        for key, value in given.items() if isinstance(given, dict) else ():
+            if key not in known and value is not None:
+                raise ValueError(f"{show(key)} is not a field here")
+        return given
 
 
 def checked(kind: type[Model], given: Any) -> Model:
@@ -98,13 +106,12 @@ def checked(kind: type[Model], given: Any) -> Model:
             key=lambda f: (len(f["loc"]), "_type" not in f["type"]),
         )
         cause = (fault["msg"][:1].lower() + fault["msg"][1:]).removeprefix("value error, ")
-        is_unknown = fault["type"] == "extra_forbidden"
+        cause = cause.partition(" or instance of ")[0]
         if not name:
             raise SettingError("expected a JSON object") from None
         # The names of a union's branches are in the path too.
         keys = [key for key in map(str, fault["loc"][1:]) if re.fullmatch(r"[a-z_\d]{1,80}", key)]
         path = ".".join([str(name[0]), *(key for key in keys if key not in ("str", "int"))])
-        cause = f"{show(fault['loc'][-1])} is not a field here" if is_unknown else cause
         raise SettingError(f"{path}: {cause}", str(name[0])) from None
 
 
@@ -135,8 +142,9 @@ class Settings(_Choosing):
     n: Annotated[int, Field(ge=1, le=128)] = 1
     logprobs: TopCount | None = None
     echo: bool = False
-    logit_bias: dict[
-        Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]
+    logit_bias: Annotated[
+        dict[Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]],
+        Field(fail_fast=True),
     ] = {}
     suppress_tokens: Annotated[list[TokenId], Field(max_length=1024)] | None = None
     ignore_eos: bool = False
@@ -148,7 +156,7 @@ class Settings(_Choosing):
     # At most one of these.
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
-    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
     grammar: str | None = None
 
     @property
