@@ -6,14 +6,16 @@ from typing import Any
 from headrace.errors import InputError
 from headrace.files import read_model_config, read_object
 from headrace.hub import SIDE_FILES, ModelSource
-from headrace.text.codec import Codec
+from headrace.text.codec import NAMED_TEMPLATES, Codec
 
-_DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _TOKEN_KEYS = ["bos_token_id", "eos_token_id", "pad_token_id"]
 
 
 def _dump(value: dict[str, Any]) -> bytes:
-    return (json.dumps(value, indent=2) + "\n").encode()
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode(
+        errors="backslashreplace"
+    )
 
 
 def _generation_config(source: ModelSource) -> dict[str, Any]:
@@ -38,11 +40,14 @@ def side_files(
     """For after the data is read, when the codec knows the template and end tokens it used."""
     try:
         paths = {name: source.file(name) for name in SIDE_FILES}
+        named = sorted(source.text_folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))
+        if codec.template_to_save() is None:
+            paths |= {f"{NAMED_TEMPLATES}/{path.name}": path for path in named}
         files = {name: path.read_bytes() for name, path in paths.items() if path.exists()}
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
 
-    types = dict.fromkeys(["dtype", "torch_dtype"], _DTYPES[precision])
+    types = dict.fromkeys(["dtype", "torch_dtype"], DTYPES[precision])
     config = read_object(source.config) | types
     if isinstance(inner := config.get("text_config"), dict):
         inner |= {key: name for key, name in types.items() if key in inner}
@@ -57,9 +62,12 @@ def side_files(
     generation.pop("_from_model_config", None)
     files["generation_config.json"] = _dump(generation)
 
+    changed = codec.files.for_export(lambda: codec.named_tokens)
     if (template := codec.template_to_save()) is not None:
         files["chat_template.jinja"] = template.encode()
         files.pop("chat_template.json", None)  # A processor would prefer it.
-        settings = read_object(source.file("tokenizer_config.json"))
-        files["tokenizer_config.json"] = _dump(settings | {"chat_template": template})
-    return files
+        name = "tokenizer_config.json"
+        changed[name] = changed.get(name, read_object(source.file(name))) | {
+            "chat_template": template
+        }
+    return files | {name: _dump(value) for name, value in changed.items()}

@@ -7,7 +7,7 @@ import headrace
 import pytest
 from headrace.cli import main
 from headrace.data.messages import clean_messages
-from headrace.text.codec import EARLIER_REASONING
+from headrace.text.chats import EARLIER_REASONING
 from serving import serving
 from support import edit_json, read_rows, write_rows
 from talkers import QUESTION, Talker, call, tool

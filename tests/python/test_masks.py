@@ -7,7 +7,7 @@ from importlib.resources import files
 import pytest
 from headrace.data.messages import clean_messages
 from headrace.text.codec import Codec
-from headrace.text.tool_calls import spell_out_tools
+from headrace.text.fitting import spell_out_calls, spell_out_tools
 from support import read_rows, run_cli, write_rows
 from tiny_models import FAMILIES, save_tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -126,7 +126,7 @@ def test_real_templates_train_each_answer_and_its_end_token(name, chat, shared, 
     tokenizer = byte_tokenizer(template, tmp_path, end if end in ("</s>",) else "<eos>")
     messages, tools, example = encode(tmp_path, chat)
     if chat == "tools" and not knows_tools:
-        messages, tools = spell_out_tools(messages, tools), None
+        messages, tools = spell_out_tools(spell_out_calls(messages), tools, says_how=True), None
     assert example.ids == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
     pieces = trained_pieces(tokenizer, example.labels)
     answers = [message for message in messages if message["role"] == "assistant"]

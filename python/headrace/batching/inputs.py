@@ -7,6 +7,7 @@ from typing import Any
 
 from headrace.batching.template import Template, as_text
 from headrace.data.data_file import DataFile
+from headrace.data.forms import prompt_of
 from headrace.data.lines import read_json_lines, read_lines, spans_lines
 from headrace.data.messages import show
 from headrace.data.rows import Row, read_records, rows_of
@@ -14,6 +15,8 @@ from headrace.data.sources import container_of
 from headrace.errors import InputError
 from headrace.inference.flags import chat_of, settings_of
 from headrace.options.inference import BatchOptions
+from headrace.server.requests import KNOWN_FIELDS
+from headrace.text.markers import JsonText
 
 _IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
 _ASKED = ("messages", "prompt", "input_ids", "text", "question")
@@ -97,21 +100,27 @@ class Bodies:
         return _IS_CHAT.get(str(url), "messages" in body), body
 
     def _of_row(self, row: Row) -> tuple[bool, dict[str, Any]]:
-        fields, names = row.fields, [*row.fields, *row.nulls]
-        body = fields if self._is_json(row) else {}
+        """The prompt is the one that training would build of it."""
+        fields = dict.fromkeys(row.nulls, "") | row.fields
+        own = row.fields.keys() & KNOWN_FIELDS if self._is_json(row) else set()
+        body = {key: fields[key] for key in own - {"prompt", "messages", "tools", "documents"}}
+        given = fields.get("prompt", fields.get("input_ids"))
         if self.template is not None:
-            prompt: Any = self.template.fill(row)
-        elif "messages" in fields:
-            return True, body | {"messages": fields["messages"]}
-        else:
-            known = [name for name in _ASKED[1:] if name in names]
-            if not known:
-                raise InputError(
-                    f'no "prompt" or "messages" is among {show(names)}\n  Give --prompt-template.'
-                )
-            prompt = fields.get(known[0], "")
-        if prompt == "":
+            fields = {"prompt": self.template.fill(row)}
+        elif isinstance(given, list) and not any(isinstance(item, dict) for item in given):
+            return False, body | {"prompt": given}  # Token ids, or several prompts.
+        if (chat := prompt_of(fields)) is None:
+            names = show(list(fields))
+            raise InputError(
+                f'no "prompt" or "messages" is among {names}\n  Give --prompt-template.'
+            )
+        is_lone = len(chat.messages) == 1 and not (chat.tools or "messages" in fields)
+        if is_lone and not chat.messages[0]["content"]:
             raise InputError("the prompt is empty")
-        if self._chats and isinstance(prompt, str):
-            return True, body | {"messages": [{"role": "user", "content": prompt}]}
-        return False, body | {"prompt": prompt}
+        if (self._options.raw and "messages" not in fields) or (is_lone and not self._chats):
+            return False, body | {"prompt": "\n\n".join(m["content"] for m in chat.messages)}
+        for message in chat.messages:
+            if isinstance(message["content"], JsonText):
+                message["content"] = json.loads(message["content"])
+        asked = {"messages": chat.messages, "tools": chat.tools}
+        return True, body | asked | {"chat_template_kwargs": chat.variables or None}

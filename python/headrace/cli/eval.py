@@ -1,6 +1,7 @@
 """`headrace eval`"""
 
 import json
+from typing import Any
 
 from headrace.evaluation.running import evaluate_with
 from headrace.options.inference import EvalOptions
@@ -8,8 +9,12 @@ from headrace.report.console import format_duration, make_console, print_line
 
 
 def run(options: EvalOptions) -> None:
-    result, console = evaluate_with(options), make_console(stderr=False)
-    if options.json:
+    evaluate_with(options, lambda result: _show(result, options.json))
+
+
+def _show(result: dict[str, Any], as_json: bool) -> None:
+    console = make_console(stderr=False)
+    if as_json:
         print(json.dumps(result))
         return
     for sample in result["samples"]:

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from headrace.data.counts import Counts
-from headrace.data.forms import KNOWN_COLUMNS, Chat, Pair, Text, understand
+from headrace.data.forms import KNOWN_COLUMNS, Chat, Pair, Text
 from headrace.data.messages import show
 from headrace.data.row_encoder import Located, RowEncoder
 from headrace.data.rows import Row, read_rows
 from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.options.training import Examples
-from headrace.text.codec import EARLIER_REASONING, IGNORED, Example
+from headrace.text.chats import EARLIER_REASONING
+from headrace.text.codec import IGNORED, Example
 
 
 def _count_labels(example: Example) -> int:
@@ -50,6 +51,8 @@ class ExampleReader(RowEncoder):
         if not counts.examples:
             dropped = next(text for text in counts.warnings() if "row dropped" in text)
             raise InputError(f"{dropped}\n  No trainable token is left in the data.")
+        if self._system and not self.has_chats:
+            raise InputError(f"--system is for chats, and {counts.files[0]} has none")
 
     def _begin_file(self, row: Row) -> None:
         self.counts.place = row.file.name
@@ -63,7 +66,7 @@ class ExampleReader(RowEncoder):
 
     def _encode(self, row: Row, rows: Iterator[Row]) -> Iterator[list[Example]]:
         """Groups of examples, each of which is kept or dropped as one."""
-        form = understand(dict.fromkeys(row.nulls, "") | row.fields)
+        form = self._understand(row)
         if form == Text("") and not row.continues:
             yield [Example([], [])]
         elif isinstance(form, Pair):

@@ -1,7 +1,8 @@
 """Tells from a row's keys what it is: token ids, a text, a chat or a preference pair."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
@@ -23,11 +24,36 @@ _SYSTEM = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
 # These go with a prompt. Without one, they are the prompt.
 _INPUTS = ("input", "context")
-_MASKS = ("completion_mask", "assistant_masks")
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "label_mask")
 _TOKEN_PAIR = ("prompt_ids", "chosen_ids", "rejected_ids")
-KNOWN_COLUMNS = frozenset(
-    (*_CHATS, *_PROMPTS, *_ANSWERS, *_CHOSEN, *_REJECTED, *_SYSTEM, *_TOOLS, *_INPUTS, *_MASKS)
-) | {*_TOKEN_PAIR, "input_ids", "labels", "attention_mask", "text", "source", "history"}
+# A row is learned only if these are true, or 1.
+_VERDICTS = ("label", "kto_tag", "weight", "loss_scale")
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+# What reaches the chat template, beside the messages and the tools.
+_VARIABLES = ("chat_template_kwargs", "documents")
+_CONTENT = frozenset(
+    (*_CHATS, *_PROMPTS, *_ANSWERS, *_CHOSEN, *_REJECTED, *_SYSTEM, *_TOOLS, *_INPUTS, "history")
+)
+KNOWN_COLUMNS = _CONTENT | {*_MASKS, *_TOKEN_PAIR, "input_ids", "labels", "attention_mask"}
+KNOWN_COLUMNS |= {"text", "source", *_VARIABLES}
+# Those that say nothing of a file's header, and that `understand` looks at all the same.
+MARKING_COLUMNS = frozenset((*_VERDICTS, *_MEDIA, "position_ids", "seq_lengths"))
+
+
+class _Row(Fields):
+    """Knows which of its values were read."""
+
+    def __init__(self, fields: Fields) -> None:
+        super().__init__({key: value for key, value in fields.items() if value != ""})
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, usual: Any = None) -> Any:
+        self.read.add(key)
+        return super().get(key, usual)
 
 
 @dataclass
@@ -48,6 +74,7 @@ class Chat:
     tools: list[Any] | None
     trained: list[int]  # Indices of the assistant's messages.
     references: list[str]  # Every acceptable text of the last answer. The first is in `messages`.
+    variables: Fields = field(default_factory=dict)  # The chat template's.
 
 
 @dataclass
@@ -58,15 +85,78 @@ class Pair:
     rejected: Tokens | Text | Chat
 
 
-def understand(fields: Fields) -> Tokens | Text | Chat | Pair:
-    """A row whose answer or text is blank gives an empty Text."""
-    row = {key: value for key, value in fields.items() if value != ""}
-    label = str(row.get("label")).lower()
-    if label == "false" or (label == "0" and "completion" in row):
-        raise InputError(
-            '"label" is false, so this answer must not be learned\n'
-            "  Remove the row, or use --columns label=."
-        )
+def understand(
+    fields: Fields, on_unused: Callable[[list[str]], None] | None = None
+) -> Tokens | Text | Chat | Pair:
+    """A row whose answer or text is blank gives an empty Text.
+
+    `on_unused` hears of the columns with a meaning whose content is nowhere in the result.
+    """
+    row = _Row(fields)
+    _check_marks(row)
+    form = _form_of(row, fields)
+    side = form.chosen if isinstance(form, Pair) else form
+    left = [key for key in row if key in _CONTENT and key not in row.read and row[key] != []]
+    if on_unused and left and not isinstance(side, Tokens) and form != Text(""):
+        said = [side.text] if isinstance(side, Text) else [m["content"] for m in side.messages]
+        if unused := [key for key in left if not _is_repeat(row[key], "\n".join(said))]:
+            on_unused(unused)
+    return form
+
+
+def prompt_of(fields: Fields) -> Chat | None:
+    """What a row asks, as it would be trained. It may lack an answer, and `text` may be it."""
+    row = _Row(fields)
+    _check_media(row)
+    if not fields.keys() & {*_CHATS, *_PROMPTS, *_INPUTS}:
+        if not (keys := [key for key in ("text", "source") if key in fields]):
+            return None
+        row["prompt"] = fields[keys[0]]
+    if key := _key(row, _CHATS):
+        messages = clean_messages(parse_cell(row[key]), key, is_history=True)
+        is_answered = len(messages) > 1 and messages[-1]["role"] == "assistant"
+        return _chat(row, messages[: len(messages) - is_answered], [])
+    if "text" in row and not row.keys() & _PROMPTS:
+        row["prompt"] = row["text"]
+    return _chat(row, _context(row), [])
+
+
+def _is_repeat(value: Any, text: str) -> bool:
+    """Data sets often have a prompt or a chat twice, in two forms."""
+    items = value if isinstance(value, list) else [value]
+    parts = [
+        item.get("content", item.get("value")) if type(item) is dict else item for item in items
+    ]
+    return all(isinstance(part, str) and part.strip() in text for part in parts)
+
+
+def _check_media(row: Fields) -> None:
+    for key in _MEDIA:
+        if row.get(key) not in (None, []):
+            raise InputError(
+                f'this row has "{key}", but only text is supported\n'
+                f"  To leave that out, use --columns {key}=."
+            )
+
+
+def _check_marks(row: Fields) -> None:
+    if MARKING_COLUMNS.isdisjoint(row):
+        return
+    _check_media(row)
+    for key in row.keys() & _VERDICTS:
+        value = str(row[key]).lower()
+        # Beside anything but a completion, a label of 0 is a class.
+        is_class = key == "label" and "completion" not in row
+        if value == "false" or (value in ("0", "0.0") and not is_class):
+            cause = f'"{key}" is {value}, so this answer must not be learned'
+        elif key != "label" and value not in ("true", "1", "1.0"):
+            cause = f'"{key}" is {show(row[key])}, but all rows weigh the same'
+        else:
+            continue
+        raise InputError(f"{cause}\n  Remove the row, or use --columns {key}=.")
+
+
+def _form_of(row: Fields, fields: Fields) -> Tokens | Text | Chat | Pair:
     if "input_ids" in row:
         return _tokens(row)
     if "chosen_ids" in row and "rejected_ids" in row:
@@ -75,13 +165,18 @@ def understand(fields: Fields) -> Tokens | Text | Chat | Pair:
     if (chosen := _key(row, _CHOSEN)) and (rejected := _key(row, _REJECTED)):
         return _pair(row, fields, chosen, rejected)
     if key := _key(row, _CHATS):
-        return _chat(row, [], clean_messages(parse_cell(row[key]), key))
+        messages = clean_messages(parse_cell(row[key]), key)
+        is_open = bool(messages) and messages[-1]["role"] != "assistant"
+        if is_open and (answer := _key(row, _ANSWERS)):
+            return _answered(row, answer, messages)
+        return _chat(row, [], messages)
     answer = _key(row, _ANSWERS)
     if answer and any(key in fields for key in (*_PROMPTS, *_INPUTS)):
         return _answered(row, answer)
     # Beside any other answer, "source" tells where the row came from.
     if answer == "target" and "source" in fields:
-        return _answered(row | {"prompt": fields["source"]}, answer)
+        row["prompt"] = fields["source"]
+        return _answered(row, answer)
     if "text" in row:
         if answer:
             raise InputError(
@@ -138,9 +233,9 @@ def _context(row: Fields) -> list[Message]:
     key, *inputs = keys or [_key(row, _CHATS) or "prompt"]
     turns = _turns(parse_cell(row[key]) if key in _CHATS else row.get(key, ""), key, "user")
     for name in inputs if turns else []:
-        # Some data sets have put the input into the prompt already.
+        # Some data sets have put the input into the prompt already, on lines of its own.
         if (text := _text(row[name], name)).strip() and (
-            key != "prompt" or text not in turns[-1]["content"]
+            key != "prompt" or f"\n{text.strip()}\n" not in f"\n{turns[-1]['content']}\n"
         ):
             turns[-1]["content"] += f"\n\n{text}"
     history = parse_cell(row.get("history", []))
@@ -151,26 +246,31 @@ def _context(row: Fields) -> list[Message]:
 
 
 def _chat(row: Fields, context: list[Message], rest: list[Message]) -> Chat:
-    system = _key(row, _SYSTEM)
-    if system and not any(message["role"] == "system" for message in (context + rest)[:1]):
+    has_own = any(message["role"] == "system" for message in (context + rest)[:1])
+    if not has_own and (system := _key(row, _SYSTEM)):
         context = _turns(row[system], system, "system") + context
     answers = {len(context) + i: m for i, m in enumerate(rest) if m["role"] == "assistant"}
     # OpenAI's preference rows keep the tools beside the prompt's messages.
-    holder = row["input"] if isinstance(row.get("input"), dict) else row
+    holder = row["input"] if isinstance(dict.get(row, "input"), dict) else row
+    variables = parse_cell(row.get("chat_template_kwargs", {}))
+    documents = parse_cell(row.get("documents", []))
+    if not isinstance(variables, dict) or not isinstance(documents, list):
+        raise InputError('"chat_template_kwargs" must be an object, and "documents" a list')
     return Chat(
         context + rest,
         clean_tools(holder.get(_key(holder, _TOOLS) or "")),
         [index for index, message in answers.items() if message.get("weight", 1)],
         [message["content"] for message in answers.values()][-1:],
+        variables | {"documents": documents} if documents else variables,
     )
 
 
-def _answered(row: Fields, key: str) -> Chat | Text:
+def _answered(row: Fields, key: str, context: list[Message] | None = None) -> Chat | Text:
     texts = row[key] if _is_texts(row[key]) else None
     answer = _turns(texts[0] if texts else row[key], key, "assistant")
     if not any(message["content"].strip() or "tool_calls" in message for message in answer):
         return Text("")
-    chat = _chat(row, _context(row), answer)
+    chat = _chat(row, context or _context(row), answer)
     chat.references = texts or chat.references
     return chat
 
@@ -211,9 +311,13 @@ def _tokens(row: Fields) -> Tokens:
     for key, values in columns.items():
         if len(values) != len(ids):
             raise InputError(f'"{key}" has {len(values)} entries, but "input_ids" has {len(ids)}')
+    lengths = _numbers(row, "seq_lengths") if "seq_lengths" in row else []
+    places = _numbers(row, "position_ids") if "position_ids" in row else []
+    real = columns.get("attention_mask", [1] * len(ids))
+    if len(lengths) > 1 or list(compress(places, real)).count(0) > 1 or max(real, default=0) > 1:
+        raise InputError("this row holds several packed examples\n  Give each a row of its own.")
     labels = columns.get("labels", ids)
     for mask in (columns[key] for key in _MASKS if key in columns):
         labels = [label if kept else IGNORED for label, kept in zip(labels, mask, strict=True)]
     # Examples are packed, so padding is simply left out.
-    real = columns.get("attention_mask", [1] * len(ids))
     return Tokens(list(compress(ids, real)), list(compress(labels, real)))

@@ -1,4 +1,7 @@
-"""Checks chat messages, and brings them into the form that chat templates expect."""
+"""Checks chat messages, and brings them into the form that chat templates expect.
+
+A key that is not named here reaches the template as it is, as in Transformers.
+"""
 
 import ast
 import json
@@ -7,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from headrace.errors import InputError
+from headrace.text.markers import JsonText
 from headrace.text.template import Message
 
 MAX_MESSAGES = 2000
@@ -18,9 +22,15 @@ _ALIASES = {
     "tool": "function observation function_response tool_response ipython",
 }
 _ROLES = {name: role for role, names in _ALIASES.items() for name in [role, *names.split()]}
-# ShareGPT's keys, and the ways to say that a turn is not trained.
-_KEYS = {"from": "role", "value": "content", "train": "weight", "training": "weight"}
-_MEDIA = re.compile("image|audio|video")
+_SHAREGPT = {"from": "role", "value": "content"}
+# The ways to say that a message, or a part of one, is not trained.
+_WEIGHTS = ("weight", "train", "training", "loss", "loss_scale", "learn")
+_THOUGHTS = ("reasoning_content", "thinking", "reasoning")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_HARMLESS_IN_CALLS = {"name", "id", "call_id", "type", "index", "description", "status"}
+_REFUSED = {"audio", "images", "image", "videos", "prefix", "partial", "reasoning_train_detail"}
+_MEDIA = re.compile("image|audio|video|file")
+Pieces = list[tuple[str, bool]]  # Of a text, each with whether it is trained.
 
 
 def show(value: Any) -> str:
@@ -40,77 +50,171 @@ def parse_cell(value: Any) -> Any:
     return value
 
 
-def _content(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    parts: list[Any] = value if isinstance(value, list) else [None]
-    for part in parts:
-        names = [part.get("type"), *filter(part.get, part)] if isinstance(part, dict) else []
+def _weight(fields: dict[str, Any]) -> bool | None:
+    """None if nothing says."""
+    given = {key: fields[key] for key in _WEIGHTS if fields.get(key) is not None}
+    for key, value in given.items():
+        if value not in (0, 1):
+            raise InputError(f'"{key}" must be 0 or 1, but is {show(value)}')
+    return all(given.values()) if given else None
+
+
+def _one_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """The value under any of these names, which must not disagree."""
+    given = [key for key in keys if fields.get(key) not in (None, "")]
+    if any(fields[key] != fields[given[0]] for key in given):
+        raise InputError(f'"{given[0]}" and "{given[-1]}" differ, but mean the same')
+    return fields[given[0]] if given else None
+
+
+def _parts(value: Any) -> tuple[Pieces, str]:
+    """Also the reasoning that is among them."""
+    pieces, thought = [], ""
+    for item in value if isinstance(value, list) else [None]:
+        part = item if isinstance(item, dict) else {}
+        names = [part.get("type"), *filter(part.get, part)]
         if medium := _MEDIA.search(" ".join(name for name in names if isinstance(name, str))):
             raise InputError(
                 f'"content" must be text, but has a part of the type {show(medium[0])}'
             )
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        raise InputError(f'"content" must be text, but is {show(value)}')
-    return "".join(part["text"] for part in parts)
+        keys = ("text", "refusal", "value", "content", "thinking")
+        text = next((part[key] for key in keys if part.get(key) is not None), None)
+        if part.get("type") in _THOUGHTS and _weight(part) is not False:
+            inner = _parts(text)[0] if isinstance(text, list) else [(text, True)]
+            thought += "".join(str(piece or "") for piece, _ in inner)
+        elif isinstance(text, str) and part.get("type") not in (*_THOUGHTS, "tool_result"):
+            pieces.append((text, _weight(part) is not False))
+        else:
+            raise InputError(f'"content" must be text, but is {show(value)}')
+    return pieces, thought
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
+def _detailed(text: str, details: Any) -> Pieces:
+    """Axolotl's ranges of characters include their ends. What none covers is not trained."""
+    pieces, at = [], 0
+    try:
+        for begin, end, trains in sorted(
+            (each["begin_offset"], each["end_offset"] + 1, each["train"]) for each in details
+        ):
+            if not at <= begin < end or trains not in (0, 1):
+                raise ValueError
+            pieces += [(text[at:begin], False), (text[begin:end], bool(trains))]
+            at = end
+    except (TypeError, KeyError, ValueError):
+        raise InputError(
+            f'"train_detail" must list ranges that do not overlap, but is {show(details)}'
+        ) from None
+    return [*pieces, (text[at:], False)]
+
+
+def _tool_call(call: Any, is_history: bool) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError(f"a tool call needs a function name, but is {show(call)}")
+    # Some files put the arguments beside the function, and some call them otherwise.
+    given = _one_of(call | function, _ARGUMENTS)
+    unknown = [key for key in function.keys() - {*_HARMLESS_IN_CALLS, *_ARGUMENTS} if function[key]]
+    if given is None and unknown:
+        raise InputError(f'a tool call has no "arguments", but has {show(sorted(unknown))}')
+    if not is_history and _weight(call) is False:
+        raise InputError("a single tool call cannot be left untrained, but only its message")
     # OpenAI's files hold the arguments as JSON text, which templates would quote a second time.
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            raise InputError(f"a tool call's arguments are not JSON: {show(arguments)}") from None
-    outer = call if function is not call else {}
-    return {"type": "function", **outer, "function": function | {"arguments": arguments}}
+    arguments = {} if given in (None, []) else given
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        if not is_history:
+            raise InputError(f"a tool call's arguments are not JSON: {show(given)}") from None
+    if is_history and not isinstance(arguments, dict):
+        arguments = {"raw": arguments}  # A model wrote that, and templates expect an object.
+    own = {key: value for key, value in function.items() if key in ("name", "arguments")}
+    outer = {k: v for k, v in call.items() if k == "id" or function is not call}
+    return {"type": "function", **outer, "function": own | {"arguments": arguments}}
 
 
-def _message(raw: Any) -> Message:
-    # Tables write null for every field that only other rows have.
-    items = raw.items() if isinstance(raw, dict) else ()
-    message = {str(key).lower(): value for key, value in items if value is not None}
-    for theirs in _KEYS.keys() & message.keys():
-        message.setdefault(_KEYS[theirs], message.pop(theirs))
+def _role_of(message: dict[str, Any], raw: Any) -> tuple[str, str]:
+    """As it was given, and as templates know it."""
     if "role" not in message:
         raise InputError(f'a message needs "role" and "content", but is {show(raw)}')
     speaker = str(message["role"]).strip().lower()
-    role = _ROLES.get(speaker)
-    if role is None:
+    if speaker not in _ROLES:
         raise InputError(
             f"unknown role {show(message['role'])}\n"
             "  Known roles: system (developer), user (human), assistant (gpt), tool (observation)."
         )
+    return speaker, _ROLES[speaker]
+
+
+def _is_json_result(content: Any) -> bool:
+    items = content if isinstance(content, list) and content else [None]
+    is_parts = all(isinstance(item, dict) and item.keys() >= {"type", "text"} for item in items)
+    has_media = any(isinstance(i, dict) and _MEDIA.search(str(i.get("type"))) for i in items)
+    return not (isinstance(content, str) or is_parts or has_media)
+
+
+def _message(raw: Any, is_history: bool) -> Message:
+    # Tables write null for every field that only other rows have.
+    items = raw.items() if isinstance(raw, dict) else ()
+    message = {str(key).lower(): value for key, value in items if value is not None}
+    for theirs in _SHAREGPT.keys() & message.keys():
+        message.setdefault(_SHAREGPT[theirs], message.pop(theirs))
+    speaker, role = _role_of(message, raw)
+    if len(message) == 2 and isinstance(message.get("content"), str) and "_call" not in speaker:
+        return {"role": role, "content": message["content"]}
+    for key in filter(message.get, sorted(_REFUSED)):
+        raise InputError(f'"{key}" in a message is not supported')
     if speaker.endswith("_call") and "content" in message:
         message["tool_calls"] = parse_cell(message.pop("content"))
-    elif role == "tool" and isinstance(message.get("content"), dict):
-        message["content"] = json.dumps(message["content"], ensure_ascii=False)
     if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
-        message["tool_calls"] = [
-            _tool_call(call) for call in (calls if isinstance(calls, list) else [calls])
-        ]
-    elif "content" not in message:
+        listed = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"] = [_tool_call(call, is_history) for call in listed]
+    refusal, thought = message.pop("refusal", ""), _one_of(message, _THOUGHTS)
+    if "content" not in message and not (calls or refusal or thought or is_history):
         raise InputError(f'a message of the {role} has no "content"')
-    if message.get("weight", 1) not in (0, 1):
-        raise InputError(f'"weight" must be 0 or 1, but is {show(message["weight"])}')
-    # Templates look for reasoning under one name or the other.
-    for key in ("reasoning_content", "thinking", "reasoning"):
-        if key in message:
-            message = {"thinking": message[key], **message, "reasoning_content": message[key]}
-            break
-    return message | {"role": role, "content": _content(message.get("content", ""))}
+    content = message.get("content") or refusal or message.get("content", "")
+    if role == "tool" and _is_json_result(content):
+        content = JsonText.of(content)
+    pieces, thought_in_parts = (
+        ([(content, True)], "") if isinstance(content, str) else _parts(content)
+    )
+    message["content"] = content if isinstance(content, str) else "".join(p for p, _ in pieces)
+    if thought := _one_of({"thinking": thought_in_parts, "reasoning": thought}, _THOUGHTS):
+        if not isinstance(thought, str):
+            raise InputError(f"reasoning must be text, but is {show(thought)}")
+        # Templates look for it under one name or the other.
+        message |= {"reasoning_content": thought, "thinking": thought}
+    return _weighted(message | {"role": role}, pieces, is_history)
 
 
-def clean_messages(raw: Any, key: str) -> list[Message]:
+def _weighted(message: Message, pieces: Pieces, is_history: bool) -> Message:
+    """With "weight" if any mark gave one, and with "untrained" if only some text is trained."""
+    weight = None if is_history else _weight(message)
+    details = message.get("train_detail")
+    kept = {k: v for k, v in message.items() if k not in (*_WEIGHTS, "train_detail", "untrained")}
+    if is_history:
+        return kept
+    pieces = _detailed(message["content"], details) if details else pieces
+    if message["role"] != "assistant":
+        is_asked = details and any(is_trained for _, is_trained in pieces)
+        if is_asked or any(message.get(key) for key in _WEIGHTS[1:]):
+            raise InputError(
+                f"only the assistant's turns are trained, and not the {kept['role']}'s"
+            )
+        return kept
+    if not all(is_trained for piece, is_trained in pieces if piece):
+        kept["untrained"] = [pieces]
+        if not ("tool_calls" in kept or any(is_trained for piece, is_trained in pieces if piece)):
+            weight = False
+    return kept if weight is None else kept | {"weight": weight}
+
+
+def clean_messages(raw: Any, key: str, is_history: bool = False) -> list[Message]:
+    """A client's history is whatever models once answered, so less of it is refused."""
     if not isinstance(raw, list):
         raise InputError(f'"{key}" must be a list of messages, but is {show(raw)}')
     if len(raw) > MAX_MESSAGES:
         raise InputError(f"{len(raw):,} messages are over the limit of {MAX_MESSAGES:,}")
-    return [_message(message) for message in raw]
+    return [_message(message, is_history) for message in raw]
 
 
 def clean_tools(raw: Any) -> list[Any] | None:
@@ -123,6 +227,6 @@ def clean_tools(raw: Any) -> list[Any] | None:
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
     """For clean messages. A chat's own system message wins over the flag's."""
-    if not system or (messages and messages[0]["role"] in ("system", "developer")):
+    if not system or (messages and messages[0]["role"] == "system"):
         return messages
     return [{"role": "system", "content": system}, *messages]

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from headrace.data.counts import Counts
-from headrace.data.forms import Chat, Pair, Text, Tokens
-from headrace.data.messages import with_system
+from headrace.data.forms import Chat, Pair, Text, Tokens, understand
+from headrace.data.messages import show, with_system
 from headrace.data.rows import Row
 from headrace.errors import InputError
 from headrace.hub import ModelSource
@@ -28,7 +28,13 @@ class RowEncoder:
         # A limit above the model's context is no limit.
         self._max_length = min(options.max_length or 2**62, source.shape.max_positions)
         self._window = min(options.max_length or _USUAL_WINDOW, self._max_length)
-        self._system = options.system
+        self._system, self.has_chats = options.system, False
+
+    def _understand(self, row: Row) -> Tokens | Text | Chat | Pair:
+        def record(keys: list[str]) -> None:
+            self.counts.record(f"columns that this row does not use: {show(keys)}")
+
+        return understand(dict.fromkeys(row.nulls, "") | row.fields, record)
 
     def _parts(self, form: Text, row: Row, rows: Iterator[Row]) -> Iterator[str]:
         yield form.text
@@ -49,9 +55,12 @@ class RowEncoder:
             return Example([], [])
         if any(m["role"] == "user" and not m["content"] for m in form.messages):
             self.counts.record("a prompt of this row is empty")
+        self.has_chats = True
         messages = with_system(form.messages, self._system)
         trained = [index + len(messages) - len(form.messages) for index in form.trained]
-        return self.codec.encode_chat(messages, form.tools, trained, self._max_length)
+        return self.codec.encode_chat(
+            messages, form.tools, trained, self._max_length, form.variables
+        )
 
     def _encode_pair(self, pair: Pair) -> list[Example]:
         sides = [self._encode_one(pair.chosen), self._encode_one(pair.rejected)]

@@ -72,7 +72,7 @@ class CaseReader(RowEncoder):
                 if isinstance(form, Chat) and form.references == [" ?"]:
                     form.references = []
         fields = dict.fromkeys(row.nulls, "") | row.fields
-        form = form or as_choice(fields) or understand(fields)
+        form = form or as_choice(fields) or self._understand(row)
         if isinstance(form, Choice):
             endings = [self._continuation(form.context, text) for text in form.endings]
             yield Case({"choice"}, endings, form.context, form.endings, form.answer)
@@ -121,5 +121,9 @@ def _split(form: Tokens | Text | Chat, raw: bool = False) -> tuple[Chat | str, l
         return plain.prompt, [plain.text[len(plain.prompt) :]]
     is_answered = [message["role"] for message in form.messages[-1:]] == ["assistant"]
     asked = form.messages[: len(form.messages) - is_answered]
-    prompt = "\n\n".join(m["content"] for m in asked) if raw else Chat(asked, form.tools, [], [])
+    prompt = (
+        "\n\n".join(m["content"] for m in asked)
+        if raw
+        else Chat(asked, form.tools, [], [], form.variables)
+    )
     return prompt, [text for text in form.references if is_answered and text.strip()]

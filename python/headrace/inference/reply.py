@@ -1,6 +1,7 @@
 """One answer, from the engine's tokens to text. Streaming or not, it takes the same path."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from headrace import _engine
@@ -17,6 +18,7 @@ class Scored:
     id: int
     logprob: float | None
     top: list[tuple[int, float]]
+    width: int = field(default=0, repr=False, compare=False)  # The characters that it adds.
 
 
 @dataclass(slots=True)
@@ -59,44 +61,57 @@ def gather(deltas: Iterable[Completion], count: int) -> list[Completion]:
 
 
 class Reply:
+    """Stop strings end the content. One that is a single added token ends the answer anywhere."""
+
     def __init__(self, index: int, prompt: Prompt, settings: Settings, pieces: Pieces) -> None:
         self._index = index
         self._prompt_tokens = len(prompt.ids)
         self._stops = settings.stops
+        self._stop_ids = pieces.ids_of(self._stops)
         self._scores = settings.logprobs is not None
         self._goes_on = settings.ignore_eos
         self._splitter, markers = prompt.conventions.form.splitter(prompt.conventions)
-        self._stream = TextStream(pieces, markers, prompt.is_chat)
+        shown = pieces.special_names
+        # These are shown for as long as they may be part of a stop string.
+        self._hidden: list[str] = []
+        if settings.skip_special_tokens:
+            shown = self._hidden = [name for stop in self._stops for name in shown if name in stop]
+        kept = {name: name for name in (*shown, *markers)}
+        kept |= markers if isinstance(markers, Mapping) else {}
+        self._stream = TextStream(pieces, kept, prompt.is_chat)
         self._held = ""  # It might grow into a stop string.
+        self._is_stopped = False
         first = prompt.first_echoed
         self._echo = pieces.text_of(prompt.ids) if settings.echo and not first else ""
-        scores_prompt = settings.echo and self._scores
-        self._first = [Scored(token, None, []) for token in prompt.ids[first:1] if scores_prompt]
-        self._prompt_scores_left = len(prompt.ids) - max(first, 1) if scores_prompt else 0
+        scored = prompt.ids[first:] if settings.echo and self._scores else []
+        widths = iter(pieces.widths_of(scored) if self._echo else [0] * len(scored))
+        self._first = [Scored(token, None, [], next(widths)) for token in scored[: not first]]
+        self._prompt_widths = deque(widths)  # Of its tokens whose scores are still to come.
 
     def add(self, output: _engine.Output) -> Completion:
         delta = Completion(self._index, self._echo, logprobs=self._first, error=output.error)
         delta.prompt_tokens, delta.cached_tokens = self._prompt_tokens, output.cached_tokens
         self._echo, self._first = "", []
-        ended = output.finish == _engine.Finish.end_token
-        stopped, tokens = False, output.tokens
+        ended, tokens = output.finish == _engine.Finish.end_token, output.tokens
         for token in tokens:
             if self._scores:
                 delta.logprobs.append(Scored(token.id, token.logprob, token.likeliest))
-            if self._prompt_scores_left:
-                self._prompt_scores_left -= 1
+            if self._prompt_widths:
+                delta.logprobs[-1].width = self._prompt_widths.popleft()
                 continue
             delta.token_ids.append(token.id)
-            if ended and token is tokens[-1]:
+            if (ended and token is tokens[-1]) or token.id in self._stop_ids:
+                ended = True
                 break
-            stops = () if self._splitter.is_in_header else self._stops
-            safe, stop, self._held = split_at(self._held + self._stream.add(token.id), stops)
-            self._split(safe, False, delta)
-            if stopped := stop is not None or (self._splitter.is_over and not self._goes_on):
+            self._split(self._stream.add(token.id), False, delta)
+            if self._scores:
+                delta.logprobs[-1].width = self._stream.width
+            if self._is_stopped or (self._splitter.is_over and not self._goes_on):
+                ended = True
                 break
-        if stopped or output.finish != _engine.Finish.not_yet:
-            self._split("" if stopped else self._held + self._stream.end(), True, delta)
-        if stopped or ended:
+        if (ended or output.finish != _engine.Finish.not_yet) and not self._is_stopped:
+            self._split(self._stream.end(), True, delta)
+        if ended or self._is_stopped:
             delta.finish_reason = "tool_calls" if delta.tool_calls else "stop"
         elif output.finish == _engine.Finish.length:
             delta.finish_reason = "length"
@@ -104,6 +119,12 @@ class Reply:
 
     def _split(self, text: str, final: bool, delta: Completion) -> None:
         parts = self._splitter.add(text, final)
-        delta.text += parts.content
+        content, stop, self._held = split_at(self._held + parts.content, self._stops)
+        self._is_stopped = stop is not None
+        if final and not self._is_stopped:
+            content += self._held
+        for name in self._hidden:
+            content, parts.reasoning = content.replace(name, ""), parts.reasoning.replace(name, "")
+        delta.text += content
         delta.reasoning += parts.reasoning
         delta.tool_calls += parts.tool_calls

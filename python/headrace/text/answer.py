@@ -35,16 +35,13 @@ class Splitter(Protocol):
 
     is_over: bool  # The model has gone on to speak as someone else.
 
-    @property
-    def is_in_header(self) -> bool: ...
-
     def add(self, text: str, final: bool) -> Parts: ...
 
 
 class AnswerSplitter:
     """For reasoning, content and calls, in that order. White space around a marker is dropped."""
 
-    is_in_header = is_over = False
+    is_over = False
 
     def __init__(self, conventions: Conventions) -> None:
         self._form, self._functions = conventions.form, conventions.functions

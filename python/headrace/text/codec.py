@@ -2,9 +2,9 @@
 
 import itertools
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -13,19 +13,21 @@ from typing import TYPE_CHECKING, Any
 from headrace.data.messages import clean_messages, clean_tools, with_system
 from headrace.errors import InputError
 from headrace.files import is_unicode, read_model_config, read_object, read_text
-from headrace.text.forms import Form, channels, form_of, harmony
+from headrace.text.chats import Chats
+from headrace.text.forms import form_of
+from headrace.text.markers import PLAIN, check_unreserved
 from headrace.text.template import DEFAULT_TEMPLATE, ChatTemplate, Message
-from headrace.text.turns import RenderedChat, TurnFinder
+from headrace.text.tokenizer_files import TokenizerFiles
 
 if TYPE_CHECKING:
-    from tokenizers import Encoding, Tokenizer
+    from tokenizers import AddedToken, Encoding, Tokenizer
 
 IGNORED = -100
 # Well above what real text has.
 CHARACTERS_PER_TOKEN = 16
 _COUNTED_CHARACTERS = 16384
 _OVERLAP_CHARACTERS = 512
-EARLIER_REASONING = "the reasoning of earlier turns"
+NAMED_TEMPLATES = "additional_chat_templates"
 
 
 @dataclass
@@ -37,29 +39,6 @@ class Example:
     left_out: str = ""  # What the chat template did not render.
 
 
-def _reasoning(message: Message, form: Form) -> str:
-    inline = message["content"].rpartition(form.end_think)[0]
-    inline = inline.replace(form.think + form.think_label, "", 1)
-    return str(message.get("reasoning_content", inline)).strip()
-
-
-def _left_out(
-    template: ChatTemplate, chat: RenderedChat, messages: list[Message], tools: list[Any]
-) -> str:
-    if chat.omits_message:
-        return "a message"
-    functions = [tool.get("function", tool) for tool in tools if isinstance(tool, dict)]
-    names = [function.get("name") for function in functions if isinstance(function, dict)]
-    if any(isinstance(name, str) and name not in chat.text for name in names):
-        return "the tools"
-    form = form_of(template.source)
-    for index, (start, end) in chat.turns.items():
-        if (reasoning := _reasoning(messages[index], form)) not in chat.text[start:end]:
-            kept_if_last = reasoning in template.render(messages[: index + 1], tools or None)
-            return EARLIER_REASONING if kept_if_last else "reasoning"
-    return ""
-
-
 def _span(encoding: "Encoding", token: int) -> tuple[int, int]:
     """Asking for a few is far quicker than listing all offsets."""
     return encoding.token_to_chars(token) or (0, 0)
@@ -68,6 +47,11 @@ def _span(encoding: "Encoding", token: int) -> tuple[int, int]:
 def _token_from(encoding: "Encoding", character: int) -> int:
     """The first token that starts there or later."""
     return bisect_left(range(len(encoding)), character, key=lambda i: _span(encoding, i)[0])
+
+
+def _unnormalised(token: "AddedToken") -> "AddedToken":
+    flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip")}
+    return type(token)(token.content, **flags, normalized=False, special=True)
 
 
 def _check_characters(text: str) -> None:
@@ -82,14 +66,15 @@ class Codec:
         self, folder: Path, template_file: Path | None = None, processor_file: Path | None = None
     ) -> None:
         """`processor_file` stands in for the folder's chat_template.json."""
-        self._folder = folder
+        self._folder, self.files = folder, TokenizerFiles(folder)
         self._processor_file = processor_file or folder / "chat_template.json"
         self._own_template = template_file and (read_text(template_file), str(template_file))
         if self._own_template:
             # Even unused, it goes into the export.
             ChatTemplate(*self._own_template, {})
-        self._templates: dict[tuple[bool, bool], ChatTemplate] = {}
-        self._finders: dict[ChatTemplate, TurnFinder] = {}
+        self._templates: dict[str, ChatTemplate] = {}  # By their source.
+        self._sources: dict[bool, tuple[str, str]] = {}
+        self._chats: dict[ChatTemplate, Chats] = {}
         self._framing: tuple[list[int], list[int]] = ([], [])
         self.now = datetime.now()  # What templates date all examples with.
         self.used_end_ids: set[int] = set()
@@ -97,68 +82,61 @@ class Codec:
 
     @property
     def has_tokenizer(self) -> bool:
-        return (self._folder / "tokenizer.json").exists()
+        return self.files.path.exists()
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
-        from tokenizers import Tokenizer, normalizers
+        from tokenizers import normalizers
 
-        path = self._folder / "tokenizer.json"
-        if not self.has_tokenizer:
-            raise InputError(
-                f"text needs a tokenizer, but {self._folder} has no tokenizer.json\n"
-                "  Transformers writes it: "
-                "AutoTokenizer.from_pretrained(MODEL).save_pretrained(MODEL)"
-            )
-        try:
-            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # The library raises plain Exceptions.
-            raise InputError(f"{path}: cannot be read: {error}") from None
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
+        tokenizer = self.files.load()
         # The post-processor frames plain text, but it also trims the offsets that masks rely on.
         probe = tokenizer.encode("a")
         own = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         self._framing = (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else ([], [])
         tokenizer.post_processor = None
-        if tokenizer.token_to_id(channels.CHANNEL) is not None:
-            # Special tokens are found before the text is normalised.
-            steps = [normalizers.Replace(harmony.PLAIN, ""), tokenizer.normalizer]
-            tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
+        # Added tokens are looked for before the text is normalised, unless they ask for after.
+        own_steps = tokenizer.normalizer
+        for token in tokenizer.get_added_tokens_decoder().values():
+            is_unchanged = (
+                own_steps is None or own_steps.normalize_str(token.content) == token.content
+            )
+            if token.special and token.normalized and is_unchanged:
+                tokenizer.add_special_tokens([_unnormalised(token)])
+        steps = [normalizers.Replace(PLAIN, ""), *([own_steps] if own_steps is not None else [])]
+        tokenizer.normalizer = normalizers.Sequence(steps)
         return tokenizer
 
     @cached_property
-    def _settings(self) -> dict[str, Any]:
-        stated = read_object(self._folder / "tokenizer_config.json")
-        return read_object(self._folder / "special_tokens_map.json") | stated
-
-    @cached_property
-    def _named_tokens(self) -> dict[str, str]:
-        """bos_token, eos_token and so on. Older folders give them only as ids in config.json."""
-        tokens = {}
+    def _end_ids(self) -> dict[str, list[int]]:
+        """Those that the configs give for bos_token and eos_token."""
         config = read_object(self._folder / "generation_config.json")  # An adapter has no other.
         config |= read_model_config(self._folder / "config.json")
-        for name in ("bos_token", "eos_token"):
-            ids = config.get(f"{name}_id")
-            first = ids[0] if isinstance(ids, list) and ids else ids
-            if name not in self._settings and isinstance(first, int) and 0 <= first < 2**31:
-                tokens[name] = self.tokenizer.id_to_token(first)
-        for name, value in self._settings.items():
-            if name.endswith("_token"):
-                tokens[name] = value.get("content") if isinstance(value, dict) else value
-        return {name: token for name, token in tokens.items() if isinstance(token, str)}
+        stated = {name: config.get(f"{name}_id") for name in ("bos_token", "eos_token")}
+        listed = {name: ids if isinstance(ids, list) else [ids] for name, ids in stated.items()}
+        return {
+            k: [i for i in ids if type(i) is int and 0 <= i < 2**31] for k, ids in listed.items()
+        }
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """bos_token, eos_token and so on. Older folders give them only as ids in config.json."""
+        lacking = {k: ids for k, ids in self._end_ids.items() if k not in self.files.settings}
+        tokens = {k: self.tokenizer.id_to_token(ids[0]) for k, ids in lacking.items() if ids}
+        return {k: token for k, token in tokens.items() if token} | self.files.named_tokens
 
     def named_id(self, name: str) -> int | None:
         """Of bos_token, eos_token and so on."""
-        number: int | None = self.tokenizer.token_to_id(self._named_tokens.get(name, ""))
+        number: int | None = self.tokenizer.token_to_id(self.named_tokens.get(name, ""))
         return number
 
     def _template_source(self, with_tools: bool) -> tuple[str, str]:
         if self._own_template:
             return self._own_template
-        if (path := self._folder / "chat_template.jinja").exists():
-            return read_text(path), str(path)
-        stated = self._settings.get("chat_template")
+        names = ["chat_template.jinja", f"{NAMED_TEMPLATES}/default.jinja"]
+        for name in [f"{NAMED_TEMPLATES}/tool_use.jinja"] * with_tools + names:
+            if (path := self._folder / name).exists():
+                return read_text(path), str(path)
+        stated = self.files.settings.get("chat_template")
         if isinstance(stated, list):
             named = {
                 item.get("name"): item.get("template") for item in stated if isinstance(item, dict)
@@ -185,17 +163,25 @@ class Codec:
             or (self._folder / "chat_template.jinja").exists()
         )
 
-    def template(self, with_tools: bool, thinks: bool = False) -> ChatTemplate:
-        """With `thinks`, enable_thinking is on whatever the template's default."""
-        if (with_tools, thinks) not in self._templates:
-            source, origin = self._template_source(with_tools)
-            known: dict[str, Any] = self._named_tokens | (
-                {"enable_thinking": True} if thinks else {}
-            )
-            known |= {"strftime_now": lambda form: self.now.strftime(form)}
-            template = ChatTemplate(source, origin, known, form_of(source).mend)
-            self._templates[with_tools, thinks] = template
-        return self._templates[with_tools, thinks]
+    def template(self, with_tools: bool) -> ChatTemplate:
+        if with_tools not in self._sources:
+            self._sources[with_tools] = self._template_source(with_tools)
+        source, origin = self._sources[with_tools]
+        if source not in self._templates:
+            known = self.named_tokens | {"strftime_now": lambda form: self.now.strftime(form)}
+            template = ChatTemplate(source, origin, known)
+            template.mend = form_of(source).mend
+            self._templates[source] = template
+        return self._templates[source]
+
+    def _chats_of(self, with_tools: bool) -> Chats:
+        if (template := self.template(with_tools)) not in self._chats:
+            added = self.tokenizer.get_added_tokens_decoder()
+            ends = [added[i].content for ids in self._end_ids.values() for i in ids if i in added]
+            ends += [self.named_tokens.get(name, "") for name in self._end_ids]
+            special = {token.content: token.special for token in added.values()}
+            self._chats[template] = Chats(template, special, ends)
+        return self._chats[template]
 
     def render_prompt(
         self,
@@ -209,29 +195,24 @@ class Codec:
 
         `variables` gives the template's own, from its source.
         """
-        messages = with_system(clean_messages(messages, "messages"), system)
-        template = self.template(bool(tools))
-        messages, fitted = form_of(template.source).fit(template, messages, clean_tools(tools))
-        extra = variables(template.source)
-        return template.render(messages, fitted, prompt=opens_answer, extra=extra), template.source
+        messages = with_system(clean_messages(messages, "messages", is_history=True), system)
+        chats = self._chats_of(bool(tools))
+        source = chats.template.source
+        dated = {"strftime_now": datetime.now().strftime} | variables(source)
+        return chats.prompt(messages, clean_tools(tools), dated, opens_answer), source
 
     def turn_end_ids(self) -> list[int]:
         """The tokens that end an answer: the one that training labels, and the tokenizer's own."""
         with suppress(InputError):
-            self._finder(self.template(False))
+            self._note_ends(self._chats_of(False))
         named = self.named_id("eos_token")
         return sorted(self.used_end_ids) + ([] if named is None else [named])
 
-    def _finder(self, template: ChatTemplate) -> TurnFinder:
-        if template not in self._finders:
-            tokens = self.tokenizer.get_added_tokens_decoder()
-            added = {token.content: number for number, token in tokens.items()}
-            finder = TurnFinder(template, [token for token in added if token.strip()])
-            # A token that only closes earlier turns, or parts of one, must not stop generation.
-            ends = (finder.end_tokens[0], form_of(template.source).call_end)
-            self.used_end_ids.update(added[end] for end in ends if end in added)
-            self._finders[template] = finder
-        return self._finders[template]
+    def _note_ends(self, chats: Chats) -> None:
+        """A token that only closes earlier turns, or parts of one, must not stop generation."""
+        for end in filter(None, (chats.finder.end_tokens[0], chats.form.call_end)):
+            if (number := self.tokenizer.token_to_id(end)) is not None:
+                self.used_end_ids.add(number)
 
     def _encode(self, text: str, max_tokens: int) -> "Encoding":
         """Somewhat more than `max_tokens`, without the memory that a whole huge text takes."""
@@ -265,11 +246,12 @@ class Codec:
 
     def _text_frame(self) -> tuple[list[int], list[int]]:
         """A start token if the tokenizer adds one, and an end token."""
-        eos = self._encode(self._named_tokens.get("eos_token", ""), 0).ids
+        eos = self._encode(self.named_tokens.get("eos_token", ""), 0).ids
         return self._framing[0], self._framing[1] or eos
 
     def encode_text(self, text: str, max_tokens: int, ended: bool = True) -> Example:
         """One start token if the tokenizer adds it, the text, and one end token."""
+        check_unreserved(text)
         ids = self._encode(text, max_tokens).ids
         start, end = self._text_frame()
         if ids[: len(start)] != start:
@@ -283,6 +265,7 @@ class Codec:
         text, done = "", 0
         for part in parts:
             _check_characters(part)
+            check_unreserved(part)
             for at in range(0, len(part), _COUNTED_CHARACTERS):
                 if len(text) >= _COUNTED_CHARACTERS:
                     encoding = self.tokenizer.encode(text, add_special_tokens=False)
@@ -318,29 +301,16 @@ class Codec:
         tools: list[Any] | None,
         trained: Collection[int],
         max_tokens: int,
+        variables: Mapping[str, Any] | None = None,
     ) -> Example:
         """Labels the turns of the assistant's messages whose indices are in `trained`."""
-        form = form_of((usual := self.template(bool(tools))).source)
-        messages, thinks = form.for_training(usual, messages)
-        finder = self._finder(self.template(bool(tools), thinks))
-        # Fitting may join messages or part them, so each carries its own weight.
-        weighted = [m | {"weight": i in trained} for i, m in enumerate(messages)]
-        messages, tools = form.fit(finder.template, weighted, tools)
-        trained = [i for i, m in enumerate(messages) if m["role"] == "assistant" and m["weight"]]
-        chat = finder.find(messages, tools, min(trained, default=0))
-        chat = replace(chat, turns={index: chat.turns[index] for index in trained})
-        for index, (start, end) in chat.turns.items():
-            calls = messages[index].get("tool_calls", [])
-            names = [call["function"]["name"] for call in calls if call.get("type") != "text"]
-            if any(name not in chat.text[start:end] for name in names):
-                raise InputError(
-                    f"the chat template leaves out a tool call of message {index + 1}\n"
-                    "  Give --chat-template a template that knows tools."
-                )
+        self._note_ends(chats := self._chats_of(bool(tools)))
+        chat = chats.label(messages, tools, variables or {}, set(trained))
         encoding = self._encode(chat.text, max_tokens)
         ids, labels = encoding.ids, [IGNORED] * len(encoding)
-        for start, end in chat.turns.values():
-            first = bisect_right(range(len(ids)), start, key=lambda i: _span(encoding, i)[1])
-            last = _token_from(encoding, end)
-            labels[first:last] = ids[first:last]
-        return Example(ids, labels, _left_out(finder.template, chat, messages, tools or []))
+        for spans, source in ((chat.trained, ids), (chat.untrained, labels.copy())):
+            for start, end in spans:
+                first = bisect_right(range(len(ids)), start, key=lambda i: _span(encoding, i)[1])
+                last = _token_from(encoding, end)
+                labels[first:last] = source[first:last]
+        return Example(ids, labels, chat.left_out)

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+_LATER_BYTES = bytes(range(0x80, 0xC0))
 
 
 class Pieces:
@@ -23,7 +24,9 @@ class Pieces:
         self._tokenizer = codec.tokenizer if codec.has_tokenizer else None
         added = self._tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
         self.added = {number: token.content for number, token in added.items()}
-        self._special = {number for number, token in added.items() if token.special}
+        self.special = {number for number, token in added.items() if token.special}
+        self.special_names = [self.added[number] for number in self.special]
+        self._ids = {text: number for number, text in self.added.items() if text.strip()}
         self._anchor = self._tokenizer.encode("a").ids if self._tokenizer else []
         self.bytes_of = lru_cache(maxsize=8192)(self._find_bytes)
 
@@ -52,16 +55,32 @@ class Pieces:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
+    def ids_of(self, texts: Collection[str]) -> set[int]:
+        """Of those that are added tokens."""
+        return {self._ids[text] for text in texts if text in self._ids}
+
     def text_of(self, ids: Sequence[int]) -> str:
-        stream = TextStream(self, self.added.values(), starts_text=True)
+        stream = TextStream(self, self._ids.keys(), starts_text=True)
         return "".join(map(stream.add, ids)) + stream.end()
 
+    def widths_of(self, ids: Sequence[int]) -> Iterator[int]:
+        """The characters that each adds to `text_of`."""
+        stream = TextStream(self, self._ids.keys(), starts_text=True)
+        for token in ids:
+            stream.add(token)
+            yield stream.width
+
     def shown_bytes(self, token: int, kept: Collection[str], starts_text: bool) -> bytes:
-        if token in self._special and self.added[token] not in kept:
+        if token in self.special and self.added[token] not in kept:
             return b""
         piece = self.bytes_of(token)
-        if starts_text and piece.startswith(b" ") and not self._decode([token]).startswith(" "):
-            return piece[1:]
+        # A decoder may drop spaces from the start of a text.
+        if (
+            starts_text
+            and piece.startswith(b" ")
+            and "\ufffd" not in (own := self._decode([token]))
+        ):
+            return own.encode()
         return piece
 
 
@@ -75,13 +94,16 @@ class TextStream:
         self._pieces = pieces
         self._kept = kept
         self._starts_text = starts_text
+        self.width = 0  # The characters that the latest token began.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, token: int) -> str:
         piece = self._pieces.shown_bytes(token, self._kept, self._starts_text)
-        self._starts_text = False
+        self._starts_text &= token in self._pieces.special and not piece
+        # A character counts where its first byte is.
+        self.width = len(piece.translate(None, _LATER_BYTES))
         name = self._pieces.added.get(token)
-        if name in self._kept and isinstance(self._kept, Mapping):
+        if name in self._kept and isinstance(self._kept, Mapping) and self._kept[name] != name:
             return self.end() + str(self._kept[name])
         return self._decoder.decode(piece)
 

@@ -12,8 +12,10 @@ import jinja2.parser
 import jinja2.sandbox
 
 from headrace.errors import InputError
+from headrace.text.markers import PLAIN, JsonText
 
 Message = dict[str, Any]
+_ESCAPED_PLAIN = json.dumps(PLAIN)[1:-1]
 
 # Private-use characters that stand for {% generation %} and {% endgeneration %} in the output.
 GENERATION_OPEN = "\U0010fff0"
@@ -54,17 +56,17 @@ def _raise(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which models have not seen."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    if isinstance(value, JsonText):
+        return str(value)
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options).replace(_ESCAPED_PLAIN, PLAIN)
 
 
 class ChatTemplate:
     """A template comes with a download, so it runs in Jinja's sandbox."""
 
-    def __init__(
-        self, source: str, origin: str, known: Mapping[str, Any], mend: Callable[[str], str] = str
-    ) -> None:
-        """The template sees the variables in `known`, and its output passes through `mend`."""
-        self._mend = mend
+    def __init__(self, source: str, origin: str, known: Mapping[str, Any]) -> None:
+        """The template sees the variables in `known`."""
+        self.mend: Callable[[str], str] = str  # Its output passes through this.
         self.source = source
         self.origin = origin
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
@@ -91,10 +93,9 @@ class ChatTemplate:
         extra: Mapping[str, Any] | None = None,
     ) -> str:
         """With `prompt`, the text ends where the assistant would begin to write."""
-        now = {} if extra is None else {"strftime_now": datetime.now().strftime}
         try:
             text = self._template.render(
-                {"documents": None, **now, **(extra or {})},
+                {"documents": None, **(extra or {})},
                 messages=messages,
                 tools=tools,
                 add_generation_prompt=prompt,
@@ -102,4 +103,4 @@ class ChatTemplate:
             )
         except Exception as error:  # A template can fail in any way that Python can.
             raise InputError(f"the chat template refuses this conversation: {error}") from None
-        return self._mend(text)
+        return self.mend(text)

@@ -7,14 +7,12 @@ import secrets
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from headrace.errors import InputError
-from headrace.text.template import ChatTemplate, Message
+from headrace.text.template import Message
 
 _MAX_CALLS = 1000
-_OPENER, _CLOSER = "<tool_call>", "</tool_call>"
 
 
 @dataclass(frozen=True)
@@ -22,23 +20,6 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # JSON
-
-
-@lru_cache(maxsize=4)
-def knows_tools(template: ChatTemplate) -> bool:
-    """Whether it shows the model both the tools and its own earlier calls."""
-    tool = {"name": "offered_probe", "description": "", "parameters": {"properties": {}}}
-    call = {"id": "call00001", "function": {"name": "called_probe", "arguments": {}}}
-    turns: list[Message] = [
-        {"role": "user", "content": "Q"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "R", "tool_call_id": "call00001"},
-    ]
-    try:
-        text = template.render(turns, [{"type": "function", "function": tool}])
-    except InputError:
-        return False
-    return "offered_probe" in text and "called_probe" in text
 
 
 def json_at(text: str, at: int) -> tuple[Any, int]:
@@ -66,32 +47,6 @@ def check_call_count(messages: Sequence[Message]) -> None:
     """For templates that look through all later messages for each call."""
     if (count := sum(len(message.get("tool_calls", ())) for message in messages)) > _MAX_CALLS:
         raise InputError(f"{count:,} tool calls are over the limit of {_MAX_CALLS:,}")
-
-
-def spell_out_tools(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
-    """For a template that knows no tools: the same conversation in plain turns, in Qwen's form."""
-    plain: list[Message] = []
-    for message in messages:
-        role, parts = message["role"], [message["content"]]
-        for call in message.get("tool_calls", []):
-            function = {key: call["function"][key] for key in ("name", "arguments")}
-            parts.append(f"{_OPENER}\n{json.dumps(function, ensure_ascii=False)}\n{_CLOSER}")
-        if role == "tool":
-            role, parts = "user", [f"<tool_response>\n{parts[0]}\n</tool_response>"]
-            if plain and plain[-1]["role"] == "user":
-                parts.insert(0, plain.pop()["content"])
-        kept: Message = {
-            k: v for k, v in message.items() if k in ("reasoning_content", "thinking", "weight")
-        }
-        plain.append({"role": role, "content": "\n".join(filter(None, parts)), **kept})
-    if tools:
-        listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-        guide = (
-            f"You can call these functions:\n{listing}\nTo call one, write:\n"
-            f'{_OPENER}\n{{"name": NAME, "arguments": OBJECT}}\n{_CLOSER}'
-        )
-        plain[0]["content"] = f"{guide}\n\n{plain[0]['content']}"
-    return plain
 
 
 def with_short_ids(messages: Sequence[Message]) -> list[Message]:

@@ -8,6 +8,7 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from headrace.errors import InputError
+from headrace.text import markers
 from headrace.text.codec import Codec
 from headrace.to_gguf.layout import CONVERTER
 
@@ -39,7 +40,7 @@ _INFILL = re.compile(r"<\|(fim_\w+|repo_name|file_sep)\|>")
 def _steps(step: dict[str, Any] | None) -> tuple[str, ...]:
     """A short name for each step of a normaliser or a pre-tokenizer."""
     match step:
-        case None:
+        case None | {"type": "Replace", "pattern": {"String": markers.PLAIN}}:
             return ()
         case {"normalizers": steps} | {"pretokenizers": steps}:
             return tuple(name for inner in steps for name in _steps(inner))

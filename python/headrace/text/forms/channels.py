@@ -36,17 +36,17 @@ class ChannelSplitter:
         self.is_over = False
 
     @property
-    def is_in_header(self) -> bool:
+    def _is_in_header(self) -> bool:
         return self._state == "header"
 
     def add(self, text: str, final: bool) -> Parts:
         parts = Parts()
         for piece in filter(None, _MARKER.split(text)):
-            if piece in (_START, *_ENDS) or (piece == _CHANNEL and not self.is_in_header):
+            if piece in (_START, *_ENDS) or (piece == _CHANNEL and not self._is_in_header):
                 self._close(parts)
-            if self.is_in_header and piece == _MESSAGE:
+            if self._is_in_header and piece == _MESSAGE:
                 self._open()
-            elif self.is_in_header:
+            elif self._is_in_header:
                 self._held += "" if piece in _ENDS else piece
             elif self._state == "call":
                 self._held += _MARKER.sub("", piece)

@@ -5,10 +5,11 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from headrace.text import fitting
 from headrace.text.answer import AnswerSplitter, Conventions, Functions, Reasoning, Splitter
 from headrace.text.rules import Rules, literal
 from headrace.text.template import ChatTemplate, Message
-from headrace.text.tool_calls import ToolCall, call_of, json_at, knows_tools, spell_out_tools
+from headrace.text.tool_calls import ToolCall, call_of, check_call_count, json_at
 
 Chat = tuple[list[Message], list[Any] | None]  # Messages and tools.
 Read = tuple[list[ToolCall], int]  # Calls, and where they end.
@@ -26,25 +27,52 @@ class Form:
     unclosed_call = ""  # How a call starts, if the model may write one without ending its thought.
     needs_ruling_out = False  # Only a grammar keeps the model from calling.
     tokens: tuple[str, ...] = ()  # Markers that the tokenizer must have.
+    more_markers: tuple[str, ...] = ()  # Those that it may have, and that no template writes.
     call_end = ""  # A token that ends an answer with calls, in place of the turn's own.
     inner_end = ""  # A token that ends no answer, even if the model lists it.
 
     def is_in(self, template: str) -> bool:
-        return True
+        return Form.opener in template
 
     @property
     def call_markers(self) -> list[str]:
         return [self.opener, self.closer]
 
+    @property
+    def inline_markers(self) -> list[str]:
+        """Tokens that the model's and the system's messages may spell, as `think` is."""
+        return self.call_markers
+
     # From messages to a prompt.
 
     def fit(self, template: ChatTemplate, messages: list[Message], tools: list[Any] | None) -> Chat:
         """The chat as this template can render it, for training and serving alike."""
-        if not tools and not any(m["role"] == "tool" or "tool_calls" in m for m in messages):
-            return messages, None
-        if not knows_tools(template):
-            return spell_out_tools(messages, tools or []), None
-        return messages, tools
+        can = fitting.abilities_of(template)
+        if tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages):
+            if writes_calls := self.writes_calls(can):
+                messages = self.fit_calls(can, messages)
+            else:
+                keeps_results = can.lists_tools and can.takes("user", "assistant", "tool")
+                messages = fitting.spell_out_calls(messages, keeps_results)
+            if tools and not can.lists_tools:
+                messages, tools = fitting.spell_out_tools(messages, tools, not writes_calls), None
+        return [
+            fitting.with_thought_as_part(message)
+            if message.get("reasoning_content") and can.wants_thought_as_part
+            else message
+            for message in fitting.arrange_roles(can, messages)
+        ], tools or None
+
+    def writes_calls(self, can: fitting.Abilities) -> bool:
+        """Whether the template does. If not, they are spelled out in the answer's text."""
+        return can.writes_calls and (can.lists_tools or self.is_in(can.source))
+
+    def fit_calls(self, can: fitting.Abilities, messages: list[Message]) -> list[Message]:
+        has_several = any(len(message.get("tool_calls", ())) > 1 for message in messages)
+        if has_several and not can.writes_several_calls:
+            check_call_count(messages)
+            return fitting.one_call_each(messages)
+        return messages
 
     def for_training(
         self, template: ChatTemplate, messages: list[Message]
@@ -103,7 +131,7 @@ class Form:
 
     def calls_rule(self, rules: Rules, call: str, several: bool) -> str:
         """A whole answer."""
-        gap = f" {literal(self.gap)} " if self.gap else " "
+        gap = f" {literal(self.gap)}? " if self.gap else " "
         one = gap.join([rules.marker(self.opener), call, rules.marker(self.closer)])
         return f"{one} ({gap}{one})*" if several else one
 

@@ -4,6 +4,7 @@ A call is `call:NAME{key:VALUE,...}`. Values are as in JSON, but that keys are b
 stand between two QUOTE tokens with no escapes.
 """
 
+import hashlib
 import json
 import re
 from functools import lru_cache
@@ -72,10 +73,10 @@ class _Values:
     def __init__(self, rules: Rules, root: schemas.Schema) -> None:
         self._rules, self._root = rules, root
         self._quote = rules.marker(QUOTE)
-        self._names: dict[str, str] = {}
+        self._names: dict[bytes, str] = {}
 
     def rule(self, schema: Any) -> str:
-        if (key := json.dumps(schema)) not in self._names:
+        if (key := hashlib.sha256(json.dumps(schema).encode()).digest()) not in self._names:
             self._names[key] = name = self._rules.reserve()  # First, as a schema may hold itself.
             options = schemas.options(schema, self._root)
             self._rules.define(name, " | ".join(map(self._option, options)) or self._json(schema))
@@ -146,6 +147,10 @@ class Gemma(Form):
     @property
     def call_markers(self) -> list[str]:
         return [self.opener, self.closer, QUOTE]
+
+    @property
+    def inline_markers(self) -> list[str]:
+        return [*self.call_markers, "<|think|>"]
 
     def fit(self, template: ChatTemplate, messages: list[Message], tools: list[Any] | None) -> Chat:
         check_call_count(messages)

@@ -4,13 +4,14 @@ An answer is a row of messages, each `<|start|>HEADER<|message|>TEXT<|end|>`. Th
 channel, and for a call the function. The prompt has written the first `<|start|>assistant`.
 """
 
+import copy
 import json
 import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from headrace.errors import InputError
 from headrace.text.answer import Conventions, Reasoning, Splitter
+from headrace.text.fitting import one_call_each
 from headrace.text.forms.channels import (
     CALL,
     CHANNEL,
@@ -23,21 +24,12 @@ from headrace.text.forms.channels import (
     ChannelSplitter,
 )
 from headrace.text.forms.form import Chat, Form
+from headrace.text.markers import PLAIN as PLAIN
 from headrace.text.rules import Rules, literal
 from headrace.text.template import ChatTemplate, Message
 from headrace.text.tool_calls import check_call_count
 
 NEXT = f"{END}{START}assistant"
-# A private-use character that keeps text from being read as a marker. The tokenizer then drops it.
-PLAIN = "\U0010fff4"
-
-
-def _as_plain(value: Any) -> Any:
-    if isinstance(value, str):
-        return re.sub(r"<(?=\|\w+\|>)", "<" + PLAIN, value)
-    if isinstance(value, dict):
-        return {_as_plain(key): _as_plain(item) for key, item in value.items()}
-    return [_as_plain(item) for item in value] if isinstance(value, list) else value
 
 
 def _complete(function: Any) -> None:
@@ -52,31 +44,12 @@ def _complete(function: Any) -> None:
                 field["default"] = json.dumps(field["default"], default=str)
 
 
-def _one_call_each(messages: Sequence[Message]) -> list[Message]:
-    """The templates show a message's first call only, and give a result to the call before it."""
-    fitted: list[Message] = []
-    left = list(messages)
-    while left:
-        message = left.pop(0)
-        if not (calls := message.get("tool_calls")):
-            fitted.append(message)
-            continue
-        if message["content"] and message.get("thinking"):
-            # They take only one of the two, so the preamble goes behind the reasoning.
-            both = f"{message['thinking']}{NEXT}{CHANNEL}commentary{MESSAGE}{message['content']}"
-            message = message | {"content": "", "thinking": both}
-        results = []
-        while left and left[0]["role"] == "tool":
-            results.append(left.pop(0))
-        ids = {str(call.get("id")) for call in calls}
-        for call in calls:
-            named = [r for r in results if r.get("tool_call_id") == call.get("id")]
-            own = (named or [r for r in results if str(r.get("tool_call_id")) not in ids])[:1]
-            results = [result for result in results if not own or result is not own[0]]
-            fitted += [message | {"tool_calls": [call]}, *own]
-            message = message | {"content": "", "thinking": "", "reasoning_content": ""}
-        fitted += results
-    return fitted
+def _with_preamble(message: Message) -> Message:
+    """Beside a call the templates take reasoning or content, so this goes behind that."""
+    if not (message.get("tool_calls") and message["content"] and message.get("thinking")):
+        return message
+    both = f"{message['thinking']}{NEXT}{CHANNEL}commentary{MESSAGE}{message['content']}"
+    return message | {"content": "", "thinking": both}
 
 
 def _spelled(rules: Rules, text: str) -> str:
@@ -92,23 +65,25 @@ class Harmony(Form):
     name = "Harmony"
     needs_ruling_out = True
     tokens = (START, CHANNEL, MESSAGE, END, RETURN, CALL)
+    more_markers = (CONSTRAIN,)
     call_end, inner_end = CALL, END
 
     def is_in(self, template: str) -> bool:
         return CHANNEL in template and MESSAGE in template
 
+    @property
+    def inline_markers(self) -> list[str]:
+        return []
+
     def fit(self, template: ChatTemplate, messages: list[Message], tools: list[Any] | None) -> Chat:
         check_call_count(messages)
-        try:
-            messages, tools = _as_plain([messages, tools])  # These are copies.
-        except RecursionError:
-            raise InputError("the messages or tools are nested too deeply") from None
+        tools = copy.deepcopy(tools)
         for tool in tools or []:
             _complete(tool.get("function"))
         # The templates drop every system message but one that comes first.
         orders = "\n\n".join(m["content"] for m in messages if m["role"] == "system")
         first = [{"role": "system", "content": orders}] if orders else []
-        rest = _one_call_each([message for message in messages if message["role"] != "system"])
+        rest = one_call_each([_with_preamble(m) for m in messages if m["role"] != "system"])
         return first + rest or messages, tools or None
 
     def begin(

@@ -1,15 +1,11 @@
 """Llama 3's and Mistral's calls, which are JSON as Qwen's are."""
 
-import re
-from typing import Any
-
 from headrace.text.answer import Functions
-from headrace.text.forms.form import Chat, Form, Read
+from headrace.text.fitting import Abilities
+from headrace.text.forms.form import Form, Read
 from headrace.text.rules import Rules
-from headrace.text.template import ChatTemplate, Message
-from headrace.text.tool_calls import json_at, make_call, with_short_ids
-
-_NAMED = re.compile(r"([\w.-]+)\[ARGS\]")
+from headrace.text.template import Message
+from headrace.text.tool_calls import with_short_ids
 
 
 class Llama(Form):
@@ -35,26 +31,16 @@ class Llama(Form):
 
 
 class Mistral(Form):
-    """A list of objects, or in newer models `NAME[ARGS]OBJECT`."""
+    """A list of objects. Newer models write `NAME[ARGS]OBJECT`, which is learned."""
 
     name = "Mistral"
     opener, closer = "[TOOL_CALLS]", ""
 
     def is_in(self, template: str) -> bool:
-        return self.opener in template
+        return self.opener in template and "[ARGS]" not in template
 
-    @property
-    def call_markers(self) -> list[str]:
-        return [self.opener, "[ARGS]"]
-
-    def fit(self, template: ChatTemplate, messages: list[Message], tools: list[Any] | None) -> Chat:
-        return super().fit(template, with_short_ids(messages), tools)
-
-    def read(self, text: str, at: int, functions: Functions) -> Read:
-        if not (named := _NAMED.match(text, at)):
-            return super().read(text, at, functions)
-        arguments, end = json_at(text, named.end())
-        return [make_call(named[1], arguments)], end
+    def fit_calls(self, can: Abilities, messages: list[Message]) -> list[Message]:
+        return super().fit_calls(can, with_short_ids(messages))
 
     def calls_rule(self, rules: Rules, call: str, several: bool) -> str:
         more = f'(", " {call})*' if several else ""
