@@ -55,8 +55,7 @@ JOBS = {
     "experts-idle-rank": ("qwen3-moe", {"batch_tokens": 40}, EXPERTS | {"device": "simulated"}),
     "experts-and-sequence": ("gpt-oss", {}, EXPERTS | SEQUENCE),
     "shared-experts": ("qwen3.5-moe", {"steps": 2}, EXPERTS),
-    # From its third step on, even two builds of the CPU's kernels differ by more than is allowed.
-    "bypasses": ("gemma4-small", {"steps": 2}, SEQUENCE),
+    "bypasses": ("gemma4-small", {}, SEQUENCE),
     "lora": ("llama", LORA, SEQUENCE),
     "lora-experts": ("mixtral-v4", {"lora": 4}, EXPERTS),
     "dpo": ("llama", {"objective": "dpo", "eval_data": True}, {}),

@@ -159,6 +159,9 @@ def save_tiny_model(family, folder, **overrides):
         for name, tensor in model.state_dict().items():
             if name.endswith("layer_scalar"):
                 tensor.uniform_(0.6, 1.2)
+            elif name.endswith("q_norm.weight") and family.model_type.startswith("gemma4"):
+                # Its attention has no scale of its own, and so would magnify all rounding.
+                tensor.mul_(len(tensor) ** -0.5)
             elif name.endswith("A_log"):
                 tensor.uniform_(-4, 0)  # Some heads remember for long.
     model.to(family.dtype).save_pretrained(
