@@ -25,7 +25,8 @@ PACKAGES = [
 WHEELS = ["pydantic>=2.8,<3", "llguidance>=1.9,<2"]
 # The references go in the versions that the tests were written for, with what of theirs host.txt
 # does not bring. An older Transformers computes some families otherwise.
-REFERENCES = "transformers peft huggingface_hub httpx2 httpcore2 truststore".split()  # noqa: SIM905
+REFERENCES = ["transformers", "peft", "kernels", "tomlkit"]
+REFERENCES += ["huggingface_hub", "httpx2", "httpcore2", "truststore"]
 HOST_PYTHON = "3.12"
 THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # What a build must take from the pack, even where the system has it too.
