@@ -137,7 +137,7 @@ def test_the_peak_is_each_points_own_where_the_kernel_allows(model, capsys, monk
         (["--max-length", 10], "--max-length of 10"),
         (["--concurrency", "1,0"], "--concurrency: expected a whole number from 1"),
         (["--concurrency", 5000], "from 1 to 4096"),
-        (["--output-lengths", ","], "it is empty"),
+        (["--output-lengths", "x"], "expected a whole number"),
         (["--output-lengths", ",".join(map(str, range(1, 18)))], "limit of 16"),
         (["--plot", "a.png"], ".html or .svg"),
         (["--plot", "mine.svg"], "so it is kept"),

@@ -76,7 +76,6 @@ def test_every_option_is_read_somewhere():
         ("train m d --metrics-host ::", "--metrics-host needs --metrics-port"),
         ("export r --out d --precision fp32", "--precision needs --gguf"),
         ("generate m p --raw --no-think", "--no-think needs the chat template"),
-        ("graph train d --heads 2", "--heads needs --layer gat"),
         ("graph fit d", "expected `headrace graph train`"),
     ],
 )

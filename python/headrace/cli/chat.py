@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 
 from headrace.cli.generate import answer, chat_prompt, load
 from headrace.errors import InputError
+from headrace.files import as_text
 from headrace.inference.flags import settings_of
 from headrace.options.inference import ChatOptions
 from headrace.report.console import make_console, print_line
@@ -15,7 +16,7 @@ from headrace.text.template import Message
 
 def _lines(interactive: bool) -> Iterator[str]:
     if not interactive:
-        yield from (line.lstrip("\ufeff").strip() for line in sys.stdin)
+        yield from map(str.strip, as_text(sys.stdin.buffer))
         return
     with suppress(ImportError):
         importlib.import_module("readline")  # It gives `input` editing and history.

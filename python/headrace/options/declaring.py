@@ -105,7 +105,7 @@ class Options:
         variant.refuse_others(values)
         taken = {name: value for name, value in from_file.items() if name in variant.declared}
         defaults = {name: each.default for name, each in self.declared.items()}
-        vars(self).update(defaults | taken | values)
+        vars(self).update(defaults | taken | values, _from_file=taken.keys() - values.keys())
         for group in variant.__mro__:
             vars(group).get("check", lambda _: None)(self)
 
@@ -117,9 +117,11 @@ class Options:
     def check(self) -> None:
         """Refuses what would be without effect. That of each group is called."""
 
-    def only_with(self, is_on: object, cause: str, names: str) -> None:
-        for name in names.split():
-            if not is_on and getattr(self, name) != self.declared[name].default:
+    def only_with(self, is_on: object, cause: str, names: str, is_shared: bool = False) -> None:
+        """With `is_shared`, a config file may have them all the same, for another command."""
+        for name in () if is_on else names.split():
+            is_meant = not (is_shared and name in vars(self)["_from_file"])
+            if is_meant and getattr(self, name) != self.declared[name].default:
                 raise InputError(f"{flag_of(name)} needs {cause}")
 
     def need(self, name: str) -> Any:
