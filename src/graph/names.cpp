@@ -1,6 +1,7 @@
 #include "graph/names.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
 #include <numeric>
@@ -19,6 +20,19 @@ std::optional<Number> parse_whole_text(std::string_view text) {
                                                                    : std::nullopt;
 }
 
+// Whether a spreadsheet would compute it, were it not for the apostrophes that it may start with.
+bool looks_like_formula(std::string_view text) {
+  // Spreadsheets in East Asia also take the full-width signs.
+  constexpr std::array<std::string_view, 8> kSigns = {"=",      "+",      "-",      "@",
+                                                      "\uff1d", "\uff0b", "\uff0d", "\uff20"};
+  text.remove_prefix(std::min(text.find_first_not_of('\''), text.size()));
+  const auto opens = [text](std::string_view sign) {
+    return text.size() > sign.size() && text.starts_with(sign);
+  };
+  return std::ranges::any_of(kSigns, opens) &&
+         !std::isfinite(parse_whole_text<double>(text).value_or(HUGE_VAL));
+}
+
 }  // namespace
 
 std::optional<int64_t> to_integer(std::string_view name) { return parse_whole_text<int64_t>(name); }
@@ -29,6 +43,7 @@ std::string to_name(std::string_view cell) {
   if (cell.starts_with(kByteOrderMark)) cell.remove_prefix(kByteOrderMark.size());
   cell.remove_prefix(std::min(cell.find_first_not_of(kBlanks), cell.size()));
   cell = cell.substr(0, cell.find_last_not_of(kBlanks) + 1);
+  if (cell.starts_with('\'') && looks_like_formula(cell)) cell.remove_prefix(1);
   if (std::ssize(cell) > kMostNameBytes) {
     refuse("a name of {} bytes is over the limit of {}", cell.size(), kMostNameBytes);
   }
@@ -40,6 +55,15 @@ std::string to_name(std::string_view cell) {
     }
   }
   return std::string(cell);
+}
+
+std::string to_cell(std::string_view name) {
+  std::string text = (looks_like_formula(name) ? "'" : "") + std::string(name);
+  // Some spreadsheets split at semicolons and tabs too.
+  if (text.find_first_of(",;\t\"\r\n") == std::string::npos) return text;
+  std::string quoted = "\"";
+  for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
+  return quoted + '"';
 }
 
 std::string_view Names::operator[](int32_t number) const {

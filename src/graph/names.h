@@ -13,6 +13,9 @@ inline constexpr int64_t kMostNameBytes = 4096;
 // A cell as a name: without the spaces around it, and with a whole number that was saved as a
 // float, such as 12.0 or 1.2e+01, as its digits. Throws InputError if it is too long.
 std::string to_name(std::string_view cell);
+// For a CSV file. A name that a spreadsheet would take for a formula gets an apostrophe before it,
+// which `to_name` takes off again.
+std::string to_cell(std::string_view name);
 
 std::optional<int64_t> to_integer(std::string_view name);
 

@@ -16,13 +16,6 @@ struct Chunk {
   std::shared_ptr<Hop> hop;
 };
 
-std::string csv_cell(std::string_view text) {
-  if (text.find_first_of(",\"\r\n") == std::string_view::npos) return std::string(text);
-  std::string quoted = "\"";
-  for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
-  return quoted + '"';
-}
-
 // The rows of predictions.csv, and the scores of those that have a label.
 class Verdicts {
  public:
@@ -41,9 +34,9 @@ class Verdicts {
       const auto split = static_cast<size_t>(data_.split_of(node));
       if (label != Names::kAbsent) scores_.at(split) += {1, best == label ? 1 : 0, -own[label]};
       fmt::format_to(
-          std::back_inserter(text), "{},{},{:.6f},{},{}\n", csv_cell(data_.node_name(node)),
-          csv_cell(data_.classes()[best]), std::exp(own[best]),
-          label != Names::kAbsent ? csv_cell(data_.classes()[label]) : "", kSplitNames.at(split));
+          std::back_inserter(text), "{},{},{:.6f},{},{}\n", to_cell(data_.node_name(node)),
+          to_cell(data_.classes()[best]), std::exp(own[best]),
+          label != Names::kAbsent ? to_cell(data_.classes()[label]) : "", kSplitNames.at(split));
     }
     file_.append(text);
   }
