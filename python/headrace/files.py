@@ -1,6 +1,5 @@
 """Reading users' text files, however their editor saved them."""
 
-import codecs
 import io
 import json
 from pathlib import Path
@@ -10,14 +9,6 @@ from headrace.errors import InputError
 
 MAX_TEXT_CHARACTERS = 16 * 2**20
 
-# UTF-32 comes first, as its little-endian mark begins with UTF-16's.
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-
 
 def open_bytes(path: Path) -> io.BufferedReader:
     try:
@@ -26,10 +17,14 @@ def open_bytes(path: Path) -> io.BufferedReader:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def as_text(raw: Any) -> TextIO:
-    """Bytes that do not decode become lone surrogates, so that their line can be named."""
-    head = raw.peek(4)
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
+def as_text(raw: Any, encoding: str = "utf-8") -> TextIO:
+    """A byte-order mark wins over `encoding`, and nothing else is guessed.
+
+    Bytes that do not decode become lone surrogates, so that their line can be named when
+    `is_unicode` refuses it.
+    """
+    marked = json.detect_encoding(raw.peek(4))
+    encoding = marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding
     return io.TextIOWrapper(raw, encoding, errors="surrogateescape")
 
 
@@ -58,7 +53,9 @@ def _read_all(file: TextIO, path: Path | str) -> str:
     if len(text) > MAX_TEXT_CHARACTERS:
         raise InputError(f"{path}: longer than the limit of {MAX_TEXT_CHARACTERS:,} characters")
     if not is_unicode(text):
-        raise InputError(f"{path}: not UTF-8 text")
+        raise InputError(
+            f"{path}: not UTF-8 text\n  Save it in UTF-8: --encoding is only for DATA."
+        )
     return text
 
 

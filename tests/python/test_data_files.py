@@ -16,7 +16,8 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
-from headrace.data import json_rows
+from headrace._engine import resident_bytes
+from headrace.data import json_rows, sources
 from headrace.data.forms import understand
 from headrace.data.rows import read_rows
 from headrace.errors import InputError
@@ -92,6 +93,67 @@ def test_parquet_does_not_lend_one_row_the_keys_of_another(read):
         {"tools": [{"name": "g", "parameters": {"day": {"type": "number"}}}], "more": None},
     ]
     assert read("d.parquet", parquet(rows)) == [{"tools": row["tools"]} for row in rows]
+
+
+def test_parquet_never_decodes_a_column_that_is_not_used(read):
+    rows = [row | {"scan": b"x" * 99, "context": "y"} for row in ROWS]
+    content = bytearray(parquet(rows))
+    group = pyarrow.parquet.read_metadata(io.BytesIO(content)).row_group(0)
+    for chunk in (group.column(2), group.column(3)):
+        start, size = chunk.dictionary_page_offset, chunk.total_compressed_size
+        content[start : start + size] = b"\xff" * size
+    assert read("d.parquet", content, columns="context=") == ROWS
+    with pytest.raises(InputError, match="cannot be read as Parquet"):
+        read("d.parquet", content, columns="context=scan")
+
+
+def test_parquet_tells_that_a_row_has_media_without_decoding_it(read):
+    rows = [{"text": "a", "image": None}, {"text": "b", "image": {"bytes": b"x" * 2**23}}]
+    content = parquet(rows, row_group_size=1)
+    bare, pictured = read("d.parquet", content, ram=resident_bytes() + 2**24)
+    assert bare == {"text": "a"}
+    with pytest.raises(InputError, match='this row has "image"'):
+        understand(pictured)
+
+
+def test_parquet_is_weighed_by_its_pages_and_not_by_its_row_groups(read):
+    rows = [{"text": f"{i} " + "word " * 4000} for i in range(1000)]
+    plain = {"use_dictionary": False, "compression": "zstd", "write_batch_size": 8}
+    small, whole = (parquet(rows, data_page_size=size, **plain) for size in (2**18, 2**30))
+    Path("d.parquet").write_bytes(small)
+    options = TrainOptions(ram=resident_bytes() + 2**24)
+    assert sum(1 for _ in read_rows([Path("d.parquet")], options)) == 1000
+    with pytest.raises(InputError, match=r'pages of "text", of 20,0.* cannot be read within --ram'):
+        read("d.parquet", whole, ram=options.ram)
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_another_encoding_gives_the_right_text_or_a_message_that_names_the_flag(name, read):
+    rows = [{"prompt": "Café – “déjà vu”?", "completion": "5 €"}]  # noqa: RUF001
+    text = TEXTS[name](rows)
+    if not text.isascii():
+        with pytest.raises(InputError, match=r"not UTF-8.*\n.*--encoding cp1252"):
+            read(name, text.encode("cp1252"))
+    # A byte-order mark wins, so files of both kinds can be read together.
+    for saved in ("cp1252", "utf-8-sig", "utf-16", "utf-32"):
+        assert read(name, text.encode(saved), encoding="Windows-1252") == rows
+
+
+def test_an_encoding_is_never_guessed(read):
+    assert read("d.txt", "一二".encode("utf-16-be"), encoding="utf-16-be") == [{"text": "一二"}]
+    with pytest.raises(InputError, match="--encoding"):
+        read("d.txt", "One, two".encode("utf-16-le"))
+    with pytest.raises(InputError, match=r"d.txt:2: not CP1252"):
+        read("d.txt", b"a\n\x81", encoding="cp1252")
+    for name in ("ansi", "base64"):
+        with pytest.raises(InputError, match="--encoding: expected an encoding such as cp1252"):
+            TrainOptions(encoding=name)
+
+
+def test_our_own_predictions_lose_the_apostrophes_that_guard_them_and_other_text_does_not(read):
+    row = {"node": "'=1+1", "prediction": "'tis", "confidence": "1", "label": "-1", "split": "test"}
+    assert read("d.csv", table([row])) == [row | {"node": "=1+1"}]
+    assert read("d.csv", "text\n'=' is a sign\n") == [{"text": "'=' is a sign"}]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -180,6 +242,9 @@ def test_a_cell_may_hold_messages_or_sentences(spell, read):
         ("d.tsv", 'prompt\toutput\n"a\tb\nc"\td\n', "d.tsv:2: this may be one quoted row, or 2"),
         ("d.txt", '{"messages": []}\n', "d.txt:1: this looks like rows"),
         ("d.txt", "Prompt\tOutput\na\tb\n", "d.txt:1: this looks like rows"),
+        ("d.ods", b"PK\x03\x04\x14\0", "d.ods: this is not text, but a zip archive"),
+        ("d.xls", b"\xd0\xcf\x11\xe0\xa1", "d.xls: this is not text, but an .xls workbook"),
+        ("d.csv", parquet(ROWS), "d.csv: this is not text, but Parquet"),
         ("d.parquet", parquet(ROWS)[:-20], "d.parquet:1: cannot be read as Parquet"),
     ],
     ids=lambda value: ascii(value[:30]),
@@ -190,9 +255,32 @@ def test_what_cannot_be_read_is_named(name, content, message, read):
     assert str(refusal.value).startswith(message)
 
 
+@pytest.mark.parametrize(
+    ("name", "write"), [("d.csv", table), ("d.json", json.dumps), ("d.parquet", parquet)]
+)
+def test_a_slip_in_columns_is_named_before_the_first_row(name, write, read):
+    read(
+        name,
+        write([{"What was the question?": "a", "Agent Reply": "b", "context": "c"}]),
+        columns="text=agent reply",
+    )
+    for columns, message in {
+        "completion=Agent Rply": 'has no column "agent rply"\n  Did you mean "agent reply"?\n  '
+        'It has: "what was the question?", "agent reply", "context".',
+        "text=agent reply,contxt=": '"contxt" is an unknown name\n  Did you mean "context"?',
+        "sytem=agent reply": '"sytem" is an unknown name\n  Did you mean "system"?',
+    }.items():
+        with pytest.raises(InputError) as refusal:
+            next(read_rows([Path(name)], TrainOptions(columns=columns)))
+        assert message in str(refusal.value)
+
+
+def test_a_name_of_columns_may_be_in_any_row(read):
+    rows = [{"text": "a"}] * 200 + [{"Body": "b"}]
+    assert read("d.json", json.dumps(rows), columns="text=body,label=")[-1] == {"text": "b"}
+
+
 def test_wrong_columns_are_refused(read):
-    with pytest.raises(InputError, match='has no column "antwort"'):
-        read("d.csv", table(ROWS), columns="completion=Antwort")
     with pytest.raises(InputError, match="comes second: prompt=frage"):
         read("d.csv", table(ROWS), columns="Frage=prompt")
     with pytest.raises(InputError, match=r'from its keys \["en", "fr"\]'):
@@ -236,8 +324,65 @@ def test_a_folder_gives_its_files_of_one_split_in_order(tmp_path):
             texts(Path(slip))
 
 
-def test_only_parquet_imports_pyarrow(tiny, token_rows):
-    script = "import headrace.cli as c, sys; c.main(sys.argv[1:]); print('pyarrow' in sys.modules)"
+def test_no_file_that_datasets_or_people_hold_out_is_trained_on(tmp_path):
+    from datasets.data_files import SPLIT_KEYWORDS
+
+    words = [*SPLIT_KEYWORDS["validation"], *SPLIT_KEYWORDS["test"]]
+    held = [form.format(word) for word in words for form in ("{}", "qa-{}2")]
+    held += ["held_out", "Held-Out", "holdout", "testset", "myTestRows"]
+    trained = ["contest", "devices", "interval", "test_then_train", "threshold_output"]
+    for name in held + trained:
+        write_rows(tmp_path / f"{name}.jsonl", [{"text": name}])
+    assert [row.fields["text"] for row in read_rows([tmp_path], TrainOptions())] == trained
+    for name in trained:
+        (tmp_path / f"{name}.jsonl").unlink()
+    for name in held:
+        (tmp_path / f"{name}.jsonl").rename(tmp_path / f"{name}.test.jsonl")
+    with pytest.raises(InputError, match='there is no split "train"'):
+        next(read_rows([tmp_path], TrainOptions()))
+
+
+def test_the_file_of_eval_data_is_never_trained_on_by_any_name(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    kept, held = (write_rows(folder / f"{name}.jsonl", [{"text": name}]) for name in "ab")
+    (link := tmp_path / "link.jsonl").symlink_to(held)
+    (hard := tmp_path / "hard.jsonl").hardlink_to(held)
+    for name in (held, link, hard):
+        (row,) = read_rows([folder], TrainOptions(eval_data=name))
+        assert row.fields == {"text": "a"}
+        assert row.file.notes == [f"not trained on, as --eval-data holds it out: {held}"]
+    for data, name in [([kept, held], held), ([link], held), ([folder], folder)]:
+        with pytest.raises(InputError, match="this is held out by --eval-data"):
+            next(read_rows(data, TrainOptions(eval_data=name)))
+    (row,) = read_rows([held], TrainOptions(eval_data=held))
+    assert row.file.notes == ["it is --eval-data too, so that loss is not a held-out one"]
+
+
+@pytest.mark.parametrize(
+    ("card", "train"),
+    [
+        ("*.json", ["a.json"]),
+        ("data/*", ["data/b.json"]),
+        ("data/**/*.json", ["data/b.json", "data/old/c.json"]),
+        (
+            [{"split": "train", "path": "data/**"}, {"split": "test", "path": "*/*/c.*"}],
+            ["data/b.json"],
+        ),
+    ],
+)
+def test_a_cards_star_stays_in_its_folder_and_what_it_holds_out_is_not_trained(card, train):
+    names = ["a.json", "data/b.json", "data/old/c.json"]
+    assert sources._declared_splits({"data_files": card}, names)["train"] == train
+
+
+def test_shards_name_their_split():
+    splits = {name: [f"data/{name}-00000-of-00001.parquet"] for name in ("train", "challenge")}
+    assert sources._declared_splits({}, [names[0] for names in splits.values()]) == splits
+
+
+def test_only_their_containers_import_pyarrow_and_openpyxl(tiny, token_rows):
+    script = "import headrace.cli as c, sys; c.main(sys.argv[1:]); "
+    script += "print('pyarrow' in sys.modules or 'openpyxl' in sys.modules)"
     words = [sys.executable, "-c", script, "data", tiny, token_rows]
     assert subprocess.run(words, capture_output=True, text=True).stdout.endswith("\nFalse\n")
 

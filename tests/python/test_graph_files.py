@@ -9,6 +9,7 @@ import re
 import headrace
 import numpy as np
 import pytest
+import xlsxwriter
 from graphs import graph_result, make_graph, write_table
 from headrace import InputError
 from support import run_cli
@@ -42,6 +43,15 @@ def as_packed_tsv(folder):
         path.unlink()
 
 
+def as_workbooks(folder):
+    for path in list(folder.glob("*.csv")):
+        with xlsxwriter.Workbook(path.with_suffix(".xlsx"), {"strings_to_numbers": True}) as book:
+            sheet = book.add_worksheet()
+            for number, row in enumerate([["Exported graph"], [], *cells_of(path)]):
+                sheet.write_row(number, 0, row)
+        path.unlink()
+
+
 def as_columns_of_doubles(folder):
     np.save(folder / "features.npy", np.load(folder / "features.npy").astype(float, order="F"))
 
@@ -66,6 +76,7 @@ SAVINGS = {
     "title": each_table(lambda text: "Exported graph\n\n" + text),
     "joined": each_table(shuffled_and_doubled),
     "tsv.gz": as_packed_tsv,
+    "xlsx": as_workbooks,
     "fortran": as_columns_of_doubles,
 }
 
@@ -112,7 +123,27 @@ def test_names_stay_text_and_give_what_numbers_do(listed_in, graph, clean, tmp_p
         clean, ["embeddings.npy"]
     )
     with (tmp_path / "run/predictions.csv").open(newline="") as file:
-        assert [row["node"] for row in csv.DictReader(file)] == names
+        assert [row["node"] for row in csv.DictReader(file)] == [f"'{name}" for name in names]
+
+
+def test_predictions_hold_no_formula_and_can_be_read_as_labels(tmp_path):
+    guarded = ["=1+1", "@SUM(1)", "+A1", "-2+3", "-inf", "\uff1d1+1"]
+    plain = ["-5", "-0.25", "-", "'tis", "a=b", "Zoë"]
+    names = guarded + plain
+    edges = "".join(f"{a},{b}\n" for a, b in itertools.pairwise(names))
+    (tmp_path / "edges.csv").write_text(f"source,target\n{edges}", "gb18030")
+    (tmp_path / "labels.csv").write_text(
+        "node,label,split\nZoë,=2+2,train\n=1+1,-1,train\n", "gb18030"
+    )
+    headrace.graph.train(tmp_path, out=tmp_path / "first", encoding="gb18030", **QUICK)
+    rows = cells_of(tmp_path / "first/predictions.csv")[1:]
+    assert {row[0] for row in rows} == {*plain, *(f"'{name}" for name in guarded)}
+    assert {row[1] for row in rows} | {row[3] for row in rows} == {"'=2+2", "-1", ""}
+    (tmp_path / "labels.csv").write_text(
+        (tmp_path / "first/predictions.csv").read_text(), "gb18030"
+    )
+    headrace.graph.train(tmp_path, out=tmp_path / "second", encoding="gb18030", **QUICK)
+    assert graph_result(tmp_path / "second") == graph_result(tmp_path / "first")
 
 
 def test_without_features_the_nodes_are_those_of_the_edges_and_labels_are_shared_out(tmp_path):
@@ -161,7 +192,7 @@ def with_nan(folder):
         (appended("edges.csv", b"3"), "edges.csv:362: the target is empty"),
         (appended("edges.csv", b"3,4,5\n"), "edges.csv:362: 3 cells"),
         (appended("edges.csv", b'3,"4\n'), "edges.csv:362: a quoted cell"),
-        (appended("edges.csv", b"3,\xff\n"), "edges.csv:362: not UTF-8"),
+        (appended("edges.csv", b"3,\xff\n"), r"^[^:]*edges.csv:362: not UTF-8.*\n.*--encoding"),
         (appended("edges.csv", b"3," + b"4" * 5000), "edges.csv:362: .*limit of 4096"),
         (appended("labels.csv", b"99,1,train\n"), r'labels.csv:50: unknown node "99"'),
         (without_features(appended("labels.csv", b"x,1,test\n")), r'50: unknown node "x": no edge'),

@@ -1,6 +1,9 @@
 """One data file, as the readers of every container see it."""
 
 import gzip
+import io
+import shutil
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +22,20 @@ Records = Iterator[tuple[int, dict[str, Any]]]  # Each row with the number of it
 BLOCK_CHARACTERS = 2**14
 # The tokenizer may not be loaded yet when a row is weighed.
 _TOKENIZER_BYTES = 64 * 2**20
+_TO_UNPACK = "Unpack it, or pack it with gzip."
+# How files start that are not text, with what each is and the remedy.
+_BINARY = {
+    b"PK\x03\x04": ("a zip archive, as .ods and .xlsb are", "Unpack it, or save it as .xlsx."),
+    b"\xd0\xcf\x11\xe0": ("an .xls workbook, or one with a password", "Save it as plain .xlsx."),
+    b"PAR1\x15": ("Parquet", "Name it .parquet."),
+    b"ARROW1\0": ("Arrow", "Save it as Parquet."),
+    b"\xff\xff\xff\xff": ("Arrow", "Save it as Parquet."),
+    b"SQLite format 3\0": ("a database", "Export its table as CSV."),
+    b"%PDF-1": ("a PDF", "Save its text as .txt."),
+    b"\x28\xb5\x2f\xfd": ("packed with Zstandard", _TO_UNPACK),
+    b"\xfd7zXZ": ("packed with xz", _TO_UNPACK),
+    b"BZh91AY": ("packed with bzip2", _TO_UNPACK),
+}
 
 
 @dataclass
@@ -30,11 +47,17 @@ class DataFile:
     line: int = 1  # Where the next text comes from.
     on_bad_row: Callable[[InputError], None] | None = None
     template_columns: frozenset[str] = frozenset()  # They stand in for the usual ones, as text.
+    sheet: str | None = None  # Of a workbook, if DATA names one.
 
     @property
     def columns(self) -> dict[str, str]:
         """From our name to the file's."""
         return (self.options.columns if isinstance(self.options, Rows) else None) or {}
+
+    def is_same(self, other: "DataFile") -> bool:
+        """By identity, so also under another name or through a link."""
+        sheets = {file.sheet.lower() for file in (self, other) if file.sheet}
+        return len(sheets) < 2 and self.path.samefile(other.path)
 
     def error(self, line: int, cause: str) -> InputError:
         return InputError(f"{self.name}:{line}: {cause}")
@@ -53,43 +76,76 @@ class DataFile:
             try:
                 packed = raw.peek(2).startswith(b"\x1f\x8b")
                 yield stack.enter_context(gzip.open(raw)) if packed else raw
-            except (OSError, EOFError, UnicodeError, zlib.error) as error:
+            except UnicodeError:
+                raise self._encoding_error(self.line) from None
+            except (OSError, EOFError, zlib.error) as error:
                 raise self.error(self.line, f"cannot be read: {error}") from None
 
     @contextmanager
+    def open_seekable(self) -> Iterator[Any]:
+        """For a container that has its index at the end."""
+        with self.open() as raw:
+            if isinstance(raw, io.BufferedReader) and raw.seekable():
+                yield raw
+                return
+            with tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(raw, copy)
+                yield copy
+
+    @contextmanager
     def open_text(self) -> Iterator[TextIO]:
-        with self.open() as raw, as_text(raw) as text:
+        with self.open() as raw, as_text(raw, self.options.encoding) as text:
+            for start, (kind, remedy) in _BINARY.items():
+                if raw.peek(len(start)).startswith(start):
+                    raise InputError(f"{self.name}: this is not text, but {kind}\n  {remedy}")
             yield text
+
+    def _encoding_error(self, line: int) -> InputError:
+        return self.error(
+            line,
+            f"not {self.options.encoding.upper()} text, or it holds a NUL\n"
+            "  Name its encoding, as in --encoding cp1252 for Excel's CSV in Western countries.",
+        )
 
     def text_fault(self, first_line: int, part: str) -> InputError | None:
         if "\0" not in part and is_unicode(part):
             return None
         good = [is_unicode(line) and "\0" not in line for line in part.split("\n")]
-        return self.error(
-            first_line + good.index(False),
-            "not UTF-8 text, or it holds a NUL\n  Save it in UTF-8, as JSONL, CSV or .txt.",
-        )
+        return self._encoding_error(first_line + good.index(False))
+
+    def read_line(self, text: TextIO, line: int, most: int = MAX_TEXT_CHARACTERS) -> str:
+        """It is weighed as it grows, and cut short soon after `most` characters."""
+        parts = [text.readline(BLOCK_CHARACTERS)]
+        while parts[-1][-1:] not in ("", "\n") and len(parts) * BLOCK_CHARACTERS <= most:
+            parts.append(text.readline(BLOCK_CHARACTERS))
+            self.weigh(line, (len(parts) - 1) * BLOCK_CHARACTERS + len(parts[-1]))
+        return "".join(parts)
 
     def take(self, text: TextIO, characters: int, rest_of_line: int = MAX_TEXT_CHARACTERS) -> str:
-        """So many characters, and then at most so many more to end their line."""
-        part = text.read(characters) + text.readline(rest_of_line + 1)
+        """So many characters, and then about so many more at most, to end their line."""
+        part = text.read(characters)
+        if rest_of_line:
+            part += self.read_line(text, self.line + part.count("\n"), rest_of_line)
         if fault := self.text_fault(self.line, part):
             raise fault
         self.line += part.count("\n")
         return part
 
+    def check_room(self, line: int, needed_bytes: int, what: str, remedy: str) -> None:
+        """Refuses `what` before it is read, unless --ram leaves room for it."""
+        if self.options.ram and (needed := resident_bytes() + needed_bytes) > self.options.ram:
+            raise self.error(
+                line,
+                f"{what} cannot be read within --ram\n"
+                f"  {remedy}, or use --ram {needed // 2**20 + 32}MiB.",
+            )
+
     def weigh(self, line: int, characters: int) -> None:
         """A row passes through several copies, and tokenising its start takes more still."""
         if characters > MAX_TEXT_CHARACTERS:
             raise self.error(line, f"over the limit of {MAX_TEXT_CHARACTERS:,} characters a row")
-        if self.options.ram is None or characters < 2**16:
-            return
-        tokens = self.options.max_length if isinstance(self.options, Rows) else 0
-        tokenised = min(characters, CHARACTERS_PER_TOKEN * (tokens or 0))
-        needed = resident_bytes() + 40 * characters + 200 * tokenised + _TOKENIZER_BYTES
-        if needed > self.options.ram:
-            raise self.error(
-                line,
-                f"a row of {characters:,} characters cannot be read within --ram\n"
-                f"  Shorten it, or use --ram {needed // 2**20 + 32}MiB.",
-            )
+        if characters >= 2**16:
+            tokens = self.options.max_length if isinstance(self.options, Rows) else 0
+            tokenised = min(characters, CHARACTERS_PER_TOKEN * (tokens or 0))
+            needed = 40 * characters + 200 * tokenised + _TOKENIZER_BYTES
+            self.check_room(line, needed, f"a row of {characters:,} characters", "Shorten it")

@@ -1,18 +1,27 @@
 """Parquet, a few rows at a time. Only such a file pays for importing pyarrow."""
 
-import io
 import json
-import shutil
-import tempfile
-from contextlib import ExitStack
+import os
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow  # type: ignore[import-untyped]
 import pyarrow.parquet  # type: ignore[import-untyped]
+from thrift.protocol.TCompactProtocol import TCompactProtocol  # type: ignore[import-untyped]
+from thrift.Thrift import TException, TType  # type: ignore[import-untyped]
+from thrift.transport.TTransport import TFileObjectTransport  # type: ignore[import-untyped]
 
+from headrace._engine import resident_bytes
+from headrace.data.columns import is_named, is_used
 from headrace.data.data_file import DataFile, Records
+from headrace.data.messages import show
+from headrace.errors import InputError
 
 _BATCH_BYTES = 2**18
+_MOST_BYTES = 2**26  # Of a batch whose rows all turn out as large as they can be.
+_DICTIONARY_PAGE = 2
+_MEDIA = re.compile("(image|video|audio)s?", re.IGNORECASE)
 
 
 def _plain(value: Any, kind: Any) -> Any:
@@ -30,23 +39,82 @@ def _plain(value: Any, kind: Any) -> Any:
     return value if isinstance(value, int | float | list | dict | None) else str(value)
 
 
+def _pages(raw: Any, chunk: Any) -> Iterator[tuple[bool, int]]:
+    """Whether each is the dictionary, and its size once unpacked. Only its header tells that."""
+    start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)))
+    header = TCompactProtocol(TFileObjectTransport(raw), string_length_limit=2**24)
+    raw.seek(start)
+    while raw.tell() < start + chunk.total_compressed_size:
+        fields = {}
+        header.readStructBegin()
+        while (field := header.readFieldBegin())[1] != TType.STOP:
+            fields[field[2]] = header.readI32() if field[1] == TType.I32 else header.skip(field[1])
+            header.readFieldEnd()
+        header.readStructEnd()
+        yield fields[1] == _DICTIONARY_PAGE, fields[2]
+        raw.seek(max(fields[3], 0), os.SEEK_CUR)
+
+
+def _batch_rows(file: DataFile, raw: Any, rows: int, chunks: list[Any]) -> int:
+    """How many rows of a group to decode at once. It refuses one whose pages do not fit."""
+    held: dict[str, int] = {}  # A column's dictionary and one page of it are in RAM at a time.
+    for chunk in chunks:
+        largest = {False: 0, True: 0}
+        for is_dictionary, size in _pages(raw, chunk):
+            largest[is_dictionary] = max(largest[is_dictionary], size)
+        held[chunk.path_in_schema] = sum(largest.values()) + 16 * chunk.num_values // rows
+    # Packed, unpacked and decoded. A row can be as large as they are, and is copied as it grows.
+    row_bytes = 2 * sum(held.values()) + 1
+    name = max(held, key=held.__getitem__, default="")
+    what = f"the pages of {show(name)}, of {held.get(name, 0):,} bytes at once,"
+    file.check_room(file.line, 2 * row_bytes, what, "Write smaller ones, leave it out by --columns")
+    spare = file.options.ram - resident_bytes() - row_bytes if file.options.ram else _MOST_BYTES
+    usual = _BATCH_BYTES * rows // (sum(chunk.total_uncompressed_size for chunk in chunks) + 1)
+    return int(max(min(usual, min(spare, _MOST_BYTES) // row_bytes, 256), 1))
+
+
+def _read(file: DataFile, raw: Any) -> Records:
+    size = raw.seek(0, os.SEEK_END)
+    raw.seek(max(size - 8, 0))
+    if _BATCH_BYTES < (footer_bytes := int.from_bytes(raw.read(4), "little")) < size:
+        file.check_room(1, 16 * footer_bytes, "its index", "Write fewer row groups")
+    table = pyarrow.parquet.ParquetFile(raw, buffer_size=2**16, pre_buffer=False)
+    kinds = {column.name: column.type for column in table.schema_arrow}
+    used = [name for name in kinds if is_used(file, name)]
+    owners = {at: path[0] for at, path in enumerate(table.reader.column_paths) if path[0] in used}
+    media = [
+        at for at, name in owners.items() if _MEDIA.fullmatch(name) and not is_named(file, name)
+    ]
+    unread = [name for name in kinds if name not in used and name.lower() not in file.columns]
+    if unread := [name for name in unread if "string" in str(kinds[name])]:
+        file.notes.append(f"columns that are not used: {show(unread)}")
+    for index in range(table.num_row_groups):
+        if not (group := table.metadata.row_group(index)).num_rows:
+            continue
+        # A row with media is refused, so all that matters of much of it is that it is there.
+        heavy = {
+            owners[at]: True for at in media if group.column(at).total_uncompressed_size > 2**20
+        }
+        leaves = [at for at, name in owners.items() if name not in heavy]
+        size = _batch_rows(file, raw, group.num_rows, list(map(group.column, leaves)))
+        for batch in table.reader.iter_batches(size, [index], leaves, use_threads=False):
+            step = len(batch) if batch.nbytes < 4 * _BATCH_BYTES else 1
+            for part in (batch.slice(at, step) for at in range(0, len(batch), step)):
+                file.weigh(file.line, part.nbytes // step)
+                for row in part.to_pylist(maps_as_pydicts="strict"):
+                    yield (
+                        file.line,
+                        {k: _plain(row.get(k), kind) for k, kind in kinds.items()} | heavy,
+                    )
+                    file.line += 1
+
+
 def read_parquet(file: DataFile) -> Records:
-    with ExitStack() as stack:
-        raw = stack.enter_context(file.open())
-        if not (isinstance(raw, io.BufferedReader) and raw.seekable()):
-            # The index is at the end of the file.
-            packed, raw = raw, stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(packed, raw)
+    """A column that no command uses is never decoded, and its values are None."""
+    with file.open_seekable() as raw:
         try:
-            table = pyarrow.parquet.ParquetFile(raw, buffer_size=2**16, pre_buffer=False)
-            kinds = {column.name: column.type for column in table.schema_arrow}
-            for index in range(table.num_row_groups):
-                group = table.metadata.row_group(index)
-                size = min(_BATCH_BYTES * group.num_rows // (group.total_byte_size + 1) + 1, 256)
-                for batch in table.iter_batches(size, [index], use_threads=False):
-                    file.weigh(file.line, batch.nbytes // max(batch.num_rows, 1))
-                    for row in batch.to_pylist(maps_as_pydicts="strict"):
-                        yield file.line, {k: _plain(v, kinds[k]) for k, v in row.items()}
-                        file.line += 1
-        except (pyarrow.ArrowException, ValueError, KeyError, OverflowError) as error:
+            yield from _read(file, raw)
+        except InputError:
+            raise
+        except (pyarrow.ArrowException, TException, ValueError, KeyError, OverflowError) as error:
             raise file.error(file.line, f"cannot be read as Parquet: {error}") from None

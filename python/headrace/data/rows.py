@@ -1,12 +1,15 @@
 """The rows of DATA, whatever holds them."""
 
+import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from headrace.data.columns import check_names, mapped, paths_in
 from headrace.data.data_file import BLOCK_CHARACTERS, DataFile, Records
 from headrace.data.forms import KNOWN_COLUMNS
 from headrace.data.json_rows import read_json
@@ -22,7 +25,7 @@ _NOT_PROSE = re.compile(rf"[\s\[]*\{{\s*{_COLUMN}\s*:|{_COLUMN}([\t,;]{_COLUMN})
 
 @dataclass
 class Row:
-    line: int  # In Parquet it is the row's number.
+    line: int  # In Parquet or a sheet it is the row's number.
     fields: dict[str, Any]  # In lower case and mapped by --columns, without nulls.
     nulls: list[str]
     file: DataFile
@@ -66,24 +69,32 @@ def read_records(file: DataFile) -> Records:
         from headrace.data.parquet import read_parquet
 
         return read_parquet(file)
-    if container in ("csv", "tsv"):
-        return read_table(file, "," if container == "csv" else "\t")
-    return read_json(file)
+    return read_table(file) if container in ("csv", "tsv", "xlsx") else read_json(file)
 
 
-def _mapped(fields: dict[str, Any], columns: Mapping[str, str], seen: set[str]) -> dict[str, Any]:
-    """A name with dots reaches into an object."""
-    taken = {}
-    for ours, theirs in columns.items():
-        value: Any = fields
-        for key in [theirs] if theirs in fields else theirs.split("."):
-            inner = {k.lower(): v for k, v in value.items()} if isinstance(value, dict) else {}
-            value = inner.get(key)
-        if key in inner:
-            taken[ours] = value
-            seen.add(theirs)
-    dropped = {theirs or ours for ours, theirs in columns.items()}
-    return {key: value for key, value in fields.items() if key not in dropped} | taken
+def _names_in(files: Sequence[DataFile], wanted: set[str]) -> dict[str, None]:
+    """Their columns, read until all the wanted ones are found. In JSON each row has its own."""
+    names: dict[str, None] = {}
+    for file in files:
+        container, own = container_of(file.name), replace(file, notes=[], on_bad_row=None)
+        records = iter([(1, {"text": ""})]) if container == "txt" else read_records(own)
+        for _, record in itertools.islice(records, None if "json" in container else 1):
+            paths = paths_in(record)
+            names |= dict.fromkeys(paths if len(names) < 100 else wanted & paths.keys())
+            if wanted <= names.keys():
+                return names
+    return names
+
+
+def check_columns(files: Sequence[DataFile]) -> None:
+    """Looks ahead, as a slip in --columns would else show as a fault of the first row."""
+    names: dict[str, None] = {}
+    # A pipe can be read only once.
+    if files and files[0].columns and all(file.path.is_file() for file in files):
+        with suppress(InputError):  # The reading itself reports it.
+            names = _names_in(files, set(files[0].columns.values()) - {""})
+    if names:
+        check_names(files[0], names)
 
 
 def rows_of(file: DataFile, records: Records, seen: set[str]) -> Iterator[Row]:
@@ -94,7 +105,7 @@ def rows_of(file: DataFile, records: Records, seen: set[str]) -> Iterator[Row]:
         if len(fields) < len(record):
             file.reject(file.error(line, f"some keys differ only in case: {show(list(record))}"))
             continue
-        fields = _mapped(fields, columns, seen) if columns else fields
+        fields = mapped(fields, columns, seen) if columns else fields
         nulls = [key for key, value in fields.items() if value is None]
         yield Row(
             line, {key: value for key, value in fields.items() if value is not None}, nulls, file
@@ -104,7 +115,9 @@ def rows_of(file: DataFile, records: Records, seen: set[str]) -> Iterator[Row]:
 def read_rows(data: Sequence[Path], options: Rows, usual_split: str = "train") -> Iterator[Row]:
     """Streams them in order. Memory does not grow with the size of a file."""
     columns, seen = options.columns or {}, {""}
-    for file in find_files(data, options, usual_split):
+    files = find_files(data, options, usual_split)
+    check_columns(files)
+    for file in files:
         row = None
         is_prose = container_of(file.name) == "txt"
         for row in _read_prose(file) if is_prose else rows_of(file, read_records(file), seen):

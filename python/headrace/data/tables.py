@@ -1,15 +1,16 @@
-"""CSV and TSV, as programs and spreadsheets write them."""
+"""CSV, TSV and sheets, as programs and spreadsheets write them."""
 
 import csv
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from typing import Any, TextIO
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TextIO
 
 from headrace.data.data_file import DataFile, Records
 from headrace.data.forms import KNOWN_COLUMNS
 from headrace.data.messages import parse_cell, show
+from headrace.data.sources import container_of
 from headrace.errors import InputError
 from headrace.files import MAX_TEXT_CHARACTERS
 
@@ -20,11 +21,23 @@ _NO_DELIMITER = "\x1f"
 _NAME = re.compile(r"[^\W\d][\w.:()/-]{0,29}(?: [\w.:()/-]{1,20}){0,2}(?<!\.)|#|")
 _MESSAGES = re.compile(r"""\[?\s*\{\s*["'](?:role|content|from|value|messages)["']\s*:""")
 
+# Of a graph's predictions.csv, where an apostrophe keeps a name from being taken for a formula.
+_PREDICTIONS = ["node", "prediction", "confidence", "label", "split"]
+_GUARD = re.compile(r"\A'(?='*[-+=@\uff1d\uff0b\uff0d\uff20].)", re.DOTALL)
+
 Cells = tuple[int, list[str]]
 
 
+class Start(NamedTuple):
+    """The row that starts a table."""
+
+    delimiter: str  # A sheet has none.
+    line: int
+    cells: list[str]
+
+
 def _lines(file: DataFile, text: TextIO) -> Iterator[str]:
-    while line := text.readline(MAX_TEXT_CHARACTERS + 1):
+    while line := file.read_line(text, file.line):
         file.line += 1
         yield line.strip("\ufeff\x1a")
 
@@ -87,15 +100,12 @@ def _wanted(file: DataFile) -> set[str]:
     return (set(columns.values()) - {""}) | file.template_columns.difference(columns)
 
 
-def _find_start(file: DataFile, head: list[str], usual: str) -> tuple[str, int, list[str]]:
-    """The delimiter, and the row that starts the table: a header that we know, or the widest."""
+def _find_start(file: DataFile, heads: dict[str, list[Cells]]) -> Start:
+    """A header that we know or else the widest row, among the first rows under each delimiter."""
     wanted = _wanted(file)
     known = wanted if file.template_columns else KNOWN_COLUMNS | wanted
     found = []
-    for delimiter in dict.fromkeys(usual + ",\t;|"):
-        rows: list[Cells] = []
-        with suppress(InputError):  # The head may end within a cell.
-            rows.extend(_records(file, head, delimiter, True))
+    for delimiter, rows in heads.items():
         widths = [_width(cells) for _, cells in rows]
         usual_width = max(widths, key=lambda width: (widths.count(width), width), default=0)
         for number, cells in rows:
@@ -105,8 +115,8 @@ def _find_start(file: DataFile, head: list[str], usual: str) -> tuple[str, int, 
             if score == 1 and (_width(cells) < usual_width or not is_named):
                 score = 0
             fits = widths.count(usual_width) if _width(cells) >= usual_width > 1 else 0
-            found.append(((score, 0 if score else fits), delimiter, number, cells))
-    return max(found, key=lambda item: item[0])[1:] if found else (usual, 0, [])
+            found.append(((score, 0 if score else fits), Start(delimiter, number, cells)))
+    return max(found, key=lambda item: item[0])[1] if found else Start(",", 0, [])
 
 
 def _header(file: DataFile, number: int, cells: list[str]) -> list[str] | None:
@@ -114,7 +124,12 @@ def _header(file: DataFile, number: int, cells: list[str]) -> list[str] | None:
     names, wanted = _names(cells), _wanted(file)
     if wanted and all(name.isdigit() and name not in names for name in wanted):
         return None
-    if all(map(_NAME.fullmatch, names)) or KNOWN_COLUMNS.union(wanted).intersection(names):
+    is_named = any(name and not name.isdigit() for name in file.columns.values())
+    if (
+        is_named
+        or all(map(_NAME.fullmatch, names))
+        or KNOWN_COLUMNS.union(wanted).intersection(names)
+    ):
         if twice := [name for name in names if name and names.count(name) > 1]:
             raise file.error(number, f"two columns are named {show(twice[0])}")
         return names
@@ -135,37 +150,68 @@ def _value(file: DataFile, name: str, cell: str) -> Any:
     return parse_cell(cell) if is_nested else cell or None
 
 
-def read_head(file: DataFile, text: TextIO, usual: str) -> tuple[list[str], str, int, list[str]]:
-    """The first lines, the delimiter, and the number and cells of the row that starts the table."""
+def read_head(file: DataFile, text: TextIO) -> tuple[list[str], Start]:
+    """The first lines, and the table's start among them."""
     csv.field_size_limit(MAX_TEXT_CHARACTERS)
     head: list[str] = []
     for line in itertools.islice(_lines(file, text), _HEAD_LINES):
         head.append(line)
         if sum(map(len, head)) > 2**20:
             break
-    delimiter, start, first = _find_start(file, head, usual)
-    if fault := file.text_fault(1, "".join(head[: start or None])):
+    usual = "\t" if container_of(file.name) == "tsv" else ","
+    heads: dict[str, list[Cells]] = {delimiter: [] for delimiter in usual + ",\t;|"}
+    for delimiter, rows in heads.items():
+        with suppress(InputError):  # The head may end within a cell.
+            rows.extend(_records(file, head, delimiter, True))
+    start = _find_start(file, heads)
+    if fault := file.text_fault(1, "".join(head[: start.line or None])):
         raise fault
-    return head, _NO_DELIMITER if len(first) == 1 else delimiter, start, first
+    return head, start._replace(delimiter=_NO_DELIMITER) if len(start.cells) == 1 else start
 
 
-def read_table(file: DataFile, usual_delimiter: str) -> Records:
+@contextmanager
+def sheet_table(file: DataFile) -> Iterator[tuple[Start, Iterator[Cells]]]:
+    """The table's start, and all rows that are not blank."""
+    from headrace.data.workbooks import open_sheet
+
+    with open_sheet(file) as rows:
+        head = list(itertools.islice(rows, _HEAD_LINES))
+        width = max((len(cells) for _, cells in head), default=0)
+        head = [(number, cells + [""] * (width - len(cells))) for number, cells in head]
+        yield _find_start(file, {"": head}), itertools.chain(head, rows)
+
+
+def read_table(file: DataFile) -> Records:
+    if container_of(file.name) == "xlsx":
+        with sheet_table(file) as (start, rows):
+            yield from _named(file, start, _header(file, start.line, start.cells), rows)
+        return
     with file.open_text() as text:
-        head, delimiter, start, first = read_head(file, text, usual_delimiter)
-        header = _header(file, start, first)
-        numbers = [str(i + 1) for i in range(len(first))]
-        names = header or (numbers if _wanted(file) else ["prompt", "completion"])
+        head, start = read_head(file, text)
+        header = _header(file, start.line, start.cells)
         # Spaces belong to the text, unless the header shows that one follows every delimiter.
-        spaced = not header or f"{delimiter} " in "".join(head[start - 1 : start])
+        spaced = not header or f"{start.delimiter} " in "".join(head[start.line - 1 : start.line])
         lines = itertools.chain(head, _lines(file, text))
-        for number, cells in _records(file, lines, delimiter, spaced, file.reject):
-            if number < start:
-                file.notes.append(f"line {number} is above the table, and is passed over")
-            elif not header or _names(cells) != header:  # Joined files repeat it.
-                if _width(cells[len(names) :]):
-                    cause = f"{len(cells)} cells, but the table has {len(names)} columns\n"
-                    cause += f"  Put double quotes around a cell that holds {show(delimiter)}."
-                    file.reject(file.error(number, cause))
-                    continue
-                pairs = itertools.zip_longest(names, cells, fillvalue="")
-                yield number, {name: _value(file, name, cell) for name, cell in pairs if name}
+        rows = _records(file, lines, start.delimiter, spaced, file.reject)
+        yield from _named(file, start, header, rows)
+
+
+def _named(
+    file: DataFile, start: Start, header: list[str] | None, rows: Iterable[Cells]
+) -> Records:
+    numbers = [str(i + 1) for i in range(len(start.cells))]
+    names = header or (numbers if _wanted(file) else ["prompt", "completion"])
+    for number, cells in rows:
+        if header and not start.delimiter:  # In a sheet, a column may have no name.
+            cells = (cells + [""] * len(header))[: len(header)]
+        if header == _PREDICTIONS:
+            cells = [_GUARD.sub("", cell) for cell in cells]
+        if number < start.line:
+            file.notes.append(f"line {number} is above the table, and is passed over")
+        elif _width(cells[len(names) :]):
+            cause = f"{len(cells)} cells, but the table has {len(names)} columns\n"
+            cause += f"  Put double quotes around a cell that holds {show(start.delimiter)}."
+            file.reject(file.error(number, cause if start.delimiter else cause.split("\n")[0]))
+        elif not header or _names(cells) != header:  # Joined files repeat it.
+            pairs = itertools.zip_longest(names, cells, fillvalue="")
+            yield number, {name: _value(file, name, cell) for name, cell in pairs if name}

@@ -1,6 +1,7 @@
 """A graph's folder. Python finds each table's form, and the engine takes its rows."""
 
 import csv
+import io
 import itertools
 import os
 import re
@@ -13,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from headrace import _engine
-from headrace.data.data_file import DataFile
+from headrace.data.data_file import BLOCK_CHARACTERS, DataFile
 from headrace.data.messages import show
-from headrace.data.tables import read_head
+from headrace.data.sources import container_of
+from headrace.data.tables import Start, read_head, sheet_table
 from headrace.errors import InputError
 from headrace.options.training import GraphOptions
 
@@ -31,7 +33,7 @@ _OPTIONAL = ("relation", "split")
 _TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 _ARRAYS = (".npy", ".npz", ".pt", ".safetensors")
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.]*([eE][-+]?\d+)?\s*")
-_MOST_LINE_CHARACTERS = 2**20
+_composed = partial(unicodedata.normalize, "NFC")
 
 
 @dataclass
@@ -54,7 +56,9 @@ def find_graph(folder: Path) -> GraphFolder:
             raise InputError(f"{folder}: it has both {found[0].name} and {found[1].name}")
         return found[0] if found else None
 
-    edges, labels, nodes = (find(stem, _TABLES) for stem in ("edges", "labels", "nodes"))
+    edges, labels, nodes = (
+        find(stem, _TABLES) or find(stem, (".xlsx",)) for stem in ("edges", "labels", "nodes")
+    )
     if edges is None or labels is None:
         missing = "edges.csv, of source,target" if labels else "labels.csv, of node,label,split"
         raise InputError(f"{folder}: it has no {missing}")
@@ -64,7 +68,10 @@ def find_graph(folder: Path) -> GraphFolder:
     return GraphFolder(edges, labels, nodes, features)
 
 
-def _place_columns(file: DataFile, kind: str, line: int, cells: list[str]) -> _engine.Columns:
+def _place_columns(file: DataFile, kind: str, start: Start) -> _engine.Columns:
+    _, line, cells = start
+    if not cells:
+        raise InputError(f"{file.name}: the file is empty")
     names = [cell.strip(" #\t").lower() for cell in cells]
     wanted = [spellings.split() for spellings in _COLUMNS[kind]]
     places = [next((names.index(n) for n in own if n in names), None) for own in wanted]
@@ -94,7 +101,7 @@ def _place_columns(file: DataFile, kind: str, line: int, cells: list[str]) -> _e
 
 def _may_be_cut(path: Path) -> bool:
     """Only the last line's ending tells. A packed file's own check does better."""
-    if path.suffix.lower() == ".gz" or not path.is_file():
+    if path.suffix.lower() in (".gz", ".xlsx") or not path.is_file():
         return False
     with path.open("rb") as file:
         file.seek(-min(path.stat().st_size, 8), os.SEEK_END)
@@ -102,27 +109,44 @@ def _may_be_cut(path: Path) -> bool:
 
 
 @contextmanager
-def _rows(file: DataFile, kind: str) -> Iterator[tuple[Iterator[list[str]], _engine.Columns]]:
+def _naming(file: DataFile, line: Callable[[], int]) -> Iterator[None]:
     """An error within the block gets the file's name and the line."""
+    try:
+        yield
+    except csv.Error as error:
+        raise file.error(line(), f"a quoted cell does not end where it should ({error})") from None
+    except InputError as error:
+        has_place = str(error).startswith(f"{file.name}:")
+        raise error if has_place else file.error(line(), str(error)) from None
+
+
+@contextmanager
+def _sheet_rows(file: DataFile, kind: str) -> Iterator[tuple[Iterator[list[str]], _engine.Columns]]:
+    def below_start() -> Iterator[list[str]]:
+        for file.line, cells in rows:
+            if file.line < start.line:
+                file.notes.append(f"line {file.line} is above the table")
+            else:
+                yield list(map(_composed, cells))
+
+    with sheet_table(file) as (start, rows), _naming(file, lambda: file.line):
+        yield below_start(), _place_columns(file, kind, start)
+
+
+@contextmanager
+def _text_rows(file: DataFile, kind: str) -> Iterator[tuple[Iterator[list[str]], _engine.Columns]]:
     with file.open_text() as text:
-        head, delimiter, start, cells = read_head(file, text, "\t" if ".tsv" in file.name else ",")
-        if not cells:
-            raise InputError(f"{file.name}: the file is empty")
-        columns = _place_columns(file, kind, start, cells)
-        file.notes.extend(
-            f"line {n} is above the table" for n in range(1, start) if head[n - 1].strip()
-        )
-        # A longer line comes in pieces, whose cells are then refused.
-        rest = iter(lambda: text.readline(_MOST_LINE_CHARACTERS), "")
-        lines = map(partial(unicodedata.normalize, "NFC"), itertools.chain(head[start - 1 :], rest))
-        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-        try:
+        head, start = read_head(file, text)
+        columns, above = _place_columns(file, kind, start), start.line - 1
+        if fault := file.text_fault(1, "".join(head)):
+            raise fault
+        file.notes += [f"line {n + 1} is above the table" for n in range(above) if head[n].strip()]
+        blocks = iter(lambda: file.take(text, BLOCK_CHARACTERS), "")
+        blocks = map(_composed, itertools.chain(head[above:], blocks))
+        lines = itertools.chain.from_iterable(map(io.StringIO, blocks))
+        reader = csv.reader(lines, delimiter=start.delimiter, strict=True, skipinitialspace=True)
+        with _naming(file, lambda: above + reader.line_num):
             yield reader, columns
-        except csv.Error as error:
-            cause = f"a quoted cell does not end where it should ({error})"
-            raise file.error(start - 1 + reader.line_num, cause) from None
-        except InputError as error:
-            raise file.error(start - 1 + reader.line_num, str(error)) from None
 
 
 def read_graph(
@@ -131,7 +155,8 @@ def read_graph(
     def read(path: Path, kind: str, take: Callable[..., Any], *more: Any) -> Any:
         known = frozenset(" ".join(_COLUMNS[kind]).split())
         file = DataFile(path, str(path), options, template_columns=known)
-        with _rows(file, kind) as (rows, columns):
+        opened = _sheet_rows if container_of(path.name) == "xlsx" else _text_rows
+        with opened(file, kind) as (rows, columns):
             result = take(rows, columns, *more)
         if not result:
             raise InputError(f"{path}: the file has only a header")

@@ -17,6 +17,7 @@ from headrace.options.declaring import (
 from headrace.options.values import (
     as_adapters,
     as_columns,
+    as_encoding,
     as_key,
     as_model,
     as_number,
@@ -74,7 +75,7 @@ class DataArgument(ModelArgument, kw_only=False):
         None,
         as_paths,
         "DATA",
-        "JSONL, JSON, CSV, TSV, Parquet or .txt files, folders of them, or Hub data sets",
+        "JSONL, JSON, CSV, TSV, Parquet, .xlsx or .txt files, folders of them, or Hub data sets",
         repeats=True,
     )
 
@@ -156,6 +157,10 @@ class Computing(Adapted, Context, Precision, Weights, Trace):
 
 class Files(Common):
     """How the user's data files are read."""
+
+    encoding: Option[str] = option(
+        "utf-8", as_encoding, "NAME", "of data files that have no byte-order mark, such as cp1252"
+    )
 
 
 class Rows(Files, Context):

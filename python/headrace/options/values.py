@@ -1,5 +1,6 @@
 """An option's value, from a flag, a config file or a keyword argument. Each raises InputError."""
 
+import codecs
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -52,6 +53,16 @@ def as_key(value: Any) -> str:
     if not as_word(value).strip():
         raise InputError("it is empty")
     return as_word(value)
+
+
+def as_encoding(value: Any) -> str:
+    name = as_word(value)
+    try:
+        "a".encode(name)  # Codecs that are not of text, such as base64, fail here too.
+    except (LookupError, ValueError):
+        examples = "cp1252, mac-roman, cp1251, gb18030, cp932 or utf-16-le"
+        raise InputError(f"expected an encoding such as {examples}, got {value!r}") from None
+    return codecs.lookup(name).name
 
 
 def as_size(value: Any) -> int:
