@@ -27,6 +27,16 @@ bool is_worth_continuing(int64_t result) {
                result < 0 ? static_cast<int>(-result) : stall);
 }
 
+// A change comes first, as it is the cause of a read that ends early.
+std::exception_ptr outcome_of(const File& file, std::exception_ptr error) {
+  try {
+    file.check_unchanged();
+  } catch (const Error&) {
+    return std::current_exception();
+  }
+  return error;
+}
+
 void await_request(const std::function<void(Completion)>& start) {
   const auto ended = std::make_shared<std::promise<void>>();
   std::future<void> result = ended->get_future();
@@ -127,6 +137,7 @@ void DiskQueue::transfer_now(const File& file, bool write, std::vector<DiskExten
     backend_->run_all(file.descriptor(), write, extents, [&](const DiskExtent& extent) {
       if (on_whole && extent.result >= extent.needed_bytes) on_whole(extent);
     });
+    file.check_unchanged();
     std::erase_if(extents, [](const DiskExtent& e) { return e.result >= e.needed_bytes; });
     for (DiskExtent& extent : extents) {
       if (!is_worth_continuing(extent.result)) {
@@ -212,6 +223,7 @@ void DiskQueue::finish(Piece piece, int64_t result) {
   if (request.open_pieces != 0) return;
 
   lock.unlock();
+  request.error = outcome_of(*request.file, request.error);
   if (!request.error && request.data != request.blocks() + request.skew()) {
     std::memmove(request.data, request.blocks() + request.skew(), request.bytes);
   }

@@ -19,7 +19,7 @@ namespace headrace {
 //
 // Thread-safe. The file and the buffer must outlive the request, and the destructor waits for all
 // requests. A short transfer is continued; any other failure reaches the request's completion,
-// after the last of its pieces has let go of the buffer.
+// after the last of its pieces has let go of the buffer. So does a change to a watched file.
 class DiskQueue {
  public:
   explicit DiskQueue(std::unique_ptr<DiskBackend> backend = make_disk_backend());

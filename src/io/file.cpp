@@ -13,6 +13,7 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
+#include "io/file_watch.h"
 
 namespace headrace {
 namespace {
@@ -28,6 +29,7 @@ void transfer(const File& file, const char* verb, Call call, int64_t offset, Byt
     if (moved < 0 && errno == EINTR) continue;
     if (moved <= 0) {
       const int code = moved == 0 ? ENODATA : errno;
+      file.check_unchanged();
       fail_on_disk(file.name(), fmt::format("{} at byte {}", verb, offset + done), code);
     }
     done += moved;
@@ -45,8 +47,8 @@ void fail_on_disk(const std::string& name, const std::string& action, int code) 
   throw DiskError(name, cause);
 }
 
-File::File(int descriptor, std::string name, Caching caching)
-    : descriptor_(descriptor), name_(std::move(name)) {
+File::File(int descriptor, std::string name, Caching caching, std::shared_ptr<FileWatch> watch)
+    : descriptor_(descriptor), name_(std::move(name)), watch_(std::move(watch)) {
   if (descriptor_ < 0) {
     const int code = errno;
     if (code == EIO || means_no_room(code)) fail_on_disk(name_, "open", code);
@@ -57,9 +59,16 @@ File::File(int descriptor, std::string name, Caching caching)
 }
 
 File::File(File&& other) noexcept
-    : descriptor_(std::exchange(other.descriptor_, -1)), name_(std::move(other.name_)) {}
+    : descriptor_(std::exchange(other.descriptor_, -1)),
+      name_(std::move(other.name_)),
+      watch_(std::move(other.watch_)) {}
 
-File File::direct() && { return {std::exchange(descriptor_, -1), name_, Caching::kDirect}; }
+File File::direct() && { return {std::exchange(descriptor_, -1), name_, Caching::kDirect, watch_}; }
+
+File File::buffered() const {
+  const std::string path = fmt::format("/proc/self/fd/{}", descriptor_);
+  return {::open(path.c_str(), O_RDONLY | O_CLOEXEC), name_, Caching::kBuffered, watch_};
+}
 
 File::~File() {
   if (descriptor_ >= 0) close(descriptor_);
@@ -71,6 +80,12 @@ File File::open(const std::filesystem::path& path, Caching caching) {
     refuse("{}: not a regular file", path.string());
   }
   return {::open(path.c_str(), O_RDONLY | O_CLOEXEC), path, caching};
+}
+
+File File::open_watched(const std::filesystem::path& path) {
+  File file = open(path);
+  file.watch_ = std::make_shared<FileWatch>(file.descriptor_, file.name_);
+  return file;
 }
 
 File File::create(const std::filesystem::path& path, Caching caching) {
@@ -120,6 +135,14 @@ int64_t File::sector_bytes() const {
   return kBlockBytes;
 }
 
+void File::check_unchanged() const {
+  if (watch_) watch_->check(descriptor_);
+}
+
+std::optional<std::string> File::version() const {
+  return watch_ ? watch_->version() : std::nullopt;
+}
+
 void File::preallocate(int64_t bytes, int64_t offset) const {
   int code = EINTR;
   while (code == EINTR) code = fallocate(descriptor_, 0, offset, bytes - offset) == 0 ? 0 : errno;
@@ -132,6 +155,7 @@ void File::preallocate(int64_t bytes, int64_t offset) const {
 
 void File::read(int64_t offset, void* data, int64_t bytes) const {
   transfer(*this, "read", pread, offset, static_cast<char*>(data), bytes);
+  check_unchanged();
 }
 
 void File::write(int64_t offset, const void* data, int64_t bytes) const {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,6 +10,8 @@
 #include "base/error.h"
 
 namespace headrace {
+
+class FileWatch;
 
 // An open file. Reads and writes take an offset, so threads may share one. Every error names the
 // file: opening throws InputError, and later failures throw as fail_on_disk does.
@@ -19,6 +22,9 @@ class File {
   enum class Caching : uint8_t { kBuffered, kDirect };
 
   static File open(const std::filesystem::path& path, Caching caching = Caching::kBuffered);
+  // For a file that is relied on not to change, such as a model's weights. Once it has been written
+  // to, every read of it fails, here and in a DiskQueue.
+  static File open_watched(const std::filesystem::path& path);
   // Fails if `path` exists, so that nothing is ever overwritten.
   static File create(const std::filesystem::path& path, Caching caching = Caching::kBuffered);
   // For reading and writing. It is made if it is missing.
@@ -39,10 +45,16 @@ class File {
 
   // The same file as Caching::kDirect, once it has been written without.
   File direct() &&;
+  // Another handle, for reads at any alignment. It is of this file, whatever now has its name.
+  File buffered() const;
   // False if the file system refused Caching::kDirect.
   bool is_direct() const;
   // What reads must be aligned to. Many drives take less than kBlockBytes.
   int64_t sector_bytes() const;
+
+  // Both mean nothing unless it is watched. FileWatch describes them.
+  void check_unchanged() const;
+  std::optional<std::string> version() const;
 
   // Claims disk space now, so that writes from `offset` up to `bytes` cannot run out of it.
   void preallocate(int64_t bytes, int64_t offset = 0) const;
@@ -53,10 +65,12 @@ class File {
   void sync() const;
 
  private:
-  File(int descriptor, std::string name, Caching caching);
+  File(int descriptor, std::string name, Caching caching,
+       std::shared_ptr<FileWatch> watch = nullptr);
 
   int descriptor_;
   std::string name_;
+  std::shared_ptr<FileWatch> watch_;
 };
 
 // A file gave an error, or other bytes than were written to it.

@@ -131,9 +131,10 @@ int64_t element_count(const Shape& shape) {
 }
 
 StoredTensors read_safetensors(const std::filesystem::path& path) {
-  const std::string text = read_header(File::open(path));
+  File opened = File::open_watched(path);
+  const std::string text = read_header(opened);
   const Json header = parse_json_object(text, path.string() + " (header)");
-  const auto file = std::make_shared<const File>(File::open(path, File::Caching::kDirect));
+  const auto file = std::make_shared<const File>(std::move(opened).direct());
   const int64_t data_offset = kLengthBytes + std::ssize(text);
   StoredTensors tensors;
   for (const auto& [name, json] : header.items()) {
@@ -162,7 +163,7 @@ int64_t total_bytes(const StoredTensors& tensors) {
 
 void read_in_pieces(const StoredTensor& tensor,
                     const std::function<void(int64_t, std::span<const std::byte>)>& use) {
-  const File file = File::open(tensor.file->name());
+  const File file = tensor.file->buffered();
   std::vector<std::byte> piece;
   for (int64_t done = 0; done < tensor.bytes; done += kMiB) {
     piece.resize(std::min(kMiB, tensor.bytes - done));
@@ -181,8 +182,8 @@ bool is_all_zeros(const StoredTensor& tensor) {
 
 bool same_contents(const StoredTensor& a, const StoredTensor& b) {
   if (a.type_name != b.type_name || a.shape != b.shape) return false;
-  const File file_a = File::open(a.file->name());
-  const File file_b = File::open(b.file->name());
+  const File file_a = a.file->buffered();
+  const File file_b = b.file->buffered();
   std::vector<char> part_a;
   std::vector<char> part_b;
   for (int64_t done = 0; done < a.bytes && part_a == part_b; done += kMiB) {

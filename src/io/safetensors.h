@@ -20,7 +20,7 @@ int64_t element_count(const Shape& shape);
 
 // Where a tensor lies in a safetensors file.
 struct StoredTensor {
-  std::shared_ptr<const File> file;  // Read-only, and direct where possible.
+  std::shared_ptr<const File> file;  // Read-only, watched, and direct where possible.
   int64_t offset = 0;
   int64_t bytes = 0;
   Shape shape;

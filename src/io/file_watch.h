@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <string>
+
+namespace headrace {
+
+// Tells from a file's metadata whether its bytes are still those that it had when it was opened.
+// The system moves a file's times before it changes the bytes, so a check after a read covers that
+// read. Thread-safe.
+class FileWatch {
+ public:
+  // If the file was written within the last tick of its clock, this waits for the next, so that no
+  // later write leaves the times as they are.
+  FileWatch(int descriptor, std::string name);
+
+  // Throws Error if the file may have been written since, and then ever after. Renaming, replacing,
+  // linking or removing it changes no bytes, and nor do chmod and chown.
+  void check(int descriptor);
+
+  // Names the bytes as they were opened, across processes. Nothing if the file system's times are
+  // whole seconds: images such as squashfs give different files the same ones.
+  std::optional<std::string> version() const;
+
+ private:
+  // What moves the change time, and leaves the bytes alone.
+  struct Attributes {
+    uint64_t links = 0;
+    uint32_t mode = 0;
+    uint32_t owner = 0;
+    uint32_t group = 0;
+    std::string path;
+
+    bool operator==(const Attributes&) const = default;
+  };
+
+  struct Stamp {
+    uint64_t device = 0;
+    uint64_t inode = 0;
+    int64_t bytes = 0;
+    int64_t modified_nanoseconds = 0;
+    int64_t changed_nanoseconds = 0;
+    Attributes attributes;  // stamp_of() leaves out the path, which takes another call.
+  };
+
+  Stamp stamp_of(int descriptor) const;
+  void settle(const Stamp& stamp) const;
+  bool accept(int descriptor);
+
+  const std::string name_;
+  const Stamp opened_;
+  std::mutex mutex_;
+  Stamp accepted_;
+  bool has_changed_ = false;
+};
+
+}  // namespace headrace
