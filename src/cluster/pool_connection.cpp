@@ -22,6 +22,23 @@ constexpr size_t kBufferBytes = 256 * kKiB;
 template <class T, auto kFree>
 using Owned = std::unique_ptr<T, std::integral_constant<decltype(kFree), kFree>>;
 
+// Whether an error says that this client may never use the server as its address has it. Any other
+// is the server's own state, such as MISCONF, LOADING or a full list of clients, and may pass.
+bool blames_the_address(std::string_view error) {
+  constexpr std::array kStarts = {"NOAUTH",
+                                  "WRONGPASS",
+                                  "NOPERM",
+                                  "DENIED",
+                                  "ERR AUTH",
+                                  "ERR Client sent AUTH",
+                                  "ERR invalid password",
+                                  "ERR DB index",
+                                  "ERR SELECT",
+                                  "ERR unknown command",
+                                  "ERR wrong number of arguments"};
+  return std::ranges::any_of(kStarts, [&](const char* start) { return error.starts_with(start); });
+}
+
 std::string tls_cause() {
   const unsigned long code = ERR_get_error();
   ERR_clear_error();
@@ -59,7 +76,9 @@ void PoolConnection::fail_to(const char* action) const {
   const int code = errno;
   std::string cause = parts_->tls ? tls_cause() : "";
   // The server turns a client's certificate down after the handshake.
-  if (cause.find("alert") != std::string::npos) refuse("the server refuses TLS: {}", cause);
+  if (cause.find("alert") != std::string::npos && !cause.ends_with("internal error")) {
+    refuse("the server refuses TLS: {}", cause);
+  }
   if (code == EAGAIN || code == EINPROGRESS) {
     cause = fmt::format("no answer in {} s", kTimeoutSeconds);
   }
@@ -132,10 +151,8 @@ void PoolConnection::greet(const PoolAddress& address) {
     // A server that lacks a command repeats its arguments, and one may be the password.
     const std::string text = fmt::format("the server answers \"{}\"",
                                          reply.text.substr(0, reply.text.find(", with args")));
-    if (reply.text.starts_with("LOADING") || reply.text.starts_with("BUSY")) {
-      throw TransientError(text);
-    }
-    throw InputError(text);
+    if (blames_the_address(reply.text)) throw InputError(text);
+    throw TransientError(text);
   };
   if (!address.user.empty()) {
     ask({"AUTH", address.user, address.password});

@@ -35,7 +35,7 @@ class PoolConnection {
     std::string_view text;  // Until the next reply is read.
   };
 
-  // Throws InputError if the password or a certificate is refused.
+  // Throws InputError only for what the address gets wrong, such as a password or a certificate.
   explicit PoolConnection(const PoolAddress& address);
   ~PoolConnection();
   PoolConnection(const PoolConnection&) = delete;

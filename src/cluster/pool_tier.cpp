@@ -7,17 +7,17 @@
 #include "base/checksum.h"
 #include "base/system.h"
 #include "base/trace.h"
+#include "cluster/pool_cipher.h"
 
 namespace headrace {
 namespace {
 
-constexpr int kPoolVersion = 1;
 constexpr int64_t kKnownBlocks = 32768;
 // A block that nobody has used for so long is dropped, even by a server with no limit on its
 // memory.
 constexpr std::string_view kKeptSeconds = "86400";
 
-// It comes before the first layer. Each layer is followed by its checksum.
+// In format 1, it comes before the first layer. Each layer is followed by its checksum.
 struct BlockHeader {
   BlockKey key;
   BlockTokens tokens;
@@ -136,12 +136,17 @@ std::string PoolTier::trouble() const {
 // The blocks.
 
 std::string PoolTier::name_of(const BlockKey& key) const {
-  return fmt::format("headrace:kv{}:{}x{}:{}{}", kPoolVersion, above_.layout.layers,
-                     above_.layout.layer_bytes, to_hex(key.high), to_hex(key.low));
+  return fmt::format("headrace:kv2:{}x{}:{}", above_.layout.layers, above_.layout.layer_bytes,
+                     PoolCipher(key).name());
 }
 
-int64_t PoolTier::offset_of(int64_t layer) const {
-  return layer == 0 ? 0 : int64_t{sizeof(BlockHeader)} + layer * (above_.layout.layer_bytes + 8);
+std::string PoolTier::plain_name_of(const BlockKey& key) const {
+  return fmt::format("headrace:kv1:{}x{}:{}{}", above_.layout.layers, above_.layout.layer_bytes,
+                     to_hex(key.high), to_hex(key.low));
+}
+
+std::span<std::byte> PoolTier::layer_of(const BlockMove& move, int64_t layer) const {
+  return {above_.at(layer, move.above), static_cast<size_t>(above_.layout.layer_bytes)};
 }
 
 void PoolTier::look_up(std::span<const BlockKey> keys) {
@@ -152,8 +157,14 @@ void PoolTier::look_up(std::span<const BlockKey> keys) {
   std::future<bool> answer = ended->get_future();
   const auto ask = [this, found,
                     asked = std::vector(keys.begin(), keys.end())](PoolConnection& server) {
-    for (const BlockKey& key : asked) server.send({"EXPIRE", name_of(key), kKeptSeconds});
-    for (auto&& is_there : *found) is_there = server.receive().integer == 1;
+    for (const BlockKey& key : asked) {
+      server.send({"EXPIRE", name_of(key), kKeptSeconds});
+      server.send({"GETRANGE", plain_name_of(key), "0", "0"});
+    }
+    for (auto&& is_there : *found) {
+      const bool is_sealed = server.receive().integer == 1;
+      is_there = server.receive().text.size() == 1 || is_sealed;
+    }
   };
   bool has_answer = !is_down_ && !keys.empty();
   if (has_answer) {
@@ -172,14 +183,43 @@ void PoolTier::look_up(std::span<const BlockKey> keys) {
   }
 }
 
-bool PoolTier::take_layer(const BlockMove& move, int64_t layer, std::string_view bytes) const {
-  if (std::ssize(bytes) != offset_of(layer + 1) - offset_of(layer)) return false;
-  if (layer == 0) {
-    if (!bytes.starts_with(bytes_of(BlockHeader{move.key, move.tokens}))) return false;
-    bytes.remove_prefix(sizeof(BlockHeader));
+std::vector<BlockMove*> PoolTier::read_layer(PoolConnection& server, std::span<BlockMove> moves,
+                                             int64_t layer) const {
+  const int64_t bytes = above_.layout.layer_bytes + PoolCipher::kAddedBytes;
+  const std::string first = std::to_string(layer * bytes);
+  const std::string last = std::to_string((layer + 1) * bytes - 1);
+  for (const BlockMove& move : moves) server.send({"GETRANGE", name_of(move.key), first, last});
+  std::vector<BlockMove*> absent;
+  for (BlockMove& move : moves) {
+    const std::string_view sealed = server.receive().text;
+    if (sealed.empty()) {
+      absent.push_back(&move);
+    } else if (!PoolCipher(move.key).open(layer, sealed, layer_of(move, layer))) {
+      move.fail();
+    }
   }
-  std::memcpy(above_.at(layer, move.above), bytes.data(), above_.layout.layer_bytes);
-  return bytes.ends_with(bytes_of(above_.checksum_of(move, layer)));
+  return absent;
+}
+
+void PoolTier::read_plain_layer(PoolConnection& server, std::span<BlockMove* const> moves,
+                                int64_t layer) const {
+  const int64_t bytes = above_.layout.layer_bytes + 8;
+  const int64_t end = int64_t{sizeof(BlockHeader)} + (layer + 1) * bytes;
+  const int64_t begin = layer == 0 ? 0 : end - bytes;
+  const auto take = [&](const BlockMove& move, std::string_view text) {
+    if (std::ssize(text) != end - begin) return false;
+    if (layer == 0 && !text.starts_with(bytes_of(BlockHeader{move.key, move.tokens}))) return false;
+    text.remove_prefix(text.size() - bytes);
+    std::memcpy(above_.at(layer, move.above), text.data(), above_.layout.layer_bytes);
+    return text.ends_with(bytes_of(above_.checksum_of(move, layer)));
+  };
+  for (const BlockMove* move : moves) {
+    server.send(
+        {"GETRANGE", plain_name_of(move->key), std::to_string(begin), std::to_string(end - 1)});
+  }
+  for (BlockMove* move : moves) {
+    if (!take(*move, server.receive().text)) move->fail();
+  }
 }
 
 void PoolTier::load(std::span<BlockMove> moves, int64_t layer, Done done) {
@@ -189,12 +229,7 @@ void PoolTier::load(std::span<BlockMove> moves, int64_t layer, Done done) {
   }
   const auto read = [this, moves, layer](PoolConnection& server) {
     const double start_seconds = now_seconds();
-    const std::string first = std::to_string(offset_of(layer));
-    const std::string last = std::to_string(offset_of(layer + 1) - 1);
-    for (const BlockMove& move : moves) server.send({"GETRANGE", name_of(move.key), first, last});
-    for (BlockMove& move : moves) {
-      if (!take_layer(move, layer, server.receive().text)) move.fail();
-    }
+    read_plain_layer(server, read_layer(server, moves, layer), layer);
     trace_span(Track::kDiskRead, "KV pool", start_seconds,
                std::ssize(moves) * above_.layout.layer_bytes);
   };
@@ -205,12 +240,11 @@ void PoolTier::load(std::span<BlockMove> moves, int64_t layer, Done done) {
 }
 
 std::string PoolTier::value_of(const BlockMove& move) const {
-  std::string value(bytes_of(BlockHeader{move.key, move.tokens}));
-  value.reserve(offset_of(above_.layout.layers));
+  const PoolCipher cipher(move.key);
+  std::string value;
+  value.reserve(above_.layout.layers * (above_.layout.layer_bytes + PoolCipher::kAddedBytes));
   for (int64_t layer = 0; layer < above_.layout.layers; ++layer) {
-    value.append(reinterpret_cast<const char*>(above_.at(layer, move.above)),
-                 above_.layout.layer_bytes);
-    value.append(bytes_of(above_.checksum_of(move, layer)));
+    cipher.seal(layer, layer_of(move, layer), value);
   }
   return value;
 }

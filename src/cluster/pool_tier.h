@@ -44,9 +44,15 @@ class PoolTier final : public Tier {
   void probe_while_troubled(const std::stop_token& stop);
   void set_trouble(const std::string& cause, bool is_down);
   std::string name_of(const BlockKey& key) const;
-  int64_t offset_of(int64_t layer) const;
-  bool take_layer(const BlockMove& move, int64_t layer, std::string_view bytes) const;
+  std::span<std::byte> layer_of(const BlockMove& move, int64_t layer) const;
   std::string value_of(const BlockMove& move) const;
+  // Returns those that the server does not have in this format.
+  std::vector<BlockMove*> read_layer(PoolConnection& server, std::span<BlockMove> moves,
+                                     int64_t layer) const;
+  // Format 1 is not encrypted. It is read, but neither written nor kept alive.
+  std::string plain_name_of(const BlockKey& key) const;
+  void read_plain_layer(PoolConnection& server, std::span<BlockMove* const> moves,
+                        int64_t layer) const;
 
   PoolAddress address_;
   BlockPool above_;

@@ -1,16 +1,22 @@
 """`--kv-pool`, on a real Redis server."""
 
+import hashlib
 import random
+import shutil
 import signal
+import socket
 import struct
 import subprocess
 import time
+from contextlib import ExitStack
+from pathlib import Path
 
 import headrace
 import pytest
-import xxhash
+import reference
 from pool import kv_pool
-from support import VOCABULARY
+from support import VOCABULARY, wait_until
+from test_generate import GREEDY, assert_greedy
 from tiny_models import FAMILIES, save_tiny_model
 
 PROMPT = random.Random(0).choices(range(VOCABULARY), k=200)
@@ -43,6 +49,25 @@ def expected(model):
     return ask_anew(model)[0]
 
 
+def blocks_on_disk(parent):
+    """Each one's shape, key and tokens, and its layers with their checksums."""
+    for folder in parent.iterdir():
+        shape, blocks = folder.name.removeprefix("kv-v1-"), (folder / "blocks").read_bytes()
+        layers, size = map(int, shape.split("x"))
+        records = struct.iter_unpack(
+            "16x16s128s" + "8s" * layers, (folder / "records").read_bytes()
+        )
+        for slot, (key, tokens, *sums) in enumerate(records):
+            starts = [(layer * (2**21 // size) + slot) * size for layer in range(layers)]
+            data = [blocks[start : start + size] for start in starts]
+            if any(key):
+                yield shape, key, tokens, list(zip(data, sums, strict=True))
+
+
+def name_in_pool(shape, key):
+    return f"headrace:kv2:{shape}:{hashlib.sha256(b'headrace:kv2' + key).hexdigest()[32:]}"
+
+
 def test_engines_share_recurrent_states(pool, tmp_path):
     model = save_tiny_model(FAMILIES["qwen3.5"], tmp_path / "model")
     expected, cached = ask_anew(model, kv_pool=pool.url)
@@ -60,9 +85,9 @@ def test_engines_share_blocks_beside_their_own_disks(device, model, pool, expect
     assert ask_anew(model, **options) == (expected, 0)
     assert ask_anew(model, **options) == (expected, 192)
     # Two blocks come from the disk and four from the pool, and then each has the other's.
-    for key in pool.names():
-        if pool.ask("GET", key)[16:20] == struct.pack("<i", PROMPT[0]):
-            pool.ask("DEL", key)
+    for shape, key, tokens, _ in blocks_on_disk(tmp_path / "kv"):
+        if tokens.startswith(struct.pack("<i", PROMPT[0])):
+            pool.ask("DEL", name_in_pool(shape, key))
     assert len(pool.names()) == 5
     assert ask_anew(model, kv_dir=tmp_path / "kv", **options) == (expected, 192)
     assert ask_anew(model, kv_dir=tmp_path / "kv", device=device) == (expected, 192)
@@ -70,23 +95,50 @@ def test_engines_share_blocks_beside_their_own_disks(device, model, pool, expect
     assert ask_anew(model, precision="fp32", **options)[1] == 0
 
 
-def test_a_block_is_stored_as_the_manual_says(model, pool):
-    ask_anew(model, PROMPT[:33], kv_pool=pool.url)
-    [key] = pool.names()
-    prefix, shape, digits = key.rsplit(":", 2)
-    layers, size = map(int, shape.split("x"))
-    value = pool.ask("GET", key)
-    high, low, *tokens = struct.unpack_from("<2Q32i", value)
-    assert (prefix, digits, tokens) == ("headrace:kv1", f"{high:016x}{low:016x}", PROMPT[:32])
-    stored = list(struct.iter_unpack(f"<{size}sQ", value[144:]))
-    assert len(stored) == layers == 2
-    for layer, (data, checksum) in enumerate(stored):
-        assert xxhash.xxh3_64_intdigest(data, (high + layer) % 2**64) == checksum
-    assert 86000 < int(pool.ask("TTL", key)) <= 86400
+def aes_ctr(secret, counter, data):
+    words = ["openssl", "enc", "-aes-128-ctr", "-K", secret.hex(), "-iv", counter.hex()]
+    return subprocess.run(words, input=data, capture_output=True, check=True).stdout
+
+
+def test_a_block_is_stored_as_the_manual_says_and_a_snapshot_holds_no_prompt(model, pool, tmp_path):
+    ask_anew(model, PROMPT[:33], kv_pool=pool.url, kv_dir=tmp_path / "kv")
+    [(shape, key, tokens, layers)] = blocks_on_disk(tmp_path / "kv")
+    assert pool.names() == [name_in_pool(shape, key)]
+    [name], secret = pool.names(), hashlib.sha256(b"headrace:kv2" + key).digest()[:16]
+    sealed = list(struct.iter_unpack(f"12s{len(layers[0][0])}s16s", pool.ask("GET", name)))
+    # GCM encrypts as a counter mode that starts at 2.
+    opened = [aes_ctr(secret, nonce + b"\0\0\0\2", data) for nonce, data, _ in sealed]
+    assert opened == [data for data, _ in layers]
+    assert sealed[0][0] != sealed[1][0]
+    assert 86000 < int(pool.ask("TTL", name)) <= 86400
+
+    pool.ask("CONFIG", "SET", "rdbcompression", "no")
+    pool.ask("SAVE")
+    snapshot = (tmp_path / "dump.rdb").read_bytes()
+    assert tokens == struct.pack("<32i", *PROMPT[:32])
+    assert sealed[0][1] in snapshot
+    assert not any(telling in snapshot for telling in (tokens[:8], key, opened[0][:16]))
+
+
+def test_blocks_of_format_1_are_found_and_left_to_expire(pool, tmp_path):
+    shutil.unpack_archive(Path(__file__).parent / "stored" / "kv-v1.tar.xz", tmp_path)
+    for shape, key, tokens, layers in blocks_on_disk(tmp_path / "kv"):
+        name = "headrace:kv1:{}:{:016x}{:016x}".format(shape, *struct.unpack("<2Q", key))
+        pool.ask("SET", name, data=key + tokens + b"".join(map(b"".join, layers)))
+        pool.ask("EXPIRE", name, 1000)
+    old = pool.names()
+    options = {"kv_pool": pool.url, "kv_load": "always", "precision": "fp32"}
+    for length, cached in [(70, 64), (100, 64), (100, 96)]:
+        with headrace.LLM(tmp_path / "model", **options) as llm:
+            [answer] = llm.generate(list(range(length)), max_tokens=2, cache_salt="salt", **GREEDY)
+        assert answer.cached_tokens == cached
+        assert_greedy(reference.load(tmp_path / "model"), list(range(length)), answer)
+    assert [name[:12] for name in set(pool.names()) - set(old)] == ["headrace:kv2"]
+    assert all(int(pool.ask("TTL", name)) <= 1000 for name in old)
 
 
 @pytest.mark.parametrize(
-    "harm", ["key", "tokens", "first layer", "last byte", "cut", "swap", "type"]
+    "harm", ["nonce", "first layer", "last byte", "cut", "swap", "turn", "type"]
 )
 def test_a_damaged_block_is_a_miss_and_is_mended(harm, model, pool, expected):
     ask_anew(model, kv_pool=pool.url)
@@ -95,10 +147,12 @@ def test_a_damaged_block_is_a_miss_and_is_mended(harm, model, pool, expected):
     if harm == "type":
         pool.ask("DEL", key)
         pool.ask("LPUSH", key, "x")
+    elif harm == "turn":
+        pool.ask("SET", key, data=value[len(value) // 2 :] + value[: len(value) // 2])
     elif harm in ("cut", "swap"):
         pool.ask("SET", key, data=value[:-9] if harm == "cut" else pool.ask("GET", other))
     else:
-        value[{"key": 3, "tokens": 40, "first layer": 999, "last byte": -1}[harm]] ^= 1
+        value[{"nonce": 3, "first layer": 999, "last byte": -1}[harm]] ^= 1
         pool.ask("SET", key, data=value)
     answer, cached = ask_anew(model, kv_pool=pool.url)
     assert answer == expected
@@ -127,6 +181,28 @@ def test_a_pool_that_fails_is_a_miss_and_is_filled_again(fate, model, pool, expe
             assert ask(llm)[0] == expected
             assert time.monotonic() < deadline
     assert ask_anew(model, kv_pool=pool.url) == (expected, 192)
+
+
+@pytest.mark.parametrize("fault", ["MISCONF", "max number of clients", "OOM", "READONLY"])
+def test_a_fault_of_the_server_at_the_start_is_a_miss(fault, model, expected, tmp_path, capfd):
+    flags = {
+        "MISCONF": ["--save", 3600, 1],
+        "max number of clients": ["--maxclients", 1],
+        "OOM": ["--maxmemory", 1],
+        "READONLY": [],
+    }
+    with kv_pool(tmp_path, *flags[fault]) as pool, ExitStack() as stack:
+        if fault == "MISCONF":
+            (tmp_path / "dump.rdb").mkdir()
+            pool.ask("BGSAVE")
+        elif fault == "READONLY":
+            source = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            pool.ask("REPLICAOF", *source.getsockname())
+        elif fault != "OOM":
+            stack.enter_context(socket.create_connection(("127.0.0.1", pool.port)))
+        wait_until(lambda: fault.encode() in pool.ask("SET", "x", 1), pool.process)
+        assert ask_anew(model, kv_pool=pool.url) == (expected, 0)
+    assert fault in capfd.readouterr().err
 
 
 def make_certificate(folder, name, host):
