@@ -60,6 +60,7 @@ void bind_dispatcher(py::module_& module) {
 
 void bind_cluster(py::module_& module) {
   module.attr("BLOCK_TOKENS") = kBlockTokens;
+  module.def("take_fingerprints", take_fingerprints, WithoutGil());
   bind_pool(module);
   bind_dispatcher(module);
   py::class_<TracedRequest>(module, "TracedRequest")

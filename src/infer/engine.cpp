@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/checksum.h"
 #include "base/parallel.h"
 #include "base/system.h"
 #include "infer/ram_tier.h"
@@ -34,6 +33,12 @@ BlockPool make_ram_pool(const ServingPlan& plan, const Resources& resources) {
   return {plan.cache, plan.ram_blocks, resources.device.allocate_host(bytes)};
 }
 
+ModelIdentity::Options identity_options_of(const CacheOptions& options) {
+  ModelIdentity::Options own = options.identity;
+  own.covers_weights |= options.outlasts_process();
+  return own;
+}
+
 Output failure(const Sequence& sequence, std::string cause) {
   return {sequence.id, {}, sequence.cached_tokens.value_or(0), Finish::kFailed, std::move(cause)};
 }
@@ -48,19 +53,12 @@ Engine::Engine(const Model& model, const ServingPlan& plan, const Resources& res
       on_task_(resources.on_task),
       // The pool comes first: on a GPU, what is allocated later would free the workspace.
       pool_(make_pool(plan, resources)),
-      runner_(model, plan, resources, options.outlasts_process()),
-      identities_{fmt::format("{} {} {}", to_hex(runner_.weights_hash()), name_of(plan.precision),
-                              options.config)},
+      identity_(model, plan.precision, identity_options_of(options)),
+      runner_(model, plan, resources, &identity_),
       cache_(plan.blocks, plan.cache, make_tiers(resources, options), options.always_loads),
       scheduler_(cache_, plan.step_tokens, plan.sequences, keeps_no_cache()) {
   if (pool_.layers < plan.cache.layers && !keeps_no_cache()) {
     spill_.emplace(resources.device, pool_, make_ram_pool(plan, resources));
-  }
-  for (int32_t index = 0; index < std::ssize(model.adapters); ++index) {
-    // Without a lasting cache nothing is hashed, and its number tells an adapter from the others.
-    const uint64_t content = options.outlasts_process() ? runner_.weights_hash(index) : index;
-    identities_.push_back(fmt::format("{} adapter {} {}", identities_[0], to_hex(content),
-                                      model.adapters[index].describe()));
   }
 }
 

@@ -10,7 +10,7 @@ namespace headrace {
 
 struct CacheOptions {
   std::optional<DiskCacheSite> site;
-  std::string config;  // The model's settings, for the keys of a lasting cache.
+  ModelIdentity::Options identity;  // A lasting cache has it cover the weights in any case.
   bool always_loads = false;
   SharedTier shared;
 
@@ -45,6 +45,8 @@ class Engine {
   bool write_behind(bool wait);
 
   Json statistics();
+  // Of the model, and then of it with each adapter.
+  const std::vector<std::string>& identities() const { return identities_; }
 
  private:
   bool keeps_no_cache() const { return pool_.layers < plan_.cache.layers && plan_.ram_blocks == 0; }
@@ -63,8 +65,9 @@ class Engine {
   Guide guide_;
   std::function<bool(double)> on_task_;
   BlockPool pool_;
+  ModelIdentity identity_;
   ModelRunner runner_;
-  std::vector<std::string> identities_;  // Of the model, and then of it with each adapter.
+  std::vector<std::string> identities_ = identity_.finish();
   std::optional<LayerSpill> spill_;
   PrefixCache cache_;
   Scheduler scheduler_;

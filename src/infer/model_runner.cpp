@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "base/checksum.h"
-#include "base/random.h"
 #include "ops/grouped.h"
 #include "ops/quantised.h"
 #include "ops/strips.h"
@@ -45,23 +43,24 @@ StepRows logit_rows_of(const StepRows& all) {
 }  // namespace
 
 ModelRunner::ModelRunner(const Model& model, const ServingPlan& plan, const Resources& resources,
-                         bool hashes)
+                         ModelIdentity* identity)
     : model_(model),
       plan_(plan),
       runtime_(plan.entries, plan.slots, plan.workspace_bytes, resources),
       host_(plan, model, resources),
-      views_(model.parameters.size()),
-      weights_hashes_(1 + model.adapters.size()) {
-  if (model.format != WeightFormat::kPlain) weights_hashes_[0] = checksum(name_of(model.format));
+      views_(model.parameters.size()) {
   const int64_t logit_bytes = round_up(plan.sequences * model.vocabulary * 4, kBlockBytes);
   resources.ram.charge(logit_bytes, "logits");
   logits_ = resources.device.allocate_host(logit_bytes);
-  load(resources.on_task, hashes);
+  load(resources.on_task, identity);
 }
 
 // Loading.
 
-void ModelRunner::load(const std::function<bool(double)>& on_task, bool hashes) {
+void ModelRunner::load(const std::function<bool(double)>& on_task, ModelIdentity* identity) {
+  const auto hashes = [identity](ParameterId id) {
+    return identity != nullptr && identity->needs(id);
+  };
   std::vector<ParameterId> subjects;
   std::vector<std::vector<Use>> groups;
   for (ParameterId id = 0; id < std::ssize(plan_.parameters); ++id) {
@@ -71,7 +70,7 @@ void ModelRunner::load(const std::function<bool(double)>& on_task, bool hashes) 
     const bool in_place = plan_.entries[own.weights].home == Home::kFile;
     runtime_.pager().attach(own.source, source);
     if (in_place) runtime_.pager().attach(own.weights, source);
-    const int32_t slices = in_place && !hashes ? 0 : plan_.entries[own.source].max_parts;
+    const int32_t slices = in_place && !hashes(id) ? 0 : plan_.entries[own.source].max_parts;
     for (int32_t slice = 0; slice < slices; ++slice) {
       subjects.push_back(id);
       groups.push_back(plan_.load_uses(id, slice));
@@ -82,9 +81,10 @@ void ModelRunner::load(const std::function<bool(double)>& on_task, bool hashes) 
     for (size_t i = 0; i < groups.size(); ++i) {
       const ParameterId id = subjects[i];
       const Use& source = groups[i][0];
+      const int64_t offset = source.part * plan_.entries[source.entry].part_bytes;
       runtime_.start("load " + model_.parameters[id].label(), groups[i],
                      [&](const Buffers& buffers) {
-                       if (hashes) hash_slice(id, source.part, buffers[source.entry]);
+                       if (hashes(id)) identity->add(id, offset, buffers[source.entry]);
                        if (groups[i].size() > 1) load_slice(id, source.part, buffers);
                      });
       if (on_task) on_task(static_cast<double>(i + 1) / static_cast<double>(groups.size()));
@@ -116,22 +116,6 @@ void ModelRunner::load_slice(ParameterId id, int32_t slice, const Buffers& buffe
   const Tensor matrix = (parameter.transposed ? source.t() : source).to(all.scalar_type());
   write_strips(matrix,
                all.narrow(0, first / kStripColumns, ceil_div(matrix.size(0), kStripColumns)));
-}
-
-// A sum over rows, so that neither slices nor tiles nor shards change it.
-void ModelRunner::hash_slice(ParameterId id, int32_t slice, std::span<const std::byte> bytes) {
-  const Parameter& parameter = model_.parameters[id];
-  const int64_t slice_bytes = plan_.entries[plan_.parameters[id].source].part_bytes;
-  const int64_t rows = parameter.shape.size() == 1 ? 1 : parameter.shape[0];
-  const int64_t row_bytes =
-      parameter.is_stored_quantised ? slice_bytes : parameter.source.bytes / rows;
-  uint64_t place = checksum(parameter.name + parameter.source.type_name) + parameter.first_row +
-                   slice * slice_bytes / row_bytes;
-  uint64_t& sum = weights_hashes_[std::ranges::count_if(
-      model_.adapters, [&](const Adapter& adapter) { return adapter.first_parameter <= id; })];
-  for (int64_t at = 0; at < std::ssize(bytes); at += row_bytes) {
-    sum += random_bits(checksum(&bytes[at], std::min(row_bytes, std::ssize(bytes) - at)), place++);
-  }
 }
 
 Weight ModelRunner::weight_in(ParameterId id, std::span<std::byte> bytes,

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "infer/expert_runner.h"
+#include "infer/identity.h"
 #include "infer/tier.h"
 
 namespace headrace {
@@ -27,12 +28,9 @@ struct StepRows {
 class ModelRunner {
  public:
   // Loads the weights that are not used in place. Resources::on_task is told the progress, and may
-  // throw. With `hashes`, every weight is read.
-  ModelRunner(const Model& model, const ServingPlan& plan, const Resources& resources, bool hashes);
-
-  // Of the model's own tensors, or of an adapter's. It depends on their names, bytes and format
-  // alone, and means nothing without `hashes`.
-  uint64_t weights_hash(int32_t adapter = -1) const { return weights_hashes_[adapter + 1]; }
+  // throw. `identity` is given every weight that it needs.
+  ModelRunner(const Model& model, const ServingPlan& plan, const Resources& resources,
+              ModelIdentity* identity = nullptr);
 
   // Returns fp32 [logit rows, vocabulary] on the host, which the next call overwrites. It calls
   // `await` before each layer of the pool is used.
@@ -46,9 +44,8 @@ class ModelRunner {
  private:
   struct Pass;
 
-  void load(const std::function<bool(double)>& on_task, bool hashes);
+  void load(const std::function<bool(double)>& on_task, ModelIdentity* identity);
   void load_slice(ParameterId id, int32_t slice, const Buffers& buffers) const;
-  void hash_slice(ParameterId id, int32_t slice, std::span<const std::byte> bytes);
   Weight weight_in(ParameterId id, std::span<std::byte> bytes, c10::Device device) const;
   Weights weights_of(const ServingPlan::Visit& visit, const Buffers& buffers, const StepRows& rows);
   std::vector<const ServingPlan::Visit*> schedule(const StepRows& rows);
@@ -71,7 +68,6 @@ class ModelRunner {
   int64_t layers_on_host_ = 0;
   std::vector<Weight> views_;  // Each is used again while its parameter stays where it is.
   int32_t last_mixing_stage_ = model_.last_mixing_stage();
-  std::vector<uint64_t> weights_hashes_;
 };
 
 }  // namespace headrace

@@ -4,10 +4,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "base/checksum.h"
 #include "base/trace.h"
-#include "infer/fingerprint.h"
-#include "models/peft.h"
 #include "ops/open_device.h"
 #include "plan/compute_scope.h"
 
@@ -100,13 +97,11 @@ std::string Service::statistics() const {
 
 void Service::run(const ServingOptions& options, Guide guide) {
   const std::unique_ptr<Device> device = open_device(options.device);
-  Model model = open_model(options.model, options.weights);
-  for (const std::filesystem::path& folder : options.adapters) add_stored_adapter(model, folder);
+  const ServedModel served = open_served_model(options);
+  const Model& model = served.model;
   const ComputeScope compute(options.threads);
   ServingSetup setup = workload_ ? set_up_batch(options, *workload_, model, *device)
                                  : set_up_serving(options, model, *device);
-  if (options.takes_fingerprint) setup.json["fingerprint"] = to_hex(fingerprint_of(model));
-  plan_json_ = to_text(setup.json);
   if (setup.plan.disk_bytes > 0) create_directories(setup.scratch_folder);
   std::optional<TraceFile> trace;
   if (options.trace) trace.emplace(*options.trace);
@@ -119,11 +114,11 @@ void Service::run(const ServingOptions& options, Guide guide) {
     loaded_ = done;
     return false;
   };
-  Engine engine(model, setup.plan,
-                {*device, ram, vram, setup.scratch_folder, on_task, options.make_disk},
-                {setup.site, to_text(read_json_object(options.model / "config.json")),
-                 options.always_loads, options.shared_tier},
-                std::move(guide));
+  Engine engine(
+      model, setup.plan, {*device, ram, vram, setup.scratch_folder, on_task, options.make_disk},
+      {setup.site, served.identity, options.always_loads, options.shared_tier}, std::move(guide));
+  if (options.takes_fingerprint) setup.json["fingerprints"] = fingerprints_of(engine.identities());
+  plan_json_ = to_text(setup.json);
   try {
     serve(engine, options.writes_through);
   } catch (...) {

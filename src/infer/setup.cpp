@@ -37,6 +37,25 @@ ServingSetup set_up(const ServingOptions& options, const Model& model, const Har
 
 }  // namespace
 
+ServedModel open_served_model(const ServingOptions& options) {
+  const std::filesystem::path config = options.model / "config.json";
+  const std::string text = to_text(read_json_object(config));
+  Model model = open_model(options.model, options.weights);
+  HEADRACE_CHECK(text == to_text(read_json_object(config)),
+                 "{}: the file has changed while it was read\n  Start again.", config.string());
+  for (const std::filesystem::path& folder : options.adapters) add_stored_adapter(model, folder);
+  return {std::move(model), {text, options.takes_fingerprint, cache_folder() / "weight-hashes"}};
+}
+
+std::vector<std::string> take_fingerprints(const ServingOptions& options,
+                                           const std::function<void(double)>& on_progress) {
+  ServedModel served = open_served_model(options);
+  served.identity.covers_weights = true;
+  ModelIdentity identity(served.model, options.job.precision, served.identity);
+  identity.read_weights(on_progress);
+  return fingerprints_of(identity.finish());
+}
+
 ServingSetup set_up_serving(const ServingOptions& options, const Model& model,
                             const Device& device) {
   const std::filesystem::path scratch = options.disk.value_or(cache_folder());

@@ -2,6 +2,7 @@
 
 #include "device/device.h"
 #include "infer/disk_tier.h"
+#include "infer/identity.h"
 #include "plan/machine.h"
 
 // From options to a plan for inference on this machine.
@@ -14,7 +15,7 @@ struct ServingOptions : MachineOptions {
   std::optional<int64_t> kv_bytes;
   bool always_loads = false;
   SharedTier shared_tier;
-  bool takes_fingerprint = false;  // For the plan, by which a router knows the model.
+  bool takes_fingerprint = false;  // The plan then has those of its identities.
   bool writes_through = false;     // A request ends only once its blocks are in every tier.
   int64_t front_bytes = 0;  // Of the RAM, what the caller will come to need for text and requests.
 };
@@ -26,6 +27,18 @@ struct ServingSetup {
   std::optional<DiskCacheSite> site;
   Json json;  // As `plan --json` prints it, but for the speeds.
 };
+
+struct ServedModel {
+  Model model;  // With its adapters.
+  ModelIdentity::Options identity;
+};
+
+ServedModel open_served_model(const ServingOptions& options);
+
+// The "fingerprints" that a service's plan would have. It reads the weights, unless it remembers
+// their hashes.
+std::vector<std::string> take_fingerprints(const ServingOptions& options,
+                                           const std::function<void(double)>& on_progress);
 
 // Probes nothing. Throws InputError for a budget that cannot work.
 ServingSetup set_up_serving(const ServingOptions& options, const Model& model,

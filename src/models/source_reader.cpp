@@ -11,8 +11,8 @@ SourceReader::SourceReader(int64_t most_bytes)
     : most_bytes_(most_bytes),
       buffer_(map_host_memory(most_bytes + 2 * kBlockBytes * kMaxFilePieces)) {}
 
-std::span<std::byte> SourceReader::read_bytes(const Parameter& parameter, int64_t offset,
-                                              int64_t count) {
+std::span<std::byte> SourceReader::read_unchecked(const Parameter& parameter, int64_t offset,
+                                                  int64_t count) {
   const StoredTensor& source = parameter.source;
   HEADRACE_CHECK(count <= most_bytes_ && offset + count <= source.bytes,
                  "SourceReader: cannot read {} bytes at {} of {}", count, offset,
@@ -22,11 +22,17 @@ std::span<std::byte> SourceReader::read_bytes(const Parameter& parameter, int64_
   } else {
     queue_.read_now(cut(source.pieces, offset, count), buffer_.get());
   }
-  const std::span bytes(buffer_.get(), count);
+  return {buffer_.get(), static_cast<size_t>(count)};
+}
+
+std::span<std::byte> SourceReader::read_bytes(const Parameter& parameter, int64_t offset,
+                                              int64_t count) {
+  const std::span<std::byte> bytes = read_unchecked(parameter, offset, count);
   if (parameter.is_stored_quantised) return bytes;
   const auto [least, most] = view_bytes(bytes, {-1}, parameter.stored_type()).aminmax();
   if (!std::isfinite(least.item<double>()) || !std::isfinite(most.item<double>())) {
-    refuse("{}: tensor \"{}\" holds NaN or infinite values", source.file->name(), parameter.name);
+    refuse("{}: tensor \"{}\" holds NaN or infinite values", parameter.source.file->name(),
+           parameter.name);
   }
   return bytes;
 }

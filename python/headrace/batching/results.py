@@ -14,7 +14,9 @@ from headrace.errors import Error, InputError
 
 # An id goes on with the format's version, a digest of the settings, and one of the request.
 _PREFIX = "batch_req_"
-_VERSION = "1"
+_VERSION = "2"
+_SAMPLED = _PREFIX + "1"  # Its digest was of samples of the weights, which prove nothing.
+_KNOWN = (_SAMPLED, _PREFIX + _VERSION)
 _START = b'{"id": "' + _PREFIX.encode()
 _SYNC_SECONDS = 5
 
@@ -40,10 +42,10 @@ def _locked(path: Path) -> BinaryIO:
 
 
 class Results:
-    """Claim every request of the input, then `begin`, and then `write`."""
+    """`read`, claim every request of the input, then `begin`, and then `write`."""
 
-    def __init__(self, path: Path, settings: str) -> None:
-        self._path, self._head = path.resolve(), _PREFIX + _VERSION + settings
+    def __init__(self, path: Path) -> None:
+        self._path, self._head = path.resolve(), _PREFIX + _VERSION
         self._existed, self._file = path.exists(), _locked(path)
         self._unclaimed: set[str] = set()
         self._end = 0  # Of the last whole record.
@@ -63,7 +65,7 @@ class Results:
                     continue
                 try:
                     record = json.loads(line) if line.startswith(_START) else {}
-                    is_ours = record["id"].startswith(_PREFIX + _VERSION) and "error" in record
+                    is_ours = record["id"].startswith(_KNOWN) and "error" in record
                 except (ValueError, KeyError, RecursionError):
                     is_ours = False
                 if not is_ours:
@@ -71,8 +73,15 @@ class Results:
                     raise InputError(f"{self._path}:{number}: {cause}\n  Name another --out.")
                 yield number, line, record
 
-    def read(self) -> None:
+    def read(self, settings: str) -> None:
+        self._head += settings
         for _, line, record in self._records():
+            if record["error"] is None and record["id"].startswith(_SAMPLED):
+                raise InputError(
+                    f"--out: {self._path} holds answers of an earlier version, which did not "
+                    "record all of their model, so the file is kept as it is\n"
+                    "  Finish it with that version, or give the remaining rows another --out."
+                )
             if record["error"] is None and not record["id"].startswith(self._head):
                 raise InputError(
                     f"--out: {self._path} holds answers of another model or other flags\n"

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 from headrace import _engine
@@ -13,10 +14,12 @@ from headrace.batching.inputs import Bodies
 from headrace.batching.intake import Intake
 from headrace.batching.jobs import Jobs, Line, describe
 from headrace.batching.results import Results, digest
+from headrace.data.rows import check_columns
 from headrace.data.sources import find_files
 from headrace.errors import Error, InputError
-from headrace.inference.loaded import LoadedModel
+from headrace.inference.loaded import LoadedModel, text_files
 from headrace.inference.reply import Completion
+from headrace.options.common import Rows
 from headrace.options.declaring import takes
 from headrace.options.inference import BatchOptions
 from headrace.report.console import format_duration
@@ -27,8 +30,14 @@ from headrace.signals import StopRequests
 _LOG_SECONDS = 30
 # Open answers for each that runs, so that a step never waits for Python.
 _AHEAD = 2
-_SAMPLE_BYTES = 2**16
 _LONG_TOKENS = 1024
+# The options that a resume may change.
+_FREE = {
+    *Rows.declared,  # Caps, places, and how IN is read: each request has a digest of its own.
+    *("model", "revision", "adapter", "weights", "precision"),  # The fingerprint has their effect.
+    *("data", "out", "trace", "micro_batch_tokens", "max_sequences"),
+    *("kv_dir", "kv_size", "kv_pool", "kv_load", "kv_tokens"),
+}
 
 
 @takes(BatchOptions)
@@ -37,26 +46,18 @@ def batch(options: BatchOptions) -> dict[str, Any]:
     return batch_with(options)
 
 
-def _settings_digest(model: LoadedModel, options: BatchOptions, bodies: Bodies) -> str:
-    """Of what decides every answer. Samples of the weights tell a tuned model from its source."""
-    parts: list[Any] = [options.precision, options.choices, options.system, options.raw]
-    parts += [
-        options.weights,
-        options.no_think,
-        options.reasoning_effort,
-        bodies.usual,
-        bodies.template and bodies.template.text,
-        list(options.adapter or {}),
-    ]
-    parts += [options.chat_template.read_bytes()] if options.chat_template else []
-    for folder in (model.source.folder, *model.engine_options.adapters):
-        patterns = ("*config.json", "*.safetensors", "*.jinja", "chat_template.json")
-        for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
-            with path.open("rb") as file:
-                for eighth in range(8):
-                    file.seek(path.stat().st_size * eighth // 8)
-                    parts.append(digest(file.read(_SAMPLE_BYTES)))
-    return digest(*parts, size=4)
+def _settings_digest(
+    model: LoadedModel, fingerprint: str, options: BatchOptions, bodies: Bodies
+) -> str:
+    """Of all that decides every answer. A flag counts unless it is known to be free to change."""
+    options = options.but(prompt_template=bodies.template and bodies.template.text)
+    flags = {
+        name: digest(value.read_bytes()) if isinstance(value, Path) and value.is_file() else value
+        for name, declared in sorted(options.declared.items())
+        if name not in _FREE and (value := getattr(options, name)) != declared.default
+    }
+    texts = {name or "": text_files(own.text.source) for name, own in model.variants.items()}
+    return digest(fingerprint, flags, sorted(texts.items()), size=8)
 
 
 class _Window:
@@ -70,14 +71,13 @@ class _Window:
         job = self._jobs.of(line)
         answers = [Completion(i) for i in range(len(job.prompts) * job.settings.n)]
         size = job.size_bytes
+        code = "invalid_request" if job.prompts[0].guide else "server_error"
 
         def receive(delta: Completion) -> None:
             answers[delta.index].extend(delta)
             if delta.error:
                 self._model.cancel(numbers)
-                self._fail(
-                    line, {"code": "server_error", "message": f"{line.place}: {delta.error}"}
-                )
+                self._fail(line, {"code": code, "message": f"{line.place}: {delta.error}"})
             elif delta.is_last and all(answer.is_last for answer in answers):
                 self._results.write(line.key, line.custom_id, body := job.body(answers))
                 self.usage["prompt_tokens"] += body["usage"]["prompt_tokens"]
@@ -158,7 +158,7 @@ def batch_with(options: BatchOptions) -> dict[str, Any]:
     started = time.monotonic()
     if options.choices:
         options = options.but(no_think=True)
-    files = list(find_files(data, options, "test"))
+    check_columns(files := find_files(data, options, "test"))
     if out.exists() and any(out.samefile(file.path) for file in files):
         raise InputError(f"--out: {out} is the input, which is never written")
     if any(path.is_dir() and path.resolve() == out.resolve().parent for path in data):
@@ -171,10 +171,9 @@ def batch_with(options: BatchOptions) -> dict[str, Any]:
         model.set_context(context)
         bodies = Bodies(options, model.variant().text.codec.has_template)
         jobs = Jobs(model, options)
-        results = stack.enter_context(
-            closing(Results(out, _settings_digest(model, options, bodies)))
-        )
-        results.read()
+        results = stack.enter_context(closing(Results(out)))
+        fingerprint = model.take_fingerprint()
+        results.read(_settings_digest(model, fingerprint, options, bodies))
         # Beside OUT, since the usual temporary folder may be in RAM.
         folder = options.disk if options.disk and options.disk.is_dir() else out.resolve().parent
         try:
@@ -201,6 +200,8 @@ def batch_with(options: BatchOptions) -> dict[str, Any]:
             work = order.workload
             work.label_rows = jobs.label_rows
             _load(model, work, intake)
+            if model.plan["fingerprint"] != fingerprint:
+                raise Error(f"{name}: its files have changed since the start\n  Start again.")
             for label, text in serving_lines(model.plan):
                 report.line(label, text)
             spare_bytes = (model.plan["ram_limit_bytes"] - model.plan["ram_bytes"]) // 2

@@ -1,10 +1,12 @@
 """A model in the engine, with its tokenizer."""
 
+import hashlib
 import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +14,7 @@ from headrace import _engine
 from headrace.adapters import check_is_whole
 from headrace.engine_options import serving_options
 from headrace.errors import InputError
-from headrace.hub import ModelSource
+from headrace.hub import SIDE_FILES, ModelSource
 from headrace.inference.prompts import Prompt, Prompts
 from headrace.inference.reply import Completion, Reply
 from headrace.inference.settings import Settings, read_defaults
@@ -27,13 +29,6 @@ from headrace.text.pieces import Pieces
 if TYPE_CHECKING:
     from headrace.text.grammar import Guide
 
-_TEXT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
 Listener = Callable[[Completion], None]
 
 
@@ -52,6 +47,13 @@ def _consulting(guides: dict[int, "Guide"]) -> Callable[[list[_engine.GuideQuery
     return lambda queries: [answer(query) for query in queries]
 
 
+def text_files(source: ModelSource) -> dict[str, bytes]:
+    """By its name, a hash of each file that may lie between text and token ids."""
+    named = sorted(source.text_folder.glob("additional_chat_templates/*.jinja"))
+    paths = filter(Path.is_file, [*map(source.file, SIDE_FILES), *named])
+    return {path.name: hashlib.blake2b(path.read_bytes()).digest() for path in paths}
+
+
 class ModelText:
     """All that lies between text and token ids. Any thread may use it."""
 
@@ -60,10 +62,10 @@ class ModelText:
         # The tokenizer's own threads would compete with the engine's.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         chats = options if isinstance(options, Chats) else Chats()
-        self.vocabulary = source.shape.vocabulary
+        self.source, self.vocabulary = source, source.shape.vocabulary
         self.codec = source.codec(chats.chat_template)
         self.pieces = Pieces(self.codec)
-        self.defaults, end_ids = read_defaults(source, 1 if serves else 0)
+        self.defaults, end_ids = read_defaults(source, int(serves), options.no_generation_config)
         self.prompts = Prompts(self.codec, self.vocabulary, end_ids, chats.system)
         if guides:
             with suppress(InputError):  # A request that needs them gets the cause.
@@ -91,8 +93,9 @@ def load_texts(
     variants = {}
     for name, own in sources.items():
         check_written_paths(own, options)
-        paths = [path for path in map(own.file, _TEXT_FILES) if len(sources) > 1 and path.exists()]
-        key = repr((read_defaults(own, 0), [hash(path.read_bytes()) for path in paths]))
+        files = text_files(own) if len(sources) > 1 else {}
+        files.pop("generation_config.json", None)  # Each save rewrites it. What it says counts.
+        key = repr((read_defaults(own, 0, options.no_generation_config), files))
         if key not in shared:
             shared[key] = ModelText(own, options, serves, guides)
         variants[name] = Variant(shared[key], folders.index(own.adapter) if own.adapter else None)
@@ -106,7 +109,7 @@ class LoadedModel:
         self, model: PathLike, options: Engine, *, guides: bool, loads: bool = True
     ) -> None:
         """Without `loads`, only its text can be used until `load`."""
-        self.source = source = ModelSource(model)
+        self.source = source = ModelSource(model, options)
         self.name, self.max_positions = source.name, source.shape.max_positions
         server = options if isinstance(options, ServeOptions) else None
         self.engine_options, serves = serving_options(options, source.shape, server), bool(server)
@@ -123,13 +126,32 @@ class LoadedModel:
 
     def load(self, workload: _engine.Workload | None = None) -> None:
         guide = _consulting(self._guides)
+        texts = {variant.text for variant in self.variants.values()}
+        self.engine_options.front_bytes += sum(text.prompts.grammar_bytes for text in texts)
         with ProgressReport() as report:
             self._service = _engine.Service(
                 self.engine_options, guide, lambda done: report.show("loading", done), workload
             )
             self.plan = json.loads(self._service.plan())
+            if "fingerprints" in self.plan:
+                self.plan["fingerprint"] = self._fingerprint_of(self.plan.pop("fingerprints"))
             for warning in [*self.plan["warnings"], *self.troubles().values()]:
                 report.line("warning", warning)
+
+    def take_fingerprint(self) -> str:
+        """What the plan will have, before `load`."""
+        self.engine_options.takes_fingerprint = True
+        with ProgressReport() as report:
+            show = partial(report.show, "hashing the weights")
+            return self._fingerprint_of(_engine.take_fingerprints(self.engine_options, show))
+
+    def _fingerprint_of(self, each: list[str]) -> str:
+        """Of the full content that each name stands for. The engine lists the model's first."""
+        named = {
+            name or "": each[0 if own.adapter is None else own.adapter + 1]
+            for name, own in self.variants.items()
+        }
+        return hashlib.blake2b(ascii(sorted(named.items())).encode(), digest_size=8).hexdigest()
 
     def set_context(self, tokens: int) -> None:
         for variant in self.variants.values():
@@ -235,3 +257,5 @@ class LoadedModel:
         self._open.clear()
         if self.plan:
             self._service.close()
+        for variant in self.variants.values():
+            variant.text.prompts.close()

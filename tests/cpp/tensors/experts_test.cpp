@@ -164,7 +164,7 @@ struct OneByOne {
           own.slots = slots_with_experts(own, hardware.shares_memory());
           return own;
         }()),
-        runner(model, plan, {*device, ram, ram, "."}, false) {}
+        runner(model, plan, {*device, ram, ram, "."}) {}
 
   std::vector<float> step(int64_t id) {
     const std::array<int32_t, 1> blocks{};

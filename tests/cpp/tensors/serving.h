@@ -88,7 +88,8 @@ struct Server {
                {options.kv_dir
                     ? std::optional(find_disk_cache(*options.kv_dir, options.kv_bytes, plan.cache))
                     : std::nullopt,
-                "", true},
+                {},
+                true},
                options.guide) {}
 
   void step(std::map<RequestId, Answer>& answers) {
