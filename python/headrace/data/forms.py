@@ -95,6 +95,8 @@ def understand(
     row = _Row(fields)
     _check_marks(row)
     form = _form_of(row, fields)
+    if len(row) == 1:
+        return form
     side = form.chosen if isinstance(form, Pair) else form
     left = [key for key in row if key in _CONTENT and key not in row.read and row[key] != []]
     if on_unused and left and not isinstance(side, Tokens) and form != Text(""):
@@ -245,6 +247,14 @@ def _context(row: Fields) -> list[Message]:
     return clean_messages(history, "history") + turns
 
 
+def _variables(row: Fields) -> Fields:
+    variables = parse_cell(row.get("chat_template_kwargs", {}))
+    documents = parse_cell(row.get("documents", []))
+    if not isinstance(variables, dict) or not isinstance(documents, list):
+        raise InputError('"chat_template_kwargs" must be an object, and "documents" a list')
+    return variables | {"documents": documents} if documents else variables
+
+
 def _chat(row: Fields, context: list[Message], rest: list[Message]) -> Chat:
     has_own = any(message["role"] == "system" for message in (context + rest)[:1])
     if not has_own and (system := _key(row, _SYSTEM)):
@@ -252,16 +262,12 @@ def _chat(row: Fields, context: list[Message], rest: list[Message]) -> Chat:
     answers = {len(context) + i: m for i, m in enumerate(rest) if m["role"] == "assistant"}
     # OpenAI's preference rows keep the tools beside the prompt's messages.
     holder = row["input"] if isinstance(dict.get(row, "input"), dict) else row
-    variables = parse_cell(row.get("chat_template_kwargs", {}))
-    documents = parse_cell(row.get("documents", []))
-    if not isinstance(variables, dict) or not isinstance(documents, list):
-        raise InputError('"chat_template_kwargs" must be an object, and "documents" a list')
     return Chat(
         context + rest,
         clean_tools(holder.get(_key(holder, _TOOLS) or "")),
         [index for index, message in answers.items() if message.get("weight", 1)],
         [message["content"] for message in answers.values()][-1:],
-        variables | {"documents": documents} if documents else variables,
+        {} if row.keys().isdisjoint(_VARIABLES) else _variables(row),
     )
 
 

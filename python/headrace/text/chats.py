@@ -65,13 +65,14 @@ class Chats:
         """So that only the template can begin or end a turn."""
         any_text, own_text = self._guards
         try:
-            guarded = any_text(messages)
-            for message, given in zip(guarded, messages, strict=True):
-                if given["role"] in ("assistant", "system"):
-                    message["content"] = own_text(given["content"])
-                if "untrained" in given:
-                    message["untrained"] = own_text(given["untrained"])
-            return [guarded, *any_text(others)]
+            guarded = []
+            for given in messages:
+                guard = own_text if given["role"] in ("assistant", "system") else any_text
+                message = given | {"content": guard(given["content"])}
+                for key in given.keys() - {"role", "content"} if len(given) > 2 else ():
+                    message[key] = (guard if key == "untrained" else any_text)(given[key])
+                guarded.append(message)
+            return [guarded, *(other and any_text(other) for other in others)]
         except RecursionError:
             raise InputError("the messages or tools are nested too deeply") from None
 

@@ -10,6 +10,7 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+import jinja2.utils
 
 from headrace.errors import InputError
 from headrace.text.markers import PLAIN, JsonText
@@ -50,6 +51,19 @@ class _Generation(jinja2.ext.Extension):
         return GENERATION_OPEN + caller() + GENERATION_CLOSE if mark else caller()
 
 
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Its verdict on an attribute depends on the type alone, and takes half of a rendering."""
+
+    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) is jinja2.utils.Namespace:  # Its attributes are the template's own.
+            return not attr.startswith("_")
+        if (key := (type(obj), attr)) not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
+
+
 def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -69,7 +83,7 @@ class ChatTemplate:
         self.mend: Callable[[str], str] = str  # Its output passes through this.
         self.source = source
         self.origin = origin
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
         )
         environment.filters["tojson"] = _to_json
