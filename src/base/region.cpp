@@ -2,17 +2,47 @@
 
 #include <sys/mman.h>
 
+#include <bit>
+
 #include "base/error.h"
+#include "base/growing_region.h"
+#include "base/limits.h"
 #include "base/parallel.h"
 #include "base/sizes.h"
 
 namespace headrace {
+namespace {
+
+constexpr int kPrivatePages = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+constexpr int64_t kGrowthStepBytes = 2 * kMiB;
+
+[[noreturn]] void fail_to_map(int64_t bytes) {
+  const Headroom headroom = rlimit_headroom();
+  if (bytes > headroom.bytes) {
+    fail("{} leaves no room for {} more of memory\n  Raise it, or give a smaller --ram.",
+         headroom.limit, format_size(bytes));
+  }
+  fail("the system refused {} of memory\n  Give a smaller --ram.", format_size(bytes));
+}
+
+// Maps one step at the start of a free stretch between 1 and 16 TiB, where Linux puts nothing
+// unasked. Returns null on a machine that lacks such addresses.
+void* map_apart() {
+  for (int64_t address = 1024 * kGiB; address < 16384 * kGiB; address += 256 * kGiB) {
+    void* wanted = std::bit_cast<void*>(address);
+    void* data = mmap(wanted, kGrowthStepBytes, PROT_READ | PROT_WRITE, kPrivatePages, -1, 0);
+    if (data == wanted) return data;
+    if (data != MAP_FAILED) munmap(data, kGrowthStepBytes);
+  }
+  return nullptr;
+}
+
+}  // namespace
 
 Region map_host_memory(int64_t bytes) {
   if (bytes == 0) return nullptr;
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (data == MAP_FAILED) fail("the system refused {} of memory", format_size(bytes));
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kPrivatePages, -1, 0);
+  if (data == MAP_FAILED) fail_to_map(bytes);
   madvise(data, bytes, MADV_HUGEPAGE);
   return {static_cast<std::byte*>(data), [bytes](std::byte* start) { munmap(start, bytes); }};
 }
@@ -23,6 +53,28 @@ Region claim_host_memory(int64_t bytes) {
     for (int64_t at = begin; at < end; at += kBlockBytes) region.get()[at] = std::byte{0};
   });
   return region;
+}
+
+GrowingRegion::GrowingRegion(int64_t most_bytes)
+    : mapped_bytes_(std::make_shared<int64_t>(most_bytes)) {
+  void* data = rlimit_headroom().limit.empty() ? nullptr : map_apart();
+  if (data == nullptr) {
+    region_ = map_host_memory(most_bytes);
+    return;
+  }
+  *mapped_bytes_ = kGrowthStepBytes;
+  madvise(data, kGrowthStepBytes, MADV_HUGEPAGE);
+  region_ = {static_cast<std::byte*>(data),
+             [bytes = mapped_bytes_](std::byte* start) { munmap(start, *bytes); }};
+}
+
+void GrowingRegion::grow_to(int64_t bytes) {
+  if (bytes <= *mapped_bytes_) return;
+  const int64_t grown = round_up(bytes, kGrowthStepBytes);
+  if (mremap(region_.get(), *mapped_bytes_, grown, 0) == MAP_FAILED) {
+    fail_to_map(grown - *mapped_bytes_);
+  }
+  *mapped_bytes_ = grown;
 }
 
 }  // namespace headrace

@@ -6,70 +6,16 @@
 
 #include <algorithm>
 #include <chrono>
-#include <filesystem>
 #include <fstream>
-#include <optional>
 #include <set>
 #include <string>
-#include <vector>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "base/sizes.h"
+#include "base/system_files.h"
 
 namespace headrace {
-namespace {
-
-namespace fs = std::filesystem;
-
-// The number after the word `key` in a file, or with no key the one that opens it.
-std::optional<int64_t> read_number(const fs::path& path, const std::string& key = "") {
-  std::ifstream file(path);
-  for (std::string word; !key.empty() && file >> word && word != key;) {
-  }
-  int64_t number = 0;
-  return file >> number ? std::optional(number) : std::nullopt;
-}
-
-int64_t read_kib(const char* path, const char* key) {
-  const std::optional<int64_t> kib = read_number(path, key);
-  if (!kib) fail("{} has no field {}", path, key);
-  return *kib * kKiB;
-}
-
-// The folders of this process's cgroup and its ancestors, since a limit on any of them applies.
-// `controller` is empty for cgroup v2.
-std::vector<fs::path> cgroup_folders(const std::string& controller) {
-  const fs::path root = fs::path("/sys/fs/cgroup") / controller;
-  std::vector<fs::path> folders{root};
-  std::ifstream file("/proc/self/cgroup");
-  const std::string marker = ":" + controller + ":";
-  for (std::string line; std::getline(file, line);) {
-    const size_t at = line.find(marker);
-    if (at == std::string::npos) continue;
-    for (const fs::path& part : fs::path(line.substr(at + marker.size())).relative_path()) {
-      folders.push_back(folders.back() / part);
-    }
-  }
-  return folders;
-}
-
-int64_t cgroup_room_bytes(const std::string& controller, const char* limit_file,
-                          const char* usage_file, const std::string& stat_prefix) {
-  int64_t room = INT64_MAX;
-  for (const fs::path& folder : cgroup_folders(controller)) {
-    const std::optional<int64_t> limit = read_number(folder / limit_file);
-    if (!limit) continue;
-    // The page cache counts as used, but gives way.
-    int64_t used = read_number(folder / usage_file).value_or(0);
-    for (const char* cache : {"active_file", "inactive_file"}) {
-      used -= read_number(folder / "memory.stat", stat_prefix + cache).value_or(0);
-    }
-    room = std::min(room, *limit - std::max<int64_t>(used, 0));
-  }
-  return room;
-}
-
-}  // namespace
 
 int allowed_cores() {
   cpu_set_t allowed;
@@ -79,20 +25,13 @@ int allowed_cores() {
     if (!CPU_ISSET(cpu, &allowed)) continue;
     const auto path =
         fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu);
-    cores.insert(read_number(path).value_or(cpu));
+    cores.insert(read_system_number(path).value_or(cpu));
   }
   return static_cast<int>(cores.size());
 }
 
 int usable_cores() {
-  int64_t count = allowed_cores();
-  for (const fs::path& folder : cgroup_folders("")) {
-    int64_t quota = 0;
-    int64_t period = 0;
-    if (std::ifstream(folder / "cpu.max") >> quota >> period && period > 0) {
-      count = std::min(count, ceil_div(quota, period));
-    }
-  }
+  const auto count = std::min<int64_t>({allowed_cores(), cgroup_cores(), rlimit_threads()});
   return static_cast<int>(std::max<int64_t>(count, 1));
 }
 
@@ -112,15 +51,12 @@ int64_t l2_cache_bytes() {
   return reported > 0 ? reported : 512 * kKiB;
 }
 
-int64_t resident_bytes() { return read_kib("/proc/self/status", "VmRSS:"); }
+int64_t resident_bytes() { return read_system_kib("/proc/self/status", "VmRSS:"); }
 
-int64_t peak_resident_bytes() { return read_kib("/proc/self/status", "VmHWM:"); }
+int64_t peak_resident_bytes() { return read_system_kib("/proc/self/status", "VmHWM:"); }
 
 int64_t available_ram_bytes() {
-  return std::min(
-      {read_kib("/proc/meminfo", "MemAvailable:"),
-       cgroup_room_bytes("", "memory.max", "memory.current", ""),
-       cgroup_room_bytes("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")});
+  return std::min(read_system_kib("/proc/meminfo", "MemAvailable:"), tightest_headroom().bytes);
 }
 
 ProcessUsage process_usage() {

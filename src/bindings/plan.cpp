@@ -1,9 +1,12 @@
 #include "bindings/bindings.h"
 #include "plan/machine.h"
+#include "plan/ram_check.h"
 
 namespace headrace {
 
 void bind_plan(py::module_& module) {
+  module.def("check_ram", check_ram);
+  module.def("forget_peak_ram", forget_peak_ram);
   py::class_<MachineOptions>(module, "MachineOptions")
       .def_readwrite("model", &MachineOptions::model)
       .def_readwrite("weights", &MachineOptions::weights)

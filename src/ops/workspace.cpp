@@ -6,6 +6,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "base/growing_region.h"
 #include "base/sizes.h"
 #include "base/system.h"
 #include "memory/arena.h"
@@ -15,9 +16,10 @@ namespace headrace {
 struct Workspace::Pool {
   // Only address space is reserved. The budget decides how much of it is ever touched.
   Pool(Budget& charged, int64_t bytes)
-      : budget(charged), arena(map_host_memory(bytes), bytes, 64) {}
+      : budget(charged), memory(bytes), arena(memory.region(), bytes, 64) {}
 
   Budget& budget;
+  GrowingRegion memory;
   Arena arena;
   int64_t charged_bytes = 0;
 };
@@ -63,6 +65,7 @@ class Allocator final : public c10::Allocator {
     Workspace::Pool& pool = *active_pool;
     std::byte* data = pool.arena.allocate(bytes);
     try {
+      pool.memory.grow_to(pool.arena.high_water_bytes());
       pool.budget.charge(pool.arena.high_water_bytes() - pool.charged_bytes, "temporaries");
     } catch (...) {
       pool.arena.free(data);

@@ -3,8 +3,10 @@
 #include <malloc.h>
 #include <unistd.h>
 
+#include "base/limits.h"
 #include "base/system.h"
 #include "io/file.h"
+#include "plan/ram_check.h"
 
 namespace headrace {
 namespace {
@@ -41,6 +43,11 @@ Budgets choose_budgets(const MachineOptions& options, const Hardware& hardware, 
                                    format_size(std::max<int64_t>(baseline + room, 0))));
   } else {
     // A cap above what the machine has cannot make room.
+    if (const Headroom headroom = tightest_headroom(); ram_bytes - baseline > headroom.bytes) {
+      remarks.notes.push_back(fmt::format("--ram is more than the {} that {} leaves",
+                                          format_size(std::max<int64_t>(baseline + room, 0)),
+                                          headroom.limit));
+    }
     ram_bytes = std::min(ram_bytes, baseline + room);
   }
   return {std::max<int64_t>(ram_bytes, 0), vram_budget(options, hardware, remarks), 0, baseline};
@@ -55,10 +62,7 @@ void check_memory(int64_t least_ram_bytes, int64_t least_vram_bytes, const Budge
         "--vram {}MiB.",
         format_size(budgets.vram_bytes), advised_mib(least_vram_bytes));
   }
-  if (least_ram_bytes > budgets.ram_bytes) {
-    refuse("{} of RAM is too little for this run\n  The smallest budget that works is --ram {}MiB.",
-           format_size(budgets.ram_bytes), advised_mib(least_ram_bytes));
-  }
+  if (least_ram_bytes > budgets.ram_bytes) refuse_ram(least_ram_bytes, budgets.ram_bytes);
 }
 
 std::filesystem::path stand_in_for_scratch(const std::filesystem::path& usual,

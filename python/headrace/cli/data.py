@@ -7,6 +7,7 @@ from itertools import accumulate
 from rich.table import Table
 from rich.text import Text
 
+from headrace import _engine
 from headrace.adapters import source_of
 from headrace.data.counts import Counts
 from headrace.data.examples import ExampleReader
@@ -14,6 +15,7 @@ from headrace.data.feed import marked_pieces
 from headrace.options.training import DataOptions
 from headrace.report.console import describe_counts, make_console, printable
 
+_ROW_BYTES = 32 * 2**20  # For an ordinary row, on its way to tokens.
 _SHARES = {"least": 0, "25%": 0.25, "median": 0.5, "75%": 0.75, "95%": 0.95, "99%": 0.99, "most": 1}
 
 
@@ -32,6 +34,7 @@ def _distribution(counts: Counts) -> Table:
 def run(options: DataOptions) -> None:
     model, data = options.need("model"), options.need("data")
     reader = ExampleReader(source_of(model, options), options)
+    _engine.check_ram(_ROW_BYTES, options.ram)
     console = make_console(stderr=options.json)
     for index, example in enumerate(reader.read(data)):
         if options.json:

@@ -8,6 +8,8 @@ from headrace.engine_options import doctor_options
 from headrace.options.commands import DoctorOptions
 from headrace.report.console import format_duration, format_rate, make_console, print_line
 
+_PROBE_BYTES = 128 * 2**20
+
 
 def _rate_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
     hardware = report["hardware"]
@@ -59,6 +61,9 @@ def _device_lines(device: dict[str, Any], kernels: list[dict[str, Any]]) -> list
 
 
 def run(options: DoctorOptions) -> None:
+    _engine.check_ram(
+        _PROBE_BYTES + (options.threads or _engine.usable_cores()) * 2**21, options.ram
+    )
     print_line(make_console(stderr=True), "probing", "this takes a few seconds")
     report = json.loads(_engine.run_doctor(doctor_options(options)))
     if options.json:

@@ -3,17 +3,21 @@
 import json
 from contextlib import closing
 
+from headrace import _engine
 from headrace.options.commands import ReportOptions
 from headrace.report.console import make_console, print_line
 from headrace.report.page import write_page
 from headrace.report.run_record import RunRecord
 from headrace.report.tensorboard import TensorBoardLog
 
+_PAGE_BYTES = 16 * 2**20
+
 
 def run(options: ReportOptions) -> None:
     folder = options.need("run")
     log = TensorBoardLog(folder / "tensorboard") if options.tensorboard else None
     record = RunRecord(folder)
+    _engine.check_ram(_PAGE_BYTES, options.ram)
     out = options.out or folder
     paths = {"path": out / "report.html" if out.is_dir() else out}
     write_page(record, paths["path"])

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec
 
 from typing_extensions import Self, dataclass_transform
 
+from headrace import _engine
 from headrace.errors import InputError
 from headrace.options.config_file import read_config
 from headrace.options.values import Parser, as_choice, as_switch
@@ -221,6 +222,7 @@ def _taking(kind: Any, function: Callable[..., Any], passed: int) -> Any:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
+        _engine.forget_peak_ram()  # The caller's earlier peak is not the command's.
         return function(*arguments[:passed], kind(*arguments[passed:], **keywords))
 
     signature = inspect.signature(function)
