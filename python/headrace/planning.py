@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace import _engine
-from headrace.adapters import run_options, source_of
+from headrace.adapters import run_options, source_of, teach_turn_ends
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import data_files, feed
 from headrace.engine_options import serving_options, spread
@@ -38,11 +38,13 @@ def plan_with(options: PlanOptions) -> dict[str, Any]:
     if options.task == "cluster":
         return _plan_cluster(options, model, data, hardware)
     if options.task == "serve":
-        return _plan_serving(options, ModelSource(model, config_will_do=True), hardware)
+        return _plan_serving(options, ModelSource(model, options, config_will_do=True), hardware)
     source = source_of(model, options, config_will_do=True)
     reader = ExampleReader(source, options)
     engine_options = run_options(source, options, reader.codec)
     engine_options.model = source.config
+    if options.metrics_port is not None:  # The run holds this before it plans.
+        importlib.import_module("headrace.report.prometheus")
     if count := options.ranks:
         if count > 1:  # What a rank holds before it plans, so that the same budget works there.
             importlib.import_module("headrace.ranks.joining")
@@ -51,6 +53,7 @@ def plan_with(options: PlanOptions) -> dict[str, Any]:
         if data:
             data_files(data, options)
             feed(inquiry.append, reader, data, options.eval_data, report)
+            teach_turn_ends(inquiry, source, options, reader.codec, report)
         once = functools.cache(lambda: report.line("probing", "this machine, once"))
         answer: dict[str, Any] = json.loads(
             inquiry.answer(options.max_length, hardware, options.sweep, once)
@@ -66,7 +69,7 @@ def _plan_cluster(
     trace = read_trace(options, data)
     if options.worker:
         return size_cluster(options, trace, measured_worker(options))
-    source = ModelSource(model, config_will_do=True)
+    source = ModelSource(model, options, config_will_do=True)
     return size_cluster(options, trace, _plan_serving(options, source, hardware))
 
 

@@ -1,5 +1,6 @@
 """Passes a training run's events to all who listen, and its user's stop back."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,19 @@ from headrace.signals import StopRequests
 class RunEvents:
     def __init__(self, options: Run, out: Path, report: TrainingReport, stop: StopRequests) -> None:
         self._saves, self._report, self._stop = options.save_every != 0, report, stop
-        self._listeners = [report.event]
+        self._listeners: dict[str, Callable[[dict[str, Any]], None]] = {}
         with ExitStack() as stack:
             if options.metrics_port is not None:
                 from headrace.report.prometheus import MetricsServer
 
                 server = MetricsServer(options.metrics_host, options.metrics_port)
-                self._listeners.append(stack.enter_context(closing(server)).event)
+                self._listeners["--metrics-port"] = stack.enter_context(closing(server)).event
                 report.line("metrics", server.url)
             if options.tensorboard:
                 from headrace.report.tensorboard import TensorBoardLog
 
                 log = TensorBoardLog(out / "tensorboard")
-                self._listeners.append(stack.enter_context(closing(log)).event)
+                self._listeners["--tensorboard"] = stack.enter_context(closing(log)).event
             self._opened = stack.pop_all()
 
     def __enter__(self) -> "RunEvents":
@@ -35,8 +36,13 @@ class RunEvents:
 
     def hear(self, event: dict[str, Any]) -> bool:
         """Returns whether the run is to stop."""
-        for listener in self._listeners:
-            listener(event)
+        self._report.event(event)
+        for flag, listener in list(self._listeners.items()):
+            try:
+                listener(event)
+            except OSError as error:  # As on a full disk, where the run has yet to save its work.
+                del self._listeners[flag]
+                self._report.line("warning", f"{flag} has stopped: {error.strerror or error}")
         if self._stop.requested:
             self._report.stopping(self._saves)
         return self._stop.requested

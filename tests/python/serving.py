@@ -4,7 +4,7 @@ import functools
 import http.client
 import json
 import re
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import jsonschema
 import openai
@@ -36,6 +36,18 @@ class Server:
         response.text = response.read().decode()
         connection.close()
         return response
+
+    def preflight(self, path, origin):
+        """As a browser asks before it sends a key and JSON."""
+        wanted = "authorization,content-type,x-stainless-os"
+        asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": wanted}
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=120)
+        connection.request("OPTIONS", path, headers=asks | {"Origin": origin})
+        with closing(connection), connection.getresponse() as response:
+            if response.status == 200:
+                assert response.headers["Access-Control-Allow-Origin"] == origin
+                assert response.headers["Access-Control-Allow-Headers"] == wanted
+            return response
 
     def post(self, path, **body):
         response = self.ask(path, body)

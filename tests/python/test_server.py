@@ -12,8 +12,9 @@ import openai
 import pytest
 from headrace.inference.prompts import Prompt
 from headrace.inference.settings import Settings
+from headrace.server.capacity import Capacity, Claim
 from headrace.server.errors import ApiError
-from headrace.server.exchange import Capacity, Exchange
+from headrace.server.exchange import Exchange
 from headrace.server.requests import Order
 from serving import serving, validate
 from support import run_cli, wait_until
@@ -29,7 +30,7 @@ ENDLESS = {"prompt": [5], "max_tokens": 60000, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def server(small_model):
     flags = ["--served-model-name", "small", "--api-key", "key", "--max-length", 1024]
-    with serving(small_model, *flags) as started:
+    with serving(small_model, *flags, "--allow-origin", "https://chat.example") as started:
         yield started
 
 
@@ -60,6 +61,13 @@ def test_the_official_client_chats_streams_and_sees_the_cache(server):
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="other").models.list()
     assert server.ask("/health", Authorization="").status == 200
+
+
+def test_with_a_key_any_name_reaches_it_and_a_preflight_needs_none(server):
+    assert server.ask("/v1/models", Host="proxy.example", Origin="http://a.example").status == 200
+    assert server.preflight(CHAT, "https://chat.example").status == 200
+    refused = server.ask("/v1/models", Authorization="", Origin="https://chat.example")
+    assert (refused.status, "Access-Control-Allow-Origin" in refused.headers) == (401, True)
 
 
 def test_replies_fit_openais_description(server, shared):
@@ -162,9 +170,9 @@ BAD = [
     (TEXT, {"prompt": [1] * 1024}, 400, "maximum context length is 1024"),
     (
         CHAT,
-        {"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": {}}},
+        {"messages": HELLO, "response_format": {"type": "json_schema"}},
         400,
-        "response_format.json_schema.schema: field required",
+        "json_schema is missing",
     ),
     (TEXT, {"prompt": "a", "stop": ["a"] * 33}, 400, "at most 32"),
     (
@@ -230,10 +238,10 @@ def test_a_full_queue_is_429_and_clients_that_leave_free_everything(long_winded)
 
 
 def test_a_request_that_is_too_large_takes_no_room_from_others():
-    capacity = Capacity(answers=9, size_bytes=2**20, body_bytes=2**20)
+    capacity = Capacity(2**20, "--request-ram")
     order = Order("model", None, False, [Prompt([1] * 10**5, [])], Settings(), False, False, False)
     with pytest.raises(ApiError, match="too large"):
-        Exchange(SimpleNamespace(open_count=0), capacity, None).start(order)
+        Exchange(SimpleNamespace(open_count=0), Claim(capacity), 9, None).start(order)
     assert capacity.held_bytes == 0
 
 

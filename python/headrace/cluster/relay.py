@@ -15,7 +15,9 @@ from starlette.types import Receive, Scope, Send
 from headrace import _engine
 from headrace.cluster.metrics import RouterMetrics
 from headrace.cluster.workers import Worker, WorkerDownError, Workers
-from headrace.server.application import event, refusal
+from headrace.server.access import refusal
+from headrace.server.application import event
+from headrace.server.capacity import Claim
 from headrace.server.errors import ApiError
 
 Result = TypeVar("Result")
@@ -23,16 +25,26 @@ Result = TypeVar("Result")
 GENERATING = ("/v1/chat/completions", "/v1/completions")
 _OUTPUT_TOKENS = re.compile(rb'"completion_tokens":(\d+)')
 _LAST_EVENTS = (b"data: [DONE]", b'data: {"error"')
+# What the HTTP client buffers of a worker's answer, and a prompt's ids for each byte of their JSON.
+_CALL_BYTES = 32_768
+_STREAM_BYTES = 384 * 1024
+_PARSED_BYTES = 12
 
 
 class Relay(Response):
     """A worker that fails is left out, and the request starts again unless a part has been sent."""
 
     def __init__(
-        self, workers: Workers, metrics: RouterMetrics, method: str, path: str, others: set["Relay"]
+        self,
+        workers: Workers,
+        metrics: RouterMetrics,
+        method: str,
+        path: str,
+        body: bytes,
+        others: set["Relay"],
     ) -> None:
         """It is among the `others` until it has ended."""
-        self.background, self.body = None, b""
+        self.background, self.body = None, body
         self._workers, self._metrics, self._others = workers, metrics, others
         self._method, self._path = method, path
         others.add(self)
@@ -54,13 +66,14 @@ class Relay(Response):
             self.close(ApiError(499, "the client has gone"))
 
         self._send = send
+        self._claim: Claim = scope["claim"]
         watcher, work = asyncio.create_task(watch_client()), asyncio.create_task(self._run())
         try:
             waited: list[asyncio.Future[Any]] = [work, self._ending]
             await asyncio.wait(waited, return_when=asyncio.FIRST_COMPLETED)
             response = work.result() if work.done() else self._ending.result()
         except ApiError as error:
-            response = error
+            response = error.with_traceback(None)  # Its frames would hold this object.
         finally:
             self._others.discard(self)
             watcher.cancel()
@@ -74,11 +87,13 @@ class Relay(Response):
             )
 
     async def _run(self) -> Response:
+        self._claim.hold(_CALL_BYTES)
         if self._path not in GENERATING:
             return await self._ask_any(self._path)
         described = await self._ask_any(f"/cluster/describe{self._path}")
         if described.status_code != 200:
             return described
+        self._claim.hold(_PARSED_BYTES * len(described.body))
         order = json.loads(bytes(described.body))
         prompts, scope = order["prompt"], json.dumps([order["model"], order["cache_salt"]])
         answers = len(prompts) * order.pop("n")
@@ -107,7 +122,7 @@ class Relay(Response):
         cause = f"tokens would be {route.token_seconds:.3g} s apart"
         if route.verdict == _engine.Verdict.late_first_token:
             cause = f"the first token would take {route.first_token_seconds:.3g} s"
-        raise ApiError(429, f"the workers are too busy: {cause}", code="rate_limit_exceeded")
+        raise ApiError.busy(f"the workers are too busy: {cause}")
 
     async def _follow(self, route: _engine.Assignment, order: dict[str, Any]) -> Response:
         dispatcher = self._workers.dispatcher
@@ -148,11 +163,9 @@ class Relay(Response):
             async with request(
                 self._method, worker.url + path, data=body or None, allow_redirects=False
             ) as answer:
-                if answer.status == 429:
-                    self._error = ApiError(
-                        429, "the workers' queues are full", code="rate_limit_exceeded"
-                    )
-                elif answer.status >= 500 or answer.status == 401:
+                if answer.status in (408, 429):
+                    self._error = ApiError.busy("the workers' queues are full")
+                elif answer.status >= 500 or answer.status in (401, 403):
                     self._note_failure(await answer.read(), f"status {answer.status}")
                 else:
                     return await take(answer)
@@ -182,14 +195,16 @@ class Relay(Response):
             cause = json.loads(body)["error"]["message"]
         self._error = ApiError(502, f"the worker has failed: {cause}")
 
-    @staticmethod
-    async def _read(answer: aiohttp.ClientResponse) -> Response:
+    async def _read(self, answer: aiohttp.ClientResponse) -> Response:
+        self._claim.hold(2 * (answer.content_length or 0), is_answer=True)
         return Response(await answer.read(), answer.status, media_type=answer.content_type)
 
     async def _stream(self, answer: aiohttp.ClientResponse, ticket: int) -> Response:
         """Only whole events go on, so that an error can follow any of them."""
         rest, count = b"", 0
+        self._claim.hold(_STREAM_BYTES)
         async for chunk in answer.content.iter_any():
+            self._claim.hold(3 * len(chunk), is_answer=True)
             events, mark, rest = (rest + chunk).rpartition(b"\n\n")
             if not mark:
                 continue
@@ -205,6 +220,7 @@ class Relay(Response):
             await self._send(
                 {"type": "http.response.body", "body": events + mark, "more_body": True}
             )
+            self._claim.hold(-3 * len(events + mark))
             count += events.count(mark) + 1
             if events.rpartition(mark)[2].startswith(_LAST_EVENTS):
                 self._output_tokens = count - 1

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 
+from headrace import _engine
 from headrace.cluster.metrics import RouterMetrics
 from headrace.cluster.relay import GENERATING, Relay
 from headrace.cluster.workers import Worker, Workers, open_session
@@ -16,9 +17,15 @@ from headrace.errors import InputError
 from headrace.options.serving import RouteOptions
 from headrace.report.console import make_console, print_line
 from headrace.server.application import read_body
+from headrace.server.capacity import Capacity
 from headrace.server.errors import ApiError
-from headrace.server.listening import DrainingServer, bind
+from headrace.server.listening import DrainingServer
+from headrace.server.transport import bind
 from headrace.signals import StopRequests
+
+# The least that open requests get, beside what one of them takes for a moment as it is copied.
+_LEAST_REQUEST_BYTES = 64 * 2**20
+_PASSING_BYTES = 32 * 2**20
 
 
 class Router:
@@ -62,25 +69,25 @@ class Router:
         return JSONResponse(self._card(worker))
 
     async def relay(self, request: Request) -> Response:
+        body = await read_body(request, self._options.max_body)
         if len(self._relays) >= max(self._options.max_queue, 1) * max(len(self._workers.up()), 1):
             self.metrics.rejections.labels("queue_full").inc()
-            raise ApiError(429, "the queue is full", code="rate_limit_exceeded")
+            raise ApiError.busy("the queue is full")
         name = quote(request.path_params.get("name", ""), safe="")
         path = request.scope["route"].path.replace("{name:path}", name)
-        relay = Relay(self._workers, self.metrics, request.method, path, self._relays)
-        try:
-            relay.body = await read_body(request, self._options.max_body)
-        except BaseException:
-            self._relays.discard(relay)
-            raise
-        return relay
+        return Relay(self._workers, self.metrics, request.method, path, body, self._relays)
 
 
 async def _route(options: RouteOptions, listener: socket.socket) -> None:
     async with open_session(options) as session:
         workers = Workers(options, session, partial(print_line, make_console(stderr=True)))
+        least = _LEAST_REQUEST_BYTES + 2 * options.max_body
+        spare = _engine.check_ram(least + _PASSING_BYTES + options.max_body, options.ram)
+        # The allocator cannot reuse all that is freed.
+        capacity = Capacity(least + spare // 2, "--ram that requests may hold")
         await asyncio.gather(*map(workers.check, workers.all))
-        server = DrainingServer(Router(options, workers), options, listener)
+        # Each client's connection may have one to a worker.
+        server = DrainingServer(Router(options, workers), options, listener, capacity, files_each=2)
         server.announce([], {})
         await server.serve_with(*map(workers.keep_checking, workers.all))
 

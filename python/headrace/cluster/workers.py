@@ -37,6 +37,7 @@ def open_session(options: Routing) -> aiohttp.ClientSession:
         headers={"Content-Type": "application/json"}
         | ({"Authorization": f"Bearer {key}"} if key else {}),
         timeout=aiohttp.ClientTimeout(sock_connect=options.worker_timeout),
+        read_bufsize=2**15,
     )
 
 
@@ -66,8 +67,11 @@ async def read_status(session: aiohttp.ClientSession, url: str, seconds: float) 
         ) as response:
             if response.status == 401:
                 raise InputError("it refuses the key\n  Give its --api-key as --worker-key.")
-            if response.status >= 500:
-                raise WorkerDownError(f"it answers with status {response.status}")
+            if response.status == 403:
+                remedy = f"Start it with --allow-host {response.url.host}, or with an --api-key."
+                raise InputError(f"it refuses to be asked by that name\n  {remedy}")
+            if (is_busy := response.status in (408, 429)) or response.status >= 500:
+                raise WorkerDownError(f"it answers with status {response.status}", is_busy)
             body = await response.read()
     except (aiohttp.ClientError, asyncio.TimeoutError) as error:
         raise WorkerDownError.of(error) from None

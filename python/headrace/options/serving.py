@@ -1,10 +1,43 @@
 """The options of `serve` and `route`."""
 
+import re
+from typing import Any
+
 from headrace.errors import InputError
 from headrace.options.common import Chats, Common, ModelArgument
 from headrace.options.declaring import Listed, Option, Options, Size, choice, option
 from headrace.options.inference import Engine
-from headrace.options.values import as_key, as_number, as_size, as_size_or_zero, as_urls, as_word
+from headrace.options.values import (
+    as_key,
+    as_number,
+    as_size,
+    as_size_or_zero,
+    as_texts,
+    as_urls,
+    as_word,
+    as_words,
+)
+
+_HOST = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]"
+
+
+def _as_names(value: Any, pattern: str, example: str) -> list[str]:
+    names = [word.lower().removesuffix("/") for word in as_words(",".join(as_texts(value)))]
+    for name in names:
+        if not re.fullmatch(pattern, name):
+            raise InputError(f"expected the form {example}, got {name!r}")
+    return names
+
+
+def _as_hosts(value: Any) -> list[str]:
+    return _as_names(value, _HOST, "chat.example.com, with no port")
+
+
+def _as_origins(value: Any) -> list[str]:
+    """As a browser writes them, which leaves out the usual port."""
+    pattern = rf"\*|[a-z][a-z0-9+.-]*://({_HOST})(:[0-9]+)?"
+    origins = _as_names(value, pattern, "https://chat.example.com, with no path")
+    return [re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", origin) for origin in origins]
 
 
 class Listening(Common):
@@ -12,6 +45,12 @@ class Listening(Common):
     port: Option[int] = option(8000, as_number(int, 0, 65535), "PORT", "or 0 for any")
     api_key: Option[str | None] = option(
         None, as_key, "KEY", "clients must send this (default: $HEADRACE_API_KEY)"
+    )
+    allow_origin: Listed[str] = option(
+        None, _as_origins, "ORIGIN", "a site whose pages may ask, or * for any", repeats=True
+    )
+    allow_host: Listed[str] = option(
+        None, _as_hosts, "NAME", "a name by which it is reached, as through a proxy", repeats=True
     )
     max_queue: Option[int] = option(
         512, as_number(int, 0, 2**20), "N", "answers that may wait for a server"
@@ -27,7 +66,7 @@ class ServeOptions(Listening, Chats, ModelArgument, Engine, command="serve"):
         None, as_word, "NAME", "the model's id (default: MODEL)"
     )
     request_ram: Size[int] = option(
-        64 * 2**20, as_size, "SIZE", "of --ram, what open requests may hold"
+        64 * 2**20, as_size, "SIZE", "of --ram, what connections and open requests may hold"
     )
     role: Option[str] = choice(["both", "prefill", "decode"], "what `route` sends it")
 

@@ -1,11 +1,18 @@
 """A training run's events as Prometheus metrics."""
 
 import math
+import threading
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server
+from prometheus_client import CollectorRegistry, Counter, Gauge, make_asgi_app
 
 from headrace.errors import InputError
+from headrace.server.access import local_only
+from headrace.server.capacity import Capacity
+from headrace.server.transport import HttpServer, bind, is_loopback
+
+# Within the margin of the run's plan.
+_CONNECTIONS_BYTES = 2**20
 
 # For each event, the fields that become gauges: their names and what they mean.
 _GAUGES = {
@@ -58,12 +65,16 @@ class MetricsServer:
             "headrace_warnings", "Warnings of the watch.", ["signal"], registry=self._registry
         )
         try:
-            self._server, self._thread = start_http_server(port, host, self._registry)
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise InputError(f"--metrics-port: cannot serve on {host}:{port}: {cause}") from None
-        shown = f"[{host}]" if ":" in host else host
-        self.url = f"http://{shown}:{self._server.server_port}/metrics"
+            listener = bind(host, port)
+        except InputError as error:
+            raise InputError(f"--metrics-port: {error}") from None
+        app = make_asgi_app(self._registry)
+        if is_loopback(listener):
+            app = local_only(app, [host])
+        self._server = HttpServer(app, listener, Capacity(_CONNECTIONS_BYTES, "--metrics-port"))
+        self.url = f"{self._server.url}/metrics"
+        self._thread = threading.Thread(target=self._server.run, daemon=True)
+        self._thread.start()
 
     def event(self, event: dict[str, Any]) -> None:
         fields = event.get("plan", event)
@@ -79,6 +90,5 @@ class MetricsServer:
                 self._warnings.labels(warning["signal"]).inc()
 
     def close(self) -> None:
-        self._server.shutdown()
-        self._server.server_close()
+        self._server.should_exit = True
         self._thread.join()

@@ -15,9 +15,9 @@ from headrace.inference.loaded import LoadedModel
 from headrace.inference.reply import Completion
 from headrace.options.serving import ServeOptions
 from headrace.server import requests
-from headrace.server.application import event
+from headrace.server.application import event, read_body
 from headrace.server.errors import ApiError
-from headrace.server.exchange import Capacity, Exchange
+from headrace.server.exchange import Exchange
 from headrace.server.metrics import Metrics
 from headrace.server.responses import Responses
 
@@ -25,18 +25,18 @@ Result = TypeVar("Result")
 
 
 class Routes:
-    def __init__(
-        self, model: LoadedModel, served: requests.Served, capacity: Capacity, options: ServeOptions
-    ) -> None:
+    def __init__(self, model: LoadedModel, served: requests.Served, options: ServeOptions) -> None:
         self._model = model
         self._served = served
-        self._capacity = capacity
+        self._most_answers = model.plan["sequences"] + options.max_queue
+        self._body_bytes = options.max_body
         self._flags = {"role": options.role, "drain_seconds": options.drain_seconds}
         self._instance = secrets.token_hex(8)
         self._created = int(time.time())
         self.metrics = Metrics(model)
         # One at a time, so that one request's worth of memory covers tokenizing.
         self._reader = ThreadPoolExecutor(1)
+        self._compiler = ThreadPoolExecutor(1)  # A slow grammar holds up only other grammars.
         self._watched: dict[asyncio.Task[None], Exchange] = {}
 
     def add_to(self, app: FastAPI) -> None:
@@ -72,7 +72,7 @@ class Routes:
 
     async def describe(self, request: Request) -> Response:
         """For a router: a request's prompts as ids, in the form of a request for a completion."""
-        read = partial(requests.read_order, self._served, "/chat/" in request.scope["path"])
+        read = partial(requests.draft_order, self._served, "/chat/" in request.scope["path"])
         order = (await self._read(request, read))[1]
         prompts, settings = [prompt.ids for prompt in order.prompts], order.settings
         own = {"model": order.name, "prompt": prompts, "cache_salt": settings.cache_salt}
@@ -108,21 +108,20 @@ class Routes:
     async def _read(
         self, request: Request, read: Callable[[bytes], Result]
     ) -> tuple[Exchange, Result]:
-        exchange = Exchange(self._model, self._capacity, self.metrics)
-        try:
-            body = await exchange.read_body(request)
-            result = await asyncio.get_running_loop().run_in_executor(self._reader, read, body)
-        except BaseException:
-            exchange.close()
-            raise
+        exchange = Exchange(self._model, request.scope["claim"], self._most_answers, self.metrics)
+        body = await read_body(request, self._body_bytes)
+        exchange.body_bytes = len(body)
+        result = await asyncio.get_running_loop().run_in_executor(self._reader, read, body)
         watcher = asyncio.create_task(exchange.close_with(request))
         self._watched[watcher] = exchange
         watcher.add_done_callback(self._watched.pop)
         return exchange, result
 
     async def _generate(self, request: Request, is_chat: bool) -> Response:
-        read = partial(requests.read_order, self._served, is_chat)
+        read = partial(requests.draft_order, self._served, is_chat)
         exchange, order = await self._read(request, read)
+        if order.prompts[0].make_guide:
+            await exchange.compile(order, self._compiler)
         exchange.start(order)
         responses = Responses(order, order.name, order.variant.text.pieces)
         answers = [Completion(index) for index in range(len(order.prompts) * order.settings.n)]

@@ -1,12 +1,10 @@
-"""What a server and a router have in common: errors, the key, bodies and metrics."""
+"""What a server and a router have in common: errors, bodies and metrics."""
 
-import hmac
 import json
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
     CollectorRegistry,
@@ -21,6 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace._engine import format_size
 from headrace.errors import Error, InputError
+from headrace.server.access import refusal
 from headrace.server.errors import ApiError
 
 _SECONDS = [factor * 10.0**power for power in range(-3, 3) for factor in (1, 2.5, 5)]
@@ -38,6 +37,20 @@ class FrontMetrics(Collector):
     def histogram(self, name: str, text: str) -> Histogram:
         return Histogram(f"headrace_{name}_seconds", text, buckets=_SECONDS, registry=self.registry)
 
+    def count(self, status: int) -> None:
+        self.responses.labels(status).inc()
+
+    def counting(self, app: ASGIApp) -> ASGIApp:
+        async def counted_app(scope: Scope, receive: Receive, send: Send) -> None:
+            async def counted(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    self.count(message["status"])
+                await send(message)
+
+            await app(scope, receive, counted)
+
+        return counted_app
+
 
 class Front(Protocol):
     @property
@@ -46,11 +59,9 @@ class Front(Protocol):
     def close_all(self, error: ApiError) -> None: ...
 
 
-def refusal(error: ApiError) -> Response:
-    return JSONResponse(error.body, error.status, error.headers)
-
-
 async def _refuse(_: Request, error: Exception) -> Response:
+    # Its frames hold the body, and may hold the error, which only the collector would untie.
+    error.__traceback__ = None
     if isinstance(error, InputError):
         error = ApiError.of(error)
     elif isinstance(error, HTTPException):
@@ -63,24 +74,24 @@ def event(value: Any) -> str:
     return f"data: {json.dumps(value, separators=(',', ':'))}\n\n"
 
 
-async def read_body(request: Request, limit: int, hold: Callable[[int], object] = int) -> bytes:
-    """`hold` is told the size of each piece, and may refuse it."""
-    too_large = ApiError(413, f"the body is over the limit of {format_size(limit)}")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
+async def read_body(request: Request, limit: int) -> bytes:
+    """It counts towards the request's claim."""
+    stated, body = int(request.headers.get("content-length", 0)), bytearray()
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
-            hold(len(chunk))
+        if stated <= limit:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    break
+                request.scope["claim"].hold(len(chunk))
     except ClientDisconnect:
-        raise ApiError(400, "the body ends early") from None
+        raise ApiError(499, "the client has gone") from None
+    if max(stated, len(body)) > limit:
+        raise ApiError(413, f"the body is over the limit of {format_size(limit)}")
     return bytes(body)
 
 
-def make_application(front: Front, api_key: str | None) -> ASGIApp:
+def make_application(front: Front) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     front.add_to(app)
     for kind in (ApiError, Error, HTTPException, Exception):
@@ -90,21 +101,4 @@ def make_application(front: Front, api_key: str | None) -> ASGIApp:
     async def metrics() -> Response:
         return Response(generate_latest(front.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        async def counted(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                front.metrics.responses.labels(message["status"]).inc()
-            await send(message)
-
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        if (
-            api_key is None
-            or scope["path"] == "/health"
-            or (scheme.lower() == b"bearer" and hmac.compare_digest(key, api_key.encode()))
-        ):
-            await app(scope, receive, counted)
-        else:
-            error = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-            await refusal(error)(scope, receive, counted)
-
-    return guarded
+    return app

@@ -3,7 +3,6 @@
 from typing import Any
 
 from headrace.errors import InputError
-from headrace.inference.settings import SettingError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -26,7 +25,13 @@ class ApiError(Exception):
         return by_status.get(self.status, {})
 
     @staticmethod
+    def busy(message: str) -> "ApiError":
+        return ApiError(429, message, code="rate_limit_exceeded")
+
+    @staticmethod
     def of(error: InputError) -> "ApiError":
+        from headrace.inference.settings import SettingError  # Training's metrics do without it.
+
         if isinstance(error, SettingError):
             return ApiError(400, str(error), error.name, error.code)
         return ApiError(400, str(error))

@@ -3,19 +3,20 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import Executor
 
 from starlette.requests import Request
 
-from headrace._engine import format_size
 from headrace.inference.loaded import LoadedModel
+from headrace.inference.prompts import compile_grammar
 from headrace.inference.reply import Completion
-from headrace.server.application import read_body
+from headrace.server.capacity import Claim
 from headrace.server.errors import ApiError
 from headrace.server.metrics import Metrics
 from headrace.server.requests import Order
 
 # What Python and the engine hold for each, with the text that it is turned into.
-_REQUEST_BYTES = 32_768
+_PARSED_BYTES = 10  # For a byte of a schema.
 _LISTED_ID_BYTES = 48
 _COPIED_ID_BYTES = 12
 _TOKEN_BYTES = 64
@@ -23,22 +24,15 @@ _LOGPROB_BYTES = 600
 _USUAL_COMPLETION_TOKENS = 16
 
 
-class Capacity:
-    """What all open requests may take together."""
-
-    def __init__(self, answers: int, size_bytes: int, body_bytes: int) -> None:
-        self.answers = answers
-        self.size_bytes = size_bytes
-        self.body_bytes = body_bytes
-        self.held_bytes = 0
-
-
 class Exchange:
-    def __init__(self, model: LoadedModel, capacity: Capacity, metrics: Metrics) -> None:
+    def __init__(
+        self, model: LoadedModel, claim: Claim, most_answers: int, metrics: Metrics
+    ) -> None:
+        self.body_bytes = 0
         self._model = model
-        self._capacity = capacity
+        self._claim = claim
+        self._most_answers = most_answers
         self._metrics = metrics
-        self._held_bytes = 0
         self._start_seconds = time.monotonic()
         self._last_seconds: dict[int, float] = {}
         self._numbers: list[int] = []
@@ -49,26 +43,25 @@ class Exchange:
         self._changed = asyncio.Event()
 
     def _hold(self, size_bytes: int) -> None:
-        """What is refused is never counted, and new requests leave a quarter for answers."""
-        room = self._capacity.size_bytes if self._numbers else self._capacity.size_bytes * 3 // 4
-        if size_bytes > 0 and self._capacity.held_bytes + size_bytes > room:
-            limit = f"the {format_size(self._capacity.size_bytes)} of --request-ram"
-            if self._held_bytes + size_bytes > room:
-                raise ApiError(400, f"this request is too large for {limit}: ask for less")
-            raise ApiError(429, f"open requests fill {limit}", code="rate_limit_exceeded")
-        self._held_bytes += size_bytes
-        self._capacity.held_bytes += size_bytes
+        self._claim.hold(size_bytes, is_answer=bool(self._numbers))
 
-    async def read_body(self, request: Request) -> bytes:
-        self._hold(_REQUEST_BYTES)
-        return await read_body(request, self._capacity.body_bytes, self._hold)
+    async def compile(self, order: Order, compiler: Executor) -> None:
+        """What was parsed counts while it waits for its turn, which it skips if it is closed."""
+        ids = sum(len(prompt.ids) for prompt in order.prompts)
+        self._hold(size_bytes := self.body_bytes * _PARSED_BYTES + ids * _LISTED_ID_BYTES)
+        await asyncio.wrap_future(
+            compiler.submit(lambda: self._error or compile_grammar(order.prompts))
+        )
+        self._hold(-size_bytes)
 
     def start(self, order: Order) -> None:
+        if self._error:
+            raise self._error
         count, n = len(order.prompts) * order.settings.n, order.settings.n
-        if count > self._capacity.answers:
+        if count > self._most_answers:
             raise ApiError(400, f"{count} answers are more than the queue holds", "n")
-        if self._model.open_count + count > self._capacity.answers:
-            raise ApiError(429, "the queue is full", code="rate_limit_exceeded")
+        if self._model.open_count + count > self._most_answers:
+            raise ApiError.busy("the queue is full")
         self._is_guided = order.prompts[0].guide is not None
         for prompt in order.prompts:
             grammar = prompt.guide.size_bytes if prompt.guide else 0
@@ -109,8 +102,9 @@ class Exchange:
             self._changed.clear()
             while self._arrived and not self._error:
                 delta = self._arrived.pop(next(iter(self._arrived)))
-                self._hold(0 if kept else -self._bytes_of(delta))
+                size_bytes = self._bytes_of(delta)
                 yield delta
+                self._hold(0 if kept else -size_bytes)
             if self._error:
                 raise self._error
 
@@ -124,6 +118,5 @@ class Exchange:
 
     def close(self, error: ApiError | None = None) -> None:
         self._model.cancel(self._numbers)
-        self._hold(-self._held_bytes)
         self._error = self._error or error or ApiError(499, "the client has gone")
         self._changed.set()

@@ -1,74 +1,66 @@
-"""The socket of a server or a router, its loop and its end."""
+"""The loop of a server or a router, and its end."""
 
 import asyncio
-import ipaddress
 import json
 import math
 import os
+import resource
 import signal
 import socket
 import time
 from collections.abc import Coroutine
 from typing import Any
 
-import uvicorn
-
-from headrace.errors import Error, InputError
+from headrace.errors import Error
 from headrace.options.serving import Listening
 from headrace.report.console import make_console, print_line
+from headrace.server.access import local_only, with_cors, with_key
 from headrace.server.application import Front, make_application
+from headrace.server.capacity import Capacity
 from headrace.server.errors import ApiError
-
-_BACKLOG = 2048
-
-
-def bind(host: str, port: int) -> socket.socket:
-    """Before anything loads, so that a port that is taken is known at once."""
-    try:
-        found = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)
-        family, kind, protocol, _, address = found[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot serve on {host}:{port}: {cause}") from None
-    return listener
+from headrace.server.transport import HttpServer, is_loopback
 
 
-class DrainingServer(uvicorn.Server):
+class DrainingServer(HttpServer):
     """At the first signal it drains. At the second, or in time, open requests get an error."""
 
-    def __init__(self, front: Front, options: Listening, listener: socket.socket) -> None:
+    def __init__(
+        self,
+        front: Front,
+        options: Listening,
+        listener: socket.socket,
+        capacity: Capacity,
+        files_each: int = 1,
+    ) -> None:
         self._api_key = options.api_key or os.environ.get("HEADRACE_API_KEY") or None
-        config = uvicorn.Config(
-            make_application(front, self._api_key),
-            lifespan="off",
-            ws="none",
-            log_level="error",
-            backlog=_BACKLOG,
-            timeout_keep_alive=75,
-            # For clients that neither send nor read.
-            timeout_graceful_shutdown=options.drain_seconds + 5,
-        )
-        super().__init__(config)
-        self._front, self._options, self._listener = front, options, listener
+        app, origins = make_application(front), options.allow_origin or []
+        if self._api_key:
+            app = with_key(app, self._api_key)
+        if origins:
+            app = with_cors(app, origins)
+        if options.allow_host or (self._api_key is None and is_loopback(listener)):
+            app = local_only(app, [options.host, *(options.allow_host or [])], origins)
+        # The soft limit is low only for the sake of programs that use select().
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        metrics = front.metrics
+        super().__init__(metrics.counting(app), listener, capacity, metrics.count, files_each)
+        # For clients that neither send nor read.
+        self.config.timeout_graceful_shutdown = options.drain_seconds + 5
+        self._front, self._options = front, options
         self._deadline = math.inf
         self._failure: Error | None = None
         self._interrupted = False
         signal.signal(signal.SIGTERM, self.handle_exit)
-        listener.listen(_BACKLOG)
 
     def announce(self, lines: list[tuple[str, str]], facts: dict[str, Any]) -> None:
         console = make_console(stderr=True)
-        host, port = self._listener.getsockname()[:2]
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        if self._api_key is None and not ipaddress.ip_address(host).is_loopback:
+        if self._api_key is None and not is_loopback(self.listener):
             lines.append(("warning", "anyone who reaches this address can use it. Give --api-key"))
-        for label, text in [*lines, ("serving", f"{url}/v1")]:
+        for label, text in [*lines, ("serving", f"{self.url}/v1")]:
             print_line(console, label, text)
         if self._options.json:
-            print(json.dumps({"url": url} | facts), flush=True)
+            print(json.dumps({"url": self.url} | facts), flush=True)
 
     def handle_exit(self, sig: int, frame: object) -> None:
         self._deadline = time.monotonic() + (0 if self.should_exit else self._options.drain_seconds)
@@ -88,7 +80,7 @@ class DrainingServer(uvicorn.Server):
 
     async def serve_with(self, *chores: Coroutine[Any, Any, None]) -> None:
         tasks = list(map(asyncio.create_task, (*chores, self._end_requests())))
-        await self.serve([self._listener])
+        await self.serve()
         for task in tasks:
             task.cancel()
         if self._failure:

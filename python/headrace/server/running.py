@@ -11,9 +11,10 @@ from headrace.report.console import make_console, print_line
 from headrace.report.plan import describe_model
 from headrace.report.serving import serving_lines
 from headrace.server.app import Routes
-from headrace.server.exchange import Capacity
-from headrace.server.listening import DrainingServer, bind
+from headrace.server.capacity import Capacity
+from headrace.server.listening import DrainingServer
 from headrace.server.requests import Served
+from headrace.server.transport import bind
 from headrace.signals import StopRequests
 
 _TROUBLE_SECONDS = 1
@@ -59,9 +60,8 @@ def serve(options: ServeOptions, name: str) -> None:
     ):
         served: Served = dict.fromkeys(names, (names[0], model.variant()))
         served |= {own: (own, model.variant(own)) for own in options.adapter or {}}
-        answers = model.plan["sequences"] + options.max_queue
-        capacity = Capacity(answers, options.request_ram, options.max_body)
-        server = DrainingServer(Routes(model, served, capacity, options), options, listener)
+        capacity = Capacity(options.request_ram, "--request-ram")
+        server = DrainingServer(Routes(model, served, options), options, listener, capacity)
         lines = [("model", describe_model(model.name, model.plan)), *serving_lines(model.plan)]
         if options.adapter:
             lines.append(("adapters", ", ".join(options.adapter)))
