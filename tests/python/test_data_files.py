@@ -95,6 +95,16 @@ def test_parquet_does_not_lend_one_row_the_keys_of_another(read):
     assert read("d.parquet", parquet(rows)) == [{"tools": row["tools"]} for row in rows]
 
 
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize("compression", ["none", "snappy", "zstd"])
+def test_parquet_is_read_however_its_pages_are_written(version, compression, read):
+    rows = [{"id": 205 * i, "input_ids": [i] * (i % 3), "label": i / 8} for i in range(300)]
+    pages = {"data_page_size": 99, "write_batch_size": 9, "write_page_checksum": True}
+    content = parquet(rows, data_page_version=version, compression=compression, **pages)
+    assert read("d.parquet", content) == rows
+    assert read("d.parquet", parquet([{"unused": 1}] * 2)) == [{}, {}]
+
+
 def test_parquet_never_decodes_a_column_that_is_not_used(read):
     rows = [row | {"scan": b"x" * 99, "context": "y"} for row in ROWS]
     content = bytearray(parquet(rows))

@@ -8,10 +8,11 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
 
-from headrace._engine import resident_bytes
+from headrace._engine import check_ram, resident_bytes
 from headrace.errors import InputError
 from headrace.files import MAX_TEXT_CHARACTERS, as_text, is_unicode, open_bytes
 from headrace.options.common import Files, Rows
@@ -53,6 +54,11 @@ class DataFile:
     def columns(self) -> dict[str, str]:
         """From our name to the file's."""
         return (self.options.columns if isinstance(self.options, Rows) else None) or {}
+
+    @cached_property
+    def ram_bytes(self) -> int:
+        """--ram, or its default."""
+        return self.options.ram or resident_bytes() + check_ram(0, None)
 
     def is_same(self, other: "DataFile") -> bool:
         """By identity, so also under another name or through a link."""
@@ -133,7 +139,7 @@ class DataFile:
 
     def check_room(self, line: int, needed_bytes: int, what: str, remedy: str) -> None:
         """Refuses `what` before it is read, unless --ram leaves room for it."""
-        if self.options.ram and (needed := resident_bytes() + needed_bytes) > self.options.ram:
+        if (needed := resident_bytes() + needed_bytes) > self.ram_bytes:
             raise self.error(
                 line,
                 f"{what} cannot be read within --ram\n"

@@ -43,6 +43,7 @@ def _pages(raw: Any, chunk: Any) -> Iterator[tuple[bool, int]]:
     """Whether each is the dictionary, and its size once unpacked. Only its header tells that."""
     start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)))
     header = TCompactProtocol(TFileObjectTransport(raw), string_length_limit=2**24)
+    header.readString = header.readBinary  # `skip` would decode statistics, which are not text.
     raw.seek(start)
     while raw.tell() < start + chunk.total_compressed_size:
         fields = {}
@@ -68,7 +69,7 @@ def _batch_rows(file: DataFile, raw: Any, rows: int, chunks: list[Any]) -> int:
     name = max(held, key=held.__getitem__, default="")
     what = f"the pages of {show(name)}, of {held.get(name, 0):,} bytes at once,"
     file.check_room(file.line, 2 * row_bytes, what, "Write smaller ones, leave it out by --columns")
-    spare = file.options.ram - resident_bytes() - row_bytes if file.options.ram else _MOST_BYTES
+    spare = file.ram_bytes - resident_bytes() - row_bytes
     usual = _BATCH_BYTES * rows // (sum(chunk.total_uncompressed_size for chunk in chunks) + 1)
     return int(max(min(usual, min(spare, _MOST_BYTES) // row_bytes, 256), 1))
 
