@@ -35,7 +35,8 @@ void bind_options(py::module_& module) {
       .def_readwrite("dropout", &LoraOptions::dropout)
       .def_readwrite("modules", &LoraOptions::modules)
       .def_readwrite("tokens", &LoraOptions::tokens)
-      .def_readwrite("base_name", &LoraOptions::base_name);
+      .def_readwrite("base_name", &LoraOptions::base_name)
+      .def_readwrite("base_revision", &LoraOptions::base_revision);
   py::class_<Rounds>(module, "Rounds").def(py::init<int64_t, double>());
   py::class_<StateFormat>(module, "StateFormat")
       .def_readwrite("precision", &StateFormat::precision)
@@ -83,9 +84,13 @@ void bind_options(py::module_& module) {
 template <class Held>
 py::class_<Handle<Held>> bind_fed_handle(py::module_& module, const char* name) {
   return bind_handle<Held, RunOptions>(module, name)
-      .def("append", [](Handle<Held>& self, bool held_out, Ids ids, Ids labels) {
-        (held_out ? self.get().eval_data() : self.get().train_data())
-            .append({std::move(ids), std::move(labels)});
+      .def("append",
+           [](Handle<Held>& self, bool held_out, Ids ids, Ids labels) {
+             (held_out ? self.get().eval_data() : self.get().train_data())
+                 .append({std::move(ids), std::move(labels)});
+           })
+      .def("adapt_tokens", [](Handle<Held>& self, std::vector<int64_t> tokens) {
+        self.get().adapt_tokens(std::move(tokens));
       });
 }
 
@@ -96,10 +101,11 @@ void bind_train(py::module_& module) {
   bind_fed_handle<TrainingRun>(module, "TrainingRun")
       .def(
           "run",
-          [](Handle<TrainingRun>& self, const SideFiles& side_files, const EventHandler& on_event) {
-            return self.get().run(side_files, on_event);
+          [](Handle<TrainingRun>& self, const SideFiles& side_files, const EventHandler& on_event,
+             const std::string& inputs) {
+            return self.get().run(side_files, on_event, Json::parse(inputs));
           },
-          WithoutGil())
+          py::arg("side_files"), py::arg("on_event"), py::arg("inputs") = "{}", WithoutGil())
       .def("logits", [](Handle<TrainingRun>& self, const Ids& ids) {
         const Tensor logits = self.get().trainer().logits(ids);
         return py::bytes(static_cast<const char*>(logits.data_ptr()), logits.nbytes());

@@ -14,7 +14,8 @@ GraphLoop::GraphLoop(const Parts& parts, Progress progress)
       learning_rate_{options_.learning_rate, options_.decay, options_.warmup_steps, steps_},
       training_(parts.source, Split::kTrain),
       held_out_(parts.source, Split::kValid),
-      metrics_(parts.folder.resume_metrics(progress_.step - (progress_.line.is_null() ? 0 : 1))),
+      metrics_(parts.folder, progress_.step - (progress_.line.is_null() ? 0 : 1), parts.reporter),
+      checkpoint_reserve_(parts.folder, parts.folder.checkpoints() / "*" / "tensors.bin"),
       watch_(!parts.source.device.is_cpu()),
       saved_step_(progress_.step),
       saved_at_seconds_(now_seconds()),
@@ -36,6 +37,7 @@ void GraphLoop::run() {
                           parts_.trainer.inputs());
   while (progress_.step < steps_) {
     if (parts_.reporter.is_stopping()) throw Stopped();
+    if (options_.saves()) checkpoint_reserve_.hold(parts_.plan.checkpoint_bytes);
     take_step(batches);
     finish_step();
     const double unsaved_seconds = now_seconds() - saved_at_seconds_;
@@ -100,7 +102,7 @@ void GraphLoop::finish_step() {
                {"disk_written_bytes", at_last_line_.written_bytes - before.written_bytes},
                {"peak_ram_bytes", peak_resident_bytes()}});
   if (const int64_t bytes = parts_.device.peak_bytes(); bytes > 0) line["peak_vram_bytes"] = bytes;
-  metrics_.append(to_text(line) + "\n");
+  metrics_.append(line);
   line["tokens_per_second"] = static_cast<double>(progress_.tokens) / progress_.step_seconds;
   parts_.reporter.send("step", line);
   check_not_diverged(progress_, step == steps_);
@@ -120,7 +122,8 @@ void GraphLoop::watch(const NodeStep& result, double seconds, double wait_second
       .gradient_norm = std::max(result.gradient_norm, 1.0),
       .used = {used.processor_seconds - before.processor_seconds,
                used.major_faults - before.major_faults},
-      .free_bytes = volume_of(parts_.folder.path()).free_bytes,
+      .free_bytes = volume_of(parts_.folder.path()).free_bytes + checkpoint_reserve_.held_bytes() +
+                    parts_.plan.output_bytes,
       .needed_bytes =
           (options_.saves() ? parts_.plan.checkpoint_bytes : 0) + parts_.plan.output_bytes};
   for (const Alarm& alarm : watch_.check(vitals)) {
@@ -149,8 +152,31 @@ GraphLoop::Counters GraphLoop::counters_now() const {
 }
 
 int64_t GraphLoop::save_now() {
-  if (!options_.saves() || progress_.step == saved_step_) return saved_step_;
+  if ((!options_.saves() && progress_.step < steps_) || progress_.step == saved_step_) {
+    return saved_step_;
+  }
+  save();
+  prune_checkpoints(parts_.folder.checkpoints(), options_.kept_checkpoints());
+  return saved_step_;
+}
+
+std::optional<std::filesystem::path> GraphLoop::save_for_prediction() {
+  if (!options_.save_every || saved_step_ == steps_) {
+    save_now();
+    return std::nullopt;
+  }
+  // A run without checkpoints was not asked for their room, and holds that of its model.
+  if (!options_.saves() &&
+      volume_of(parts_.folder.path()).free_bytes < parts_.plan.checkpoint_bytes + kMiB) {
+    return std::nullopt;
+  }
+  save();
+  return checkpoint_path(parts_.folder.checkpoints(), steps_);
+}
+
+void GraphLoop::save() {
   parts_.reporter.begin("save");
+  checkpoint_reserve_.release();
   const double start_seconds = now_seconds();
   const std::filesystem::path path = checkpoint_path(parts_.folder.checkpoints(), progress_.step);
   progress_.run_seconds = summary()["seconds"];
@@ -161,10 +187,10 @@ int64_t GraphLoop::save_now() {
                                  {"keep_checkpoints", options_.kept_checkpoints()},
                                  {"parts", parts_.trainer.save(folder.path())}});
   // A resume keeps the metrics up to this step, so they must be as safe as the checkpoint is.
+  metrics_.flush();
   metrics_.sync();
   sync_path(parts_.folder.path());
   folder.commit();
-  prune_checkpoints(parts_.folder.checkpoints(), options_.kept_checkpoints());
   saved_step_ = progress_.step;
   saved_at_seconds_ = now_seconds();
   save_seconds_ = saved_at_seconds_ - start_seconds;
@@ -174,7 +200,6 @@ int64_t GraphLoop::save_now() {
                                 {"bytes", bytes},
                                 {"seconds", save_seconds_},
                                 {"bytes_per_second", static_cast<double>(bytes) / save_seconds_}});
-  return saved_step_;
 }
 
 Json GraphLoop::summary() const {

@@ -3,6 +3,8 @@
 #include "graph/graph_plan.h"
 #include "graph/node_trainer.h"
 #include "graph/pipeline.h"
+#include "train/disk_reserve.h"
+#include "train/metrics_file.h"
 #include "train/resume.h"
 #include "train/watch.h"
 
@@ -31,6 +33,11 @@ class GraphLoop {
   // Saves the last finished step, unless it is saved or nothing is to be. Returns the step that a
   // new run would go on from.
   int64_t save_now();
+  // After run(), whatever the options say: prediction may take long or fail, and frees what a save
+  // needs. Returns the checkpoint if the options do not ask for it, so that it can be removed
+  // later.
+  std::optional<std::filesystem::path> save_for_prediction();
+  int64_t saved_step() const { return saved_step_; }
 
   Json summary() const;
 
@@ -46,6 +53,7 @@ class GraphLoop {
   void watch(const NodeStep& result, double seconds, double wait_seconds,
              const ProcessUsage& before);
   Json score_held_out();
+  void save();
   Counters counters_now() const;
 
   Parts parts_;
@@ -56,7 +64,8 @@ class GraphLoop {
   LearningRate learning_rate_;
   Batches training_;
   Batches held_out_;
-  File metrics_;
+  MetricsFile metrics_;
+  DiskReserve checkpoint_reserve_;
   Watch watch_;
   int64_t saved_step_;
   double saved_at_seconds_;

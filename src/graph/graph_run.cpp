@@ -252,6 +252,9 @@ Json GraphRun::train_and_predict(Reporter& reporter) {
   const Batches::Source source = this->source();
   Json summary = describe_graph();
   int64_t saved_step = 0;
+  std::optional<std::filesystem::path> passing_checkpoint;
+  DiskReserve output_reserve(folder_, folder_.model());
+  output_reserve.hold(plan_.output_bytes);
   try {
     {
       const Phase training(plan_);
@@ -262,13 +265,14 @@ Json GraphRun::train_and_predict(Reporter& reporter) {
       } catch (const Stopped&) {
         return {{"stopped", true}, {"saved_step", loop.save_now()}};
       }
-      // Prediction may take long, and frees what a save would need.
-      if (!options_.save_every) saved_step = loop.save_now();
+      passing_checkpoint = loop.save_for_prediction();
+      saved_step = loop.saved_step();
       summary.update(loop.summary());
     }
     const double trained_at_seconds = now_seconds();
     moments_.reset();
     const Phase predicting(plan_);
+    output_reserve.release();
     AtomicFolder model(folder_.model());
     write_model(model.path());
     summary.update(
@@ -276,10 +280,14 @@ Json GraphRun::train_and_predict(Reporter& reporter) {
     summary["seconds"] = summary["seconds"].get<double>() + now_seconds() - trained_at_seconds;
     summary["peak_ram_bytes"] = peak_resident_bytes();
     if (device_->peak_bytes() > 0) summary["peak_vram_bytes"] = device_->peak_bytes();
-    folder_.write_result(recipe_, summary);
-    model.commit();
+    folder_.finish(model, recipe_, summary);
   } catch (const Stopped&) {
     return {{"stopped", true}, {"saved_step", saved_step}};
+  }
+  if (passing_checkpoint) {
+    remove_atomically(*passing_checkpoint);
+    std::error_code not_empty;
+    remove(folder_.checkpoints(), not_empty);
   }
   summary["model"] = folder_.model().string();
   return summary;

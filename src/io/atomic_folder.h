@@ -26,6 +26,8 @@ class AtomicFolder {
 
   // Fails if the destination holds anything.
   void commit();
+  // Leaves the files where they are, as a kill would.
+  void abandon() { lock_.reset(); }
 
  private:
   std::filesystem::path destination_;

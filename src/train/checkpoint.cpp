@@ -5,6 +5,7 @@
 
 #include "base/checksum.h"
 #include "io/atomic_folder.h"
+#include "models/peft_names.h"
 
 namespace headrace {
 namespace {
@@ -165,9 +166,6 @@ void describe_checkpoint(const std::filesystem::path& folder, Json facts, const 
     SafetensorsWriter(folder, {}, INT64_MAX, kUnusedStem, unused).finish();
     facts[kUnusedStem] = checksum_of(unused);
   }
-  std::error_code error;
-  create_directory(folder / kSideFolderName, error);
-  if (error) fail_on_disk(folder / kSideFolderName, "make this folder", error.value());
   write_side_files(folder / kSideFolderName, side_files);
   for (const auto& [name, text] : side_files) facts["files"][name] = to_hex(checksum(text));
   write_manifest(folder, std::move(facts));
@@ -232,6 +230,8 @@ std::vector<FileRange> Checkpoint::records(const Model& model) const {
       range.checksums.push_back(std::stoull(sum.get<std::string>(), nullptr, 16));
     }
     json.erase("checksums");
+    const std::string& name = model.trained()[id].name;
+    if (compared_name(json.at("name")) == compared_name(name)) json["name"] = name;
     matches = json == parameter_json(model.trained()[id], offsets[id]) &&
               std::ssize(range.checksums) == ceil_div(model.trained()[id].size(), slice);
   }
@@ -242,7 +242,7 @@ std::vector<FileRange> Checkpoint::records(const Model& model) const {
 SideFiles Checkpoint::side_files() const {
   SideFiles files;
   for (const auto& [name, sum] : manifest_.at("files").items()) {
-    if (name.find('/') != std::string::npos) {
+    if (!stays_in_folder(name)) {
       refuse("{}: \"{}\" is not the name of a file in it", folder_.string(), name);
     }
     files[name] = read_checked_part(folder_ / kSideFolderName / name, sum);

@@ -3,8 +3,8 @@
 #include <fmt/ranges.h>
 
 #include "base/checksum.h"
-#include "base/system.h"
 #include "io/atomic_folder.h"
+#include "plan/ram_check.h"
 #include "train/checkpoint.h"
 #include "train/run_folder.h"
 
@@ -47,8 +47,7 @@ void write_model(const Checkpoint& checkpoint, const CheckpointExport& request) 
   check_room_for_model(request.out, total * size_of(format.precision) + total_bytes(model.unused));
 
   const int64_t slice = slice_values_of(model);
-  const int64_t ram_bytes = resident_bytes() + record_bytes(slice, format) + 8 * kMiB;
-  check_memory(ram_bytes, 0, {request.ram_bytes.value_or(ram_bytes)});
+  check_ram(record_bytes(slice, format) + 8 * kMiB, request.ram_bytes);
 
   AtomicFolder folder(request.out);
   WeightsWriter writer(folder.path(), model.parameters, format.precision,

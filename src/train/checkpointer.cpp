@@ -31,6 +31,8 @@ Checkpointer::Checkpointer(const RunFolder& folder, const RunOptions& options, c
       on_saved_(std::move(on_saved)),
       disk_bytes_per_second_(hardware.disk.write_bytes_per_second),
       bytes_(record_offsets(model, options.format).back()),
+      side_bytes_(total_bytes(side_files) + total_bytes(model.unused_in_export())),
+      reserve_(folder, folder.checkpoints() / "*" / "tensors.bin"),
       save_seconds_(static_cast<double>(bytes_) / disk_bytes_per_second_),
       begun_seconds_(now_seconds()) {}
 
@@ -39,7 +41,9 @@ bool Checkpointer::is_due(int64_t step, int64_t saved_step) const {
                                              now_seconds() - begun_seconds_, save_seconds_));
 }
 
-int64_t Checkpointer::next_bytes() const { return options_.saves() && !is_saving() ? bytes_ : 0; }
+void Checkpointer::reserve_next() {
+  if (next_bytes() > 0) reserve_.hold(next_bytes());
+}
 
 void Checkpointer::begin(Json facts) {
   finish();
@@ -48,9 +52,11 @@ void Checkpointer::begin(Json facts) {
   std::vector<FileRange> records;
   std::string name;
   if (group().is_leader()) {
+    reserve_.release();
     folder_in_progress_ =
         std::make_unique<AtomicFolder>(checkpoint_path(folder_.checkpoints(), facts_.at("step")));
     records = create_records(folder_in_progress_->path(), model_, options_.format);
+    reserve_.hold_if_free(side_bytes_);  // Until the commit.
     name = folder_in_progress_->path().filename();
   }
   name = group().leaders("checkpoint", name);
@@ -101,6 +107,7 @@ void Checkpointer::finish_tensors() {
 }
 
 void Checkpointer::start_commit(SliceChecksums checksums) {
+  reserve_.release();
   commit_ = std::async(std::launch::async, [this, checksums = std::move(checksums)] {
     const double start_seconds = now_seconds();
     describe_checkpoint(folder_in_progress_->path(), facts_, model_, options_.format, checksums,

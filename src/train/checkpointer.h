@@ -4,7 +4,7 @@
 
 #include "io/atomic_folder.h"
 #include "train/checkpoint.h"
-#include "train/run_folder.h"
+#include "train/disk_reserve.h"
 
 namespace headrace {
 
@@ -32,8 +32,12 @@ class Checkpointer {
 
   bool is_due(int64_t step, int64_t saved_step) const;
   bool is_saving() const { return tensors_ != nullptr; }
-  // What the next checkpoint will take of the disk, beyond what is claimed already.
-  int64_t next_bytes() const;
+  // Claims the disk space of the next checkpoint, unless a save is under way or none is to be.
+  // Throws Error if there is no room.
+  void reserve_next();
+  // That space, or 0.
+  int64_t next_bytes() const { return options_.saves() && !is_saving() ? bytes_ + side_bytes_ : 0; }
+  int64_t reserved_bytes() const { return reserve_.held_bytes(); }
 
   // Finishes the last save first. `facts` is as for describe_checkpoint.
   void begin(Json facts);
@@ -60,6 +64,8 @@ class Checkpointer {
   std::function<void(Json)> on_saved_;
   double disk_bytes_per_second_;
   int64_t bytes_;
+  int64_t side_bytes_;  // Of all but the records.
+  DiskReserve reserve_;
   double save_seconds_;  // Predicted, until one is measured.
   double begun_seconds_;
 

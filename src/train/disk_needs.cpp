@@ -33,20 +33,21 @@ DiskNeeds::DiskNeeds(const Prospect& prospect, std::optional<int64_t> disk_bytes
       out_(disk_bytes ? Volume{0, *disk_bytes} : volume_of(prospect.options.out)),
       scratch_(disk_bytes ? out_ : volume_of(prospect.scratch_folder)),
       is_local_(!disk_bytes),
+      unused_bytes_(total_bytes(prospect.model.unused_in_export())),
       export_bytes_(count_values(prospect.model.trained()) *
                         size_of(prospect.options.format.precision) +
-                    total_bytes(prospect.model.unused_in_export())) {
+                    unused_bytes_) {
   const RunOptions& options = prospect.options;
   const int64_t state_bytes = record_offsets(prospect.model, options.format).back();
   if (options.rounds) fallback_bytes_ = state_bytes;
   if (!options.saves()) return;
-  checkpoint_bytes_ = state_bytes + total_bytes(prospect.model.unused_in_export());
+  checkpoint_bytes_ = state_bytes + unused_bytes_;
   checkpoints_ = std::min(options.kept_checkpoints() + 1, options.steps.value_or(INT64_MAX));
 }
 
 int64_t DiskNeeds::output_bytes() const {
   return std::max<int64_t>(checkpoints_ * checkpoint_bytes_ - prospect_.stored_bytes, 0) +
-         fallback_bytes_ + export_bytes_ + kSpareDiskBytes;
+         fallback_bytes_ + unused_bytes_ + export_bytes_ + kSpareDiskBytes;
 }
 
 int64_t DiskNeeds::scratch_budget() const {
@@ -82,7 +83,8 @@ std::string DiskNeeds::describe_shortage(int64_t scratch_bytes) const {
   if (of_out && fallback_bytes_ > 0) {
     parts.push_back(format_size(fallback_bytes_) + " to undo a round");
   }
-  if (of_out) parts.push_back(format_size(export_bytes_) + " for the trained model");
+  if (of_out)
+    parts.push_back(format_size(unused_bytes_ + export_bytes_) + " for the trained model");
   const std::filesystem::path& folder = of_out ? options.out : prospect_.scratch_folder;
   return fmt::format(
       "too little disk: this run needs {}, but {} has {} free\n  That is {}.\n  {}, or choose {}.",

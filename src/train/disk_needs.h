@@ -10,7 +10,8 @@ void check_scratch(const std::filesystem::path& folder, std::optional<int64_t> a
                    int64_t bytes);
 
 // What a run needs of its disks: scratch space, the checkpoints that are kept, the one that is
-// being written, the state that a round falls back to, and the export.
+// being written, the state that a round falls back to, and the export, with a copy of the tensors
+// that go into it unchanged.
 class DiskNeeds {
  public:
   // With `disk_bytes`, all of it goes on one disk of that size, and not on this machine's.
@@ -39,6 +40,7 @@ class DiskNeeds {
   int64_t checkpoint_bytes_ = 0;
   int64_t checkpoints_ = 0;
   int64_t fallback_bytes_ = 0;
+  int64_t unused_bytes_;
   int64_t export_bytes_;
 };
 

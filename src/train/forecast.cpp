@@ -70,7 +70,7 @@ class Forecaster {
              prospect_.held_out,
              options_.micro_batch_tokens,
              options_.overflow,
-             options_.saves() || prospect_.steps_done > 0 || options_.rounds.has_value(),
+             true,  // Even with --save-every 0, a run whose export fails saves.
              options_.hyperparameters.compares(),
              options_.ranks};
   }

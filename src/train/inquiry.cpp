@@ -21,6 +21,11 @@ PlanInquiry::PlanInquiry(RunOptions options)
   if (options_.out.empty()) options_.out = scratch_folder_;
 }
 
+void PlanInquiry::adapt_tokens(std::vector<int64_t> tokens) {
+  options_.lora.tokens = std::move(tokens);
+  model_ = adapted(build_model(Config::read(options_.model), options_.weights), options_);
+}
+
 std::string PlanInquiry::answer(std::optional<int64_t> example_tokens,
                                 const std::optional<std::filesystem::path>& hardware_file,
                                 bool sweep, const std::function<void()>& before_probe) {

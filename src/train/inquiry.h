@@ -14,6 +14,9 @@ class PlanInquiry {
   Dataset& train_data() { return train_data_; }
   Dataset& eval_data() { return eval_data_; }
 
+  // As TrainingRun's.
+  void adapt_tokens(std::vector<int64_t> tokens);
+
   // Without data, examples have `example_tokens`, or else a usual length. Returns JSON.
   std::string answer(std::optional<int64_t> example_tokens,
                      const std::optional<std::filesystem::path>& hardware_file, bool sweep,

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/checksum.h"
+#include "models/peft_names.h"
 #include "models/source_reader.h"
 #include "ops/quantised.h"
 
@@ -28,6 +29,19 @@ void compare_keys(const Json& before, const Json& now, const std::string& prefix
     changes.push_back(fmt::format("{}{} was {}, but is now {}.", prefix, key, shown(before, key),
                                   shown(now, key)));
   }
+}
+
+// Where the model is from changes nothing, as its weights are compared.
+Json without_revision(Json adapter) {
+  adapter.erase("revision");
+  return adapter;
+}
+
+// They count only through the weights and the data, but they tell the user what to undo.
+void add_input_changes(const Json& before, const Json& now, std::vector<std::string>& changes) {
+  const Json::json_pointer options("/inputs/options");
+  if (!before.contains(options) || !now.contains(options)) return;
+  compare_keys(before.at(options), now.at(options), "--", changes);
 }
 
 }  // namespace
@@ -108,9 +122,10 @@ Json make_recipe(const RunOptions& options, const Model& model, const Dataset& d
                               {"eval-data", "of checksum " + to_hex(held_out.fingerprint())}});
   }
   for (const Adapter& adapter : model.adapters) {
-    recipe["adapter"] = Json::parse(adapter.config);
+    recipe["adapter"] = compared_config(adapter);
     if (adapter.dropout == 0) recipe["adapter"]["lora_dropout"] = 0.0;
     recipe["adapter"].erase("base_model_name_or_path");
+    if (!options.lora.base_revision.empty()) recipe["adapter"].erase("revision");
   }
   return recipe;
 }
@@ -138,7 +153,8 @@ std::vector<std::string> recipe_changes(const Json& before, const Json& now) {
                              ? "It trained every weight, but now trains an adapter."
                              : "It trained an adapter, but now trains every weight.");
   } else if (now.contains("adapter")) {
-    compare_keys(before["adapter"], now["adapter"], "The adapter's ", changes);
+    compare_keys(without_revision(before["adapter"]), without_revision(now["adapter"]),
+                 "The adapter's ", changes);
   }
   if (now.contains("weights") && now["weights"] != before.at("weights")) {
     changes.emplace_back("The model's weights are not the ones that the run started from.");
@@ -148,10 +164,11 @@ std::vector<std::string> recipe_changes(const Json& before, const Json& now) {
       return fmt::format("{} examples of {} tokens", shown(of, "examples"), shown(of, "tokens"));
     };
     changes.push_back(fmt::format(
-        "The data file, its --max-length or its chat template has changed: it gave {}, but now "
-        "gives {}.",
+        "The data file, its --system, its --max-length or its chat template has changed: it gave "
+        "{}, but now gives {}.",
         size(before["data"]), size(data) == size(before["data"]) ? "other ones" : size(data)));
   }
+  if (!changes.empty()) add_input_changes(before, now, changes);
   add_option_changes(before, now, changes);
   return changes;
 }

@@ -41,9 +41,17 @@ Trainer& TrainingRun::trainer() {
   return *trainer_;
 }
 
-std::string TrainingRun::run(const SideFiles& side_files, const EventHandler& on_event) {
+void TrainingRun::adapt_tokens(std::vector<int64_t> tokens) {
+  HEADRACE_CHECK(start_seconds_ == 0, "TrainingRun: the adapter is fixed once the run has started");
+  options_.lora.tokens = std::move(tokens);
+  model_ = adapted(open_model(options_.model, options_.weights), options_);
+}
+
+std::string TrainingRun::run(const SideFiles& side_files, const EventHandler& on_event,
+                             Json inputs) {
   HEADRACE_CHECK(start_seconds_ == 0, "TrainingRun: a run can be started only once");
   start_seconds_ = now_seconds();
+  inputs_ = std::move(inputs);
   const int64_t longest = std::max(train_data_.shape().longest, eval_data_.shape().longest);
   if (train_data_.shape().examples == 0) refuse("there is no example to train on");
   for (const Dataset* data : {&train_data_, &eval_data_}) {
@@ -59,6 +67,7 @@ std::string TrainingRun::run(const SideFiles& side_files, const EventHandler& on
   const auto restore = c10::make_scope_exit([this] {
     on_task_ = nullptr;
     kernels_.reset();
+    unused_copy_.reset();
   });
   Reporter reporter(on_event);
   try {
@@ -88,8 +97,18 @@ void TrainingRun::check_finished(const Json& before, Reporter& reporter) {
 Progress TrainingRun::start(Reporter& reporter) {
   Progress progress = resume(folder_, RunKind::kLanguage, reporter,
                              [&](const Checkpoint* checkpoint) { load(checkpoint, reporter); });
-  if (group().is_leader()) replace_file(folder_.plan(), to_text(forecast_.json, true) + "\n");
+  if (!group().is_leader()) return progress;
+  replace_file(folder_.plan(), to_text(forecast_.json, true) + "\n");
+  copy_unused_tensors();
   return progress;
+}
+
+// Checkpoints and the export then need nothing of the source, whatever becomes of it.
+void TrainingRun::copy_unused_tensors() {
+  if (model_.unused_in_export().empty()) return;
+  const std::filesystem::path& copy = unused_copy_.emplace(folder_.unused()).path();
+  SafetensorsWriter(copy, {}, SafetensorsWriter::kShardBytes, "model", model_.unused).finish();
+  model_.unused = read_safetensors_folder(copy);
 }
 
 void TrainingRun::load(const Checkpoint* checkpoint, Reporter& reporter) {
@@ -117,6 +136,9 @@ void TrainingRun::load(const Checkpoint* checkpoint, Reporter& reporter) {
   if (checkpoint != nullptr) {
     origin.records = checkpoint->records(model_);
     origin.updates = checkpoint->manifest().at("progress").at("updates");
+    if (group().is_leader() && checkpoint->manifest().contains("unused")) {
+      model_.unused = checkpoint->unused_tensors();
+    }
   }
   const int64_t batch_tokens = forecast_.scenario.job.batch_tokens;
   std::optional<References> references;
@@ -210,7 +232,9 @@ void TrainingRun::plan(const Checkpoint* checkpoint, Reporter& reporter) {
 }
 
 Json TrainingRun::recipe_for(int64_t batch_tokens) const {
-  return make_recipe(options_, model_, train_data_, eval_data_, batch_tokens);
+  Json recipe = make_recipe(options_, model_, train_data_, eval_data_, batch_tokens);
+  recipe["inputs"] = inputs_;
+  return recipe;
 }
 
 void TrainingRun::read_weights(Reporter& reporter) {
@@ -236,16 +260,7 @@ Json TrainingRun::train_and_export(Progress progress, SideFiles side_files, Repo
   };
   try {
     loop.run();
-    reporter.begin("export");
-    std::optional<AtomicFolder> model;
-    if (group().is_leader()) model.emplace(folder_.model());
-    trainer().export_weights(model ? model->path() : "");
-    Json summary = loop.summary();
-    if (model) {
-      write_side_files(model->path(), side_files);
-      folder_.write_result(recipe_, summary);
-      model->commit();
-    }
+    Json summary = loop.export_model();
     summary["model"] = folder_.model().string();
     return group().leaders("summary", summary);
   } catch (const Stopped&) {

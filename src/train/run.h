@@ -15,9 +15,14 @@ class TrainingRun {
   Dataset& train_data() { return train_data_; }
   Dataset& eval_data() { return eval_data_; }
 
-  // Plans, loads, trains and exports. `side_files` go beside the weights. Returns a summary as
-  // JSON; after a stop, that is `stopped` and `saved_step` alone.
-  std::string run(const SideFiles& side_files, const EventHandler& on_event);
+  // Before run(): sets LoraOptions::tokens, which only the data may tell.
+  void adapt_tokens(std::vector<int64_t> tokens);
+
+  // Plans, loads, trains and exports. `side_files` go beside the weights, and `inputs`, which says
+  // what the data and the model were made from, into the recipe. Returns a summary as JSON; after a
+  // stop, that is `stopped` and `saved_step` alone.
+  std::string run(const SideFiles& side_files, const EventHandler& on_event,
+                  Json inputs = Json::object());
 
   // The trained model, after run().
   Trainer& trainer();
@@ -31,6 +36,7 @@ class TrainingRun {
   void plan(const Checkpoint* checkpoint, Reporter& reporter);
   Json recipe_for(int64_t batch_tokens) const;
   void read_weights(Reporter& reporter);
+  void copy_unused_tensors();
   Json train_and_export(Progress progress, SideFiles side_files, Reporter& reporter);
 
   RunOptions options_;
@@ -40,7 +46,9 @@ class TrainingRun {
   Dataset train_data_;
   Dataset eval_data_;
   double start_seconds_ = 0;
+  Json inputs_;
   Json recipe_;
+  std::optional<AtomicFolder> unused_copy_;
   SliceChecksums source_checksums_;
   Forecast forecast_;
   std::optional<KernelScope> kernels_;

@@ -8,7 +8,6 @@
 #include <random>
 
 #include "base/error.h"
-#include "io/atomic_folder.h"
 #include "plan/machine.h"
 
 namespace headrace {
@@ -50,7 +49,8 @@ void RunFolder::take_over() {
   lock_.emplace(path_, path_, "another process is training into this folder");
   remove_unfinished(path_, [&](std::string_view name) {
     return name == kModelName || name == kPredictionsName || name == kEmbeddingsName ||
-           name == plan().filename() || name == result_path().filename();
+           name == plan().filename() || name == result_path().filename() ||
+           name == unused().filename();
   });
   remove_unfinished(checkpoints(), [](std::string_view name) { return name.starts_with("step-"); });
 }
@@ -88,9 +88,15 @@ void RunFolder::read_result(RunKind kind) {
   result_ = result;
 }
 
-void RunFolder::write_result(const Json& recipe, const Json& summary) const {
+void RunFolder::finish(AtomicFolder& model, const Json& recipe, const Json& summary) const {
+  // A result without its model would vouch for whatever else takes the model's place.
+  const auto withdraw = c10::make_scope_exit([&] {
+    std::error_code ignored;
+    if (exists(model.path(), ignored)) remove(result_path(), ignored);
+  });
   const Json result = {{"version", kResultVersion}, {"recipe", recipe}, {"summary", summary}};
   replace_file(result_path(), to_text(result, true) + "\n");
+  model.commit();
 }
 
 File RunFolder::resume_metrics(int64_t last_step) const {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "comm/group.h"
+#include "io/atomic_folder.h"
 #include "io/file.h"
 #include "io/folder_lock.h"
 #include "train/run_kind.h"
@@ -39,6 +40,8 @@ class RunFolder {
   std::filesystem::path model() const { return path_ / kModelName; }
   std::filesystem::path checkpoints() const { return path_ / kCheckpointsName; }
   std::filesystem::path metrics() const { return path_ / "metrics.jsonl"; }
+  // For an AtomicFolder that is never committed: the tensors that go unchanged into the export.
+  std::filesystem::path unused() const { return path_ / "unused"; }
   std::filesystem::path plan() const { return path_ / "plan.json"; }
   std::filesystem::path references(bool held_out) const {
     return path_ / (held_out ? "references-held-out.bin" : "references.bin");
@@ -46,8 +49,8 @@ class RunFolder {
 
   // The `recipe` and `summary` of the run that made the model, if there is one.
   const std::optional<Json>& result() const { return result_; }
-  // To be called before the model is put in place.
-  void write_result(const Json& recipe, const Json& summary) const;
+  // Writes the result, and puts the model in place. A failure leaves neither.
+  void finish(AtomicFolder& model, const Json& recipe, const Json& summary) const;
 
   // Opens the metrics for appending, with the lines of later steps, and any damage, cut off.
   // Only the leader's are kept.

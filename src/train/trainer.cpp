@@ -195,22 +195,38 @@ SliceChecksums Trainer::finish_save() {
   return poll_save().value_or(SliceChecksums());
 }
 
-void Trainer::export_weights(const std::filesystem::path& folder) {
+std::exception_ptr Trainer::try_export(const std::filesystem::path& folder) {
   settle();
   std::optional<WeightsWriter> writer;
-  if (team_.all.is_leader()) {
+  // It waits for the end of the schedule, which the pager and the other ranks are following.
+  std::exception_ptr failure;
+  const auto attempt = [&](const auto& write) {
+    try {
+      if (team_.all.is_leader() && !failure) write();
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+  };
+  attempt([&] {
     writer.emplace(folder, model_.trained(), format_.precision, !model_.adapters.empty(),
                    model_.unused_in_export());
-  }
-  run_or_stop(
-      parameter_schedule(layout_, Kind::kExport), [&](const Task& task, const Buffers& buffers) {
-        collect_weights(task.subject, buffers, [&](int64_t first, const Tensor& values) {
-          if (!writer) return;
-          writer->write(task.subject - layout_.frozen_count, first,
-                        {static_cast<const std::byte*>(values.data_ptr()), values.nbytes()});
-        });
+  });
+  const auto write = [&](const Task& task, const Buffers& buffers) {
+    collect_weights(task.subject, buffers, [&](int64_t first, const Tensor& values) {
+      attempt([&] {
+        if (!writer) return;
+        writer->write(task.subject - layout_.frozen_count, first,
+                      {static_cast<const std::byte*>(values.data_ptr()), values.nbytes()});
       });
-  if (writer) writer->finish();
+    });
+  };
+  executor_.run(parameter_schedule(layout_, Kind::kExport), write, false);
+  if (writer) attempt([&] { writer->finish(); });
+  return failure;
+}
+
+void Trainer::export_weights(const std::filesystem::path& folder) {
+  if (const std::exception_ptr failure = try_export(folder)) std::rethrow_exception(failure);
 }
 
 // The leader gets each slice in turn, with the number of its first value.

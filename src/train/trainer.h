@@ -69,7 +69,10 @@ class Trainer {
   SliceChecksums finish_save();
 
   // Writes the trained weights as safetensors, in the plan's precision. Of ranks, the leader does.
+  // It is never stopped, as that would mean a checkpoint, which takes longer.
   void export_weights(const std::filesystem::path& folder);
+  // The same, but it returns a failure to write, after which the trainer can still save.
+  std::exception_ptr try_export(const std::filesystem::path& folder);
 
   const Layout& layout() const { return layout_; }
   Executor& executor() { return executor_; }

@@ -4,6 +4,20 @@
 #include "ops/kernel_choice.h"
 
 namespace headrace {
+namespace {
+
+// Null, or its `text` and whether it is `transient`, so that ranks can share it.
+Json failure_of(const std::function<void()>& work) {
+  try {
+    work();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return {{"text", error.what()},
+            {"transient", dynamic_cast<const TransientError*>(&error) != nullptr}};
+  }
+}
+
+}  // namespace
 
 TrainingLoop::TrainingLoop(const Parts& parts, Progress progress)
     : parts_(parts),
@@ -13,7 +27,11 @@ TrainingLoop::TrainingLoop(const Parts& parts, Progress progress)
       steps_(parts.recipe.at("steps")),
       learning_rate_{parts.options.learning_rate, parts.options.decay, parts.options.warmup_steps,
                      steps_},
-      metrics_(parts.folder.resume_metrics(progress_.step - (progress_.line.is_null() ? 0 : 1))),
+      metrics_(parts.folder, progress_.step - (progress_.line.is_null() ? 0 : 1), parts.reporter),
+      export_bytes_(
+          count_values(parts.scenario.model->trained()) * size_of(parts.options.format.precision) +
+          total_bytes(parts.scenario.model->unused_in_export()) + total_bytes(parts.side_files)),
+      export_reserve_(parts.folder, parts.folder.model()),
       watch_(!parts.scenario.hardware.shares_memory()),
       checkpointer_(parts.folder, parts.options, *parts.scenario.model, parts.scenario.hardware,
                     parts.side_files, parts.trainer,
@@ -39,6 +57,7 @@ void TrainingLoop::check_for_stop() {
 }
 
 void TrainingLoop::run() {
+  export_reserve_.hold(export_bytes_);
   if (progress_.step == 0 && parts_.eval_data.shape().examples > 0) {
     Json scores = score_held_out();
     progress_.losses["eval_loss_before"] = scores["eval_loss"];
@@ -56,6 +75,7 @@ void TrainingLoop::run() {
   if (!progress_.line.is_null()) finish_step();
   while (progress_.step < steps_) {
     check_for_stop();
+    checkpointer_.reserve_next();
     take_step();
     checkpointer_.end_pass();
     finish_step();
@@ -70,7 +90,55 @@ void TrainingLoop::run() {
   }
   if (checkpointer_.is_saving()) parts_.reporter.begin("save");
   checkpointer_.finish();
-  parts_.reporter.agree_on_stop(group());
+}
+
+Json TrainingLoop::export_model() {
+  parts_.reporter.begin("export");
+  export_reserve_.release();
+  std::optional<AtomicFolder> model;
+  Json failure = failure_of([&] {
+    if (group().is_leader()) model.emplace(parts_.folder.model());
+  });
+  bool is_whole = false;
+  Json result;
+  if (group().leaders("export", failure).is_null()) {
+    const std::exception_ptr unwritten = parts_.trainer.try_export(model ? model->path() : "");
+    failure = failure_of([&] {
+      if (unwritten) std::rethrow_exception(unwritten);
+      if (!model) return;
+      write_side_files(model->path(), parts_.side_files);
+      is_whole = true;
+      result = summary();
+      parts_.folder.finish(*model, parts_.recipe, result);
+    });
+  }
+  failure = group().leaders("exported", failure);
+  metrics_.flush();
+  if (failure.is_null()) return result;
+  if (!is_whole) model.reset();
+  const std::string text = failure["text"].get<std::string>() + "\n  " + save_instead(model);
+  if (failure["transient"]) throw TransientError(text);
+  throw Error(text);
+}
+
+// Returns where the weights are now, for the user.
+std::string TrainingLoop::save_instead(std::optional<AtomicFolder>& whole_model) {
+  parts_.reporter.begin("save");
+  const Json failure = failure_of([&] {
+    begin_save();
+    checkpointer_.finish();
+  });
+  if (failure.is_null()) {
+    return fmt::format("Step {} is saved, and the same command writes the model from it.",
+                       saved_step_);
+  }
+  std::string text = "Nor could a checkpoint be saved: " + failure["text"].get<std::string>();
+  if (whole_model) {
+    whole_model->abandon();
+    text += fmt::format("\n  The model is in {}. Move it elsewhere, as the next run removes that.",
+                        whole_model->path().string());
+  }
+  return text;
 }
 
 BatchCursor TrainingLoop::cursor() const {
@@ -169,7 +237,7 @@ void TrainingLoop::finish_step() {
   for (const auto& [phase, seconds] : parts_.trainer.busy_seconds()) {
     line[phase + "_seconds"] = seconds - std::exchange(busy_seconds_[phase], seconds);
   }
-  metrics_.append(to_text(line) + "\n");
+  metrics_.append(line);
   line["tokens_per_second"] = summary()["tokens_per_second"];
   parts_.reporter.send("step", line);
   check_not_diverged(progress_, step == steps_, fallback_.has_value());
@@ -204,8 +272,6 @@ Vitals TrainingLoop::counters_now() {
 
 void TrainingLoop::watch(const StepResult& result, const Vitals& before) {
   const Vitals now = counters_now();
-  const int64_t model_bytes =
-      count_values(parts_.scenario.model->trained()) * size_of(parts_.options.format.precision);
   const Vitals vitals{.step = progress_.step,
                       .steps_left = steps_ - progress_.step,
                       .tokens = result.tokens,
@@ -217,8 +283,9 @@ void TrainingLoop::watch(const StepResult& result, const Vitals& before) {
                       .used = {now.used.processor_seconds - before.used.processor_seconds,
                                now.used.major_faults - before.used.major_faults},
                       .scratch = parts_.trainer.executor().take_scratch_times(),
-                      .free_bytes = volume_of(parts_.folder.path()).free_bytes,
-                      .needed_bytes = checkpointer_.next_bytes() + model_bytes};
+                      .free_bytes = volume_of(parts_.folder.path()).free_bytes +
+                                    checkpointer_.reserved_bytes() + export_bytes_,
+                      .needed_bytes = checkpointer_.next_bytes() + export_bytes_};
   add_alarms(watch_.check(vitals));
 }
 
@@ -252,7 +319,9 @@ void TrainingLoop::begin_save() {
 }
 
 int64_t TrainingLoop::save_now() {
-  if (parts_.options.saves()) {
+  // With --save-every 0, a run that has taken all its steps was still promised a model.
+  if (parts_.options.saves() || progress_.step == steps_) {
+    export_reserve_.release();
     parts_.reporter.begin("save");
     if (fallback_ && round_start_.step != progress_.step) {
       checkpointer_.finish();

@@ -4,12 +4,15 @@
 #include "train/checkpointer.h"
 #include "train/fallback.h"
 #include "train/forecast.h"
+#include "train/metrics_file.h"
 #include "train/pace.h"
 #include "train/resume.h"
 
 namespace headrace {
 
-// The steps of a run, with their evaluations, metrics, checkpoints and watch.
+// The steps of a run, with their evaluations, metrics, checkpoints and watch, and its export.
+//
+// No step is taken unless the disk space of the export and of the next checkpoint is held.
 class TrainingLoop {
  public:
   // All of it must outlive the loop.
@@ -33,6 +36,9 @@ class TrainingLoop {
   // Saves the last finished step, or with rounds the last finished round, unless it is saved or
   // nothing is to be. Returns the step that a new run would go on from.
   int64_t save_now();
+  // After run(): writes the model and the result, and returns the summary. If that fails, it saves
+  // a checkpoint, whatever the options say, and then throws.
+  Json export_model();
   // To be called between the trainer's tasks.
   void poll() { checkpointer_.poll(); }
 
@@ -51,6 +57,7 @@ class TrainingLoop {
   Json score_held_out();
   void judge_round(Fallback& fallback, const Json& scores);
   void begin_save();
+  std::string save_instead(std::optional<AtomicFolder>& whole_model);
   void add_device_peak(Json& json) const;
 
   Parts parts_;
@@ -59,7 +66,9 @@ class TrainingLoop {
   int64_t saved_step_;
   int64_t steps_;
   LearningRate learning_rate_;
-  File metrics_;
+  MetricsFile metrics_;
+  int64_t export_bytes_;
+  DiskReserve export_reserve_;
   Watch watch_;
   Pace pace_;
   Checkpointer checkpointer_;

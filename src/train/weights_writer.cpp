@@ -1,5 +1,7 @@
 #include "train/weights_writer.h"
 
+#include <algorithm>
+
 #include "models/peft.h"
 
 namespace headrace {
@@ -18,8 +20,25 @@ std::vector<SafetensorsWriter::Tensor> tensors_of(std::span<const Parameter> par
 
 }  // namespace
 
+int64_t total_bytes(const SideFiles& files) {
+  int64_t bytes = 0;
+  for (const auto& [name, text] : files) bytes += round_up(std::ssize(text), kBlockBytes);
+  return bytes;
+}
+
+bool stays_in_folder(const std::filesystem::path& name) {
+  return name.is_relative() && std::ranges::find(name, "..") == name.end();
+}
+
 void write_side_files(const std::filesystem::path& folder, const SideFiles& files) {
-  for (const auto& [name, text] : files) write_checked_file(folder / name, text);
+  for (const auto& [name, text] : files) {
+    if (!stays_in_folder(name)) refuse("\"{}\" is not the name of a file in a model", name);
+    const std::filesystem::path path = folder / name;
+    std::error_code error;
+    create_directories(path.parent_path(), error);
+    if (error) fail_on_disk(path.parent_path(), "make this folder", error.value());
+    write_checked_file(path, text);
+  }
 }
 
 void check_room_for_model(const std::filesystem::path& folder, int64_t bytes) {

@@ -7,9 +7,12 @@
 
 namespace headrace {
 
-// The files of a model folder other than its weights, by name.
+// The files of a model folder other than its weights, by their paths in it.
 using SideFiles = std::map<std::string, std::string>;
 
+int64_t total_bytes(const SideFiles& files);
+bool stays_in_folder(const std::filesystem::path& name);
+// It makes the folders that they need.
 void write_side_files(const std::filesystem::path& folder, const SideFiles& files);
 
 // Throws InputError unless the disk of that folder has the room.
