@@ -1,5 +1,6 @@
 """`headrace eval` against Transformers and the metrics' own libraries, and lm-eval's requests."""
 
+import errno
 import json
 import math
 from collections import Counter
@@ -9,6 +10,7 @@ import pytest
 import reference
 import sacrebleu
 import torch
+from headrace.cli import main
 from headrace.evaluation.choices import Choice, as_choice
 from headrace.evaluation.overlap import Bleu, ExactMatch, Rouge
 from headrace.evaluation.scripts import LETTER, ScriptShare
@@ -322,8 +324,23 @@ def test_a_folders_test_split_is_the_held_out_one(tiny, tmp_path):
     assert abs(summary["eval_loss_before"] - scores["metrics"]["loss"]) < 1e-5
 
 
-def test_out_replaces_only_an_earlier_result(tiny, token_rows, tmp_path):
-    for _ in range(2):
-        headrace.evaluate(tiny, token_rows, out=tmp_path)
+def test_scores_that_cannot_be_stored_are_printed(tiny, token_rows, tmp_path, monkeypatch, capsys):
+    def fill_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    earlier = headrace.evaluate(tiny, token_rows, out=tmp_path)
+    monkeypatch.setattr("headrace.evaluation.running.write_object", fill_disk)
+    assert main(["eval", str(tiny), str(token_rows), "--out", str(tmp_path), "--json"]) == 1
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["metrics"] == earlier["metrics"]
+    assert "eval.json: No space left on device" in printed.err
+    assert json.loads((tmp_path / "eval.json").read_text()) == earlier
+
+
+def test_out_keeps_earlier_results_and_other_files(tiny, token_rows, tmp_path):
+    for limit in (1, 2, 3):
+        headrace.evaluate(tiny, token_rows, out=tmp_path, limit=limit)
+    stored = {p.stem: json.loads(p.read_text())["examples"] for p in tmp_path.glob("*eval*")}
+    assert stored == {"eval-1": 1, "eval-2": 2, "eval": 3}
     with pytest.raises(headrace.InputError, match="is not a result"):
         headrace.evaluate(tiny, token_rows, out=tiny / "config.json")

@@ -1,18 +1,19 @@
 """`headrace.evaluate`"""
 
 import itertools
+import json
 import pickle
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from headrace.adapters import source_of
 from headrace.data.counts import Counts
-from headrace.errors import InputError
+from headrace.errors import Error, InputError
 from headrace.evaluation.cases import Case, CaseReader
 from headrace.evaluation.overlap import Bleu, ExactMatch, Rouge
 from headrace.evaluation.scripts import LETTER, ScriptShare
@@ -84,7 +85,25 @@ def _score(window: Window, cases: Iterator[Case], total: int, tally: Tally) -> N
                 report.line("scoring", report.figures)
 
 
-def evaluate_with(options: EvalOptions) -> dict[str, Any]:
+def _store(result: dict[str, Any], out: Path, report: ProgressReport) -> None:
+    """An earlier result stays, under the first free name of its own with a number."""
+    new = out.with_name(f".{out.name}.new")
+    try:
+        write_object(new, result)
+        if out.is_file() and out.stat().st_size:
+            names = (out.with_stem(f"{out.stem}-{number}") for number in itertools.count(1))
+            kept = out.rename(next(name for name in names if not name.exists()))
+            report.line("note", f"the earlier {out.name} is now {kept}")
+        new.replace(out)
+    except OSError as error:
+        scores = json.dumps(result["metrics"])
+        raise Error(f"{out}: {error.strerror}\n  The scores are {scores}.") from None
+
+
+def evaluate_with(
+    options: EvalOptions, show: Callable[[dict[str, Any]], None] = lambda _: None
+) -> dict[str, Any]:
+    """`show` gets the result even if it cannot be stored."""
     model, data = options.need("model"), options.need("data")
     named, out = _named_metrics(options), options.out and _result_file(options.out, data)
     judges: dict[str, Any] = {"exact": ExactMatch(options.extract)}
@@ -124,6 +143,9 @@ def evaluate_with(options: EvalOptions) -> dict[str, Any]:
     result |= {"weights": weights, "data": counts.files}
     result |= tally.result() | cost | {"warnings": counts.warnings()}
     result["skipped"] = sum(n[0] for why, n in counts.incidents.items() if "row skipped" in why)
-    if out:
-        write_object(out, result)
+    try:
+        if out:
+            _store(result, out, report)
+    finally:
+        show(result)
     return result
