@@ -6,16 +6,16 @@ from pathlib import Path
 from headrace import _engine
 from headrace.engine_options import training_options
 from headrace.errors import InputError
-from headrace.hub import ModelSource
+from headrace.files import read_object
+from headrace.hub import ADAPTER_CONFIG, ModelSource
 from headrace.options.common import Adapted
 from headrace.options.declaring import PathLike
 from headrace.options.training import TrainOptions
+from headrace.report.progress import ProgressReport
+from headrace.side_files import new_end_ids
 from headrace.text.codec import Codec
 
-UNLEARNED_END = (
-    "this model does not end its answers with the chat template's end token, and an adapter "
-    "may be unable to teach it\n  Give --lora-tokens template."
-)
+TOKENS_KEY = "trainable_token_indices"
 
 
 def check_one_adapter(options: Adapted) -> None:
@@ -36,7 +36,7 @@ def source_of(
 ) -> ModelSource:
     """With its one adapter, if it has any."""
     check_one_adapter(options)
-    source = ModelSource(model, config_will_do, check_config)
+    source = ModelSource(model, options, config_will_do, check_config)
     for name in (options.adapter or {}).values():
         check_is_whole(source)
         source = source.with_adapter(name)
@@ -54,7 +54,7 @@ def _template_ids(codec: Codec) -> list[int]:
 
 def _token_ids(words: list[str], codec: Codec) -> list[int]:
     ids: set[int] = set()
-    for word in words:
+    for word in words if words != ["none"] else []:
         if word == "template":
             ids.update(_template_ids(codec))
         elif word.isdecimal() and len(word) < 10:
@@ -72,8 +72,35 @@ def run_options(source: ModelSource, options: TrainOptions, codec: Codec) -> _en
     options.only_with(adapts, "--lora", "lora_alpha lora_dropout lora_modules lora_tokens")
     run = training_options(options, adapts)
     lora = run.lora
-    lora.stored, lora.base_name = source.adapter, source.lasting_name
+    lora.stored = source.adapter
+    lora.base_name, lora.base_revision = source.lasting_name, source.commit
     lora.rank, lora.alpha, lora.dropout = options.lora, options.lora_alpha, options.lora_dropout
     lora.modules = [] if options.lora_modules == ["all-linear"] else options.lora_modules or []
     lora.tokens = _token_ids(options.lora_tokens or [], codec)
     return run
+
+
+def teach_turn_ends(
+    run: _engine.TrainingRun | _engine.PlanInquiry,
+    source: ModelSource,
+    options: TrainOptions,
+    codec: Codec,
+    report: ProgressReport,
+) -> None:
+    """The default of --lora-tokens, for after the data is read.
+
+    A base model has never written its template's end token, and an adapter on the layers alone
+    may be unable to teach it that.
+    """
+    if options.lora_tokens or not (options.lora or source.adapter):
+        return
+    has_tokens = source.adapter and read_object(source.adapter / ADAPTER_CONFIG).get(TOKENS_KEY)
+    if has_tokens or not (ends := new_end_ids(source, codec)):
+        return
+    ids = sorted(n for n in {*ends, *_template_ids(codec)} if n < source.shape.vocabulary)
+    run.adapt_tokens(ids)
+    report.line(
+        "note",
+        f"this model does not end its turns with {codec.tokenizer.id_to_token(ends[0])} yet, so "
+        f"the adapter also trains the chat template's {len(ids)} tokens (--lora-tokens template)",
+    )

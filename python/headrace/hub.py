@@ -5,14 +5,19 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from headrace import _engine
 from headrace.errors import InputError
 from headrace.files import read_object
+from headrace.options.common import Adapted, Source
 from headrace.report.console import make_console, print_line
 from headrace.text.codec import Codec
+
+if TYPE_CHECKING:
+    from huggingface_hub import DatasetInfo
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -39,6 +44,26 @@ SIDE_FILES = [
     "tokenizer.model",
     *PROCESSOR_FILES,
 ]
+_HUB_ID = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)((?:/\w[\w.-]*)*)(?:@(\S+))?")
+_commits: ContextVar[dict[str, str]] = ContextVar("commits")
+
+
+@contextmanager
+def pinned_to(commits: dict[str, str]) -> Iterator[None]:
+    """In the block, the Hub is read at these commits. Those of other repositories are added."""
+    token = _commits.set(commits)
+    try:
+        yield
+    finally:
+        _commits.reset(token)
+
+
+class _Found(NamedTuple):
+    folder: Path
+    # The rest is empty for a local folder.
+    repository: str = ""
+    subfolder: str = ""  # With a slash at its end.
+    commit: str = ""
 
 
 class ModelSource:
@@ -50,18 +75,21 @@ class ModelSource:
     def __init__(
         self,
         name: str | os.PathLike[str],
+        options: Source | None = None,
         config_will_do: bool = False,
         check_config: Callable[[Path], None] | None = None,
     ) -> None:
-        """`check_config` may refuse it before the engine does."""
+        """`options` are the command's, if there is one. `check_config` may refuse it first."""
         self.name = self.base_name = os.fspath(name)
         self.adapter: Path | None = None
+        revision = options.revision if options else None
+        if revision and (_local(self.name).exists() or "@" in self.name):
+            raise InputError(f"--revision is for a Hub id that names none, and {self.name} is not")
         if config_will_do and (path := _local(self.name)).is_file():
-            self.config, self.folder, self._on_hub = path, path.parent, False
+            self.config, self._found = path, _Found(path.parent)
         else:
-            self.folder, self._on_hub = _find_folder(self.name)
-            weights = [self.folder / name for name in ("model.safetensors", INDEX)]
-            if (self.folder / ADAPTER_CONFIG).exists() and not any(map(Path.exists, weights)):
+            self._found = _find(self.name, revision or _revision_of_adapters(self.name, options))
+            if (self.folder / ADAPTER_CONFIG).exists():
                 self._find_base()
             self.config = self.folder / "config.json"
             if not self.config.exists():
@@ -72,31 +100,43 @@ class ModelSource:
         if check_config:
             check_config(self.config)
         self.shape = _engine.ModelShape(self.config)
-        if self.adapter:
-            self.adapter = find_adapter(self.name)  # With its weights, now that they are of use.
+        if self.adapter:  # With its weights, now that they are of use.
+            self.adapter = _find_adapter(self.name, revision)
 
     def _find_base(self) -> None:
         self.adapter = self.folder
-        base = read_object(self.adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
+        # As in Transformers, a local model with an adapter in its folder is that adapter's base.
+        weights = [self.folder / name for name in ("model.safetensors", INDEX)]
+        if not self.commit and any(map(Path.exists, weights)):
+            return
+        base, revision = _base_of(self.adapter)
         remedy = f"Name the model as MODEL, and give --adapter {self.name}."
-        if not base or not isinstance(base, str) or "\0" in base:
+        if not base:
             raise InputError(f"{self.name}: this adapter does not name its model\n  {remedy}")
         try:
-            self.base_name, (self.folder, self._on_hub) = base, _find_folder(base)
+            self.base_name, self._found = base, _find(base, revision)
         except InputError as error:
             raise InputError(f"{self.name}: this adapter is for {error}\n  {remedy}") from None
 
     def with_adapter(self, name: str) -> "ModelSource":
         adapted = copy.copy(self)
-        adapted.adapter = find_adapter(name)
-        named = str(
-            read_object(adapted.adapter / ADAPTER_CONFIG).get("base_model_name_or_path") or ""
-        )
-        own = f"{self.base_name} {self.folder.absolute()}".lower()
-        if Path(named).name.lower() not in own:
+        adapted.adapter = _find_adapter(name)
+        named, revision = _base_of(adapted.adapter)
+        if named == self.lasting_name and self.commit and re.fullmatch("[0-9a-f]{40}", revision):
+            named += "" if revision == self.commit else f"@{revision}"
+        if Path(named).name.lower() not in f"{self.base_name} {self.folder.absolute()}".lower():
             text = f"{name} was trained on {named}, which may be another model"
             print_line(make_console(stderr=True), "warning", text)
         return adapted
+
+    @property
+    def folder(self) -> Path:
+        return self._found.folder
+
+    @property
+    def commit(self) -> str:
+        """Of the model without its adapter. A local one has none."""
+        return self._found.commit
 
     def codec(self, template: Path | None) -> Codec:
         """With that chat template, if it is given."""
@@ -107,7 +147,7 @@ class ModelSource:
     @property
     def lasting_name(self) -> str:
         """Of the model without its adapter, from any working folder."""
-        return self.base_name if self._on_hub else str(self.folder.absolute())
+        return self.base_name.partition("@")[0] if self.commit else str(self.folder.absolute())
 
     @property
     def text_folder(self) -> Path:
@@ -127,15 +167,15 @@ class ModelSource:
         return (self.folder if name in (*each_own, "config.json") else self.text_folder) / name
 
     def fetch_weights(self) -> None:
-        if self._on_hub:
+        _, repository, subfolder, commit = self._found
+        if commit:
             from huggingface_hub import hf_hub_download
 
             shards = read_object(self.folder / INDEX).get("weight_map")
             names = {str(name) for name in shards.values()} if isinstance(shards, dict) else set()
             for name in sorted(names) or ["model.safetensors"]:
-                # The snapshot's name is its commit, which keeps weights and config together.
                 with explaining_failures(self.base_name):
-                    hf_hub_download(self.base_name, name, revision=self.folder.name)
+                    hf_hub_download(repository, subfolder + name, revision=commit)
 
 
 def _local(name: str) -> Path:
@@ -147,16 +187,32 @@ def _hint_of_run(name: str) -> str:
     return f"\n  What this run made is {made}." if Path(name, "result.json").exists() else ""
 
 
-def _find_folder(name: str, more_files: Sequence[str] = ()) -> tuple[Path, bool]:
-    """Also whether it is from the Hub, and then has no weights yet."""
+def _base_of(adapter: Path) -> tuple[str, str]:
+    """The model that it names, and its revision. Either may be empty."""
+    config = read_object(adapter / ADAPTER_CONFIG)
+    values = [config.get(key) for key in ("base_model_name_or_path", "revision")]
+    name, revision = (text if isinstance(text, str) and "\0" not in text else "" for text in values)
+    return name, revision
+
+
+def _revision_of_adapters(model: str, options: Source | None) -> str | None:
+    """That of the first --adapter which names this model and a revision of it."""
+    names = (options.adapter or {}).values() if isinstance(options, Adapted) else []
+    bases = (_base_of(_find(name).folder) for name in names if not _local(name).is_file())
+    return next((revision for base, revision in bases if base == model and revision), None)
+
+
+def _find(name: str, revision: str | None = None, more_files: Sequence[str] = ()) -> _Found:
+    """What is on the Hub comes without its weights."""
     folder = _local(name)
     if folder.is_dir():
-        return folder, False
+        return _Found(folder)
     if folder.exists():
         raise InputError(f"{name}: a file, but MODEL is the folder around it")
     if name.endswith(".json"):
         raise InputError(f"{name}: no such file")
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    # A slip in a long path should not become a request to the Hub.
+    if not (parts := _HUB_ID.fullmatch(name)) or (parts[2] and Path(folder.parts[0]).exists()):
         raise InputError(f"{name}: no such folder")
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -165,15 +221,36 @@ def _find_folder(name: str, more_files: Sequence[str] = ()) -> tuple[Path, bool]
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
-    with explaining_failures(name):
-        files = [*SIDE_FILES, INDEX, ADAPTER_CONFIG, *more_files]
-        return Path(snapshot_download(name, allow_patterns=files, tqdm_class=Silent)), True
+    repository, subfolder = parts[1], f"{parts[2]}/".lstrip("/")
+    revision = parts[3] or revision or "main"
+    files = [*SIDE_FILES, "additional_chat_templates/*.jinja", INDEX, ADAPTER_CONFIG, *more_files]
+    commits, key = _commits.get({}), f"{repository}@{revision}"
+    revision = commits.get(key, revision)
+    with explaining_failures(name if revision == "main" else f"{repository}{parts[2]}@{revision}"):
+        snapshot = snapshot_download(
+            repository,
+            revision=revision,
+            allow_patterns=[subfolder + file for file in files],
+            tqdm_class=Silent,
+        )
+    commits[key] = Path(snapshot).name  # The client names a snapshot by its commit.
+    return _Found(Path(snapshot, subfolder), repository, subfolder, commits[key])
 
 
-def find_adapter(name: str) -> Path:
+def find_data_set(repository: str) -> "DatasetInfo":
+    """Its files are to be read at the `sha` of the result."""
+    from huggingface_hub import dataset_info
+
+    commits, key = _commits.get({}), f"datasets/{repository}@main"
+    info = dataset_info(repository, revision=commits.get(key))
+    commits[key] = info.sha or "main"
+    return info
+
+
+def _find_adapter(name: str, revision: str | None = None) -> Path:
     if _local(name).is_file():
         raise InputError(f"{name}: a file, but an adapter is the folder around it")
-    folder, _ = _find_folder(name, ["adapter_model.safetensors"])
+    folder = _find(name, revision, ["adapter_model.safetensors"]).folder
     if not (folder / ADAPTER_CONFIG).exists():
         hint = _hint_of_run(name)
         raise InputError(f"{name}: no {ADAPTER_CONFIG}, so this is not a PEFT adapter{hint}")
@@ -197,6 +274,10 @@ def explaining_failures(name: str, local: str = "folder", kind: str = "model") -
         raise InputError(
             f"{name}: no such {local}, and no such {kind} on the Hugging Face Hub\n"
             "  If it is private, run `hf auth login`."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise InputError(
+            f"{name}: this {kind} has no such branch, tag or commit on the Hugging Face Hub"
         ) from None
     except Exception as error:  # The client's failures share no narrower base.
         if kind == "model" and isinstance(error, errors.RemoteEntryNotFoundError):

@@ -3,17 +3,18 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from headrace import _engine
-from headrace.adapters import UNLEARNED_END, run_options, source_of
+from headrace.adapters import TOKENS_KEY, run_options, source_of, teach_turn_ends
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import data_files, feed
 from headrace.engine_options import spread
 from headrace.errors import InputError
 from headrace.files import write_object
-from headrace.hub import ModelSource
+from headrace.hub import ModelSource, pinned_to
 from headrace.options.declaring import PathLike, takes
 from headrace.options.training import TrainOptions
 from headrace.paths import check_written_paths
@@ -22,7 +23,8 @@ from headrace.ranks.launch import Place, own_place
 from headrace.ranks.watch import RankWatch
 from headrace.report.training import TrainingReport
 from headrace.run_events import RunEvents
-from headrace.side_files import new_end_ids, side_files
+from headrace.run_inputs import inputs_of
+from headrace.side_files import side_files
 from headrace.signals import StopRequests
 
 
@@ -67,13 +69,16 @@ def finished_run(
     out = options.need("out")
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequests())
-        place, team = own_place(), None
+        place, team, now = own_place(), None, datetime.now()
         if place.count > 1:
-            options, team = stack.enter_context(_as_rank(options, place, stop))
+            options, team, now = stack.enter_context(_as_rank(options, place, stop))
+        inputs = inputs_of(out, now)
+        stack.enter_context(pinned_to(inputs.commits))
         files = data_files(data, options)
         source = source_of(model, options)
         _check_paths([*data, *files], source, options)
         reader = ExampleReader(source, options)
+        reader.codec.now = inputs.now
         engine_options = run_options(source, options, reader.codec)
         source.fetch_weights()
         engine_options.model = source.folder
@@ -94,8 +99,9 @@ def finished_run(
         account_path = out / "data.json"
         adapts = bool(options.lora or source.adapter)
         extras = side_files(source, options.precision, reader.codec, of_adapter=adapts)
-        if adapts and not options.lora_tokens and new_end_ids(source, reader.codec):
-            report.line("warning", UNLEARNED_END)
+        # An adapter that began without tokens goes on so.
+        if not inputs.earlier_recipe or inputs.earlier_recipe.get("adapter", {}).get(TOKENS_KEY):
+            teach_turn_ends(run, source, options, reader.codec, report)
         del reader  # The tokenizer's memory is better spent on tensors.
 
         def on_event(text: str) -> bool:
@@ -107,7 +113,7 @@ def finished_run(
             return events.hear(event)
 
         with stop.deferred():
-            summary = json.loads(run.run(extras, on_event))
+            summary = json.loads(run.run(extras, on_event, json.dumps(inputs.record(options))))
         events.finish(summary)
         yield run, summary
 
@@ -115,18 +121,21 @@ def finished_run(
 @contextmanager
 def _as_rank(
     options: TrainOptions, place: Place, stop: StopRequests
-) -> Iterator[tuple[TrainOptions, _engine.Team]]:
-    """Yields this rank's own options."""
+) -> Iterator[tuple[TrainOptions, _engine.Team, datetime]]:
+    """Yields this rank's own options, its team, and rank 0's time, as clocks and zones differ."""
     from headrace.ranks.joining import device_of, make_team, start_run
 
     store = start_run(place, options.sequence_parallel)
+    if place.rank == 0:
+        store.set("now", datetime.now().isoformat())
     watch = RankWatch(store, place, options.out or Path(), options.rank_timeout)
     with watch.watching(stop):
         options = options.but(device=device_of(options.device, place))
         if place.rank > 0:
             trace = options.trace and options.trace.with_stem(f"{options.trace.stem}-{place.rank}")
             options = options.but(trace=trace, metrics_port=None, tensorboard=False)
-        yield options, make_team(place, options.sequence_parallel, options.device)
+        team = make_team(place, options.sequence_parallel, options.device)
+        yield options, team, datetime.fromisoformat(store.get("now").decode())
 
 
 def _check_paths(files: list[Path], source: ModelSource, options: TrainOptions) -> None:

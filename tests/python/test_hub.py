@@ -28,7 +28,7 @@ def hub(tmp_path, monkeypatch):
         hub.fetched.append(file)
         shutil.copy(hub.root / name / file, tmp_path / "cache" / name)
 
-    def snapshot(name, allow_patterns, tqdm_class):
+    def snapshot(name, revision, allow_patterns, tqdm_class):
         (tmp_path / "cache" / name).mkdir(parents=True, exist_ok=True)
         for path in (hub.root / name).iterdir():
             if any(fnmatch(path.name, pattern) for pattern in allow_patterns):

@@ -93,7 +93,11 @@ class Lora(Options):
         None, as_words, "LIST", "such as q_proj,v_proj (default: every projection of the layers)"
     )
     lora_tokens: Listed[str] = option(
-        None, as_words, "LIST", "also train these tokens' rows: their text, ids, or `template`"
+        None,
+        as_words,
+        "LIST",
+        "also train these tokens' rows: their text, ids, `template` or `none` "
+        "(default: `template` if the model has yet to learn to end its turns)",
     )
 
 
@@ -184,6 +188,3 @@ class GraphOptions(Run, Files, GraphArgument, command="graph train"):
     )
     full_graph: Option[bool] = switch("each step takes all labels and all neighbours")
     directed: Option[bool] = switch("add no inverse edges")
-
-    def check(self) -> None:
-        self.only_with(self.layer in ("gat", "rgat", "hgt"), "--layer gat, rgat or hgt", "heads")
