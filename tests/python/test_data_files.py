@@ -105,6 +105,17 @@ def test_parquet_is_read_however_its_pages_are_written(version, compression, rea
     assert read("d.parquet", parquet([{"unused": 1}] * 2)) == [{}, {}]
 
 
+def test_damaged_parquet_gives_rows_or_a_message_and_never_a_crash(read):
+    generator, whole, refused = random.Random(0), parquet(ROWS), 0
+    for _ in range(200):
+        at = generator.randrange(300)  # Among its pages.
+        try:
+            read("d.parquet", whole[:at] + generator.randbytes(1) + whole[at + 1 :])
+        except InputError:
+            refused += 1
+    assert 0 < refused < 200
+
+
 def test_parquet_never_decodes_a_column_that_is_not_used(read):
     rows = [row | {"scan": b"x" * 99, "context": "y"} for row in ROWS]
     content = bytearray(parquet(rows))

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow  # type: ignore[import-untyped]
 import pyarrow.parquet  # type: ignore[import-untyped]
 from thrift.protocol.TCompactProtocol import TCompactProtocol  # type: ignore[import-untyped]
-from thrift.Thrift import TException, TType  # type: ignore[import-untyped]
+from thrift.Thrift import TType  # type: ignore[import-untyped]
 from thrift.transport.TTransport import TFileObjectTransport  # type: ignore[import-untyped]
 
 from headrace._engine import resident_bytes
@@ -68,7 +68,7 @@ def _batch_rows(file: DataFile, raw: Any, rows: int, chunks: list[Any]) -> int:
     row_bytes = 2 * sum(held.values()) + 1
     name = max(held, key=held.__getitem__, default="")
     what = f"the pages of {show(name)}, of {held.get(name, 0):,} bytes at once,"
-    file.check_room(file.line, 2 * row_bytes, what, "Write smaller ones, leave it out by --columns")
+    file.check_room(file.line, 2 * row_bytes, what, "Write smaller pages, drop it with --columns")
     spare = file.ram_bytes - resident_bytes() - row_bytes
     usual = _BATCH_BYTES * rows // (sum(chunk.total_uncompressed_size for chunk in chunks) + 1)
     return int(max(min(usual, min(spare, _MOST_BYTES) // row_bytes, 256), 1))
@@ -103,10 +103,8 @@ def _read(file: DataFile, raw: Any) -> Records:
             for part in (batch.slice(at, step) for at in range(0, len(batch), step)):
                 file.weigh(file.line, part.nbytes // step)
                 for row in part.to_pylist(maps_as_pydicts="strict"):
-                    yield (
-                        file.line,
-                        {k: _plain(row.get(k), kind) for k, kind in kinds.items()} | heavy,
-                    )
+                    fields = {name: _plain(row.get(name), kind) for name, kind in kinds.items()}
+                    yield file.line, fields | heavy
                     file.line += 1
 
 
@@ -117,5 +115,5 @@ def read_parquet(file: DataFile) -> Records:
             yield from _read(file, raw)
         except InputError:
             raise
-        except (pyarrow.ArrowException, TException, ValueError, KeyError, OverflowError) as error:
+        except Exception as error:  # The two libraries' failures share no narrower base.
             raise file.error(file.line, f"cannot be read as Parquet: {error}") from None
