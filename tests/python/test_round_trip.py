@@ -289,6 +289,24 @@ def test_the_work_of_finding_turns_grows_only_as_the_chat_does(has_tools, speake
     assert counts[1] <= 10.5 * counts[0]
 
 
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v10", "gptoss"])
+def test_a_templates_searches_end_early_and_change_nothing(name, speaker_of):
+    speaker, looks = speaker_of(name), []
+
+    class Counted(dict):
+        def __getitem__(self, key):
+            looks[-1] += 1
+            return super().__getitem__(key)
+
+    made = say("assistant", "", tool_calls=[call("rain", city="Oslo")])
+    turns = [say("user", "Q"), made, say("tool", "R", tool_call_id="1"), say("assistant", "A")]
+    for count in (5, 50):
+        looks.append(0)
+        text = speaker.codec.template(True).render(list(map(Counted, turns * count)), TOOLS)
+        assert text == speaker.tokenizer.apply_chat_template(turns * count, TOOLS, tokenize=False)
+    assert looks[1] <= 11 * looks[0]
+
+
 def test_a_stop_string_ends_the_content_and_not_the_thought(speaker_of):
     speaker = speaker_of("qwen3")
     prompt = speaker.ask([say("user", "Q")])

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 import jinja2.ext
-import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 import jinja2.utils
+from jinja2 import nodes
 
 from headrace.errors import InputError
 from headrace.text.markers import PLAIN, JsonText
@@ -41,11 +41,11 @@ DEFAULT_TEMPLATE = """\
 class _Generation(jinja2.ext.Extension):
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        call = self.call_method("_enclose", [jinja2.nodes.Name("_mark_generation", "load")])
-        return jinja2.nodes.CallBlock(call, [], [], body, lineno=line)
+        call = self.call_method("_enclose", [nodes.Name("_mark_generation", "load")])
+        return nodes.CallBlock(call, [], [], body, lineno=line)
 
     def _enclose(self, mark: bool, caller: Callable[[], str]) -> str:
         return GENERATION_OPEN + caller() + GENERATION_CLOSE if mark else caller()
@@ -62,6 +62,27 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         if (key := (type(obj), attr)) not in self._verdicts:
             self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
         return self._verdicts[key]
+
+
+def _end_searches_early(template: nodes.Template) -> nodes.Template:
+    """Gemma's and gpt-oss's templates search the later messages for each one, and never break.
+
+    Once such a loop's flag is set, its other rounds do nothing, so it may end there.
+    """
+    for loop in template.find_all(nodes.For):
+        own = {"loop", *(name.name for name in loop.target.find_all(nodes.Name))}
+        own.add(getattr(loop.target, "name", "loop"))
+        match [] if loop.else_ or loop.recursive else loop.body:
+            case [nodes.If(test=nodes.Not(node=nodes.Getattr(node=nodes.Name(name=name)))) as only]:
+                if name not in own and not (only.elif_ or only.else_):
+                    only.else_ = [nodes.Break(lineno=only.lineno)]
+            case [nodes.If(test=nodes.Getattr(node=nodes.Name(name=name)), body=[]) as only]:
+                if name not in own:
+                    only.body = [nodes.Break(lineno=only.lineno)]
+            case [nodes.If(body=[nodes.Assign(target=nodes.NSRef(), node=nodes.Const())]) as only]:
+                if not (only.elif_ or only.else_):
+                    only.body.append(nodes.Break(lineno=only.lineno))
+    return template
 
 
 def _raise(message: str) -> NoReturn:
@@ -89,7 +110,8 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _raise, "strftime_now": datetime.now().strftime}
         try:
-            self._template = environment.from_string(source, {**helpers, **known})
+            tree = _end_searches_early(environment.parse(source))
+            self._template = environment.from_string(tree, {**helpers, **known})
         except jinja2.TemplateSyntaxError as error:
             raise InputError(
                 f"{origin}: line {error.lineno} of the chat template: {error.message}"
