@@ -124,7 +124,7 @@ double bytes_in(const ArrayFile& array) {
 
 ArrayFile open_npy(const File& file) {
   const NpyHeader header(file);
-  ArrayFile array{std::make_shared<const File>(File::open(file.name(), File::Caching::kDirect)),
+  ArrayFile array{std::make_shared<const File>(File::open_watched(file.name()).direct()),
                   header.data_offset, header.shape(), header.type(), header.is_column_major()};
   const double needed = static_cast<double>(array.offset) + bytes_in(array);
   if (needed > static_cast<double>(file.size_bytes())) {

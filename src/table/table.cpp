@@ -146,7 +146,7 @@ Table::~Table() {
 }
 
 void Table::copy_columns(const ArrayFile& array) {
-  const File file = File::open(array.file->name());
+  const File file = array.file->buffered();
   const auto value_bytes = static_cast<int64_t>(c10::elementSize(type_));
   std::vector<int64_t> reversed;
   for (int64_t dim = std::ssize(array.shape) - 1; dim >= 0; --dim) reversed.push_back(dim);

@@ -162,7 +162,7 @@ def test_a_file_that_shrinks_later_is_an_error_and_not_zeros(tmp_path):
     table = table_of(values((5000, 64)), "npy", tmp_path)
     with (tmp_path / "rows.npy").open("r+b") as file:
         file.truncate(100_000)
-    with pytest.raises(headrace.Error, match=r"rows\.npy: .*ends early"):
+    with pytest.raises(headrace.Error, match=r"rows\.npy.* has changed while it was in use"):
         table[4999]
 
 
