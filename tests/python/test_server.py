@@ -1,5 +1,6 @@
 """`headrace serve`, through the official client and by hand."""
 
+import asyncio
 import json
 import random
 import signal
@@ -12,6 +13,7 @@ import openai
 import pytest
 from headrace.inference.prompts import Prompt
 from headrace.inference.settings import Settings
+from headrace.options.serving import ServeOptions
 from headrace.server.capacity import Capacity, Claim
 from headrace.server.errors import ApiError
 from headrace.server.exchange import Exchange
@@ -243,6 +245,25 @@ def test_a_request_that_is_too_large_takes_no_room_from_others():
     with pytest.raises(ApiError, match="too large"):
         Exchange(SimpleNamespace(open_count=0), Claim(capacity), 9, None).start(order)
     assert capacity.held_bytes == 0
+
+
+def test_parsing_borrows_only_what_open_requests_can_spare():
+    capacity = Capacity(64 * 2**20, "--request-ram")
+    large, other = Claim(capacity), Claim(capacity)
+    large.hold(4 * 2**20)
+    assert ServeOptions().parsing_bytes(4 * 2**20) == (16 * 2**20, 48 * 2**20)
+    assert ServeOptions(request_ram="8MiB").parsing_bytes(4 * 2**20) == (64 * 2**20, 0)
+
+    async def parse():
+        async with large.borrowing(48 * 2**20):
+            other.hold(8 * 2**20)
+            other.hold(4 * 2**20, is_answer=True)
+
+    asyncio.run(parse())
+    with pytest.raises(ApiError, match="open requests fill"):
+        asyncio.run(parse())
+    assert other.size_bytes == 12 * 2**20
+    other.hold(32 * 2**20)
 
 
 def test_sigterm_lets_answers_finish(long_winded):

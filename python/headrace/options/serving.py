@@ -70,6 +70,12 @@ class ServeOptions(Listening, Chats, ModelArgument, Engine, command="serve"):
     )
     role: Option[str] = choice(["both", "prefill", "decode"], "what `route` sends it")
 
+    def parsing_bytes(self, body_bytes: int) -> tuple[int, int]:
+        """What is set aside for parsing, and what such a body borrows of --request-ram as well."""
+        lendable = min(max(self.request_ram - 3 * self.max_body, 0), 12 * self.max_body)
+        own = 16 * self.max_body - lendable
+        return own, max(16 * body_bytes - own, 0)
+
     def check(self) -> None:
         if self.role != "both" and self.kv_pool is None:
             raise InputError(

@@ -29,13 +29,13 @@ class Routes:
         self._model = model
         self._served = served
         self._most_answers = model.plan["sequences"] + options.max_queue
-        self._body_bytes = options.max_body
+        self._options = options
         self._flags = {"role": options.role, "drain_seconds": options.drain_seconds}
         self._instance = secrets.token_hex(8)
         self._created = int(time.time())
         self.metrics = Metrics(model)
         # One at a time, so that one request's worth of memory covers tokenizing.
-        self._reader = ThreadPoolExecutor(1)
+        self._reader, self._reading = ThreadPoolExecutor(1), asyncio.Lock()
         self._compiler = ThreadPoolExecutor(1)  # A slow grammar holds up only other grammars.
         self._watched: dict[asyncio.Task[None], Exchange] = {}
 
@@ -108,10 +108,12 @@ class Routes:
     async def _read(
         self, request: Request, read: Callable[[bytes], Result]
     ) -> tuple[Exchange, Result]:
-        exchange = Exchange(self._model, request.scope["claim"], self._most_answers, self.metrics)
-        body = await read_body(request, self._body_bytes)
+        claim = request.scope["claim"]
+        exchange = Exchange(self._model, claim, self._most_answers, self.metrics)
+        body = await read_body(request, self._options.max_body)
         exchange.body_bytes = len(body)
-        result = await asyncio.get_running_loop().run_in_executor(self._reader, read, body)
+        async with self._reading, claim.borrowing(self._options.parsing_bytes(len(body))[1]):
+            result = await asyncio.wrap_future(self._reader.submit(read, body))
         watcher = asyncio.create_task(exchange.close_with(request))
         self._watched[watcher] = exchange
         watcher.add_done_callback(self._watched.pop)

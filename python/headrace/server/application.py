@@ -1,6 +1,7 @@
 """What a server and a router have in common: errors, bodies and metrics."""
 
 import json
+import sys
 from typing import Any, Protocol
 
 from fastapi import FastAPI, Request
@@ -75,20 +76,20 @@ def event(value: Any) -> str:
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    """It counts towards the request's claim."""
-    stated, body = int(request.headers.get("content-length", 0)), bytearray()
+    """It counts towards the request's claim, in pieces, as a buffer that grows leaves holes."""
+    stated, size, pieces = int(request.headers.get("content-length", 0)), 0, []
     try:
         if stated <= limit:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > limit:
+            async for piece in request.stream():
+                if (size := size + len(piece)) > limit:
                     break
-                request.scope["claim"].hold(len(chunk))
+                request.scope["claim"].hold(sys.getsizeof(piece) + 16)
+                pieces.append(piece)
     except ClientDisconnect:
         raise ApiError(499, "the client has gone") from None
-    if max(stated, len(body)) > limit:
+    if max(stated, size) > limit:
         raise ApiError(413, f"the body is over the limit of {format_size(limit)}")
-    return bytes(body)
+    return b"".join(pieces)
 
 
 def make_application(front: Front) -> ASGIApp:

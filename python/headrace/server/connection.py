@@ -65,7 +65,7 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         transport.set_write_buffer_limits(0)  # So that every unsent byte is reported.
         self._update()
         if len(self.connections) > self._most and self._capacity.waiting:
-            error = ApiError.busy(f"`ulimit -n` allows only {self._most} connections")
+            error = ApiError.busy(f"the server is at its limit of {self._most:,} connections")
             next(iter(self._capacity.waiting)).evict(error)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -17,6 +17,8 @@ from headrace.server.connection import STALL_SECONDS, Connection
 
 _BACKLOG = 2048
 _SPARE_FILES = 24  # For those that the engine opens later.
+# Python seldom gives the pages of small objects back, so these may take only a part.
+_BYTES_A_CONNECTION = 32_768
 _IDLE_SECONDS = 75
 # Connections inherit these. The kernel ends one whose client reads nothing, or has vanished.
 _SOCKET_OPTIONS = (
@@ -64,7 +66,8 @@ class HttpServer(uvicorn.Server):
         batch = min(free // 16, 64)
         if batch < 1:
             raise InputError(f"`ulimit -n` is {files}, and serving needs {files - free + 16}")
-        protocol: Any = partial(Connection, capacity, (free - 4 * batch) // files_each, count)
+        most = min((free - 4 * batch) // files_each, capacity.size_bytes // _BYTES_A_CONNECTION)
+        protocol: Any = partial(Connection, capacity, max(most, 1), count)
         config = uvicorn.Config(
             app,
             http=protocol,
@@ -79,7 +82,7 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=_IDLE_SECONDS,
         )
         super().__init__(config)
-        self.listener = listener
+        self.listener, self._capacity = listener, capacity
         host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         listener.listen(_BACKLOG)
@@ -87,6 +90,10 @@ class HttpServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([self.listener])
         self.listener.listen(_BACKLOG)  # asyncio has one number for the queue and for a batch.
+
+    async def on_tick(self, counter: int) -> bool:
+        self._capacity.trim()
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Without a time to drain in, no client holds up the end."""
