@@ -37,6 +37,14 @@ HEADRACE_ANYWHERE constexpr uint32_t nibble_shift(WeightFormat format, uint32_t 
   return 4 * (format == WeightFormat::kAwq ? index / 2 + index % 2 * 4 : index);
 }
 
+// The eight zero points that a stored word stands for.
+HEADRACE_ANYWHERE constexpr uint32_t zero_points(uint32_t word, ZeroOffset offset) {
+  if (offset == ZeroOffset::kNone) return word;
+  // A top bit that is kept out of the sum stops the carry.
+  const uint32_t tops = offset == ZeroOffset::kEach ? word & 0x88888888U : 0;
+  return (word - tops + 0x11111111U) ^ tops;
+}
+
 HEADRACE_ANYWHERE int64_t groups_in(const QuantisedMatrix& matrix) {
   return (matrix.cols + matrix.grouping.depth - 1) / matrix.grouping.depth;
 }

@@ -24,14 +24,21 @@ namespace headrace {
 inline constexpr int64_t kGroupDepth = 32;
 inline constexpr int64_t kSlabDepth = 64;
 
+// GPTQ's first format stores each zero point less one. Writers differ where a zero point is 0.
+enum class ZeroOffset : uint8_t {
+  kNone,
+  kEach,  // It wraps round to 15.
+  kWord,  // It also borrows from the next in its word.
+};
+
 // Of the formats in kernels/grouped.h.
 struct Grouping {
   // The inputs and the outputs that share a scale. The first is a multiple of kGroupDepth.
   int32_t depth = 0;
   int32_t rows = 1;
   DType scale_type = DType::kF16;
-  bool has_zeros_less_one = false;  // Modulo 16.
-  bool is_reordered = false;        // A group's inputs are not neighbours.
+  ZeroOffset zero_offset = ZeroOffset::kNone;
+  bool is_reordered = false;  // A group's inputs are not neighbours.
   bool is_packed = false;
 };
 

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+
 namespace headrace {
 namespace {
 
@@ -94,12 +96,28 @@ void check_awq(const Config& settings) {
   settings.require("zero_point", true);
 }
 
+// It signs a release as "gptqmodel:VERSION", alone or in a list beside the program that called it.
+bool is_by_gptqmodel(const Config& settings) {
+  const Config meta = settings.object("meta");
+  std::vector<std::string> writers;
+  try {
+    writers = meta.strings("quantizer");
+  } catch (const InputError&) {
+    writers = {meta.text("quantizer", "")};
+  }
+  return std::ranges::any_of(writers,
+                             [](const auto& name) { return name.starts_with("gptqmodel:"); });
+}
+
 void read_gptq(const Config& settings, ReleaseConfig& release) {
   const char* key = settings.has("checkpoint_format") ? "checkpoint_format" : "format";
   const std::string layout = lower_case(settings, key, "gptq");
   if (layout != "gptq" && layout != "gptq_v2") settings.reject(key, "Supported: gptq, gptq_v2.");
   settings.require("is_marlin_format", false);
-  release.grouping.has_zeros_less_one = layout == "gptq";
+  if (layout == "gptq") {
+    release.grouping.zero_offset =
+        is_by_gptqmodel(settings) ? ZeroOffset::kWord : ZeroOffset::kEach;
+  }
   release.grouping.is_reordered = settings.flag("desc_act", false);
   for (std::string& name : settings.nested_strings("modules_in_block_to_quantize")) {
     release.chosen.add(std::move(name));

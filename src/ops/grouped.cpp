@@ -38,11 +38,11 @@ Tensor widen_groups_by_reference(const Tensor& bytes, const QuantisedMatrix& mat
                   .index_select(0, blocks(matrix.rows, grouping.rows))
                   .index_select(1, groups));
   }
-  const Tensor zeros =
-      unpacked_nibbles(bytes.slice(0, parts.zeros, parts.order).view({-1, matrix.rows / 2}),
-                       matrix.format)
-          .add_(grouping.has_zeros_less_one ? 1 : 0)
-          .bitwise_and_(15);
+  const Tensor stored = bytes.slice(0, parts.zeros, parts.order).clone();
+  if (grouping.zero_offset == ZeroOffset::kWord) stored.view(at::kInt).add_(0x11111111);
+  const Tensor zeros = unpacked_nibbles(stored.view({-1, matrix.rows / 2}), matrix.format)
+                           .add_(grouping.zero_offset == ZeroOffset::kEach ? 1 : 0)
+                           .bitwise_and_(15);
   Tensor numbers = unpacked_nibbles(codes.view({matrix.cols, -1}), matrix.format);
   if (matrix.format == WeightFormat::kGptq) {
     numbers = numbers.view({-1, matrix.rows, 8}).transpose(1, 2).reshape({-1, matrix.rows});

@@ -18,7 +18,8 @@ Quantisation random_form(Arguments& make, WeightFormat format) {
           {.depth = std::array{32, 64, 96, 128, 256}[make.between(0, 4)],
            .rows = nibbles ? 1 : std::array{1, 24, 128}[make.between(0, 2)],
            .scale_type = static_cast<DType>(make.between(nibbles ? 1 : 0, 2)),
-           .has_zeros_less_one = format == WeightFormat::kGptq && make.flip(),
+           .zero_offset =
+               static_cast<ZeroOffset>(format == WeightFormat::kGptq ? make.between(0, 2) : 0),
            .is_reordered = format == WeightFormat::kGptq && make.flip()}};
 }
 

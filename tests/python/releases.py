@@ -55,7 +55,10 @@ def to_four_bits(matrix, settings, scale_type):
     else:
         less = settings.get("checkpoint_format", "gptq") == "gptq"
         tensors = {"qweight": pack(codes.T).T.contiguous(), "g_idx": groups.int()}
-        tensors["qzeros"] = pack((zeros - less * 1) % 16)
+        if "meta" in settings:  # GPTQModel takes the ones from a whole word.
+            tensors["qzeros"] = pack(zeros) - less * 0x11111111
+        else:
+            tensors["qzeros"] = pack((zeros - less * 1) % 16)
     return tensors | {"scales": scales}, ((codes - zeros[groups]) * scales[groups]).T
 
 

@@ -94,6 +94,22 @@ def test_the_files_of_a_formats_own_writer_give_its_scores(method, tmp_path):
         assert our_scores(llm) == pytest.approx(expected, abs=2e-4)
 
 
+@pytest.mark.any_device
+@pytest.mark.parametrize("writer", [None, "gptqmodel:0.9.0", ["optimum:1.24", "gptqmodel:2.2.0"]])
+def test_a_zero_point_of_0_is_read_as_its_writer_stored_it(writer, tmp_path):
+    source = save_tiny_model(FAMILIES["llama"], tmp_path / "source", **SIZES)
+    # A group without a negative weight has that zero point.
+    edit_tensors(source, lambda own: own[f"{MODULE}.weight"][::3, :64].abs_())
+    settings = GPTQ | {"group_size": 32, "sym": False}
+    settings |= {"meta": {"quantizer": writer}} if writer else {}
+    release, plain = save_release(source, tmp_path / "release", settings)
+    expected = scores_of(reference.load(plain))
+    with headrace.LLM(release, precision="fp32") as llm:
+        assert our_scores(llm) == expected
+    with headrace.LLM(release) as llm:
+        assert our_scores(llm) == pytest.approx(expected.expected, abs=0.1)
+
+
 def test_the_smallest_budget_streams_a_release_from_its_files_alone(tmp_path):
     # Its matrices are loaded in several slices.
     sizes = SIZES | {"intermediate_size": 60_008, "num_hidden_layers": 3, "vocab_size": 90_000}

@@ -156,7 +156,6 @@ class BlockPacker {
     const int64_t first = group * weights_.rows + row_;
     const Octet shifts = weights_.format == WeightFormat::kAwq ? Octet{0, 16, 4, 20, 8, 24, 12, 28}
                                                                : Octet{0, 4, 8, 12, 16, 20, 24, 28};
-    const uint32_t more = weights_.grouping.has_zeros_less_one ? 1 : 0;
     for (int64_t row = 0; row < rows_; row += kStripColumns) {
       const uint8_t* scales = weights_.data + parts_.scales + 2 * (first + row);
       __builtin_prefetch(scales + 2 * weights_.rows);
@@ -169,9 +168,9 @@ class BlockPacker {
         values.store(line.at(row + v * kLanes));
       }
       for (int64_t at = row; at < std::min(row + kStripColumns, rows_); at += 8) {
-        const Octet zeros =
-            Octet{} + load_bits<uint32_t>(weights_.data + parts_.zeros + (first + at) / 2);
-        line.store(at, load_bits<Octet>(line.at(at)) | (((zeros >> shifts) + more) & 15));
+        const auto word = load_bits<uint32_t>(weights_.data + parts_.zeros + (first + at) / 2);
+        const Octet zeros = Octet{} + zero_points(word, weights_.grouping.zero_offset);
+        line.store(at, load_bits<Octet>(line.at(at)) | ((zeros >> shifts) & 15));
       }
     }
   }

@@ -40,8 +40,8 @@ __device__ __forceinline__ float scale_at(const QuantisedMatrix& weights, int64_
 __device__ __forceinline__ uint32_t zero_at(const QuantisedMatrix& weights, int64_t row,
                                             int64_t group) {
   const uint32_t word = word_at(weights, parts_of(weights).zeros, (group * weights.rows + row) / 8);
-  const uint32_t stored = word >> nibble_shift(weights.format, row % 8);
-  return (stored + (weights.grouping.has_zeros_less_one ? 1 : 0)) & 15;
+  const uint32_t zeros = zero_points(word, weights.grouping.zero_offset);
+  return (zeros >> nibble_shift(weights.format, row % 8)) & 15;
 }
 
 // As SlabShare: of each 32 inputs, a thread has eight neighbours for each of its two outputs. What
