@@ -13,27 +13,15 @@
 #include "models/expert_block.h"
 #include "models/multimodal.h"
 #include "models/peft_config.h"
+#include "models/peft_names.h"
+#include "models/peft_tensors.h"
 #include "models/source_reader.h"
 #include "ops/quantised.h"
 
 namespace headrace {
 namespace {
 
-constexpr std::string_view kWeightSuffix = ".weight";
-constexpr const char* kPeftPrefix = "base_model.model.";
-
-std::string module_of(const Parameter& weight) {
-  const std::string name = weight.name.starts_with("language_model.")
-                               ? respelled(weight.name, kModulePrefix)
-                               : weight.name;
-  return name.substr(0, name.size() - kWeightSuffix.size());
-}
-
 std::string last_part(const std::string& module) { return module.substr(module.rfind('.') + 1); }
-
-std::string peft_name(const Parameter& weight, std::string_view tensor) {
-  return fmt::format("{}{}.{}", kPeftPrefix, module_of(weight), tensor);
-}
 
 // The weights that a low-rank change can apply to, in the model's order. Experts and their
 // routers stay as they are.
@@ -59,7 +47,7 @@ std::vector<const Tiles*> tables_of(const Model& model) {
 }
 
 std::string replacements_name(const Model& model, const Tiles& table) {
-  return peft_name(model.parameters[table[0].id], "token_adapter.trainable_tokens_delta");
+  return peft_name(model.parameters[table[0].id], kReplacementsName);
 }
 
 Adapter& begin_adapter(Model& model) {
@@ -187,17 +175,12 @@ Json add_new_adapter(Model& model, const LoraOptions& options, uint64_t seed) {
       std::ranges::fill(out, 0.0F);
     };
   }
-  // A name alone would also match the modules of a vision tower.
-  const Json targets =
-      model.is_multimodal
-          ? Json(fmt::format(R"({}(.*\.)?({}))", kModulePrefix, fmt::join(modules, "|")))
-          : Json(modules);
   return {{"peft_type", "LORA"},
           {"task_type", "CAUSAL_LM"},
           {"r", rank},
           {"lora_alpha", alpha == std::floor(alpha) ? Json(std::llround(alpha)) : Json(alpha)},
           {"lora_dropout", 0.0},
-          {"target_modules", targets},
+          {"target_modules", target_modules(model, modules)},
           {"fan_in_fan_out", model.parameters[ids[0]].transposed},
           {"bias", "none"},
           {"inference_mode", true}};
@@ -226,48 +209,34 @@ void check_agreement(const Model& model, const LoraOptions& options, const PeftC
          "--lora-tokens");
 }
 
-StoredTensors read_adapter_tensors(const std::filesystem::path& folder) {
-  const std::filesystem::path path = folder / (std::string(kAdapterWeightsStem) + ".safetensors");
-  std::error_code missing;
-  if (!exists(path, missing) && exists(folder / "adapter_model.bin", missing)) {
-    refuse("{}: this adapter is a pickle, which is never read\n  Save it again with a recent PEFT.",
-           folder.string());
-  }
-  return read_safetensors(path);
-}
-
-// PEFT also adapts the other parts of a multimodal model, which training on text leaves at zero.
-void drop_idle_changes(StoredTensors& tensors) {
-  constexpr std::string_view kUp = "lora_B.weight";
-  for (const auto& [name, tensor] : StoredTensors(tensors)) {
-    if (!name.ends_with(kUp) || !is_all_zeros(tensor)) continue;
-    tensors.erase(name);
-    tensors.erase(name.substr(0, name.size() - kUp.size()) + "lora_A.weight");
-  }
-}
-
-}  // namespace
-
-// The file says which modules are adapted, and at what rank. The config's patterns only repeat
-// that.
-void add_stored_adapter(Model& model, const std::filesystem::path& folder) {
-  const PeftConfig config(folder / kAdapterConfigName);
-  StoredTensors tensors = read_adapter_tensors(folder);
-  respell_all(tensors, model.is_multimodal ? kModulePrefix : model.text_prefix, kPeftPrefix);
-  Adapter& adapter = begin_adapter(model);
-  adapter.config = to_text(config.json(), true) + "\n";
-  adapter.dropout = static_cast<float>(config.dropout());
+// `prefix` is that of the file's names, against which the config's patterns are matched.
+void add_stored_projections(Model& model, const PeftConfig& config, const StoredTensors& tensors,
+                            const std::optional<std::string>& prefix) {
   for (const ParameterId id : projections_of(model)) {
+    const std::string own = module_of(model.parameters[id]);
+    const std::string module = prefix ? respelled(own, *prefix) : own;
     const auto down = tensors.find(peft_name(model.parameters[id], "lora_A.weight"));
-    if (down == tensors.end() && !tensors.empty() &&
-        config.surely_targets(module_of(model.parameters[id]))) {
+    if (down == tensors.end() && !tensors.empty() && config.surely_targets(module)) {
       refuse("{}: this adapter is for another model, or is incomplete\n  It has no tensors for {}.",
-             folder.string(), module_of(model.parameters[id]));
+             std::filesystem::path(config.source()).parent_path().string(), module);
     }
     if (down == tensors.end() || down->second.shape.size() != 2) continue;
     const int64_t rank = std::max<int64_t>(down->second.shape[0], 1);
-    add_low_rank(model, id, rank, config.scale(module_of(model.parameters[id]), rank));
+    config.check_adapted(module, rank);
+    add_low_rank(model, id, rank, config.scale(module, rank));
   }
+}
+
+// Returns whether its file names the language model alone.
+bool add_stored(Model& model, const std::filesystem::path& folder, const PeftConfig& config) {
+  StoredTensors tensors = read_adapter_tensors(folder);
+  const std::optional<std::string> prefix = prefix_in(tensors);
+  respell_all(tensors, model.is_multimodal ? kModulePrefix : model.text_prefix,
+              std::string(kPeftPrefix));
+  Adapter& adapter = begin_adapter(model);
+  adapter.config = to_text(config.json(), true) + "\n";
+  adapter.dropout = static_cast<float>(config.dropout());
+  add_stored_projections(model, config, tensors, prefix);
   for (const Tiles* table : tables_of(model)) {
     const std::vector<int64_t> tokens =
         config.tokens(module_of(model.parameters[table->front().id]), table == tables_of(model)[0]);
@@ -285,6 +254,7 @@ void add_stored_adapter(Model& model, const std::filesystem::path& folder) {
     check_source(parameter, found.mapped());
     parameter.source = std::move(found.mapped());
   }
+  drop_table_copies(model, tensors);
   if (model.is_multimodal) drop_idle_changes(tensors);
   if (!tensors.empty()) {
     refuse(
@@ -293,14 +263,30 @@ void add_stored_adapter(Model& model, const std::filesystem::path& folder) {
         folder.string(), tensors.begin()->first);
   }
   if (adapter.changes.empty()) refuse("{}: this adapter has no tensors", folder.string());
+  return prefix == kAlonePrefix;
+}
+
+void name_for_language_model_alone(Model& model) {
+  for (Parameter& parameter :
+       std::span(model.parameters).subspan(model.adapters.back().first_parameter)) {
+    parameter.name = std::string(kPeftPrefix) +
+                     respelled(parameter.name.substr(kPeftPrefix.size()), kAlonePrefix);
+  }
+}
+
+}  // namespace
+
+void add_stored_adapter(Model& model, const std::filesystem::path& folder) {
+  add_stored(model, folder, PeftConfig(folder / kAdapterConfigName));
 }
 
 void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed) {
   Json config;
   bool has_tokens = false;
+  bool is_alone = is_loaded_alone(model);
   if (options.stored) {
-    add_stored_adapter(model, *options.stored);
     const PeftConfig stored(*options.stored / kAdapterConfigName);
+    is_alone = add_stored(model, *options.stored, stored);
     check_agreement(model, options, stored);
     config = stored.json();
     has_tokens = stored.has_tokens();
@@ -308,6 +294,7 @@ void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed
     config = add_new_adapter(model, options, seed);
   }
   if (!options.tokens.empty() && !has_tokens) add_new_replacements(model, options.tokens, config);
+  if (is_alone) name_for_language_model_alone(model);
   if (std::ranges::any_of(model.blocks, [](const auto& block) { return as_experts(*block); })) {
     model.notes.emplace_back("the adapter leaves the experts and their routers as they are");
   }

@@ -4,6 +4,7 @@ import pytest
 import reference
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 IDS = [3, 17, 5, 200, 83, 82, 9, 5, 44, 0, 210]
 TOKENS = [200, 5, 82, 83, 0]
@@ -28,8 +29,12 @@ def save_adapter(model, folder, seed=0, **settings):
 def load_adapter(model, folder, trainable=False):
     import peft
 
-    adapted = peft.PeftModel.from_pretrained(reference.load(model), folder, is_trainable=trainable)
-    assert peft.get_peft_model_state_dict(adapted).keys() == load_file(folder / WEIGHTS).keys()
+    base, names = reference.load(model), load_file(folder / WEIGHTS).keys()
+    if hasattr(base.config, "text_config") and not any("language_model" in key for key in names):
+        eager = dict.fromkeys(["attn_implementation", "experts_implementation"], "eager")
+        base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **eager)
+    adapted = peft.PeftModel.from_pretrained(base, folder, is_trainable=trainable)
+    assert peft.get_peft_model_state_dict(adapted).keys() == names
     return adapted
 
 
