@@ -5,12 +5,21 @@ from typing import Any
 from headrace import _engine
 from headrace.adapters import source_of
 from headrace.errors import InputError
+from headrace.files import read_model_config
+from headrace.hub import ModelSource
 from headrace.options.converting import MergeOptions
 from headrace.options.declaring import takes
 from headrace.paths import check_written_paths
 from headrace.report.progress import ProgressReport
-from headrace.side_files import side_files
+from headrace.side_files import DTYPES, side_files
 from headrace.signals import StopRequests
+
+
+def own_precision(source: ModelSource) -> str:
+    """The type that config.json gives the model's weights."""
+    config = read_model_config(source.config)
+    stated = config.get("dtype") or config.get("torch_dtype")
+    return next((name for name, dtype in DTYPES.items() if dtype == stated), "bf16")
 
 
 @takes(MergeOptions)
@@ -29,14 +38,14 @@ def merge_with(options: MergeOptions) -> dict[str, Any]:
         if source.adapter is None:
             raise InputError(f"ADAPTER is required, as {source.name} is a whole model")
         check_written_paths(source, options)
-        codec = source.codec(options.chat_template)
-        files = side_files(source, options.precision, codec)
+        precision = options.precision or own_precision(source)
+        files = side_files(source, precision, source.codec(options.chat_template))
         source.fetch_weights()
         _engine.merge_adapter(
             source.folder,
             source.adapter,
             out,
-            getattr(_engine.Precision, options.precision),
+            getattr(_engine.Precision, precision),
             files,
             options.ram,
             options.threads,

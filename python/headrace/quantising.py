@@ -25,7 +25,7 @@ def quantize_with(options: QuantizeOptions) -> dict[str, Any]:
     if options.weights not in ("int8", "fp6"):
         raise InputError("--weights int8 or --weights fp6 is required")
     with StopRequests(), ProgressReport() as report:
-        source = ModelSource(model)
+        source = ModelSource(model, options)
         if source.adapter is not None:
             raise InputError(
                 "an adapter cannot be quantised\n  Run `headrace merge` first, or quantise its "

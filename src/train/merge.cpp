@@ -2,6 +2,12 @@
 
 #include <ATen/ops/empty.h>
 
+#include <bit>
+#include <cmath>
+
+#include "base/checksum.h"
+#include "base/parallel.h"
+#include "base/random.h"
 #include "base/system.h"
 #include "io/atomic_folder.h"
 #include "models/peft.h"
@@ -10,13 +16,41 @@
 #include "ops/product.h"
 #include "ops/workspace.h"
 #include "plan/compute_scope.h"
-#include "plan/machine.h"
 #include "plan/overheads.h"
+#include "plan/ram_check.h"
 
 namespace headrace {
 namespace {
 
 constexpr int64_t kMergedValues = int64_t{1} << 21;
+
+constexpr int64_t kRoundedValues = int64_t{1} << 14;
+
+// A model's weights start on its type's values, so rounding to the nearest would undo every change
+// of less than half a step. As in training, each weight has a threshold of its own instead, and
+// equals its fp32 value on average. A value that the type has stays as it is. `first` is the place
+// of the first value in the tensor that `key` stands for.
+Tensor round_unbiased(const Tensor& values, DType type, uint64_t key, int64_t first) {
+  if (type == DType::kF32) return values;
+  const uint32_t lost_bits = type == DType::kBF16 ? 0xffff : 0x1fff;
+  auto* data = values.data_ptr<float>();
+  parallel_ranges(values.numel(), kRoundedValues, [&](int64_t begin, int64_t end) {
+    for (int64_t at = begin; at < end; ++at) {
+      const auto threshold = static_cast<uint32_t>(random_bits(key, first + at) & lost_bits);
+      data[at] = std::bit_cast<float>((std::bit_cast<uint32_t>(data[at]) + threshold) & ~lost_bits);
+    }
+  });
+  return values.to(scalar_type(type));
+}
+
+void check_finite(const Tensor& merged, const Parameter& parameter) {
+  const auto [least, most] = merged.aminmax();
+  if (std::isfinite(least.item<double>()) && std::isfinite(most.item<double>())) return;
+  refuse(
+      "{}: merged, tensor \"{}\" has a value that is too large for its type\n  Give --precision "
+      "fp32.",
+      parameter.source.file->name(), parameter.name);
+}
 
 class Merger {
  public:
@@ -58,7 +92,9 @@ class Merger {
           rows[row - first].copy_(replacements[run.place + row - run.row]);
         }
       }
-      const Tensor rounded = rows.to(scalar_type(precision_));
+      const Tensor rounded = round_unbiased(rows, precision_, checksum(parameter.name),
+                                            (parameter.first_row + first) * width);
+      check_finite(rounded, parameter);
       writer_.write(id, first * width,
                     {static_cast<std::byte*>(rounded.data_ptr()), rounded.nbytes()});
     }
@@ -104,10 +140,10 @@ void merge_adapter(const Merge& merge) {
   int64_t largest = 0;
   for (const Parameter& parameter : model.trained()) largest = std::max(largest, parameter.size());
   // A slice as it is read, widened, multiplied by a reference and rounded.
-  const int64_t ram_bytes = resident_bytes() + growth_bytes({}, 0, thread_count(), false) +
-                            2 * largest * 4 + kMergedValues * 16;
-  check_memory(ram_bytes, 0, {merge.ram_bytes.value_or(ram_bytes)});
-  Budget ram("RAM", merge.ram_bytes.value_or(ram_bytes), resident_bytes());
+  const int64_t working_bytes =
+      growth_bytes({}, 0, thread_count(), false) + 2 * largest * 4 + kMergedValues * 16;
+  check_ram(working_bytes, merge.ram_bytes);
+  Budget ram("RAM", merge.ram_bytes.value_or(resident_bytes() + working_bytes), resident_bytes());
   Workspace workspace(ram);
   const Workspace::Scope scope(workspace);
 

@@ -17,8 +17,8 @@ struct Merge {
 };
 
 // Writes the model folder whose weights have the adapter's changes in them. Sums are in fp32, and
-// are rounded once. It takes the memory of a slice of rows and of one module's adapter. The folder
-// appears whole or not at all.
+// are rounded once, without bias and by the weight's place alone. It takes the memory of a slice of
+// rows and of one module's adapter. The folder appears whole or not at all.
 void merge_adapter(const Merge& merge);
 
 }  // namespace headrace

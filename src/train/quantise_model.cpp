@@ -1,14 +1,13 @@
 #include "train/quantise_model.h"
 
-#include "base/system.h"
 #include "io/atomic_folder.h"
 #include "io/json.h"
 #include "models/source_reader.h"
 #include "ops/kernel_choice.h"
 #include "ops/quantised.h"
 #include "plan/compute_scope.h"
-#include "plan/machine.h"
 #include "plan/overheads.h"
+#include "plan/ram_check.h"
 
 namespace headrace {
 namespace {
@@ -53,9 +52,7 @@ std::string quantise_model(const Quantising& job) {
   const ComputeScope compute(job.threads);
   default_kernels();
   // A slice as it is read, widened from fp16, and quantised.
-  const int64_t ram_bytes =
-      resident_bytes() + growth_bytes({}, 0, thread_count(), false) + 4 * most_bytes;
-  check_memory(ram_bytes, 0, {job.ram_bytes.value_or(ram_bytes)});
+  check_ram(growth_bytes({}, 0, thread_count(), false) + 4 * most_bytes, job.ram_bytes);
 
   AtomicFolder folder(job.out);
   SafetensorsWriter writer(folder.path(), tensors);

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from support import edit_json, run_cli, run_json, smallest_budget
 from tiny_models import BPE_VOCABULARY, CHATML, FAMILIES, TEXTS, save_tiny_model, with_bpe
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 
 def make(name, folder, style="bytes", **sizes):
@@ -74,6 +75,8 @@ def test_transformers_gets_the_sources_logits_from_the_file(name, sizes, tmp_pat
 @pytest.mark.parametrize("name", ["mixtral-v4", "qwen3-moe"])
 def test_experts_are_stacked_as_transformers_stacks_them(name, tmp_path):
     model = make(name, tmp_path / "model")
+    for path in model.glob("*.safetensors"):
+        save_file({key: tensor.half() for key, tensor in load_file(path).items()}, path)
     tensors = exported(model, tmp_path / "tiny.gguf", gguf_type="f16")[1]
     block = reference.load(model).requires_grad_(False).model.layers[1].mlp
     stacks = (*block.experts.gate_up_proj.chunk(2, dim=1), block.experts.down_proj)
@@ -112,6 +115,38 @@ def test_rope_scaling_and_windows_reach_the_file(tmp_path):
         settings, _, result = exported(make(name, tmp_path / name), tmp_path / f"{name}.gguf")
         assert settings[f"{key}.context_length"] == window
         assert "sliding window" in result["warnings"][0]
+
+
+_ROPE = {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_ROPE |= {"original_max_position_embeddings": 16, "rope_theta": 500.0}
+_YARN = {"factor": 2.0, "original_max_position_embeddings": 99, "attention_factor": 2.0}
+_YARN |= {"beta_fast": 2, "beta_slow": 0.1, "truncate": False, "mscale": 2, "rope_theta": 90.0}
+_OTHER_SETTINGS = [
+    *({"rope_parameters": _ROPE | {"rope_type": kind}} for kind in ROPE_INIT_FUNCTIONS),
+    *({"rope_parameters": _ROPE | {"rope_type": "yarn", k: v}} for k, v in _YARN.items()),
+    {"rope_parameters": {"rope_theta": 90.0}},
+    {"rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5}},
+    {"rope_parameters": {"rope_type": "linear", "factor": 3.0}, "rope_scaling": {"type": None}},
+    {"rms_norm_eps": 0.1},
+    {"hidden_act": "gelu"},
+    {"is_causal": False},
+    {"model_type": "mistral", "sliding_window": 5},
+]
+
+
+def test_configs_that_compute_otherwise_give_other_files_or_are_refused(model, tmp_path):
+    edit_json(model / "config.json", rope_parameters={"rope_theta": 500.0})
+    usual, files, refusals = (model / "config.json").read_text(), [], []
+    for number, changes in enumerate([{}, *_OTHER_SETTINGS]):
+        (model / "config.json").write_text(json.dumps(json.loads(usual) | changes))
+        try:
+            headrace.export(model, out=(out := tmp_path / f"{number}.gguf"))
+        except headrace.InputError as error:
+            refusals.append(str(error))
+        else:
+            files.append(out.read_bytes())
+    assert all("config.json" in refusal for refusal in refusals)
+    assert len(set(files)) == len(files) == 11
 
 
 def test_the_vocabulary_keeps_its_ids_kinds_and_end_tokens(model, tmp_path):
@@ -197,6 +232,7 @@ def test_a_run_gives_its_model_or_a_checkpoint_with_the_adapter_merged(
         ({"model_type": "qwen3", "attention_bias": True}, "qwen3 model with attention_bias"),
         ({"model_type": "qwen3_moe"}, "norm_topk_prob false"),
         ({"rope_parameters": {"rope_type": "yarn", "beta_fast": 8}}, "beta_fast 8"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "proportional rope scaling"),
         ({"vocab_size": 300}, "vocab_size is 300"),
     ],
 )

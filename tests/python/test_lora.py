@@ -22,6 +22,7 @@ from support import (
 )
 from test_families import RECIPE, assert_same_steps, column
 from tiny_models import FAMILIES, save_tiny_model
+from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -87,7 +88,7 @@ def test_a_new_adapter_starts_as_pefts_does_and_trains_as_it_would(name, tmp_pat
     expected = reference.train(start, rows, **RECIPE)
     assert_same_steps(read_rows(tmp_path / "run" / "metrics.jsonl"), expected)
     # Transformers finds the model under it by itself.
-    found = reference.auto_class(start.config).from_pretrained(
+    found = AutoModelForCausalLM.from_pretrained(
         tmp_path / "run" / "model", dtype=torch.float32, experts_implementation="eager"
     )
     assert scores_of(found).expected == scores_of(start)
@@ -121,9 +122,10 @@ def test_frozen_weights_stream_in_place_and_a_resume_gives_the_same_bits(tmp_pat
 
     ram = smallest_budget("merge", small / "model", "--out", tmp_path / "merged")
     run_json("merge", small / "model", "--out", tmp_path / "merged", "--ram", f"{ram}MiB")
-    merged = load_adapter(model, small / "model").merge_and_unload().bfloat16().state_dict()
+    merged = load_adapter(model, small / "model").merge_and_unload().state_dict()
     for key, value in load_file(tmp_path / "merged" / "model.safetensors").items():
-        assert (value != merged[key]).float().mean() < 1e-3, key
+        # One of the two bf16 values that are next to the sum.
+        assert torch.allclose(value.float(), merged[key], rtol=2**-7, atol=1e-8), key
 
     changed = run_cli(*job, "--out", small, "--lora-alpha", 3)
     assert "The adapter's lora_alpha was 8, but is now 3" in changed.stderr

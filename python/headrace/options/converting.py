@@ -9,7 +9,6 @@ from headrace.options.common import (
     Adapters,
     ModelArgument,
     Out,
-    Precision,
     Source,
     Template,
     Weights,
@@ -27,11 +26,18 @@ class RunArgument(Options, kw_only=False):
     )
 
 
-class ExportOptions(Template, Precision, Weights, Adapted, Out, RunArgument, command="export"):
+class Merging(Template):
+    precision: Option[str | None] = choice(
+        ["bf16", "fp16", "fp32"],
+        "of the weights that an adapter is merged into (default: the model's own)",
+        has_default=False,
+    )
+
+
+class ExportOptions(Merging, Weights, Adapted, Out, RunArgument, command="export"):
     helps: ClassVar[dict[str, str]] = {
         "out": "the folder or the .gguf file for the model",
         "adapter": "a PEFT adapter to merge into the GGUF",
-        "precision": "in which an adapter is merged",
         "weights": "int8 stands for --gguf-type q8_0",
     }
 
@@ -50,7 +56,9 @@ class ExportOptions(Template, Precision, Weights, Adapted, Out, RunArgument, com
         )
 
     def check(self) -> None:
-        self.only_with(self.writes_gguf, "--gguf", "adapter chat_template precision weights")
+        self.only_with(
+            self.writes_gguf, "--gguf", "adapter chat_template precision weights", is_shared=True
+        )
         if self.gguf_type and self.weights:
             raise InputError("--weights and --gguf-type both name the type\n  Give one of them.")
 
@@ -61,7 +69,7 @@ class AdapterArgument(ModelArgument, kw_only=False):
     )
 
 
-class MergeOptions(Template, Precision, Out, AdapterArgument, Adapted, command="merge"):
+class MergeOptions(Merging, Out, AdapterArgument, Adapted, command="merge"):
     helps: ClassVar[dict[str, str]] = {"out": "the folder for the model"}
 
 

@@ -12,6 +12,7 @@ from gguf import GGUFWriter, RopeScalingType
 from headrace.errors import InputError
 from headrace.files import read_object
 from headrace.hub import ModelSource
+from headrace.merging import own_precision
 
 CONVERTER = (
     "Try llama.cpp's converter, convert_hf_to_gguf.py, on the model's folder. "
@@ -35,6 +36,8 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         | {"num_experts": 128, "num_experts_per_tok": 8},
     ),
 }
+# The kinds that the file can state. Only llama takes a divisor for each frequency too.
+_ROPES = ("default", "linear", "yarn")
 # What llama.cpp assumes of YaRN, whatever the file says.
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": 0}
 _MLP = ("gate", "up", "down")
@@ -85,14 +88,14 @@ class Layout:
         self._head_dim = int(config.get("head_dim", self._hidden // self._heads))
         experts = config.get("num_local_experts", config.get("num_experts", 0))
         self._experts = int(experts) if "num_experts" in defaults else 0
-        self._rope = _stated(config.get("rope_scaling") or config.get("rope_parameters"))
-        self._rope_type = self._rope.get("rope_type", self._rope.get("type"))
+        self._rope = _stated(config.get("rope_scaling")) or _stated(config.get("rope_parameters"))
+        self._rope_type = self._rope.get("rope_type", self._rope.get("type", "default"))
         self._theta = self._rope.get("rope_theta", config.get("rope_theta", 1e4))
         self._positions = config.get("max_position_embeddings", source.shape.max_positions)
         key = "original_max_position_embeddings"
         self._trained_positions = int(config.get(key, self._rope.get(key, self._positions)))
         self.is_tied = bool(config.get("tie_word_embeddings"))
-        self.is_fp16 = config.get("dtype", config.get("torch_dtype")) == "float16"
+        self.is_fp16 = own_precision(source) == "fp16"
         self._check()
         self.tensors = list(self._tensors())
 
@@ -106,7 +109,7 @@ class Layout:
 
     def _refuse(self, what: str) -> NoReturn:
         raise InputError(
-            f"{self._source.config}: llama.cpp cannot compute a {self._family} model with {what}"
+            f"{self._source.config}: --gguf cannot write a {self._family} model with {what}"
         )
 
     def _check(self) -> None:
@@ -120,8 +123,8 @@ class Layout:
                 self._refuse("layers that have no experts")
             if not config.get("norm_topk_prob"):
                 self._refuse("norm_topk_prob false")
-        if self._rope_type == "llama3" and self.architecture != "llama":
-            self._refuse("llama3 rope scaling")
+        if self._rope_type not in _ROPES + ("llama3",) * (self.architecture == "llama"):
+            self._refuse(f"{self._rope_type} rope scaling")
         for key, usual in _YARN.items():
             if self._rope_type == "yarn" and self._rope.get(key, usual) != usual:
                 self._refuse(f"YaRN's {key} {self._rope[key]}")

@@ -16,6 +16,7 @@ from headrace.adapters import source_of
 from headrace.errors import InputError
 from headrace.hub import ADAPTER_CONFIG, ModelSource
 from headrace.inference.settings import read_defaults
+from headrace.merging import own_precision
 from headrace.options.converting import ExportOptions
 from headrace.options.values import as_path, as_word
 from headrace.paths import check_written_paths
@@ -110,6 +111,10 @@ class _Export:
         for key, value in sampling.items():
             getattr(writer, f"add_sampling_{_SAMPLING.get(key, key)}")(value)
         stops = add_chat(writer, codec, end_ids, size)
+        stops += filter(None, [usual.stop] if isinstance(usual.stop, str) else usual.stop or ())
+        self.warnings += (f"generation_config.json: {fault}" for fault in usual.faults.values())
+        if usual.suppress_tokens:
+            self.warnings.append("generation_config.json: the file leaves out suppress_tokens")
         template = codec.template(False) if codec.has_template else None
         return make_modelfile(file_name, template, start, stops, sampling, self.warnings)
 
@@ -132,31 +137,24 @@ class _Export:
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
 
 
-def _check_ram(ram: int | None, more_bytes: int, earlier_peak: int) -> None:
-    """The tokenizer has been in memory by now, so its share is measured."""
-    peak = _peak_bytes()
-    least = max(peak if peak > earlier_peak else 0, _engine.resident_bytes() + more_bytes)
-    if ram is not None and ram < least:
-        raise InputError(
-            f"{_engine.format_size(ram)} of RAM is too little for this export\n"
-            f"  The smallest budget that works is --ram {least // _MIB + 8}MiB."
-        )
-
-
 def export_gguf(
     options: ExportOptions, name: str, out: Path, report: ProgressReport
 ) -> dict[str, Any]:
-    to, earlier_peak = Destination(out), _peak_bytes()
+    to = Destination(out)
     place, is_checkpoint = _find(name, options.step)
     source = source_of(place, options, check_config=check_family)
+    options.only_with(source.adapter, "an adapter to merge", "precision", is_shared=True)
     check_written_paths(source, options)
     result: dict[str, Any] = {"warnings": []}
     with to.claimed():
         export = _Export(name, source, options, to)
         # The engine writes an unfinished or a merged model out first.
         is_copied = bool(is_checkpoint or source.adapter)
-        _check_ram(options.ram, export.working_bytes(is_copied), earlier_peak)
-        copy_bytes = source.shape.parameters * (4 if options.precision == "fp32" else 2)
+        _engine.check_ram(export.working_bytes(is_copied), options.ram)
+        precision = options.precision or own_precision(source)
+        if not options.precision and (precision, export.type) == ("bf16", Type.F16):
+            precision = "fp16"  # The file has three more bits for the adapter's changes.
+        copy_bytes = source.shape.parameters * (4 if precision == "fp32" else 2)
         to.check(export.modelfile, export.data_bytes + copy_bytes * is_copied)
 
         if is_checkpoint:
@@ -179,7 +177,7 @@ def export_gguf(
                 source.folder,
                 source.adapter,
                 folder,
-                getattr(_engine.Precision, options.precision),
+                getattr(_engine.Precision, precision),
                 {},
                 options.ram,
                 options.threads or min(_engine.usable_cores(), 4),

@@ -9,6 +9,7 @@ from typing import Any
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from numpy.random import PCG64
 
 from headrace.errors import Error, InputError
 from headrace.files import MAX_TEXT_CHARACTERS, open_bytes, parse_object, read_object
@@ -17,6 +18,7 @@ from headrace.to_gguf.layout import Layout, Tensor
 
 _SLICE_VALUES = 2**18
 _STORED = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+_LOST_BITS = {Type.BF16: 0xFFFF, Type.F16: 0x1FFF}  # Of an fp32 number.
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -129,7 +131,7 @@ class Weights:
         yield tensor.values
         rows, width = slice_shape(tensor)
         for name in tensor.sources:
-            stored = self._stored[name]
+            stored, thresholds = self._stored[name], PCG64(list(name.encode()))
             for values in stored.slices(rows, width):
                 if tensor.head_rows:
                     halves = values.reshape(-1, 2, tensor.head_rows // 2, width)
@@ -141,7 +143,11 @@ class Weights:
                         f'{stored.path}: tensor "{name}" has a value of {largest}, which '
                         f"{kind.name.lower()} weights cannot have"
                     )
-                if kind.name == stored.dtype == "BF16":  # There is nothing to round.
+                if (lost := _LOST_BITS.get(kind)) and kind.name != stored.dtype:
+                    # Unbiased, as in a merge: the nearest value would undo a short run in fp32.
+                    bits = thresholds.random_raw(values.shape).astype("<u4") & lost
+                    values = ((values.view("<u4") + bits) & (0xFFFFFFFF - lost)).view("<f4")
+                if kind == Type.BF16:
                     yield values.view("<u2")[:, 1::2].tobytes()
                 else:
                     yield gguf.quantize(values, kind).tobytes()
