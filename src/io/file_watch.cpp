@@ -29,8 +29,8 @@ std::string present_path(int descriptor) {
 }  // namespace
 
 FileWatch::FileWatch(int descriptor, std::string name)
-    : name_(std::move(name)), opened_(stamp_of(descriptor)), accepted_(opened_) {
-  accepted_.attributes.path = present_path(descriptor);
+    : name_(std::move(name)), opened_(stamp_of(descriptor)) {
+  accepted_.path = present_path(descriptor);
   settle(opened_);
 }
 
@@ -56,8 +56,7 @@ void FileWatch::settle(const Stamp& stamp) const {
 }
 
 void FileWatch::check(int descriptor) {
-  const std::scoped_lock lock(mutex_);
-  has_changed_ = has_changed_ || !accept(descriptor);
+  if (!has_changed_ && !accept(descriptor)) has_changed_ = true;
   if (has_changed_) {
     fail(
         "{}: the file has changed while it was in use\n  Start again. To replace a file that is in "
@@ -66,21 +65,27 @@ void FileWatch::check(int descriptor) {
   }
 }
 
+bool FileWatch::is_as_opened(const Stamp& stamp) const {
+  return stamp.bytes == opened_.bytes && stamp.modified_nanoseconds == opened_.modified_nanoseconds;
+}
+
 // A writer can set the time of modification back, as `cp -p` does, but not the time of change. So
 // that may move only together with an attribute that explains it.
 bool FileWatch::accept(int descriptor) {
-  const auto is_as_opened = [this](const Stamp& stamp) {
-    return stamp.bytes == opened_.bytes &&
-           stamp.modified_nanoseconds == opened_.modified_nanoseconds;
-  };
   Stamp now = stamp_of(descriptor);
   if (!is_as_opened(now)) return false;
-  if (now.changed_nanoseconds == accepted_.changed_nanoseconds) return true;
+  if (now.changed_nanoseconds == accepted_nanoseconds_) return true;
   // A rename or a chmod that is under way has not made all of its changes yet.
   settle(now);
+  const std::scoped_lock lock(mutex_);
   now = stamp_of(descriptor);
   now.attributes.path = present_path(descriptor);
-  return is_as_opened(now) && std::exchange(accepted_, now).attributes != now.attributes;
+  const bool is_explained =
+      now.changed_nanoseconds == accepted_nanoseconds_ || now.attributes != accepted_;
+  if (!is_as_opened(now) || !is_explained) return false;
+  accepted_ = now.attributes;
+  accepted_nanoseconds_ = now.changed_nanoseconds;
+  return true;
 }
 
 std::optional<std::string> FileWatch::version() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <mutex>
 #include <optional>
@@ -47,13 +48,16 @@ class FileWatch {
 
   Stamp stamp_of(int descriptor) const;
   void settle(const Stamp& stamp) const;
+  bool is_as_opened(const Stamp& stamp) const;
   bool accept(int descriptor);
 
   const std::string name_;
   const Stamp opened_;
+  // Atomic, so that the usual check takes no lock, which a fork could leave held.
+  std::atomic<int64_t> accepted_nanoseconds_ = opened_.changed_nanoseconds;
+  std::atomic<bool> has_changed_ = false;
   std::mutex mutex_;
-  Stamp accepted_;
-  bool has_changed_ = false;
+  Attributes accepted_ = opened_.attributes;
 };
 
 }  // namespace headrace
