@@ -1,5 +1,6 @@
 """A model is known by its full content, and a file that changes in use is never computed with."""
 
+import gc
 import json
 import os
 import random
@@ -22,7 +23,7 @@ from tiny_models import FAMILIES, save_tiny_model
 STORED = Path(__file__).parent / "stored"
 WEIGHTS = "model.safetensors"
 PROMPT = list(range(3, 73))
-CHANGED = "model.safetensors: the file has changed while it was in use"
+CHANGED = "safetensors: the file has changed while it was in use"
 
 
 def fingerprint_of(folder, kind=LlmOptions, **options):
@@ -132,9 +133,10 @@ def test_a_hash_is_remembered_and_a_damaged_memo_is_not_believed(live, tmp_path,
 
 
 def tightly(command, *arguments, **options):
-    """With little more than the smallest budget."""
+    """With little more than the smallest budget, which counts what this process holds."""
+    gc.collect()
     with pytest.raises(headrace.InputError, match="smallest budget") as refusal:
-        command(*arguments, ram=_engine.resident_bytes(), **options)
+        command(*arguments, ram="1MiB", **options)
     least = int(re.search(r"--ram (\d+)MiB", str(refusal.value))[1])
     return command(*arguments, ram=f"{least + 8}MiB", **options)
 
@@ -158,6 +160,19 @@ def test_streamed_weights_that_change_stop_the_engine_before_it_stores(change, l
             with pytest.raises(headrace.Error, match=CHANGED):
                 ask(llm)
     assert not any(b"".join(path.read_bytes() for path in tmp_path.glob("kv/*/records")))
+
+
+def test_experts_that_change_before_they_are_read_stop_the_engine(tmp_path):
+    sizes = {"hidden_size": 240, "moe_intermediate_size": 512, "num_experts": 32}
+    folder = save_tiny_model(FAMILIES["qwen3-moe"], tmp_path / "experts", **sizes)
+    shards = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    of_others = {shard for name, shard in shards.items() if ".experts." not in name}
+    of_experts = set(shards.values()) - of_others
+    with tightly(headrace.LLM, folder, max_length=128) as llm:
+        for shard in of_experts:
+            flip(folder / shard, -4)
+        with pytest.raises(headrace.Error, match=CHANGED):
+            ask(llm)
 
 
 def test_what_leaves_the_bytes_alone_stops_nothing(live, tmp_path):

@@ -24,6 +24,7 @@ from headrace.options.inference import Engine
 from headrace.options.serving import ServeOptions
 from headrace.paths import check_written_paths
 from headrace.report.progress import ProgressReport
+from headrace.text.codec import NAMED_TEMPLATES
 from headrace.text.pieces import Pieces
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def _consulting(guides: dict[int, "Guide"]) -> Callable[[list[_engine.GuideQuery
 
 def text_files(source: ModelSource) -> dict[str, bytes]:
     """By its name, a hash of each file that may lie between text and token ids."""
-    named = sorted(source.text_folder.glob("additional_chat_templates/*.jinja"))
+    named = sorted(source.text_folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))
     paths = filter(Path.is_file, [*map(source.file, SIDE_FILES), *named])
     return {path.name: hashlib.blake2b(path.read_bytes()).digest() for path in paths}
 
