@@ -6,8 +6,12 @@ import resource
 import socket
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from headrace.options.training import TrainOptions
+from headrace.run_events import RunEvents
+from headrace.signals import StopRequests
 from serving import Server
 from support import random_rows, run_cli, running, smallest_budget, write_rows
 from tiny_models import FAMILIES, save_tiny_model, with_tokenizer
@@ -102,3 +106,12 @@ def test_training_follows_an_rlimit_and_a_refusal_names_it(model, tmp_path):
     for words in (["data", model, rows], ["report", run], ["doctor"]):
         assert smallest_budget(*words) > 20
     assert not (run / "report.html").exists()
+
+
+def test_a_log_that_cannot_be_written_stops_with_one_warning_and_the_run_goes_on(tmp_path):
+    (tmp_path / "tensorboard").touch()
+    report = Mock()
+    with RunEvents(TrainOptions(tensorboard=True), tmp_path, report, StopRequests()) as events:
+        assert [events.hear({"event": "step", "step": step}) for step in (1, 2)] == [False, False]
+    report.line.assert_called_once_with("warning", "--tensorboard has stopped: File exists")
+    assert report.event.call_count == 2

@@ -89,7 +89,7 @@ class Exchange:
                 raise ApiError(400 if self._is_guided else 500, delta.error)
             self._hold(self._bytes_of(delta))
         except ApiError as error:
-            self.close(error)
+            self.close(error.with_traceback(None))
             return
         self._unfinished -= delta.is_last
         self._arrived.setdefault(delta.index, Completion(delta.index)).extend(delta)
@@ -97,7 +97,7 @@ class Exchange:
 
     async def deltas(self, kept: bool) -> AsyncIterator[Completion]:
         """Raises ApiError if an answer fails. Those that are `kept` go on counting as held."""
-        while self._unfinished or self._arrived:
+        while self._unfinished or self._arrived or self._error:
             await self._changed.wait()
             self._changed.clear()
             while self._arrived and not self._error:
@@ -118,5 +118,6 @@ class Exchange:
 
     def close(self, error: ApiError | None = None) -> None:
         self._model.cancel(self._numbers)
+        self._arrived.clear()
         self._error = self._error or error or ApiError(499, "the client has gone")
         self._changed.set()
