@@ -72,13 +72,18 @@ TEST(Safetensors, ADamagedHeaderIsRefusedOrStaysInsideTheFile) {
       safetensors("{" + tensor("a", "[2]", 0, 8) + "," + tensor("b", "[1,3]", 8, 20) + "}", 20);
   const std::string letters = "0123456789-.,:[]{}\"e\xff";
   Dice dice(0);
+  // All are written first, as opening a file that is brand new waits for the clock's next tick.
+  std::vector<std::filesystem::path> paths;
   for (int trial = 0; trial < 1000; ++trial) {
     std::string bytes = good;
     bytes[dice.between(0, std::ssize(good) - 21)] =
         letters[dice.between(0, std::ssize(letters) - 1)];
+    paths.push_back(folder.write("file" + std::to_string(trial), bytes));
+  }
+  for (const std::filesystem::path& path : paths) {
     try {
-      for (const auto& [name, found] : read_safetensors(folder.write("file", bytes))) {
-        EXPECT_LE(found.offset + found.bytes, std::ssize(bytes));
+      for (const auto& [name, found] : read_safetensors(path)) {
+        EXPECT_LE(found.offset + found.bytes, std::ssize(good));
       }
     } catch (const InputError& error) {
       EXPECT_THAT(error.what(), testing::HasSubstr("file"));
