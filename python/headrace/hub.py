@@ -14,7 +14,7 @@ from headrace.errors import InputError
 from headrace.files import read_object
 from headrace.options.common import Adapted, Source
 from headrace.report.console import make_console, print_line
-from headrace.text.codec import Codec
+from headrace.text.codec import NAMED_TEMPLATES, Codec
 
 if TYPE_CHECKING:
     from huggingface_hub import DatasetInfo
@@ -83,8 +83,10 @@ class ModelSource:
         self.name = self.base_name = os.fspath(name)
         self.adapter: Path | None = None
         revision = options.revision if options else None
-        if revision and (_local(self.name).exists() or "@" in self.name):
-            raise InputError(f"--revision is for a Hub id that names none, and {self.name} is not")
+        if revision and _local(self.name).exists():
+            raise InputError(f"--revision is for a Hub id, but {self.name} is on this machine")
+        if revision and "@" in self.name:
+            raise InputError(f"--revision: {self.name} names its revision already")
         if config_will_do and (path := _local(self.name)).is_file():
             self.config, self._found = path, _Found(path.parent)
         else:
@@ -223,7 +225,7 @@ def _find(name: str, revision: str | None = None, more_files: Sequence[str] = ()
 
     repository, subfolder = parts[1], f"{parts[2]}/".lstrip("/")
     revision = parts[3] or revision or "main"
-    files = [*SIDE_FILES, "additional_chat_templates/*.jinja", INDEX, ADAPTER_CONFIG, *more_files]
+    files = [*SIDE_FILES, f"{NAMED_TEMPLATES}/*.jinja", INDEX, ADAPTER_CONFIG, *more_files]
     commits, key = _commits.get({}), f"{repository}@{revision}"
     revision = commits.get(key, revision)
     with explaining_failures(name if revision == "main" else f"{repository}{parts[2]}@{revision}"):

@@ -117,6 +117,7 @@ Json TrainingLoop::export_model() {
   if (failure.is_null()) return result;
   if (!is_whole) model.reset();
   const std::string text = failure["text"].get<std::string>() + "\n  " + save_instead(model);
+  if (!group().is_leader()) throw RankError(text);
   if (failure["transient"]) throw TransientError(text);
   throw Error(text);
 }

@@ -12,7 +12,7 @@ namespace headrace {
 
 // The steps of a run, with their evaluations, metrics, checkpoints and watch, and its export.
 //
-// No step is taken unless the disk space of the export and of the next checkpoint is held.
+// No step is taken unless the export's disk space is held, and a checkpoint's is held or in use.
 class TrainingLoop {
  public:
   // All of it must outlive the loop.

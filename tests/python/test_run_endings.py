@@ -6,7 +6,9 @@ import shutil
 from pathlib import Path
 
 import headrace
+import headrace.graph
 import pytest
+from graphs import graph_result, make_graph
 from runs import after_step, files_in, meddling, press_ctrl_c
 from support import random_rows, read_rows, write_rows
 from tiny_models import FAMILIES, save_tiny_model
@@ -123,3 +125,21 @@ def test_ctrl_c_after_the_last_step_loses_nothing_though_the_run_keeps_no_checkp
     acts = (after_step(STEPS - 1), lambda: None), ({"phase": "eval"}, press_ctrl_c)
     with meddling(*acts), pytest.raises(KeyboardInterrupt, match=f"step {STEPS} is saved"):
         job.train(tmp_path / "scoring", save_every=0, eval_data=job.data)
+
+
+@pytest.mark.parametrize("save_every", [0, 3])
+def test_a_graphs_run_that_fails_after_its_last_step_takes_none_again(save_every, tmp_path):
+    graph, run = make_graph(tmp_path / "graph"), tmp_path / "run"
+    options = {"steps": STEPS, "hidden": 8, "threads": 1, "save_every": save_every}
+    headrace.graph.train(graph, out=tmp_path / "unbroken", **options)
+    kept = [path.name for path in tmp_path.glob("unbroken/checkpoints/*")]
+    assert kept == (["step-00000003"] if save_every else [])
+
+    obstruct = ({"phase": "predict"}, lambda: (run / "model" / "other").mkdir(parents=True))
+    with meddling(obstruct), pytest.raises(headrace.Error, match="put this folder in place"):
+        headrace.graph.train(graph, out=run, **options)
+    shutil.rmtree(run / "model")
+    metrics = (run / "metrics.jsonl").read_text()
+    headrace.graph.train(graph, out=run, **options)
+    assert (run / "metrics.jsonl").read_text() == metrics
+    assert graph_result(run) == graph_result(tmp_path / "unbroken")

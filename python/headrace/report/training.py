@@ -49,6 +49,7 @@ class TrainingReport(ProgressReport):
         self._first_step = 1
         self._step_seconds = 0.0
         self._is_stopping = False
+        self._is_exporting = False
 
     def event(self, event: dict[str, Any]) -> None:
         getattr(self, f"_on_{event['event']}")(event)
@@ -57,6 +58,7 @@ class TrainingReport(ProgressReport):
         if not self._is_stopping:
             self._is_stopping = True
             plan = "saving the last finished step" if saves else "--save-every 0 saves nothing"
+            plan = "finishing the model" if self._is_exporting else plan
             self.line("stopping", f"{plan}. Ctrl-C again stops at once")
 
     def _on_plan(self, event: dict[str, Any]) -> None:
@@ -102,6 +104,7 @@ class TrainingReport(ProgressReport):
             completed = (self._step + event["fraction"]) / self._steps
         else:
             description, completed = _PHASES[event["phase"]], event["fraction"]
+        self._is_exporting = event["phase"] == "export"
         self.show(description, completed)
 
     def _on_eval(self, event: dict[str, Any]) -> None:
