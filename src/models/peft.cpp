@@ -227,10 +227,11 @@ void add_stored_projections(Model& model, const PeftConfig& config, const Stored
   }
 }
 
-// Returns whether its file names the language model alone.
-bool add_stored(Model& model, const std::filesystem::path& folder, const PeftConfig& config) {
+// Returns what the language model's modules start with in its file.
+std::optional<std::string> add_stored(Model& model, const std::filesystem::path& folder,
+                                      const PeftConfig& config) {
   StoredTensors tensors = read_adapter_tensors(folder);
-  const std::optional<std::string> prefix = prefix_in(tensors);
+  std::optional<std::string> prefix = prefix_in(tensors);
   respell_all(tensors, model.is_multimodal ? kModulePrefix : model.text_prefix,
               std::string(kPeftPrefix));
   Adapter& adapter = begin_adapter(model);
@@ -263,14 +264,14 @@ bool add_stored(Model& model, const std::filesystem::path& folder, const PeftCon
         folder.string(), tensors.begin()->first);
   }
   if (adapter.changes.empty()) refuse("{}: this adapter has no tensors", folder.string());
-  return prefix == kAlonePrefix;
+  return prefix;
 }
 
-void name_for_language_model_alone(Model& model) {
+void respell_adapter(Model& model, const std::string& prefix) {
   for (Parameter& parameter :
        std::span(model.parameters).subspan(model.adapters.back().first_parameter)) {
-    parameter.name = std::string(kPeftPrefix) +
-                     respelled(parameter.name.substr(kPeftPrefix.size()), kAlonePrefix);
+    parameter.name =
+        std::string(kPeftPrefix) + respelled(parameter.name.substr(kPeftPrefix.size()), prefix);
   }
 }
 
@@ -283,18 +284,22 @@ void add_stored_adapter(Model& model, const std::filesystem::path& folder) {
 void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed) {
   Json config;
   bool has_tokens = false;
-  bool is_alone = is_loaded_alone(model);
+  std::optional<std::string> prefix;
   if (options.stored) {
     const PeftConfig stored(*options.stored / kAdapterConfigName);
-    is_alone = add_stored(model, *options.stored, stored);
+    prefix = add_stored(model, *options.stored, stored);
+    // Names from another multimodal class become this model's, unless alphas go by them.
+    if (prefix != kAlonePrefix && stored.json().value("alpha_pattern", Json()).empty())
+      prefix.reset();
     check_agreement(model, options, stored);
     config = stored.json();
     has_tokens = stored.has_tokens();
   } else {
     config = add_new_adapter(model, options, seed);
+    if (is_loaded_alone(model)) prefix = kAlonePrefix;
   }
   if (!options.tokens.empty() && !has_tokens) add_new_replacements(model, options.tokens, config);
-  if (is_alone) name_for_language_model_alone(model);
+  if (prefix) respell_adapter(model, *prefix);
   if (std::ranges::any_of(model.blocks, [](const auto& block) { return as_experts(*block); })) {
     model.notes.emplace_back("the adapter leaves the experts and their routers as they are");
   }

@@ -52,19 +52,46 @@ void check_finite(const Tensor& merged, const Parameter& parameter) {
       parameter.source.file->name(), parameter.name);
 }
 
+// The parameters that are written in the merge's type, and the tensors that are copied as they are.
+struct MergedContents {
+  std::vector<ParameterId> ids;
+  std::vector<Parameter> parameters;
+  StoredTensors copied;
+};
+
+// A model that keeps its type also keeps the tensors that it holds in another, such as Qwen3.5's
+// decay rates in fp32.
+MergedContents contents_of(const Model& model, DType precision) {
+  MergedContents contents{.copied = model.unused};
+  const bool keeps_type = model.parameters[0].stored_type() == precision;
+  for (ParameterId id = 0; id < model.frozen_count(); ++id) {
+    const Parameter& parameter = model.parameters[id];
+    if (keeps_type && !parameter.is_quantised() && parameter.stored_type() != precision &&
+        parameter.shape == parameter.tensor_shape() && !model.adapters[0].changes.contains(id)) {
+      contents.copied[parameter.name] = parameter.source;
+    } else {
+      contents.ids.push_back(id);
+      contents.parameters.push_back(parameter);
+    }
+  }
+  return contents;
+}
+
 class Merger {
  public:
-  Merger(const Model& model, const std::filesystem::path& folder, DType precision)
+  Merger(const Model& model, const MergedContents& contents, const std::filesystem::path& folder,
+         DType precision)
       : model_(model),
         precision_(precision),
-        writer_(folder, model.own(), precision, false, model.unused) {}
+        writer_(folder, contents.parameters, precision, false, contents.copied) {}
 
-  void write(ParameterId id) {
+  // `index` is its place in the contents.
+  void write(size_t index, ParameterId id) {
     const Parameter& parameter = model_.parameters[id];
     if (parameter.is_quantised()) {
       for (int64_t at = 0; at < parameter.stored_bytes(); at += kMergedValues) {
         const int64_t count = std::min(kMergedValues, parameter.stored_bytes() - at);
-        writer_.write(id, at, reader_.read_bytes(parameter, at, count));
+        writer_.write(index, at, reader_.read_bytes(parameter, at, count));
       }
       return;
     }
@@ -95,7 +122,7 @@ class Merger {
       const Tensor rounded = round_unbiased(rows, precision_, checksum(parameter.name),
                                             (parameter.first_row + first) * width);
       check_finite(rounded, parameter);
-      writer_.write(id, first * width,
+      writer_.write(index, first * width,
                     {static_cast<std::byte*>(rounded.data_ptr()), rounded.nbytes()});
     }
   }
@@ -132,8 +159,10 @@ void merge_adapter(const Merge& merge) {
         merge.model.string());
   }
   add_stored_adapter(model, merge.adapter);
-  int64_t model_bytes = total_bytes(model.unused);
-  for (const Parameter& parameter : model.own()) model_bytes += parameter.bytes(merge.precision);
+  const MergedContents contents = contents_of(model, merge.precision);
+  int64_t model_bytes = total_bytes(contents.copied);
+  for (const Parameter& parameter : contents.parameters)
+    model_bytes += parameter.bytes(merge.precision);
   check_room_for_model(merge.out, model_bytes);
   const ComputeScope compute(merge.threads);
   default_kernels();
@@ -148,12 +177,12 @@ void merge_adapter(const Merge& merge) {
   const Workspace::Scope scope(workspace);
 
   AtomicFolder folder(merge.out);
-  Merger merger(model, folder.path(), merge.precision);
-  const auto total = static_cast<double>(model.parameter_count());
+  Merger merger(model, contents, folder.path(), merge.precision);
+  const auto total = static_cast<double>(count_values(contents.parameters));
   int64_t done = 0;
-  for (ParameterId id = 0; id < model.frozen_count(); ++id) {
-    merger.write(id);
-    done += count_values({&model.parameters[id], 1});
+  for (size_t index = 0; index < contents.ids.size(); ++index) {
+    merger.write(index, contents.ids[index]);
+    done += count_values({&contents.parameters[index], 1});
     if (merge.on_progress) merge.on_progress(static_cast<double>(done) / total);
   }
   merger.finish();

@@ -165,6 +165,18 @@ def test_patterns_match_the_names_of_the_adapters_own_class_which_it_keeps(qwen,
     assert scores_of(loaded_by_peft(tmp_path / "run" / "model")).expected == scores_of(adapted)
 
 
+def test_an_adapter_with_other_names_than_the_models_keeps_its_alphas(plain, token_rows, tmp_path):
+    model, adapter = plain[0], shutil.copytree(plain[1], tmp_path / "adapter")
+    edit_json(adapter / CONFIG, alpha_pattern={"^model.layers.1.mlp.up_proj": 40})
+    expected = scores_of(load_adapter(model, adapter))
+    edit_json(adapter / CONFIG, alpha_pattern={"^language_model.model.layers.1.mlp.up_proj": 40})
+    tensors = load_file(adapter / WEIGHTS).items()
+    renamed = {key.replace("model.layers", "language_model.model.layers"): t for key, t in tensors}
+    save_file(renamed, adapter / WEIGHTS)
+    headrace.train(adapter, token_rows, out=tmp_path / "run", lr=0, precision="fp32")
+    assert scores(model, tmp_path / "run" / "model") == expected
+
+
 def test_a_run_with_the_multimodal_names_exports_and_resumes(tmp_path):
     """stored/qwen3_5-adapter-run.tar.xz is never rewritten: b839aa7 wrote its DPO run."""
     shutil.unpack_archive(Path(__file__).parent / "stored" / "qwen3_5-adapter-run.tar.xz", tmp_path)

@@ -93,6 +93,21 @@ def test_a_16_bit_gguf_keeps_a_small_change(given, kind, tuned, tmp_path):
         assert torch.equal(written[own], start[name].to(dtype).float())
 
 
+def test_a_tensor_in_another_type_than_its_models_is_copied(tmp_path):
+    family = dataclasses.replace(FAMILIES["llama"], dtype=torch.bfloat16)
+    model, name = (
+        save_tiny_model(family, tmp_path / "model"),
+        "model.layers.0.input_layernorm.weight",
+    )
+    start = weights_of(model)
+    start[name] = start[name].float() + 1e-4
+    save_file(start, model / "model.safetensors", {"format": "pt"})
+    headrace.merge(save_adapter(model, tmp_path / "adapter"), out=tmp_path / "merged")
+    merged = weights_of(tmp_path / "merged")
+    assert merged.keys() == start.keys()
+    assert all(torch.equal(merged[key], start[key]) != ("proj" in key) for key in start)
+
+
 def test_a_sum_that_its_type_cannot_hold_is_refused(tiny, tmp_path):
     adapter = save_adapter(tiny, tmp_path / "adapter", lora_alpha=1e9)
     with pytest.raises(headrace.InputError, match=r"too large for its type\n.*--precision fp32"):
