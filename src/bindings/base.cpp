@@ -38,7 +38,10 @@ void translate(std::exception_ptr thrown) {
 
 void bind_base(py::module_& module) {
   py::register_local_exception_translator(translate);
-  py::enum_<DType>(module, "Precision").value("bf16", DType::kBF16).value("fp32", DType::kF32);
+  py::enum_<DType>(module, "Precision")
+      .value("bf16", DType::kBF16)
+      .value("fp16", DType::kF16)
+      .value("fp32", DType::kF32);
   py::enum_<WeightFormat>(module, "WeightFormat")
       .value("bf16", WeightFormat::kPlain)
       .value("int8", WeightFormat::kInt8)

@@ -137,7 +137,7 @@ class ReleaseReader {
   template <class T>
   static std::vector<T> read(const StoredTensor& tensor) {
     std::vector<T> values(tensor.bytes / sizeof(T));
-    File::open(tensor.file->name()).read(tensor.offset, values.data(), values.size() * sizeof(T));
+    tensor.file->buffered().read(tensor.offset, values.data(), values.size() * sizeof(T));
     return values;
   }
 
