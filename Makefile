@@ -20,9 +20,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build demo test sanitize lint format soak clean \
+.PHONY: build demo test sanitize lint format soak fuzz clean \
         bench bench-training bench-serving bench-budgets bench-kernels bench-overlap bench-data bench-quality \
-        bench-batch bench-weights bench-families bench-experts bench-tables bench-graphs bench-cluster
+        bench-batch bench-weights bench-families bench-experts bench-tables bench-graphs bench-cluster bench-merging
 
 .venv/.made:
 	scripts/need-packages $(BUILD_PACKAGES)
@@ -101,6 +101,12 @@ bench-serving: build .venv/.references
 
 soak: build
 	$(BIN)/python benchmarks/soak.py $(BENCH_FLAGS)
+
+fuzz: build .venv/.references
+	$(BIN)/python benchmarks/fuzz.py --count 100000 $(BENCH_FLAGS)
+
+bench-merging: build .venv/.references
+	$(BIN)/python benchmarks/merging.py runs/merging $(BENCH_FLAGS)
 
 bench-budgets: build .venv/.references
 	$(BIN)/python benchmarks/budgets.py $(BENCH_FLAGS)

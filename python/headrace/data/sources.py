@@ -151,8 +151,8 @@ def find_files(data: Sequence[Path], options: Files, usual_split: str) -> list[D
     local = [(path, local_files(path, options, usual_split)) for path in data]
     found = [(path, files or _hub_files(path, options, usual_split)) for path, files in local]
     held_out = getattr(options, "eval_data", None) if usual_split == "train" else None
-    if held_out and list(data) == [held_out] and held_out.is_file():
-        # One file, spelled the same twice, can only mean that its own loss is wanted.
+    if held_out and [*map(Path.resolve, data)] == [held_out.resolve()] and held_out.is_file():
+        # One file, named as both, can only mean that its own loss is wanted.
         found[0][1][0].notes.append("it is --eval-data too, so that loss is not a held-out one")
     elif held_out:
         own = find_files([held_out], options, "test")
