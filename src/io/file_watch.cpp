@@ -1,5 +1,6 @@
 #include "io/file_watch.h"
 
+#include <sys/inotify.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -20,16 +21,43 @@ int64_t nanoseconds_of(const timespec& time) {
                               time.tv_nsec);
 }
 
+std::string link_to(int descriptor) { return fmt::format("/proc/self/fd/{}", descriptor); }
+
 // It follows the file through renames.
 std::string present_path(int descriptor) {
   std::error_code ignored;
-  return std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", descriptor), ignored);
+  return std::filesystem::read_symlink(link_to(descriptor), ignored);
 }
+
+// A user may have only 128 instances, and each has one watch for a file.
+template <uint32_t kEvents>
+int inotify_for() {
+  static const int instance = inotify_init1(IN_CLOEXEC);
+  return instance;
+}
+
+constexpr uint32_t kWrites = IN_MODIFY | IN_CLOSE_WRITE;
 
 }  // namespace
 
+FileWatch::Tripwire::Tripwire(int instance, uint32_t events, int descriptor)
+    : instance_(instance), events_(events) {
+  was_tripped(descriptor);
+}
+
+// An event ends the watch, and the next one has another number.
+std::optional<bool> FileWatch::Tripwire::was_tripped(int descriptor) {
+  const int last = std::exchange(
+      watch_, inotify_add_watch(instance_, link_to(descriptor).c_str(), events_ | IN_ONESHOT));
+  if (last < 0 || watch_ < 0) return std::nullopt;
+  return watch_ != last;
+}
+
 FileWatch::FileWatch(int descriptor, std::string name)
-    : name_(std::move(name)), opened_(stamp_of(descriptor)) {
+    : name_(std::move(name)),
+      writes_(inotify_for<kWrites>(), kWrites, descriptor),
+      touches_(inotify_for<IN_ATTRIB>(), IN_ATTRIB, descriptor),
+      opened_(stamp_of(descriptor)) {
   accepted_.path = present_path(descriptor);
   settle(opened_);
 }
@@ -70,7 +98,8 @@ bool FileWatch::is_as_opened(const Stamp& stamp) const {
 }
 
 // A writer can set the time of modification back, as `cp -p` does, but not the time of change. So
-// that may move only together with an attribute that explains it.
+// that may move only together with an attribute that explains it, or if the kernel has seen
+// attributes set and no write, as with a chmod to the same mode.
 bool FileWatch::accept(int descriptor) {
   Stamp now = stamp_of(descriptor);
   if (!is_as_opened(now)) return false;
@@ -78,10 +107,12 @@ bool FileWatch::accept(int descriptor) {
   // A rename or a chmod that is under way has not made all of its changes yet.
   settle(now);
   const std::scoped_lock lock(mutex_);
+  const bool is_touched = touches_.was_tripped(descriptor).value_or(false);
   now = stamp_of(descriptor);
   now.attributes.path = present_path(descriptor);
-  const bool is_explained =
-      now.changed_nanoseconds == accepted_nanoseconds_ || now.attributes != accepted_;
+  may_be_written_ = may_be_written_ || writes_.was_tripped(descriptor).value_or(true);
+  const bool is_explained = now.changed_nanoseconds == accepted_nanoseconds_ ||
+                            now.attributes != accepted_ || (is_touched && !may_be_written_);
   if (!is_as_opened(now) || !is_explained) return false;
   accepted_ = now.attributes;
   accepted_nanoseconds_ = now.changed_nanoseconds;

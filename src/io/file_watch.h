@@ -37,6 +37,20 @@ class FileWatch {
     bool operator==(const Attributes&) const = default;
   };
 
+  // Tells whether this machine's kernel has seen certain events on a file.
+  class Tripwire {
+   public:
+    Tripwire(int instance, uint32_t events, int descriptor);
+
+    // Since the last call. Nothing if it cannot tell.
+    std::optional<bool> was_tripped(int descriptor);
+
+   private:
+    int instance_;
+    uint32_t events_;
+    int watch_ = -1;
+  };
+
   struct Stamp {
     uint64_t device = 0;
     uint64_t inode = 0;
@@ -52,12 +66,15 @@ class FileWatch {
   bool accept(int descriptor);
 
   const std::string name_;
+  Tripwire writes_;
+  Tripwire touches_;
   const Stamp opened_;
   // Atomic, so that the usual check takes no lock, which a fork could leave held.
   std::atomic<int64_t> accepted_nanoseconds_ = opened_.changed_nanoseconds;
   std::atomic<bool> has_changed_ = false;
   std::mutex mutex_;
   Attributes accepted_ = opened_.attributes;
+  bool may_be_written_ = false;
 };
 
 }  // namespace headrace

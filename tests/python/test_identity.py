@@ -181,6 +181,8 @@ def test_what_leaves_the_bytes_alone_stops_nothing(live, tmp_path):
         expected = ask(llm)[0]
         for harmless in (
             lambda: path.chmod(0o400),
+            lambda: path.chmod(0o400),
+            lambda: (other.hardlink_to(path), other.unlink()),
             lambda: other.hardlink_to(path),
             other.unlink,
             lambda: path.rename(other),

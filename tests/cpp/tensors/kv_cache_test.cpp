@@ -125,9 +125,11 @@ TEST_F(LastingCache, ItsKeysAreOfContentSaltAndTypeAndNotOfPaths) {
   const float changed = 0.25;
   File::reopen(folder_.path() / "model.safetensors")
       .write(model_.parameters[7].source.offset, &changed, sizeof changed);
-  EXPECT_EQ(start().answer(request_).cached_tokens, 0);
+  EXPECT_THAT([&] { start().answer(request_); }, throws<Error>("has changed while it was in use"));
+  const Model other = open_model(folder_.path());
+  EXPECT_EQ(Server(other, options_).answer(request_).cached_tokens, 0);
   options_.job.precision = DType::kF32;
-  EXPECT_EQ(start().answer(request_).cached_tokens, 0);
+  EXPECT_EQ(Server(other, options_).answer(request_).cached_tokens, 0);
 }
 
 TEST_F(LastingCache, AFlippedBitIsAMissAndIsMended) {
