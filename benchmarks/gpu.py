@@ -213,7 +213,8 @@ def targets(work, ours, peer, model):
             yield f"{text}, against {work.least_share:.0%}", share >= work.least_share
     elif rate := ours.rates.get(None):
         error = rate / ours.facts["planned_rate"] - 1
-        yield f"the plan's step time is off by {error:+.0%}, against 20%", abs(error) <= 0.2
+        if work.warm_steps:  # The plan is not for a first step.
+            yield f"the plan's step time is off by {error:+.0%}, against 20%", abs(error) <= 0.2
         if work.least_rate:
             yield f"{work.least_rate:,} tokens/s", rate >= work.least_rate
         if work.least_ratio and (theirs := peer.rates.get(None)):

@@ -11,8 +11,6 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-# With less left, a part would only start up.
-LEAST_PART_SECONDS = 15
 _SHOWN_CHARACTERS = 1500
 _LOGGED_CHARACTERS = 200_000
 
@@ -46,7 +44,7 @@ class Runner:
 
     def __init__(self, out, names, seconds, remark=""):
         out.mkdir(parents=True, exist_ok=True)
-        self.environment = {}
+        self.environment, self.left_over = {}, []
         self._report, self._log, self._remark = out / "report.md", out / "log.txt", remark
         self._end = self._part_end = time.monotonic() + seconds
         self._lock, self._groups = threading.Lock(), set()
@@ -71,10 +69,11 @@ class Runner:
         partial.write_text(self.report())
         partial.replace(self._report)
 
-    def part(self, name, action, most_seconds=float("inf")):
+    def part(self, name, action, least_seconds=0, most_seconds=float("inf")):
         """Returns whether it passed. `most_seconds` keeps one that hangs from starving the rest."""
         start = time.monotonic()
-        if self._end - start < LEAST_PART_SECONDS:
+        if self._end - start < least_seconds:
+            self.left_over.append(name)
             self.skip([name], "as no time was left")
             return False
         self._part_end = min(self._end, start + most_seconds)

@@ -18,7 +18,6 @@ ROOT = Path(__file__).parents[2]
 def runner_of(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     module = importlib.import_module("gpu_check.runner")
-    monkeypatch.setattr(module, "LEAST_PART_SECONDS", 0.5)
     return lambda seconds=60: module.Runner(tmp_path, ["one", "two", "three"], seconds)
 
 
@@ -64,7 +63,8 @@ def test_all_parts_share_one_deadline_and_leave_no_process(runner_of, tmp_path):
     runner, pid = runner_of(2), tmp_path / "pid"
     assert not runner.part("one", shell("sleep 100"), most_seconds=0.2)
     assert not runner.part("two", shell(f"sleep 100 & echo $! > {pid}; echo so far; wait"))
-    assert not runner.part("three", shell("true"))
+    assert not runner.part("three", shell("true"), least_seconds=0.5)
+    assert runner.left_over == ["three"]
     expected = ["one: FAILED", "two: FAILED", "three: not run, as no time was left"]
     assert headings(tmp_path) == expected
     assert "time was up\n\n```\nso far" in (tmp_path / "report.md").read_text()
@@ -80,7 +80,7 @@ def test_a_check_that_is_killed_leaves_its_report_and_frees_the_card(number, tmp
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         f"runner = Runner(pathlib.Path('{tmp_path}'), ['one', 'two'], 60)\n"
         "runner.part('one', lambda runner: 'done')\n"
-        f"runner.part('two', lambda r: r.run('sh', '-c', 'sleep 99 & echo $! > {pid}; wait'), 2)"
+        f"runner.part('two', lambda r: r.run('sh', '-c', 'sleep 99 & echo $! > {pid}; wait'), 0, 2)"
     )
     environment = os.environ | {"PYTHONPATH": str(ROOT / "scripts")}
     words = [sys.executable, "-c", script]
