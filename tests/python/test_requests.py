@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Literal
 
 import headrace
+import psutil
 import pydantic
 import pytest
 from headrace import InputError
@@ -193,6 +194,27 @@ def test_an_answer_goes_on_where_it_was_after_another_has_ended_the_worker(model
     assert "too complex" in other.advance(x)[2]
     _, mask, error = own.advance(one)
     assert (error, mask[zero // 8] >> zero % 8 & 1, any(mask)) == ("", 0, True)
+
+
+def test_grammars_go_on_after_their_processes_are_killed(model_of):
+    before = set(psutil.Process().children(recursive=True))
+    model = model_of.__wrapped__("qwen3")
+    own, [a], [one] = model.ask(prompt="a", regex="[ab](0|1)").guide, *map(model.encode, "a1")
+    assert own.advance(None)[2] == ""
+    started = set(psutil.Process().children(recursive=True)) - before
+    assert len(started) == 3
+    for process in started:
+        process.kill()
+    psutil.wait_procs(started, timeout=0.5)
+    assert model.ask(prompt="a", regex="[cd]+").guide.advance(None)[2] == ""
+    _, mask, error = own.advance(a)
+    assert (error, mask[one // 8] >> one % 8 & 1, mask[a // 8] >> a % 8 & 1) == ("", 1, 0)
+
+
+def test_the_answers_of_a_request_share_what_its_grammar_takes(model_of):
+    schema = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(300)}}
+    guide = model_of("qwen3").ask(json_schema=schema | {"additionalProperties": False}).guide
+    assert 2**20 < guide.bytes_for(1) < guide.bytes_for(128) < 32 * 2**20
 
 
 def test_random_requests_grammars_and_rows_get_an_answer_or_a_refusal(tmp_path):

@@ -48,9 +48,10 @@ class Job:
         size, biases = 0, len(own.logit_bias) + len(own.suppress_tokens or ())
         for prompt in self.prompts:
             echoed = len(prompt.ids) - prompt.first_echoed if own.echo else 0
-            size += 8192 + 6 * len(prompt.ids) + (prompt.guide.size_bytes if prompt.guide else 0)
+            size += 8192 + 6 * len(prompt.ids)
             size += ((own.max_tokens or 0) + echoed) * (64 + scores) + 48 * biases
-        return size * own.n
+        guide = self.prompts[0].guide
+        return size * own.n + (guide.bytes_for(len(self.prompts) * own.n) if guide else 0)
 
     def body(self, answers: list[Completion]) -> dict[str, Any]:
         responses = Responses(self.order, self.order.name, self.order.variant.text.pieces)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from headrace import _engine
 from headrace.adapters import check_is_whole
 from headrace.engine_options import serving_options
-from headrace.errors import InputError
+from headrace.errors import Error, InputError
 from headrace.hub import SIDE_FILES, ModelSource
 from headrace.inference.prompts import Prompt, Prompts
 from headrace.inference.reply import Completion, Reply
@@ -69,7 +69,7 @@ class ModelText:
         self.defaults, end_ids = read_defaults(source, int(serves), options.no_generation_config)
         self.prompts = Prompts(self.codec, self.vocabulary, end_ids, chats.system)
         if guides:
-            with suppress(InputError):  # A request that needs them gets the cause.
+            with suppress(Error):  # A request that needs them gets the cause.
                 self.prompts.grammars  # noqa: B018
 
 

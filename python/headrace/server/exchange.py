@@ -62,11 +62,11 @@ class Exchange:
             raise ApiError(400, f"{count} answers are more than the queue holds", "n")
         if self._model.open_count + count > self._most_answers:
             raise ApiError.busy("the queue is full")
-        self._is_guided = order.prompts[0].guide is not None
-        for prompt in order.prompts:
-            grammar = prompt.guide.size_bytes if prompt.guide else 0
-            ids = len(prompt.ids) + len(order.settings.logit_bias)
-            self._hold(ids * (_LISTED_ID_BYTES + n * _COPIED_ID_BYTES) + (n + 1) * grammar)
+        guide = order.prompts[0].guide
+        self._is_guided = guide is not None
+        ids = sum(len(prompt.ids) + len(order.settings.logit_bias) for prompt in order.prompts)
+        grammar = guide.bytes_for(count) if guide else 0
+        self._hold(ids * (_LISTED_ID_BYTES + n * _COPIED_ID_BYTES) + grammar)
         self._numbers = self._model.start(
             order.variant, order.prompts, order.settings, _USUAL_COMPLETION_TOKENS, self._receive
         )

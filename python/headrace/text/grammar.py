@@ -64,11 +64,17 @@ class _Masks:
 
     def __init__(self, spawner: Spawner) -> None:
         self.worker = Worker(spawner, _GROWTH_BYTES)
-        self.numbers = itertools.count()
+        self._numbers = itertools.count()
         self._ended: deque[int] = deque()
         self._ended_bytes = 0
 
-    def release(self, number: int) -> None:
+    def number_for(self, owner: object) -> int:
+        """What the worker holds under it is freed after its owner."""
+        number = next(self._numbers)
+        weakref.finalize(owner, self._release, number).atexit = False
+        return number
+
+    def _release(self, number: int) -> None:
         """For the garbage collector, which may run on a thread that has the turn."""
         self._ended.append(number)
         self._ended_bytes += self.worker.held.get(number, 0)
@@ -93,19 +99,25 @@ class _Shared:
     masks: _Masks
     grammars: tuple[str, ...]  # An answer must fit one of them.
     thought: Thought
-    size_bytes: int
+    compiled_bytes: int
+    answer_bytes: int
     seconds: float = _SAVED_SECONDS
+
+    def __post_init__(self) -> None:
+        self.number = self.masks.number_for(self)
 
 
 class Guide:
     """One answer's way through a grammar. It holds off while the model reasons."""
 
     def __init__(self, shared: _Shared, reasoning: str) -> None:
-        self.size_bytes = shared.size_bytes  # About what each copy takes.
         self._shared, self._reasoning = shared, reasoning
         self._tokens: list[int] = []
-        self._number = next(shared.masks.numbers)
-        weakref.finalize(self, shared.masks.release, self._number).atexit = False
+        self._number = shared.masks.number_for(self)
+
+    def bytes_for(self, answers: int) -> int:
+        """About what the grammar takes with this many forks."""
+        return self._shared.compiled_bytes + answers * self._shared.answer_bytes
 
     def fork(self) -> "Guide":
         """For another answer, from its start."""
@@ -143,7 +155,8 @@ class Guide:
             while shared.seconds > 0:
                 try:
                     if number not in worker.held:
-                        worker.held[number] = self.size_bytes
+                        worker.held[shared.number] = shared.compiled_bytes
+                        worker.held[number] = shared.answer_bytes
                         worker.call(COMPILE_SECONDS, "start", number, shared.grammars, self._tokens)
                     found, spent = worker.call(shared.seconds, "step", number, tokens, forces)
                 except OverrunError:
@@ -163,7 +176,7 @@ class Grammars:
             raise InputError("a grammar needs an end token, but the model names none")
         self._tokenizer = codec.tokenizer
         size = max(vocabulary, self._tokenizer.get_vocab_size())
-        self._spawner = Spawner(_source_of(self._tokenizer), size, list(end_ids))
+        self._spawner = Spawner(lambda: (_source_of(codec.tokenizer), size, list(end_ids)))
         # A grammar is tried in a worker of its own, where a failure costs no answer its state.
         self._trials, self._masks = Worker(self._spawner, _COMPILE_BYTES), _Masks(self._spawner)
         workers_bytes = self._trials.size_bytes + self._masks.worker.size_bytes
@@ -203,13 +216,14 @@ class Grammars:
             # Where a call may come, the prompt leaves it to the model to open its message.
             own = replace(conventions, functions={}, reasoning="may") if calls else conventions
             grammars.append(form.enclose(rules, self._convert(*content), own))
-        # Compiling takes about three times what it keeps.
-        size_bytes = 2**17 + 3 * self._try("measure", tuple(grammars))
+        compiled, copied = self._try("measure", tuple(grammars))
+        # Compiling takes about three times what it keeps, and a copy grows as it is used.
+        sizes = 2**17 + 3 * compiled, 2**17 + copied
         think, end_think = map(self._tokenizer.token_to_id, form.thought_tokens or ("", ""))
         after = self._tokenizer.encode(form.after_thought, add_special_tokens=False).ids
         thought = Thought(think, end_think, self._all_but_the_end, after)
         reasoning = "none" if None in (think, end_think) else conventions.reasoning
-        return Guide(_Shared(self._masks, tuple(grammars), thought, size_bytes), reasoning)
+        return Guide(_Shared(self._masks, tuple(grammars), thought, *sizes), reasoning)
 
     def _convert(self, kind: str, value: Any) -> str:
         if kind == "choice":

@@ -59,7 +59,7 @@ class _Worker:
     def __init__(self, vocabulary: LLTokenizer) -> None:
         self._vocabulary = vocabulary
         self._compiled: dict[tuple[str, ...], list[LLMatcher]] = {}  # The latest alone.
-        self._size_bytes = 0
+        self._sizes = 0, 0
         self._open: dict[int, list[LLMatcher]] = {}
         self.convert, self.is_special = grammar_from, vocabulary.is_special_token
 
@@ -74,14 +74,17 @@ class _Worker:
             self._compiled[grammars] = made
         return self._compiled[grammars]
 
-    def measure(self, grammars: tuple[str, ...]) -> int:
-        """The bytes that their matchers take."""
+    def measure(self, grammars: tuple[str, ...]) -> tuple[int, int]:
+        """The bytes that their matchers take, and that each answer's copy adds."""
         if grammars not in self._compiled:
             self._compiled.clear()
             before = _heap_bytes()[0]
             self._compile(grammars)
-            self._size_bytes = max(_heap_bytes()[0] - before, 0)
-        return self._size_bytes
+            compiled = _heap_bytes()[0]
+            self.start(0, grammars, [])
+            self._sizes = max(compiled - before, 0), max(_heap_bytes()[0] - compiled, 0)
+            del self._open[0]
+        return self._sizes
 
     def start(self, number: int, grammars: tuple[str, ...], tokens: list[int]) -> None:
         self._open[number] = [matcher.deep_copy() for matcher in self._compile(grammars)]
@@ -137,6 +140,8 @@ def main(descriptor: int) -> None:
     except ValueError as error:
         link.send(str(error))
         return
+    with suppress(ValueError):  # What the first grammar sets up is then shared by all.
+        worker.measure(('start: "{a" %json {}',))
     _LIBC.malloc_trim(0)
     link.send((_pages()[1], _heap_bytes()[1]))
     link.close()

@@ -1,10 +1,12 @@
 """This process's end of the workers of matchers.py."""
 
+import os
 import socket
 import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -25,22 +27,27 @@ def _end(process: "subprocess.Popen[bytes]", channel: socket.socket) -> None:
 class Spawner:
     """The process that holds the vocabulary, and from which workers are forked."""
 
-    def __init__(self, *vocabulary: Any) -> None:
-        """Takes the arguments of llguidance's LLTokenizer."""
+    def __init__(self, vocabulary: Callable[[], tuple[Any, ...]]) -> None:
+        """`vocabulary` gives the arguments of llguidance's LLTokenizer."""
+        self._vocabulary, self._lock, self._is_closed = vocabulary, threading.Lock(), False
+        self._start()
+
+    def _start(self) -> None:
         self._channel, theirs = socket.socketpair()
         with theirs:
-            process = subprocess.Popen(
+            process = self._process = subprocess.Popen(
                 [sys.executable, Path(__file__).with_name("matchers.py"), str(theirs.fileno())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for this process to handle.
             )
-        self.close = weakref.finalize(self, _end, process, self._channel)
+        self._end = weakref.finalize(self, _end, process, self._channel)
         try:
             with Connection(self._channel.dup().detach()) as link:
-                link.send(vocabulary)
+                link.send(self._vocabulary())
                 answer = link.recv()
         except (EOFError, OSError):
             raise Error(f"the process for grammars has ended with {process.wait()}") from None
@@ -49,7 +56,18 @@ class Spawner:
         # A worker can fill the heap's free space without counting it.
         self.resident_bytes, self.free_bytes = map(int, answer)
 
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._end()
+
     def fork(self) -> Connection:
+        with self._lock:
+            if self._is_closed:
+                raise Error("the model is closed")
+            if self._process.poll() is not None:  # As when the system is short of memory.
+                self._end()
+                self._start()
         ours, theirs = socket.socketpair()
         with ours, theirs:
             try:
@@ -67,10 +85,12 @@ class Worker:
         self.size_bytes = room_bytes + spawner.free_bytes
         self._link: Connection | None = None
         self.turn = threading.Lock()
-        self.held: dict[int, int] = {}  # The bytes of each answer that it has, beyond its room.
+        self.held: dict[int, int] = {}  # The bytes of its grammars and answers, beyond its room.
 
     def call(self, seconds: float, name: str, *arguments: Any) -> tuple[Any, float]:
         """The result and its seconds. Raises ValueError with llguidance's message."""
+        if self._link and self._link.poll():  # It has been ended from outside.
+            self.close()
         link = self._link = self._link or self._spawner.fork()
         try:
             link.send((name, arguments, seconds, self._room_bytes + sum(self.held.values())))
