@@ -374,6 +374,16 @@ def test_gemma_sees_its_words_before_its_calls_and_each_result_under_its_name(ta
     )
 
 
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [("[1]", "[1]"), ("[" * 9999, f'<|"|>{"[" * 9999}<|"|>')],
+    ids=["list", "cut"],
+)
+def test_gemma_is_shown_arguments_that_are_no_object(talker_of, given, shown):
+    calling = say("assistant", "", tool_calls=[{"name": "f", "arguments": given}])
+    assert f"call:f{{raw:{shown}}}" in talker_of("gemma4").shown([*QUESTION, calling, RESULT])
+
+
 def test_gemma_3_is_told_its_tools_in_plain_turns(talker_of):
     talker = talker_of("gemma3")
     text = talker.shown([say("system", "Be brief."), *QUESTION, CALLING, RESULT], tools=WEATHER)
@@ -386,8 +396,6 @@ def test_gemma_3_is_told_its_tools_in_plain_turns(talker_of):
     ("messages", "cause"),
     [
         ([RESULT], "message 2 is a tool's result, but follows no call"),
-        ([say("assistant", "", tool_calls=[{"name": "f", "arguments": "[1]"}])], "no JSON object"),
-        ([say("assistant", "", tool_calls=[{"name": "f", "arguments": "[" * 9999}])], "not JSON"),
         ([say("assistant", "", tool_calls=[call("f")] * 1001)], "limit of 1,000"),
         (
             [say("user", [{"type": "text", "text": "A" * 99}, {"type": "image", "text": ""}])],

@@ -76,6 +76,9 @@ def test_every_option_is_read_somewhere():
         ("train m d --metrics-host ::", "--metrics-host needs --metrics-port"),
         ("export r --out d --precision fp32", "--precision needs --gguf"),
         ("generate m p --raw --no-think", "--no-think needs the chat template"),
+        ("train m d --eval-data a b", "--eval-data takes one file or folder"),
+        ("train m d --eval-data a --eval-data=b", "--eval-data takes one file or folder"),
+        ("train m d --objective dpo --split-turns", "--split-turns needs --objective sft"),
         ("graph fit d", "expected `headrace graph train`"),
     ],
 )
@@ -122,6 +125,13 @@ def test_one_config_file_serves_several_commands_and_its_values_stay_as_typed(tm
     train, serve, batch = (parse([n, "--config", str(config)]) for n in ("train", "serve", "batch"))
     assert (train.model, train.lr, train.no_shuffle, train.steps) == ("1.10", 1e-3, True, None)
     assert (serve.port, serve.system, batch.choices) == (0, "no", ["yes", "no"])
+
+
+def test_a_flag_wins_over_a_config_file_that_it_makes_idle(tmp_path):
+    (config := tmp_path / "all.yaml").write_text("temperature: 0.7\ntop_p: 0.9\nsystem: Hi\n")
+    assert parse(["generate", "--config", str(config), "--temperature", "0", "--raw"]).raw
+    assert parse(["batch", "--config", str(config), "--choices", "a,b"]).choices == ["a", "b"]
+    assert parse(["train", "m", "--eval-data", "a", "d"]).data == [Path("d")]
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,8 @@ def test_arguments_are_found_under_each_of_their_names(key, is_flat, qwen):
     ("row", "cause"),
     [
         ({"instruction": "2+2?", "output": "5", "kto_tag": False}, '"kto_tag" is false'),
+        (answered() | {"train": False}, '"train" is false'),
+        (answered([{"type": "tool_call", "value": "{}"}]), "must be text"),
         (answered() | {"weight": 0.5}, '"weight" is 0.5'),
         (answered() | {"images": ["a.png"]}, 'this row has "images"'),
         (answered(audio={"id": "a"}), '"audio" in a message'),
@@ -125,7 +127,10 @@ def test_system_is_refused_where_there_is_no_chat(qwen):
     [
         {"system": "One word.", "context": "Zed won.", "question": "Who won?", "answer": "Zed"},
         {"instruction": "Add.", "input": "2+2", "history": [["Hi", "Hello"]], "output": "4"},
-        {"source": ["One.", "Two."], "target": "Both."},
+        {"source": ["One.", "Two."], "target": "Both.", "text": "Other"},
+        {"input": "2+2?", "output": "4", "text": "Q: 2+2? A: 4", "constraints": ["short"]},
+        {"prompt": ["One.", "Two."], "completion": "x", "functions": [{"name": "f"}]},
+        {"chosen": [Q, say("assistant", "4")], "rejected": [Q, say("assistant", "5")]},
         {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
         answered() | {"tools": [{"name": "rain", "parameters": {}}], "note": 7},
     ],
@@ -138,8 +143,28 @@ def test_a_batch_asks_what_training_would_answer(row, qwen):
     body = json.loads(body)
     asked = qwen.ask(body["messages"], tools=body.get("tools")).ids
     assert is_chat
-    assert "note" not in body
+    assert body.keys() <= {"messages", "tools", "stream", "reasoning_effort"}
     assert asked == example.ids[: example.labels.count(-100)]
+
+
+def test_a_batch_keeps_a_system_beside_its_template_and_names_what_it_cannot_use(qwen):
+    def body_of(row, **flags):
+        options, path = BatchOptions(**flags), write_rows(qwen.folder / "rows.jsonl", [row])
+        [read] = read_file(DataFile(path, path.name, options))
+        return json.loads(Bodies(options, True).read(read, False)[1]), read.file.notes
+
+    body, _ = body_of({"system": "Be brief.", "text": "Hi"}, prompt_template="Say {text}")
+    assert body["messages"] == [say("system", "Be brief."), say("user", "Say Hi")]
+    assert '["context"]' in body_of({"messages": [Q], "context": "Sums"})[1][0]
+    with pytest.raises(InputError, match="Write max_tokens"):
+        body_of({"prompt": "Hi", "max_token": 3})
+
+
+@pytest.mark.parametrize("item", [{"type": "comment", "text": "Fine", "by": 7}, {"type": "image"}])
+def test_a_result_that_only_resembles_parts_is_kept_whole(item, qwen):
+    call = say("assistant", "", tool_calls=[{"name": "look"}])
+    example, _ = qwen.read_row({"messages": [Q, call, say("tool", [item]), say("gpt", "A")]})
+    assert json.dumps([item]) in qwen.tokenizer.decode(example.ids)
 
 
 def test_a_rows_variables_reach_the_template(qwen, tmp_path):

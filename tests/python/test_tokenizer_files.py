@@ -154,3 +154,19 @@ def test_an_end_token_that_is_found_after_normalising_stays_text_in_a_message(we
     chat = [{"role": "user", "content": "a</s>"}, {"role": "assistant", "content": "</s>b"}]
     codec = Codec(model)
     assert codec.encode_chat(chat, None, [1], 999).ids.count(codec.named_id("eos_token")) == 1
+
+
+def test_headers_that_are_not_special_and_every_end_token_stay_text_too(weights, tmp_path):
+    inner = byte_level()
+    inner.add_tokens(["<|user|>", "<|assistant|>"])
+    inner.add_special_tokens(["<|stop|>"])
+    turns = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}"
+    settings = {"chat_template": turns + "{{ '<|assistant|>' if add_generation_prompt }}"}
+    ends = {"generation_config": {"eos_token_id": [260, inner.token_to_id("<|stop|>")]}}
+    codec = Codec(model_with(weights, tmp_path / "model", inner, PLAIN, settings, ends))
+    text = "a<|assistant|>b<|stop|>"
+    chat = [{"role": role, "content": text} for role in ("user", "assistant")]
+    ids = codec.encode_chat(chat, None, [1], 999).ids
+    markers = [inner.id_to_token(token) for token in ids if token >= 258]
+    assert markers == ["<|user|>", "</s>", "<|assistant|>", "</s>"]
+    assert codec.tokenizer.decode(ids) == f"<|user|>{text}<|assistant|>{text}"

@@ -1,18 +1,21 @@
 """From the rows of IN, whatever their form, to the bodies of requests."""
 
+import difflib
 import json
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from headrace.batching.template import Template, as_text
 from headrace.data.data_file import DataFile
-from headrace.data.forms import prompt_of
+from headrace.data.forms import ANSWER_COLUMNS, KNOWN_COLUMNS, SETTING_COLUMNS, prompt_of
 from headrace.data.lines import read_json_lines, read_lines, spans_lines
 from headrace.data.messages import show
 from headrace.data.rows import Row, read_records, rows_of
 from headrace.data.sources import container_of
 from headrace.errors import InputError
+from headrace.inference.fields import SETTINGS
 from headrace.inference.flags import chat_of, settings_of
 from headrace.options.inference import BatchOptions
 from headrace.server.requests import KNOWN_FIELDS
@@ -22,6 +25,8 @@ _IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
 _ASKED = ("messages", "prompt", "input_ids", "text", "question")
 _CONSTRAINTS = {"json_schema", "regex", "choice", "grammar"}
 _CONSTRAINTS |= {"response_format", "structured_outputs"}
+# Data sets have columns of these names, which mean something else.
+_SETTINGS_OF_ROWS = KNOWN_FIELDS - KNOWN_COLUMNS - {"constraints", "verbosity", "moderation"}
 _JSON_ROW = re.compile(r'\s*\{\s*"(custom_id|body|method|prompt|messages)"\s*:')
 
 
@@ -44,6 +49,29 @@ def custom_id_of(row: Row, usual: str | None) -> str | None:
     """OpenAI's requests must bring their own."""
     given = row.fields.get("custom_id", usual and row.fields.get("id", usual))
     return None if given is None else as_text(given)
+
+
+def _is_raw(prompt: Any, has_answer: bool) -> bool:
+    """Whether it is token ids, or several prompts. Texts beside an answer are a chat's turns."""
+    if not isinstance(prompt, list) or any(isinstance(item, dict) for item in prompt):
+        return False
+    return not (has_answer and all(isinstance(item, str) for item in prompt))
+
+
+def _settings_in(fields: dict[str, Any]) -> dict[str, Any]:
+    """Of a row of data, whose other keys are no fault, unless one is a setting with a slip."""
+    for key in fields.keys() - KNOWN_FIELDS:
+        if type(fields[key]) in (int, float) and (meant := _setting_near(key)):
+            raise InputError(
+                f'"{key}" is no setting\n  Write {meant}, or leave it out with --columns {key}=.'
+            )
+    return {key: fields[key] for key in fields.keys() & _SETTINGS_OF_ROWS}
+
+
+@lru_cache(maxsize=256)
+def _setting_near(key: str) -> str | None:
+    longer = [name for name in SETTINGS if len(name) > 6]
+    return next(iter(difflib.get_close_matches(key[:64], longer, n=1, cutoff=0.9)), None)
 
 
 class Bodies:
@@ -102,14 +130,20 @@ class Bodies:
     def _of_row(self, row: Row) -> tuple[bool, dict[str, Any]]:
         """The prompt is the one that training would build of it."""
         fields = dict.fromkeys(row.nulls, "") | row.fields
-        own = row.fields.keys() & KNOWN_FIELDS if self._is_json(row) else set()
-        body = {key: fields[key] for key in own - {"prompt", "messages", "tools", "documents"}}
+        body = _settings_in(row.fields) if self._is_json(row) else {}
         given = fields.get("prompt", fields.get("input_ids"))
         if self.template is not None:
-            fields = {"prompt": self.template.fill(row)}
-        elif isinstance(given, list) and not any(isinstance(item, dict) for item in given):
-            return False, body | {"prompt": given}  # Token ids, or several prompts.
-        if (chat := prompt_of(fields)) is None:
+            around = fields.keys() & SETTING_COLUMNS - set(self.template.columns)
+            fields = {key: fields[key] for key in around} | {"prompt": self.template.fill(row)}
+        elif _is_raw(given, has_answer=not ANSWER_COLUMNS.isdisjoint(fields)):
+            return False, body | {"prompt": given}
+
+        def note(keys: list[str]) -> None:
+            text = f"columns that some rows do not use: {show(keys)}"
+            if len(row.file.notes) < 5 and text not in row.file.notes:
+                row.file.notes.append(text)
+
+        if (chat := prompt_of(fields, note)) is None:
             names = show(list(fields))
             raise InputError(
                 f'no "prompt" or "messages" is among {names}\n  Give --prompt-template.'

@@ -77,6 +77,17 @@ def _refuse_command(words: Sequence[str]) -> NoReturn:
     parser.error("the command comes first")
 
 
+def _check_held_out(words: list[str], data: list[str]) -> None:
+    """A second held-out file, as from a shell's pattern, would be dropped or pass for DATA."""
+    places = [at for at, word in enumerate(words) if word.partition("=")[0] == "--eval-data"]
+    after = [word for at in places for word in words[at + 1 + ("=" not in words[at]) :][:1]]
+    if len(places) > 1 or (after and after[0] in data and (len(data) > 1 or "--config" in words)):
+        raise InputError(
+            "--eval-data takes one file or folder\n"
+            "  Put several held-out files in a folder of their own, and DATA before the flag."
+        )
+
+
 def parse(words: Sequence[str]) -> Options:
     name = next((name for name in COMMANDS if name.split()[:1] == list(words[:1])), None)
     if name is None:
@@ -98,4 +109,5 @@ def parse(words: Sequence[str]) -> Options:
         if isinstance(value, list):
             is_joined = value and command.declared[key].metavar in _JOINED
             given[key] = ",".join(value) if is_joined else value or None
+    _check_held_out(rest, given.get("data") or [])
     return command(**given)

@@ -119,12 +119,20 @@ class DataFile:
         good = [is_unicode(line) and "\0" not in line for line in part.split("\n")]
         return self._encoding_error(first_line + good.index(False))
 
-    def read_line(self, text: TextIO, line: int, most: int = MAX_TEXT_CHARACTERS) -> str:
-        """It is weighed as it grows, and cut short soon after `most` characters."""
-        parts = [text.readline(BLOCK_CHARACTERS)]
-        while parts[-1][-1:] not in ("", "\n") and len(parts) * BLOCK_CHARACTERS <= most:
-            parts.append(text.readline(BLOCK_CHARACTERS))
-            self.weigh(line, (len(parts) - 1) * BLOCK_CHARACTERS + len(parts[-1]))
+    def read_line(self, text: TextIO, line: int, most: float = MAX_TEXT_CHARACTERS) -> str:
+        """It is cut short soon after `most` characters. One that is refused is read past."""
+        parts, size, fault = [], 0, None
+        while size <= most and (part := text.readline(BLOCK_CHARACTERS)):
+            size += len(part)
+            try:
+                self.weigh(line, size)
+                parts.append(part)
+            except InputError as error:
+                fault = error  # The last one names a budget for the whole line.
+            if part.endswith("\n"):
+                break
+        if fault:
+            raise fault
         return "".join(parts)
 
     def take(self, text: TextIO, characters: int, rest_of_line: int = MAX_TEXT_CHARACTERS) -> str:

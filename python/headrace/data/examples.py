@@ -51,8 +51,7 @@ class ExampleReader(RowEncoder):
         if not counts.examples:
             dropped = next(text for text in counts.warnings() if "row dropped" in text)
             raise InputError(f"{dropped}\n  No trainable token is left in the data.")
-        if self._system and not self.has_chats:
-            raise InputError(f"--system is for chats, and {counts.files[0]} has none")
+        self._check_chat_flags()
 
     def _begin_file(self, row: Row) -> None:
         self.counts.place = row.file.name
@@ -67,17 +66,16 @@ class ExampleReader(RowEncoder):
     def _encode(self, row: Row, rows: Iterator[Row]) -> Iterator[list[Example]]:
         """Groups of examples, each of which is kept or dropped as one."""
         form = self._understand(row)
+        if isinstance(form, Pair) and self._options.objective != "dpo":
+            self.counts.record(
+                "only the chosen answer of this pair is trained\n"
+                "  To learn the preference, use --objective dpo."
+            )
+            form = form.chosen if isinstance(form.chosen, Chat) else form
         if form == Text("") and not row.continues:
             yield [Example([], [])]
         elif isinstance(form, Pair):
-            sides = self._encode_pair(form)
-            if self._options.objective != "dpo":
-                del sides[1]
-                self.counts.record(
-                    "only the chosen answer of this pair is trained\n"
-                    "  To learn the preference, use --objective dpo."
-                )
-            yield sides
+            yield self._encode_pair(form)[: 2 if self._options.objective == "dpo" else 1]
         elif self._options.objective == "dpo":
             raise InputError(
                 f"--objective dpo needs pairs, but this row has the keys {show(list(row.fields))}\n"

@@ -27,7 +27,9 @@ _INPUTS = ("input", "context")
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask", "label_mask")
 _TOKEN_PAIR = ("prompt_ids", "chosen_ids", "rejected_ids")
 # A row is learned only if these are true, or 1.
-_VERDICTS = ("label", "kto_tag", "weight", "loss_scale")
+_VERDICTS = ("kto_tag", "weight", "loss_scale")
+# And only if these are not false. Their other values are data.
+_VETOES = ("label", "train", "training", "learn", "loss")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 # What reaches the chat template, beside the messages and the tools.
 _VARIABLES = ("chat_template_kwargs", "documents")
@@ -35,9 +37,12 @@ _CONTENT = frozenset(
     (*_CHATS, *_PROMPTS, *_ANSWERS, *_CHOSEN, *_REJECTED, *_SYSTEM, *_TOOLS, *_INPUTS, "history")
 )
 KNOWN_COLUMNS = _CONTENT | {*_MASKS, *_TOKEN_PAIR, "input_ids", "labels", "attention_mask"}
+ANSWER_COLUMNS = frozenset(_ANSWERS)
+# What surrounds a prompt, whatever that is made of.
+SETTING_COLUMNS = frozenset((*_SYSTEM, *_TOOLS, *_VARIABLES, "history"))
 KNOWN_COLUMNS |= {"text", "source", *_VARIABLES}
 # Those that say nothing of a file's header, and that `understand` looks at all the same.
-MARKING_COLUMNS = frozenset((*_VERDICTS, *_MEDIA, "position_ids", "seq_lengths"))
+MARKING_COLUMNS = frozenset((*_VERDICTS, *_VETOES, *_MEDIA, "position_ids", "seq_lengths"))
 
 
 class _Row(Fields):
@@ -85,9 +90,10 @@ class Pair:
     rejected: Tokens | Text | Chat
 
 
-def understand(
-    fields: Fields, on_unused: Callable[[list[str]], None] | None = None
-) -> Tokens | Text | Chat | Pair:
+OnUnused = Callable[[list[str]], None]
+
+
+def understand(fields: Fields, on_unused: OnUnused | None = None) -> Tokens | Text | Chat | Pair:
     """A row whose answer or text is blank gives an empty Text.
 
     `on_unused` hears of the columns with a meaning whose content is nowhere in the result.
@@ -95,32 +101,42 @@ def understand(
     row = _Row(fields)
     _check_marks(row)
     form = _form_of(row, fields)
-    if len(row) == 1:
-        return form
     side = form.chosen if isinstance(form, Pair) else form
-    left = [key for key in row if key in _CONTENT and key not in row.read and row[key] != []]
-    if on_unused and left and not isinstance(side, Tokens) and form != Text(""):
-        said = [side.text] if isinstance(side, Text) else [m["content"] for m in side.messages]
-        if unused := [key for key in left if not _is_repeat(row[key], "\n".join(said))]:
-            on_unused(unused)
+    if on_unused and len(row) > 1 and not isinstance(side, Tokens) and side != Text(""):
+        _report_unused(row, side, on_unused)
     return form
 
 
-def prompt_of(fields: Fields) -> Chat | None:
-    """What a row asks, as it would be trained. It may lack an answer, and `text` may be it."""
+def prompt_of(fields: Fields, on_unused: OnUnused) -> Chat | None:
+    """What a row asks, as it would be trained. It need have no answer, and `text` then asks."""
     row = _Row(fields)
     _check_media(row)
-    if not fields.keys() & {*_CHATS, *_PROMPTS, *_INPUTS}:
-        if not (keys := [key for key in ("text", "source") if key in fields]):
+    row.read |= {*_ANSWERS, *_CHOSEN, *_REJECTED}
+    is_answered = not fields.keys().isdisjoint(_ANSWERS)
+    asking = {*_CHATS, *_PROMPTS, *(_INPUTS if is_answered or "text" not in fields else ())}
+    if fields.keys().isdisjoint(asking):
+        names = ("source", "text") if "target" in fields else ("text", "source")
+        if key := next((name for name in names if name in fields), None):
+            row["prompt"] = fields[key]
+        elif isinstance(whole := row.get(_key(row, _CHOSEN) or ""), list):
+            row["messages"] = whole
+        else:
             return None
-        row["prompt"] = fields[keys[0]]
     if key := _key(row, _CHATS):
         messages = clean_messages(parse_cell(row[key]), key, is_history=True)
-        is_answered = len(messages) > 1 and messages[-1]["role"] == "assistant"
-        return _chat(row, messages[: len(messages) - is_answered], [])
-    if "text" in row and not row.keys() & _PROMPTS:
-        row["prompt"] = row["text"]
-    return _chat(row, _context(row), [])
+        has_answer = len(messages) > 1 and messages[-1]["role"] == "assistant"
+        chat = _chat(row, messages[: len(messages) - has_answer], [])
+    else:
+        chat = _chat(row, _context(row), [])
+    _report_unused(row, chat, on_unused)
+    return chat
+
+
+def _report_unused(row: _Row, form: Text | Chat, on_unused: OnUnused) -> None:
+    if left := [key for key in row if key in _CONTENT and key not in row.read and row[key] != []]:
+        said = [form.text] if isinstance(form, Text) else [m["content"] for m in form.messages]
+        if unused := [key for key in left if not _is_repeat(row[key], "\n".join(said))]:
+            on_unused(unused)
 
 
 def _is_repeat(value: Any, text: str) -> bool:
@@ -145,13 +161,13 @@ def _check_marks(row: Fields) -> None:
     if MARKING_COLUMNS.isdisjoint(row):
         return
     _check_media(row)
-    for key in row.keys() & _VERDICTS:
+    for key in row.keys() & {*_VERDICTS, *_VETOES}:
         value = str(row[key]).lower()
-        # Beside anything but a completion, a label of 0 is a class.
-        is_class = key == "label" and "completion" not in row
-        if value == "false" or (value in ("0", "0.0") and not is_class):
+        # Beside anything but a completion, a label of 0 is a class. So is a loss of 0 a figure.
+        is_data = key == "loss" or (key == "label" and "completion" not in row)
+        if value == "false" or (value in ("0", "0.0") and not is_data):
             cause = f'"{key}" is {value}, so this answer must not be learned'
-        elif key != "label" and value not in ("true", "1", "1.0"):
+        elif key in _VERDICTS and value not in ("true", "1", "1.0"):
             cause = f'"{key}" is {show(row[key])}, but all rows weigh the same'
         else:
             continue

@@ -1,6 +1,7 @@
 """Files with a row on each line, where a bad line need not spoil the others."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator
 
@@ -24,20 +25,14 @@ def read_lines(file: DataFile) -> Iterator[tuple[int, str]]:
     """Those that are not blank, without their ends."""
     with file.open_text() as text:
         for number in itertools.count(1):
-            parts, size, fault = [], 0, None
-            while part := text.readline(BLOCK_CHARACTERS):
-                size += len(part)
-                try:
-                    file.weigh(number, size)
-                    parts.append(part)
-                except InputError as error:
-                    fault = error
-                if part.endswith("\n"):
-                    break
-            if not size:
-                return
-            line = "".join(parts).strip("\n\ufeff\x1a")
-            if fault := fault or file.text_fault(number, line):
+            try:
+                if not (line := file.read_line(text, number, math.inf)):
+                    return
+            except InputError as error:
+                file.reject(error)
+                continue
+            line = line.strip("\n\ufeff\x1a")
+            if fault := file.text_fault(number, line):
                 file.reject(fault)
             elif line.strip():
                 yield number, line

@@ -29,7 +29,9 @@ _THOUGHTS = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _HARMLESS_IN_CALLS = {"name", "id", "call_id", "type", "index", "description", "status"}
 _REFUSED = {"audio", "images", "image", "videos", "prefix", "partial", "reasoning_train_detail"}
-_MEDIA = re.compile("image|audio|video|file")
+_MEDIA = re.compile("image|audio|video")
+_TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal")
+_KEYS_OF_PARTS = {"type", "text", "cache_control", "annotations", *_WEIGHTS}
 Pieces = list[tuple[str, bool]]  # Of a text, each with whether it is trained.
 
 
@@ -59,10 +61,10 @@ def _weight(fields: dict[str, Any]) -> bool | None:
     return all(given.values()) if given else None
 
 
-def _one_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    """The value under any of these names, which must not disagree."""
+def _one_of(fields: dict[str, Any], keys: tuple[str, ...], is_history: bool) -> Any:
+    """The value under the first of these names. In training data they must not disagree."""
     given = [key for key in keys if fields.get(key) not in (None, "")]
-    if any(fields[key] != fields[given[0]] for key in given):
+    if not is_history and any(fields[key] != fields[given[0]] for key in given):
         raise InputError(f'"{given[0]}" and "{given[-1]}" differ, but mean the same')
     return fields[given[0]] if given else None
 
@@ -82,7 +84,7 @@ def _parts(value: Any) -> tuple[Pieces, str]:
         if part.get("type") in _THOUGHTS and _weight(part) is not False:
             inner = _parts(text)[0] if isinstance(text, list) else [(text, True)]
             thought += "".join(str(piece or "") for piece, _ in inner)
-        elif isinstance(text, str) and part.get("type") not in (*_THOUGHTS, "tool_result"):
+        elif isinstance(text, str) and part.get("type") in _TEXT_PARTS:
             pieces.append((text, _weight(part) is not False))
         else:
             raise InputError(f'"content" must be text, but is {show(value)}')
@@ -112,9 +114,9 @@ def _tool_call(call: Any, is_history: bool) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError(f"a tool call needs a function name, but is {show(call)}")
     # Some files put the arguments beside the function, and some call them otherwise.
-    given = _one_of(call | function, _ARGUMENTS)
+    given = _one_of(call | function, _ARGUMENTS, is_history)
     unknown = [key for key in function.keys() - {*_HARMLESS_IN_CALLS, *_ARGUMENTS} if function[key]]
-    if given is None and unknown:
+    if given is None and unknown and "arguments" not in function:
         raise InputError(f'a tool call has no "arguments", but has {show(sorted(unknown))}')
     if not is_history and _weight(call) is False:
         raise InputError("a single tool call cannot be left untrained, but only its message")
@@ -146,10 +148,17 @@ def _role_of(message: dict[str, Any], raw: Any) -> tuple[str, str]:
 
 
 def _is_json_result(content: Any) -> bool:
-    items = content if isinstance(content, list) and content else [None]
-    is_parts = all(isinstance(item, dict) and item.keys() >= {"type", "text"} for item in items)
-    has_media = any(isinstance(i, dict) and _MEDIA.search(str(i.get("type"))) for i in items)
-    return not (isinstance(content, str) or is_parts or has_media)
+    """A list that is made of parts is none."""
+
+    def is_part(item: Any) -> bool:
+        kind = item.get("type") if isinstance(item, dict) else None
+        if not isinstance(kind, str):
+            return False
+        is_medium = bool(_MEDIA.search(kind)) and not item.keys().isdisjoint({kind, "source"})
+        return is_medium or (kind in _TEXT_PARTS and {"text"} <= item.keys() <= _KEYS_OF_PARTS)
+
+    is_parts = isinstance(content, list) and bool(content) and all(map(is_part, content))
+    return not (isinstance(content, str) or is_parts)
 
 
 def _message(raw: Any, is_history: bool) -> Message:
@@ -168,7 +177,7 @@ def _message(raw: Any, is_history: bool) -> Message:
     if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
         listed = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [_tool_call(call, is_history) for call in listed]
-    refusal, thought = message.pop("refusal", ""), _one_of(message, _THOUGHTS)
+    refusal, thought = message.pop("refusal", ""), _one_of(message, _THOUGHTS, is_history)
     if "content" not in message and not (calls or refusal or thought or is_history):
         raise InputError(f'a message of the {role} has no "content"')
     content = message.get("content") or refusal or message.get("content", "")
@@ -178,7 +187,9 @@ def _message(raw: Any, is_history: bool) -> Message:
         ([(content, True)], "") if isinstance(content, str) else _parts(content)
     )
     message["content"] = content if isinstance(content, str) else "".join(p for p, _ in pieces)
-    if thought := _one_of({"thinking": thought_in_parts, "reasoning": thought}, _THOUGHTS):
+    if thought := _one_of(
+        {"thinking": thought_in_parts, "reasoning": thought}, _THOUGHTS, is_history
+    ):
         if not isinstance(thought, str):
             raise InputError(f"reasoning must be text, but is {show(thought)}")
         # Templates look for it under one name or the other.

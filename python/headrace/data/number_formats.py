@@ -7,7 +7,7 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 # Excel takes these two from the system. They are shown as in the United States.
 _SYSTEM_DATES = {"mm-dd-yy": "m/d/yyyy", "m/d/yy h:mm": "m/d/yyyy h:mm"}
 _TOKEN = re.compile(
-    r'"[^"]*"|[\\_*].|\[[^]]*]|general|am/pm|y+|m+|d+|h+|s+|e[-+]|[0#?]|.', re.IGNORECASE
+    r'"[^"]*"|[\\_*].|\[[^]]*]|general|am/pm|a/p|y+|m+|d+|h+|s+|e[-+]|[0#?]|.', re.IGNORECASE
 )
 _SECTION = re.compile(r';(?=(?:[^"]*"[^"]*")*[^"]*$)')
 _PLACES = ("0", "#", "?")
@@ -28,7 +28,10 @@ def show_number(value: float, code: str) -> str:
     sections = _SECTION.split(code[:255])
     index = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
     tokens = _TOKEN.findall(sections[index])
-    if abs(value) >= 1e30 or any(re.match(r"general|e[-+]|\[[<>=]|[/@]", t, re.I) for t in tokens):
+    if "general" in map(str.lower, tokens) and not re.search(r"\[[<>=]", code):
+        plain = plain.lstrip("-") if index == 1 else plain
+        return "".join(plain if t.lower() == "general" else _literal(t) for t in tokens)
+    if abs(value) >= 1e30 or any(re.match(r"e[-+]|\[[<>=]|[/@]", t, re.I) for t in tokens):
         return plain
     point = tokens.index(".") if "." in tokens else len(tokens)
     places = [at for at, token in enumerate(tokens) if token in _PLACES]
@@ -70,15 +73,17 @@ def show_date(value: date | time | timedelta, code: str) -> str:
         return str(value).removesuffix(" 00:00:00")
     if {"h", "s"}.intersection(units):  # A time is rounded to the last digit of its seconds.
         moment += timedelta(seconds=0.5 / 10 ** tokens.count("0"))
-    hour = (moment.hour - 1) % 12 + 1 if "am/pm" in code.lower() else moment.hour
+    hour = (moment.hour - 1) % 12 + 1 if re.search("am/pm|a/p", code, re.I) else moment.hour
     numbers = {"y": moment.year, "m": moment.month, "d": moment.day, "h": hour, "s": moment.second}
     shown, fraction = [], iter(f"{moment.microsecond:06}")
     for at, (token, unit) in enumerate(zip(tokens, units, strict=True)):
         before, after = "".join(units[:at]), "".join(units[at + 1 :])
         if token.lower() in _NAMES:
             shown.append(moment.strftime(_NAMES[token.lower()]))
-        elif token.lower() == "am/pm":
-            shown.append("AM" if moment.hour < 12 else "PM")
+        elif token.lower() == "mmmmm":
+            shown.append(moment.strftime("%b")[0])
+        elif token.lower() in ("am/pm", "a/p"):
+            shown.append((token if len(token) == 3 else "AM/PM").split("/")[moment.hour >= 12])
         elif unit in _UNIT_SECONDS and token[0] == "[":
             elapsed = int((moment - _DAY_ZERO).total_seconds()) // _UNIT_SECONDS[unit]
             shown.append(str(elapsed).zfill(len(token) - 2))

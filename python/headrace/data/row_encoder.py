@@ -29,12 +29,18 @@ class RowEncoder:
         self._max_length = min(options.max_length or 2**62, source.shape.max_positions)
         self._window = min(options.max_length or _USUAL_WINDOW, self._max_length)
         self._system, self.has_chats = options.system, False
+        self._needs_chats = options.flagged("system")
 
     def _understand(self, row: Row) -> Tokens | Text | Chat | Pair:
         def record(keys: list[str]) -> None:
             self.counts.record(f"columns that this row does not use: {show(keys)}")
 
         return understand(dict.fromkeys(row.nulls, "") | row.fields, record)
+
+    def _check_chat_flags(self) -> None:
+        """After the last row."""
+        if self._needs_chats and not self.has_chats:
+            raise InputError(f"--system is for chats, and {self.counts.files[0]} has none")
 
     def _parts(self, form: Text, row: Row, rows: Iterator[Row]) -> Iterator[str]:
         yield form.text

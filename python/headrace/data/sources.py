@@ -21,7 +21,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:/([\w.-]+))?(?::(\w+))?")
 # The `datasets` library's words and its names of shards, and more words that people use.
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train|training)|(?P<validation>validation|validate|valid|val|dev)"
-    r"|(?P<test>test|testing|evals?|evaluation|h[eo]ld[-_. ]?out))(?:set|data)?(?![a-z])"
+    r"|(?P<test>tests?|testing|evals?|evaluation|h[eo]ld[-_. ]?out))(?:set|data)?(?![a-z])"
 )
 _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}")
 
@@ -135,7 +135,16 @@ def local_files(path: Path, options: Files, usual_split: str) -> list[DataFile] 
 
 
 def _without(held_out: list[DataFile], path: Path, files: list[DataFile]) -> list[DataFile]:
-    out = [file.name for file in files if any(map(file.is_same, held_out))]
+    """A file beside a workbook of its name was most likely saved from that."""
+    books = [
+        own.path.resolve().with_suffix("") for own in held_out if container_of(own.name) == "xlsx"
+    ]
+    out = [
+        file.name
+        for file in files
+        if any(map(file.is_same, held_out))
+        or (path.is_dir() and file.path.resolve().with_suffix("") in books)
+    ]
     if not (kept := [file for file in files if file.name not in out]):
         raise InputError(
             f"{path}: this is held out by --eval-data, so it is never trained on\n"
@@ -151,7 +160,7 @@ def find_files(data: Sequence[Path], options: Files, usual_split: str) -> list[D
     local = [(path, local_files(path, options, usual_split)) for path in data]
     found = [(path, files or _hub_files(path, options, usual_split)) for path, files in local]
     held_out = getattr(options, "eval_data", None) if usual_split == "train" else None
-    if held_out and [*map(Path.resolve, data)] == [held_out.resolve()] and held_out.is_file():
+    if held_out and [*map(Path.absolute, data)] == [held_out.absolute()] and held_out.is_file():
         # One file, named as both, can only mean that its own loss is wanted.
         found[0][1][0].notes.append("it is --eval-data too, so that loss is not a held-out one")
     elif held_out:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from headrace.data.forms import Chat, Pair, Text, Tokens, understand
 from headrace.data.row_encoder import RowEncoder
@@ -12,6 +13,7 @@ from headrace.data.sources import container_of
 from headrace.errors import InputError
 from headrace.evaluation.choices import Choice, as_choice
 from headrace.hub import ModelSource
+from headrace.inference.flags import chat_of
 from headrace.options.inference import EvalOptions
 from headrace.text.codec import IGNORED, Example
 
@@ -57,6 +59,7 @@ class CaseReader(RowEncoder):
             except InputError as error:
                 place = "" if str(error).startswith(f"{row.file.name}:") else f"{row.place}: "
                 raise InputError(f"{place}{error}") from None
+        self._check_chat_flags()
 
     def _has_label(self, example: Example) -> bool:
         self._check_ids(example)
@@ -73,6 +76,9 @@ class CaseReader(RowEncoder):
                     form.references = []
         fields = dict.fromkeys(row.nulls, "") | row.fields
         form = form or as_choice(fields) or self._understand(row)
+        for chat in (form.chosen, form.rejected) if isinstance(form, Pair) else (form,):
+            if isinstance(chat, Chat):
+                self.has_chats, chat.variables = True, self._variables(chat) | chat.variables
         if isinstance(form, Choice):
             endings = [self._continuation(form.context, text) for text in form.endings]
             yield Case({"choice"}, endings, form.context, form.endings, form.answer)
@@ -97,12 +103,20 @@ class CaseReader(RowEncoder):
         elif "script" in wanted:
             lines = form.text.split("\n") if container_of(row.file.name) == "txt" else [form.text]
             asks = self.codec.has_template and not self._options.raw
+            self.has_chats |= asks
             for line in filter(str.strip, lines):
                 chat = Chat([{"role": "user", "content": line}], None, [], [])
                 yield Case({"script"}, prompt=chat if asks else line)
         else:
             for window in self.codec.encode_windows(self._parts(form, row, rows), self._window):
                 yield Case({"perplexity"}, [window])
+
+    def _variables(self, chat: Chat) -> dict[str, Any]:
+        """What the flags tell the template, so that a chat is scored as it would be asked."""
+        if not (self._options.no_think or self._options.reasoning_effort):
+            return {}
+        source = self.codec.template(bool(chat.tools)).source
+        return chat_of(self._options, [{}], {}).template_kwargs(source)
 
     def _continuation(self, context: str, ending: str) -> Example:
         """As in lm-eval, both are tokenised together, and white space goes with the ending."""

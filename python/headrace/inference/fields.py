@@ -22,11 +22,12 @@ from headrace.inference.settings import (
 )
 from headrace.text.rules import LENIENT
 
-# They are about accounts, storage, speed or beam search.
+# They are about accounts, storage, speed, beam search or slow tokenizers.
 HARMLESS = frozenset(
     """user safety_identifier metadata store service_tier prediction prompt_cache_key
     prompt_cache_options prompt_cache_retention cache_prompt priority request_id
-    guided_decoding_backend length_penalty early_stopping""".split()  # noqa: SIM905
+    guided_decoding_backend length_penalty early_stopping
+    spaces_between_special_tokens""".split()  # noqa: SIM905
 )
 # What is not supported, with the values at which it asks for nothing. Empty ones always do.
 REFUSED: dict[str, tuple[Any, ...]] = NEUTRAL_KEYS | {
@@ -38,7 +39,7 @@ REFUSED: dict[str, tuple[Any, ...]] = NEUTRAL_KEYS | {
 }
 REFUSED |= dict.fromkeys(
     """min_tokens use_beam_search include_stop_str_in_output continue_final_message
-    spaces_between_special_tokens return_tokens_as_token_ids return_token_strs""".split(),  # noqa: SIM905
+    return_tokens_as_token_ids return_token_strs""".split(),  # noqa: SIM905
     (0,),
 )
 REFUSED |= dict.fromkeys(
@@ -97,6 +98,12 @@ def _refuse_others(fields: Mapping[str, Any], known: Collection[str], within: st
         raise SettingError(f"{path}: not a field of this request{close}", within or name)
 
 
+def _is_slip(key: str) -> bool:
+    """Whether a function's key is one of ours misspelt, or another API's for its parameters."""
+    is_near = difflib.get_close_matches(key[:80], _FUNCTION_KEYS, n=1, cutoff=0.8)
+    return bool(is_near) or key in ("input_schema", "inputSchema", "schema", "args", "arguments")
+
+
 def screen(fields: Mapping[str, Any], honoured: Collection[str]) -> None:
     """Refuses each field that would otherwise be ignored."""
     _refuse_others(fields, {*honoured, *HARMLESS, *REFUSED})
@@ -111,7 +118,10 @@ def screen(fields: Mapping[str, Any], honoured: Collection[str]) -> None:
         if isinstance(tool, dict) and tool.get("type") not in (None, "function"):
             raise SettingError(f"tools: the type {show(tool['type'])} is not supported", "tools")
         if isinstance(tool, dict) and isinstance(function := tool.get("function", tool), dict):
-            _refuse_others(function, _FUNCTION_KEYS, "tools")
+            # Its other keys reach the model through the template, unless they are slips.
+            others = list(function.keys() - _FUNCTION_KEYS)[:16]
+            slips = [key for key in others if _is_slip(str(key))]
+            _refuse_others({key: function[key] for key in slips}, _FUNCTION_KEYS, "tools")
             if function is not tool:
                 _refuse_others(tool, ("type", "function", "cache_control"), "tools")
 

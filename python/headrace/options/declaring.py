@@ -118,11 +118,18 @@ class Options:
     def check(self) -> None:
         """Refuses what would be without effect. That of each group is called."""
 
+    def flagged(self, name: str) -> Any:
+        """Its value, unless a config file gave that, which may be meant for another command."""
+        return (
+            self.declared[name].default if name in vars(self)["_from_file"] else getattr(self, name)
+        )
+
     def only_with(self, is_on: object, cause: str, names: str, is_shared: bool = False) -> None:
         """With `is_shared`, a config file may have them all the same, for another command."""
         for name in () if is_on else names.split():
-            is_meant = not (is_shared and name in vars(self)["_from_file"])
-            if is_meant and getattr(self, name) != self.declared[name].default:
+            if (self.flagged(name) if is_shared else getattr(self, name)) != self.declared[
+                name
+            ].default:
                 raise InputError(f"{flag_of(name)} needs {cause}")
 
     def need(self, name: str) -> Any:

@@ -85,7 +85,7 @@ class Asking(Chats, Engine, Seed):
 
     def check(self) -> None:
         for name in ("top_p", "top_k", "min_p"):
-            if self.temperature == 0 and getattr(self, name) not in (None, int(name == "top_p")):
+            if self.temperature == 0 and self.flagged(name) not in (None, int(name == "top_p")):
                 raise InputError(f"{flag_of(name)} needs a draw, but --temperature 0 is greedy")
 
 
@@ -96,7 +96,7 @@ class Prompting(Asking):
 
     def check(self) -> None:
         for name in ("system", "chat_template", "no_think", "reasoning_effort"):
-            if self.raw and getattr(self, name):
+            if self.raw and self.flagged(name):
                 raise InputError(f"{flag_of(name)} needs the chat template, which --raw leaves out")
 
 
@@ -132,7 +132,7 @@ class BatchOptions(ChatRows, Prompting, Out, DataArgument, command="batch"):
     def check(self) -> None:
         names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
         for name in (*names, "json_schema", "regex"):
-            if self.choices and getattr(self, name):
+            if self.choices and self.flagged(name):
                 raise InputError(f"{flag_of(name)} has no effect on the scores of --choices")
 
 

@@ -78,6 +78,9 @@ class Examples(ChatRows, Adapted):
     split_turns: Option[bool] = switch("make an example of each assistant turn")
     objective: Option[str] = choice(["sft", "dpo"], "learn answers, or preferences")
 
+    def check(self) -> None:
+        self.only_with(self.objective == "sft", "--objective sft", "split_turns", is_shared=True)
+
 
 class Lora(Options):
     lora: Option[int | None] = option(

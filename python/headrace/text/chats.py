@@ -135,7 +135,9 @@ class Chats:
         first, last, spans = at, at + len(content.strip()), []
         at -= len(content) - len(content.lstrip())
         for piece, is_trained in pieces:
-            spans += [] if is_trained else [(max(at, first), min(at + len(piece), last))]
+            # A space at its end belongs to the token of the next word.
+            end = at + len(piece.rstrip(" "))
+            spans += [] if is_trained else [(max(at, first), min(end, last))]
             at += len(piece)
         return [(start, end) for start, end in spans if start < end]
 

@@ -50,8 +50,8 @@ def _token_from(encoding: "Encoding", character: int) -> int:
 
 
 def _unnormalised(token: "AddedToken") -> "AddedToken":
-    flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip")}
-    return type(token)(token.content, **flags, normalized=False, special=True)
+    flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+    return type(token)(token.content, **flags, normalized=False)
 
 
 def _check_characters(text: str) -> None:
@@ -96,12 +96,14 @@ class Codec:
         tokenizer.post_processor = None
         # Added tokens are looked for before the text is normalised, unless they ask for after.
         own_steps = tokenizer.normalizer
-        for token in tokenizer.get_added_tokens_decoder().values():
-            is_unchanged = (
-                own_steps is None or own_steps.normalize_str(token.content) == token.content
-            )
-            if token.special and token.normalized and is_unchanged:
-                tokenizer.add_special_tokens([_unnormalised(token)])
+        tokenizer.add_tokens(
+            [
+                _unnormalised(token)
+                for token in tokenizer.get_added_tokens_decoder().values()
+                if token.normalized
+                and (own_steps is None or own_steps.normalize_str(token.content) == token.content)
+            ]
+        )
         steps = [normalizers.Replace(PLAIN, ""), *([own_steps] if own_steps is not None else [])]
         tokenizer.normalizer = normalizers.Sequence(steps)
         return tokenizer
@@ -109,13 +111,16 @@ class Codec:
     @cached_property
     def _end_ids(self) -> dict[str, list[int]]:
         """Those that the configs give for bos_token and eos_token."""
-        config = read_object(self._folder / "generation_config.json")  # An adapter has no other.
-        config |= read_model_config(self._folder / "config.json")
-        stated = {name: config.get(f"{name}_id") for name in ("bos_token", "eos_token")}
-        listed = {name: ids if isinstance(ids, list) else [ids] for name, ids in stated.items()}
-        return {
-            k: [i for i in ids if type(i) is int and 0 <= i < 2**31] for k, ids in listed.items()
-        }
+        # An adapter has only the second.
+        configs = [
+            read_model_config(self._folder / n) for n in ("config.json", "generation_config.json")
+        ]
+        found: dict[str, list[int]] = {"bos_token": [], "eos_token": []}
+        for (name, ids), config in itertools.product(found.items(), configs):
+            stated = config.get(f"{name}_id")
+            listed = stated if isinstance(stated, list) else [stated]
+            ids += [number for number in listed if type(number) is int and 0 <= number < 2**31]
+        return found
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
