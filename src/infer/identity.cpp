@@ -128,7 +128,8 @@ void ModelIdentity::read_weights(const std::function<void(double)>& on_progress)
 
 std::vector<std::string> ModelIdentity::finish() {
   for (Part& part : parts_) {
-    if (!std::exchange(part.is_known, true) && options_.memo_folder && part.sources) {
+    if (std::exchange(part.is_known, true)) continue;
+    if (options_.memo_folder && part.sources) {
       write_memo(*options_.memo_folder, *part.sources, part.sum);
     }
   }

@@ -74,7 +74,7 @@ FileWatch::Stamp FileWatch::stamp_of(int descriptor) const {
 }
 
 // Linux's clock for files ticks at least every 10 ms, and FAT's every 2 s.
-void FileWatch::settle(const Stamp& stamp) const {
+void FileWatch::settle(const Stamp& stamp) {
   using std::chrono::nanoseconds;
   const bool is_coarse = stamp.changed_nanoseconds % kNanosecondsInSecond == 0;
   const nanoseconds tick = std::chrono::milliseconds(is_coarse ? 2000 : 15);

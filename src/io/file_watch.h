@@ -61,7 +61,7 @@ class FileWatch {
   };
 
   Stamp stamp_of(int descriptor) const;
-  void settle(const Stamp& stamp) const;
+  static void settle(const Stamp& stamp);
   bool is_as_opened(const Stamp& stamp) const;
   bool accept(int descriptor);
 

@@ -289,8 +289,9 @@ void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed
     const PeftConfig stored(*options.stored / kAdapterConfigName);
     prefix = add_stored(model, *options.stored, stored);
     // Names from another multimodal class become this model's, unless alphas go by them.
-    if (prefix != kAlonePrefix && stored.json().value("alpha_pattern", Json()).empty())
+    if (prefix != kAlonePrefix && stored.json().value("alpha_pattern", Json()).empty()) {
       prefix.reset();
+    }
     check_agreement(model, options, stored);
     config = stored.json();
     has_tokens = stored.has_tokens();

@@ -83,8 +83,9 @@ std::string DiskNeeds::describe_shortage(int64_t scratch_bytes) const {
   if (of_out && fallback_bytes_ > 0) {
     parts.push_back(format_size(fallback_bytes_) + " to undo a round");
   }
-  if (of_out)
+  if (of_out) {
     parts.push_back(format_size(unused_bytes_ + export_bytes_) + " for the trained model");
+  }
   const std::filesystem::path& folder = of_out ? options.out : prospect_.scratch_folder;
   return fmt::format(
       "too little disk: this run needs {}, but {} has {} free\n  That is {}.\n  {}, or choose {}.",

@@ -161,8 +161,9 @@ void merge_adapter(const Merge& merge) {
   add_stored_adapter(model, merge.adapter);
   const MergedContents contents = contents_of(model, merge.precision);
   int64_t model_bytes = total_bytes(contents.copied);
-  for (const Parameter& parameter : contents.parameters)
+  for (const Parameter& parameter : contents.parameters) {
     model_bytes += parameter.bytes(merge.precision);
+  }
   check_room_for_model(merge.out, model_bytes);
   const ComputeScope compute(merge.threads);
   default_kernels();
