@@ -25,8 +25,9 @@ PACKAGES = [
 WHEELS = ["pydantic>=2.12,<3", "llguidance>=1.9,<2"]
 # The references go in the versions that the tests were written for, with what of theirs host.txt
 # does not bring. An older Transformers computes some families otherwise.
-REFERENCES = ["transformers", "peft", "kernels", "tomlkit"]
+REFERENCES = ["transformers", "peft", "tomlkit"]
 REFERENCES += ["huggingface_hub", "httpx2", "httpcore2", "truststore"]
+COMPILED_REFERENCES = ["kernels>=0.19.1,<0.20"]  # As that Transformers asks.
 HOST_PYTHON = "3.12"
 THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # What a build must take from the pack, even where the system has it too.
@@ -63,7 +64,8 @@ def pack():
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target)
     for version in {HOST_PYTHON, THIS_PYTHON}:
-        _download(PACK / "wheels" / version, "--python-version", version, *WHEELS)
+        for words in (WHEELS, ["--no-deps", *COMPILED_REFERENCES]):
+            _download(PACK / "wheels" / version, "--python-version", version, *words)
     pins = re.findall(r"^\S+==\S+", (ROOT / "requirements-dev.txt").read_text(), re.M)
     pinned = {pin.split("==")[0]: pin for pin in pins}
     _download(PACK / "wheels/any", "--no-deps", *(pinned.get(name, name) for name in REFERENCES))
