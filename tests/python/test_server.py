@@ -185,7 +185,7 @@ BAD = [
     ),
     (
         TEXT,
-        {"prompt": "a", "n": 128, "guided_choice": list(map(str, range(3000)))},
+        {"prompt": "a", "n": 128, "guided_choice": [f"choice {i}" for i in range(20_000)]},
         400,
         "--request-ram",
     ),

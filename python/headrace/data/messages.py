@@ -155,7 +155,8 @@ def _is_json_result(content: Any) -> bool:
         if not isinstance(kind, str):
             return False
         is_medium = bool(_MEDIA.search(kind)) and not item.keys().isdisjoint({kind, "source"})
-        return is_medium or (kind in _TEXT_PARTS and {"text"} <= item.keys() <= _KEYS_OF_PARTS)
+        keys = {key for key in item if item[key] is not None}  # A table fills in nulls.
+        return is_medium or (kind in _TEXT_PARTS and {"text"} <= keys <= _KEYS_OF_PARTS)
 
     is_parts = isinstance(content, list) and bool(content) and all(map(is_part, content))
     return not (isinstance(content, str) or is_parts)

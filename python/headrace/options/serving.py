@@ -34,8 +34,11 @@ def _as_hosts(value: Any) -> list[str]:
 
 
 def _as_origins(value: Any) -> list[str]:
-    """As a browser writes them, which leaves out the usual port. A local file's is null."""
-    pattern = rf"\*|null|[a-z][a-z0-9+.-]*://({_HOST})(:[0-9]+)?"
+    """As a browser writes them, which leaves out the usual port.
+
+    Not `null`, which any site can make a browser send.
+    """
+    pattern = rf"\*|[a-z][a-z0-9+.-]*://({_HOST})(:[0-9]+)?"
     origins = _as_names(value, pattern, "https://chat.example.com, with no path")
     return [re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", origin) for origin in origins]
 
