@@ -25,11 +25,11 @@ from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-# Too large for the smallest budget's last MiB.
+# Too large for the few MiB that the smallest budget has to spare.
 WIDE = {
-    "qwen3.5": {"intermediate_size": 3001},
+    "qwen3.5": {"intermediate_size": 6001},
     "qwen3.5-moe": {"moe_intermediate_size": 501},
-    "gemma3": {"intermediate_size": 3001},
+    "gemma3": {"intermediate_size": 6001},
     "gemma4-small": {"intermediate_size": 1501},
     "gemma4-moe": {"moe_intermediate_size": 701},
 }
