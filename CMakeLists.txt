@@ -4,7 +4,7 @@ project(Headrace LANGUAGES CXX)
 option(HEADRACE_PYTHON "Build the Python extension" OFF)
 option(HEADRACE_TESTS "Build the C++ tests and benchmarks, with warnings as errors" OFF)
 set(HEADRACE_SANITIZE "" CACHE STRING
-    "A value for -fsanitize. Only the rooms that need no ATen tensors are then built")
+    "A value for -fsanitize. Only the libraries that need no ATen tensors are then built")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -31,7 +31,7 @@ endif()
 
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
-include(cmake/Rooms.cmake)
+include(cmake/Libraries.cmake)
 add_subdirectory(src)
 
 if(HEADRACE_TESTS)

@@ -3,11 +3,11 @@ target_link_libraries(kernels_bench PRIVATE headrace_kernels)
 
 add_executable(overlap_bench EXCLUDE_FROM_ALL overlap.cpp)
 target_link_libraries(overlap_bench PRIVATE headrace_train)
-use_aten_header(overlap_bench)
+use_precompiled_header(overlap_bench aten)
 
 add_executable(gpu_products_bench EXCLUDE_FROM_ALL gpu_products.cpp)
 target_link_libraries(gpu_products_bench PRIVATE headrace_ops)
-use_aten_header(gpu_products_bench)
+use_precompiled_header(gpu_products_bench aten)
 
 add_executable(bandwidth_bench EXCLUDE_FROM_ALL bandwidth.cpp)
 target_link_libraries(bandwidth_bench PRIVATE headrace_base)

@@ -11,9 +11,9 @@
 
 #include "base/median.h"
 #include "base/system.h"
-#include "ops/linear.h"
+#include "ops/linear/linear.h"
+#include "ops/linear/quantised.h"
 #include "ops/open_device.h"
-#include "ops/quantised.h"
 
 namespace headrace {
 namespace {

@@ -16,10 +16,10 @@
 #include "base/system.h"
 #include "device/simulated_device.h"
 #include "io/atomic_folder.h"
-#include "plan/advice.h"
+#include "models/loading/weights_writer.h"
 #include "plan/compute_scope.h"
+#include "plan/training/advice.h"
 #include "train/trainer.h"
-#include "train/weights_writer.h"
 
 namespace headrace {
 namespace {

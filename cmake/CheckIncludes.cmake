@@ -1,16 +1,16 @@
-# Fails if one of FILES includes a room outside ROOMS, or tensors without ATEN.
+# Fails if one of FILES includes a library outside ALLOWED, or tensors without ATEN.
 cmake_minimum_required(VERSION 3.25)
 foreach(file IN LISTS FILES)
   file(STRINGS ${file} lines REGEX "^#include")
   foreach(line IN LISTS lines)
     if(line MATCHES "\"([^/]*)/" )
-      list(FIND ROOMS ${CMAKE_MATCH_1} index)
+      list(FIND ALLOWED ${CMAKE_MATCH_1} index)
       if(index EQUAL -1)
-        message(FATAL_ERROR "${file}: ${line}: that room comes later in src/CMakeLists.txt")
+        message(FATAL_ERROR "${file}: ${line}: src/CMakeLists.txt does not declare that dependency")
       endif()
     elseif((line MATCHES "<torch/" AND NOT (ATEN AND line MATCHES "/c10d/")) OR
            (NOT ATEN AND line MATCHES "<(ATen|c10)/" AND NOT line MATCHES "/vec/|c10/cuda/|/Device.h"))
-      message(FATAL_ERROR "${file}: ${line}: this room must not include that part of torch")
+      message(FATAL_ERROR "${file}: ${line}: this library must not include that part of torch")
     endif()
   endforeach()
 endforeach()

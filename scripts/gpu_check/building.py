@@ -17,8 +17,6 @@ PACKAGES = [
     "nlohmann-json3-dev",
     "libxxhash-dev",
     "liburing-dev",
-    "libhiredis-dev",
-    "libssl-dev",
     "googletest",
 ]
 # What inference needs beyond host.txt, and the Pythons that it is packed for.
@@ -31,7 +29,7 @@ COMPILED_REFERENCES = ["kernels>=0.19.1,<0.20"]  # As that Transformers asks.
 HOST_PYTHON = "3.12"
 THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # What a build must take from the pack, even where the system has it too.
-PACKED_NAMES = re.compile(r"nlohmann|xxh|liburing|hiredis|openssl|gtest|gmock")
+PACKED_NAMES = re.compile(r"nlohmann|xxh|liburing|gtest|gmock")
 # The finder of an editable install, as `make` leaves one, would come before PYTHONPATH.
 WITHOUT_EDITABLE_INSTALL = """import sys
 sys.meta_path[:] = [each for each in sys.meta_path if "headrace" not in type(each).__module__]
@@ -53,10 +51,8 @@ def pack():
     for path in map(Path, listing.stdout.splitlines()):
         if not path.is_file() or "test" in path.parts:
             continue
-        if path.name in ("liburing.a", "libhiredis.a", "libssl.a", "libcrypto.a"):
+        if path.name == "liburing.a":
             target = PACK / "lib" / path.name
-        elif path.parent.name == "openssl":
-            target = PACK / "include/openssl" / path.name
         elif re.match(r"/usr/(include|src|share/cmake)/", str(path)):
             target = PACK / path.relative_to("/usr")
         else:

@@ -1,7 +1,7 @@
 #include "bindings/bindings.h"
-#include "cluster/pool_tier.h"
 #include "cluster/sizing.h"
 #include "infer/setup.h"
+#include "kv/tiers/redis/pool.h"
 
 namespace headrace {
 namespace {
@@ -15,10 +15,7 @@ void bind_pool(py::module_& module) {
   py::class_<PoolAddress>(module, "PoolAddress")
       .def(py::init<Text, int, Text, Text, int, bool, Text, Text, Text>());
   module.def("use_pool", [](ServingOptions& options, const PoolAddress& address) {
-    options.shared_tier = {[address](BlockPool above) {
-                             return std::make_unique<PoolTier>(address, std::move(above));
-                           },
-                           PoolTier::ram_bytes};
+    options.shared_tier = pool_at(address);
   });
 }
 

@@ -1,6 +1,6 @@
 #include "bindings/tensors.h"
-#include "graph/graph_run.h"
-#include "graph/guest_layer.h"
+#include "tasks/graph/graph_run.h"
+#include "tasks/graph/network/guest_layer.h"
 
 namespace headrace {
 namespace {

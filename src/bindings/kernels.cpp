@@ -1,6 +1,6 @@
 #include "base/parallel.h"
 #include "bindings/bindings.h"
-#include "plan/probe.h"
+#include "plan/hardware/probe.h"
 
 namespace headrace {
 

@@ -1,5 +1,5 @@
 #include "bindings/bindings.h"
-#include "models/model.h"
+#include "models/core/model.h"
 
 namespace headrace {
 

@@ -1,6 +1,6 @@
 #include "bindings/bindings.h"
-#include "plan/machine.h"
-#include "plan/ram_check.h"
+#include "plan/hardware/machine.h"
+#include "plan/hardware/ram_check.h"
 
 namespace headrace {
 

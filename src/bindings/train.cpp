@@ -1,8 +1,8 @@
 #include "bindings/bindings.h"
-#include "train/checkpoint_export.h"
-#include "train/inquiry.h"
-#include "train/merge.h"
-#include "train/quantise_model.h"
+#include "convert/checkpoint_export.h"
+#include "convert/merge.h"
+#include "convert/quantise_model.h"
+#include "train/dry_run.h"
 #include "train/run.h"
 
 namespace headrace {

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "infer/block_index.h"
-#include "plan/step_costs.h"
+#include "kv/block_index.h"
+#include "plan/serving/step_costs.h"
 
 namespace headrace {
 

@@ -4,8 +4,8 @@
 
 #include "base/parallel.h"
 #include "base/system.h"
-#include "infer/ram_tier.h"
 #include "infer/sampler.h"
+#include "kv/tiers/ram_tier.h"
 
 namespace headrace {
 namespace {

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "infer/disk_tier.h"
-#include "infer/layer_spill.h"
 #include "infer/model_runner.h"
 #include "infer/scheduler.h"
-#include "plan/step_costs.h"
+#include "kv/layer_spill.h"
+#include "kv/tiers/disk_tier.h"
+#include "plan/serving/step_costs.h"
 
 namespace headrace {
 

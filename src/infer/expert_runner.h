@@ -1,7 +1,7 @@
 #pragma once
 
 #include "infer/host_buffers.h"
-#include "models/expert_block.h"
+#include "models/blocks/expert_block.h"
 
 namespace headrace {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "plan/host_share.h"
 #include "plan/runtime.h"
+#include "plan/serving/host_share.h"
 
 namespace headrace {
 

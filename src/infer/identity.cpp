@@ -7,9 +7,9 @@
 #include "base/checksum.h"
 #include "base/random.h"
 #include "base/sizes.h"
-#include "models/source_reader.h"
-#include "ops/optimizer_state.h"
-#include "ops/quantised.h"
+#include "models/loading/source_reader.h"
+#include "ops/linear/quantised.h"
+#include "ops/optim/optimizer_state.h"
 
 namespace headrace {
 namespace {

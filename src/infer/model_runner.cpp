@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "ops/grouped.h"
-#include "ops/quantised.h"
-#include "ops/strips.h"
+#include "ops/linear/grouped.h"
+#include "ops/linear/panels.h"
+#include "ops/linear/quantised.h"
 
 namespace headrace {
 

@@ -4,7 +4,7 @@
 
 #include "infer/expert_runner.h"
 #include "infer/identity.h"
-#include "infer/tier.h"
+#include "kv/tier.h"
 
 namespace headrace {
 

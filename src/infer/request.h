@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "infer/block_key.h"
+#include "kv/block_key.h"
 
 // What goes into the engine and what comes out. Text is the front's business.
 namespace headrace {

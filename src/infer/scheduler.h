@@ -1,8 +1,8 @@
 #pragma once
 
-#include "infer/batch_planner.h"
-#include "infer/prefix_cache.h"
+#include "infer/batch/batch_planner.h"
 #include "infer/request.h"
+#include "kv/prefix_cache.h"
 
 namespace headrace {
 

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "infer/batch_sizing.h"
+#include "infer/batch/batch_sizing.h"
 #include "infer/engine.h"
 
 namespace headrace {

@@ -1,9 +1,9 @@
 #include "infer/setup.h"
 
-#include "models/peft.h"
+#include "models/adapters/peft.h"
 #include "ops/open_device.h"
 #include "plan/compute_scope.h"
-#include "plan/profile.h"
+#include "plan/hardware/profile.h"
 
 namespace headrace {
 namespace {

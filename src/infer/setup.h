@@ -1,9 +1,9 @@
 #pragma once
 
 #include "device/device.h"
-#include "infer/disk_tier.h"
 #include "infer/identity.h"
-#include "plan/machine.h"
+#include "kv/tiers/disk_tier.h"
+#include "plan/hardware/machine.h"
 
 // From options to a plan for inference on this machine.
 namespace headrace {

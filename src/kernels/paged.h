@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/matrix.h"
-#include "kernels/strips.h"
+#include "kernels/panels.h"
 
 // The arguments of attention over the KV cache.
 namespace headrace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/matrix.h"
-#include "kernels/strips.h"
+#include "kernels/panels.h"
 
 // The layouts of quantised weights. They are the same for every CPU and for CUDA, and quantised
 // model folders hold them.

@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
-#include "ops/gpu_kernels.h"
+#include "ops/selfcheck/gpu_kernels.h"
 
 namespace headrace {
 namespace {

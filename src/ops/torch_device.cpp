@@ -13,7 +13,7 @@
 #include "device/cuda_driver.h"
 #include "device/stream_device.h"
 #include "kernels/cuda/kernels.h"
-#include "ops/gpu_kernels.h"
+#include "ops/selfcheck/gpu_kernels.h"
 
 namespace headrace {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/sizes.h"
-#include "ops/optimizer_state.h"
+#include "ops/optim/optimizer_state.h"
 
 namespace headrace {
 

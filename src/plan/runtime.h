@@ -6,7 +6,7 @@
 #include "memory/pager.h"
 #include "ops/tensor.h"
 #include "ops/workspace.h"
-#include "plan/machine.h"
+#include "plan/hardware/machine.h"
 
 namespace headrace {
 

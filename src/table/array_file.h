@@ -1,6 +1,6 @@
 #pragma once
 
-#include "io/safetensors.h"
+#include "formats/safetensors.h"
 #include "ops/tensor.h"
 
 // The two kinds of file that hold a table: NumPy's .npy, and safetensors.

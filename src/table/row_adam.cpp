@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "ops/typed_product.h"
+#include "ops/linear/typed_product.h"
 #include "table/distinct_rows.h"
 
 namespace headrace {

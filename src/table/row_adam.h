@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/optimizer.h"
+#include "ops/optim/optimizer.h"
 #include "table/table.h"
 
 // Adam for the rows of an fp32 table, as torch.optim.SparseAdam computes it: a row's moments, and

@@ -10,8 +10,8 @@
 #include "base/sizes.h"
 #include "base/system.h"
 #include "io/atomic_folder.h"
-#include "ops/gpu_kernels.h"
 #include "ops/row_copy.h"
+#include "ops/selfcheck/gpu_kernels.h"
 #include "table/distinct_rows.h"
 
 namespace headrace {

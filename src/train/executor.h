@@ -1,8 +1,8 @@
 #pragma once
 
-#include "plan/plan.h"
 #include "plan/runtime.h"
-#include "train/micro_batch.h"
+#include "plan/training/plan.h"
+#include "train/data/micro_batch.h"
 
 namespace headrace {
 

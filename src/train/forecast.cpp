@@ -4,9 +4,9 @@
 
 #include <cmath>
 
-#include "plan/profile.h"
-#include "train/checkpointer.h"
-#include "train/disk_needs.h"
+#include "plan/hardware/profile.h"
+#include "train/checkpoint/checkpointer.h"
+#include "train/checkpoint/disk_needs.h"
 #include "train/recipe.h"
 
 namespace headrace {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "device/device.h"
-#include "plan/advice.h"
-#include "train/dataset.h"
+#include "plan/training/advice.h"
+#include "train/data/dataset.h"
 #include "train/options.h"
 
 namespace headrace {

@@ -2,8 +2,8 @@
 
 #include "base/error.h"
 #include "comm/group.h"
-#include "models/peft.h"
-#include "plan/machine.h"
+#include "models/adapters/peft.h"
+#include "plan/hardware/machine.h"
 #include "train/learning_rate.h"
 
 namespace headrace {

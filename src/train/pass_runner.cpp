@@ -7,8 +7,8 @@
 #include <ranges>
 
 #include "base/error.h"
-#include "ops/optimizer.h"
-#include "train/expert_exchange.h"
+#include "ops/optim/optimizer.h"
+#include "train/parallel/expert_exchange.h"
 
 namespace headrace {
 

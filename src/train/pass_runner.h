@@ -3,8 +3,8 @@
 #include <set>
 
 #include "train/executor.h"
-#include "train/loss.h"
-#include "train/shard_exchange.h"
+#include "train/objectives/loss.h"
+#include "train/parallel/shard_exchange.h"
 
 namespace headrace {
 

@@ -3,9 +3,9 @@
 #include <set>
 
 #include "base/checksum.h"
-#include "models/peft_names.h"
-#include "models/source_reader.h"
-#include "ops/quantised.h"
+#include "models/adapters/peft_names.h"
+#include "models/loading/source_reader.h"
+#include "ops/linear/quantised.h"
 
 namespace headrace {
 namespace {

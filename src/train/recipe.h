@@ -1,7 +1,7 @@
 #pragma once
 
 #include "io/json.h"
-#include "train/dataset.h"
+#include "train/data/dataset.h"
 #include "train/trainer.h"
 
 // A recipe is all that decides a run's result, apart from rounding. A run goes on from a checkpoint

@@ -6,8 +6,8 @@
 #include "base/trace.h"
 #include "ops/open_device.h"
 #include "plan/compute_scope.h"
+#include "train/objectives/references.h"
 #include "train/recipe.h"
-#include "train/references.h"
 
 namespace headrace {
 namespace {

@@ -8,7 +8,7 @@
 #include <random>
 
 #include "base/error.h"
-#include "plan/machine.h"
+#include "plan/hardware/machine.h"
 
 namespace headrace {
 namespace {

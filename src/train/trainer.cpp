@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "base/system.h"
-#include "train/weights_writer.h"
+#include "models/loading/weights_writer.h"
 
 namespace headrace {
 

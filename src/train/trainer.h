@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/optimizer.h"
+#include "ops/optim/optimizer.h"
 #include "train/pass_runner.h"
 
 namespace headrace {

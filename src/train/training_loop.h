@@ -1,12 +1,12 @@
 #pragma once
 
 #include "device/kernel_meter.h"
-#include "train/checkpointer.h"
-#include "train/fallback.h"
+#include "train/checkpoint/checkpointer.h"
+#include "train/checkpoint/fallback.h"
+#include "train/checkpoint/resume.h"
 #include "train/forecast.h"
 #include "train/metrics_file.h"
-#include "train/pace.h"
-#include "train/resume.h"
+#include "train/parallel/pace.h"
 
 namespace headrace {
 

@@ -14,47 +14,72 @@ if(NOT HEADRACE_SANITIZE)
   add_compile_options(-O1)
 endif()
 
-# The rooms from base to memory, and the cache of tables. These also run under the sanitizers.
-file(GLOB sources CONFIGURE_DEPENDS bytes/*.cpp ../../src/table/cached_rows.cpp
-     ../../src/table/row_cache.cpp ../../src/table/row_transfers.cpp)
-add_executable(bytes_tests ${sources})
-target_include_directories(bytes_tests PRIVATE .)
-target_link_libraries(bytes_tests PRIVATE headrace_memory GTest::gmock_main)
-add_test(NAME bytes COMMAND bytes_tests)
+# What all tests share. Nearly all of a small test's compile time would go to these headers.
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+add_library(test_support STATIC ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+target_include_directories(test_support PUBLIC .)
+target_link_libraries(test_support PUBLIC headrace_io torch_cpu GTest::gmock_main)
+target_compile_definitions(test_support PUBLIC HEADRACE_SHARED="${PROJECT_SOURCE_DIR}/../shared")
+use_precompiled_header(test_support tests ${HEADRACE_TENSOR_HEADERS} <gmock/gmock.h>)
 
-if(NOT HEADRACE_SANITIZE)
-  file(GLOB sources CONFIGURE_DEPENDS tensors/*.cpp)
-  add_executable(tensors_tests ${sources})
-  target_include_directories(tensors_tests PRIVATE .)
-  target_link_libraries(tensors_tests PRIVATE headrace_cluster GTest::gmock_main)
-  target_compile_definitions(tensors_tests PRIVATE HEADRACE_SHARED="${PROJECT_SOURCE_DIR}/../shared")
-  use_aten_header(tensors_tests)
-  # Its shards run side by side, where ATen's idle threads would spin on each other's cores.
-  foreach(shard RANGE 5)
-    add_test(NAME tensors_${shard} COMMAND tensors_tests)
-    set_property(TEST tensors_${shard} PROPERTY ENVIRONMENT GTEST_TOTAL_SHARDS=6 GTEST_SHARD_INDEX=${shard}
-                 XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/cache HEADRACE_DEVICE=cpu OMP_NUM_THREADS=1)
+# add_library_tests(NAME [SHARDS count] [USES name...])
+#
+# Makes NAME_tests from the folder NAME, for the library of that name and those that it USES.
+function(add_library_tests name)
+  cmake_parse_arguments(ARG "" "SHARDS" "USES" ${ARGN})
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  add_executable(${name}_tests ${sources})
+  list(TRANSFORM ARG_USES PREPEND headrace_)
+  target_link_libraries(${name}_tests PRIVATE headrace_${name} ${ARG_USES} test_support)
+  use_precompiled_header(${name}_tests tests)
+  if(NOT ARG_SHARDS)
+    set(ARG_SHARDS 1)
+  endif()
+  foreach(shard RANGE 1 ${ARG_SHARDS})
+    math(EXPR index "${shard} - 1")
+    add_test(NAME ${name}_${shard} COMMAND ${name}_tests)
+    # Tests run side by side, where ATen's idle threads would spin on each other's cores.
+    set_property(TEST ${name}_${shard} PROPERTY ENVIRONMENT OMP_NUM_THREADS=1 HEADRACE_DEVICE=cpu
+                 GTEST_TOTAL_SHARDS=${ARG_SHARDS} GTEST_SHARD_INDEX=${index}
+                 XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/cache)
   endforeach()
+endfunction()
 
-  # The Python tests load this in place of the driver's library.
-  add_library(fake_nvml SHARED fake_nvml.cpp)
-  set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
-                        CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY fake_nvml)
+add_library_tests(base)
+add_library_tests(io USES formats)
+add_library_tests(kernels)
+add_library_tests(memory)
+if(HEADRACE_SANITIZE)
+  return()
 endif()
+add_library_tests(ops)
+add_library_tests(table)
+add_library_tests(plan)
+add_library_tests(kv USES infer train)
+add_library_tests(infer USES train)
+add_library_tests(train USES infer SHARDS 2)
+add_library(headrace_run ALIAS headrace_train)
+add_library_tests(run SHARDS 2)
+add_library_tests(tasks)
+add_library_tests(cluster)
+
+# The Python tests load this in place of the driver's library.
+add_library(fake_nvml SHARED fake_cuda/fake_nvml.cpp)
+set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
+                      CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY fake_nvml)
 
 if(HEADRACE_HAS_CUDA)
   # One suite, for a real card and for the stand-in.
   file(GLOB sources CONFIGURE_DEPENDS gpu/*.cpp)
   add_library(gpu_suite OBJECT ${sources})
-  target_include_directories(gpu_suite PUBLIC .)
-  target_link_libraries(gpu_suite PUBLIC headrace_graph GTest::gmock_main)
-  use_aten_header(gpu_suite)
+  target_link_libraries(gpu_suite PUBLIC headrace_infer headrace_tasks test_support)
+  use_precompiled_header(gpu_suite tests)
   add_executable(gpu_tests)
   target_link_libraries(gpu_tests PRIVATE gpu_suite)
   add_test(NAME gpu COMMAND gpu_tests)
   set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "needs a GPU")
 
-  add_library(stand_in SHARED stand_in/blas.cpp stand_in/driver.cpp stand_in/operators.cpp stand_in/runtime.cpp)
+  add_library(stand_in SHARED fake_cuda/blas.cpp fake_cuda/driver.cpp fake_cuda/operators.cpp fake_cuda/runtime.cpp)
   set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                         CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY stand_in)
   target_include_directories(stand_in PRIVATE .)
@@ -62,14 +87,14 @@ if(HEADRACE_HAS_CUDA)
   target_link_libraries(stand_in PRIVATE torch_cpu)
 
   # The stand-in comes first, so that its functions hide NVIDIA's.
-  add_library(emulated_kernels OBJECT stand_in/own_kernels.cpp)
+  add_library(emulated_kernels OBJECT fake_cuda/own_kernels.cpp)
   target_include_directories(emulated_kernels PRIVATE .)
   target_link_libraries(emulated_kernels PRIVATE headrace_base)
   target_compile_options(emulated_kernels PRIVATE -O2 -fno-strict-aliasing
                          -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error)
-  add_executable(stand_in_tests stand_in/calls_test.cpp $<TARGET_OBJECTS:emulated_kernels>)
+  add_executable(stand_in_tests fake_cuda/calls_test.cpp $<TARGET_OBJECTS:emulated_kernels>)
   target_link_libraries(stand_in_tests PRIVATE stand_in gpu_suite)
-  use_aten_header(stand_in_tests)
+  use_precompiled_header(stand_in_tests tests)
   add_test(NAME stand_in COMMAND stand_in_tests)
   set_tests_properties(stand_in PROPERTIES ENVIRONMENT "HEADRACE_NEED_GPU=1;OMP_NUM_THREADS=1")
 
@@ -77,11 +102,10 @@ if(HEADRACE_HAS_CUDA)
   add_test(NAME builds_without_nvcc COMMAND ${CMAKE_CTEST_COMMAND}
            --build-and-test ${PROJECT_SOURCE_DIR} without_nvcc --build-generator ${CMAKE_GENERATOR}
            --build-noclean --build-target headrace_cuda
-           --build-options -DHEADRACE_CUDA=OFF -DPython_EXECUTABLE=${Python_EXECUTABLE}
+           --build-options -DHEADRACE_CUDA=OFF -DHEADRACE_REDIS=OFF -DPython_EXECUTABLE=${Python_EXECUTABLE}
                            "-DCMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH}")
-  add_executable(without_nvcc_tests stand_in/without_nvcc_test.cpp $<TARGET_OBJECTS:headrace_cuda_absent>)
-  target_include_directories(without_nvcc_tests PRIVATE .)
-  target_link_libraries(without_nvcc_tests PRIVATE stand_in headrace_train GTest::gmock_main)
-  use_aten_header(without_nvcc_tests)
+  add_executable(without_nvcc_tests fake_cuda/without_nvcc_test.cpp $<TARGET_OBJECTS:headrace_cuda_absent>)
+  target_link_libraries(without_nvcc_tests PRIVATE stand_in headrace_train test_support)
+  use_precompiled_header(without_nvcc_tests tests)
   add_test(NAME runs_without_nvcc COMMAND without_nvcc_tests)
 endif()

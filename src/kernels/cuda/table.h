@@ -3,20 +3,20 @@
 // Whoever includes this has declared launch(kernel, blocks, arguments...), which runs `blocks`
 // blocks of kThreads threads.
 
-#include "kernels/cuda/activation.h"
-#include "kernels/cuda/cross_entropy.h"
-#include "kernels/cuda/dropout.h"
-#include "kernels/cuda/few_rows.h"
-#include "kernels/cuda/grouped.h"
-#include "kernels/cuda/norm.h"
-#include "kernels/cuda/optimizer.h"
-#include "kernels/cuda/paged_attention.h"
-#include "kernels/cuda/quantised.h"
-#include "kernels/cuda/recurrent.h"
-#include "kernels/cuda/rope.h"
-#include "kernels/cuda/rows.h"
-#include "kernels/cuda/stacked_product.h"
-#include "kernels/cuda/traversal.h"
+#include "kernels/cuda/attention/paged_attention.h"
+#include "kernels/cuda/attention/recurrent.h"
+#include "kernels/cuda/attention/rope.h"
+#include "kernels/cuda/elementwise/activation.h"
+#include "kernels/cuda/elementwise/cross_entropy.h"
+#include "kernels/cuda/elementwise/dropout.h"
+#include "kernels/cuda/elementwise/norm.h"
+#include "kernels/cuda/elementwise/optimizer.h"
+#include "kernels/cuda/elementwise/rows.h"
+#include "kernels/cuda/graph/stacked_product.h"
+#include "kernels/cuda/graph/traversal.h"
+#include "kernels/cuda/matmul/few_rows.h"
+#include "kernels/cuda/matmul/grouped.h"
+#include "kernels/cuda/matmul/quantised.h"
 
 namespace headrace::cuda {
 

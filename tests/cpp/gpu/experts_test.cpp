@@ -1,5 +1,5 @@
 #include "gpu/on_card.h"
-#include "tensors/serving.h"
+#include "support/serving.h"
 
 namespace headrace {
 namespace {

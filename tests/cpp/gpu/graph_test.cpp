@@ -2,8 +2,8 @@
 #include <ATen/ops/randint.h>
 
 #include "gpu/on_card.h"
-#include "graph/graph_run.h"
-#include "tensors/random_graph.h"
+#include "support/random_graph.h"
+#include "tasks/graph/graph_run.h"
 
 namespace headrace::graph {
 namespace {

@@ -1,6 +1,6 @@
 #include "gpu/on_card.h"
-#include "tensors/serving.h"
-#include "tensors/tiny_release.h"
+#include "support/serving.h"
+#include "support/tiny_prequantised.h"
 
 namespace headrace {
 namespace {

@@ -2,12 +2,12 @@
 
 #include "gpu/on_card.h"
 #include "kernels/cuda/kernels.h"
-#include "ops/activation.h"
-#include "ops/attention.h"
-#include "ops/gpu_kernels.h"
-#include "ops/linear.h"
-#include "ops/norm.h"
-#include "ops/optimizer.h"
+#include "ops/attention/attention.h"
+#include "ops/linear/linear.h"
+#include "ops/nn/activation.h"
+#include "ops/nn/norm.h"
+#include "ops/optim/optimizer.h"
+#include "ops/selfcheck/gpu_kernels.h"
 
 namespace headrace {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/open_device.h"
-#include "tensors/session.h"
+#include "support/session.h"
 
 namespace headrace {
 

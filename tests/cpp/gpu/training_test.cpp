@@ -1,9 +1,9 @@
 #include <ATen/ops/empty.h>
 
 #include "gpu/on_card.h"
-#include "plan/profile.h"
-#include "tensors/tiny_release.h"
-#include "train/checkpoint.h"
+#include "plan/hardware/profile.h"
+#include "support/tiny_prequantised.h"
+#include "train/checkpoint/checkpoint.h"
 
 namespace headrace {
 namespace {

@@ -1,0 +1,247 @@
+#pragma once
+
+#include "kernels/cpu/matmul/byte_tile.h"
+#include "kernels/cpu/matmul/grouped_codes.h"
+
+// The register tiles for packed releases. A slab's sum is formed alone, then scaled and added to
+// the total, so a row's bits depend neither on the other rows nor on how the depth is cut into
+// runs.
+namespace headrace::cpu::HEADRACE_ISA {
+
+// Some slabs of some strips.
+struct SlabRun {
+  const uint8_t* strips;
+  int64_t strip_stride;
+  int64_t slabs;
+  int64_t depth;  // Of each.
+  // For each line of a strip, one is fetched from here, which then moves on by `ahead_step` bytes.
+  const uint8_t* ahead = strips;
+  int64_t ahead_step = 0;
+
+  SlabRun from_strip(int64_t strip) const {
+    const int64_t offset = strip * strip_stride;
+    return {strips + offset, strip_stride, slabs, depth, ahead + offset, ahead_step};
+  }
+};
+
+// Four-bit codes.
+
+// 32 inputs of a row, in int8.
+struct NibbleGroup {
+  uint32_t codes[kGroupDepth / 4];  // Of each eight, the even ones and then the odd ones.
+  float scale;
+  float sum;  // Negated, of its slab up to here. It is what a zero point multiplies.
+};
+
+HEADRACE_INLINE void round_for_nibbles(const Bf16* from, int64_t count, float sum_before,
+                                       NibbleGroup& group) {
+  using Codes [[gnu::vector_size(16)]] = uint8_t;
+  RoundedGroup rounded;
+  round_group(from, count, 1, 1, rounded);
+  for (int64_t half = 0; half < 2; ++half) {
+    const auto codes = load_bits<Codes>(rounded.codes + 16 * half);
+    const Codes sorted =
+        __builtin_shufflevector(codes, codes, 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+    std::memcpy(group.codes + 4 * half, &sorted, sizeof(sorted));
+  }
+  group.scale = rounded.scale;
+  group.sum = sum_before + (std::bit_cast<float>(rounded.start) - kSumBase) * rounded.scale;
+}
+
+// Without VNNI a group is summed in 16 bits, which hold 16 x 15 x 127.
+template <ByteSum Sum>
+HEADRACE_INLINE Words add_nibble_products(Words sums, Words weights, Words codes) {
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+  if constexpr (Sum == ByteSum::kPairs) {
+    using Shorts [[gnu::vector_size(kLanes * 4)]] = int16_t;
+    Shorts pairs;
+    asm("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(weights), "v"(codes));
+    pairs += same_bits<Shorts>(sums);
+    // GCC would regroup a whole group's additions, and spill their terms.
+    asm("" : "+v"(pairs));
+    return same_bits<Words>(pairs);
+  }
+#endif
+  return add_products<Sum>(sums, weights, codes);
+}
+
+template <ByteSum Sum>
+HEADRACE_INLINE Vec nibble_sum(Words sums) {
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+  if constexpr (Sum == ByteSum::kPairs) {
+    asm("vpmaddwd %1, %0, %0" : "+v"(sums) : "vm"(repeated(0x00010001)));
+  }
+#endif
+  return floats_of(sums);
+}
+
+// `left` is [group][row], and `totals` is [strip][row][16].
+template <ByteSum Sum, int Rows, int Strips>
+[[gnu::noinline]] void multiply_nibble_tile(const SlabRun& run, const NibbleGroup* left,
+                                            float* __restrict totals) {
+  constexpr int kVectors = Strips * kStripVectors;
+  const uint8_t* line = run.strips;
+  const uint8_t* ahead = run.ahead;
+  const int64_t stride = run.strip_stride;
+  const int64_t ahead_step = run.ahead_step;
+  const auto words_of = [stride](const uint8_t* start, int v) {
+    return load_words(start + v / kStripVectors * stride + v % kStripVectors * kLanes * 4);
+  };
+  const auto move_on = [&]() __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int s = 0; s < Strips; ++s) __builtin_prefetch(ahead + s * stride, 0, 2);
+    ahead += ahead_step;
+    line += kLineBytes;
+  };
+  for (int64_t slabs = run.slabs; slabs > 0; --slabs) {
+    const uint8_t* header = line;
+    move_on();
+    Vec scaled[Rows * kVectors];
+#pragma GCC unroll 32
+    for (int i = 0; i < Rows * kVectors; ++i) scaled[i] = Vec(0);
+#pragma GCC unroll 1
+    for (int64_t depth = run.depth; depth > 0; depth -= kGroupDepth, left += Rows) {
+      Words sums[Rows * kVectors] = {};
+#pragma GCC unroll 8
+      for (int step = 0; step < 8; ++step) {
+        Words weights[kVectors];
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) {
+          weights[v] = (words_of(line, v) >> (step % 2 * 4)) & 0x0f0f0f0fU;
+        }
+#pragma GCC unroll 32
+        for (int i = 0; i < Rows * kVectors; ++i) {
+          sums[i] = add_nibble_products<Sum>(sums[i], weights[i % kVectors],
+                                             repeated(left[i / kVectors].codes[step]));
+        }
+        if (step % 2 == 1) move_on();
+      }
+#pragma GCC unroll 32
+      for (int i = 0; i < Rows * kVectors; ++i) {
+        scaled[i] = fmadd(nibble_sum<Sum>(sums[i]), Vec(left[i / kVectors].scale), scaled[i]);
+      }
+    }
+#pragma GCC unroll 32
+    for (int i = 0; i < Rows * kVectors; ++i) {
+      const int row = i / kVectors;
+      const int v = i % kVectors;
+      const Words words = words_of(header, v);
+      float* total =
+          totals + (v / kStripVectors * Rows + row) * kStripColumns + v % kStripVectors * kLanes;
+      const Vec sum = fmadd(floats_of(words & 15), Vec(left[row - Rows].sum), scaled[i]);
+      fmadd(sum, scales_in(words), Vec::loadu(total)).store(total);
+    }
+  }
+}
+
+// One row waits for memory, which serves several streams faster than one.
+inline constexpr int kNibbleRowStrips = std::max(kByteTileStrips, 2);
+
+template <ByteSum Sum, int Rows>
+void multiply_nibbles_of(const SlabRun& run, int64_t strips, const NibbleGroup* left,
+                         float* totals) {
+  constexpr int kMost = Rows == 1 ? kNibbleRowStrips : std::min(kByteTileStrips, 2);
+  static constexpr std::array kTiles = {multiply_nibble_tile<Sum, Rows, 1>,
+                                        multiply_nibble_tile<Sum, Rows, std::min(kMost, 2)>,
+                                        multiply_nibble_tile<Sum, Rows, kMost>};
+  for (int64_t strip = 0; strip < strips; strip += kMost) {
+    kTiles[std::min<int64_t>(strips - strip, kMost) - 1](run.from_strip(strip), left,
+                                                         totals + strip * Rows * kStripColumns);
+  }
+}
+
+inline constexpr int kNibbleTileRows = std::min(kByteTileRows, 4);
+
+using NibbleTiles =
+    std::array<void (*)(const SlabRun&, int64_t, const NibbleGroup*, float*), kNibbleTileRows>;
+
+// By their rows, less one.
+template <ByteSum Sum, int... Index>
+constexpr NibbleTiles nibble_tiles_for(std::integer_sequence<int, Index...> /*rows*/) {
+  return {multiply_nibbles_of<Sum, Index + 1>...};
+}
+
+template <ByteSum Sum>
+inline constexpr NibbleTiles kNibbleTiles =
+    // NOLINTNEXTLINE(modernize-avoid-c-style-cast): it takes the argument for one.
+    nibble_tiles_for<Sum>(std::make_integer_sequence<int, kNibbleTileRows>());
+
+inline const NibbleTiles& nibble_tiles() {
+#ifdef CPU_CAPABILITY_AVX2
+  return kNibbleTiles<ByteSum::kPairs>;
+#elif defined(CPU_CAPABILITY_AVX512) && !defined(__AVX512BF16__)
+  return __builtin_cpu_supports("avx512vnni") ? kNibbleTiles<ByteSum::kFours>
+                                              : kNibbleTiles<ByteSum::kPairs>;
+#else
+  return kNibbleTiles<ByteSum::kFours>;
+#endif
+}
+
+// FP8, which is multiplied in fp32 with the inputs as they are.
+
+// Adds a slab's sums, which are [strip][row][16] as `totals` is.
+HEADRACE_INLINE void add_scaled(const float* sums, const uint8_t* header, int64_t strip_stride,
+                                int64_t strips, int64_t rows, float* totals) {
+  for (int64_t strip = 0; strip < strips; ++strip, header += strip_stride) {
+    for (int64_t row = 0; row < rows; ++row, sums += kStripColumns, totals += kStripColumns) {
+#pragma GCC unroll 4
+      for (int64_t at = 0; at < kStripColumns; at += kLanes) {
+        fmadd(load(sums + at), Vec::loadu(header + 4 * at), load(totals + at)).store(totals + at);
+      }
+    }
+  }
+}
+
+// One row decodes in registers.
+template <int Strips>
+[[gnu::noinline]] void multiply_fp8_row(const SlabRun& run, const float* left, float* totals) {
+  const uint8_t* line = run.strips;
+  const int64_t stride = run.strip_stride;
+  const int64_t lead = run.ahead - line;
+  for (int64_t slabs = run.slabs; slabs > 0; --slabs) {
+    const uint8_t* header = line;
+    Vec sums[Strips * kStripVectors];
+#pragma GCC unroll 16
+    for (int i = 0; i < Strips * kStripVectors; ++i) sums[i] = Vec(0);
+#pragma GCC unroll 4
+    for (int s = 0; s < Strips; ++s) __builtin_prefetch(line + lead + s * stride, 0, 2);
+    line += kLineBytes;
+#pragma GCC unroll 1
+    for (int64_t depth = run.depth; depth > 0; depth -= 4, left += 4, line += kLineBytes) {
+#pragma GCC unroll 4
+      for (int step = 0; step < 4; ++step) {
+#pragma GCC unroll 4
+        for (int s = 0; s < Strips; ++s) {
+          if (step == 0) __builtin_prefetch(line + lead + s * stride, 0, 2);
+          const Halves codes = fp16_of_fp8(
+              load_bits<Halves>(line + s * stride + step / 2 * sizeof(Halves)), step % 2);
+#pragma GCC unroll 4
+          for (int v = 0; v < kStripVectors; ++v) {
+            Vec& sum = sums[s * kStripVectors + v];
+            sum = fmadd(Vec(left[step]), floats_of_fp16(codes, v), sum);
+          }
+        }
+      }
+    }
+    alignas(64) float stored[Strips * kStripColumns];
+#pragma GCC unroll 16
+    for (int i = 0; i < Strips * kStripVectors; ++i) sums[i].store(stored + i * kLanes);
+    add_scaled(stored, header, stride, Strips, 1, totals);
+  }
+}
+
+// More rows share a strip's slab in fp32, and multiply_strips adds its terms in the same order.
+inline void expand_fp8(const uint8_t* slab, int64_t depth, const uint8_t* ahead, float* to) {
+  for (int64_t at = kLineBytes; depth > 0; depth -= 4, at += kLineBytes) {
+    __builtin_prefetch(ahead + at, 0, 2);
+#pragma GCC unroll 4
+    for (int step = 0; step < 4; ++step, to += kStripColumns) {
+      const Halves codes =
+          fp16_of_fp8(load_bits<Halves>(slab + at + step / 2 * sizeof(Halves)), step % 2);
+#pragma GCC unroll 4
+      for (int v = 0; v < kStripVectors; ++v) floats_of_fp16(codes, v).store(to + v * kLanes);
+    }
+  }
+}
+
+}  // namespace headrace::cpu::HEADRACE_ISA

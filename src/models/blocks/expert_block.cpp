@@ -1,0 +1,311 @@
+#include "models/blocks/expert_block.h"
+
+#include <bit>
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "ops/linear/linear.h"
+#include "ops/nn/norm.h"
+
+namespace headrace {
+
+// The items of some neighbouring experts, counted from 0.
+struct ExpertBlock::Run {
+  std::vector<Segment> segments;
+  RowMap map;
+  Tensor order;
+  Tensor saved;
+
+  int64_t items() const { return segments.back().end; }
+};
+
+std::vector<ParameterId> ExpertBlock::Expert::parameters() const {
+  std::vector<ParameterId> ids;
+  for (const Projection& projection : in) {
+    ids.insert(ids.end(), {projection.ids.weight, projection.ids.bias, projection.ids.scales});
+  }
+  ids.insert(ids.end(), {out.weight, out.bias, out.scales});
+  std::erase(ids, kNoParameter);
+  return ids;
+}
+
+int64_t ExpertBlock::projected_width() const {
+  int64_t width = 0;
+  for (const Projection& projection : spec_.experts[0].in) width += projection.width;
+  return width;
+}
+
+std::vector<ExpertCall> ExpertBlock::calls() const {
+  const auto group = static_cast<int32_t>(std::bit_floor(
+      static_cast<uint64_t>(std::max<int64_t>(4 * spec_.hidden / inner_width(), 1))));
+  std::vector<ExpertCall> calls(1);
+  for (int32_t first = 0; first < shape().experts; first += group) {
+    calls.push_back({ExpertCall::Kind::kExperts, first, std::min(first + group, shape().experts)});
+  }
+  calls.push_back({ExpertCall::Kind::kMerge});
+  return calls;
+}
+
+std::vector<ParameterId> ExpertBlock::parameters_of(const ExpertCall& call) const {
+  if (call.kind == ExpertCall::Kind::kRoute) return parameters();
+  std::vector<ParameterId> ids;
+  if (call.kind == ExpertCall::Kind::kMerge) ids = {spec_.norm.weight, spec_.norm.bias};
+  if (call.kind == ExpertCall::Kind::kMerge && spec_.shared) {
+    for (const AffineIds own : spec_.shared->parameters()) {
+      if (own.weight != spec_.norm.weight) {
+        ids.insert(ids.end(), {own.weight, own.bias, own.scales});
+      }
+    }
+  }
+  std::erase(ids, kNoParameter);
+  for (int32_t expert = call.first; expert < call.end; ++expert) {
+    std::ranges::copy(spec_.experts[expert].parameters(), std::back_inserter(ids));
+  }
+  return ids;
+}
+
+// Sizes and costs.
+
+std::vector<SavedTensor> ExpertBlock::saved() const {
+  return {{"projected", shape().chosen * projected_width()}};
+}
+
+int64_t ExpertBlock::forward_workspace_bytes(int64_t tokens, const Method& method) const {
+  constexpr int64_t kItemBytes = 64;  // Its indices and its gate, and sorting them.
+  const int64_t size = size_of(method.precision);
+  const int64_t hidden = spec_.hidden;
+  const int64_t routing =
+      tokens * (int64_t{shape().experts} * 4 * 4 +
+                (spec_.router_norm.weight != kNoParameter ? 2 * hidden * size : 0)) +
+      norm_workspace_bytes(tokens, hidden) +
+      std::max(typed_product_workspace_bytes(tokens, shape().experts, hidden, method),
+               method.reference_bytes(tokens * hidden));
+  const bool widens =
+      method.references || (method.on_gpu && spec_.activation == Activation::kClampedSwiGlu);
+  const int64_t computing =
+      tokens * (projected_width() + inner_width()) * size +
+      std::max({typed_product_workspace_bytes(tokens, spec_.experts[0].in[0].width, hidden, method),
+                typed_product_workspace_bytes(tokens, hidden, inner_width(), method),
+                widens ? tokens * projected_width() * 4 * 6 : 0});
+  const int64_t merging = spec_.shared ? spec_.shared->workspace_bytes(tokens, method, false) : 0;
+  return tokens * shape().chosen * kItemBytes + std::max({routing, computing, merging});
+}
+
+int64_t ExpertBlock::workspace_bytes(int64_t tokens, const Method& method) const {
+  const auto more = [&](int64_t out, int64_t in) {
+    return typed_backward_workspace_bytes(tokens, out, in, method) -
+           typed_product_workspace_bytes(tokens, out, in, method);
+  };
+  const int64_t merging = spec_.shared ? spec_.shared->workspace_bytes(tokens, method, true) : 0;
+  return std::max(merging,
+                  forward_workspace_bytes(tokens, method) +
+                      tokens * (projected_width() + inner_width()) * size_of(method.precision) +
+                      std::max(more(spec_.experts[0].in[0].width, spec_.hidden),
+                               more(spec_.hidden, inner_width())));
+}
+
+BlockWork ExpertBlock::work_of(const ExpertCall& call, const Rows& rows) const {
+  const int64_t hidden = spec_.hidden;
+  const double products = rows.adapter_rank == 0 ? 2 : 1;  // In the backward pass, for each.
+  const Work sweep = Work::sweep(rows.tokens * hidden * 3);
+  if (call.kind == ExpertCall::Kind::kMerge) {
+    const BlockWork shared = spec_.shared ? spec_.shared->work(rows) : BlockWork();
+    return {.forward = sweep + shared.forward, .backward = sweep * 2 + shared.backward};
+  }
+  if (call.kind == ExpertCall::Kind::kRoute) {
+    const Work scoring = Work::product(rows.tokens, shape().experts, hidden);
+    const Work choosing = Work::sweep(rows.tokens * shape().experts * 4, 6);
+    return {.forward = sweep * 2 + scoring + choosing,
+            .backward = sweep * 3 + scoring * (1 + products) + choosing};
+  }
+  // With fewer items than experts, only that share of the experts has one.
+  const int64_t each = ceil_div(rows.tokens * shape().chosen, shape().experts);
+  const double busy = static_cast<double>(rows.tokens * shape().chosen * (call.end - call.first)) /
+                      static_cast<double>(each * shape().experts);
+  Work in;
+  for (const Projection& projection : spec_.experts[0].in) {
+    in += Work::product(each, projection.width, hidden);
+  }
+  const Work out = Work::product(each, hidden, inner_width());
+  const Work moving = Work::sweep(each * (8 * hidden + projected_width() + inner_width()), 4);
+  return {(in + out + moving) * busy, in * busy, ((in + out) * products + moving * 3) * busy};
+}
+
+BlockWork ExpertBlock::work(const Rows& rows) const {
+  BlockWork sum;
+  for (const ExpertCall& call : calls()) {
+    const BlockWork own = work_of(call, rows);
+    sum = {sum.forward + own.forward, sum.recompute + own.recompute, sum.backward + own.backward};
+  }
+  return sum;
+}
+
+// The arithmetic.
+
+TypedWeights ExpertBlock::in_weights(const Weights& weights, size_t index) const {
+  return [this, &weights, index](int32_t type) { return weights[experts()[type].in[index].ids]; };
+}
+
+TypedWeights ExpertBlock::out_weights(const Weights& weights) const {
+  return [this, &weights](int32_t type) { return weights[experts()[type].out]; };
+}
+
+Tensor ExpertBlock::logits_of(const Weights& weights, const Tensor& normed) const {
+  Tensor logits = new_rows(normed, shape().experts, DType::kF32);
+  linear(normed, weights[spec_.router], logits);
+  return spec_.logit_scale == 1 ? logits : logits.mul_(spec_.logit_scale);
+}
+
+Tensor ExpertBlock::router_input(const Weights& weights, const Tensor& input,
+                                 const Routed& routed) const {
+  if (spec_.router_norm.weight == kNoParameter) return routed.normed;
+  return norm(input, weights[spec_.router_norm], spec_.form);
+}
+
+void ExpertBlock::route(const Weights& weights, const Tensor& input, const Routed& routed) const {
+  norm(input, weights[spec_.norm], spec_.form, routed.normed);
+  choose_routes(shape(), logits_of(weights, router_input(weights, input, routed)), routed.routes,
+                weights[spec_.gate_scales]);
+  if (spec_.shared) {
+    routed.sum.zero_();
+  } else {
+    move_rows(input, {}, routed.sum);
+  }
+}
+
+void ExpertBlock::route_backward(const Weights& weights, const Tensor& input, const Routed& routed,
+                                 const Tensor& d_hidden) const {
+  const Tensor normed = router_input(weights, input, routed);
+  const Tensor logits = logits_of(weights, normed);
+  routes_backward(shape(), logits, routed.routes, routed.d_gates, weights[spec_.gate_scales]);
+  if (spec_.logit_scale != 1) logits.mul_(spec_.logit_scale);
+  const LinearBackward router(logits.to(d_hidden.scalar_type()), weights[spec_.router]);
+  router.to_weights(normed);
+  const bool shares_norm = spec_.router_norm.weight == kNoParameter;
+  if (shares_norm) router.to_input(routed.sum, routed.sum);
+  norm_backward(input, weights[spec_.norm], spec_.form, routed.sum, d_hidden, d_hidden);
+  if (shares_norm) return;
+  router.to_input(routed.sum);
+  norm_backward(input, weights[spec_.router_norm], spec_.form, routed.sum, d_hidden, d_hidden);
+}
+
+void ExpertBlock::merge(const Weights& weights, const Tensor& input, const Routed& routed,
+                        const Tensor& output) const {
+  if (routed.outcome.defined()) routed.outcome.copy_(routed.sum);
+  if (spec_.shared) {
+    spec_.shared->forward(weights, input, routed.sum, output);
+  } else {
+    move_rows(routed.sum, {}, output);
+  }
+}
+
+// A run has no more items than there are tokens, which bounds its temporaries.
+std::vector<ExpertBlock::Run> ExpertBlock::runs_in(const ExpertCall& call,
+                                                   const Activations& activations,
+                                                   const Routed& routed) const {
+  SortedItems sorted = sort_routes(shape(), routed.routes.cpu());
+  std::erase_if(sorted.segments,
+                [&](const Segment& own) { return own.type < call.first || own.type >= call.end; });
+  const Tensor& saved = activations.saved[0];
+  std::vector<Run> runs;
+  for (const std::span<const Segment> segments : runs_of(sorted.segments, routed.routes.size(0))) {
+    const Segment all{0, segments.front().begin, segments.back().end};
+    Run& run = runs.emplace_back();
+    for (const Segment& own : segments) {
+      run.segments.push_back({own.type, own.begin - all.begin, own.end - all.begin});
+    }
+    run.order =
+        to_tensor(std::span(sorted.order).subspan(all.begin, all.size()), routed.routes.device());
+    run.map = map_routes(shape(), routed.routes, run.order);
+    if (saved.defined()) run.saved = all.of(saved.view({-1, projected_width()}));
+  }
+  return runs;
+}
+
+Tensor ExpertBlock::project(const Weights& weights, const Tensor& normed, const Run& run) const {
+  Tensor projected =
+      run.saved.defined() ? run.saved : normed.new_empty({run.items(), projected_width()});
+  const std::vector<Projection>& in = spec_.experts[0].in;
+  for (size_t i = 0, column = 0; i < in.size(); column += in[i++].width) {
+    typed_product(normed, run.segments, {.gather = run.map.gather}, in_weights(weights, i),
+                  projected.narrow(1, static_cast<int64_t>(column), in[i].width));
+  }
+  return projected;
+}
+
+void ExpertBlock::forward_run(const Weights& weights, const Tensor& normed, const Run& run,
+                              const Tensor& out) const {
+  typed_product(activate(spec_.activation, project(weights, normed, run), spec_.clamping),
+                run.segments, {{}, run.map.scatter, run.map.scales}, out_weights(weights), out);
+}
+
+void ExpertBlock::compute(const Weights& weights, int32_t expert, const Tensor& normed,
+                          const Tensor& tokens, const Tensor& out) const {
+  forward_run(weights, normed, {{{expert, 0, tokens.size(0)}}, {.gather = tokens}}, out);
+}
+
+void ExpertBlock::backward_run(const Weights& weights, const Routed& routed, const Run& run,
+                               const Tensor& d_hidden) const {
+  const Tensor projected = run.saved.defined() ? run.saved : project(weights, routed.normed, run);
+  const Tensor d_inner = new_rows(projected, inner_width());
+  const Tensor d_gates = run.map.scales.new_empty({run.items()});
+  typed_product_backward(activate(spec_.activation, projected, spec_.clamping), run.segments,
+                         {{}, run.map.scatter, run.map.scales}, out_weights(weights), d_hidden,
+                         d_inner, d_gates);
+  routed.d_gates.view(-1).index_copy_(0, run.order, d_gates);
+  const Tensor d_projected =
+      activate_backward(spec_.activation, projected, d_inner, spec_.clamping);
+  const std::vector<Projection>& in = spec_.experts[0].in;
+  for (size_t i = 0, column = 0; i < in.size(); column += in[i++].width) {
+    typed_product_backward(
+        routed.normed, run.segments, {.gather = run.map.gather}, in_weights(weights, i),
+        d_projected.narrow(1, static_cast<int64_t>(column), in[i].width), routed.sum);
+  }
+}
+
+void ExpertBlock::forward_call(const ExpertCall& call, const Weights& weights,
+                               const Activations& activations, const Routed& routed,
+                               const Tensor& output) const {
+  if (call.kind == ExpertCall::Kind::kRoute) {
+    route(weights, activations.input, routed);
+  } else if (call.kind == ExpertCall::Kind::kMerge) {
+    merge(weights, activations.input, routed, output);
+  } else {
+    for (const Run& run : runs_in(call, activations, routed)) {
+      forward_run(weights, routed.normed, run, routed.sum);
+    }
+  }
+}
+
+void ExpertBlock::backward_call(const ExpertCall& call, const Weights& weights,
+                                const Activations& activations, const Routed& routed,
+                                const Tensor& d_hidden) const {
+  if (call.kind == ExpertCall::Kind::kMerge) {
+    norm(activations.input, weights[spec_.norm], spec_.form, routed.normed);
+    routed.sum.zero_();
+    routed.d_gates.zero_();
+    if (spec_.shared) {
+      spec_.shared->backward(weights, activations.input, routed.outcome, d_hidden, routed.d_output);
+    } else if (routed.d_output.defined()) {
+      routed.d_output.copy_(d_hidden);
+    }
+  } else if (call.kind == ExpertCall::Kind::kExperts) {
+    for (const Run& run : runs_in(call, activations, routed)) {
+      backward_run(weights, routed, run, routed.d_output.defined() ? routed.d_output : d_hidden);
+    }
+  } else {
+    route_backward(weights, activations.input, routed, d_hidden);
+  }
+}
+
+void ExpertBlock::forward(const Weights& /*weights*/, const Context& /*context*/,
+                          const Activations& /*activations*/, const Tensor& /*output*/) const {
+  fail("{} runs as several calls", name());
+}
+
+void ExpertBlock::backward(const Weights& /*weights*/, const Context& /*context*/,
+                           const Activations& /*activations*/, const Tensor& /*d_hidden*/) const {
+  fail("{} runs as several calls", name());
+}
+
+}  // namespace headrace

@@ -1,0 +1,65 @@
+#pragma once
+
+#include "models/core/stage.h"
+#include "ops/nn/norm.h"
+
+namespace headrace {
+
+// A projection that fills `width` columns of a wider result.
+struct Projection {
+  AffineIds ids;
+  int64_t width = 0;
+};
+
+// What most blocks share: output = scale * (input + post_norm(out(mix(in(norm(input)))))), where
+// only `mix` differs. The normalised input is cheap, so the backward pass computes it again.
+struct ResidualFrame {
+  std::string name;
+  int64_t hidden = 0;
+  AffineIds norm;  // It may be absent, as may the last two.
+  NormForm form;
+  std::vector<Projection> in;  // Their results lie side by side.
+  AffineIds out;
+  AffineIds post_norm;
+  ParameterId scale = kNoParameter;  // A constant. It comes only with a post_norm.
+
+  std::vector<AffineIds> parameters() const;
+  int64_t projected_width() const;
+  bool has_post_norm() const { return post_norm.weight != kNoParameter; }
+  // A block's saved tensors, and after them the result of `out` if a norm follows it.
+  std::vector<SavedTensor> with_branch(std::vector<SavedTensor> saved) const;
+  // Whether a forward pass must go on to project_out.
+  bool needs_out(const Tensor& output) const { return output.defined() || has_post_norm(); }
+
+  Tensor normalise(const Weights& weights, const Tensor& input) const;
+  void project_in(const Weights& weights, const Tensor& input, const Tensor& projected) const;
+  void project_out(const Weights& weights, const Tensor& mixed, const Activations& activations,
+                   const Tensor& output) const;
+  // The part of that which follows `out`, where there is a post_norm.
+  void join(const Weights& weights, const Tensor& input, const Tensor& branch,
+            const Tensor& output) const;
+
+  // Returns the gradient of the result of `out`. It leaves what flows around the block in
+  // `d_hidden`, and may return that too.
+  Tensor join_backward(const Weights& weights, const Tensor& branch, const Tensor& d_hidden) const;
+  // Adds what flows through the block to `d_hidden`.
+  void project_in_backward(const Weights& weights, const Tensor& input, const Tensor& d_projected,
+                           const Tensor& d_hidden) const;
+
+  // For all of those, where the input of `out` has `mixed_width` columns.
+  int64_t workspace_bytes(int64_t tokens, const Method& method, int64_t mixed_width) const;
+  BlockWork work(const Rows& rows, int64_t mixed_width) const;
+};
+
+class ResidualBlock : public Block {
+ protected:
+  explicit ResidualBlock(ResidualFrame frame);
+
+  const ResidualFrame& frame() const { return frame_; }
+  int64_t projected_width() const { return frame_.projected_width(); }
+
+ private:
+  ResidualFrame frame_;
+};
+
+}  // namespace headrace

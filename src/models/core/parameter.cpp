@@ -1,0 +1,99 @@
+#include "models/core/parameter.h"
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "ops/linear/panels.h"
+#include "ops/linear/quantised.h"
+
+namespace headrace {
+namespace {
+
+QuantisedMatrix layout_of(const Parameter& matrix) {
+  return {matrix.format, matrix.outputs(), matrix.inputs(), nullptr, nullptr, matrix.grouping};
+}
+
+}  // namespace
+
+Shape Parameter::tensor_shape() const {
+  Shape whole = shape;
+  if (format == WeightFormat::kMxfp4) whole = {shape[0], shape[1] / kGroupDepth, kGroupDepth / 2};
+  if (stacked) whole.insert(whole.begin(), 0);
+  whole[0] = stacked ? tensor_rows / shape[0] : tensor_rows;
+  return whole;
+}
+
+std::string Parameter::label() const {
+  if (stacked) return fmt::format("{}[{}]", name, first_row / shape[0]);
+  if (shape[0] == tensor_rows) return name;
+  return fmt::format("{}[{}:{}]", name, first_row, first_row + shape[0]);
+}
+
+int64_t Parameter::bytes(DType precision) const {
+  if (is_grouped(format)) return parts_of(layout_of(*this)).end;
+  return is_quantised() ? quantised_bytes(format, outputs(), inputs())
+                        : size() * size_of(precision);
+}
+
+int64_t Parameter::bytes_in_strips(DType precision) const {
+  if (is_grouped(format)) return Packing(layout_of(*this)).end;
+  return padded_for_strips(outputs()) * padded_for_strips(inputs()) * size_of(precision);
+}
+
+// Codes are copied as they come. Values are quantised by whole strips.
+int64_t Parameter::slice_bytes(int64_t values) const {
+  if (is_stored_quantised) return std::min(stored_bytes(), values);
+  if (is_quantised()) values = transposed ? size() : round_up(values, kStripColumns * inputs());
+  return std::min(size(), values) * size_of(stored_type());
+}
+
+int64_t count_values(std::span<const Parameter> parameters) {
+  int64_t count = 0;
+  for (const Parameter& parameter : parameters) {
+    count += parameter.format == WeightFormat::kMxfp4Scales ? 0 : parameter.size();
+  }
+  return count;
+}
+
+Weight view_weight(const Parameter& parameter, std::span<std::byte> bytes, DType precision,
+                   c10::Device device, Lying lying) {
+  const int64_t out = parameter.outputs();
+  const int64_t in = parameter.inputs();
+  if (parameter.is_quantised()) {
+    Quantisation form{parameter.format, out, in, precision, parameter.grouping};
+    form.grouping.is_packed = lying == Lying::kInStrips;
+    return {.value = view_memory(bytes.data(), std::ssize(bytes), at::kByte, device),
+            .quantised = form};
+  }
+  if (lying == Lying::kInStrips) {
+    return {.value = view_bytes(bytes, shape_in_strips(out, in, scalar_type(precision)), precision,
+                                device),
+            .in_strips = {{out, in}}};
+  }
+  if (lying == Lying::kAsInFile && parameter.rounds_in_file(precision)) {
+    return {.value = view_bytes(bytes, parameter.shape, DType::kF16, device),
+            .quantised = {{WeightFormat::kFp16, out, in, precision}}};
+  }
+  return {view_bytes(bytes, parameter.shape, precision, device), parameter.transposed};
+}
+
+int64_t quantised_offset(const Parameter& parameter, int64_t source_offset) {
+  if (parameter.is_stored_quantised) return source_offset;
+  const int64_t rows = source_offset / size_of(parameter.stored_type()) / parameter.inputs();
+  return quantised_bytes(parameter.format, rows, parameter.inputs());
+}
+
+void load_quantised(const Parameter& parameter, std::span<std::byte> slice,
+                    std::span<std::byte> to) {
+  const int64_t bytes = quantised_offset(parameter, std::ssize(slice));
+  HEADRACE_CHECK(bytes <= std::ssize(to), "load_quantised: a slice of {} does not fit",
+                 parameter.label());
+  if (parameter.is_stored_quantised) {
+    std::ranges::copy(slice, to.begin());
+    return;
+  }
+  const Tensor values = view_bytes(slice, {-1, parameter.shape.back()}, parameter.stored_type());
+  quantise(parameter.transposed ? values.t() : values, parameter.format,
+           view_memory(to.data(), bytes, at::kByte, c10::kCPU));
+}
+
+}  // namespace headrace

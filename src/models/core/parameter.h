@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+
+#include "formats/safetensors.h"
+#include "ops/linear/weight.h"
+
+namespace headrace {
+
+// Codes, zeros, the inputs' groups and scales.
+inline constexpr int32_t kMaxFilePieces = 4;
+
+// A tensor of the checkpoint, or one tile of it, or one of the experts that are stacked in it.
+struct Parameter {
+  std::string name;  // As Transformers saves the tensor.
+  Shape shape;
+  bool transposed = false;  // A projection stored as [in, out].
+  int64_t first_row = 0;
+  int64_t tensor_rows = 0;
+  StoredTensor source;  // Of these rows alone. Set by attach_weights.
+  // For one that no file holds: fills in its starting values, from the given one on.
+  std::function<void(int64_t, std::span<float>)> initialise;
+  // The tensor has one more dimension, in front. The rows are counted through both.
+  bool stacked = false;
+
+  bool may_be_quantised = false;  // Only `linear` and `embed` read it, and it is large.
+  WeightFormat format = WeightFormat::kPlain;  // As operations get it.
+  bool is_stored_quantised = false;            // Its file has that format.
+  Grouping grouping;                           // In a release's format.
+  bool may_round_in_use = false;               // If it is fp16, bf16 needs no converted copy of it.
+
+  // A plan for a config alone takes the usual type.
+  DType stored_type() const {
+    return initialise ? DType::kF32 : source.dtype.value_or(DType::kBF16);
+  }
+  int64_t size() const { return element_count(shape); }
+  Shape tensor_shape() const;
+  // The name, and for a tile its rows.
+  std::string label() const;
+
+  bool is_quantised() const { return format != WeightFormat::kPlain; }
+  // Of a matrix.
+  int64_t outputs() const { return shape[transposed ? 1 : 0]; }
+  int64_t inputs() const { return size() / outputs(); }
+  // As operations get it, and in its file.
+  int64_t bytes(DType precision) const;
+  int64_t stored_bytes() const {
+    return is_stored_quantised ? bytes({}) : size() * size_of(stored_type());
+  }
+  bool is_stored_as_used(DType precision) const {
+    return is_quantised() ? is_stored_quantised : stored_type() == precision;
+  }
+  bool can_stay_in_file(DType precision) const {
+    return is_stored_as_used(precision) || rounds_in_file(precision);
+  }
+  bool rounds_in_file(DType precision) const {
+    return may_round_in_use && !is_quantised() && stored_type() == DType::kF16 &&
+           precision == DType::kBF16;
+  }
+  // The most ranges of files that its source is joined from.
+  int32_t file_pieces() const { return is_grouped(format) ? kMaxFilePieces : 1; }
+  // Whether a CPU's kernels have a faster layout for it, and the bytes of that.
+  bool has_strips(DType precision) const {
+    return !is_quantised() || (is_grouped(format) && precision == DType::kBF16);
+  }
+  int64_t bytes_in_strips(DType precision) const;
+  // The bytes of a slice of its file that has about this many values, and can be loaded alone.
+  int64_t slice_bytes(int64_t values) const;
+};
+
+int64_t count_values(std::span<const Parameter> parameters);
+
+// How a parameter's bytes lie.
+enum class Lying : uint8_t { kAsUsed, kAsInFile, kInStrips };
+
+// The handle of a parameter whose bytes lie there.
+Weight view_weight(const Parameter& parameter, std::span<std::byte> bytes, DType precision,
+                   c10::Device device, Lying lying);
+
+// For a quantised parameter: where the slice of its file that starts at this byte goes, and so
+// where the one before it ends.
+int64_t quantised_offset(const Parameter& parameter, int64_t source_offset);
+// Fills the start of `to` from a slice of its file, on the host.
+void load_quantised(const Parameter& parameter, std::span<std::byte> slice,
+                    std::span<std::byte> to);
+
+}  // namespace headrace

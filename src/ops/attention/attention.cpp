@@ -1,0 +1,212 @@
+#include "ops/attention/attention.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "ops/attention/flash_attention.h"
+#include "ops/kernel_choice.h"
+
+namespace headrace {
+namespace {
+
+void check(const AttentionShape& shape, const Sequences& sequences, const Qkv& qkv,
+           const Tensor& like_q, const Tensor& lse) {
+  const int64_t tokens = sequences.starts().back();
+  const int64_t heads = lse.size(1);
+  const int64_t kv_heads = qkv.k.size(1) / shape.head_dim;
+  HEADRACE_CHECK(kv_heads > 0 && heads % kv_heads == 0 && shape.head_dim <= kMaxHeadDim,
+                 "attention: cannot share {} key heads of size {} among {} heads", kv_heads,
+                 shape.head_dim, heads);
+  HEADRACE_CHECK(lse.is_cpu() == sequences.groups().empty(),
+                 "attention: the sequences are not on {}", lse.device().str());
+  const at::ScalarType type = like_q.scalar_type();
+  expect_rows("attention", "q", qkv.q, tokens, heads * shape.head_dim, type);
+  expect_rows("attention", "k", qkv.k, tokens, kv_heads * shape.head_dim, type);
+  expect_rows("attention", "v", qkv.v, tokens, kv_heads * shape.head_dim, type);
+  expect_rows("attention", "the result", like_q, tokens, heads * shape.head_dim);
+  expect_rows("attention", "lse", lse, tokens, heads, at::kFloat);
+}
+
+AttentionArgs kernel_args(const AttentionShape& shape, const Sequences& sequences, const Qkv& qkv,
+                          const Attended& attended) {
+  return {to_matrix(qkv.q),
+          to_matrix(qkv.k),
+          to_matrix(qkv.v),
+          to_matrix(attended.out),
+          to_matrix(attended.lse),
+          sequences.starts(),
+          shape.head_dim,
+          shape.window,
+          shape.scale()};
+}
+
+// The reference takes this many queries at a time, so its scores grow with the length alone.
+int64_t queries_at_once(int64_t length, int64_t heads) {
+  return std::clamp<int64_t>((int64_t{1} << 24) / (length * heads), 16, 256);
+}
+
+// The reference's view of one sequence, as fp32 [kv_heads, heads of the group, length, width].
+class Sequence {
+ public:
+  Sequence(const AttentionShape& shape, const Qkv& qkv, int64_t begin, int64_t end)
+      : shape_(shape),
+        kv_heads_(qkv.k.size(1) / shape.head_dim),
+        begin_(begin),
+        length_(end - begin),
+        q_(read(qkv.q)),
+        earlier_(qkv.k.size(0) - qkv.q.size(0)),
+        k_(read(qkv.k, earlier_)),
+        v_(read(qkv.v, earlier_)) {}
+
+  Tensor read(const Tensor& rows, int64_t more = 0) const {
+    return rows.narrow(0, begin_, length_ + more)
+        .to(at::kFloat)
+        .reshape({length_ + more, kv_heads_, -1, shape_.head_dim})
+        .permute({1, 2, 0, 3});
+  }
+
+  // From the sequence's row `first` on.
+  void write(const Tensor& rows, const Tensor& heads, int64_t first = 0) const {
+    rows.narrow(0, begin_ + first, heads.size(2)).copy_(heads.permute({2, 0, 1, 3}).flatten(1));
+  }
+
+  // Calls body(first, scores, q, k, v) for some queries at a time, with the keys up to their last.
+  template <class Body>
+  void for_each_block(const Body& body) const {
+    const int64_t step = queries_at_once(k_.size(2), q_.size(0) * q_.size(1));
+    for (int64_t first = 0; first < length_; first += step) {
+      const Tensor q = q_.slice(2, first, first + step);
+      const int64_t end = earlier_ + first + q.size(2);
+      const Tensor seen = q_.new_ones({q.size(2), end}, at::kBool).tril_(earlier_ + first);
+      if (shape_.window > 0) seen.triu_(earlier_ + first + 1 - shape_.window);
+      const Tensor k = k_.slice(2, 0, end);
+      body(first, q.matmul(k.mT()).mul_(shape_.scale()).masked_fill_(seen.logical_not(), -INFINITY),
+           q, k, v_.slice(2, 0, end));
+    }
+  }
+
+  Tensor zeros_like_keys() const { return k_.new_zeros(k_.sizes()); }
+
+ private:
+  AttentionShape shape_;
+  int64_t kv_heads_;
+  int64_t begin_;
+  int64_t length_;
+  Tensor q_;
+  int64_t earlier_;  // Keys before the first query.
+  Tensor k_;
+  Tensor v_;
+};
+
+}  // namespace
+
+Sequences::Sequences(std::vector<int64_t> starts, c10::Device device) : starts_(std::move(starts)) {
+  HEADRACE_CHECK(starts_.size() > 1 && starts_[0] == 0 && std::ranges::is_sorted(starts_),
+                 "attention: expected ascending starts from 0");
+  const int64_t count = device.is_cpu() ? 0 : std::ssize(starts_) - 1;
+  for (int64_t first = 0; first < count; first += kMaxGroup) {
+    const auto own = std::span(starts_).subspan(first, std::min(kMaxGroup, count - first) + 1);
+    Group& group = groups_.emplace_back(Group{own.front(), own.back()});
+    for (size_t i = 1; i < own.size(); ++i) {
+      group.longest = std::max(group.longest, own[i] - own[i - 1]);
+    }
+    group.starts = to_tensor(own, c10::kCPU).sub_(group.begin).to(at::kInt).to(device);
+  }
+}
+
+Qkv split_qkv(const Tensor& joined, int64_t q_width) {
+  const int64_t kv_width = (joined.size(1) - q_width) / 2;
+  return {joined.narrow(1, 0, q_width), joined.narrow(1, q_width, kv_width),
+          joined.narrow(1, q_width + kv_width, kv_width)};
+}
+
+void attention(const AttentionShape& shape, const Sequences& sequences, const Qkv& qkv,
+               const Attended& attended) {
+  check(shape, sequences, qkv, attended.out, attended.lse);
+  const Kernels* kernels =
+      kernels_for(Operation::kAttention, {qkv.q, qkv.k, qkv.v, attended.out, attended.lse});
+  if (kernels != nullptr && qkv.q.is_cpu()) {
+    kernels->attention(kernel_args(shape, sequences, qkv, attended));
+    return;
+  }
+  if (kernels != nullptr && flash_takes(qkv.q.scalar_type(), shape.head_dim)) {
+    flash_attention(shape, sequences, qkv, attended);
+    return;
+  }
+  const std::vector<int64_t>& starts = sequences.starts();
+  for (size_t i = 1; i < starts.size(); ++i) {
+    const Sequence sequence(shape, qkv, starts[i - 1], starts[i]);
+    sequence.for_each_block(
+        [&](int64_t first, const Tensor& scores, const Tensor&, const Tensor&, const Tensor& v) {
+          sequence.write(attended.lse, scores.logsumexp(-1, true), first);
+          sequence.write(attended.out, scores.softmax(-1).matmul(v), first);
+        });
+  }
+}
+
+void attention_backward(const AttentionShape& shape, const Sequences& sequences, const Qkv& qkv,
+                        const Attended& attended, const Tensor& d_out, const Qkv& d_qkv) {
+  check(shape, sequences, qkv, attended.out, attended.lse);
+  check(shape, sequences, d_qkv, d_out, attended.lse);
+  const Kernels* kernels = kernels_for(
+      Operation::kAttention,
+      {qkv.q, qkv.k, qkv.v, attended.out, attended.lse, d_out, d_qkv.q, d_qkv.k, d_qkv.v});
+  if (kernels != nullptr && qkv.q.is_cpu()) {
+    const int64_t bytes =
+        attention_workspace_bytes(d_out.size(0), attended.lse.size(1), shape.head_dim, {});
+    const Tensor scratch = d_out.new_empty({bytes / 4}, at::kFloat);
+    kernels->attention_backward(kernel_args(shape, sequences, qkv, attended),
+                                {to_matrix(d_out), to_matrix(d_qkv.q), to_matrix(d_qkv.k),
+                                 to_matrix(d_qkv.v), scratch.data_ptr<float>()});
+    return;
+  }
+  if (kernels != nullptr && flash_takes(qkv.q.scalar_type(), shape.head_dim)) {
+    flash_attention_backward(shape, sequences, qkv, attended, d_out, d_qkv);
+    return;
+  }
+  const std::vector<int64_t>& starts = sequences.starts();
+  for (size_t i = 1; i < starts.size(); ++i) {
+    const Sequence sequence(shape, qkv, starts[i - 1], starts[i]);
+    const Tensor d_all = sequence.read(d_out);
+    const Tensor d_k = sequence.zeros_like_keys();
+    const Tensor d_v = sequence.zeros_like_keys();
+    sequence.for_each_block([&](int64_t first, const Tensor& scores, const Tensor& q,
+                                const Tensor& k, const Tensor& v) {
+      // With a sink, they add up to less than one.
+      const Tensor lse = attended.lse.narrow(0, starts[i - 1] + first, q.size(2));
+      const Tensor weights = scores.sub_(lse.t().unflatten(0, {q.size(0), -1}).unsqueeze(3)).exp_();
+      const Tensor d_y = d_all.narrow(2, first, q.size(2));
+      const Tensor d_scores = d_y.matmul(v.mT());
+      d_scores.sub_(d_scores.mul(weights).sum(-1, true)).mul_(weights).mul_(shape.scale());
+      sequence.write(d_qkv.q, d_scores.matmul(k), first);
+      d_k.narrow(2, 0, k.size(2)).add_(d_scores.mT().matmul(q).sum(1, true));
+      d_v.narrow(2, 0, k.size(2)).add_(weights.mT().matmul(d_y).sum(1, true));
+    });
+    sequence.write(d_qkv.k, d_k);
+    sequence.write(d_qkv.v, d_v);
+  }
+}
+
+void attention_of_last(const AttentionShape& shape, const Qkv& qkv, const Attended& attended) {
+  const Sequence sequence(shape, qkv, 0, qkv.q.size(0));
+  sequence.for_each_block(
+      [&](int64_t first, const Tensor& scores, const Tensor&, const Tensor&, const Tensor& v) {
+        if (attended.lse.defined()) sequence.write(attended.lse, scores.logsumexp(-1, true), first);
+        sequence.write(attended.out, scores.softmax(-1).matmul(v), first);
+      });
+}
+
+int64_t attention_workspace_bytes(int64_t tokens, int64_t heads, int64_t head_dim,
+                                  const Method& method) {
+  const bool flash = flash_takes(scalar_type(method.precision), head_dim);
+  const int64_t tuned = method.on_gpu
+                            ? flash_workspace_bytes(tokens, heads, head_dim)
+                            : tokens * heads * 2 * round_up(head_dim, kAttentionPadding) * 4;
+  if (!method.references && (flash || !method.on_gpu)) return tuned;
+  // A shorter sequence takes more queries at once, but has no more scores than this.
+  const int64_t scores = heads * tokens * std::min(tokens, queries_at_once(tokens, heads) + 1);
+  return std::max(tuned, (8 * tokens * heads * head_dim + 5 * scores) * 4);
+}
+
+}  // namespace headrace

@@ -1,0 +1,256 @@
+#include "ops/attention/paged_attention.h"
+
+#include <ATen/ops/tensor.h>
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "ops/attention/flash_attention.h"
+#include "ops/kernel_choice.h"
+#include "ops/linear/panels.h"
+
+namespace headrace {
+namespace {
+
+// A GPU's kernel splits the keys until it has about this many tasks, of at least this many keys.
+constexpr int64_t kGpuTasks = 1024;
+constexpr int64_t kGpuTaskKeys = 256;
+
+Tensor to_int32(const std::vector<int32_t>& values, c10::Device device) {
+  return at::tensor(values, at::kInt).to(device);
+}
+
+// A copy of some blocks, in which keys and values can be read and written by token.
+class GatheredBlocks {
+ public:
+  GatheredBlocks(const Tensor& blocks, const Tensor& table, const CacheShape& shape)
+      : shape_(shape),
+        copy_(blocks.narrow(1, 0, shape.block_values()).index_select(0, table)),
+        keys_(read_strips(strips_of(0))),
+        values_(read_strips(strips_of(1))) {}
+
+  // Both are [tokens, kv_heads * head_dim].
+  std::pair<Tensor, Tensor> read(int64_t tokens) const {
+    const auto rows = [&](const Tensor& part) {
+      return by_token(part).contiguous().flatten(2).flatten(0, 1).narrow(0, 0, tokens);
+    };
+    return {rows(keys_), rows(values_.mT())};
+  }
+
+  // Returns the blocks with these rows in them, from the token `first` on.
+  const Tensor& write(int64_t first, const Tensor& k, const Tensor& v) {
+    const auto [old_k, old_v] = read(copy_.size(0) * kBlockTokens);
+    const auto put = [&](const Tensor& part, const Tensor& all, const Tensor& rows) {
+      const Tensor changed = all.clone();
+      changed.narrow(0, first, rows.size(0)).copy_(rows);
+      by_token(part.zero_()).copy_(changed.view(by_token(part).sizes()));
+    };
+    put(keys_, old_k, k);
+    put(values_.mT(), old_v, v);
+    for (const int64_t kind : {0, 1}) {
+      const Tensor strips = strips_of(kind).clone(at::MemoryFormat::Contiguous);
+      write_strips(kind == 0 ? keys_ : values_, strips);
+      strips_of(kind).copy_(strips);
+    }
+    return copy_;
+  }
+
+ private:
+  Tensor strips_of(int64_t kind) const {
+    const at::ScalarType type = copy_.scalar_type();
+    return copy_.view({copy_.size(0), shape_.kv_heads, 2, -1})
+        .select(2, kind)
+        .unflatten(2, kind == 0 ? shape_in_strips(kBlockTokens, shape_.head_dim, type)
+                                : shape_in_strips(shape_.head_dim, kBlockTokens, type));
+  }
+
+  // From [blocks, kv_heads, tokens, padded] to [blocks, tokens, kv_heads, head_dim].
+  Tensor by_token(const Tensor& part) const {
+    return part.narrow(3, 0, shape_.head_dim).transpose(1, 2);
+  }
+
+  CacheShape shape_;
+  Tensor copy_;
+  Tensor keys_;
+  Tensor values_;
+};
+
+class PagedCall {
+ public:
+  using Run = PagedRows::Run;
+
+  PagedCall(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,
+            const Qkv& qkv, const Tensor& out, const Tensor& lse)
+      : shape_(shape), rows_(rows), blocks_(blocks), qkv_(qkv), out_(out), lse_(lse) {
+    const int64_t tokens = rows.rows().size(0);
+    const at::ScalarType type = blocks.scalar_type();
+    HEADRACE_CHECK(cache_.kv_heads > 0 && cache_.heads % cache_.kv_heads == 0 &&
+                       shape.head_dim <= kMaxHeadDim && blocks.size(1) >= cache_.block_values(),
+                   "paged attention: {} heads and {} key heads of size {} do not fit blocks of {}",
+                   cache_.heads, cache_.kv_heads, shape.head_dim, blocks.size(1));
+    expect_rows("paged attention", "q", qkv.q, tokens, cache_.heads * shape.head_dim, type);
+    expect_rows("paged attention", "k", qkv.k, tokens, cache_.kv_heads * shape.head_dim, type);
+    expect_rows("paged attention", "v", qkv.v, tokens, qkv.k.size(1), type);
+    expect_rows("paged attention", "the result", out, tokens, qkv.q.size(1), type);
+    expect_rows("paged attention", "lse", lse, tokens, cache_.heads, at::kFloat);
+  }
+
+  PagedArgs args(int64_t begin, int64_t end) const {
+    const auto part = [&](const Tensor& all) {
+      if (!all.defined()) return Matrix();
+      Matrix matrix = to_matrix(all);
+      matrix.data = static_cast<char*>(matrix.data) + begin * all.stride(0) * all.element_size();
+      matrix.rows = end - begin;
+      return matrix;
+    };
+    const Tensor& loans = rows_.loans();
+    return {part(qkv_.q),
+            part(qkv_.k),
+            part(qkv_.v),
+            part(out_),
+            to_matrix(blocks_),
+            static_cast<const PagedRow*>(rows_.rows().data_ptr()) + begin,
+            rows_.tables().data_ptr<int32_t>(),
+            shape_.head_dim,
+            shape_.window,
+            shape_.scale(),
+            part(lse_),
+            loans.defined() ? static_cast<const PagedLoan*>(loans.data_ptr()) : nullptr,
+            loans.defined() ? loans.size(0) : 0};
+  }
+
+  void attend_on_gpu(const Kernels& kernels, std::span<const Run> runs) const {
+    if (runs.empty()) return;
+    PagedArgs own = args(runs.front().first_row, runs.back().first_row + runs.back().tokens);
+    const int64_t keys = std::ranges::max_element(runs, {}, &Run::keys)->keys();
+    own.splits =
+        std::min(ceil_div(kGpuTasks, own.q.rows * cache_.kv_heads), ceil_div(keys, kGpuTaskKeys));
+    const Tensor partials =
+        out_.new_empty({own.q.rows, cache_.heads, own.splits, shape_.head_dim + 2}, at::kFloat);
+    own.partials = partials.data_ptr<float>();
+    kernels.paged_attention(own);
+  }
+
+  void store_gathered(const Run& run) const {
+    if (run.loan) blocks_[run.loan->to].copy_(blocks_[run.loan->from]);
+    const int64_t first = std::max(run.position, run.stored);
+    if (first >= run.keys()) return;
+    const auto fresh = [&](const Tensor& all) {
+      return own(all, run).slice(0, first - run.position);
+    };
+    const Tensor table = table_of(run).slice(0, first / kBlockTokens).to(at::kLong);
+    GatheredBlocks gathered(blocks_, table, cache_);
+    blocks_.narrow(1, 0, cache_.block_values())
+        .index_copy_(0, table, gathered.write(first % kBlockTokens, fresh(qkv_.k), fresh(qkv_.v)));
+  }
+
+  void attend_gathered(const Run& run) const {
+    const auto [k, v] = GatheredBlocks(blocks_, table_of(run), cache_).read(run.keys());
+    const Qkv qkv{own(qkv_.q, run), k, v};
+    const Attended attended{own(out_, run), lse_.defined() ? own(lse_, run) : lse_};
+    if (takes_flash(run)) {
+      flash_attention_of_last(shape_, run.starts, qkv, attended);
+    } else {
+      attention_of_last(shape_, qkv, attended);
+    }
+  }
+
+  bool takes_flash(const Run& run) const {
+    return run.starts.defined() && flash_takes(out_.scalar_type(), shape_.head_dim) &&
+           kernels_for(Operation::kAttention, {out_}) != nullptr;
+  }
+
+ private:
+  static Tensor own(const Tensor& all, const Run& run) {
+    return all.narrow(0, run.first_row, run.tokens);
+  }
+  Tensor table_of(const Run& run) const {
+    return rows_.tables().narrow(0, run.table, ceil_div(run.keys(), kBlockTokens));
+  }
+
+  const AttentionShape& shape_;
+  const PagedRows& rows_;
+  const Tensor& blocks_;
+  const Qkv& qkv_;
+  const Tensor& out_;
+  const Tensor& lse_;
+  CacheShape cache_{qkv_.q.size(1) / shape_.head_dim, qkv_.k.size(1) / shape_.head_dim,
+                    shape_.head_dim};
+};
+
+}  // namespace
+
+PagedRows::PagedRows(std::span<const TokenRun> runs, c10::Device device) {
+  std::vector<int32_t> rows;
+  std::vector<int32_t> tables;
+  std::vector<int32_t> loans;
+  for (const TokenRun& given : runs) {
+    Run& run = runs_.emplace_back(
+        Run{std::ssize(rows) / 3, given.position, given.tokens, given.stored, std::ssize(tables)});
+    const int64_t blocks = ceil_div(run.keys(), kBlockTokens);
+    HEADRACE_CHECK(run.tokens > 0 && blocks <= std::ssize(given.blocks),
+                   "paged attention: {} blocks cannot hold {} tokens", given.blocks.size(),
+                   run.keys());
+    tables.insert(tables.end(), given.blocks.begin(), given.blocks.begin() + blocks);
+    if (given.lender >= 0) {
+      run.loan = {given.lender, given.blocks[run.position / kBlockTokens],
+                  static_cast<int32_t>(run.position % kBlockTokens)};
+      loans.insert(loans.end(), {run.loan->from, run.loan->to, run.loan->tokens});
+    }
+    const auto keys = static_cast<int32_t>(run.keys());
+    for (auto position = static_cast<int32_t>(run.position); position < keys; ++position) {
+      rows.insert(rows.end(),
+                  {static_cast<int32_t>(run.table), position,
+                   position >= run.stored ? given.blocks[position / kBlockTokens] : -1});
+    }
+    if (!device.is_cpu() && run.tokens >= kLongRun) {
+      run.starts = to_int32({0, static_cast<int32_t>(run.tokens), 0, keys}, device).view({2, 2});
+    }
+  }
+  rows_ = to_int32(rows, device).view({-1, 3});
+  tables_ = to_int32(tables, device);
+  if (!loans.empty()) loans_ = to_int32(loans, device).view({-1, 3});
+}
+
+void paged_attention(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,
+                     const Qkv& qkv, const Tensor& out, const Tensor& lse) {
+  const PagedCall call(shape, rows, blocks, qkv, out, lse);
+  const Kernels* kernels =
+      kernels_for(Operation::kPagedAttention, {qkv.q, qkv.k, qkv.v, out, lse, blocks, rows.rows()});
+  if (kernels == nullptr || (!out.is_cpu() && shape.head_dim > kGpuPagedHeadDim)) {
+    for (const PagedRows::Run& run : rows.runs()) {
+      call.store_gathered(run);
+      call.attend_gathered(run);
+    }
+    return;
+  }
+  const PagedArgs all = call.args(0, out.size(0));
+  kernels->paged_store(all);
+  if (out.is_cpu()) {
+    kernels->paged_attention(all);
+    return;
+  }
+  auto first = rows.runs().begin();
+  for (auto run = first; run != rows.runs().end(); ++run) {
+    if (!call.takes_flash(*run)) continue;
+    call.attend_on_gpu(*kernels, {first, run});
+    call.attend_gathered(*run);
+    first = run + 1;
+  }
+  call.attend_on_gpu(*kernels, {first, rows.runs().end()});
+}
+
+int64_t paged_attention_workspace_bytes(int64_t tokens, int64_t keys, const CacheShape& shape,
+                                        const Method& method) {
+  const bool reference = method.references || (method.on_gpu && shape.head_dim > kGpuPagedHeadDim);
+  if (!reference && !method.on_gpu) return 0;
+  const int64_t gathered =
+      3 * ceil_div(keys, kBlockTokens) * shape.block_values() * size_of(method.precision);
+  const int64_t partials =
+      (tokens * shape.heads + kGpuTasks * shape.heads / shape.kv_heads) * (shape.head_dim + 2) * 4;
+  return gathered + partials +
+         (reference ? attention_workspace_bytes(keys, shape.heads, shape.head_dim,
+                                                {method.precision, false, true})
+                    : 0);
+}
+
+}  // namespace headrace

@@ -1,0 +1,71 @@
+#pragma once
+
+#include "ops/attention/attention.h"
+
+// Causal attention of a step's new tokens over keys and values that are kept in blocks.
+namespace headrace {
+
+// What a layer keeps of each token.
+struct CacheShape {
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+
+  bool operator==(const CacheShape&) const = default;
+  int64_t block_values() const { return keys_in_block(kv_heads, padded_for_strips(head_dim)); }
+};
+
+// Consecutive tokens of one sequence.
+struct TokenRun {
+  std::span<const int32_t> blocks;  // Of the sequence, from its start.
+  int64_t position = 0;
+  int64_t tokens = 0;
+  // The blocks hold this many tokens already, and may be shared, so those are not stored again.
+  int64_t stored = 0;
+  // Or -1. The tokens of its first block before `position` are first copied from this block, which
+  // may get them from an earlier run.
+  int32_t lender = -1;
+};
+
+// The runs of a step, laid end to end, with their tables on the device.
+class PagedRows {
+ public:
+  // On a GPU, a run of this many tokens goes to flash attention.
+  static constexpr int64_t kLongRun = 32;
+
+  struct Run {
+    int64_t first_row = 0;
+    int64_t position = 0;
+    int64_t tokens = 0;
+    int64_t stored = 0;
+    int64_t table = 0;
+    std::optional<PagedLoan> loan;
+    Tensor starts;  // For flash attention: int32 [[0, tokens], [0, keys]].
+
+    int64_t keys() const { return position + tokens; }
+  };
+
+  PagedRows(std::span<const TokenRun> runs, c10::Device device);
+
+  const std::vector<Run>& runs() const { return runs_; }
+  const Tensor& rows() const { return rows_; }  // A PagedRow for each token.
+  const Tensor& tables() const { return tables_; }
+  const Tensor& loans() const { return loans_; }  // Of PagedLoan, or absent.
+
+ private:
+  std::vector<Run> runs_;
+  Tensor rows_;
+  Tensor tables_;
+  Tensor loans_;
+};
+
+// Stores k and v in `blocks`, which is [blocks, at least block_values], and then attends. `lse`
+// is as in Attended, and may be absent.
+void paged_attention(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,
+                     const Qkv& qkv, const Tensor& out, const Tensor& lse = {});
+
+// For `tokens` rows, of which none sees more than `keys`.
+int64_t paged_attention_workspace_bytes(int64_t tokens, int64_t keys, const CacheShape& shape,
+                                        const Method& method);
+
+}  // namespace headrace

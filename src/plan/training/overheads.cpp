@@ -1,0 +1,170 @@
+#include "plan/training/overheads.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+#include "base/sizes.h"
+#include "kernels/cpu/kernels.h"
+#include "plan/training/schedule.h"
+
+namespace headrace {
+namespace {
+
+// Code that is paged in later, stacks, the progress display, and the rounding of each region to
+// huge pages.
+constexpr int64_t kMarginBytes = 8 * kMiB;
+// A use in the schedule with its booking, and a part in the Store and the page table.
+constexpr int64_t kUseBytes = 80;
+constexpr int64_t kPartBytes = 160;
+// Its entries with their names, and its part of a checkpoint's manifest. Only experts are so many.
+constexpr int64_t kExpertTensorBytes = 3 * kKiB;
+// cuBLAS and ATen load a kernel when it is first used, and the driver keeps a copy in RAM.
+constexpr int64_t kGpuLibraryBytes = 384 * kMiB;
+// torch keeps tensors of under a megabyte in blocks of their own, and rounds each block up.
+constexpr int64_t kSmallTensorBytes = 64 * kMiB;
+// Gloo's threads, with the segments that they reduce through.
+constexpr int64_t kCollectiveBytes = 24 * kMiB;
+
+int64_t largest_slice(const Model& model, const Layout& layout) {
+  int64_t largest = 0;
+  for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
+    if (layout.parameters[id].copies > 0) largest = std::max(largest, model.parameters[id].size());
+  }
+  return std::min(largest, layout.slice_values);
+}
+
+int64_t update_bytes(const Model& model, const Layout& layout) {
+  if (!layout.shape.references) return 0;
+  return layout.shape.method().reference_bytes(2 * largest_slice(model, layout));
+}
+
+// What a SplitContext holds in the backward pass: q, k and v with their gradients, the output with
+// its own, and two matrices on their way. The rank with the most heads counts.
+int64_t split_attention_bytes(const CacheShape& heads, const StepShape& shape) {
+  const HeadShares shares(heads.heads, heads.kv_heads, shape.ranks.sequence);
+  const int64_t keys = ceil_div(shares.key_heads, shares.ranks);
+  const int64_t queries = keys * shares.queries_per_key;
+  const int64_t tokens = shape.micro_batch_tokens() * shares.ranks;
+  const int64_t whole = tokens * 4 * (queries + keys) * heads.head_dim;
+  const int64_t moving = shape.micro_batch_tokens() * 3 * heads.heads * heads.head_dim;
+  return (whole + moving) * size_of(shape.format.precision) + tokens * queries * 4 +
+         attention_workspace_bytes(tokens, queries, heads.head_dim, shape.method());
+}
+
+// Among ranks, every sink is a temporary that lasts through the next visit, and leaves gaps.
+int64_t exchange_bytes(const Model& model, const Layout& layout) {
+  int64_t two_visits = 0;
+  int64_t last_visit = 0;
+  int64_t largest = 0;
+  for (const Layout::Visit& visit : layout.visits) {
+    int64_t bytes = 0;
+    for (const ParameterId id : visit.parameters) {
+      if (id < layout.frozen_count) continue;
+      bytes += model.parameters[id].size() * 4;
+      largest = std::max(largest, model.parameters[id].size() * 4);
+    }
+    two_visits = std::max(two_visits, bytes + std::exchange(last_visit, bytes));
+  }
+  return gather_buffer_bytes(layout) + two_visits + largest;
+}
+
+int64_t visit_workspace_bytes(const Model& model, const Layout& layout,
+                              const Layout::Visit& visit) {
+  const StepShape& shape = layout.shape;
+  if (layout.is_head(visit.stage)) {
+    const double targets = shape.labelled_share * static_cast<double>(shape.micro_batch_tokens());
+    return model.head->workspace_bytes(
+        std::min<int64_t>(std::llround(targets) + 1, shape.head_chunk_rows()), visit.tiles,
+        shape.method());
+  }
+  const Block& block = *model.blocks[visit.stage];
+  const int64_t rows = block.is_row_wise() ? shape.chunk_tokens : shape.micro_batch_tokens();
+  int64_t bytes = block.workspace_bytes(rows, shape.method());
+  if (const std::optional<CacheShape> heads = block.cache_shape();
+      heads && shape.ranks.sequence > 1) {
+    bytes += split_attention_bytes(*heads, shape);
+  }
+  // Evaluation holds these as temporaries too, but in the room that it does not need for backward.
+  if (layout.is_recomputed(visit.stage) && !visit.call) {
+    for (const EntryId id : layout.stages[visit.stage].saved) {
+      bytes += rows * layout.token_bytes(id);
+    }
+  }
+  return bytes;
+}
+
+}  // namespace
+
+int64_t workspace_bytes(const Model& model, const Layout& layout) {
+  const bool is_alone = layout.shape.ranks.count == 1;
+  std::vector<bool> has_sink(model.parameters.size());
+  const auto own_sink_bytes = [&](ParameterId id) {
+    const bool is_own = id >= layout.frozen_count && !layout.parameters[id].sink && is_alone;
+    return is_own ? model.parameters[id].size() * 4 : 0;
+  };
+  int64_t sink_bytes = 0;
+  int64_t peak = update_bytes(model, layout);
+  for (const Layout::Visit& visit : layout.visits | std::views::reverse) {
+    for (const ParameterId id : visit.parameters) {
+      if (!has_sink[id]) sink_bytes += own_sink_bytes(id);
+      has_sink[id] = true;
+    }
+    peak = std::max(peak, sink_bytes + visit_workspace_bytes(model, layout, visit));
+    for (const ParameterId id : visit.firsts) sink_bytes -= own_sink_bytes(id);
+  }
+  if (!is_alone) peak += exchange_bytes(model, layout);
+  // torch's allocator takes the best fit and not the lowest, which leaves more gaps.
+  if (layout.shape.on_gpu) peak += peak / 8;
+  return peak + context_bytes(model, layout.shape.step_tokens) + kMiB;
+}
+
+int64_t host_workspace_bytes(const Model& model, const Layout& layout) {
+  int64_t peak = std::max(update_bytes(model, layout), layout.shape.micro_batch_tokens() * 16);
+  for (size_t id = 0; id < model.parameters.size(); ++id) {
+    if (layout.parameters[id].copies == 0 && !layout.parameters[id].travels) continue;
+    // Making up a slice while loading, splitting it into halves, or taking it from another rank.
+    const int64_t values = std::min(model.parameters[id].size(), layout.slice_values);
+    peak = std::max(peak, values * (layout.parameters[id].starts_blank ? 4 : 20));
+  }
+  return peak + kMiB;
+}
+
+int64_t growth_bytes(const Layout& layout, int threads) {
+  int64_t uses = 0;
+  int64_t more_bytes = 0;
+  for (const Layout::Visit& visit : layout.visits) {
+    const auto all = [&](int64_t each) { return std::llround(std::ceil(visit.repeats * each)); };
+    uses += all(std::ssize(visit.parameters) + (visit.call ? 6 : 2)) * 2 *
+            layout.shape.max_micro_batches();
+    if (visit.call) more_bytes += all(std::ssize(visit.parameters)) * kExpertTensorBytes;
+  }
+  for (size_t id = 0; id < layout.entries.size(); ++id) {
+    more_bytes += int64_t{layout.copies[id] - 1} * layout.entries[id].max_parts *
+                  (kPartBytes + 2 * kUseBytes);
+  }
+  const Ranks& ranks = layout.shape.ranks;
+  if (ranks.count > 1) more_bytes += kCollectiveBytes;
+  return more_bytes + growth_bytes(layout.entries, uses, threads, layout.shape.on_gpu) +
+         layout.shape.step_tokens * ranks.count * 16 +
+         layout.shape.micro_batch_tokens() * ranks.sequence * 64;
+}
+
+int64_t growth_bytes(std::span<const Entry> entries, int64_t uses, int threads, bool on_gpu) {
+  int64_t parts = 0;
+  for (const Entry& entry : entries) parts += entry.max_parts;
+  return kMarginBytes + threads * cpu::kThreadScratchBytes + cpu::kSharedScratchBytes +
+         parts * kPartBytes + (uses + 2 * parts) * kUseBytes + (on_gpu ? kGpuLibraryBytes : 0);
+}
+
+int64_t gpu_growth_bytes(const Model& model, int64_t tokens) {
+  return kSmallTensorBytes + context_bytes(model, tokens);
+}
+
+int64_t context_bytes(const Model& model, int64_t tokens) {
+  int64_t frequencies = 0;
+  for (const Rope& rope : model.ropes) frequencies += std::ssize(rope.frequencies);
+  return tokens * (112 + 16 * frequencies);
+}
+
+}  // namespace headrace

@@ -1,0 +1,282 @@
+#include "plan/training/placement.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "plan/training/overheads.h"
+#include "plan/training/sample.h"
+
+namespace headrace {
+namespace {
+
+// A request costs as much as this many bytes, so entries under it are worth the most in memory.
+constexpr int64_t kSmallEntryBytes = 64 * kKiB;
+
+double spread_key(size_t index) {
+  const double turns = static_cast<double>(index) * std::numbers::phi;
+  return turns - std::floor(turns);
+}
+
+// Orders a list so that every prefix is spread evenly over it, starting with its first item. The
+// traffic of what is left out is then spread evenly over the step.
+template <class Item>
+void spread_evenly(std::vector<Item>& items) {
+  std::vector<std::pair<double, Item>> keyed;
+  keyed.reserve(items.size());
+  for (Item& item : items) {
+    keyed.emplace_back(spread_key(keyed.size()), std::move(item));
+  }
+  std::ranges::sort(keyed, {}, &std::pair<double, Item>::first);
+  for (size_t i = 0; i < items.size(); ++i) items[i] = std::move(keyed[i].second);
+}
+
+template <class Fits>
+std::optional<size_t> most_that_fit(size_t all, const Fits& fits) {
+  if (fits(all)) return all;
+  if (!fits(0)) return std::nullopt;
+  size_t low = 0;
+  for (size_t high = all; high - low > 1;) {
+    const size_t middle = std::midpoint(low, high);
+    (fits(middle) ? low : high) = middle;
+  }
+  return low;
+}
+
+void choose_update_sides(Layout& layout, const Policy& policy) {
+  for (Layout::ParameterEntries& own : std::span(layout.parameters).subspan(layout.frozen_count)) {
+    const bool there = layout.entries[own.weights].home == Home::kDevice ||
+                       layout.entries[own.state].home == Home::kDevice;
+    own.update_side = there || policy.updates_all_on_device ? Side::kDevice : Side::kHost;
+  }
+}
+
+}  // namespace
+
+Placer::Placer(const Model& model, const Job& job, const Hardware& hardware, const Budgets& budgets,
+               const StepShape& shape)
+    : model_(model),
+      job_(job),
+      hardware_(hardware),
+      budgets_(budgets),
+      plan_{make_layout(model, shape, job.saves,
+                        job.ranks.count > 1 ? INT32_MAX : sampled_experts(model))},
+      sizer_(plan_.layout, hardware.shares_memory()) {}
+
+std::optional<Plan> Placer::fit(const Policy& policy) {
+  rank_units(policy);
+  const std::optional<size_t> on_device =
+      hardware_.shares_memory() ? 0 : most_that_fit(units_.size(), [&](size_t count) {
+        return place(policy, count, 0).vram_bytes <= budgets_.vram_bytes;
+      });
+  if (!on_device) return std::nullopt;
+  // Loading and saving what lives on the device takes slots in RAM, which may not be there.
+  std::optional<Plan> plan = fit_ram(policy, *on_device);
+  return plan || *on_device == 0 ? plan : fit_ram(policy, 0);
+}
+
+std::optional<Plan> Placer::fit_ram(const Policy& policy, size_t on_device) {
+  const std::optional<size_t> in_ram = most_that_fit(units_.size(), [&](size_t count) {
+    const Plan& plan = place(policy, on_device, count);
+    return plan.ram_bytes <= budgets_.ram_bytes && plan.vram_bytes <= budgets_.vram_bytes;
+  });
+  return in_ram ? std::optional(place(policy, on_device, *in_ram)) : std::nullopt;
+}
+
+// For a tiny model, the smallest plan is the one that needs no slots.
+Plan Placer::smallest(const Policy& policy) {
+  rank_units(policy);
+  const int64_t resident_bytes = place(policy, 0, units_.size()).ram_bytes;
+  return place(policy, 0, place(policy, 0, 0).ram_bytes < resident_bytes ? 0 : units_.size());
+}
+
+Placer::Unit Placer::unit_of(std::vector<EntryId> entries) const {
+  Unit unit{std::move(entries)};
+  for (const EntryId id : unit.entries) unit.bytes += plan_.layout.entries[id].bytes;
+  return unit;
+}
+
+// The last block's come first, as they are wanted again soonest.
+std::vector<Placer::Unit> Placer::saved_units() const {
+  const Layout& layout = plan_.layout;
+  const Rows rows{layout.shape.step_tokens, job_.data.example_tokens(), layout.shape.adapter_rank};
+  std::vector<Unit> units;
+  for (auto stage = std::ssize(model_.blocks) - 1; stage >= 0; --stage) {
+    if (layout.stages[stage].saved.empty() || layout.stages[stage].is_rebuilt) continue;
+    Unit& unit = units.emplace_back(unit_of(layout.stages[stage].saved));
+    if (job_.lockstep && !job_.lockstep->recomputed.empty()) {
+      unit.is_recomputed = job_.lockstep->recomputed[stage];
+    }
+    const Work work = model_.blocks[stage]->work(rows).recompute;
+    unit.recompute_seconds =
+        hardware_.rates(job_.format.precision).seconds(work) / static_cast<double>(unit.bytes);
+  }
+  spread_evenly(units);
+  return units;
+}
+
+// What every tile or block touches comes first. Weights move three or four times a step, and the
+// rest twice. An adapter is small, and the frozen weights under it take the rank of optimizer
+// state: they too move twice, though they are only read.
+void Placer::rank_units(const Policy& policy) {
+  const Layout& layout = plan_.layout;
+  using Own = Layout::ParameterEntries;
+  const auto embedding_parameters = static_cast<ParameterId>(model_.blocks[0]->table().size());
+  units_.clear();
+  std::vector<bool> listed(layout.entries.size());
+  const auto add = [&](std::optional<EntryId> id, ParameterId parameter = kNoParameter) {
+    if (!id || listed[*id]) return;
+    listed[*id] = true;
+    Unit& unit = units_.emplace_back(unit_of({*id}));
+    unit.parameter = parameter;
+  };
+  const auto add_all = [&](const std::vector<Unit>& more) {
+    units_.insert(units_.end(), more.begin(), more.end());
+  };
+  const auto add_parameters = [&](auto Own::* kind, ParameterId begin, ParameterId end) {
+    std::vector<ParameterId> ids(end - begin);
+    std::iota(ids.begin(), ids.end(), begin);
+    std::erase_if(ids, [&](ParameterId id) { return layout.parameters[id].copies == 0; });
+    spread_evenly(ids);
+    for (const ParameterId id : ids) add(layout.parameters[id].*kind, id);
+  };
+  const auto parameters = static_cast<ParameterId>(layout.parameters.size());
+  const ParameterId frozen = layout.frozen_count;
+  EntryId Own::* const bulk = frozen > 0 ? &Own::weights : &Own::state;
+
+  add(layout.d_hidden);
+  add(layout.head_totals);
+  add(layout.head_gradient);
+  add(layout.stages[1].input);
+  add(layout.stages.back().input);
+  for (size_t stage = 0; stage < layout.stages.size(); ++stage) {
+    const Layout::RoutedEntries& routed = layout.stages[stage].routed;
+    for (const auto id : {routed.normed, routed.sum, routed.d_gates, routed.d_output}) add(id);
+    if (!layout.stages[stage].is_rebuilt) continue;
+    add(layout.stages[stage + 1].input);
+    for (const EntryId id : layout.stages[stage].saved) add(id);
+  }
+  for (const Layout::BypassEntries& own : layout.bypasses) {
+    if (own.first_reader == own.last_reader) continue;
+    add(own.value);
+    add(own.gradient);
+  }
+  for (Unit& unit : units_) unit.is_hot = true;
+  for (const Layout::StageEntries& stage : layout.stages) add(stage.routed.routes);
+  add_parameters(&Own::weights, frozen, parameters);
+  add_parameters(&Own::gradient, frozen, frozen > 0 ? parameters : embedding_parameters);
+  if (frozen > 0) add_parameters(&Own::state, frozen, parameters);
+  if (policy.priority == Priority::kEmbeddingState) {
+    add_parameters(bulk, 0, embedding_parameters);
+  }
+  for (auto stage = std::ssize(layout.stages) - 2; stage > 1; --stage) {
+    add(layout.stages[stage].input);
+    add(layout.stages[stage].routed.outcome);
+  }
+  for (const Layout::BypassEntries& own : layout.bypasses) {
+    add(own.value);
+    add(own.gradient);
+  }
+  add_parameters(&Own::sink, 0, parameters);
+  add_parameters(&Own::gradient, frozen, parameters);
+  std::vector<Unit> saved = saved_units();
+  if (policy.spilled_share < 1) {
+    std::ranges::stable_sort(saved, std::greater(), &Unit::recompute_seconds);
+  }
+  if (policy.priority != Priority::kState) add_all(saved);
+  if (policy.priority != Priority::kEmbeddingState) {
+    add_parameters(bulk, 0, embedding_parameters);
+  }
+  add_parameters(bulk, embedding_parameters, parameters);
+  if (policy.priority == Priority::kState) add_all(saved);
+  const auto rest = std::ranges::stable_partition(units_, [&](const Unit& unit) {
+    return unit.bytes < kSmallEntryBytes && unit.parameter != kNoParameter;
+  });
+  for (Unit& unit : std::span(units_.begin(), rest.begin())) unit.is_hot = true;
+  if (!hardware_.shares_memory()) rank_for_device(policy.residents);
+}
+
+void Placer::rank_for_device(Residents residents) {
+  // The tiers of weights and gradients, of state, of inputs, and of inner activations.
+  constexpr std::array<std::array<int, 4>, 4> kTiers = {
+      {{1, 1, 2, 3}, {3, 3, 2, 1}, {3, 3, 1, 2}, {1, 4, 2, 3}}};
+  const auto embedding_parameters = std::ssize(model_.blocks[0]->table());
+  const auto key_of = [&](const Unit* unit) -> std::pair<int, double> {
+    const auto [weights, state, inputs, inner] = kTiers[static_cast<size_t>(residents)];
+    if (unit->is_hot) return {0, 0};
+    if (unit->parameter == kNoParameter) {
+      return {unit->recompute_seconds > 0 ? inner : inputs, -unit->recompute_seconds};
+    }
+    const bool is_state = plan_.layout.purposes[unit->entries[0]] == Purpose::kOptimizer;
+    return {is_state ? state : weights,
+            spread_key(unit->parameter) - (unit->parameter < embedding_parameters ? 1 : 0)};
+  };
+  std::vector<std::pair<std::pair<int, double>, Unit*>> order;
+  order.reserve(units_.size());
+  for (Unit& unit : units_) order.emplace_back(key_of(&unit), &unit);
+  std::ranges::sort(order);
+  for (size_t rank = 0; rank < order.size(); ++rank) order[rank].second->device_rank = rank;
+}
+
+const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram) {
+  Layout& layout = plan_.layout;
+  const bool shared = hardware_.shares_memory();
+  const auto is_at_hand = [&](size_t index) {
+    return shared ? index < in_ram : units_[index].device_rank < on_device;
+  };
+  double spill_bytes = 0;
+  for (size_t i = 0; i < units_.size(); ++i) {
+    if (is_at_hand(i) || units_[i].recompute_seconds == 0) continue;
+    spill_bytes += policy.spilled_share * static_cast<double>(units_[i].bytes);
+  }
+  int64_t remote_bytes = policy.uses_remote ? hardware_.remote.memory_bytes : 0;
+  const auto home_of = [&](size_t index) {
+    const Unit& unit = units_[index];
+    if (unit.is_recomputed == true) return Home::kNone;
+    if (is_at_hand(index)) return shared ? Home::kRam : Home::kDevice;
+    if (unit.recompute_seconds > 0 && !unit.is_recomputed.has_value()) {
+      if (spill_bytes < static_cast<double>(unit.bytes) / 2) return Home::kNone;
+      spill_bytes -= static_cast<double>(unit.bytes);
+    }
+    if (index < in_ram) return Home::kRam;
+    if (unit.parameter != kNoParameter && unit.parameter < layout.frozen_count &&
+        model_.parameters[unit.parameter].can_stay_in_file(job_.format.precision)) {
+      return Home::kFile;
+    }
+    int64_t bytes = 0;
+    for (const EntryId id : unit.entries) {
+      bytes += layout.entries[id].extent_bytes() * layout.copies[id];
+    }
+    if (bytes > remote_bytes) return Home::kDisk;
+    remote_bytes -= bytes;
+    return Home::kRemote;
+  };
+  for (size_t i = 0; i < units_.size(); ++i) {
+    const Home home = home_of(i);
+    for (const EntryId id : units_[i].entries) layout.entries[id].home = home;
+  }
+  choose_update_sides(layout, policy);
+  plan_.depths = policy.depths;
+  plan_.slots = sizer_.size(layout, policy.depths);
+  count_bytes();
+  return plan_;
+}
+
+void Placer::count_bytes() {
+  plan_.store = whole_footprint(plan_.layout, plan_.slots);
+  plan_.workspace_bytes = workspace_bytes(model_, plan_.layout);
+  plan_.process_bytes =
+      budgets_.baseline_bytes + growth_bytes(plan_.layout, hardware_.host.threads);
+  plan_.driver_bytes =
+      hardware_.device.reserved_bytes +
+      (plan_.layout.shape.on_gpu ? gpu_growth_bytes(model_, plan_.layout.shape.step_tokens) : 0);
+  // On a CPU the two workspaces are one.
+  const int64_t on_device = hardware_.shares_memory() ? 0 : plan_.workspace_bytes;
+  plan_.ram_bytes =
+      plan_.process_bytes + plan_.store.ram_bytes +
+      std::max(host_workspace_bytes(model_, plan_.layout), plan_.workspace_bytes - on_device);
+  plan_.vram_bytes = plan_.driver_bytes + plan_.store.device_bytes + on_device;
+}
+
+}  // namespace headrace

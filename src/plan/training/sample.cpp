@@ -1,0 +1,83 @@
+#include "plan/training/sample.h"
+
+#include <numeric>
+
+namespace headrace {
+
+int32_t sampled_experts(const Model& model) {
+  // About twice what the largest dense models have.
+  constexpr int64_t kEnoughParameters = 2048;
+  int64_t in_a_group_each = 0;
+  int32_t group = 0;
+  for (const std::unique_ptr<const Block>& block : model.blocks) {
+    const ExpertBlock* layer = as_experts(*block);
+    if (layer == nullptr) continue;
+    const ExpertCall first = layer->calls()[1];
+    in_a_group_each += std::ssize(layer->parameters_of(first));
+    group = first.end;
+  }
+  if (group == 0) return 0;
+  return group * static_cast<int32_t>(std::max<int64_t>(kEnoughParameters / in_a_group_each, 1));
+}
+
+std::vector<ParameterId> representatives(const Model& model, int32_t sampled_experts) {
+  std::vector<ParameterId> ids(model.parameters.size());
+  std::iota(ids.begin(), ids.end(), 0);
+  for (const std::unique_ptr<const Block>& block : model.blocks) {
+    const ExpertBlock* layer = as_experts(*block);
+    if (layer == nullptr) continue;
+    for (int32_t expert = sampled_experts; expert < layer->shape().experts; ++expert) {
+      const std::vector<ParameterId> own = layer->experts()[expert].parameters();
+      const std::vector<ParameterId> like = layer->experts()[expert % sampled_experts].parameters();
+      for (size_t i = 0; i < own.size(); ++i) ids[own[i]] = like[i];
+    }
+  }
+  return ids;
+}
+
+Footprint whole_footprint(const Layout& layout, const Slots& slots) {
+  Footprint total = footprint_of({}, slots);
+  for (size_t id = 0; id < layout.entries.size(); ++id) {
+    total.add(layout.entries[id].home, layout.entries[id].extent_bytes() * layout.copies[id]);
+  }
+  return total;
+}
+
+std::vector<double> transfer_weights(const Layout& layout) {
+  std::vector<double> weights(layout.copies.begin(), layout.copies.end());
+  for (const Layout::Visit& visit : layout.visits) {
+    if (visit.repeats == 1) continue;
+    const Layout::StageEntries& stage = layout.stages[visit.stage];
+    const Layout::RoutedEntries& own = stage.routed;
+    for (const auto id :
+         {own.normed, own.routes, own.sum, own.d_gates, std::optional(stage.saved[0])}) {
+      if (id) weights[*id] = visit.repeats;
+    }
+  }
+  return weights;
+}
+
+void fill_out(Plan& plan, const Model& model, bool saves) {
+  if (std::ranges::all_of(plan.layout.copies, [](int32_t copies) { return copies == 1; })) return;
+  plan.sample = std::make_shared<const Layout>(std::move(plan.layout));
+  const Layout& sample = *plan.sample;
+  Layout& whole = plan.layout = make_layout(model, sample.shape, saves);
+  const auto copy_home = [&](EntryId to, EntryId from) {
+    if (to >= 0) whole.entries[to].home = sample.entries[from].home;
+  };
+  for (size_t id = 0; id < whole.parameters.size(); ++id) {
+    Layout::ParameterEntries& own = whole.parameters[id];
+    const Layout::ParameterEntries& like = sample.parameters[id];
+    copy_home(own.state, like.state);
+    copy_home(own.weights, like.weights);
+    copy_home(own.gradient, like.gradient);
+    copy_home(own.sink.value_or(-1), like.sink.value_or(-1));
+    own.update_side = like.update_side;
+  }
+  // Both end with the same activations.
+  for (int32_t back = 1; whole.purposes.end()[-back] == Purpose::kActivations; ++back) {
+    whole.entries.end()[-back].home = sample.entries.end()[-back].home;
+  }
+}
+
+}  // namespace headrace

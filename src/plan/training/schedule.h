@@ -1,0 +1,76 @@
+#pragma once
+
+#include "plan/training/layout.h"
+
+// The order of all work. The planner sizes the slots from it and replays it, the pager reads ahead
+// along it, and the trainer executes it.
+namespace headrace {
+
+struct Task {
+  enum class Kind : uint8_t {
+    // The subject is a parameter, and the part a slice of it.
+    kLoad,
+    kRestore,
+    kUpdate,
+    kSave,
+    // The subject is a parameter.
+    kFinishGradient,
+    kHoldGradient,  // Among ranks: keeps what one stage gave, until the others have given theirs.
+    kExport,
+    // The subject is a visit. They start collectives, which go on behind later tasks.
+    kGather,
+    kReduce,
+    // The subject is a visit, and the part a micro-batch.
+    kForward,
+    kRebuild,
+    kBackward,
+  };
+
+  Kind kind = Kind::kLoad;
+  int32_t subject = 0;
+  int32_t part = 0;
+
+  bool is_visit() const { return kind >= Kind::kForward; }
+  bool is_of_visit() const { return kind >= Kind::kGather; }
+};
+
+struct Schedule {
+  std::vector<Task> tasks;
+  std::vector<std::vector<Use>> uses;  // Of each task. Among ranks, some have none.
+};
+
+// What is still owed to the last step.
+struct Dues {
+  bool update = false;
+  bool first_update = false;
+  bool save = false;         // Of the state after that update.
+  bool saves_start = false;  // No update has been made, so some state is still blank.
+};
+
+struct Pass {
+  int32_t micro_batches = 1;
+  bool backward = false;
+  Dues dues;
+};
+
+// Layer-major: every micro-batch passes through a visit before the next one is fetched. Each
+// parameter is updated shortly before its first use. Among ranks, a visit is gathered during the
+// one before it, and reduced during the one after.
+Schedule pass_schedule(const Layout& layout, const Pass& pass);
+
+// The room for a visit's gathered weights, and the next one's.
+int64_t gather_buffer_bytes(const Layout& layout);
+
+// The dues alone.
+Schedule settle_schedule(const Layout& layout, const Dues& dues);
+
+// One kind of task for every trained parameter: kLoad, kRestore or kExport.
+Schedule parameter_schedule(const Layout& layout, Task::Kind kind);
+
+// Loads the frozen parameters that are not used in place.
+Schedule frozen_schedule(const Layout& layout);
+
+// What a task of the head is to do. A whole head runs backward within its forward task.
+HeadPass head_pass(const Layout& layout, const Task& task, bool backward);
+
+}  // namespace headrace

@@ -1,0 +1,116 @@
+#include "train/data/dataset.h"
+
+#include <algorithm>
+
+#include "base/checksum.h"
+#include "base/error.h"
+#include "base/random.h"
+
+namespace headrace {
+namespace {
+
+uint64_t checksum_of(const Example& example) {
+  const int64_t bytes = 4 * std::ssize(example.ids);
+  return checksum(example.labels.data(), bytes, checksum(example.ids.data(), bytes));
+}
+
+}  // namespace
+
+Dataset::Dataset(const std::filesystem::path& scratch_folder, int64_t vocabulary, bool in_pairs)
+    : records_(File::scratch(scratch_folder)),
+      places_(File::scratch(scratch_folder)),
+      vocabulary_(vocabulary),
+      group_size_(in_pairs ? 2 : 1) {}
+
+void Dataset::append(const Example& example) {
+  const int64_t index = shape_.examples;
+  const int64_t length = std::ssize(example.ids);
+  const auto is_token = [this](int32_t id) { return id >= 0 && id < vocabulary_; };
+  const auto is_label = [&](int32_t id) { return id == kIgnoredLabel || is_token(id); };
+  if (std::ssize(example.labels) != length) {
+    refuse("example {}: {} labels for {} ids", index, example.labels.size(), length);
+  }
+  if (!std::ranges::all_of(example.ids, is_token) ||
+      !std::ranges::all_of(example.labels, is_label)) {
+    refuse("example {}: an id is outside the vocabulary of {}", index, vocabulary_);
+  }
+  if (length < 2 || std::none_of(example.labels.begin() + 1, example.labels.end(), is_token)) {
+    refuse("example {}: no trainable token", index);
+  }
+  Place place{shape_.tokens, length, checksum_of(example)};
+  place.own_sum = checksum(&place, offsetof(Place, own_sum), index);
+  records_.write(8 * place.first_token, example.ids.data(), 4 * length);
+  records_.write(8 * place.first_token + 4 * length, example.labels.data(), 4 * length);
+  places_.write(index * int64_t{sizeof place}, &place, sizeof place);
+  fingerprint_ = checksum(&place, sizeof place, fingerprint_);
+  ++shape_.examples;
+  shape_.tokens += length;
+  const int64_t labels = std::count_if(example.labels.begin() + 1, example.labels.end(), is_token);
+  shape_.labels += labels;
+  shape_.densest =
+      std::max(shape_.densest, static_cast<double>(labels) / static_cast<double>(length));
+  shape_.longest = std::max(shape_.longest, length);
+  shape_.squared_lengths += static_cast<double>(length * length);
+  if (index % group_size_ == 1) {
+    shape_.longest_pair = std::max(shape_.longest_pair, length + locate(index - 1).length);
+  }
+}
+
+bool Dataset::lacks_reference(int64_t index) const {
+  return references_ && !references_->find(index, locate(index).contents_sum);
+}
+
+void Dataset::set_reference(int64_t index, double value) {
+  if (references_) references_->put(index, locate(index).contents_sum, value);
+}
+
+Dataset::Place Dataset::locate(int64_t index) const {
+  Place place;
+  places_.read(index * int64_t{sizeof place}, &place, sizeof place);
+  if (place.own_sum != checksum(&place, offsetof(Place, own_sum), index)) {
+    throw DiskError(places_,
+                    fmt::format("the place of example {} does not match its checksum", index));
+  }
+  return place;
+}
+
+Example Dataset::read_tokens(int64_t index) const {
+  const Place place = locate(index);
+  const int64_t length = place.length;
+  Example example{std::vector<int32_t>(length), std::vector<int32_t>(length)};
+  records_.read(8 * place.first_token, example.ids.data(), 4 * length);
+  records_.read(8 * place.first_token + 4 * length, example.labels.data(), 4 * length);
+  if (checksum_of(example) != place.contents_sum) {
+    throw DiskError(records_, fmt::format("example {} does not match its checksum", index));
+  }
+  return example;
+}
+
+Example Dataset::read(int64_t index) const {
+  Example example = read_tokens(index);
+  if (references_) example.reference = references_->at(index, locate(index).contents_sum);
+  return example;
+}
+
+std::vector<int64_t> BatchCursor::advance() {
+  const int64_t size = dataset_.groups();
+  const int64_t each = dataset_.group_size();
+  std::vector<int64_t> indices;
+  for (int64_t tokens = 0; indices.empty() || !is_between_rounds(); ++taken_) {
+    const int64_t first =
+        each *
+        (seed_ ? permute(taken_ % size, size, random_bits(*seed_, taken_ / size)) : taken_ % size);
+    for (int64_t i = 0; i < each; ++i) tokens += dataset_.length(first + i);
+    if (tokens > batch_tokens_ && !indices.empty()) break;
+    for (int64_t i = 0; i < each; ++i) indices.push_back(first + i);
+  }
+  return indices;
+}
+
+Batch BatchCursor::read_next() {
+  Batch batch;
+  for (const int64_t index : advance()) batch.push_back(dataset_.read(index));
+  return batch;
+}
+
+}  // namespace headrace

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "io/file.h"
+#include "plan/job.h"
+#include "train/objectives/reference_file.h"
+#include "train/options.h"
+
+namespace headrace {
+
+// As in Transformers: labels[i] is predicted from ids[0..i), unless it is kIgnoredLabel.
+struct Example {
+  std::vector<int32_t> ids;
+  std::vector<int32_t> labels;
+  double reference = 0;  // For DPO: the labels' log-probability under the starting model.
+};
+
+inline constexpr int32_t kIgnoredLabel = -100;
+
+using Batch = std::vector<Example>;
+
+// Tokenised examples in scratch files, so that memory does not grow with their number.
+// Not thread-safe.
+class Dataset {
+ public:
+  // With `in_pairs`, every two examples stay together.
+  Dataset(const std::filesystem::path& scratch_folder, int64_t vocabulary, bool in_pairs = false);
+
+  // Throws InputError if an id or label is outside the vocabulary, or nothing is to be predicted.
+  void append(const Example& example);
+
+  const DataShape& shape() const { return shape_; }
+  int64_t group_size() const { return group_size_; }
+  // Examples, or pairs of them.
+  int64_t groups() const { return shape_.examples / group_size_; }
+  // Of all ids and labels, in order.
+  uint64_t fingerprint() const { return fingerprint_; }
+
+  // From now on, examples are read with their references, which this file keeps.
+  void use_references(const std::filesystem::path& path, uint64_t key) {
+    references_.emplace(path, key);
+  }
+  bool lacks_reference(int64_t index) const;
+  void set_reference(int64_t index, double value);
+
+  // These throw DiskError if the files give back something else than was written.
+  int64_t length(int64_t index) const { return locate(index).length; }
+  Example read_tokens(int64_t index) const;
+  Example read(int64_t index) const;
+
+ private:
+  struct Place {
+    int64_t first_token = 0;
+    int64_t length = 0;
+    uint64_t contents_sum = 0;
+    uint64_t own_sum = 0;  // Of the fields above, and the example's index.
+  };
+
+  Place locate(int64_t index) const;
+
+  File records_;  // For each example its ids, then its labels.
+  File places_;
+  std::optional<ReferenceFile> references_;
+  int64_t vocabulary_;
+  int64_t group_size_;
+  DataShape shape_;
+  uint64_t fingerprint_ = 0;
+};
+
+// Walks through a dataset in steps of whole groups. The order depends on the seed and the epoch
+// alone. A step never spans two epochs or rounds, and a group longer than `batch_tokens` is a step
+// alone.
+class BatchCursor {
+ public:
+  // Without a seed, examples come in file order.
+  BatchCursor(const Dataset& dataset, int64_t batch_tokens, std::optional<uint64_t> seed,
+              int64_t taken = 0, int64_t round_groups = INT64_MAX)
+      : dataset_(dataset),
+        batch_tokens_(batch_tokens),
+        seed_(seed),
+        taken_(taken),
+        round_groups_(round_groups) {}
+  // As a run trains.
+  BatchCursor(const Dataset& dataset, int64_t batch_tokens, const RunOptions& options,
+              int64_t taken = 0)
+      : BatchCursor(dataset, batch_tokens, options.shuffle_seed(), taken,
+                    options.rounds ? options.rounds->examples : INT64_MAX) {}
+
+  // The indices of the next step's examples.
+  std::vector<int64_t> advance();
+  Batch read_next();
+
+  // Groups so far. It is all the state that a cursor has.
+  int64_t taken() const { return taken_; }
+  // Passes over the data so far, with the fraction of the present one.
+  double epochs() const {
+    return static_cast<double>(taken_) / static_cast<double>(dataset_.groups());
+  }
+  // An epoch's last round may be short.
+  bool is_between_rounds() const { return taken_ % dataset_.groups() % round_groups_ == 0; }
+
+ private:
+  const Dataset& dataset_;
+  int64_t batch_tokens_;
+  std::optional<uint64_t> seed_;
+  int64_t taken_;
+  int64_t round_groups_;
+};
+
+}  // namespace headrace
