@@ -81,7 +81,7 @@ def run_options(source: ModelSource, options: TrainOptions, codec: Codec) -> _en
 
 
 def teach_turn_ends(
-    run: _engine.TrainingRun | _engine.PlanInquiry,
+    run: _engine.TrainingRun | _engine.DryRun,
     source: ModelSource,
     options: TrainOptions,
     codec: Codec,

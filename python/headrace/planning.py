@@ -49,7 +49,7 @@ def plan_with(options: PlanOptions) -> dict[str, Any]:
         if count > 1:  # What a rank holds before it plans, so that the same budget works there.
             importlib.import_module("headrace.ranks.joining")
         spread(engine_options, Place(0, count, 0, 1 if hardware else count))
-    with closing(_engine.PlanInquiry(engine_options)) as inquiry, ProgressReport() as report:
+    with closing(_engine.DryRun(engine_options)) as inquiry, ProgressReport() as report:
         if data:
             data_files(data, options)
             feed(inquiry.append, reader, data, options.eval_data, report)
@@ -85,7 +85,7 @@ def _plan_serving(
     serving.model = source.config
     with ProgressReport() as report:
         once = functools.cache(lambda: report.line("probing", "this machine, once"))
-        answer: dict[str, Any] = json.loads(_engine.inquire_about_serving(serving, hardware, once))
+        answer: dict[str, Any] = json.loads(_engine.dry_run_serving(serving, hardware, once))
     return answer
 
 

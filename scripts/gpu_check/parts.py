@@ -33,7 +33,7 @@ class Parts:
         self.is_built = False
         self._names, self._cpu_only = names, cpu_only
         self._device = "simulated" if cpu_only else "cuda"
-        self._suite = BUILD / "tests/cpp" / ("stand_in_tests" if cpu_only else "gpu_tests")
+        self._suite = BUILD / "tests/cpp" / ("fake_cuda_tests" if cpu_only else "gpu_tests")
         self._rehearse = ["--rehearse"] if cpu_only else []
         self._processes = min(len(os.sched_getaffinity(0)), MOST_PROCESSES)
 

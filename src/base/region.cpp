@@ -50,7 +50,7 @@ Region map_host_memory(int64_t bytes) {
 Region claim_host_memory(int64_t bytes) {
   Region region = map_host_memory(bytes);
   parallel_ranges(bytes, 16 * kMiB, [&](int64_t begin, int64_t end) {
-    for (int64_t at = begin; at < end; at += kBlockBytes) region.get()[at] = std::byte{0};
+    for (int64_t at = begin; at < end; at += kDiskPageBytes) region.get()[at] = std::byte{0};
   });
   return region;
 }

@@ -6,7 +6,7 @@
 
 namespace headrace {
 
-// Owns a block-aligned range of host or device memory.
+// Owns a page-aligned range of host or device memory.
 using Region = std::shared_ptr<std::byte>;
 
 // Zeroed host memory straight from the system, on huge pages where they are offered. A page counts

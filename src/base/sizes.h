@@ -11,7 +11,7 @@ inline constexpr int64_t kMiB = 1024 * kKiB;
 inline constexpr int64_t kGiB = 1024 * kMiB;
 
 // The alignment of buffers, offsets and lengths that direct I/O asks for.
-inline constexpr int64_t kBlockBytes = 4 * kKiB;
+inline constexpr int64_t kDiskPageBytes = 4 * kKiB;
 
 constexpr int64_t ceil_div(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }

@@ -157,8 +157,7 @@ void bind_infer(py::module_& module) {
       .def("fileno", [](Self self) { return self->descriptor(); })
       .def("take", [](Self self) { return self->take(); })
       .def("statistics", [](Self self) { return self->statistics(); });
-  module.def("inquire_about_serving", inquire_about_serving,
-             py::call_guard<py::gil_scoped_release>());
+  module.def("dry_run_serving", dry_run_serving, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace headrace

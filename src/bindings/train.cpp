@@ -110,10 +110,10 @@ void bind_train(py::module_& module) {
         const Tensor logits = self.get().trainer().logits(ids);
         return py::bytes(static_cast<const char*>(logits.data_ptr()), logits.nbytes());
       });
-  bind_fed_handle<PlanInquiry>(module, "PlanInquiry")
+  bind_fed_handle<DryRun>(module, "DryRun")
       .def(
           "answer",
-          [](Handle<PlanInquiry>& self, std::optional<int64_t> example_tokens,
+          [](Handle<DryRun>& self, std::optional<int64_t> example_tokens,
              const std::optional<std::filesystem::path>& hardware, bool sweep,
              const std::function<void()>& before_probe) {
             return self.get().answer(example_tokens, hardware, sweep, before_probe);

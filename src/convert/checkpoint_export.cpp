@@ -60,7 +60,7 @@ void write_model(const Checkpoint& checkpoint, const CheckpointExport& request) 
       const int64_t values = std::min(slice, model.parameters[id].size() - index * slice);
       const int64_t bytes = record_bytes(values, format);
       const int64_t offset = range.offset + index * record_bytes(slice, format);
-      range.file->read(offset, buffer.get(), round_up(bytes, kBlockBytes));
+      range.file->read(offset, buffer.get(), round_up(bytes, kDiskPageBytes));
       if (checksum(buffer.get(), bytes) != range.checksums[index]) {
         throw checksum_mismatch(*range.file, offset, model.parameters[id].label());
       }

@@ -152,7 +152,7 @@ void merge_adapter(const Merge& merge) {
   check_vacant(merge.out);
   Model model = open_model(merge.model);
   // No adapter changes experts in MXFP4, so those are copied.
-  if (model.format != WeightFormat::kPlain || model.release_format != WeightFormat::kPlain) {
+  if (model.format != WeightFormat::kPlain || model.prequantised_format != WeightFormat::kPlain) {
     refuse(
         "{}: an adapter cannot be merged into quantised weights\n  Merge it into the unquantised "
         "model, or apply it with --adapter.",

@@ -32,7 +32,7 @@ SideFiles marked(SideFiles files, WeightFormat format) {
 std::string quantise_model(const Quantising& job) {
   check_vacant(job.out);
   if (const Model own = build_model(Config::read(job.model / "config.json"));
-      own.is_stored_quantised || own.release_format != WeightFormat::kPlain) {
+      own.is_stored_quantised || own.prequantised_format != WeightFormat::kPlain) {
     refuse("{} is quantised already\n  Give the model that it was made from.", job.model.string());
   }
   const Model model = open_model(job.model, job.format);

@@ -43,9 +43,9 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& folder,
   for (const auto& [name, copy] : copies) add(name, copy.shape, copy.type_name, copy.bytes);
 
   for (size_t shard = 0; shard < headers.size(); ++shard) {
-    // Padding starts the data on a block, where direct reads need no shifting.
+    // Padding starts the data on a disk page, where direct reads need no shifting.
     std::string text = headers[shard].dump();
-    const int64_t length = round_up(std::ssize(text) + 8, kBlockBytes) - 8;
+    const int64_t length = round_up(std::ssize(text) + 8, kDiskPageBytes) - 8;
     text.resize(length, ' ');
     CheckedFile& file = shards_.emplace_back(folder / shard_name(stem, shard, headers.size()));
     file.write(0, &length, 8);

@@ -116,13 +116,13 @@ void Engine::add(RequestId id, Request request) {
   sequence.prompt_tokens = sequence.length();
   sequence.max_length =
       sequence.length() + std::min(request.max_tokens, plan_.context_tokens - sequence.length());
-  sequence.told = sequence.length();
+  sequence.emitted = sequence.length();
   if (request.logprobs) {
-    sequence.told = std::min(sequence.told, request.first_scored.value_or(INT64_MAX));
+    sequence.emitted = std::min(sequence.emitted, request.first_scored.value_or(INT64_MAX));
   }
-  sequence.chain.root = root_key(identities_[request.adapter.value_or(-1) + 1], request.cache_salt);
-  if (request.kept_tokens) sequence.chain.kept = *request.kept_tokens / kBlockTokens;
-  if (keeps_no_cache()) sequence.chain.kept = 0;
+  sequence.table.root = root_key(identities_[request.adapter.value_or(-1) + 1], request.cache_salt);
+  if (request.kept_tokens) sequence.table.kept = *request.kept_tokens / kBlockTokens;
+  if (keeps_no_cache()) sequence.table.kept = 0;
   sequence.request = std::move(request);
   scheduler_.add(std::move(sequence));
 }
@@ -162,7 +162,7 @@ std::vector<Output> Engine::step() {
 std::optional<StepLoad> Engine::load_of(std::span<const Piece> pieces) const {
   StepLoad load;
   for (const Piece& piece : pieces) {
-    if (cache_.is_restoring(piece.sequence->chain)) return std::nullopt;
+    if (cache_.is_restoring(piece.sequence->table)) return std::nullopt;
     load.add_run(static_cast<double>(piece.sequence->computed), static_cast<double>(piece.tokens));
     load.logit_rows += static_cast<double>(piece.logit_rows);
   }
@@ -214,9 +214,9 @@ std::span<float> Engine::compute(std::span<const Piece> pieces) {
     }
     const auto first = sequence->tokens.begin() + sequence->computed;
     rows.ids.insert(rows.ids.end(), first, first + tokens);
-    rows.runs.push_back({sequence->chain.slots, sequence->computed, tokens, stored, lender});
+    rows.runs.push_back({sequence->table.slots, sequence->computed, tokens, stored, lender});
     if (cache_.has_states()) {
-      rows.routes.push_back(route_of(sequence->chain, sequence->computed, tokens));
+      rows.routes.push_back(route_of(sequence->table, sequence->computed, tokens));
     }
     computed_prompt_tokens_ +=
         std::clamp<int64_t>(sequence->prompt_tokens - sequence->computed, 0, tokens);
@@ -242,7 +242,7 @@ std::span<float> Engine::compute(std::span<const Piece> pieces) {
 std::vector<RequestId> Engine::finish_restores() {
   std::vector<RequestId> spoiled;
   for (Sequence& sequence : scheduler_.running()) {
-    if (!cache_.finish_restore(sequence.chain)) {
+    if (!cache_.finish_restore(sequence.table)) {
       spoiled.push_back(sequence.id);
     } else if (!sequence.cached_tokens) {
       sequence.cached_tokens = sequence.computed;
@@ -282,19 +282,19 @@ std::vector<std::optional<Token>> Engine::sample(std::span<const Piece> pieces,
 Output Engine::advance(const Piece& piece, std::span<std::optional<Token>> tokens) {
   Sequence& sequence = *piece.sequence;
   Output output{sequence.id, {}, sequence.cached_tokens.value_or(0)};
-  const int64_t answered = std::max(sequence.told, sequence.prompt_tokens);
+  const int64_t answered = std::max(sequence.emitted, sequence.prompt_tokens);
   sequence.computed += piece.tokens;
   // Forced tokens that need no score have no row of their own.
-  for (; !sequence.request.logprobs && sequence.told < sequence.length(); ++sequence.told) {
-    output.tokens.push_back({sequence.tokens[sequence.told]});
+  for (; !sequence.request.logprobs && sequence.emitted < sequence.length(); ++sequence.emitted) {
+    output.tokens.push_back({sequence.tokens[sequence.emitted]});
   }
   for (std::optional<Token>& token : tokens) {
-    if (sequence.told == sequence.max_length) break;
+    if (sequence.emitted == sequence.max_length) break;
     if (!token) {
       return failure(sequence,
                      "no token can follow: the logits are not finite, or none is allowed");
     }
-    if (sequence.told++ == sequence.length()) {
+    if (sequence.emitted++ == sequence.length()) {
       sequence.tokens.push_back(token->id);
       if (std::ranges::count(sequence.request.end_ids, token->id) > 0) {
         output.finish = Finish::kEndToken;
@@ -302,10 +302,11 @@ Output Engine::advance(const Piece& piece, std::span<std::optional<Token>> token
     }
     output.tokens.push_back(std::move(*token));
   }
-  cache_.publish(sequence.chain, std::span(sequence.tokens).first(sequence.computed));
-  output_tokens_ += std::max<int64_t>(sequence.told - answered, 0);
+  cache_.publish(sequence.table, std::span(sequence.tokens).first(sequence.computed));
+  output_tokens_ += std::max<int64_t>(sequence.emitted - answered, 0);
   // A request for no tokens still has its prompt computed, which fills the cache.
-  if (output.finish == Finish::kNotYet && sequence.told == sequence.max_length && !tokens.empty()) {
+  if (output.finish == Finish::kNotYet && sequence.emitted == sequence.max_length &&
+      !tokens.empty()) {
     output.finish = Finish::kLength;
   }
   return output;

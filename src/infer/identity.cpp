@@ -21,11 +21,11 @@ int64_t hashed_run_bytes(const Parameter& parameter) {
   if (!parameter.is_stored_quantised) {
     return parameter.source.bytes / (is_vector ? 1 : parameter.shape[0]);
   }
-  const int64_t strip_values = 16 * parameter.size() / parameter.shape[0];
+  const int64_t panel_values = 16 * parameter.size() / parameter.shape[0];
   return parameter.slice_bytes(
       parameter.transposed || is_vector
           ? parameter.size()
-          : round_up(2 * kMiB / size_of(parameter.stored_type()), strip_values));
+          : round_up(2 * kMiB / size_of(parameter.stored_type()), panel_values));
 }
 
 // All that decides a parameter's share of the hash, without reading it.

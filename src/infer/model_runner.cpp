@@ -49,7 +49,7 @@ ModelRunner::ModelRunner(const Model& model, const ServingPlan& plan, const Reso
       runtime_(plan.entries, plan.slots, plan.workspace_bytes, resources),
       host_(plan, model, resources),
       views_(model.parameters.size()) {
-  const int64_t logit_bytes = round_up(plan.sequences * model.vocabulary * 4, kBlockBytes);
+  const int64_t logit_bytes = round_up(plan.sequences * model.vocabulary * 4, kDiskPageBytes);
   resources.ram.charge(logit_bytes, "logits");
   logits_ = resources.device.allocate_host(logit_bytes);
   load(resources.on_task, identity);
@@ -99,7 +99,7 @@ void ModelRunner::load_slice(ParameterId id, int32_t slice, const Buffers& buffe
   if (parameter.is_quantised()) {
     load_quantised(parameter, buffers[own.source],
                    buffers[own.weights].subspan(quantised_offset(parameter, offset)));
-    if (own.in_strips && slice + 1 == plan_.entries[own.source].max_parts) {
+    if (own.in_panels && slice + 1 == plan_.entries[own.source].max_parts) {
       pack_groups(weight_in(id, buffers[own.weights], c10::kCPU));
     }
     return;
@@ -109,22 +109,23 @@ void ModelRunner::load_slice(ParameterId id, int32_t slice, const Buffers& buffe
   const Tensor source = view_bytes(buffers[own.source], shape, parameter.stored_type());
   const Tensor all = weight_in(id, buffers[own.weights], c10::kCPU).value;
   const int64_t first = offset / (parameter.stored_bytes() / parameter.shape[0]);
-  if (!own.in_strips) {
+  if (!own.in_panels) {
     all.narrow(0, first, source.size(0)).copy_(source);
     return;
   }
   const Tensor matrix = (parameter.transposed ? source.t() : source).to(all.scalar_type());
-  write_strips(matrix,
-               all.narrow(0, first / kStripColumns, ceil_div(matrix.size(0), kStripColumns)));
+  write_panels(matrix,
+               all.narrow(0, first / kPanelColumns, ceil_div(matrix.size(0), kPanelColumns)));
 }
 
 Weight ModelRunner::weight_in(ParameterId id, std::span<std::byte> bytes,
                               c10::Device device) const {
   const ServingPlan::ParameterEntries& own = plan_.parameters[id];
-  const Lying lying =
-      plan_.entries[own.weights].home == Home::kFile ? Lying::kAsInFile : Lying::kAsUsed;
+  const WeightLayout layout = plan_.entries[own.weights].home == Home::kFile
+                                  ? WeightLayout::kAsInFile
+                                  : WeightLayout::kAsUsed;
   return view_weight(model_.parameters[id], bytes, plan_.precision, device,
-                     own.in_strips ? Lying::kInStrips : lying);
+                     own.in_panels ? WeightLayout::kPacked : layout);
 }
 
 // A step.

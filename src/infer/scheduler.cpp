@@ -30,15 +30,15 @@ void Scheduler::remove(RequestId id) {
   answers_ = std::min(answers_ + 1, kRecentAnswers);
   usual_answer_ += (static_cast<double>(found->length() - found->prompt_tokens) - usual_answer_) /
                    static_cast<double>(answers_);
-  cache_.expire(found->chain);
-  cache_.release(found->chain);
+  cache_.expire(found->table);
+  cache_.release(found->table);
   running_.erase(found);
 }
 
 void Scheduler::set_back(RequestId id) {
   const auto found = std::ranges::find(running_, id, &Sequence::id);
   if (found == running_.end()) return;
-  cache_.release(found->chain);
+  cache_.release(found->table);
   found->step_tokens = 0;
   waiting_.splice(waiting_.begin(), running_, found);
 }
@@ -80,17 +80,17 @@ bool Scheduler::admit() {
     const bool is_planned = sequence->request.kept_tokens.has_value();
     const int64_t own = is_planned && !running_.empty() ? blocks_to_come(*sequence) : 0;
     const PrefixCache::Admission admission =
-        cache_.admit(sequence->chain, {sequence->tokens, sequence->first_logit_row(), spare + own});
+        cache_.admit(sequence->table, {sequence->tokens, sequence->first_logit_row(), spare + own});
     if (admission == PrefixCache::Admission::kNoRoom) break;
     if (admission == PrefixCache::Admission::kPromised) {
       some_follow = true;
       if (is_planned) break;
       continue;
     }
-    sequence->computed = std::min(sequence->chain.full * kBlockTokens, sequence->first_logit_row());
+    sequence->computed = std::min(sequence->table.full * kBlockTokens, sequence->first_logit_row());
     count(*sequence);
     if (takes_whole_ && (owed > step_tokens_ || rows > sequences_)) {
-      cache_.release(sequence->chain);
+      cache_.release(sequence->table);
       break;
     }
     running_.splice(running_.end(), waiting_, sequence);
@@ -103,14 +103,14 @@ int64_t Scheduler::blocks_to_come(const Sequence& sequence) const {
   const int64_t expected = std::max(sequence.prompt_tokens + static_cast<int64_t>(usual_answer_),
                                     sequence.length() + kBlockTokens);
   const int64_t stored = std::max(std::min(expected, sequence.max_length) - 1, sequence.length());
-  return ceil_div(stored, kBlockTokens) - (sequence.chain.slots.empty()
+  return ceil_div(stored, kBlockTokens) - (sequence.table.slots.empty()
                                                ? ceil_div(sequence.length(), kBlockTokens)
-                                               : std::ssize(sequence.chain.slots));
+                                               : std::ssize(sequence.table.slots));
 }
 
 void Scheduler::make_room() {
   for (auto sequence = running_.begin(); sequence != running_.end();) {
-    if (cache_.grow(sequence->chain, sequence->length())) {
+    if (cache_.grow(sequence->table, sequence->length())) {
       ++sequence;
       continue;
     }
@@ -138,15 +138,15 @@ bool Scheduler::fill(std::vector<Piece>& pieces) {
       const int64_t owed = sequence.length() - sequence.computed;
       if (sequence.step_tokens > 0 || (owed == 1) != single) continue;
       const int64_t rows = std::max<int64_t>(rows_left - --unserved, 0);
-      const Loan loan = find_loan(place);
-      const int64_t tokens = std::min(tokens_left, most_tokens(sequence, rows) - loan.tokens);
+      const PartialCopy copy = find_partial_copy(place);
+      const int64_t tokens = std::min(tokens_left, most_tokens(sequence, rows) - copy.tokens);
       if (tokens == 0) continue;
-      some_borrow = some_borrow || loan.tokens > 0;
-      sequence.computed += loan.tokens;
+      some_borrow = some_borrow || copy.tokens > 0;
+      sequence.computed += copy.tokens;
       sequence.step_tokens = tokens;
       const int64_t unscored = sequence.first_logit_row() - sequence.computed;
       pieces.push_back({&sequence, tokens, std::max<int64_t>(tokens - unscored, 0),
-                        sequence.chain.full * kBlockTokens, loan.lender});
+                        sequence.table.full * kBlockTokens, copy.lender});
       tokens_left -= tokens;
       rows_left -= pieces.back().logit_rows;
     }
@@ -156,9 +156,10 @@ bool Scheduler::fill(std::vector<Piece>& pieces) {
 
 // A shared prefix seldom ends with a block. A planned sequence copies the rest of it from an older
 // one, which has those tokens or gets them in this step, and is never pre-empted before it.
-Scheduler::Loan Scheduler::find_loan(std::list<Sequence>::const_iterator borrower) const {
-  Loan best;
-  const Chain& own = borrower->chain;
+Scheduler::PartialCopy Scheduler::find_partial_copy(
+    std::list<Sequence>::const_iterator borrower) const {
+  PartialCopy best;
+  const BlockTable& own = borrower->table;
   const int64_t start = own.full * kBlockTokens;
   if (!borrower->request.kept_tokens || borrower->computed != start || cache_.is_restoring(own) ||
       cache_.has_states()) {
@@ -166,7 +167,7 @@ Scheduler::Loan Scheduler::find_loan(std::list<Sequence>::const_iterator borrowe
   }
   auto other = borrower;
   for (int64_t tried = 0; tried < kLendersTried && other != running_.begin(); ++tried) {
-    const Chain& theirs = (--other)->chain;
+    const BlockTable& theirs = (--other)->table;
     const int64_t end = std::min({other->computed + other->step_tokens, borrower->first_logit_row(),
                                   start + kBlockTokens - 1});
     if (end <= start || cache_.is_restoring(theirs) || theirs.root != own.root ||
@@ -188,8 +189,8 @@ bool Scheduler::share(std::span<const Piece> pieces) {
   for (const Piece& piece : pieces) {
     Sequence& sequence = *piece.sequence;
     const int64_t end = sequence.computed + piece.tokens;
-    if (end / kBlockTokens <= sequence.chain.full || cache_.is_restoring(sequence.chain)) continue;
-    cache_.publish(sequence.chain, std::span(sequence.tokens).first(end));
+    if (end / kBlockTokens <= sequence.table.full || cache_.is_restoring(sequence.table)) continue;
+    cache_.publish(sequence.table, std::span(sequence.tokens).first(end));
     some = true;
   }
   return some;
@@ -201,20 +202,20 @@ void Scheduler::add_snapshots(const Piece& piece) {
   Sequence& sequence = *piece.sequence;
   const int64_t first = sequence.computed / kBlockTokens + 1;
   const int64_t last =
-      std::min((sequence.computed + piece.tokens) / kBlockTokens, sequence.chain.kept);
+      std::min((sequence.computed + piece.tokens) / kBlockTokens, sequence.table.kept);
   if (first > last) return;
   const auto add = [&](int64_t blocks, bool lasts = true) {
     if (blocks < first || blocks > last) return;
-    cache_.add_snapshot(sequence.chain, sequence.tokens, blocks, lasts);
+    cache_.add_snapshot(sequence.table, sequence.tokens, blocks, lasts);
   };
   for (const Sequence& other : waiting_ | std::views::take(kForksSought)) {
-    if (other.chain.root != sequence.chain.root) continue;
+    if (other.table.root != sequence.table.root) continue;
     const int64_t common =
         std::ranges::mismatch(other.tokens, sequence.tokens).in1 - other.tokens.begin();
     add(std::min(common, other.first_logit_row()) / kBlockTokens);
   }
-  add(sequence.chain.branch);
-  add(sequence.chain.kept);
+  add(sequence.table.branch);
+  add(sequence.table.kept);
   add((sequence.prompt_tokens - kTokensThatMayChange) / kBlockTokens);
   // These at most double what a sequence leaves in the cache.
   const auto period = static_cast<int64_t>(std::bit_ceil<uint64_t>(cache_.state_blocks()));

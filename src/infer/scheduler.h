@@ -13,9 +13,9 @@ struct Sequence {
   std::vector<TokenId> tokens;  // The prompt, and then the answer.
   int64_t prompt_tokens = 0;
   int64_t max_length = 0;
-  int64_t told = 0;      // The tokens that need no output, or have been in one.
+  int64_t emitted = 0;   // The tokens that need no output, or have been in one.
   int64_t computed = 0;  // The tokens whose rows have been through the model, or need not go.
-  Chain chain;
+  BlockTable table;
   std::optional<int64_t> cached_tokens;  // Of the prompt, once its first step has held.
   int64_t guided = 0;                    // Its length when the guide last answered.
   std::string allowed;
@@ -23,7 +23,7 @@ struct Sequence {
 
   int64_t length() const { return std::ssize(tokens); }
   // The first row whose logits are needed: to score a known token, or else to sample.
-  int64_t first_logit_row() const { return (request.logprobs ? told : length()) - 1; }
+  int64_t first_logit_row() const { return (request.logprobs ? emitted : length()) - 1; }
 };
 
 // A sequence's part of a step, from its first row that is not computed.
@@ -64,7 +64,7 @@ class Scheduler {
   int64_t preemptions() const { return preemptions_; }
 
  private:
-  struct Loan {
+  struct PartialCopy {
     Slot lender = -1;
     int64_t tokens = 0;
   };
@@ -73,7 +73,7 @@ class Scheduler {
   int64_t blocks_to_come(const Sequence& sequence) const;
   void make_room();
   bool fill(std::vector<Piece>& pieces);
-  Loan find_loan(std::list<Sequence>::const_iterator borrower) const;
+  PartialCopy find_partial_copy(std::list<Sequence>::const_iterator borrower) const;
   bool share(std::span<const Piece> pieces);
   void add_snapshots(const Piece& piece);
 

@@ -66,9 +66,9 @@ ServingSetup set_up_serving(const ServingOptions& options, const Model& model,
   return setup;
 }
 
-std::string inquire_about_serving(const ServingOptions& options,
-                                  const std::optional<std::filesystem::path>& hardware_file,
-                                  const std::function<void()>& before_probe) {
+std::string dry_run_serving(const ServingOptions& options,
+                            const std::optional<std::filesystem::path>& hardware_file,
+                            const std::function<void()>& before_probe) {
   const std::unique_ptr<Device> device = open_device(options.device);
   Model model = build_model(Config::read(options.model), options.weights);
   for (const std::filesystem::path& folder : options.adapters) add_stored_adapter(model, folder);
@@ -79,7 +79,7 @@ std::string inquire_about_serving(const ServingOptions& options,
   Hardware hardware = describe_machine(*device, scratch);
   if (file) file->apply_to(hardware);
   ServingSetup setup =
-      set_up(options, model, hardware, {.is_inquiry = true, .warnings = device->warnings});
+      set_up(options, model, hardware, {.is_dry_run = true, .warnings = device->warnings});
   if (!file || !file->is_complete()) {
     profile_machine(*device,
                     {scratch, {options.job.precision}, ProbeSize::kLarge, false, before_probe},

@@ -45,8 +45,8 @@ ServingSetup set_up_serving(const ServingOptions& options, const Model& model,
                             const Device& device);
 
 // `headrace plan --task serve`, as JSON. `options.model` is a config.json.
-std::string inquire_about_serving(const ServingOptions& options,
-                                  const std::optional<std::filesystem::path>& hardware_file,
-                                  const std::function<void()>& before_probe);
+std::string dry_run_serving(const ServingOptions& options,
+                            const std::optional<std::filesystem::path>& hardware_file,
+                            const std::function<void()>& before_probe);
 
 }  // namespace headrace

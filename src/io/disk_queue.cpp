@@ -18,7 +18,7 @@ constexpr int kMaxWritesInFlight = DiskBackend::kMaxInFlight / 4;
 
 // io_uring cancels the calls of a thread that ends. They are as good as interrupted.
 bool is_worth_continuing(int64_t result) {
-  return result == -EINTR || result == -EAGAIN || result == -ECANCELED || result >= kBlockBytes;
+  return result == -EINTR || result == -EAGAIN || result == -ECANCELED || result >= kDiskPageBytes;
 }
 
 [[noreturn]] void fail_transfer(const File& file, bool write, int64_t offset, int64_t result) {
@@ -59,8 +59,8 @@ struct DiskQueue::Request {
   int64_t open_pieces = 0;
   std::exception_ptr error = nullptr;
 
-  int64_t skew() const { return offset % kBlockBytes; }
-  std::byte* blocks() const { return data - reinterpret_cast<uintptr_t>(data) % kBlockBytes; }
+  int64_t skew() const { return offset % kDiskPageBytes; }
+  std::byte* pages() const { return data - reinterpret_cast<uintptr_t>(data) % kDiskPageBytes; }
 };
 
 DiskQueue::DiskQueue(std::unique_ptr<DiskBackend> backend) : backend_(std::move(backend)) {}
@@ -71,7 +71,7 @@ DiskQueue::~DiskQueue() {
 }
 
 int64_t DiskQueue::buffer_bytes(int64_t offset, int64_t bytes) {
-  return round_up(offset % kBlockBytes + bytes, kBlockBytes);
+  return round_up(offset % kDiskPageBytes + bytes, kDiskPageBytes);
 }
 
 void DiskQueue::read(const File& file, int64_t offset, std::byte* data, int64_t bytes,
@@ -79,8 +79,8 @@ void DiskQueue::read(const File& file, int64_t offset, std::byte* data, int64_t 
   enqueue({&file, false, offset, data, bytes, std::move(done)});
 }
 
-// The first piece is read into its place. Each of the others gets blocks of its own further on, and
-// moves down once all have arrived.
+// The first piece is read into its place. Each of the others gets disk pages of its own further on,
+// and moves down once all have arrived.
 void DiskQueue::read(const FilePieces& pieces, std::byte* data, Completion done) {
   struct Joining {
     std::vector<std::span<std::byte>> arrivals;
@@ -91,13 +91,13 @@ void DiskQueue::read(const FilePieces& pieces, std::byte* data, Completion done)
   };
   const auto joining = std::make_shared<Joining>();
   joining->done = std::move(done);
-  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(data) % kBlockBytes);
-  std::byte* blocks = data - lead;
+  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(data) % kDiskPageBytes);
+  std::byte* pages = data - lead;
   for (const FilePiece& piece : pieces) {
-    const int64_t skew = piece.offset % kBlockBytes;
+    const int64_t skew = piece.offset % kDiskPageBytes;
     const int64_t start = joining->arrivals.empty() ? lead : skew;
-    joining->arrivals.emplace_back(blocks + start, piece.bytes);
-    blocks += buffer_bytes(std::max(start, skew), piece.bytes);
+    joining->arrivals.emplace_back(pages + start, piece.bytes);
+    pages += buffer_bytes(std::max(start, skew), piece.bytes);
   }
   const auto join = [joining](const std::exception_ptr& error) {
     {
@@ -127,8 +127,8 @@ void DiskQueue::read_now(const FilePieces& pieces, std::byte* data) {
 
 void DiskQueue::write(const File& file, int64_t offset, std::byte* data, int64_t bytes,
                       Completion done) {
-  HEADRACE_CHECK(offset % kBlockBytes == 0, "DiskQueue: write at unaligned offset {}", offset);
-  enqueue({&file, true, offset, data, round_up(bytes, kBlockBytes), std::move(done)});
+  HEADRACE_CHECK(offset % kDiskPageBytes == 0, "DiskQueue: write at unaligned offset {}", offset);
+  enqueue({&file, true, offset, data, round_up(bytes, kDiskPageBytes), std::move(done)});
 }
 
 void DiskQueue::transfer_now(const File& file, bool write, std::vector<DiskExtent> extents,
@@ -143,7 +143,7 @@ void DiskQueue::transfer_now(const File& file, bool write, std::vector<DiskExten
       if (!is_worth_continuing(extent.result)) {
         fail_transfer(file, write, extent.offset, extent.result);
       }
-      const int64_t moved = round_down(std::max<int64_t>(extent.result, 0), kBlockBytes);
+      const int64_t moved = round_down(std::max<int64_t>(extent.result, 0), kDiskPageBytes);
       extent.offset += moved;
       extent.data += moved;
       extent.bytes -= moved;
@@ -191,8 +191,8 @@ void DiskQueue::start_waiting_pieces() {
     backend_->start({.descriptor = request.file->descriptor(),
                      .write = write,
                      .offset = request.offset - request.skew() + piece.begin,
-                     .data = request.blocks() + piece.begin,
-                     .bytes = round_up(piece.end - piece.begin, kBlockBytes),
+                     .data = request.pages() + piece.begin,
+                     .bytes = round_up(piece.end - piece.begin, kDiskPageBytes),
                      .done = [this, piece](int64_t result) { finish(piece, result); }});
   }
 }
@@ -207,7 +207,7 @@ void DiskQueue::finish(Piece piece, int64_t result) {
   request.meter->change(continued ? 1 : 0, -1, now_seconds());
   request.meter->times.bytes += std::max<int64_t>(result, 0);
   if (continued) {
-    piece.begin += round_down(std::max<int64_t>(result, 0), kBlockBytes);
+    piece.begin += round_down(std::max<int64_t>(result, 0), kDiskPageBytes);
     (request.write ? writes_ : reads_).push_front(piece);
   } else {
     --request.open_pieces;
@@ -224,8 +224,8 @@ void DiskQueue::finish(Piece piece, int64_t result) {
 
   lock.unlock();
   request.error = outcome_of(*request.file, request.error);
-  if (!request.error && request.data != request.blocks() + request.skew()) {
-    std::memmove(request.data, request.blocks() + request.skew(), request.bytes);
+  if (!request.error && request.data != request.pages() + request.skew()) {
+    std::memmove(request.data, request.pages() + request.skew(), request.bytes);
   }
   request.done(request.error);
   lock.lock();

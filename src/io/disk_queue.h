@@ -27,18 +27,19 @@ class DiskQueue {
   DiskQueue(const DiskQueue&) = delete;
   DiskQueue& operator=(const DiskQueue&) = delete;
 
-  // The room that `data` needs: transfers cover whole blocks.
+  // The room that `data` needs: transfers cover whole disk pages.
   static int64_t buffer_bytes(int64_t offset, int64_t bytes);
 
-  // Leaves the range at `data`, which is block-aligned, though `offset` need not be. If `data` is
-  // instead as far into a block as `offset` is, that whole block is used, and nothing is moved.
+  // Leaves the range at `data`, which is page-aligned, though `offset` need not be. If `data` is
+  // instead as far into a disk page as `offset` is, that whole disk page is used, and nothing is
+  // moved.
   void read(const File& file, int64_t offset, std::byte* data, int64_t bytes, Completion done);
-  // Leaves the pieces end to end at `data`. Each after the first needs two blocks more room.
+  // Leaves the pieces end to end at `data`. Each after the first needs two disk pages more room.
   void read(const FilePieces& pieces, std::byte* data, Completion done);
   // The same, but they wait, and throw the error.
   void read_now(const File& file, int64_t offset, std::byte* data, int64_t bytes);
   void read_now(const FilePieces& pieces, std::byte* data);
-  // Both `offset` and `data` are block-aligned. The last block is written whole.
+  // Both `offset` and `data` are page-aligned. The last disk page is written whole.
   void write(const File& file, int64_t offset, std::byte* data, int64_t bytes, Completion done);
 
   // Many small transfers at once, with a far deeper queue. They are aligned as the file asks, and

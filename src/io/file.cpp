@@ -129,10 +129,10 @@ int64_t File::sector_bytes() const {
   if (statx(descriptor_, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) == 0 &&
       (status.stx_mask & STATX_DIOALIGN) != 0 && status.stx_dio_offset_align != 0) {
     return std::min<int64_t>(std::max(status.stx_dio_offset_align, status.stx_dio_mem_align),
-                             kBlockBytes);
+                             kDiskPageBytes);
   }
 #endif
-  return kBlockBytes;
+  return kDiskPageBytes;
 }
 
 void File::check_unchanged() const {

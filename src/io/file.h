@@ -18,7 +18,7 @@ class FileWatch;
 class File {
  public:
   // kDirect bypasses the page cache where the file system allows it. Such a file takes only
-  // transfers aligned to kBlockBytes.
+  // transfers aligned to kDiskPageBytes.
   enum class Caching : uint8_t { kBuffered, kDirect };
 
   static File open(const std::filesystem::path& path, Caching caching = Caching::kBuffered);
@@ -49,7 +49,7 @@ class File {
   File buffered() const;
   // False if the file system refused Caching::kDirect.
   bool is_direct() const;
-  // What reads must be aligned to. Many drives take less than kBlockBytes.
+  // What reads must be aligned to. Many drives take less than kDiskPageBytes.
   int64_t sector_bytes() const;
 
   // Both mean nothing unless it is watched. FileWatch describes them.

@@ -4,8 +4,8 @@
 
 #include "kernels/quantised.h"
 
-// The layouts of quantised releases, whose config says how many weights share a scale. A matrix of
-// [outputs, inputs] is its checkpoint's tensors as they are, end to end:
+// The layouts of pre-quantised checkpoints, whose config says how many weights share a scale. A
+// matrix of [outputs, inputs] is its checkpoint's tensors as they are, end to end:
 //
 //          FP8                       AWQ                     GPTQ
 //   codes  E4M3 [outputs, inputs]    [inputs, outputs / 8]   [inputs / 8, outputs]
@@ -17,10 +17,10 @@
 // from its low bits up, and AWQ has the even ones first. Inputs come in multiples of 8, and so do
 // the outputs of four-bit codes. The last group may be short.
 //
-// A CPU multiplies them *packed*: in strips of 16 outputs, each a run of slabs that lie within one
+// A CPU multiplies them *packed*: in panels of 16 outputs, each a run of slabs that lie within one
 // group. A slab's first cache line has the 16 scales in fp32, with a zero in the last four bits,
 // which a 16-bit scale leaves free. Each further line has GPTQ's words for 8 inputs, or twice 16
-// pairs of FP8 codes. Reordered inputs are sorted by group, and that order follows the last strip.
+// pairs of FP8 codes. Reordered inputs are sorted by group, and that order follows the last panel.
 // The padding holds anything.
 namespace headrace {
 
@@ -71,14 +71,14 @@ struct Packing {
       : depth(std::gcd(int64_t{matrix.grouping.depth}, kMaxPackedDepth)),
         slabs((matrix.cols + depth - 1) / depth),
         slab_bytes((1 + depth / (has_nibbles(matrix.format) ? 8 : 4)) * kLineBytes),
-        strip_bytes(slabs * slab_bytes),
-        order(padded_for_strips(matrix.rows) / kStripColumns * strip_bytes),
+        panel_bytes(slabs * slab_bytes),
+        order(padded_for_panels(matrix.rows) / kPanelColumns * panel_bytes),
         end(order + (matrix.grouping.is_reordered ? 4 * matrix.cols : 0)) {}
 
   int64_t depth;  // Of a slab.
-  int64_t slabs;  // In a strip.
+  int64_t slabs;  // In a panel.
   int64_t slab_bytes;
-  int64_t strip_bytes;
+  int64_t panel_bytes;
   int64_t order;
   int64_t end;  // Never less than the checkpoint's bytes.
 };

@@ -26,12 +26,12 @@ struct GemmArgs {
   Matrix addend;   // [m, n]. May be `out`.
   Matrix bias;     // [1, n]
   Matrix partial;  // fp32 [m, n] for the sums between passes, if there are several. May be `out`.
-  bool b_in_strips = false;  // Its strides then mean nothing.
+  bool b_in_panels = false;  // Its strides then mean nothing.
   // For more than kFewRows rows on a CPU: a second product of the same type, in one pass, that is
   // added to `addend` first. It gives the bits that an fp32 result in memory would.
   Matrix extra_a;
   Matrix extra_b;
-  bool extra_b_in_strips = false;
+  bool extra_b_in_panels = false;
 };
 
 // Up to this many rows, a CPU's product takes the weights past all rows at once.
@@ -176,7 +176,7 @@ struct Kernels {
   // CUDA has no use for the first three of these five, and leaves the others to flash attention.
   void (*pack_groups)(const QuantisedMatrix& weights, uint8_t* packed);
   void (*quantise)(const Matrix& b, const QuantisedMatrix& weights);
-  void (*pack_strips)(const Matrix& b, void* strips);
+  void (*pack_panels)(const Matrix& b, void* panels);
   void (*attention)(const AttentionArgs&);
   void (*attention_backward)(const AttentionArgs&, const AttentionGradients&);
   void (*paged_store)(const PagedArgs&);

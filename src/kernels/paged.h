@@ -14,7 +14,7 @@ struct PagedRow {
 };
 
 // The first tokens of one block are copied to another, which has none yet.
-struct PagedLoan {
+struct PartialBlockCopy {
   int32_t from = 0;
   int32_t to = 0;
   int32_t tokens = 0;
@@ -33,8 +33,8 @@ struct PagedArgs {
   float scale = 1;
   Matrix lse = {};  // As for attention, or absent.
   // They follow the rows' own keys and values, in order, so a block can lend what it has borrowed.
-  const PagedLoan* loans = nullptr;
-  int64_t loan_count = 0;
+  const PartialBlockCopy* copies = nullptr;
+  int64_t copy_count = 0;
   // On a GPU: among how many tasks a row's keys are shared, and their scratch memory.
   int64_t splits = 1;
   float* partials = nullptr;  // [tokens, heads, splits, head_dim + 2]

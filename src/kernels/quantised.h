@@ -7,7 +7,7 @@
 // model folders hold them.
 //
 // A weight is a code times the scale of its group, which is 32 neighbours along the sum. In int8
-// and FP6, a strip of 16 outputs is a run of slabs, each 64 deep. A slab's cache lines have a
+// and FP6, a panel of 16 outputs is a run of slabs, each 64 deep. A slab's cache lines have a
 // 32-bit word for each output:
 //
 //   line 0          the bf16 scales of its two groups
@@ -59,11 +59,11 @@ HEADRACE_ANYWHERE int64_t slab_bytes(WeightFormat format) {
   return (format == WeightFormat::kInt8 ? 17 : 13) * kLineBytes;
 }
 
-// Also where a row starts, if it is the first of a strip.
+// Also where a row starts, if it is the first of a panel.
 HEADRACE_ANYWHERE int64_t quantised_bytes(WeightFormat format, int64_t rows, int64_t cols) {
   if (format == WeightFormat::kMxfp4) return rows * cols / 2;
   if (format == WeightFormat::kMxfp4Scales) return rows * cols;
-  return padded_for_strips(rows) / kStripColumns * slabs_in(cols) * slab_bytes(format);
+  return padded_for_panels(rows) / kPanelColumns * slabs_in(cols) * slab_bytes(format);
 }
 
 // Every code is a whole number of these.
@@ -96,8 +96,8 @@ HEADRACE_ANYWHERE CodedWeight weight_at(const QuantisedMatrix& matrix, int64_t r
     return {units_of_float(matrix.data[index / 2] >> (index % 2 * 4), 1),
             bits_of_power(matrix.scales[index / kGroupDepth])};
   }
-  const int64_t slab = row / kStripColumns * slabs_in(matrix.cols) + col / kSlabDepth;
-  const uint8_t* word = matrix.data + slab * slab_bytes(matrix.format) + row % kStripColumns * 4;
+  const int64_t slab = row / kPanelColumns * slabs_in(matrix.cols) + col / kSlabDepth;
+  const uint8_t* word = matrix.data + slab * slab_bytes(matrix.format) + row % kPanelColumns * 4;
   const uint8_t* scale = word + col % kSlabDepth / kGroupDepth * 2;
   const uint32_t scale_bits = scale[0] | (scale[1] << 8);
   const uint8_t* codes = word + kLineBytes + col % 4;

@@ -16,10 +16,10 @@ BlockTokens PrefixCache::tokens_of_block(std::span<const TokenId> tokens, int64_
   return own;
 }
 
-void PrefixCache::extend_keys(Chain& chain, std::span<const TokenId> tokens) {
-  for (int64_t block = std::ssize(chain.keys); block < std::ssize(tokens) / kBlockTokens; ++block) {
-    chain.keys.push_back(
-        next_key(block == 0 ? chain.root : chain.keys.back(), tokens_of_block(tokens, block)));
+void PrefixCache::extend_keys(BlockTable& table, std::span<const TokenId> tokens) {
+  for (int64_t block = std::ssize(table.keys); block < std::ssize(tokens) / kBlockTokens; ++block) {
+    table.keys.push_back(
+        next_key(block == 0 ? table.root : table.keys.back(), tokens_of_block(tokens, block)));
   }
 }
 
@@ -52,30 +52,30 @@ void PrefixCache::offer(size_t from_level, const BlockKey& key, const BlockToken
 // Admission.
 
 // A shared tier may have lost what this cache still holds, and gets that again.
-void PrefixCache::look_up(Chain& chain, std::span<const TokenId> tokens, int64_t sought) {
-  if (std::exchange(chain.is_looked_up, true)) return;
+void PrefixCache::look_up(BlockTable& table, std::span<const TokenId> tokens, int64_t sought) {
+  if (std::exchange(table.is_looked_up, true)) return;
   for (size_t tier = 0; tier < tiers_.size(); ++tier) {
     if (!tiers_[tier]->is_shared()) continue;
-    tiers_[tier]->look_up(chain.keys);
-    if (has_states()) look_up_state(*tiers_[tier], chain, sought);
-    for (int64_t block = 0; block < std::min(std::ssize(chain.keys), chain.kept); ++block) {
-      if (!level(level_above(tier)).find(chain.keys[block])) continue;
-      writes_[tier].add(chain.keys[block], tokens_of_block(tokens, block));
+    tiers_[tier]->look_up(table.keys);
+    if (has_states()) look_up_state(*tiers_[tier], table, sought);
+    for (int64_t block = 0; block < std::min(std::ssize(table.keys), table.kept); ++block) {
+      if (!level(level_above(tier)).find(table.keys[block])) continue;
+      writes_[tier].add(table.keys[block], tokens_of_block(tokens, block));
     }
   }
 }
 
-PrefixCache::Admission PrefixCache::admit(Chain& chain, const Demand& demand) {
-  extend_keys(chain, demand.tokens);
+PrefixCache::Admission PrefixCache::admit(BlockTable& table, const Demand& demand) {
+  extend_keys(table, demand.tokens);
   // A state is of whole blocks, and cannot go back into one.
   const int64_t reusable = demand.reusable + (has_states() ? 0 : kBlockTokens - 1);
-  const int64_t sought = std::min(reusable / kBlockTokens, std::ssize(chain.keys));
-  look_up(chain, demand.tokens, sought);
-  std::vector<Hit> hits = find_hits(chain, demand.tokens, sought);
+  const int64_t sought = std::min(reusable / kBlockTokens, std::ssize(table.keys));
+  look_up(table, demand.tokens, sought);
+  std::vector<Hit> hits = find_hits(table, demand.tokens, sought);
   const int64_t found = std::ssize(hits);
   if (has_states()) end_at_state(hits);
-  if ((found < sought && promises_.contains(chain.keys[found])) ||
-      (blocks_in(hits) < found && promises_.contains(chain.keys[found - 1]))) {
+  if ((found < sought && promises_.contains(table.keys[found])) ||
+      (blocks_in(hits) < found && promises_.contains(table.keys[found - 1]))) {
     return Admission::kPromised;
   }
   // Only blocks that another sequence holds take nothing more of the pool. Those that a write holds
@@ -97,16 +97,16 @@ PrefixCache::Admission PrefixCache::admit(Chain& chain, const Demand& demand) {
   for (size_t i = 0; i < hits.size(); ++i) {
     of_hits[i] = hits[i].level == 0 ? hits[i].move.slot : *next++;
   }
-  chain.full = blocks_in(hits);
-  chain.slots.assign(of_hits.begin(), of_hits.begin() + chain.full);
-  chain.origin.assign(of_hits.begin() + chain.full, of_hits.end());
-  chain.state.assign(next, next + layout_.state_blocks);
-  chain.slots.insert(chain.slots.end(), next + layout_.state_blocks, fresh.end());
-  chain.branch = found;
-  if (!chain.origin.empty()) chain.states_used = {chain.full};
-  chain.promised = std::ssize(chain.keys);
-  for (int64_t block = chain.full; block < chain.promised; ++block) ++promises_[chain.keys[block]];
-  start_restore(chain, std::move(hits), std::move(of_hits));
+  table.full = blocks_in(hits);
+  table.slots.assign(of_hits.begin(), of_hits.begin() + table.full);
+  table.origin.assign(of_hits.begin() + table.full, of_hits.end());
+  table.state.assign(next, next + layout_.state_blocks);
+  table.slots.insert(table.slots.end(), next + layout_.state_blocks, fresh.end());
+  table.branch = found;
+  if (!table.origin.empty()) table.states_used = {table.full};
+  table.promised = std::ssize(table.keys);
+  for (int64_t block = table.full; block < table.promised; ++block) ++promises_[table.keys[block]];
+  start_restore(table, std::move(hits), std::move(of_hits));
   return Admission::kAdmitted;
 }
 
@@ -120,13 +120,13 @@ std::optional<PrefixCache::Hit> PrefixCache::find_hit(const BlockKey& key,
   return std::nullopt;
 }
 
-// Up to the first block that is nowhere, or that another chain is loading.
-std::vector<PrefixCache::Hit> PrefixCache::find_hits(const Chain& chain,
+// Up to the first block that is nowhere, or that another block table is loading.
+std::vector<PrefixCache::Hit> PrefixCache::find_hits(const BlockTable& table,
                                                      std::span<const TokenId> tokens,
                                                      int64_t blocks) {
   std::vector<Hit> hits;
   for (int64_t block = 0; block < blocks; ++block) {
-    const BlockKey& key = chain.keys[block];
+    const BlockKey& key = table.keys[block];
     const std::optional<Hit> hit =
         find_hit(key, tokens_of_block(tokens, block), promises_.contains(key) ? 0 : tiers_.size());
     if (!hit) break;
@@ -189,17 +189,17 @@ bool PrefixCache::make_room(int64_t slots) {
   return pool_.available() >= slots;
 }
 
-bool PrefixCache::grow(Chain& chain, int64_t tokens) {
-  const int64_t more = ceil_div(tokens, kBlockTokens) - std::ssize(chain.slots);
+bool PrefixCache::grow(BlockTable& table, int64_t tokens) {
+  const int64_t more = ceil_div(tokens, kBlockTokens) - std::ssize(table.slots);
   if (more <= 0) return true;
   if (!make_room(more)) return false;
-  std::ranges::copy(pool_.take(more), std::back_inserter(chain.slots));
+  std::ranges::copy(pool_.take(more), std::back_inserter(table.slots));
   return true;
 }
 
 // Restoring.
 
-void PrefixCache::start_restore(Chain& chain, std::vector<Hit> hits, std::vector<Slot> above) {
+void PrefixCache::start_restore(BlockTable& table, std::vector<Hit> hits, std::vector<Slot> above) {
   std::vector<std::vector<BlockMove>> moves(tiers_.size());
   for (size_t tier = 0; tier < tiers_.size(); ++tier) {
     const auto passes = [&](const Hit& hit) {
@@ -216,15 +216,15 @@ void PrefixCache::start_restore(Chain& chain, std::vector<Hit> hits, std::vector
     }
   }
   if (std::ranges::all_of(moves, &std::vector<BlockMove>::empty)) return;
-  restores_.try_emplace(&chain, tiers_, std::move(moves), layout_.layers);
+  restores_.try_emplace(&table, tiers_, std::move(moves), layout_.layers);
 }
 
 void PrefixCache::await(int64_t layer) {
   for (Restore& restore : restores_ | std::views::values) restore.await(layer);
 }
 
-bool PrefixCache::finish_restore(Chain& chain) {
-  const auto found = restores_.find(&chain);
+bool PrefixCache::finish_restore(BlockTable& table) {
+  const auto found = restores_.find(&table);
   if (found == restores_.end()) return true;
   // Restores of one step share their time, which counts once.
   const Interval took = found->second.await_all();
@@ -265,34 +265,34 @@ void PrefixCache::drop_damaged(size_t tier, Slot slot) {
 
 // Giving back.
 
-void PrefixCache::withdraw_promises(Chain& chain, int64_t end) {
-  for (; chain.full < end; ++chain.full) {
-    if (chain.full >= chain.promised) continue;
-    if (--promises_[chain.keys[chain.full]] == 0) promises_.erase(chain.keys[chain.full]);
+void PrefixCache::withdraw_promises(BlockTable& table, int64_t end) {
+  for (; table.full < end; ++table.full) {
+    if (table.full >= table.promised) continue;
+    if (--promises_[table.keys[table.full]] == 0) promises_.erase(table.keys[table.full]);
   }
 }
 
-void PrefixCache::publish(Chain& chain, std::span<const TokenId> computed) {
-  extend_keys(chain, computed);
+void PrefixCache::publish(BlockTable& table, std::span<const TokenId> computed) {
+  extend_keys(table, computed);
   const int64_t end = std::ssize(computed) / kBlockTokens;
-  for (int64_t block = chain.full; block < end; ++block) {
-    pool_.publish(chain.slots[block], chain.keys[block]);
-    if (block < chain.kept) offer(0, chain.keys[block], tokens_of_block(computed, block));
+  for (int64_t block = table.full; block < end; ++block) {
+    pool_.publish(table.slots[block], table.keys[block]);
+    if (block < table.kept) offer(0, table.keys[block], tokens_of_block(computed, block));
   }
-  withdraw_promises(chain, end);
-  publish_snapshots(chain);
+  withdraw_promises(table, end);
+  publish_snapshots(table);
 }
 
-void PrefixCache::expire(const Chain& chain) {
-  for (const Slot slot : chain.slots | std::views::drop(chain.kept)) pool_.expire(slot);
+void PrefixCache::expire(const BlockTable& table) {
+  for (const Slot slot : table.slots | std::views::drop(table.kept)) pool_.expire(slot);
 }
 
-void PrefixCache::release(Chain& chain) {
-  finish_restore(chain);
+void PrefixCache::release(BlockTable& table) {
+  finish_restore(table);
   // A state is no use without its blocks, so it gives way before them.
-  std::vector<BlockKey> keys = release_states(chain);
-  keys.insert(keys.end(), chain.keys.rend() - chain.full, chain.keys.rend());
-  for (const Slot slot : chain.slots | std::views::reverse) pool_.unpin(slot);
+  std::vector<BlockKey> keys = release_states(table);
+  keys.insert(keys.end(), table.keys.rend() - table.full, table.keys.rend());
+  for (const Slot slot : table.slots | std::views::reverse) pool_.unpin(slot);
   for (size_t number = 0; number <= tiers_.size(); ++number) {
     std::vector<Slot> used;
     for (const BlockKey& key : keys) {
@@ -303,9 +303,9 @@ void PrefixCache::release(Chain& chain) {
     }
     if (number > 0 && !used.empty()) tiers_[number - 1]->note_use(used);
   }
-  withdraw_promises(chain, chain.promised);
-  chain.slots.clear();
-  chain.full = chain.promised = 0;
+  withdraw_promises(table, table.promised);
+  table.slots.clear();
+  table.full = table.promised = 0;
 }
 
 void PrefixCache::finish_writes(size_t tier, bool wait) {

@@ -7,12 +7,12 @@
 namespace headrace {
 
 // The blocks of one sequence. The cache fills it in.
-struct Chain {
+struct BlockTable {
   // A copy of the recurrent state at the end of some blocks, for other sequences to start from.
   struct Snapshot {
     int64_t blocks = 0;
     BlockTokens tokens{};  // Of the last of them.
-    bool lasts = false;    // Otherwise the chain's next one replaces it.
+    bool lasts = false;    // Otherwise the block table's next one replaces it.
     std::vector<Slot> slots;
   };
 
@@ -34,7 +34,7 @@ struct Chain {
 };
 
 // For its next step, of so many tokens from `position` on.
-StateRoute route_of(const Chain& chain, int64_t position, int64_t tokens);
+StateRoute route_of(const BlockTable& table, int64_t position, int64_t tokens);
 
 // The KV cache's bookkeeping: the pool that the device computes on, and the tiers below it. Full
 // blocks are shared by their keys, and sink through the tiers behind the caller. A sequence gives
@@ -55,28 +55,28 @@ class PrefixCache {
   PrefixCache(int64_t slots, const CacheLayout& layout, std::vector<std::unique_ptr<Tier>> tiers,
               bool always_loads);
 
-  // Gives the chain a slot for every token, or none. What is found in a tier starts to load.
-  Admission admit(Chain& chain, const Demand& demand);
+  // Gives the block table a slot for every token, or none. What is found in a tier starts to load.
+  Admission admit(BlockTable& table, const Demand& demand);
   // Returns false, and changes nothing, if there is no room.
-  bool grow(Chain& chain, int64_t tokens);
+  bool grow(BlockTable& table, int64_t tokens);
   // Offers the full blocks of these tokens to others. They are computed, or will be in the next
   // step. With states they must be computed, and the step's snapshots are offered too.
-  void publish(Chain& chain, std::span<const TokenId> computed);
-  // Has the blocks that it does not keep freed, once every chain has released them.
-  void expire(const Chain& chain);
-  void release(Chain& chain);
+  void publish(BlockTable& table, std::span<const TokenId> computed);
+  // Has the blocks that it does not keep freed, once every block table has released them.
+  void expire(const BlockTable& table);
+  void release(BlockTable& table);
 
   bool has_states() const { return layout_.state_blocks > 0; }
   int64_t state_blocks() const { return layout_.state_blocks; }
   // Has its next step take one, if there is room and the pool lacks it.
-  void add_snapshot(Chain& chain, std::span<const TokenId> tokens, int64_t blocks, bool lasts);
+  void add_snapshot(BlockTable& table, std::span<const TokenId> tokens, int64_t blocks, bool lasts);
 
-  bool is_restoring(const Chain& chain) const { return restores_.contains(&chain); }
-  // Waits until this layer of every chain has arrived.
+  bool is_restoring(const BlockTable& table) const { return restores_.contains(&table); }
+  // Waits until this layer of every block table has arrived.
   void await(int64_t layer);
   // Waits for all of it. Returns false if a block failed its check, and is gone from the cache:
-  // the chain must then be released, and whatever was computed from it dropped.
-  bool finish_restore(Chain& chain);
+  // the block table must then be released, and whatever was computed from it dropped.
+  bool finish_restore(BlockTable& table);
 
   // Takes the next writes in hand. It is called when no restore is under way.
   void sink(bool wait);
@@ -105,26 +105,27 @@ class PrefixCache {
   size_t level_above(size_t tier) const;
   void offer(size_t from_level, const BlockKey& key, const BlockTokens& tokens);
   static BlockTokens tokens_of_block(std::span<const TokenId> tokens, int64_t block);
-  static void extend_keys(Chain& chain, std::span<const TokenId> tokens);
-  void look_up(Chain& chain, std::span<const TokenId> tokens, int64_t sought);
+  static void extend_keys(BlockTable& table, std::span<const TokenId> tokens);
+  void look_up(BlockTable& table, std::span<const TokenId> tokens, int64_t sought);
   std::optional<Hit> find_hit(const BlockKey& key, const BlockTokens& tokens, size_t deepest);
-  std::vector<Hit> find_hits(const Chain& chain, std::span<const TokenId> tokens, int64_t blocks);
+  std::vector<Hit> find_hits(const BlockTable& table, std::span<const TokenId> tokens,
+                             int64_t blocks);
   int64_t blocks_in(const std::vector<Hit>& hits) const;
   void keep_usable(std::vector<Hit>& hits);
   void keep_worthwhile(std::vector<Hit>& hits);
-  void start_restore(Chain& chain, std::vector<Hit> hits, std::vector<Slot> above);
+  void start_restore(BlockTable& table, std::vector<Hit> hits, std::vector<Slot> above);
   bool make_room(int64_t slots);
   void finish_writes(size_t tier, bool wait);
   void drop_damaged(size_t tier, Slot slot);
-  void withdraw_promises(Chain& chain, int64_t end);
+  void withdraw_promises(BlockTable& table, int64_t end);
 
-  std::vector<BlockKey> state_keys(const Chain& chain, int64_t blocks) const;
-  void look_up_state(Tier& tier, const Chain& chain, int64_t blocks) const;
+  std::vector<BlockKey> state_keys(const BlockTable& table, int64_t blocks) const;
+  void look_up_state(Tier& tier, const BlockTable& table, int64_t blocks) const;
   void end_at_state(std::vector<Hit>& hits);
-  void offer_state(const Chain& chain, const Chain::Snapshot& snapshot);
-  void publish_snapshots(Chain& chain);
-  void end_step(Chain& chain);
-  std::vector<BlockKey> release_states(Chain& chain);
+  void offer_state(const BlockTable& table, const BlockTable::Snapshot& snapshot);
+  void publish_snapshots(BlockTable& table);
+  void end_step(BlockTable& table);
+  std::vector<BlockKey> release_states(BlockTable& table);
 
   CacheLayout layout_;
   bool always_loads_;
@@ -135,7 +136,7 @@ class PrefixCache {
   double timed_until_ = 0;
   std::unordered_map<BlockKey, int, BlockKey::Hash> promises_;
   std::deque<WriteBehind> writes_;
-  std::unordered_map<const Chain*, Restore> restores_;
+  std::unordered_map<const BlockTable*, Restore> restores_;
 };
 
 }  // namespace headrace

@@ -7,14 +7,14 @@
 namespace headrace {
 
 int64_t Entry::extent_bytes() const {
-  return round_up(bytes, kBlockBytes) + (max_parts - 1) * kBlockBytes;
+  return round_up(bytes, kDiskPageBytes) + (max_parts - 1) * kDiskPageBytes;
 }
 
 int64_t Entry::slot_bytes() const {
-  // A range of a file starts anywhere, so reading it can take one block more. Each further
+  // A range of a file starts anywhere, so reading it can take one disk page more. Each further
   // range also ends anywhere.
-  return round_up(part_bytes, kBlockBytes) +
-         (home == Home::kFile ? (2 * file_pieces - 1) * kBlockBytes : 0);
+  return round_up(part_bytes, kDiskPageBytes) +
+         (home == Home::kFile ? (2 * file_pieces - 1) * kDiskPageBytes : 0);
 }
 
 std::vector<int64_t> Entry::first_parts() const {

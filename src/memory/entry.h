@@ -43,7 +43,7 @@ struct Entry {
   int32_t max_parts = 1;
   int32_t file_pieces = 1;  // The ranges that it is joined from, if its home is a file.
 
-  // What the entry takes at home, where each part starts on a block.
+  // What the entry takes at home, where each part starts on a disk page.
   int64_t extent_bytes() const;
   // What any one part takes away from home.
   int64_t slot_bytes() const;

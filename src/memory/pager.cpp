@@ -174,7 +174,7 @@ std::byte* Pager::buffer_of(const Part& part, Side side) const {
   if (slot == PageTable::kNoSlot) return place.data;
   // A range of a file stays where the read leaves it, unless its values would be misaligned there.
   const bool stays = side == Side::kHost && place.offset % sizeof(float) == 0;
-  return store_.slot(side, slot) + (stays ? place.offset % kBlockBytes : 0);
+  return store_.slot(side, slot) + (stays ? place.offset % kDiskPageBytes : 0);
 }
 
 EventPtr& Pager::last_compute(const Part& part) {

@@ -38,7 +38,7 @@ class Lease {
 struct FileRange {
   std::shared_ptr<const File> file;
   int64_t offset = 0;
-  // A writable range starts empty, and each of its parts must start on a block.
+  // A writable range starts empty, and each of its parts must start on a disk page.
   bool writable = false;
   std::vector<uint64_t> checksums;  // Of the parts of a read-only range, where they are known.
   FilePieces pieces;                // If a read-only range is joined from several, all of them.

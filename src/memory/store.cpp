@@ -22,8 +22,8 @@ Store::Store(std::vector<Entry> entries, Slots slots, Device& device, Budget& ra
     scratch_ = std::make_unique<const File>(File::scratch(scratch_folder, File::Caching::kDirect));
     scratch_->preallocate(size.disk_bytes);
   }
-  arenas_.emplace_back(device.allocate_host(size.ram_bytes), size.ram_bytes, kBlockBytes);
-  arenas_.emplace_back(device.allocate(size.device_bytes), size.device_bytes, kBlockBytes);
+  arenas_.emplace_back(device.allocate_host(size.ram_bytes), size.ram_bytes, kDiskPageBytes);
+  arenas_.emplace_back(device.allocate(size.device_bytes), size.device_bytes, kDiskPageBytes);
 
   int64_t scratch_offset = 0;
   for (EntryId id = 0; id < std::ssize(entries_); ++id) {
@@ -67,7 +67,7 @@ void Store::divide(EntryId id, std::span<const int64_t> part_bytes) {
   for (const int64_t bytes : part_bytes) {
     place.bytes = bytes;
     parts_[id].push_back(place);
-    const int64_t step = entry.home == Home::kFile ? bytes : round_up(bytes, kBlockBytes);
+    const int64_t step = entry.home == Home::kFile ? bytes : round_up(bytes, kDiskPageBytes);
     place.offset += step;
     if (place.data != nullptr) place.data += step;
   }

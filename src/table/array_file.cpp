@@ -159,7 +159,7 @@ ArrayFile open_tensor(const File& file, const std::optional<std::string>& name) 
 // After its length, in `length_bytes`.
 std::string padded_header(std::string_view magic, int64_t length_bytes, std::string text) {
   const int64_t before = std::ssize(magic) + length_bytes;
-  const int64_t length = round_up(before + std::ssize(text) + 1, kBlockBytes) - before;
+  const int64_t length = round_up(before + std::ssize(text) + 1, kDiskPageBytes) - before;
   text.resize(length, ' ');
   if (!magic.empty()) text.back() = '\n';
   return std::string(magic).append(reinterpret_cast<const char*>(&length), length_bytes) + text;

@@ -19,7 +19,7 @@ struct ArrayFile {
 ArrayFile open_array(const std::filesystem::path& path,
                      const std::optional<std::string>& name = std::nullopt);
 
-// What comes before the values in a file with this path's ending. It fills whole blocks.
+// What comes before the values in a file with this path's ending. It fills whole disk pages.
 std::string array_header(const std::filesystem::path& path, const Shape& shape,
                          at::ScalarType type);
 

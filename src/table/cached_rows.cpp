@@ -18,7 +18,7 @@ constexpr int kMostOpenHints = 4;
 
 int64_t buffer_bytes_for(int64_t row_bytes, int64_t ram_bytes) {
   return std::max(RowTransfers::least_buffer_bytes(row_bytes),
-                  round_down(std::min(ram_bytes / 16, 32 * kMiB), kBlockBytes));
+                  round_down(std::min(ram_bytes / 16, 32 * kMiB), kDiskPageBytes));
 }
 
 // The marks of changed rows, and the buffer with its lists.
@@ -167,7 +167,7 @@ void CachedRows::claim_scratch() {
   const std::filesystem::path folder = choose_scratch(cache_folder(), home_.scratch_folder);
   std::error_code ignored;
   create_directories(folder, ignored);
-  const int64_t bytes = round_up(home_.rows * home_.row_bytes, kBlockBytes);
+  const int64_t bytes = round_up(home_.rows * home_.row_bytes, kDiskPageBytes);
   if (const int64_t free_bytes = volume_of(folder).free_bytes; free_bytes < bytes) {
     refuse("{}: too little disk: the table needs {}, but {} is free", folder.string(),
            format_size(bytes), format_size(free_bytes));

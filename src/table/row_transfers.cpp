@@ -17,7 +17,7 @@ constexpr int64_t kMostMergedBytes = 256 * kKiB;
 }  // namespace
 
 int64_t RowTransfers::least_buffer_bytes(int64_t row_bytes) {
-  return round_up(row_bytes, kBlockBytes) + 16 * kBlockBytes;
+  return round_up(row_bytes, kDiskPageBytes) + 16 * kDiskPageBytes;
 }
 
 RowTransfers::RowTransfers(int64_t row_bytes, int64_t buffer_bytes,
@@ -36,7 +36,7 @@ RowTransfers::Batch RowTransfers::next_batch(const RowFile& file, std::span<cons
     const int64_t begin = file.offset + places.front().row * row_bytes_;
     const int64_t start = round_down(begin, alignment);
     const int64_t gap = last != nullptr ? start - last->offset - last->bytes : 0;
-    // Extents never share a block, as two writes of it would undo each other.
+    // Extents never share a disk page, as two writes of it would undo each other.
     const bool merges =
         last != nullptr && (gap < 0 || (gap <= most_gap_bytes && last->bytes < kMostMergedBytes));
     DiskExtent extent{start, last != nullptr ? last->data + last->bytes : buffer_.get()};
@@ -89,7 +89,7 @@ void RowTransfers::read(const RowFile& from, std::span<const RowPlace> places) {
 
 void RowTransfers::write(const RowFile& to, std::span<const RowPlace> places) {
   while (!places.empty()) {
-    Batch batch = next_batch(to, places, kBlockBytes, 0);
+    Batch batch = next_batch(to, places, kDiskPageBytes, 0);
     std::vector<DiskExtent> unfilled;
     for (DiskExtent& extent : batch.extents) {
       extent.needed_bytes = extent.bytes;

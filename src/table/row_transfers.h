@@ -39,7 +39,7 @@ class RowTransfers {
                TableCounters& counters);
 
   void read(const RowFile& from, std::span<const RowPlace> places);
-  // A block that the rows do not fill is read first. The file must end on a whole block.
+  // A disk page that the rows do not fill is read first. The file must end on a whole disk page.
   void write(const RowFile& to, std::span<const RowPlace> places);
 
  private:

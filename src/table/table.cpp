@@ -23,9 +23,9 @@ constexpr int64_t kMostRowBytes = kGiB;
 // Forked children see the same one.
 std::shared_ptr<std::atomic<int64_t>> shared_counter() {
   void* page =
-      mmap(nullptr, kBlockBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (page == MAP_FAILED) fail("the system refused {} of memory", format_size(kBlockBytes));
-  return {new (page) std::atomic<int64_t>(), [](void* start) { munmap(start, kBlockBytes); }};
+      mmap(nullptr, kDiskPageBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (page == MAP_FAILED) fail("the system refused {} of memory", format_size(kDiskPageBytes));
+  return {new (page) std::atomic<int64_t>(), [](void* start) { munmap(start, kDiskPageBytes); }};
 }
 
 int64_t rows_per_part(int64_t row_bytes) { return ceil_div(4 * kMiB, row_bytes + 64); }
@@ -40,8 +40,8 @@ Tensor new_result(int64_t rows, int64_t row_bytes, c10::Device device) {
   Tensor result = at::empty({rows, row_bytes}, at::dtype(at::kByte).device(device));
   if (device.is_cpu() && result.numel() >= 32 * kMiB) {
     auto* data = static_cast<std::byte*>(result.data_ptr());
-    madvise(data + -reinterpret_cast<uintptr_t>(data) % kBlockBytes,
-            round_down(result.numel() - kBlockBytes, kBlockBytes), MADV_HUGEPAGE);
+    madvise(data + -reinterpret_cast<uintptr_t>(data) % kDiskPageBytes,
+            round_down(result.numel() - kDiskPageBytes, kDiskPageBytes), MADV_HUGEPAGE);
   }
   return result;
 }
@@ -90,8 +90,8 @@ void Table::describe(Shape shape, const TableOptions& options) {
     open_cache();
     return;
   }
-  // A file's rows are read in whole blocks.
-  memory_ = map_host_memory(bytes + 2 * kBlockBytes);
+  // A file's rows are read in whole disk pages.
+  memory_ = map_host_memory(bytes + 2 * kDiskPageBytes);
   slots_ =
       view_memory(memory_.get(), bytes, at::kByte, c10::kCPU).view({capacity, home_.row_bytes});
 }

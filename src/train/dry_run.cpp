@@ -11,7 +11,7 @@ constexpr int64_t kUsualExampleTokens = 2048;
 
 }  // namespace
 
-PlanInquiry::PlanInquiry(RunOptions options)
+DryRun::DryRun(RunOptions options)
     : options_(std::move(options)),
       device_(open_device(options_.device)),
       model_(adapted(build_model(Config::read(options_.model), options_.weights), options_)),
@@ -21,14 +21,14 @@ PlanInquiry::PlanInquiry(RunOptions options)
   if (options_.out.empty()) options_.out = scratch_folder_;
 }
 
-void PlanInquiry::adapt_tokens(std::vector<int64_t> tokens) {
+void DryRun::adapt_tokens(std::vector<int64_t> tokens) {
   options_.lora.tokens = std::move(tokens);
   model_ = adapted(build_model(Config::read(options_.model), options_.weights), options_);
 }
 
-std::string PlanInquiry::answer(std::optional<int64_t> example_tokens,
-                                const std::optional<std::filesystem::path>& hardware_file,
-                                bool sweep, const std::function<void()>& before_probe) {
+std::string DryRun::answer(std::optional<int64_t> example_tokens,
+                           const std::optional<std::filesystem::path>& hardware_file, bool sweep,
+                           const std::function<void()>& before_probe) {
   const ComputeScope scope(options_.threads);
   const int64_t usual =
       std::clamp<int64_t>(options_.batch_tokens.value_or(INT64_MAX), 2, kUsualExampleTokens);
@@ -44,7 +44,7 @@ std::string PlanInquiry::answer(std::optional<int64_t> example_tokens,
                                      .data = has_data ? &train_data_ : nullptr,
                                      .assumed_data = assumed,
                                      .held_out = eval_data_.shape(),
-                                     .is_inquiry = true,
+                                     .is_dry_run = true,
                                      .hardware_file = hardware_file,
                                      .before_probe = before_probe});
   if (sweep) forecast.json["sweep"] = sweep_memory(forecast.scenario);

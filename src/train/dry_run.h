@@ -6,10 +6,10 @@
 namespace headrace {
 
 // `headrace plan`. Construct it, fill its data if there is any, and ask.
-class PlanInquiry {
+class DryRun {
  public:
   // `options.model` is a config.json.
-  explicit PlanInquiry(RunOptions options);
+  explicit DryRun(RunOptions options);
 
   Dataset& train_data() { return train_data_; }
   Dataset& eval_data() { return eval_data_; }

@@ -19,17 +19,17 @@ constexpr double kHeavyWear = 0.02;
 
 class Forecaster {
  public:
-  explicit Forecaster(const Prospect& prospect)
-      : prospect_(prospect), options_(prospect.options), model_(prospect.model) {}
+  explicit Forecaster(const PlanRequest& request)
+      : request_(request), options_(request.options), model_(request.model) {}
 
   Forecast run() {
     check_ranks(model_, options_.ranks);
     std::optional<HardwareFile> file;
-    if (prospect_.hardware_file) file.emplace(*prospect_.hardware_file);
-    hardware() = describe_machine(prospect_.device, prospect_.scratch_folder);
+    if (request_.hardware_file) file.emplace(*request_.hardware_file);
+    hardware() = describe_machine(request_.device, request_.scratch_folder);
     if (file) file->apply_to(hardware());
     const DiskNeeds disk(
-        prospect_, file && file->has("disk") ? std::optional(hardware().disk.bytes) : std::nullopt);
+        request_, file && file->has("disk") ? std::optional(hardware().disk.bytes) : std::nullopt);
     set_job();
     budgets() = choose_budgets(options_, hardware(), disk.bytes_in_ram(), remarks_,
                                options_.ranks.on_this_host);
@@ -39,7 +39,7 @@ class Forecaster {
     if (!file || !file->is_complete()) probe(smallest);
     if (file) file->apply_to(hardware());
     choose_plan(disk);
-    if (!options_.batch_tokens && !prospect_.batch_tokens) choose_batch(disk);
+    if (!options_.batch_tokens && !request_.batch_tokens) choose_batch(disk);
     if (!group().is_alone()) agree_with_ranks(disk);
     if (job().ranks.count > 1 && !hardware().network) {
       remarks_.notes.push_back(fmt::format("the ranks are assumed to exchange {:.3g} GB/s",
@@ -65,9 +65,9 @@ class Forecaster {
 
   void set_job() {
     job() = {options_.format,
-             options_.batch_tokens.value_or(prospect_.batch_tokens.value_or(kLeastBatchTokens)),
-             prospect_.data != nullptr ? prospect_.data->shape() : prospect_.assumed_data,
-             prospect_.held_out,
+             options_.batch_tokens.value_or(request_.batch_tokens.value_or(kLeastBatchTokens)),
+             request_.data != nullptr ? request_.data->shape() : request_.assumed_data,
+             request_.held_out,
              options_.micro_batch_tokens,
              options_.overflow,
              true,  // Even with --save-every 0, a run whose export fails saves.
@@ -77,18 +77,18 @@ class Forecaster {
 
   // A probe must not take more memory than the run will.
   void probe(const Plan& smallest) {
-    const bool large = prospect_.is_inquiry ||
+    const bool large = request_.is_dry_run ||
                        smallest.ram_bytes - budgets().baseline_bytes >= kLargeProbeBytes + 8 * kMiB;
     const bool roomy =
-        prospect_.device.torch_device().is_cpu() ||
-        budgets().vram_bytes - prospect_.device.reserved_bytes() >= kLargeGpuProbeBytes;
+        request_.device.torch_device().is_cpu() ||
+        budgets().vram_bytes - request_.device.reserved_bytes() >= kLargeGpuProbeBytes;
     try {
-      profile_machine(prospect_.device,
-                      {prospect_.scratch_folder,
+      profile_machine(request_.device,
+                      {request_.scratch_folder,
                        {options_.format.precision},
                        large && roomy ? ProbeSize::kLarge : ProbeSize::kSmall,
                        false,
-                       prospect_.before_probe},
+                       request_.before_probe},
                       hardware());
     } catch (const Error& error) {
       remarks_.warnings.push_back(
@@ -98,9 +98,9 @@ class Forecaster {
 
   // The sizes that a checkpoint recorded come first, as they keep the bits of an unbroken run.
   std::optional<Plan> find_preferred_plan() {
-    if (prospect_.micro_batch_tokens && !job().micro_batch_tokens) {
+    if (request_.micro_batch_tokens && !job().micro_batch_tokens) {
       Job same = job();
-      same.micro_batch_tokens = prospect_.micro_batch_tokens;
+      same.micro_batch_tokens = request_.micro_batch_tokens;
       if (std::optional<Plan> plan = find_plan(model_, same, hardware(), budgets())) return plan;
     }
     return find_plan(model_, job(), hardware(), budgets());
@@ -111,7 +111,7 @@ class Forecaster {
     if (!plan) {
       const int64_t least = least_scratch_bytes(model_, job(), hardware(), budgets());
       const std::string shortage = disk.describe_shortage(least);
-      if (!prospect_.is_inquiry || options_.disk_bytes.value_or(least) < least) {
+      if (!request_.is_dry_run || options_.disk_bytes.value_or(least) < least) {
         refuse("{}", shortage);
       }
       remarks_.fall_short(shortage);
@@ -157,10 +157,10 @@ class Forecaster {
 
   void note_micro_batches() {
     const int64_t chunk_tokens = scenario_.plan.layout.shape.chunk_tokens;
-    if (prospect_.micro_batch_tokens.value_or(chunk_tokens) != chunk_tokens) {
+    if (request_.micro_batch_tokens.value_or(chunk_tokens) != chunk_tokens) {
       remarks_.notes.push_back(fmt::format(
           "micro-batches have {} tokens, and not the checkpoint's {}, so sums round differently",
-          chunk_tokens, prospect_.micro_batch_tokens.value_or(0)));
+          chunk_tokens, request_.micro_batch_tokens.value_or(0)));
     }
   }
 
@@ -200,11 +200,11 @@ class Forecaster {
     };
     double written = written_in(24 * 3600 / step.step_seconds);
     const char* span = "each day of this run writes";
-    if (prospect_.data != nullptr || options_.steps) {
-      const int64_t steps = prospect_.data != nullptr
-                                ? count_steps(options_, *prospect_.data, job().batch_tokens)
+    if (request_.data != nullptr || options_.steps) {
+      const int64_t steps = request_.data != nullptr
+                                ? count_steps(options_, *request_.data, job().batch_tokens)
                                 : options_.steps.value_or(0);
-      const auto left = static_cast<double>(steps - prospect_.steps_done);
+      const auto left = static_cast<double>(steps - request_.steps_done);
       // An epoch's last step is short, which counts where there are few.
       const double per_epoch =
           static_cast<double>(job().data.tokens) / static_cast<double>(step.tokens);
@@ -212,11 +212,10 @@ class Forecaster {
       written = written_in(left) + static_cast<double>(disk.export_bytes());
       span = "this run writes";
       // DPO first takes its examples forward, which is about a third of a step.
-      const double scored = job().compares && prospect_.steps_done == 0
-                                ? std::min(left, std::ceil(per_epoch)) / 3
-                                : 0;
+      const double scored =
+          job().compares && request_.steps_done == 0 ? std::min(left, std::ceil(per_epoch)) / 3 : 0;
       json.update({{"updates", steps},
-                   {"steps_done", prospect_.steps_done},
+                   {"steps_done", request_.steps_done},
                    {"hours",
                     (left + scored) * (step.step_seconds - unfilled * step.compute_seconds) / 3600},
                    {"terabytes_written", written / 1e12}});
@@ -231,15 +230,15 @@ class Forecaster {
     }
   }
 
-  const Prospect& prospect_;
+  const PlanRequest& request_;
   const RunOptions& options_;
   const Model& model_;
   Scenario scenario_{&model_};
-  Remarks remarks_{prospect_.is_inquiry, true, model_.notes, prospect_.device.warnings};
+  Remarks remarks_{request_.is_dry_run, true, model_.notes, request_.device.warnings};
 };
 
 }  // namespace
 
-Forecast make_forecast(const Prospect& prospect) { return Forecaster(prospect).run(); }
+Forecast make_forecast(const PlanRequest& request) { return Forecaster(request).run(); }
 
 }  // namespace headrace

@@ -8,7 +8,7 @@
 namespace headrace {
 
 // A run that is about to start, or that a user only asks about.
-struct Prospect {
+struct PlanRequest {
   const RunOptions& options;
   const Model& model;
   Device& device;
@@ -23,7 +23,7 @@ struct Prospect {
   int64_t steps_done = 0;
   int64_t stored_bytes = 0;  // What its checkpoints take already.
 
-  bool is_inquiry = false;
+  bool is_dry_run = false;
   std::optional<std::filesystem::path> hardware_file;
   std::function<void()> before_probe = nullptr;
 };
@@ -35,6 +35,6 @@ struct Forecast {
 
 // From options to budgets, a hardware profile and a plan, and on to what the whole run will take.
 // Throws InputError for a budget that cannot work, before it probes if memory is the cause.
-Forecast make_forecast(const Prospect& prospect);
+Forecast make_forecast(const PlanRequest& request);
 
 }  // namespace headrace

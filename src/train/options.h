@@ -34,7 +34,7 @@ struct RunOptions : MachineOptions {
   StateFormat format;
   LoraOptions lora;
   Ranks ranks;
-  Team team;  // An inquiry has ranks, but no team.
+  Team team;  // A dry run has ranks, but no team.
   std::optional<int64_t> micro_batch_tokens;
   Overflow overflow = Overflow::kAuto;
 

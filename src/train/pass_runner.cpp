@@ -220,9 +220,10 @@ Weights PassRunner::weights_of(const Layout::Visit& visit, const Buffers& buffer
   Weights weights;
   for (const ParameterId id : visit.parameters) {
     const Layout::ParameterEntries& own = layout_.parameters[id];
-    Weight weight = view_weight(
-        model_.parameters[id], own.travels ? shards_.weights(id) : buffers[own.weights], precision_,
-        buffers.device(), layout_.is_in_place(id) ? Lying::kAsInFile : Lying::kAsUsed);
+    Weight weight =
+        view_weight(model_.parameters[id], own.travels ? shards_.weights(id) : buffers[own.weights],
+                    precision_, buffers.device(),
+                    layout_.is_in_place(id) ? WeightLayout::kAsInFile : WeightLayout::kAsUsed);
     if (with_sinks && id >= layout_.frozen_count) weight.gradient = &sink_of(id, buffers);
     weights.set(id, std::move(weight));
   }

@@ -184,20 +184,20 @@ void TrainingRun::check_ranks_agree() const {
 }
 
 void TrainingRun::plan(const Checkpoint* checkpoint, Reporter& reporter) {
-  Prospect prospect{.options = options_,
-                    .model = model_,
-                    .device = *device_,
-                    .scratch_folder = folder_.scratch(),
-                    .data = &train_data_,
-                    .held_out = eval_data_.shape(),
-                    .stored_bytes = bytes_of_checkpoints(folder_.checkpoints()),
-                    .before_probe = [&] { reporter.begin("probe"); }};
+  PlanRequest request{.options = options_,
+                      .model = model_,
+                      .device = *device_,
+                      .scratch_folder = folder_.scratch(),
+                      .data = &train_data_,
+                      .held_out = eval_data_.shape(),
+                      .stored_bytes = bytes_of_checkpoints(folder_.checkpoints()),
+                      .before_probe = [&] { reporter.begin("probe"); }};
   std::vector<std::string> notes = default_kernels().warnings;
   if (checkpoint != nullptr) {
     const Json& arithmetic = checkpoint->manifest().at("arithmetic");
-    prospect.batch_tokens = batch_tokens_of(recipe_);
-    prospect.micro_batch_tokens = arithmetic.at("micro_batch_tokens");
-    prospect.steps_done = checkpoint->step();
+    request.batch_tokens = batch_tokens_of(recipe_);
+    request.micro_batch_tokens = arithmetic.at("micro_batch_tokens");
+    request.steps_done = checkpoint->step();
     const std::string recorded = arithmetic.at("kernels");
     kernels_.emplace(kernels_named(recorded));
     if (recorded != name_of(kernels_in_use())) {
@@ -214,7 +214,7 @@ void TrainingRun::plan(const Checkpoint* checkpoint, Reporter& reporter) {
     }
   }
   const bool is_first = forecast_.json.is_null();
-  forecast_ = make_forecast(prospect);
+  forecast_ = make_forecast(request);
   if (checkpoint == nullptr) {
     recipe_ = recipe_for(forecast_.scenario.job.batch_tokens);
   }

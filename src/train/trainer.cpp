@@ -59,8 +59,8 @@ Schedule Trainer::start_from(const Origin& origin) {
 }
 
 void Trainer::restore(const Origin& origin) {
-  HEADRACE_CHECK(!dues_.save, "Trainer::restore: a save is under way");
-  dues_ = {};
+  HEADRACE_CHECK(!pending_.save, "Trainer::restore: a save is under way");
+  pending_ = {};
   discard_gradients();
   executor_.run(start_from(origin), std::bind_front(&Trainer::perform, this), false);
 }
@@ -73,10 +73,10 @@ StepResult Trainer::step(const Batch& batch, double learning_rate) {
   const bool finite = std::isfinite(norm) && std::isfinite(pass.loss().sum);
   if (finite) {
     const double clip = hyperparameters_.clip;
-    pending_ = {.step = ++updates_,
-                .learning_rate = learning_rate,
-                .gradient_scale = clip > 0 ? std::min(1.0, clip / (norm + 1e-6)) : 1};
-    dues_ = {.update = true, .first_update = updates_ == 1};
+    adamw_ = {.step = ++updates_,
+              .learning_rate = learning_rate,
+              .gradient_scale = clip > 0 ? std::min(1.0, clip / (norm + 1e-6)) : 1};
+    pending_ = {.update = true, .first_update = updates_ == 1};
   } else {
     discard_gradients();
   }
@@ -100,7 +100,7 @@ Tensor Trainer::logits(const std::vector<int32_t>& ids) {
 }
 
 Tensor Trainer::pending_gradient(ParameterId id) {
-  HEADRACE_CHECK(dues_.update, "Trainer::pending_gradient: no update is pending");
+  HEADRACE_CHECK(pending_.update, "Trainer::pending_gradient: no update is pending");
   const std::vector<Use> uses = {
       {layout_.parameters.at(id).gradient, 0, Access::kRead, Side::kHost}};
   executor_.pager().schedule({&uses, 1});
@@ -121,7 +121,7 @@ PassRunner Trainer::run_pass(const Batch& batch, PassOptions options) {
   PassRunner& pass = *runner;
   const auto micro_batches = static_cast<int32_t>(pass.micro_batches().size());
   executor_.divide_activations(pass.micro_batches());
-  run_or_stop(pass_schedule(layout_, {micro_batches, with_backward, dues_}),
+  run_or_stop(pass_schedule(layout_, {micro_batches, with_backward, pending_}),
               [&](const Task& task, const Buffers& buffers) {
                 const bool due = task.kind == Kind::kUpdate || task.kind == Kind::kSave;
                 const double start_seconds = now_seconds();
@@ -129,7 +129,7 @@ PassRunner Trainer::run_pass(const Batch& batch, PassOptions options) {
                 if (!executor_.device().shares_host_memory()) return;
                 busy_seconds_[phase_of(task, with_backward)] += now_seconds() - start_seconds;
               });
-  dues_ = {};
+  pending_ = {};
   executor_.run_on_device("results", [&] { pass.fetch_results(); });
   return std::move(pass);
 }
@@ -142,7 +142,7 @@ const char* Trainer::phase_of(const Task& task, bool with_backward) const {
   return task.kind == Kind::kForward ? "forward" : "backward";
 }
 
-// A stop gives up the pass, but not the dues that are spread through it.
+// A stop gives up the pass, but not the pending updates that are spread through it.
 void Trainer::run_or_stop(const Schedule& schedule, const Executor::Body& body) {
   const size_t done = executor_.run(schedule, body, true);
   if (done == schedule.tasks.size()) return;
@@ -153,14 +153,15 @@ void Trainer::run_or_stop(const Schedule& schedule, const Executor::Body& body) 
     rest.uses.push_back(schedule.uses[i]);
   }
   executor_.run(rest, body, false);
-  dues_ = {};
+  pending_ = {};
   discard_gradients();
   throw Stopped();
 }
 
 void Trainer::settle() {
-  executor_.run(settle_schedule(layout_, dues_), std::bind_front(&Trainer::perform, this), false);
-  dues_ = {};
+  executor_.run(settle_schedule(layout_, pending_), std::bind_front(&Trainer::perform, this),
+                false);
+  pending_ = {};
 }
 
 void Trainer::discard_gradients() {
@@ -168,12 +169,12 @@ void Trainer::discard_gradients() {
 }
 
 void Trainer::begin_save(std::vector<FileRange> records) {
-  HEADRACE_CHECK(!dues_.save, "Trainer::begin_save: a save is pending already");
+  HEADRACE_CHECK(!pending_.save, "Trainer::begin_save: a save is pending already");
   for (ParameterId id = layout_.frozen_count; id < std::ssize(layout_.parameters); ++id) {
     attach(id, layout_.parameters[id].record, std::move(records.at(id - layout_.frozen_count)));
   }
-  dues_.save = true;
-  dues_.saves_start = updates_ == 0;
+  pending_.save = true;
+  pending_.saves_start = updates_ == 0;
 }
 
 std::optional<SliceChecksums> Trainer::poll_save() {
@@ -190,7 +191,7 @@ std::optional<SliceChecksums> Trainer::poll_save() {
 }
 
 SliceChecksums Trainer::finish_save() {
-  if (dues_.save) settle();
+  if (pending_.save) settle();
   executor_.pager().flush(records_);
   return poll_save().value_or(SliceChecksums());
 }
@@ -294,14 +295,14 @@ void Trainer::load(const Task& task, const Buffers& buffers, const Tensor& weigh
 
 void Trainer::update(const Task& task, const Buffers& buffers, const Tensor& weights) const {
   const Layout::ParameterEntries& own = layout_.parameters[task.subject];
-  AdamWStep step = pending_;
+  AdamWStep step = adamw_;
   if (model_.parameters[task.subject].shape.size() > 1) {
     step.weight_decay = hyperparameters_.weight_decay;
   }
   step.noise = random_bits(random_bits(random_bits(hyperparameters_.seed, step.step), task.subject),
                            layout_.first_slice(task.subject) + task.part);
   const std::span<std::byte> state = buffers[own.state];
-  if (own.starts_blank && dues_.first_update) {
+  if (own.starts_blank && pending_.first_update) {
     view_memory(state.data(), std::ssize(state), at::kByte, buffers.device()).zero_();
   }
   const Tensor gradient = buffers.view(own.gradient, {-1}, format_.precision)

@@ -101,8 +101,8 @@ class Trainer {
   Team team_;
   Executor executor_;
   std::vector<EntryId> records_;
-  Dues dues_;
-  AdamWStep pending_;
+  PendingUpdates pending_;
+  AdamWStep adamw_;
   int64_t updates_ = 0;
   std::map<std::string, double> busy_seconds_;
 };

@@ -69,7 +69,7 @@ set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
                       CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY fake_nvml)
 
 if(HEADRACE_HAS_CUDA)
-  # One suite, for a real card and for the stand-in.
+  # One suite, for a real card and for the fake CUDA.
   file(GLOB sources CONFIGURE_DEPENDS gpu/*.cpp)
   add_library(gpu_suite OBJECT ${sources})
   target_link_libraries(gpu_suite PUBLIC headrace_infer headrace_tasks test_support)
@@ -79,24 +79,24 @@ if(HEADRACE_HAS_CUDA)
   add_test(NAME gpu COMMAND gpu_tests)
   set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "needs a GPU")
 
-  add_library(stand_in SHARED fake_cuda/blas.cpp fake_cuda/driver.cpp fake_cuda/operators.cpp fake_cuda/runtime.cpp)
-  set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1
-                        CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY stand_in)
-  target_include_directories(stand_in PRIVATE .)
-  target_include_directories(stand_in SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_link_libraries(stand_in PRIVATE torch_cpu)
+  add_library(fake_cuda SHARED fake_cuda/blas.cpp fake_cuda/driver.cpp fake_cuda/operators.cpp fake_cuda/runtime.cpp)
+  set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                        CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY fake_cuda)
+  target_include_directories(fake_cuda PRIVATE .)
+  target_include_directories(fake_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(fake_cuda PRIVATE torch_cpu)
 
-  # The stand-in comes first, so that its functions hide NVIDIA's.
+  # The fake CUDA comes first, so that its functions hide NVIDIA's.
   add_library(emulated_kernels OBJECT fake_cuda/own_kernels.cpp)
   target_include_directories(emulated_kernels PRIVATE .)
   target_link_libraries(emulated_kernels PRIVATE headrace_base)
   target_compile_options(emulated_kernels PRIVATE -O2 -fno-strict-aliasing
                          -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error)
-  add_executable(stand_in_tests fake_cuda/calls_test.cpp $<TARGET_OBJECTS:emulated_kernels>)
-  target_link_libraries(stand_in_tests PRIVATE stand_in gpu_suite)
-  use_precompiled_header(stand_in_tests tests)
-  add_test(NAME stand_in COMMAND stand_in_tests)
-  set_tests_properties(stand_in PROPERTIES ENVIRONMENT "HEADRACE_NEED_GPU=1;OMP_NUM_THREADS=1")
+  add_executable(fake_cuda_tests fake_cuda/calls_test.cpp $<TARGET_OBJECTS:emulated_kernels>)
+  target_link_libraries(fake_cuda_tests PRIVATE fake_cuda gpu_suite)
+  use_precompiled_header(fake_cuda_tests tests)
+  add_test(NAME fake_cuda COMMAND fake_cuda_tests)
+  set_tests_properties(fake_cuda PROPERTIES ENVIRONMENT "HEADRACE_NEED_GPU=1;OMP_NUM_THREADS=1")
 
   # A build without nvcc differs in one library. These make that library, and link the engine with it.
   add_test(NAME builds_without_nvcc COMMAND ${CMAKE_CTEST_COMMAND}
@@ -105,7 +105,7 @@ if(HEADRACE_HAS_CUDA)
            --build-options -DHEADRACE_CUDA=OFF -DHEADRACE_REDIS=OFF -DPython_EXECUTABLE=${Python_EXECUTABLE}
                            "-DCMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH}")
   add_executable(without_nvcc_tests fake_cuda/without_nvcc_test.cpp $<TARGET_OBJECTS:headrace_cuda_absent>)
-  target_link_libraries(without_nvcc_tests PRIVATE stand_in headrace_train test_support)
+  target_link_libraries(without_nvcc_tests PRIVATE fake_cuda headrace_train test_support)
   use_precompiled_header(without_nvcc_tests tests)
   add_test(NAME runs_without_nvcc COMMAND without_nvcc_tests)
 endif()

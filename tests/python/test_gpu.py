@@ -1,4 +1,4 @@
-"""What a user sees of a GPU, on the stand-in of tests/cpp/stand_in.
+"""What a user sees of a GPU, on the fake CUDA of tests/cpp/fake_cuda.
 
 The engine's own kernels cannot be launched there, so they fail their checks and the references run.
 """
@@ -22,14 +22,14 @@ BUILT = Path(__file__).parents[2] / "build/dev/tests/cpp"
 @pytest.fixture(scope="module")
 def card():
     """Gives the environment of a process that has the stand-in, with these settings."""
-    library = BUILT / "stand_in/libcuda.so.1"
+    library = BUILT / "fake_cuda/libcuda.so.1"
     if not library.exists():
         pytest.skip("needs the C++ tests' build with nvcc, which `make test` makes")
 
     def environment(**settings):
         usual = os.environ | {"LD_PRELOAD": str(library), "HEADRACE_DEVICE": ""}
         settings["dry"] = 10**6  # Only the probes are that large.
-        return usual | {f"STAND_IN_{key.upper()}": str(value) for key, value in settings.items()}
+        return usual | {f"FAKE_CUDA_{key.upper()}": str(value) for key, value in settings.items()}
 
     return environment
 

@@ -75,24 +75,24 @@ HEADRACE_ANYWHERE Share share_of(const Vectors& vectors, int64_t thread) {
 }
 
 // A block's part of sums over columns: one warp's width of the vectors in kNormRowsPerSum rows.
-struct Strip {
+struct Band {
   int64_t sum = 0;
   int64_t first = 0;  // Within a vector.
   int64_t begin_vector = 0;
   int64_t end_vector = 0;
 };
 
-inline constexpr int kStripWidth = kLanes * kRun;
+inline constexpr int kWarpColumns = kLanes * kRun;
 
-HEADRACE_ANYWHERE int64_t blocks_for_strips(const Vectors& vectors) {
-  return groups_of(vectors.rows, kNormRowsPerSum) * groups_of(vectors.width, kStripWidth);
+HEADRACE_ANYWHERE int64_t blocks_for_bands(const Vectors& vectors) {
+  return groups_of(vectors.rows, kNormRowsPerSum) * groups_of(vectors.width, kWarpColumns);
 }
 
-HEADRACE_ANYWHERE Strip strip_of(const Vectors& vectors, unsigned block) {
-  const int64_t strips = groups_of(vectors.width, kStripWidth);
-  const int64_t sum = block / strips;
+HEADRACE_ANYWHERE Band band_of(const Vectors& vectors, unsigned block) {
+  const int64_t bands = groups_of(vectors.width, kWarpColumns);
+  const int64_t sum = block / bands;
   const int64_t end = (sum + 1) * kNormRowsPerSum;
-  return {sum, block % strips * kStripWidth, sum * kNormRowsPerSum * vectors.per_row,
+  return {sum, block % bands * kWarpColumns, sum * kNormRowsPerSum * vectors.per_row,
           (end < vectors.rows ? end : vectors.rows) * vectors.per_row};
 }
 

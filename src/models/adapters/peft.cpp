@@ -93,15 +93,15 @@ ParameterId add_replacements(Model& model, const Tiles& table, const std::vector
   return id;
 }
 
-// It is valid until the reader's next use. A quantised row is widened with its strip.
+// It is valid until the reader's next use. A quantised row is widened with its panel.
 Tensor read_row(SourceReader& reader, const Parameter& tile, int64_t row) {
   const int64_t width = tile.shape[1];
   if (!tile.is_stored_quantised) return reader.read(tile, row * width, width);
-  const int64_t size = quantised_bytes(tile.format, kStripColumns, width);
-  std::byte* strip = reader.read_bytes(tile, row / kStripColumns * size, size).data();
+  const int64_t size = quantised_bytes(tile.format, kPanelColumns, width);
+  std::byte* panel = reader.read_bytes(tile, row / kPanelColumns * size, size).data();
   return widened(
-      {.value = view_memory(strip, size, at::kByte, at::kCPU),
-       .quantised = {{tile.format, kStripColumns, width, DType::kF32}}})[row % kStripColumns];
+      {.value = view_memory(panel, size, at::kByte, at::kCPU),
+       .quantised = {{tile.format, kPanelColumns, width, DType::kF32}}})[row % kPanelColumns];
 }
 
 // They start as the rows that they replace.
@@ -115,7 +115,7 @@ void add_new_replacements(Model& model, const std::vector<int64_t>& tokens, Json
     model.parameters[id].initialise = [tiles, tokens, width = model.hidden](int64_t first,
                                                                             std::span<float> out) {
       SourceReader reader(
-          std::max(width * 4, quantised_bytes(WeightFormat::kInt8, kStripColumns, width)));
+          std::max(width * 4, quantised_bytes(WeightFormat::kInt8, kPanelColumns, width)));
       const Tensor all = view_bytes(std::as_writable_bytes(out), {-1}, DType::kF32);
       for (int64_t at = first, end = first + std::ssize(out); at < end;) {
         const int64_t token = tokens[at / width];

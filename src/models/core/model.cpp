@@ -147,9 +147,9 @@ int64_t Model::active_parameter_count() const {
 }
 
 std::string Model::weights_name(DType precision) const {
-  if (release_format == WeightFormat::kPlain) return name_of(format, precision);
-  if (format == WeightFormat::kPlain) return name_of(release_format);
-  return fmt::format("{}+{}", name_of(release_format), name_of(format));
+  if (prequantised_format == WeightFormat::kPlain) return name_of(format, precision);
+  if (format == WeightFormat::kPlain) return name_of(prequantised_format);
+  return fmt::format("{}+{}", name_of(prequantised_format), name_of(format));
 }
 
 int64_t Model::adapter_rank() const {
@@ -266,7 +266,7 @@ Model build_model(const Config& config, std::optional<WeightFormat> format) {
   const std::string key = "quantization_config";
   const Config holder =
       model.is_multimodal && !config.has(key) ? config.object("text_config") : config;
-  if (holder.has(key) && !model.has_quantised()) apply_release(holder, model);
+  if (holder.has(key) && !model.has_quantised()) apply_prequantised(holder, model);
   choose_format(config, format, model);
   return model;
 }
@@ -284,7 +284,7 @@ void check_source(const Parameter& parameter, const StoredTensor& source) {
 
 void attach_weights(Model& model, StoredTensors tensors, const std::string& source) {
   for (const auto& respell : model.respellings) respell(tensors);
-  attach_release(model, tensors, source);
+  attach_prequantised(model, tensors, source);
   StoredTensor whole;
   for (Parameter& parameter : model.parameters) {
     if (is_grouped(parameter.format)) continue;

@@ -26,9 +26,10 @@ struct Model {
   // Of the parameters that may be quantised.
   WeightFormat format = WeightFormat::kPlain;
   bool is_stored_quantised = false;  // Its folder is one that `headrace quantize` wrote.
-  // Of the matrices that are quantised in a release. `format` is then that of the others.
-  WeightFormat release_format = WeightFormat::kPlain;
-  Grouping release_grouping;
+  // Of the matrices that are quantised in a pre-quantised checkpoint. `format` is then that of the
+  // others.
+  WeightFormat prequantised_format = WeightFormat::kPlain;
+  Grouping prequantised_grouping;
 
   // What its tensors' names start with, but for the head's.
   std::string text_prefix = "model.";

@@ -34,15 +34,15 @@ int64_t Parameter::bytes(DType precision) const {
                         : size() * size_of(precision);
 }
 
-int64_t Parameter::bytes_in_strips(DType precision) const {
+int64_t Parameter::bytes_in_panels(DType precision) const {
   if (is_grouped(format)) return Packing(layout_of(*this)).end;
-  return padded_for_strips(outputs()) * padded_for_strips(inputs()) * size_of(precision);
+  return padded_for_panels(outputs()) * padded_for_panels(inputs()) * size_of(precision);
 }
 
-// Codes are copied as they come. Values are quantised by whole strips.
+// Codes are copied as they come. Values are quantised by whole panels.
 int64_t Parameter::slice_bytes(int64_t values) const {
   if (is_stored_quantised) return std::min(stored_bytes(), values);
-  if (is_quantised()) values = transposed ? size() : round_up(values, kStripColumns * inputs());
+  if (is_quantised()) values = transposed ? size() : round_up(values, kPanelColumns * inputs());
   return std::min(size(), values) * size_of(stored_type());
 }
 
@@ -55,21 +55,21 @@ int64_t count_values(std::span<const Parameter> parameters) {
 }
 
 Weight view_weight(const Parameter& parameter, std::span<std::byte> bytes, DType precision,
-                   c10::Device device, Lying lying) {
+                   c10::Device device, WeightLayout layout) {
   const int64_t out = parameter.outputs();
   const int64_t in = parameter.inputs();
   if (parameter.is_quantised()) {
     Quantisation form{parameter.format, out, in, precision, parameter.grouping};
-    form.grouping.is_packed = lying == Lying::kInStrips;
+    form.grouping.is_packed = layout == WeightLayout::kPacked;
     return {.value = view_memory(bytes.data(), std::ssize(bytes), at::kByte, device),
             .quantised = form};
   }
-  if (lying == Lying::kInStrips) {
-    return {.value = view_bytes(bytes, shape_in_strips(out, in, scalar_type(precision)), precision,
+  if (layout == WeightLayout::kPacked) {
+    return {.value = view_bytes(bytes, shape_in_panels(out, in, scalar_type(precision)), precision,
                                 device),
-            .in_strips = {{out, in}}};
+            .in_panels = {{out, in}}};
   }
-  if (lying == Lying::kAsInFile && parameter.rounds_in_file(precision)) {
+  if (layout == WeightLayout::kAsInFile && parameter.rounds_in_file(precision)) {
     return {.value = view_bytes(bytes, parameter.shape, DType::kF16, device),
             .quantised = {{WeightFormat::kFp16, out, in, precision}}};
   }

@@ -26,7 +26,7 @@ struct Parameter {
   bool may_be_quantised = false;  // Only `linear` and `embed` read it, and it is large.
   WeightFormat format = WeightFormat::kPlain;  // As operations get it.
   bool is_stored_quantised = false;            // Its file has that format.
-  Grouping grouping;                           // In a release's format.
+  Grouping grouping;                           // In a pre-quantised checkpoint's format.
   bool may_round_in_use = false;               // If it is fp16, bf16 needs no converted copy of it.
 
   // A plan for a config alone takes the usual type.
@@ -60,10 +60,10 @@ struct Parameter {
   // The most ranges of files that its source is joined from.
   int32_t file_pieces() const { return is_grouped(format) ? kMaxFilePieces : 1; }
   // Whether a CPU's kernels have a faster layout for it, and the bytes of that.
-  bool has_strips(DType precision) const {
+  bool has_panels(DType precision) const {
     return !is_quantised() || (is_grouped(format) && precision == DType::kBF16);
   }
-  int64_t bytes_in_strips(DType precision) const;
+  int64_t bytes_in_panels(DType precision) const;
   // The bytes of a slice of its file that has about this many values, and can be loaded alone.
   int64_t slice_bytes(int64_t values) const;
 };
@@ -71,11 +71,11 @@ struct Parameter {
 int64_t count_values(std::span<const Parameter> parameters);
 
 // How a parameter's bytes lie.
-enum class Lying : uint8_t { kAsUsed, kAsInFile, kInStrips };
+enum class WeightLayout : uint8_t { kAsUsed, kAsInFile, kPacked };
 
 // The handle of a parameter whose bytes lie there.
 Weight view_weight(const Parameter& parameter, std::span<std::byte> bytes, DType precision,
-                   c10::Device device, Lying lying);
+                   c10::Device device, WeightLayout layout);
 
 // For a quantised parameter: where the slice of its file that starts at this byte goes, and so
 // where the one before it ends.

@@ -25,7 +25,7 @@ std::vector<Parameter*> linear_matrices(Model& model) {
     Parameter& parameter = model.parameters[id];
     if (!is_tile[id] && parameter.shape.size() == 2 && parameter.name.ends_with(kMatrixSuffix) &&
         parameter.shape[0] == parameter.tensor_rows &&
-        (!parameter.transposed || has_nibbles(model.release_format))) {
+        (!parameter.transposed || has_nibbles(model.prequantised_format))) {
       matrices.push_back(&parameter);
     }
   }
@@ -37,22 +37,22 @@ std::string module_name(const Parameter& matrix) {
 }
 
 void give_format(const Model& model, Parameter& matrix, const std::string& source) {
-  const WeightFormat format = model.release_format;
+  const WeightFormat format = model.prequantised_format;
   if (matrix.inputs() % 8 != 0 || (has_nibbles(format) && matrix.outputs() % 8 != 0)) {
     refuse("{}: {} has {} inputs and {} outputs, but {} needs multiples of 8", source,
            module_name(matrix), matrix.inputs(), matrix.outputs(), name_of(format));
   }
   matrix.format = format;
   matrix.is_stored_quantised = true;
-  matrix.grouping = model.release_grouping;
+  matrix.grouping = model.prequantised_grouping;
   if (matrix.grouping.depth == 0) {
     matrix.grouping.depth = static_cast<int32_t>(round_up(matrix.inputs(), kMaxPackedDepth));
   }
 }
 
-class ReleaseReader {
+class PrequantisedReader {
  public:
-  ReleaseReader(const Model& model, StoredTensors& tensors, const std::string& source)
+  PrequantisedReader(const Model& model, StoredTensors& tensors, const std::string& source)
       : model_(model), tensors_(tensors), source_(source) {}
 
   // The module's name in the files, if it is quantised there.
@@ -105,7 +105,7 @@ class ReleaseReader {
 
  private:
   bool is_quantised(const std::string& module) const {
-    if (has_nibbles(model_.release_format)) return tensors_.contains(module + ".qweight");
+    if (has_nibbles(model_.prequantised_format)) return tensors_.contains(module + ".qweight");
     const auto found = tensors_.find(module + ".weight");
     return found != tensors_.end() &&
            (!found->second.dtype || tensors_.contains(module + ".weight_scale_inv"));
@@ -124,7 +124,7 @@ class ReleaseReader {
     }
     if (tensor.shape != shape) {
       refuse("{}: tensor \"{}\" has shape {}, but config.json implies {} in {}",
-             tensor.file->name(), name, tensor.shape, shape, name_of(model_.release_format));
+             tensor.file->name(), name, tensor.shape, shape, name_of(model_.prequantised_format));
     }
     const int64_t bytes = element_count(shape) * (tensor.type_name == "I32" ? 4 : 1);
     if (!tensor.dtype && tensor.bytes != bytes) {
@@ -166,34 +166,34 @@ void refuse_unmarked(const StoredTensors& tensors, const std::string& source) {
     if (!name.ends_with(".qweight") && !name.ends_with(".weight_scale_inv")) continue;
     refuse(
         "{}: tensor \"{}\" is quantised, but config.json has no \"quantization_config\"\n  Add it. "
-        "Old releases have its settings in quantize_config.json or quant_config.json.",
+        "Old checkpoints have its settings in quantize_config.json or quant_config.json.",
         source, name);
   }
 }
 
 }  // namespace
 
-void apply_release(const Config& config, Model& model) {
-  const ReleaseConfig release = read_release_config(config);
-  model.release_format = release.format;
-  model.release_grouping = release.grouping;
+void apply_prequantised(const Config& config, Model& model) {
+  const PrequantisedConfig quantisation = read_prequantised_config(config);
+  model.prequantised_format = quantisation.format;
+  model.prequantised_grouping = quantisation.grouping;
   for (const Parameter& parameter : model.parameters) {
-    if (parameter.stacked && parameter.may_be_quantised && release.quantises(parameter.name)) {
+    if (parameter.stacked && parameter.may_be_quantised && quantisation.quantises(parameter.name)) {
       config.reject("quantization_config",
                     fmt::format("Experts that are stacked in one tensor, as in {}, are not read in "
-                                "{}. Use the bf16 release, with --weights int8 or fp6.",
-                                parameter.name, name_of(release.format)));
+                                "{}. Use the bf16 checkpoint, with --weights int8 or fp6.",
+                                parameter.name, name_of(quantisation.format)));
     }
   }
   for (Parameter* matrix : linear_matrices(model)) {
-    if (matrix->may_be_quantised && release.quantises(module_name(*matrix))) {
+    if (matrix->may_be_quantised && quantisation.quantises(module_name(*matrix))) {
       give_format(model, *matrix, "config.json");
     }
   }
 }
 
-void attach_release(Model& model, StoredTensors& tensors, const std::string& source) {
-  if (model.release_format == WeightFormat::kPlain) {
+void attach_prequantised(Model& model, StoredTensors& tensors, const std::string& source) {
+  if (model.prequantised_format == WeightFormat::kPlain) {
     refuse_unmarked(tensors, source);
     return;
   }
@@ -202,7 +202,7 @@ void attach_release(Model& model, StoredTensors& tensors, const std::string& sou
     names.insert(parameter.name);
     parameter.may_round_in_use = parameter.may_be_quantised && !parameter.transposed;
   }
-  ReleaseReader reader(model, tensors, source);
+  PrequantisedReader reader(model, tensors, source);
   for (Parameter* matrix : linear_matrices(model)) {
     if (const std::optional<std::string> module = reader.find(*matrix)) {
       reader.attach(*matrix, *module);
@@ -215,7 +215,7 @@ void attach_release(Model& model, StoredTensors& tensors, const std::string& sou
   }
   if (std::ranges::none_of(model.parameters, is_grouped, &Parameter::format)) {
     refuse("{}: no matrix is in {}, though config.json's \"quantization_config\" says so", source,
-           name_of(model.release_format));
+           name_of(model.prequantised_format));
   }
 }
 

@@ -10,9 +10,9 @@
 namespace headrace {
 namespace {
 
-constexpr const char* kSupportedReleases =
+constexpr const char* kSupportedMethods =
     "Supported: fp8 (E4M3 in blocks), awq and gptq (four bits), and mxfp4 for gpt-oss. Use one of "
-    "those releases, or the bf16 one.";
+    "those checkpoints, or the bf16 one.";
 
 void replace_all(std::string& text, std::string_view old, std::string_view with) {
   for (size_t at = 0; (at = text.find(old, at)) != std::string::npos; at += with.size()) {
@@ -41,7 +41,7 @@ void expect_text(const Config& settings, const std::string& key, const std::stri
   }
 }
 
-void read_fp8(const Config& settings, ReleaseConfig& release) {
+void read_fp8(const Config& settings, PrequantisedConfig& quantisation) {
   expect_text(settings, "fmt", "e4m3");
   expect_text(settings, "activation_scheme", "dynamic");
   expect_text(settings, "scale_fmt", "float");
@@ -57,23 +57,24 @@ void read_fp8(const Config& settings, ReleaseConfig& release) {
                                 "The second size is a multiple of {}.",
                                 kGroupDepth));
   }
-  release.grouping = {static_cast<int32_t>(block[1]), static_cast<int32_t>(block[0]), DType::kF32};
+  quantisation.grouping = {static_cast<int32_t>(block[1]), static_cast<int32_t>(block[0]),
+                           DType::kF32};
 }
 
-void read_four_bits(const Config& settings, ReleaseConfig& release) {
+void read_four_bits(const Config& settings, PrequantisedConfig& quantisation) {
   if (settings.count("bits") != 4) settings.reject("bits", "Supported: 4.");
   const int64_t size = settings.integer("group_size", 128, -1, Config::kMaxCount);
   if (size != -1 && (size == 0 || size % kGroupDepth != 0)) {
     settings.reject("group_size", fmt::format("Supported: multiples of {}, and -1.", kGroupDepth));
   }
-  release.grouping.depth = static_cast<int32_t>(std::max<int64_t>(size, 0));
+  quantisation.grouping.depth = static_cast<int32_t>(std::max<int64_t>(size, 0));
   settings.require("lm_head", false);
   expect_text(settings, "pack_dtype", "int32");
   // GPTQModel's exceptions, by pattern.
   const Config dynamic = settings.object("dynamic");
   for (const std::string& pattern : dynamic.keys()) {
     if (pattern.starts_with("-:")) {
-      release.skipped.add(pattern.substr(2) + "*");
+      quantisation.skipped.add(pattern.substr(2) + "*");
       continue;
     }
     const Config own = dynamic.object(pattern);
@@ -82,7 +83,7 @@ void read_four_bits(const Config& settings, ReleaseConfig& release) {
     }
   }
   for (const char* key : {"adapter", "rotation"}) {
-    if (settings.has(key)) settings.reject(key, "Only releases without one are supported.");
+    if (settings.has(key)) settings.reject(key, "Only checkpoints without one are supported.");
   }
 }
 
@@ -96,7 +97,8 @@ void check_awq(const Config& settings) {
   settings.require("zero_point", true);
 }
 
-// It signs a release as "gptqmodel:VERSION", alone or in a list beside the program that called it.
+// It signs a checkpoint as "gptqmodel:VERSION", alone or in a list beside the program that called
+// it.
 bool is_by_gptqmodel(const Config& settings) {
   const Config meta = settings.object("meta");
   std::vector<std::string> writers;
@@ -109,18 +111,18 @@ bool is_by_gptqmodel(const Config& settings) {
                              [](const auto& name) { return name.starts_with("gptqmodel:"); });
 }
 
-void read_gptq(const Config& settings, ReleaseConfig& release) {
+void read_gptq(const Config& settings, PrequantisedConfig& quantisation) {
   const char* key = settings.has("checkpoint_format") ? "checkpoint_format" : "format";
   const std::string layout = lower_case(settings, key, "gptq");
   if (layout != "gptq" && layout != "gptq_v2") settings.reject(key, "Supported: gptq, gptq_v2.");
   settings.require("is_marlin_format", false);
   if (layout == "gptq") {
-    release.grouping.zero_offset =
+    quantisation.grouping.zero_offset =
         is_by_gptqmodel(settings) ? ZeroOffset::kWord : ZeroOffset::kEach;
   }
-  release.grouping.is_reordered = settings.flag("desc_act", false);
+  quantisation.grouping.is_reordered = settings.flag("desc_act", false);
   for (std::string& name : settings.nested_strings("modules_in_block_to_quantize")) {
-    release.chosen.add(std::move(name));
+    quantisation.chosen.add(std::move(name));
   }
 }
 
@@ -151,24 +153,24 @@ bool ModuleList::contains(const std::string& module) const {
   });
 }
 
-ReleaseConfig read_release_config(const Config& config) {
+PrequantisedConfig read_prequantised_config(const Config& config) {
   const Config settings = config.object("quantization_config");
   const std::string method = lower_case(settings, "quant_method", "");
-  ReleaseConfig release;
+  PrequantisedConfig quantisation;
   if (method == "fp8") {
-    release.format = WeightFormat::kFp8;
-    read_fp8(settings, release);
+    quantisation.format = WeightFormat::kFp8;
+    read_fp8(settings, quantisation);
   } else if (method == "awq" || method == "gptq") {
-    release.format = method == "awq" ? WeightFormat::kAwq : WeightFormat::kGptq;
-    read_four_bits(settings, release);
-    method == "awq" ? check_awq(settings) : read_gptq(settings, release);
+    quantisation.format = method == "awq" ? WeightFormat::kAwq : WeightFormat::kGptq;
+    read_four_bits(settings, quantisation);
+    method == "awq" ? check_awq(settings) : read_gptq(settings, quantisation);
   } else {
-    settings.reject("quant_method", kSupportedReleases);
+    settings.reject("quant_method", kSupportedMethods);
   }
   for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
-    for (std::string& name : settings.strings(key)) release.skipped.add(std::move(name));
+    for (std::string& name : settings.strings(key)) quantisation.skipped.add(std::move(name));
   }
-  return release;
+  return quantisation;
 }
 
 }  // namespace headrace

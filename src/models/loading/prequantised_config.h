@@ -5,7 +5,7 @@
 #include "kernels/quantised.h"
 #include "models/core/config.h"
 
-// The "quantization_config" of a release in FP8, AWQ or GPTQ.
+// The "quantization_config" of a pre-quantised checkpoint in FP8, AWQ or GPTQ.
 namespace headrace {
 
 // Modules, as a config lists them: by some parts of their names, or by a regular expression. Of
@@ -21,7 +21,7 @@ class ModuleList {
   std::vector<std::string> patterns_;  // For fnmatch.
 };
 
-struct ReleaseConfig {
+struct PrequantisedConfig {
   WeightFormat format = WeightFormat::kPlain;
   Grouping grouping;  // A depth of 0 stands for all inputs.
   ModuleList skipped;
@@ -33,6 +33,6 @@ struct ReleaseConfig {
 };
 
 // Throws InputError for what is not supported, with what is.
-ReleaseConfig read_release_config(const Config& config);
+PrequantisedConfig read_prequantised_config(const Config& config);
 
 }  // namespace headrace

@@ -9,7 +9,7 @@ namespace headrace {
 
 SourceReader::SourceReader(int64_t most_bytes)
     : most_bytes_(most_bytes),
-      buffer_(map_host_memory(most_bytes + 2 * kBlockBytes * kMaxFilePieces)) {}
+      buffer_(map_host_memory(most_bytes + 2 * kDiskPageBytes * kMaxFilePieces)) {}
 
 std::span<std::byte> SourceReader::read_unchecked(const Parameter& parameter, int64_t offset,
                                                   int64_t count) {

@@ -22,7 +22,7 @@ std::vector<SafetensorsWriter::Tensor> tensors_of(std::span<const Parameter> par
 
 int64_t total_bytes(const SideFiles& files) {
   int64_t bytes = 0;
-  for (const auto& [name, text] : files) bytes += round_up(std::ssize(text), kBlockBytes);
+  for (const auto& [name, text] : files) bytes += round_up(std::ssize(text), kDiskPageBytes);
   return bytes;
 }
 

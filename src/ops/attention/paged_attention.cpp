@@ -25,8 +25,8 @@ class GatheredBlocks {
   GatheredBlocks(const Tensor& blocks, const Tensor& table, const CacheShape& shape)
       : shape_(shape),
         copy_(blocks.narrow(1, 0, shape.block_values()).index_select(0, table)),
-        keys_(read_strips(strips_of(0))),
-        values_(read_strips(strips_of(1))) {}
+        keys_(read_panels(panels_of(0))),
+        values_(read_panels(panels_of(1))) {}
 
   // Both are [tokens, kv_heads * head_dim].
   std::pair<Tensor, Tensor> read(int64_t tokens) const {
@@ -47,20 +47,20 @@ class GatheredBlocks {
     put(keys_, old_k, k);
     put(values_.mT(), old_v, v);
     for (const int64_t kind : {0, 1}) {
-      const Tensor strips = strips_of(kind).clone(at::MemoryFormat::Contiguous);
-      write_strips(kind == 0 ? keys_ : values_, strips);
-      strips_of(kind).copy_(strips);
+      const Tensor panels = panels_of(kind).clone(at::MemoryFormat::Contiguous);
+      write_panels(kind == 0 ? keys_ : values_, panels);
+      panels_of(kind).copy_(panels);
     }
     return copy_;
   }
 
  private:
-  Tensor strips_of(int64_t kind) const {
+  Tensor panels_of(int64_t kind) const {
     const at::ScalarType type = copy_.scalar_type();
     return copy_.view({copy_.size(0), shape_.kv_heads, 2, -1})
         .select(2, kind)
-        .unflatten(2, kind == 0 ? shape_in_strips(kBlockTokens, shape_.head_dim, type)
-                                : shape_in_strips(shape_.head_dim, kBlockTokens, type));
+        .unflatten(2, kind == 0 ? shape_in_panels(kBlockTokens, shape_.head_dim, type)
+                                : shape_in_panels(shape_.head_dim, kBlockTokens, type));
   }
 
   // From [blocks, kv_heads, tokens, padded] to [blocks, tokens, kv_heads, head_dim].
@@ -102,7 +102,7 @@ class PagedCall {
       matrix.rows = end - begin;
       return matrix;
     };
-    const Tensor& loans = rows_.loans();
+    const Tensor& copies = rows_.copies();
     return {part(qkv_.q),
             part(qkv_.k),
             part(qkv_.v),
@@ -114,8 +114,8 @@ class PagedCall {
             shape_.window,
             shape_.scale(),
             part(lse_),
-            loans.defined() ? static_cast<const PagedLoan*>(loans.data_ptr()) : nullptr,
-            loans.defined() ? loans.size(0) : 0};
+            copies.defined() ? static_cast<const PartialBlockCopy*>(copies.data_ptr()) : nullptr,
+            copies.defined() ? copies.size(0) : 0};
   }
 
   void attend_on_gpu(const Kernels& kernels, std::span<const Run> runs) const {
@@ -131,7 +131,7 @@ class PagedCall {
   }
 
   void store_gathered(const Run& run) const {
-    if (run.loan) blocks_[run.loan->to].copy_(blocks_[run.loan->from]);
+    if (run.copy) blocks_[run.copy->to].copy_(blocks_[run.copy->from]);
     const int64_t first = std::max(run.position, run.stored);
     if (first >= run.keys()) return;
     const auto fresh = [&](const Tensor& all) {
@@ -182,7 +182,7 @@ class PagedCall {
 PagedRows::PagedRows(std::span<const TokenRun> runs, c10::Device device) {
   std::vector<int32_t> rows;
   std::vector<int32_t> tables;
-  std::vector<int32_t> loans;
+  std::vector<int32_t> copies;
   for (const TokenRun& given : runs) {
     Run& run = runs_.emplace_back(
         Run{std::ssize(rows) / 3, given.position, given.tokens, given.stored, std::ssize(tables)});
@@ -192,9 +192,9 @@ PagedRows::PagedRows(std::span<const TokenRun> runs, c10::Device device) {
                    run.keys());
     tables.insert(tables.end(), given.blocks.begin(), given.blocks.begin() + blocks);
     if (given.lender >= 0) {
-      run.loan = {given.lender, given.blocks[run.position / kBlockTokens],
+      run.copy = {given.lender, given.blocks[run.position / kBlockTokens],
                   static_cast<int32_t>(run.position % kBlockTokens)};
-      loans.insert(loans.end(), {run.loan->from, run.loan->to, run.loan->tokens});
+      copies.insert(copies.end(), {run.copy->from, run.copy->to, run.copy->tokens});
     }
     const auto keys = static_cast<int32_t>(run.keys());
     for (auto position = static_cast<int32_t>(run.position); position < keys; ++position) {
@@ -208,7 +208,7 @@ PagedRows::PagedRows(std::span<const TokenRun> runs, c10::Device device) {
   }
   rows_ = to_int32(rows, device).view({-1, 3});
   tables_ = to_int32(tables, device);
-  if (!loans.empty()) loans_ = to_int32(loans, device).view({-1, 3});
+  if (!copies.empty()) copies_ = to_int32(copies, device).view({-1, 3});
 }
 
 void paged_attention(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,

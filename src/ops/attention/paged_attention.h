@@ -12,7 +12,7 @@ struct CacheShape {
   int64_t head_dim = 0;
 
   bool operator==(const CacheShape&) const = default;
-  int64_t block_values() const { return keys_in_block(kv_heads, padded_for_strips(head_dim)); }
+  int64_t block_values() const { return keys_in_block(kv_heads, padded_for_panels(head_dim)); }
 };
 
 // Consecutive tokens of one sequence.
@@ -39,7 +39,7 @@ class PagedRows {
     int64_t tokens = 0;
     int64_t stored = 0;
     int64_t table = 0;
-    std::optional<PagedLoan> loan;
+    std::optional<PartialBlockCopy> copy;
     Tensor starts;  // For flash attention: int32 [[0, tokens], [0, keys]].
 
     int64_t keys() const { return position + tokens; }
@@ -50,13 +50,13 @@ class PagedRows {
   const std::vector<Run>& runs() const { return runs_; }
   const Tensor& rows() const { return rows_; }  // A PagedRow for each token.
   const Tensor& tables() const { return tables_; }
-  const Tensor& loans() const { return loans_; }  // Of PagedLoan, or absent.
+  const Tensor& copies() const { return copies_; }  // Of PartialBlockCopy, or absent.
 
  private:
   std::vector<Run> runs_;
   Tensor rows_;
   Tensor tables_;
-  Tensor loans_;
+  Tensor copies_;
 };
 
 // Stores k and v in `blocks`, which is [blocks, at least block_values], and then attends. `lse`

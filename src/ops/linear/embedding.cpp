@@ -11,12 +11,12 @@
 namespace headrace {
 namespace {
 
-// Strips pad them.
+// Panels pad them.
 Tensor rows_of(const Weight& table, const Tensor& indices) {
   if (table.quantised) return widened(table, indices);
-  if (!table.in_strips) return table.value.index_select(0, indices);
+  if (!table.in_panels) return table.value.index_select(0, indices);
   const c10::List<std::optional<Tensor>> places(
-      {indices.floor_divide(kStripColumns), indices.remainder(kStripColumns)});
+      {indices.floor_divide(kPanelColumns), indices.remainder(kPanelColumns)});
   return table.value.transpose(1, 2).index(places).flatten(1);
 }
 
@@ -46,7 +46,7 @@ Lookup::Range Lookup::between(int64_t low, int64_t high) const {
 void embed(const TableTile& tile, const Lookup& lookup, const Tensor& out) {
   const auto [rows, ids] = lookup.between(tile.first_id, tile.first_id + tile.weight.rows());
   const Tensor picks = ids.sub(tile.first_id);
-  if (tile.weight.quantised || tile.weight.in_strips) {
+  if (tile.weight.quantised || tile.weight.in_panels) {
     copy_rows(rows_of(tile.weight, picks).narrow(1, 0, out.size(1)), {}, out, rows);
   } else {
     copy_rows(tile.weight.value, picks, out, rows);

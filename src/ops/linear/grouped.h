@@ -2,8 +2,8 @@
 
 #include "ops/linear/weight.h"
 
-// What only the weights of releases need: FP8, AWQ and GPTQ, as kernels/grouped.h lays them out.
-// ops/linear/quantised.h multiplies and widens them.
+// What only the weights of pre-quantised checkpoints need: FP8, AWQ and GPTQ, as kernels/grouped.h
+// lays them out. ops/linear/quantised.h multiplies and widens them.
 namespace headrace {
 
 // Throws unless the bytes are such a matrix.

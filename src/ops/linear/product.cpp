@@ -57,8 +57,8 @@ void run_kernel(const Kernels& kernels, GemmArgs args, const Tensor& out) {
 
 // W^T for the kernels, to be multiplied with `x` into `cols` columns.
 Matrix right_operand(const Tensor& x, const Weight& weight, int64_t cols) {
-  const Matrix b = weight.in_strips ? Matrix{weight.value.data_ptr(), to_matrix(x).dtype,
-                                             (*weight.in_strips)[1], weight.rows()}
+  const Matrix b = weight.in_panels ? Matrix{weight.value.data_ptr(), to_matrix(x).dtype,
+                                             (*weight.in_panels)[1], weight.rows()}
                                     : to_matrix(matrix_of(weight).t());
   expect_rows("linear", "x", x, x.size(0), b.rows, weight.value.scalar_type());
   HEADRACE_CHECK(b.cols == cols, "linear: expected a weight of {} rows, got {}", cols, b.cols);
@@ -73,7 +73,7 @@ GemmArgs projection_args(const Tensor& x, const Affine& affine, const Tensor& ou
           .out = to_matrix(out),
           .addend = to_matrix(addend),
           .bias = to_matrix(affine.bias.value),
-          .b_in_strips = affine.weight.in_strips.has_value()};
+          .b_in_panels = affine.weight.in_panels.has_value()};
 }
 
 }  // namespace
@@ -110,8 +110,8 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor&
 
 Tensor matrix_of(const Weight& weight) {
   if (weight.quantised) return widened(weight);
-  if (!weight.in_strips) return weight.transposed ? weight.value.t() : weight.value;
-  return read_strips(weight.value).narrow(0, 0, weight.rows()).narrow(1, 0, (*weight.in_strips)[1]);
+  if (!weight.in_panels) return weight.transposed ? weight.value.t() : weight.value;
+  return read_panels(weight.value).narrow(0, 0, weight.rows()).narrow(1, 0, (*weight.in_panels)[1]);
 }
 
 void project(const Tensor& x, const Affine& affine, const Tensor& out, const Tensor& addend) {
@@ -121,10 +121,10 @@ void project(const Tensor& x, const Affine& affine, const Tensor& out, const Ten
     if (multiply_quantised(x, affine, out, addend)) return;
   }
   const Kernels* kernels =
-      weight.in_strips && x.is_cpu()
+      weight.in_panels && x.is_cpu()
           ? kernels_for(Operation::kFewRows, {x, weight.value, out, addend, bias.value})
           : nullptr;
-  if (kernels == nullptr || !weight.in_strips) {
+  if (kernels == nullptr || !weight.in_panels) {
     multiply(x, matrix_of(weight).t(), out, addend, bias.value);
     return;
   }
@@ -155,7 +155,7 @@ void project_both(const Tensor& x, const Affine& affine, const Tensor& narrow, c
   GemmArgs args = projection_args(x, affine, out, addend);
   args.extra_a = to_matrix(narrow);
   args.extra_b = right_operand(narrow, up, out.size(1));
-  args.extra_b_in_strips = up.in_strips.has_value();
+  args.extra_b_in_panels = up.in_panels.has_value();
   run_kernel(*kernels, args, out);
 }
 

@@ -24,7 +24,7 @@ void project_onto(const Tensor& x, const Affine& affine, const Tensor& out, cons
 void project_both(const Tensor& x, const Affine& affine, const Tensor& narrow, const Weight& up,
                   const Tensor& out, const Tensor& addend);
 
-// [out, in]. Of a weight in strips or a quantised one, it is a copy.
+// [out, in]. Of a weight in panels or a quantised one, it is a copy.
 Tensor matrix_of(const Weight& weight);
 
 // The temporaries of a product that sums `depth` terms into bf16 [rows, cols].

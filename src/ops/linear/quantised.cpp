@@ -55,7 +55,7 @@ Tensor widen_by_reference(const Weight& weight, const Quantisation& form) {
   }
   const int64_t slabs = slabs_in(form.cols);
   const Tensor lines =
-      bytes.view({-1, slabs, slab_bytes(form.format) / kLineBytes, kStripColumns, 4});
+      bytes.view({-1, slabs, slab_bytes(form.format) / kLineBytes, kPanelColumns, 4});
   Tensor codes = lines.slice(2, 1);
   if (form.format == WeightFormat::kFp6) {
     const auto top = [&](int64_t part) { return bits_of(codes.narrow(2, 4 * part, 4), 6, 2); };
@@ -168,7 +168,7 @@ bool multiply_quantised(const Tensor& x, const Affine& affine, const Tensor& out
 int64_t widening_bytes(int64_t outputs, int64_t inputs, const Method& method) {
   if (!method.widens) return 0;
   return outputs * inputs * size_of(method.precision) +
-         method.reference_bytes(padded_for_strips(outputs) * slabs_in(inputs) * kSlabDepth);
+         method.reference_bytes(padded_for_panels(outputs) * slabs_in(inputs) * kSlabDepth);
 }
 
 }  // namespace headrace

@@ -3,7 +3,8 @@
 #include "ops/linear/weight.h"
 #include "ops/operation.h"
 
-// Weights in int8, FP6 and MXFP4, as kernels/quantised.h lays them out, and those of releases.
+// Weights in int8, FP6 and MXFP4, as kernels/quantised.h lays them out, and those of pre-quantised
+// checkpoints.
 namespace headrace {
 
 const char* name_of(WeightFormat format);

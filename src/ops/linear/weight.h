@@ -33,15 +33,15 @@ struct Weight {
   Tensor value;
   bool transposed = false;           // A matrix stored as [in, out].
   GradientSink* gradient = nullptr;  // Null if no gradient is wanted.
-  // If present, `value` is in strips, and this is the matrix's [out, in]. For inference on a CPU.
-  std::optional<std::array<int64_t, 2>> in_strips;
+  // If present, `value` is in panels, and this is the matrix's [out, in]. For inference on a CPU.
+  std::optional<std::array<int64_t, 2>> in_panels;
   const std::vector<Adaptation>* adaptations = nullptr;  // No two reach the same token.
   std::optional<Quantisation> quantised;                 // Such a weight is frozen.
   Tensor scales;                                         // The bytes that go with MXFP4.
 
   int64_t rows() const {
     if (quantised) return quantised->rows;
-    return in_strips ? (*in_strips)[0] : value.size(0);
+    return in_panels ? (*in_panels)[0] : value.size(0);
   }
 };
 

@@ -7,7 +7,7 @@
 #include "ops/linear/weight.h"
 #include "ops/selfcheck/self_check.h"
 
-// A trial runs one operation on random arguments, and returns all that it wrote.
+// A self-check runs one operation on random arguments, and returns all that it wrote.
 namespace headrace {
 
 using Results = std::vector<Tensor>;
@@ -15,17 +15,17 @@ using Results = std::vector<Tensor>;
 // Seeded arguments. Two of these, made alike, give the same ones in the same order.
 class Arguments {
  public:
-  Arguments(const KernelTrial& trial, DType dtype, c10::Device device)
-      : trial_(trial), dtype_(dtype), device_(device) {}
+  Arguments(const SelfCheck& check, DType dtype, c10::Device device)
+      : check_(check), dtype_(dtype), device_(device) {}
 
   DType dtype() const { return dtype_; }
   c10::Device device() const { return device_; }
   int64_t between(int64_t low, int64_t high) {
-    return low + static_cast<int64_t>(random_bits(trial_.seed, draws_++) % (high - low + 1));
+    return low + static_cast<int64_t>(random_bits(check_.seed, draws_++) % (high - low + 1));
   }
   bool flip() { return between(0, 1) == 1; }
-  int64_t size() { return between(1, trial_.max_size); }
-  int64_t rounded(int64_t size) const { return round_up(size, trial_.multiple); }
+  int64_t size() { return between(1, check_.max_size); }
+  int64_t rounded(int64_t size) const { return round_up(size, check_.multiple); }
   int64_t width() { return rounded(size()); }
 
   Tensor vector(int64_t size, std::optional<DType> dtype = std::nullopt) {
@@ -59,7 +59,7 @@ class Arguments {
   }
 
  private:
-  KernelTrial trial_;
+  SelfCheck check_;
   DType dtype_;
   c10::Device device_;
   uint64_t draws_ = 0;

@@ -15,10 +15,10 @@ namespace {
 
 // Sizes that take the wide accesses and flash attention, and sizes that take neither. The first
 // seed gives attention a window, shared keys and several sequences.
-constexpr std::array kFirstTrials = {KernelTrial{.seed = 27, .max_size = 320, .multiple = 8},
-                                     KernelTrial{}};
+constexpr std::array kFirstChecks = {SelfCheck{.seed = 27, .max_size = 320, .multiple = 8},
+                                     SelfCheck{}};
 
-thread_local const GpuKernels* kernels_on_trial = nullptr;
+thread_local const GpuKernels* kernels_under_check = nullptr;
 
 bool is_from_a_library(Operation operation) { return operation <= Operation::kAttention; }
 
@@ -35,18 +35,18 @@ GpuKernels untuned(const char* reason) {
 bool is_nvidia(c10::Device device) { return device.is_cuda() && !at::Context::hasROCM(); }
 
 GpuKernels choose_gpu_kernels(c10::Device device, const Kernels* own,
-                              std::span<const KernelTrial> trials) {
+                              std::span<const SelfCheck> checks) {
   const c10::DeviceGuard on_card(device);
   GpuKernels kernels = untuned("not built");
   if (own != nullptr) kernels.own = *own;
-  kernels_on_trial = &kernels;
-  const auto end_trials = c10::make_scope_exit([] { kernels_on_trial = nullptr; });
+  kernels_under_check = &kernels;
+  const auto end_checks = c10::make_scope_exit([] { kernels_under_check = nullptr; });
   for (size_t index = 0; index < kOperationCount; ++index) {
     const auto operation = static_cast<Operation>(index);
     if (own == nullptr && !is_from_a_library(operation)) continue;
     kernels.tuned[index] = true;
-    for (const KernelTrial& trial : trials) {
-      kernels.statuses[index] = check_operation(operation, device, trial);
+    for (const SelfCheck& check : checks) {
+      kernels.statuses[index] = check_operation(operation, device, check);
       kernels.tuned[index] = kernels.statuses[index].mismatch.empty();
       if (!kernels.tuned[index]) break;
     }
@@ -62,11 +62,12 @@ const GpuKernels& gpu_kernels(c10::Device device) {
   if (const auto known = by_device.find(name); known != by_device.end()) return known->second;
   if (!is_nvidia(device)) return by_device[name] = untuned("not built");
   if (references_are_asked_for()) return by_device[name] = untuned("unused");
-  return by_device[name] = choose_gpu_kernels(device, cuda::built_kernels(), kFirstTrials);
+  return by_device[name] = choose_gpu_kernels(device, cuda::built_kernels(), kFirstChecks);
 }
 
 const Kernels* gpu_kernels_for(c10::Device device, Operation operation) {
-  const GpuKernels& kernels = kernels_on_trial != nullptr ? *kernels_on_trial : gpu_kernels(device);
+  const GpuKernels& kernels =
+      kernels_under_check != nullptr ? *kernels_under_check : gpu_kernels(device);
   if (!kernels.tuned[static_cast<size_t>(operation)]) return nullptr;
   cuda::use_stream(c10::impl::getDeviceGuardImpl(device.type())->getStream(device).native_handle());
   return &kernels.own;

@@ -17,9 +17,9 @@ struct GpuKernels {
 bool is_nvidia(c10::Device device);
 
 // Checks cuBLAS, flash attention and `own`, which may be null, against the references on the CPU.
-// An operation is tuned if it passes every trial.
+// An operation is tuned if it passes every self-check.
 GpuKernels choose_gpu_kernels(c10::Device device, const Kernels* own,
-                              std::span<const KernelTrial> trials);
+                              std::span<const SelfCheck> checks);
 
 // The choice for this process, made at first use. HEADRACE_KERNELS=reference leaves none tuned, as
 // does a device that is not NVIDIA's.

@@ -24,7 +24,8 @@ Quantisation random_form(Arguments& make, WeightFormat format) {
 }
 
 // Every code but FP8's NaN, and scales that are powers of two. `order` lists the inputs by group.
-Tensor random_release(Arguments& make, const Quantisation& form, std::span<const int64_t> order) {
+Tensor random_prequantised(Arguments& make, const Quantisation& form,
+                           std::span<const int64_t> order) {
   const Grouping& grouping = form.grouping;
   const GroupedParts parts =
       parts_of({form.format, form.rows, form.cols, nullptr, nullptr, grouping});
@@ -58,7 +59,7 @@ Results try_grouped(Arguments& make) {
       const auto end = group + std::min<int64_t>(form.grouping.depth, order.end() - group);
       std::sort(std::exchange(group, end), end);
     }
-    const Tensor bytes = random_release(make, form, order);
+    const Tensor bytes = random_prequantised(make, form, order);
     Affine affine{{.value = bytes.to(make.device()), .quantised = form},
                   {make.flip() ? make.vector(form.rows) : Tensor()}};
     results.push_back(widened(affine.weight));

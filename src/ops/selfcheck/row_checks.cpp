@@ -1,4 +1,4 @@
-// The trials of the kernels behind tables and graph layers.
+// The self-checks of the kernels behind tables and graph layers.
 
 #include <ATen/ops/tensor.h>
 

@@ -82,9 +82,9 @@ Results try_few_rows(Arguments& make) {
   Affine packed = plain;
   if (make.device().is_cpu()) {
     const Tensor& matrix = plain.weight.value;
-    packed.weight = {.value = matrix.new_empty(shape_in_strips(out, in, matrix.scalar_type())),
-                     .in_strips = {{out, in}}};
-    write_strips(in % 2 == 0 ? matrix : matrix.t().contiguous().t(), packed.weight.value);
+    packed.weight = {.value = matrix.new_empty(shape_in_panels(out, in, matrix.scalar_type())),
+                     .in_panels = {{out, in}}};
+    write_panels(in % 2 == 0 ? matrix : matrix.t().contiguous().t(), packed.weight.value);
   }
   Results results;
   for (const int64_t rows : {make.between(1, kGpuFewRows), make.size()}) {
@@ -295,48 +295,49 @@ enum class Rounding : uint8_t {
   kStochastic,
 };
 
-struct Trial {
+struct CheckedOperation {
   const char* name;
   Results (*run)(Arguments&);
   Rounding rounding = Rounding::kOnce;
 };
 
 // By Operation.
-constexpr std::array<Trial, kOperationCount> kTrials = {
-    Trial{"linear", try_linear},
-    Trial{"attention", try_attention, Rounding::kInside},
-    Trial{"few-rows", try_few_rows},
-    Trial{"quantised", try_quantised},
-    Trial{"fp8-awq-gptq", try_grouped},
-    Trial{"paged-attention", try_paged_attention, Rounding::kInside},
-    Trial{"norm", try_norm},
-    Trial{"rope", try_rope},
-    Trial{"swiglu", try_activation<true>},
-    Trial{"gelu", try_activation<false>},
-    Trial{"recurrent", try_recurrent},
-    Trial{"experts", try_experts},
-    Trial{"row-copy", try_row_copy},
-    Trial{"stacked-product", try_stacked_product},
-    Trial{"traversal", try_traversal},
-    Trial{"dropout", try_dropout},
-    Trial{"cross-entropy", try_cross_entropy},
-    Trial{"gradient-cast", try_round_gradient},
-    Trial{"adamw", try_optimizer<Moments::kF32>},
-    Trial{"adamw-bf16", try_optimizer<Moments::kBF16>, Rounding::kStochastic},
-    Trial{"adamw-8bit", try_optimizer<Moments::kByte>, Rounding::kStochastic},
+constexpr std::array<CheckedOperation, kOperationCount> kCheckedOperations = {
+    CheckedOperation{"linear", try_linear},
+    CheckedOperation{"attention", try_attention, Rounding::kInside},
+    CheckedOperation{"few-rows", try_few_rows},
+    CheckedOperation{"quantised", try_quantised},
+    CheckedOperation{"fp8-awq-gptq", try_grouped},
+    CheckedOperation{"paged-attention", try_paged_attention, Rounding::kInside},
+    CheckedOperation{"norm", try_norm},
+    CheckedOperation{"rope", try_rope},
+    CheckedOperation{"swiglu", try_activation<true>},
+    CheckedOperation{"gelu", try_activation<false>},
+    CheckedOperation{"recurrent", try_recurrent},
+    CheckedOperation{"experts", try_experts},
+    CheckedOperation{"row-copy", try_row_copy},
+    CheckedOperation{"stacked-product", try_stacked_product},
+    CheckedOperation{"traversal", try_traversal},
+    CheckedOperation{"dropout", try_dropout},
+    CheckedOperation{"cross-entropy", try_cross_entropy},
+    CheckedOperation{"gradient-cast", try_round_gradient},
+    CheckedOperation{"adamw", try_optimizer<Moments::kF32>},
+    CheckedOperation{"adamw-bf16", try_optimizer<Moments::kBF16>, Rounding::kStochastic},
+    CheckedOperation{"adamw-8bit", try_optimizer<Moments::kByte>, Rounding::kStochastic},
 };
 
-Results run_reference(const Trial& operation, Arguments arguments) {
+Results run_reference(const CheckedOperation& operation, Arguments arguments) {
   const KernelScope scope(nullptr);
   return operation.run(arguments);
 }
 
-std::string find_mismatch(const Trial& operation, c10::Device device, const KernelTrial& trial) {
+std::string find_mismatch(const CheckedOperation& operation, c10::Device device,
+                          const SelfCheck& check) {
   // Tensor cores cut their sums off where a CPU rounds them.
   const double fine_error = device.is_cpu() ? 2e-5 : 1e-4;
   for (const DType dtype : {DType::kF32, DType::kBF16}) {
-    const Results expected = run_reference(operation, {trial, dtype, c10::kCPU});
-    Arguments arguments(trial, dtype, device);
+    const Results expected = run_reference(operation, {check, dtype, c10::kCPU});
+    Arguments arguments(check, dtype, device);
     const Results actual = operation.run(arguments);
     for (size_t i = 0; i < expected.size(); ++i) {
       if (!expected[i].defined()) continue;
@@ -359,12 +360,14 @@ std::string find_mismatch(const Trial& operation, c10::Device device, const Kern
 
 }  // namespace
 
-const char* name_of(Operation operation) { return kTrials[static_cast<size_t>(operation)].name; }
+const char* name_of(Operation operation) {
+  return kCheckedOperations[static_cast<size_t>(operation)].name;
+}
 
-KernelStatus check_operation(Operation operation, c10::Device device, const KernelTrial& trial) {
+KernelStatus check_operation(Operation operation, c10::Device device, const SelfCheck& check) {
   std::string mismatch;
   try {
-    mismatch = find_mismatch(kTrials[static_cast<size_t>(operation)], device, trial);
+    mismatch = find_mismatch(kCheckedOperations[static_cast<size_t>(operation)], device, check);
   } catch (const c10::OutOfMemoryError&) {
     throw;
   } catch (const c10::Error& error) {
@@ -375,18 +378,18 @@ KernelStatus check_operation(Operation operation, c10::Device device, const Kern
   return {name_of(operation), mismatch.empty() ? "ok" : "mismatch", mismatch};
 }
 
-std::vector<KernelStatus> check_kernels(const Kernels& kernels, const KernelTrial& trial) {
+std::vector<KernelStatus> check_kernels(const Kernels& kernels, const SelfCheck& check) {
   const KernelScope scope(&kernels);
   std::vector<KernelStatus> statuses;
   statuses.reserve(kOperationCount);
   for (size_t index = 0; index < kOperationCount; ++index) {
-    statuses.push_back(check_operation(static_cast<Operation>(index), c10::kCPU, trial));
+    statuses.push_back(check_operation(static_cast<Operation>(index), c10::kCPU, check));
   }
   return statuses;
 }
 
-std::string find_kernel_mismatch(const Kernels& kernels, const KernelTrial& trial) {
-  for (const KernelStatus& status : check_kernels(kernels, trial)) {
+std::string find_kernel_mismatch(const Kernels& kernels, const SelfCheck& check) {
+  for (const KernelStatus& status : check_kernels(kernels, check)) {
     if (!status.mismatch.empty()) return status.mismatch;
   }
   return "";

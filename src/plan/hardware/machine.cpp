@@ -21,7 +21,7 @@ int64_t vram_budget(const MachineOptions& options, const Hardware& hardware, Rem
   if (wanted <= room) return wanted;
   const std::string excess =
       fmt::format("--vram is more than the {} that the device can give", format_size(room));
-  if (remarks.is_inquiry) {
+  if (remarks.is_dry_run) {
     remarks.fall_short(excess);
     return wanted;
   }
@@ -38,7 +38,7 @@ Budgets choose_budgets(const MachineOptions& options, const Hardware& hardware, 
   const int64_t room =
       (hardware.host.memory_bytes + options.reserved_ram_bytes - file_bytes - baseline) / processes;
   int64_t ram_bytes = options.ram_bytes.value_or(baseline + room / 8 * 7);
-  if (ram_bytes > baseline + room && remarks.is_inquiry) {
+  if (ram_bytes > baseline + room && remarks.is_dry_run) {
     remarks.fall_short(fmt::format("--ram is more than the {} that the machine can give",
                                    format_size(std::max<int64_t>(baseline + room, 0))));
   } else {

@@ -28,8 +28,8 @@ struct MachineOptions {
 
 // What a plan has to tell the user.
 struct Remarks {
-  // An inquiry may ask about more than the machine has, and then gets a warning for a refusal.
-  bool is_inquiry = false;
+  // A dry run may ask about more than the machine has, and then gets a warning for a refusal.
+  bool is_dry_run = false;
   bool fits = true;
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
@@ -52,7 +52,7 @@ void check_memory(int64_t least_ram_bytes, int64_t least_vram_bytes, const Budge
 // time too.
 int64_t advised_mib(int64_t bytes);
 
-// For an inquiry, which makes no folder: one that exists, on the disk that choose_scratch takes.
+// For a dry run, which makes no folder: one that exists, on the disk that choose_scratch takes.
 std::filesystem::path stand_in_for_scratch(const std::filesystem::path& usual,
                                            const std::optional<std::filesystem::path>& wanted);
 

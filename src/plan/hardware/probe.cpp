@@ -220,8 +220,9 @@ Hardware::Disk probe_disk(const std::filesystem::path& folder) {
       });
   const double core_seconds = process_usage().processor_seconds - used_seconds;
   const auto [blocks, block_seconds] = time_transfers(1, 0.05, 64, [&](int64_t i, Completion done) {
-    const auto block = static_cast<int64_t>(random_bits(1, i) % (written * kBytes / kBlockBytes));
-    queue.read(file, block * kBlockBytes, buffer.get(), kBlockBytes, std::move(done));
+    const auto block =
+        static_cast<int64_t>(random_bits(1, i) % (written * kBytes / kDiskPageBytes));
+    queue.read(file, block * kDiskPageBytes, buffer.get(), kDiskPageBytes, std::move(done));
   });
   return {
       .read_bytes_per_second = static_cast<double>(read * kBytes) / read_seconds,

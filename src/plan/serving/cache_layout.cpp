@@ -22,7 +22,7 @@ CacheLayout cache_layout_of(const Model& model, DType precision) {
       state_values += state->state_values();
       bytes = band_values * 4;
     }
-    layout.layer_bytes = std::max(layout.layer_bytes, round_up(bytes, kBlockBytes));
+    layout.layer_bytes = std::max(layout.layer_bytes, round_up(bytes, kDiskPageBytes));
     if (block->borrows_cache()) layout.has_layers_in_turn = false;
   }
   if (band_values == 0) return layout;

@@ -21,7 +21,7 @@ struct HandOver {
   int64_t rows = 0;     // In the plan's precision. It is room for those of `sequences` tokens.
   int64_t results = 0;  // fp32: what each of their experts makes of them.
 
-  int64_t bytes() const { return round_up((routes + rows + results) * 4, kBlockBytes); }
+  int64_t bytes() const { return round_up((routes + rows + results) * 4, kDiskPageBytes); }
 };
 
 HandOver hand_over_of(const ServingPlan& plan, const Model& model);

@@ -96,11 +96,11 @@ class ServingPlanner {
 
   void lay_out() {
     for (const Parameter& parameter : model_.parameters) {
-      const int64_t strip_values = kStripColumns * parameter.size() / parameter.shape[0];
+      const int64_t panel_values = kPanelColumns * parameter.size() / parameter.shape[0];
       const int64_t slice_values =
           parameter.transposed || parameter.shape.size() == 1
               ? parameter.size()
-              : round_up(kLoadSliceBytes / size_of(parameter.stored_type()), strip_values);
+              : round_up(kLoadSliceBytes / size_of(parameter.stored_type()), panel_values);
       const auto source = static_cast<EntryId>(plan_.entries.size());
       plan_.parameters.push_back({source, source + 1});
       plan_.entries.push_back(source_entry(parameter, slice_values));
@@ -271,7 +271,7 @@ class ServingPlanner {
   }
 
   int64_t rounding_bytes() const {
-    return model_.release_format != WeightFormat::kPlain ? kRoundedBytes : 0;
+    return model_.prequantised_format != WeightFormat::kPlain ? kRoundedBytes : 0;
   }
 
   int64_t logit_bytes() const { return plan_.sequences * model_.vocabulary * 4; }
@@ -281,7 +281,7 @@ class ServingPlanner {
     int64_t most = 0;
     for (ParameterId id = 0; id < std::ssize(plan_.parameters); ++id) {
       const Parameter& parameter = model_.parameters[id];
-      if (plan_.parameters[id].in_strips && parameter.is_quantised()) {
+      if (plan_.parameters[id].in_panels && parameter.is_quantised()) {
         most = std::max(most, plan_.entries[plan_.parameters[id].source].bytes);
       }
       if (parameter.is_stored_as_used(job_.precision)) continue;
@@ -372,11 +372,11 @@ void ServingPlan::place_weights(const Model& model, const Hardware& hardware,
     Entry& entry = entries[own.weights];
     const bool converts = homes[id] == Home::kFile && !parameter.can_stay_in_file(precision);
     entry.home = converts ? Home::kDisk : homes[id];
-    own.in_strips = own.is_multiplied && parameter.has_strips(precision) &&
+    own.in_panels = own.is_multiplied && parameter.has_panels(precision) &&
                     entry.home != Home::kFile && !hardware.device.is_gpu &&
                     !hardware.device.runs_references;
     entry.bytes = entry.part_bytes =
-        own.in_strips ? parameter.bytes_in_strips(precision) : parameter.bytes(precision);
+        own.in_panels ? parameter.bytes_in_panels(precision) : parameter.bytes(precision);
     streams = streams || entry.home != (hardware.shares_memory() ? Home::kRam : Home::kDevice);
     purposes[own.source] = Purpose::kFile;
     demands.push_back({load_uses(id, 0), false});

@@ -40,10 +40,10 @@ inline constexpr int64_t kBlockIndexBytes = 320;
 
 struct ServingPlan {
   struct ParameterEntries {
-    EntryId source = 0;          // In slices of whole strips, unless it is stored quantised.
+    EntryId source = 0;          // In slices of whole panels, unless it is stored quantised.
     EntryId weights = 0;         // With Home::kFile, it is used where it lies in the user's file.
     bool is_multiplied = false;  // And not only looked up.
-    bool in_strips = false;
+    bool in_panels = false;
     bool is_expert = false;
   };
 

@@ -55,10 +55,10 @@ class Builder {
   }
 
   // Each slice's update, and its save while it is at hand.
-  void list_dues(ParameterId id, std::deque<Task>& updates, std::deque<Task>& saves) const {
+  void list_pending(ParameterId id, std::deque<Task>& updates, std::deque<Task>& saves) const {
     for (int32_t slice = 0; slice < slices_of(id); ++slice) {
-      if (pass_.dues.update) updates.push_back({Kind::kUpdate, id, slice});
-      if (pass_.dues.save) saves.push_back({Kind::kSave, id, slice});
+      if (pass_.pending.update) updates.push_back({Kind::kUpdate, id, slice});
+      if (pass_.pending.save) saves.push_back({Kind::kSave, id, slice});
     }
   }
 
@@ -97,14 +97,14 @@ class Builder {
     } else if (task.kind == Kind::kRestore) {
       uses = {{own.record, slice, Access::kConsume}, filled, {own.state, slice, Access::kWrite}};
     } else if (task.kind == Kind::kUpdate) {
-      const bool blank = own.starts_blank && pass_.dues.first_update;
+      const bool blank = own.starts_blank && pass_.pending.first_update;
       uses = {{own.gradient, 0,
                slice + 1 == slices_of(task.subject) ? Access::kConsume : Access::kRead},
               {own.weights, 0, Access::kUpdate},
               {own.state, slice, blank ? Access::kWrite : Access::kUpdate}};
     } else if (task.kind == Kind::kSave) {
       uses = {{own.weights}, {own.record, slice, Access::kWrite}};
-      if (!own.starts_blank || !pass_.dues.saves_start) uses.push_back({own.state, slice});
+      if (!own.starts_blank || !pass_.pending.saves_start) uses.push_back({own.state, slice});
     } else {
       uses = {{own.weights}};
     }
@@ -195,14 +195,15 @@ class Builder {
   Schedule schedule_;
 };
 
-// Spreads the dues of a pass between its visits, so that their transfers hide behind compute.
+// Spreads the pending updates of a pass between its visits, so that their transfers hide behind
+// compute.
 //
 // The update runs one visit ahead of what needs it. State that is on disk is saved while the update
 // has it at hand. What is in memory stays unchanged for the whole pass, so its save is spread over
 // most of that.
-class DueQueue {
+class PendingQueue {
  public:
-  DueQueue(const Layout& layout, const Pass& pass, Builder& builder)
+  PendingQueue(const Layout& layout, const Pass& pass, Builder& builder)
       : layout_(layout), builder_(builder) {
     constexpr double kShareOfPass = 0.75;
     int64_t slices = 0;
@@ -220,7 +221,7 @@ class DueQueue {
   void enter(size_t visit) {
     if (visit >= layout_.visits.size()) return;
     for (const ParameterId id : layout_.visits[visit].firsts) {
-      builder_.list_dues(id, urgent_, is_resident(id) ? listed_saves_ : urgent_);
+      builder_.list_pending(id, urgent_, is_resident(id) ? listed_saves_ : urgent_);
     }
   }
 
@@ -311,36 +312,36 @@ HeadPass head_pass(const Layout& layout, const Task& task, bool backward) {
 
 Schedule pass_schedule(const Layout& layout, const Pass& pass) {
   Builder builder(layout, pass);
-  DueQueue dues(layout, pass, builder);
+  PendingQueue pending(layout, pass, builder);
   // A gather is itself one visit ahead.
   const size_t lead = layout.shape.ranks.count > 1 ? 2 : 1;
   for (size_t visit = 0; visit < lead; ++visit) {
-    dues.enter(visit);
-    dues.add_urgent(1);
+    pending.enter(visit);
+    pending.add_urgent(1);
     if (visit == 0) builder.add_gather(0);
   }
   const std::vector<Round> rounds = list_rounds(layout, pass.backward);
   for (size_t index = 0; index < rounds.size(); ++index) {
     const auto [kind, visit, ends_gradients] = rounds[index];
     if (index + 1 < rounds.size()) builder.add_gather(rounds[index + 1].visit);
-    dues.enter(index + lead);
+    pending.enter(index + lead);
     for (int32_t part = 0; part < pass.micro_batches; ++part) {
-      if (kind == Kind::kForward) dues.add_urgent(pass.micro_batches - part);
+      if (kind == Kind::kForward) pending.add_urgent(pass.micro_batches - part);
       builder.add({kind, visit, part});
-      if (kind != Kind::kRebuild) dues.add_saves_behind(layout.visits[visit]);
+      if (kind != Kind::kRebuild) pending.add_saves_behind(layout.visits[visit]);
     }
     if (ends_gradients) builder.add_gradients(visit);
   }
   builder.add_reduced();
-  dues.add_rest();
+  pending.add_rest();
   return builder.take();
 }
 
-Schedule settle_schedule(const Layout& layout, const Dues& dues) {
-  Builder builder(layout, {.dues = dues});
+Schedule settle_schedule(const Layout& layout, const PendingUpdates& pending) {
+  Builder builder(layout, {.pending = pending});
   std::deque<Task> tasks;
   for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
-    builder.list_dues(id, tasks, tasks);
+    builder.list_pending(id, tasks, tasks);
   }
   for (const Task& task : tasks) builder.add(task);
   return builder.take();

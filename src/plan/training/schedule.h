@@ -40,7 +40,7 @@ struct Schedule {
 };
 
 // What is still owed to the last step.
-struct Dues {
+struct PendingUpdates {
   bool update = false;
   bool first_update = false;
   bool save = false;         // Of the state after that update.
@@ -50,7 +50,7 @@ struct Dues {
 struct Pass {
   int32_t micro_batches = 1;
   bool backward = false;
-  Dues dues;
+  PendingUpdates pending;
 };
 
 // Layer-major: every micro-batch passes through a visit before the next one is fetched. Each
@@ -61,8 +61,8 @@ Schedule pass_schedule(const Layout& layout, const Pass& pass);
 // The room for a visit's gathered weights, and the next one's.
 int64_t gather_buffer_bytes(const Layout& layout);
 
-// The dues alone.
-Schedule settle_schedule(const Layout& layout, const Dues& dues);
+// The pending updates alone.
+Schedule settle_schedule(const Layout& layout, const PendingUpdates& pending);
 
 // One kind of task for every trained parameter: kLoad, kRestore or kExport.
 Schedule parameter_schedule(const Layout& layout, Task::Kind kind);

@@ -35,7 +35,7 @@ SlotSizer::SlotSizer(const Layout& layout, bool shared_memory)
   // Every other schedule's groups are parts of these.
   for (Schedule schedule :
        {frozen_schedule(layout), parameter_schedule(layout, Task::Kind::kLoad),
-        pass_schedule(layout, {.backward = true, .dues = {.update = true, .save = true}})}) {
+        pass_schedule(layout, {.backward = true, .pending = {.update = true, .save = true}})}) {
     for (size_t i = 0; i < schedule.tasks.size(); ++i) {
       const Task& task = schedule.tasks[i];
       if (task.part > 0) continue;

@@ -84,7 +84,7 @@ std::vector<int64_t> record_offsets(const Model& model, const StateFormat& forma
   for (const Parameter& parameter : model.trained()) {
     const int64_t bytes = parameter.size() / slice * record_bytes(slice, format) +
                           record_bytes(parameter.size() % slice, format);
-    offsets.push_back(offsets.back() + round_up(bytes, kBlockBytes));
+    offsets.push_back(offsets.back() + round_up(bytes, kDiskPageBytes));
   }
   return offsets;
 }
@@ -144,7 +144,7 @@ std::vector<FileRange> claim_own_records(File in, const Model& model, const Layo
     const Layout::ParameterEntries& own = layout.parameters[id];
     const int64_t start = offsets[id - layout.frozen_count] + layout.record_offset(id);
     if (own.values > 0) {
-      in.preallocate(start + round_up(layout.entries[own.record].bytes, kBlockBytes), start);
+      in.preallocate(start + round_up(layout.entries[own.record].bytes, kDiskPageBytes), start);
     }
   }
   return writable_ranges(std::move(in), offsets);

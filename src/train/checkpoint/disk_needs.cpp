@@ -28,17 +28,17 @@ void check_scratch(const std::filesystem::path& folder, std::optional<int64_t> a
          format_size(bytes + kSpareDiskBytes), folder.string(), format_size(free_bytes));
 }
 
-DiskNeeds::DiskNeeds(const Prospect& prospect, std::optional<int64_t> disk_bytes)
-    : prospect_(prospect),
-      out_(disk_bytes ? Volume{0, *disk_bytes} : volume_of(prospect.options.out)),
-      scratch_(disk_bytes ? out_ : volume_of(prospect.scratch_folder)),
+DiskNeeds::DiskNeeds(const PlanRequest& request, std::optional<int64_t> disk_bytes)
+    : request_(request),
+      out_(disk_bytes ? Volume{0, *disk_bytes} : volume_of(request.options.out)),
+      scratch_(disk_bytes ? out_ : volume_of(request.scratch_folder)),
       is_local_(!disk_bytes),
-      unused_bytes_(total_bytes(prospect.model.unused_in_export())),
-      export_bytes_(count_values(prospect.model.trained()) *
-                        size_of(prospect.options.format.precision) +
+      unused_bytes_(total_bytes(request.model.unused_in_export())),
+      export_bytes_(count_values(request.model.trained()) *
+                        size_of(request.options.format.precision) +
                     unused_bytes_) {
-  const RunOptions& options = prospect.options;
-  const int64_t state_bytes = record_offsets(prospect.model, options.format).back();
+  const RunOptions& options = request.options;
+  const int64_t state_bytes = record_offsets(request.model, options.format).back();
   if (options.rounds) fallback_bytes_ = state_bytes;
   if (!options.saves()) return;
   checkpoint_bytes_ = state_bytes + unused_bytes_;
@@ -46,19 +46,19 @@ DiskNeeds::DiskNeeds(const Prospect& prospect, std::optional<int64_t> disk_bytes
 }
 
 int64_t DiskNeeds::output_bytes() const {
-  return std::max<int64_t>(checkpoints_ * checkpoint_bytes_ - prospect_.stored_bytes, 0) +
+  return std::max<int64_t>(checkpoints_ * checkpoint_bytes_ - request_.stored_bytes, 0) +
          fallback_bytes_ + unused_bytes_ + export_bytes_ + kSpareDiskBytes;
 }
 
 int64_t DiskNeeds::scratch_budget() const {
   const int64_t spare =
       scratch_.free_bytes - (scratch_.id == out_.id ? output_bytes() : kSpareDiskBytes);
-  return std::clamp<int64_t>(spare / prospect_.options.ranks.on_this_host, 0,
-                             prospect_.options.disk_bytes.value_or(INT64_MAX));
+  return std::clamp<int64_t>(spare / request_.options.ranks.on_this_host, 0,
+                             request_.options.disk_bytes.value_or(INT64_MAX));
 }
 
 std::string DiskNeeds::describe_shortage(int64_t scratch_bytes) const {
-  const RunOptions& options = prospect_.options;
+  const RunOptions& options = request_.options;
   if (options.disk_bytes.value_or(scratch_bytes) < scratch_bytes) {
     return describe_excess(scratch_bytes, options.disk_bytes.value_or(0));
   }
@@ -76,7 +76,7 @@ std::string DiskNeeds::describe_shortage(int64_t scratch_bytes) const {
   if (of_out && checkpoints_ > 0) {
     parts.push_back(fmt::format("{} checkpoints of {} (those kept and an unfinished one{})",
                                 checkpoints_, format_size(checkpoint_bytes_),
-                                prospect_.stored_bytes > 0 ? ", less what is there" : ""));
+                                request_.stored_bytes > 0 ? ", less what is there" : ""));
     remedies.emplace_back(options.kept_checkpoints() > 1 ? "lower --keep-checkpoints"
                                                          : "use --save-every 0");
   }
@@ -86,7 +86,7 @@ std::string DiskNeeds::describe_shortage(int64_t scratch_bytes) const {
   if (of_out) {
     parts.push_back(format_size(unused_bytes_ + export_bytes_) + " for the trained model");
   }
-  const std::filesystem::path& folder = of_out ? options.out : prospect_.scratch_folder;
+  const std::filesystem::path& folder = of_out ? options.out : request_.scratch_folder;
   return fmt::format(
       "too little disk: this run needs {}, but {} has {} free\n  That is {}.\n  {}, or choose {}.",
       format_size(total), is_local_ ? folder.string() : "that machine",

@@ -4,7 +4,7 @@
 
 namespace headrace {
 
-// For work that has no Prospect. Throws InputError unless `folder` has the room, within
+// For work that has no PlanRequest. Throws InputError unless `folder` has the room, within
 // --disk-size.
 void check_scratch(const std::filesystem::path& folder, std::optional<int64_t> allowed_bytes,
                    int64_t bytes);
@@ -15,7 +15,7 @@ void check_scratch(const std::filesystem::path& folder, std::optional<int64_t> a
 class DiskNeeds {
  public:
   // With `disk_bytes`, all of it goes on one disk of that size, and not on this machine's.
-  DiskNeeds(const Prospect& prospect, std::optional<int64_t> disk_bytes);
+  DiskNeeds(const PlanRequest& request, std::optional<int64_t> disk_bytes);
 
   int64_t checkpoint_bytes() const { return checkpoint_bytes_; }
   int64_t checkpoints() const { return checkpoints_; }
@@ -33,7 +33,7 @@ class DiskNeeds {
  private:
   int64_t output_bytes() const;
 
-  const Prospect& prospect_;
+  const PlanRequest& request_;
   Volume out_;
   Volume scratch_;
   bool is_local_;

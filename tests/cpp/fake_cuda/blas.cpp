@@ -5,7 +5,7 @@
 
 #include "fake_cuda/card.h"
 
-namespace stand_in {
+namespace fake_cuda {
 namespace {
 
 // Column-major matrices of [rows, cols], after `operation`.
@@ -110,4 +110,4 @@ cublasStatus_t cublasGetMathMode(cublasHandle_t, cublasMath_t* mode) {
 }  // extern "C"
 // NOLINTEND(readability-*)
 
-}  // namespace stand_in
+}  // namespace fake_cuda

@@ -1,4 +1,4 @@
-// What only the stand-in can see: the calls that reach the runtime.
+// What only the fake CUDA can see: the calls that reach the runtime.
 
 #include <c10/util/ScopeExit.h>
 
@@ -25,10 +25,10 @@ TEST_F(CudaCalls, APassUsesThreeStreamsAndLockedMemoryAndNeverWaitsForCompute) {
   for (const char* config : {kAlignedConfig, kTinyConfigs[2]}) {
     const TempFolder folder;
     const Model model = make_tiny_model(config, folder);
-    stand_in::Record& record = stand_in::record();
+    fake_cuda::Record& record = fake_cuda::record();
     std::set<int64_t> waits_so_far;
     for (const char* microseconds : {"1000", "6000", "36000"}) {
-      const auto slow_link = with_setting("STAND_IN_COPY_MICROSECONDS", microseconds);
+      const auto slow_link = with_setting("FAKE_CUDA_COPY_MICROSECONDS", microseconds);
       record = {};
       waits_so_far.clear();
       Session session = scattered(model, {}, dice);
@@ -50,20 +50,20 @@ TEST_F(CudaCalls, APassUsesThreeStreamsAndLockedMemoryAndNeverWaitsForCompute) {
 }
 
 TEST_F(CudaCalls, MemoryThatIsTooMuchForOneCallIsLockedInPiecesAndCopiedAcrossThem) {
-  const auto limit = with_setting("STAND_IN_LOCK_MIB", "1025");
+  const auto limit = with_setting("FAKE_CUDA_LOCK_MIB", "1025");
   const std::unique_ptr<Device> device = open_device("cuda");
   const Region host = device->allocate_host(kLockedPieceBytes + 8 * kMiB);
-  const Region on_card = device->allocate(kBlockBytes);
-  const std::string bytes = Dice(0).bytes(kBlockBytes);
+  const Region on_card = device->allocate(kDiskPageBytes);
+  const std::string bytes = Dice(0).bytes(kDiskPageBytes);
   std::byte* across = host.get() + bytes_to_end_of_piece(host.get()) - 100;
-  std::memcpy(across, bytes.data(), kBlockBytes);
-  stand_in::record() = {};
+  std::memcpy(across, bytes.data(), kDiskPageBytes);
+  fake_cuda::record() = {};
   const Completion done = [](const std::exception_ptr& error) { EXPECT_FALSE(error); };
-  device->upload({on_card.get(), across, kBlockBytes, nullptr, done});
-  device->download({across - 7, on_card.get(), kBlockBytes, nullptr, done});
+  device->upload({on_card.get(), across, kDiskPageBytes, nullptr, done});
+  device->download({across - 7, on_card.get(), kDiskPageBytes, nullptr, done});
   device->drain();
-  EXPECT_EQ(std::memcmp(across - 7, bytes.data(), kBlockBytes), 0);
-  EXPECT_EQ(stand_in::record().pageable_copies, 0);
+  EXPECT_EQ(std::memcmp(across - 7, bytes.data(), kDiskPageBytes), 0);
+  EXPECT_EQ(fake_cuda::record().pageable_copies, 0);
 }
 
 // torch's allocator is the real one, and the cap is the plan's own figure.
@@ -73,7 +73,7 @@ TEST_F(CudaCalls, RealWidthsStayInsideThePlan) {
           "num_hidden_layers": 2, "num_attention_heads": 16, "num_key_value_heads": 8,
           "max_position_embeddings": 65536, "tie_word_embeddings": true})",
       folder_);
-  const auto dry = with_setting("STAND_IN_DRY", "1");
+  const auto dry = with_setting("FAKE_CUDA_DRY", "1");
   for (const auto& [precision, examples, length] : {std::tuple{DType::kBF16, 1, 65536},
                                                     {DType::kBF16, 16, 2048},
                                                     {DType::kBF16, 3000, 6},

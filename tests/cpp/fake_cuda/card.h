@@ -4,12 +4,12 @@
 #include <map>
 #include <set>
 
-// A stand-in for a GPU, so that the CUDA path runs on a machine without one. It takes the place of
+// A fake CUDA for a GPU, so that the CUDA path runs on a machine without one. It takes the place of
 // the driver, the runtime and cuBLAS, underneath torch's real CUDA libraries. So ATen's own checks
 // of types, shapes and devices run, as does its allocator. What ATen's kernels would have computed
 // is computed on the CPU. It says nothing about speed, or about those kernels.
 //
-// Environment variables that start with STAND_IN_ make it a different or a faulty card:
+// Environment variables that start with FAKE_CUDA_ make it a different or a faulty card:
 //   DRIVER, CAPABILITY   as 12040 and 75
 //   START_ERROR          what starting the driver returns
 //   MIB                  its memory
@@ -18,7 +18,7 @@
 //   FAIL_AFTER           copies on the download stream, after which every call fails
 //   COPY_MICROSECONDS    for which a copy stream's event has not passed
 //   DRY                  tensors of this many values are not computed, so any shape can be tried
-namespace stand_in {
+namespace fake_cuda {
 
 int64_t setting(const char* name, int64_t usual);
 inline bool is_dry(int64_t values) { return values >= setting("DRY", INT64_MAX); }
@@ -46,7 +46,7 @@ class Access {
 bool is_on_card(const void* data, int64_t bytes = 1);
 bool has_failed();
 
-// Between the parts of the stand-in.
+// Between the parts of the fake CUDA.
 void lock_pages(const void* data, int64_t bytes);
 // Locked pages then count as the card's own.
 bool map_pages(const void* data);
@@ -56,4 +56,4 @@ void note_kernel(const void* stream);
 int64_t& owed_kernels();
 void compute_for_this_thread();
 
-}  // namespace stand_in
+}  // namespace fake_cuda

@@ -6,7 +6,7 @@
 
 #include "fake_cuda/card.h"
 
-namespace stand_in {
+namespace fake_cuda {
 namespace {
 
 thread_local int pushed_contexts = 0;
@@ -93,4 +93,4 @@ CUresult cuMemHostUnregister(void* data) {
 }  // extern "C"
 // NOLINTEND(readability-*)
 
-}  // namespace stand_in
+}  // namespace fake_cuda

@@ -7,7 +7,7 @@
 
 #include "fake_cuda/card.h"
 
-namespace stand_in {
+namespace fake_cuda {
 namespace {
 
 using at::Tensor;
@@ -143,4 +143,4 @@ TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_operator>());
 }
 
-}  // namespace stand_in
+}  // namespace fake_cuda

@@ -158,9 +158,9 @@ void multiply_fragments(const uint32_t (&a)[4], const uint32_t (&b)[2], float (&
 template <class... Args>
 void launch(void (*kernel)(Args...), int64_t blocks, const std::type_identity_t<Args>&... args) {
   static int64_t launches = 0;
-  stand_in::note_kernel(queued_on);
-  if (stand_in::is_dry(blocks * kThreads)) return;
-  const stand_in::Access access;
+  fake_cuda::note_kernel(queued_on);
+  if (fake_cuda::is_dry(blocks * kThreads)) return;
+  const fake_cuda::Access access;
   const bool backwards = ++launches % 2 == 0;
   for (int64_t turn = 0; turn < blocks; ++turn) {
     blockIdx.x = backwards ? blocks - 1 - turn : turn;

@@ -12,7 +12,7 @@
 
 #include "fake_cuda/card.h"
 
-namespace stand_in {
+namespace fake_cuda {
 namespace {
 
 constexpr int64_t kMiB = 1 << 20;
@@ -90,7 +90,7 @@ cudaError_t answer(Value* out, const std::type_identity_t<Value>& value) {
 }  // namespace
 
 int64_t setting(const char* name, int64_t usual) {
-  const char* text = std::getenv((std::string("STAND_IN_") + name).c_str());
+  const char* text = std::getenv((std::string("FAKE_CUDA_") + name).c_str());
   return text != nullptr ? std::stoll(text) : usual;
 }
 
@@ -318,4 +318,4 @@ unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t stream) {
 }  // extern "C"
 // NOLINTEND(readability-*, bugprone-reserved-identifier)
 
-}  // namespace stand_in
+}  // namespace fake_cuda

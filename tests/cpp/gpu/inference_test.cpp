@@ -49,10 +49,10 @@ TEST_F(CudaInference, GivesTheScoresOfTheCpuWithQuantisedWeights) {
   }
 }
 
-TEST_F(CudaInference, GivesTheScoresOfTheCpuWithARelease) {
-  for (const char* settings : kTinyReleases) {
+TEST_F(CudaInference, GivesTheScoresOfTheCpuWithAPrequantisedCheckpoint) {
+  for (const char* settings : kTinyPrequantised) {
     const TempFolder folder;
-    const Model model = make_tiny_release(settings, folder, 168);
+    const Model model = make_tiny_prequantised(settings, folder, 168);
     Server server(model, {.streams = true}, open_device("cuda"));
     expect_scores_of_cpu(model, server, {with_fixed_answer(random_request(1, 70, 2))});
   }

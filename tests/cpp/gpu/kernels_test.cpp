@@ -20,9 +20,9 @@ TEST_F(CudaKernels, NoneFallsBack) {
 
 TEST_F(CudaKernels, AgreeWithTheReferences) {
   for (uint64_t seed = 0; seed < 20; ++seed) {
-    const KernelTrial trial{seed, std::array{5, 40, 72, 150, 400}[seed % 5], seed % 2 == 0 ? 1 : 8};
+    const SelfCheck check{seed, std::array{5, 40, 72, 150, 400}[seed % 5], seed % 2 == 0 ? 1 : 8};
     for (const KernelStatus& status :
-         choose_gpu_kernels(card_, cuda::built_kernels(), {&trial, 1}).statuses) {
+         choose_gpu_kernels(card_, cuda::built_kernels(), {&check, 1}).statuses) {
       EXPECT_EQ(status.status, "ok") << "seed " << seed << ": " << status.mismatch;
     }
   }
@@ -32,8 +32,8 @@ TEST_F(CudaKernels, OnlyTheOperationThatIsWrongFallsBack) {
   Kernels broken = *cuda::built_kernels();
   broken.rope = [](const Matrix&, const Matrix&, int64_t, bool) {};
   broken.activate = [](const ActivationArgs&) { throw DeviceError("no kernel image"); };
-  const KernelTrial trial{.max_size = 9};
-  const GpuKernels kernels = choose_gpu_kernels(card_, &broken, {&trial, 1});
+  const SelfCheck check{.max_size = 9};
+  const GpuKernels kernels = choose_gpu_kernels(card_, &broken, {&check, 1});
   EXPECT_EQ(kernels.tuned.count(), kOperationCount - 3);
   const auto mismatch = [&](Operation operation) {
     return kernels.statuses[static_cast<size_t>(operation)].mismatch;

@@ -70,7 +70,7 @@ TEST_F(CudaTraining, AnAdapterOverQuantisedWeightsGivesTheLossesAndNormsOfTheCpu
     expect_close(scattered(model, {}, dice).step(batch), on_cpu(model, {}).step(batch), {});
   };
   compare(open_model(folder_.path(), WeightFormat::kFp6));
-  compare(make_tiny_release(kTinyReleases[2], folder_, 168));
+  compare(make_tiny_prequantised(kTinyPrequantised[2], folder_, 168));
 }
 
 TEST_F(CudaTraining, ItsCheckpointGoesOnOnTheCpuAndOnTheCard) {

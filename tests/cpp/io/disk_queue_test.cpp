@@ -42,7 +42,7 @@ class DiskQueueTest : public testing::Test {
   void write(DiskQueue& queue) {
     std::memcpy(buffer_.get(), contents_.data(), kFileBytes);
     await([&](Completion done) {
-      queue.write(scratch_, kBlockBytes, buffer_.get(), kFileBytes, std::move(done));
+      queue.write(scratch_, kDiskPageBytes, buffer_.get(), kFileBytes, std::move(done));
     });
     std::memset(buffer_.get(), 0, kFileBytes);
   }
@@ -56,7 +56,7 @@ class DiskQueueTest : public testing::Test {
       ASSERT_TRUE(read(queue, source_, offset, bytes) == contents_.substr(offset, bytes)) << i;
     }
     write(queue);
-    EXPECT_TRUE(read(queue, scratch_, kBlockBytes, kFileBytes) == contents_);
+    EXPECT_TRUE(read(queue, scratch_, kDiskPageBytes, kFileBytes) == contents_);
   }
 
   TempFolder folder_;
@@ -76,20 +76,20 @@ TEST_F(DiskQueueTest, PiecesArriveEndToEndWithinTheirRoom) {
     FilePieces pieces(dice.between(1, 4));
     std::string all;
     for (FilePiece& piece : pieces) {
-      piece = {file, dice.between(0, kMiB), dice.between(1, 3 * kBlockBytes)};
+      piece = {file, dice.between(0, kMiB), dice.between(1, 3 * kDiskPageBytes)};
       all += contents_.substr(piece.offset, piece.bytes);
     }
     const int64_t first = dice.flip() ? 0 : dice.between(0, std::ssize(all) - 1);
     const std::string expected = all.substr(first, dice.between(1, 2 * std::ssize(all)));
     const FilePieces own = cut(pieces, first, std::ssize(expected));
     const int64_t room =
-        round_up(std::ssize(expected), kBlockBytes) + (2 * std::ssize(own) - 1) * kBlockBytes;
+        round_up(std::ssize(expected), kDiskPageBytes) + (2 * std::ssize(own) - 1) * kDiskPageBytes;
     char* start = reinterpret_cast<char*>(buffer_.get());
-    std::fill_n(start + room, kBlockBytes, '!');
-    const int64_t lead = dice.between(0, kBlockBytes - 1);
+    std::fill_n(start + room, kDiskPageBytes, '!');
+    const int64_t lead = dice.between(0, kDiskPageBytes - 1);
     queue.read_now(own, buffer_.get() + lead);
     ASSERT_TRUE(std::string(start + lead, expected.size()) == expected) << i;
-    ASSERT_EQ(std::count(start + room, start + room + kBlockBytes, '!'), kBlockBytes) << i;
+    ASSERT_EQ(std::count(start + room, start + room + kDiskPageBytes, '!'), kDiskPageBytes) << i;
   }
   const FilePieces past_the_end = {{file, 0, 8}, {file, kFileBytes, 8}, {file, 0, 8}};
   EXPECT_THROW(queue.read_now(past_the_end, buffer_.get()), Error);
@@ -103,7 +103,7 @@ TEST_F(DiskQueueTest, UringMovesAnyRange) {
 
 TEST_F(DiskQueueTest, ShortAndInterruptedCallsAreContinued) {
   expect_round_trips(std::make_unique<FaultyDisk>([dice = Dice(2)](DiskCall& call) mutable {
-    call.bytes = dice.between(1, call.bytes / kBlockBytes) * kBlockBytes;
+    call.bytes = dice.between(1, call.bytes / kDiskPageBytes) * kDiskPageBytes;
     return dice.between(0, 3) == 0 ? std::optional<int64_t>(-EINTR) : std::nullopt;
   }));
 }

@@ -8,7 +8,7 @@
 namespace headrace::cuda {
 namespace {
 
-TEST(CudaLayout, RunsAndStripsCoverEveryValueOnce) {
+TEST(CudaLayout, RunsAndBandsCoverEveryValueOnce) {
   Dice dice(0);
   for (int trial = 0; trial < 100; ++trial) {
     const int64_t width = dice.between(1, 300);
@@ -20,12 +20,12 @@ TEST(CudaLayout, RunsAndStripsCoverEveryValueOnce) {
       for (int i = 0; i < length; ++i) ++visits.at(place.row * cols + place.col + i);
     }
     ASSERT_THAT(visits, testing::Each(1));
-    for (unsigned block = 0; block < blocks_for_strips(vectors); ++block) {
-      const Strip strip = strip_of(vectors, block);
-      for (int64_t vector = strip.begin_vector; vector < strip.end_vector; ++vector) {
+    for (unsigned block = 0; block < blocks_for_bands(vectors); ++block) {
+      const Band band = band_of(vectors, block);
+      for (int64_t vector = band.begin_vector; vector < band.end_vector; ++vector) {
         const Place start = vectors.start(vector);
-        ASSERT_EQ(start.row / kNormRowsPerSum, strip.sum);
-        for (int64_t at = strip.first; at < std::min(width, strip.first + kStripWidth); ++at) {
+        ASSERT_EQ(start.row / kNormRowsPerSum, band.sum);
+        for (int64_t at = band.first; at < std::min(width, band.first + kWarpColumns); ++at) {
           ++visits.at(start.row * cols + start.col + at);
         }
       }
@@ -74,7 +74,7 @@ TEST(CudaLayout, ReachesTheLastValueOfATensorPastTwoToThe32) {
   EXPECT_EQ(share_of(vectors, thread_number(blocks, 0)).length, 0);
   EXPECT_EQ(thread_number(kMaxBlocks, 0), kMaxBlocks << 8);
   const Vectors heads{int64_t{1} << 27, 64, 128, 128};
-  EXPECT_EQ(strip_of(heads, blocks_for_strips(heads) - 1).end_vector, int64_t{1} << 33);
+  EXPECT_EQ(band_of(heads, blocks_for_bands(heads) - 1).end_vector, int64_t{1} << 33);
 }
 
 }  // namespace

@@ -69,10 +69,10 @@ TEST(Kernels, ProductsOfWholeNumbersAreExact) {
     const Buffer bias(dice, dtype, 1, n);
     const Buffer out(dice, DType::kF32, m, n);
     kernels.gemm({*a, *b, *out, *addend, *bias, *out});
-    const Buffer strips(dice, dtype, padded_for_strips(k), padded_for_strips(n));
+    const Buffer panels(dice, dtype, padded_for_panels(k), padded_for_panels(n));
     const Buffer again(dice, DType::kF32, m, n);
-    kernels.pack_strips(*b, strips.data<void>());
-    kernels.gemm({*a, {strips.data<void>(), dtype, k, n}, *again, *addend, *bias, *again, true});
+    kernels.pack_panels(*b, panels.data<void>());
+    kernels.gemm({*a, {panels.data<void>(), dtype, k, n}, *again, *addend, *bias, *again, true});
     ASSERT_EQ(again.bytes(), out.bytes());
     for (int64_t i = 0; i < m * n; ++i) {
       float sum = addend.at(i / n, i % n) + bias.at(0, i % n);
@@ -113,7 +113,7 @@ std::vector<char> run_the_rest(const Kernels& kernels, DType dtype, uint64_t see
   std::iota(table.rbegin(), table.rend(), 0);
   std::vector<PagedRow> places(rows);
   for (int32_t row = 0; row < rows; ++row) places[row] = {0, row, table[row / kBlockTokens]};
-  const Matrix blocks = *make(std::ssize(table), keys_in_block(1, padded_for_strips(dim)), dtype);
+  const Matrix blocks = *make(std::ssize(table), keys_in_block(1, padded_for_panels(dim)), dtype);
   const PagedArgs paged{attention.q,   attention.k,  attention.v, vectors(2),       blocks,
                         places.data(), table.data(), dim,         attention.window, 0.1F};
   kernels.paged_store(paged);

@@ -12,10 +12,10 @@ namespace fs = std::filesystem;
 TEST(PrefixCache, MeetsTheHitRatiosOfTheConversationTrace) {
   const fs::path path = HEADRACE_SHARED "/data/traces/conversation_trace.jsonl";
   if (!exists(path)) GTEST_SKIP() << "needs the real data files in ../shared/data";
-  std::vector<std::pair<Chain, std::vector<TokenId>>> requests;
+  std::vector<std::pair<BlockTable, std::vector<TokenId>>> requests;
   std::ifstream lines(path);
   for (std::string line; std::getline(lines, line);) {
-    auto& [chain, tokens] = requests.emplace_back();
+    auto& [table, tokens] = requests.emplace_back();
     const Json request = Json::parse(line);
     for (const TokenId id : request["hash_ids"]) tokens.insert(tokens.end(), kBlockTokens, id);
   }
@@ -24,16 +24,16 @@ TEST(PrefixCache, MeetsTheHitRatiosOfTheConversationTrace) {
                                      {30'000, 0.3257},
                                      {50'000, 0.3546},
                                      {300'000, 0.3664}}) {
-    PrefixCache cache(slots, {1, kBlockBytes}, {}, false);
+    PrefixCache cache(slots, {1, kDiskPageBytes}, {}, false);
     double hits = 0;
     double blocks = 0;
-    for (auto& [chain, tokens] : requests) {
-      ASSERT_EQ(cache.admit(chain, {tokens, std::ssize(tokens)}),
+    for (auto& [table, tokens] : requests) {
+      ASSERT_EQ(cache.admit(table, {tokens, std::ssize(tokens)}),
                 PrefixCache::Admission::kAdmitted);
-      hits += static_cast<double>(chain.full);
-      blocks += static_cast<double>(chain.slots.size());
-      cache.publish(chain, tokens);
-      cache.release(chain);
+      hits += static_cast<double>(table.full);
+      blocks += static_cast<double>(table.slots.size());
+      cache.publish(table, tokens);
+      cache.release(table);
     }
     fmt::print("{} blocks: {:.4f}\n", slots, hits / blocks);
     EXPECT_GE(hits / blocks, ratio - 0.00005) << slots;

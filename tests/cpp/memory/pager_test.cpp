@@ -15,7 +15,7 @@ namespace {
 
 using Groups = std::vector<std::vector<Use>>;
 
-constexpr int64_t kSlotBytes = 4 * kBlockBytes;
+constexpr int64_t kSlotBytes = 4 * kDiskPageBytes;
 
 Slots slots_of(int64_t host, int64_t device) {
   return {{{{kSlotBytes, host}}, {{kSlotBytes, device}}}};
@@ -63,7 +63,7 @@ class RandomJob {
     for (EntryId id = 0; id < 8; ++id) {
       Entry entry{.name = fmt::format("entry {}", id),
                   .home = static_cast<Home>(dice_.between(with_device ? 0 : 1, 3)),
-                  .part_bytes = dice_.between(1, 3 * kBlockBytes),
+                  .part_bytes = dice_.between(1, 3 * kDiskPageBytes),
                   .max_parts = static_cast<int32_t>(dice_.between(1, 3))};
       entry.bytes = entry.part_bytes * entry.max_parts;
       if (entry.home == Home::kFile) ranges[id] = {file, dice_.between(0, kSlotBytes)};
@@ -206,13 +206,13 @@ TEST(Pager, AFailureOfTheDeviceReachesTheCallerAndNoResultComesHome) {
 TEST(Pager, ReadsAheadAsFarAsItHasSlots) {
   const auto cpu = make_cpu_device();
   const TempFolder folder;
-  Rig rig({{"source", Home::kFile, 10 * kBlockBytes, kBlockBytes, 10}}, slots_of(4, 0), *cpu);
-  rig.pager.attach(0, {std::make_shared<const File>(
-                          File::open(folder.write("source", std::string(10 * kBlockBytes, 'x'))))});
+  Rig rig({{"source", Home::kFile, 10 * kDiskPageBytes, kDiskPageBytes, 10}}, slots_of(4, 0), *cpu);
+  rig.pager.attach(0, {std::make_shared<const File>(File::open(
+                          folder.write("source", std::string(10 * kDiskPageBytes, 'x'))))});
   rig.pager.schedule(scan(10, Access::kRead));
-  EXPECT_EQ(rig.pager.counters().disk_read_bytes, 4 * kBlockBytes);
+  EXPECT_EQ(rig.pager.counters().disk_read_bytes, 4 * kDiskPageBytes);
   rig.pager.next();
-  EXPECT_EQ(rig.pager.counters().disk_read_bytes, 5 * kBlockBytes);
+  EXPECT_EQ(rig.pager.counters().disk_read_bytes, 5 * kDiskPageBytes);
 }
 
 TEST(Pager, APartThatIsStillBeingWrittenIsServedFromMemory) {
@@ -284,7 +284,7 @@ TEST(Pager, AScheduleThatCannotBeServedIsAnErrorAndNoHang) {
 TEST(Store, ChargesExactlyItsFootprint) {
   const auto cpu = make_cpu_device();
   const Rig rig({{"resident", Home::kRam, 5000, 5000}}, slots_of(3, 0), *cpu);
-  EXPECT_EQ(kGiB - rig.ram.free_bytes(), 2 * kBlockBytes + 3 * kSlotBytes);
+  EXPECT_EQ(kGiB - rig.ram.free_bytes(), 2 * kDiskPageBytes + 3 * kSlotBytes);
 }
 
 }  // namespace

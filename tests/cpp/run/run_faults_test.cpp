@@ -215,7 +215,7 @@ TEST(ShortTransfers, AreTakenUpWhereTheyEnded) {
   const TempFolder out;
   Dice dice(0);
   const SystemCallHook hook([&](SystemCall call) {
-    const int64_t unit = file_kind(call.descriptor).ends_with("direct") ? kBlockBytes : 1;
+    const int64_t unit = file_kind(call.descriptor).ends_with("direct") ? kDiskPageBytes : 1;
     if (call.kind <= Call::kWrite) call.bytes = unit * dice.between(1, call.bytes / unit);
     return without_flush(call);
   });

@@ -5,16 +5,16 @@
 
 namespace headrace {
 
-inline constexpr std::array kTinyReleases = {
+inline constexpr std::array kTinyPrequantised = {
     R"({"quant_method": "fp8", "weight_block_size": [24, 64]})",
     R"({"quant_method": "awq", "bits": 4, "group_size": 128})",
     R"({"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": true})",
 };
 
-// A release with seeded codes, whose other tensors are fp16. Its tensors lie anywhere in a block,
-// in two files by turns, and its deeper matrices end in a short group.
-inline Model make_tiny_release(const char* settings, const TempFolder& folder,
-                               int64_t inner = 600) {
+// A pre-quantised checkpoint with seeded codes, whose other tensors are fp16. Its tensors lie
+// anywhere in a block, in two files by turns, and its deeper matrices end in a short group.
+inline Model make_tiny_prequantised(const char* settings, const TempFolder& folder,
+                                    int64_t inner = 600) {
   Model model = build_model(
       Config::parse(fmt::format(R"({{"model_type": "qwen2", "vocab_size": 304, "hidden_size": 64,
                        "intermediate_size": {}, "num_hidden_layers": 2, "num_attention_heads": 4,
@@ -76,7 +76,7 @@ inline Model make_tiny_release(const char* settings, const TempFolder& folder,
       if (files[name] == index) tensor.file = file;
     }
   }
-  attach_weights(model, std::move(tensors), "the release");
+  attach_weights(model, std::move(tensors), "the pre-quantised checkpoint");
   return model;
 }
 

@@ -93,7 +93,7 @@ TEST(CachedRows, FailedAndShortTransfersLoseNoRow) {
     Dice faults(seed + 50);
     std::atomic<bool> is_faulty = true;
     const auto fault = [&](DiskCall& call) -> std::optional<int64_t> {
-      if (call.bytes > kBlockBytes && faults.flip()) call.bytes = kBlockBytes;
+      if (call.bytes > kDiskPageBytes && faults.flip()) call.bytes = kDiskPageBytes;
       if (!is_faulty || faults.between(0, 30) > 0) return std::nullopt;
       return call.write ? -ENOSPC : -EIO;
     };

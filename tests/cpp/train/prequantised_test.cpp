@@ -6,12 +6,12 @@
 namespace headrace {
 namespace {
 
-TEST(Releases, NeitherThePlaceOfTheWeightsNorTheBatchChangesABit) {
+TEST(Prequantised, NeitherThePlaceOfTheWeightsNorTheBatchChangesABit) {
   const std::vector<Request> requests = {random_request(0, 130, 2), random_request(1, 1, 4),
                                          random_request(2, 9, 3)};
-  for (const char* settings : kTinyReleases) {
+  for (const char* settings : kTinyPrequantised) {
     const TempFolder folder;
-    const Model model = make_tiny_release(settings, folder);
+    const Model model = make_tiny_prequantised(settings, folder);
     for (const Kernels* kernels : {default_kernels().kernels, cpu::supported_kernels().back()}) {
       const KernelScope scope(kernels);
       Server resident(model, {});
@@ -29,12 +29,12 @@ TEST(Releases, NeitherThePlaceOfTheWeightsNorTheBatchChangesABit) {
   }
 }
 
-TEST(Releases, AnAdapterTrainsToTheSameBitsWhereverTheyLie) {
+TEST(Prequantised, AnAdapterTrainsToTheSameBitsWhereverTheyLie) {
   const StepShape shape{{}, kExamples * kLongest, kLongest, 150};
   const Batch batch = random_batch(0, 40);
-  for (const char* settings : kTinyReleases) {
+  for (const char* settings : kTinyPrequantised) {
     const TempFolder folder;
-    const Model model = with_adapter(make_tiny_release(settings, folder));
+    const Model model = with_adapter(make_tiny_prequantised(settings, folder));
     Plan in_place = resident_plan(model, shape);
     for (ParameterId id = 0; id < model.frozen_count(); ++id) {
       if (!model.parameters[id].can_stay_in_file(DType::kBF16)) continue;

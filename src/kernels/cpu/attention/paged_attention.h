@@ -18,19 +18,19 @@
 namespace headrace::cpu::HEADRACE_ISA {
 
 inline constexpr int64_t kKeySpan = 4 * kBlockTokens;
-inline constexpr int64_t kMaxTaskQueries = 4 * int64_t{kPaneRows};
+inline constexpr int64_t kMaxTaskQueries = 4 * int64_t{kRowTileHeight};
 
 template <class T>
 void store_in_blocks(const PagedArgs& args, int64_t kv_head) {
-  const int64_t padded = padded_for_strips(args.head_dim);
+  const int64_t padded = padded_for_panels(args.head_dim);
   const DType dtype = args.k.dtype;
   const auto head_in = [&](int64_t block) {
     return row_of<T>(args.blocks, block) + keys_in_block(kv_head, padded);
   };
   // Whole blocks are multiplied, and what an earlier owner left might not be finite.
   const auto clear = [&](T* head) { std::fill_n(head, 2 * kBlockTokens * padded, T{0}); };
-  const std::span<const PagedLoan> loans(args.loans, args.loan_count);
-  for (const PagedLoan& loan : loans) clear(head_in(loan.to));
+  const std::span<const PartialBlockCopy> copies(args.copies, args.copy_count);
+  for (const PartialBlockCopy& copy : copies) clear(head_in(copy.to));
   for (int64_t row = 0; row < args.k.rows; ++row) {
     if (args.rows[row].block < 0) continue;
     T* keys = head_in(args.rows[row].block);
@@ -40,18 +40,18 @@ void store_in_blocks(const PagedArgs& args, int64_t kv_head) {
     const T* k = row_of<T>(args.k, row) + kv_head * args.head_dim;
     const T* v = row_of<T>(args.v, row) + kv_head * args.head_dim;
     for (int64_t at = 0; at < args.head_dim; ++at) {
-      keys[index_in_strips(token, at, padded, dtype)] = k[at];
-      values[index_in_strips(at, token, kBlockTokens, dtype)] = v[at];
+      keys[index_in_panels(token, at, padded, dtype)] = k[at];
+      values[index_in_panels(at, token, kBlockTokens, dtype)] = v[at];
     }
   }
-  for (const PagedLoan& loan : loans) {
-    const T* from = head_in(loan.from);
-    T* to = head_in(loan.to);
-    for (int64_t token = 0; token < loan.tokens; ++token) {
+  for (const PartialBlockCopy& copy : copies) {
+    const T* from = head_in(copy.from);
+    T* to = head_in(copy.to);
+    for (int64_t token = 0; token < copy.tokens; ++token) {
       for (int64_t at = 0; at < args.head_dim; ++at) {
-        const int64_t key = index_in_strips(token, at, padded, dtype);
+        const int64_t key = index_in_panels(token, at, padded, dtype);
         const int64_t value =
-            kBlockTokens * padded + index_in_strips(at, token, kBlockTokens, dtype);
+            kBlockTokens * padded + index_in_panels(at, token, kBlockTokens, dtype);
         to[key] = from[key];
         to[value] = from[value];
       }
@@ -68,16 +68,17 @@ struct QueryRange {
 
 // They see the same blocks up to `end_key`, and look no further.
 template <class T>
-class QueryPane {
+class QueryRowTile {
  public:
-  QueryPane(const PagedArgs& args, const QueryRange& range, int64_t end_key, ScratchCursor& scratch)
+  QueryRowTile(const PagedArgs& args, const QueryRange& range, int64_t end_key,
+               ScratchCursor& scratch)
       : args_(args),
         range_(range),
-        queries_(reinterpret_cast<PaneElement<T>*>(scratch.take(range.count * padded_))),
+        queries_(reinterpret_cast<RowTileElement<T>*>(scratch.take(range.count * padded_))),
         out_(scratch.take(range.count * padded_)) {
     std::fill_n(out_, range.count * padded_, 0.0F);
     for (int64_t i = 0; i < range.count; ++i) {
-      put_in_pane(vector_of(args.q, i), args.head_dim, i, range.count, queries_);
+      put_in_row_tile(vector_of(args.q, i), args.head_dim, i, range.count, queries_);
       positions_[i] = args.rows[(range.first + i) / group_].position;
       maxima_[i] = std::numeric_limits<float>::lowest();
       totals_[i] = Vec(0);
@@ -90,15 +91,15 @@ class QueryPane {
   int64_t end_key() const { return end_key_; }
 
   // Goes on from where `other` has got to, with the queries that both have.
-  void take_over(const QueryPane& other) {
+  void take_over(const QueryRowTile& other) {
     for (int64_t i = 0; i < range_.count; ++i) {
       const int64_t theirs = range_.first + i - other.range_.first;
       if (theirs < 0 || theirs >= other.range_.count) continue;
       maxima_[i] = other.maxima_[theirs];
       totals_[i] = other.totals_[theirs];
-      for (int64_t at = 0; at < padded_; at += kStripColumns) {
-        std::copy_n(other.out_ + at * other.range_.count + theirs * kStripColumns, kStripColumns,
-                    out_ + at * range_.count + i * kStripColumns);
+      for (int64_t at = 0; at < padded_; at += kPanelColumns) {
+        std::copy_n(other.out_ + at * other.range_.count + theirs * kPanelColumns, kPanelColumns,
+                    out_ + at * range_.count + i * kPanelColumns);
       }
     }
   }
@@ -108,21 +109,21 @@ class QueryPane {
     const int64_t keys = std::min(span + kKeySpan, round_up(end_key(), kBlockTokens)) - begin;
     if (keys <= 0) return;
     const int64_t rows = range_.count;
-    alignas(64) float scores[kPaneRows * kKeySpan];
-    alignas(64) PaneElement<T> weights[kPaneRows * kKeySpan];
+    alignas(64) float scores[kRowTileHeight * kKeySpan];
+    alignas(64) RowTileElement<T> weights[kRowTileHeight * kKeySpan];
     // The values come in while the keys are multiplied, and the next keys while the values are.
     for (int64_t key = 0; key < keys; key += kBlockTokens) {
       const T* block = keys_at(begin + key);
-      multiply_strips<T>({queries_, block, padded_ * kStripColumns, padded_, scores + key * rows,
+      multiply_panels<T>({queries_, block, padded_ * kPanelColumns, padded_, scores + key * rows,
                           false, block + kBlockTokens * padded_, kLineBytes},
-                         rows, kBlockTokens / kStripColumns);
+                         rows, kBlockTokens / kPanelColumns);
     }
     for (int64_t i = 0; i < rows; ++i) weigh(i, begin, keys, scores, weights);
     for (int64_t key = 0; key < keys; key += kBlockTokens) {
-      multiply_strips<T>({weights + key * rows, keys_at(begin + key) + kBlockTokens * padded_,
-                          kBlockTokens * kStripColumns, kBlockTokens, out_, true,
+      multiply_panels<T>({weights + key * rows, keys_at(begin + key) + kBlockTokens * padded_,
+                          kBlockTokens * kPanelColumns, kBlockTokens, out_, true,
                           keys_at(std::min(begin + key + kKeySpan, end_key() - 1)), kLineBytes},
-                         rows, padded_ / kStripColumns);
+                         rows, padded_ / kPanelColumns);
     }
   }
 
@@ -136,7 +137,7 @@ class QueryPane {
       }
       const Vec factor(1 / total);
       T* to = vector_of(args_.out, i);
-      for_each_in_pane(padded_, i, range_.count, [&](int64_t at, int64_t offset) {
+      for_each_in_row_tile(padded_, i, range_.count, [&](int64_t at, int64_t offset) {
         const int64_t count = std::min(kLanes, args_.head_dim - at);
         if (count > 0) store(to + at, load(out_ + offset) * factor, count);
       });
@@ -159,34 +160,34 @@ class QueryPane {
            keys_in_block(range_.kv_head, padded_);
   }
 
-  void weigh(int64_t i, int64_t begin, int64_t keys, float* scores, PaneElement<T>* weights) {
+  void weigh(int64_t i, int64_t begin, int64_t keys, float* scores, RowTileElement<T>* weights) {
     const int64_t rows = range_.count;
     const Vec hidden(-std::numeric_limits<float>::infinity());
     if (first_key_of(i) > begin || positions_[i] < begin + keys - 1) {
       const Vec low(static_cast<float>(first_key_of(i) - begin));
       const Vec high(static_cast<float>(positions_[i] - begin));
-      for_each_in_pane(keys, i, rows, [&](int64_t at, int64_t offset) {
+      for_each_in_row_tile(keys, i, rows, [&](int64_t at, int64_t offset) {
         const Vec key = Vec::arange(static_cast<float>(at), 1.0F);
         store(scores + offset,
               Vec::blendv(load(scores + offset), hidden, (key < low) | (key > high)));
       });
     }
     Vec largest = hidden;
-    for_each_in_pane(keys, i, rows, [&](int64_t, int64_t offset) {
+    for_each_in_row_tile(keys, i, rows, [&](int64_t, int64_t offset) {
       largest = larger(largest, load(scores + offset));
     });
     const float maximum = max_lanes(largest) * args_.scale;
     if (maximum > maxima_[i]) {
       const Vec factor = exp(Vec(std::exchange(maxima_[i], maximum) - maximum));
       totals_[i] = totals_[i] * factor;
-      for_each_in_pane(padded_, i, rows, [&](int64_t, int64_t offset) {
+      for_each_in_row_tile(padded_, i, rows, [&](int64_t, int64_t offset) {
         store(out_ + offset, load(out_ + offset) * factor);
       });
     }
     const Vec scale(args_.scale);
     const Vec shift(maxima_[i]);
     Vec total = totals_[i];
-    for_each_in_pane(keys, i, rows, [&](int64_t, int64_t offset) {
+    for_each_in_row_tile(keys, i, rows, [&](int64_t, int64_t offset) {
       const Vec weight = exp(at::vec::fmsub(load(scores + offset), scale, shift));
       total = total + weight;
       store(weights + offset, weight);
@@ -197,37 +198,37 @@ class QueryPane {
   const PagedArgs& args_;
   const QueryRange range_;
   const int64_t group_ = args_.q.cols / args_.k.cols;
-  const int64_t padded_ = padded_for_strips(args_.head_dim);
+  const int64_t padded_ = padded_for_panels(args_.head_dim);
   const int32_t* table_ = args_.tables + args_.rows[range_.first / group_].table;
-  PaneElement<T>* queries_;
+  RowTileElement<T>* queries_;
   float* out_;
   int64_t first_key_ = INT64_MAX;
   int64_t end_key_ = 0;
-  int64_t positions_[kPaneRows];
-  float maxima_[kPaneRows];  // Of the scaled scores so far.
-  Vec totals_[kPaneRows];
+  int64_t positions_[kRowTileHeight];
+  float maxima_[kRowTileHeight];  // Of the scaled scores so far.
+  Vec totals_[kRowTileHeight];
 };
 
-// Several panes take each span in turn, while it is in the cache.
+// Several row tiles take each span in turn, while it is in the cache.
 template <class T>
-class QueryPanes {
+class QueryRowTiles {
  public:
-  QueryPanes(const PagedArgs& args, const QueryRange& range, int64_t end_key,
-             ScratchCursor& scratch) {
-    const Panes split(range.count);
+  QueryRowTiles(const PagedArgs& args, const QueryRange& range, int64_t end_key,
+                ScratchCursor& scratch) {
+    const RowTiles split(range.count);
     for (int64_t i = 0; i < split.count(); ++i) {
       const QueryRange own{range.kv_head, range.first + split.first_row(i), split.rows(i)};
-      const QueryPane<T>& pane = panes_[i].emplace(args, own, end_key, scratch);
-      begin_ = std::min(begin_, round_down(pane.first_key(), kKeySpan));
-      end_ = std::max(end_, pane.end_key());
+      const QueryRowTile<T>& row_tile = row_tiles_[i].emplace(args, own, end_key, scratch);
+      begin_ = std::min(begin_, round_down(row_tile.first_key(), kKeySpan));
+      end_ = std::max(end_, row_tile.end_key());
     }
   }
 
-  void take_over(const QueryPanes& other) {
-    for (std::optional<QueryPane<T>>& pane : panes_) {
-      if (!pane) continue;
-      QueryPane<T>& own = *pane;
-      for (const std::optional<QueryPane<T>>& theirs : other.panes_) {
+  void take_over(const QueryRowTiles& other) {
+    for (std::optional<QueryRowTile<T>>& row_tile : row_tiles_) {
+      if (!row_tile) continue;
+      QueryRowTile<T>& own = *row_tile;
+      for (const std::optional<QueryRowTile<T>>& theirs : other.row_tiles_) {
         if (theirs) own.take_over(*theirs);
       }
     }
@@ -235,20 +236,20 @@ class QueryPanes {
 
   void attend(int64_t first_key) {
     for (int64_t span = std::max(begin_, first_key); span < end_; span += kKeySpan) {
-      for (std::optional<QueryPane<T>>& pane : panes_) {
-        if (pane) pane->attend(span);
+      for (std::optional<QueryRowTile<T>>& row_tile : row_tiles_) {
+        if (row_tile) row_tile->attend(span);
       }
     }
   }
 
   void finish() const {
-    for (const std::optional<QueryPane<T>>& pane : panes_) {
-      if (pane) pane->finish();
+    for (const std::optional<QueryRowTile<T>>& row_tile : row_tiles_) {
+      if (row_tile) row_tile->finish();
     }
   }
 
  private:
-  std::optional<QueryPane<T>> panes_[kMaxTaskQueries / kPaneRows];
+  std::optional<QueryRowTile<T>> row_tiles_[kMaxTaskQueries / kRowTileHeight];
   int64_t begin_ = INT64_MAX;
   int64_t end_ = 0;
 };
@@ -258,13 +259,13 @@ void attend_queries(const PagedArgs& args, int64_t kv_head, const QueryBundle& b
   const int64_t group = args.q.cols / args.k.cols;
   const int64_t end = bundle.first + bundle.count;
   ScratchCursor scratch;
-  QueryPanes<T> shared(args, {kv_head, bundle.first, bundle.shared_keys > 0 ? bundle.count : 0},
-                       bundle.shared_keys, scratch);
+  QueryRowTiles<T> shared(args, {kv_head, bundle.first, bundle.shared_keys > 0 ? bundle.count : 0},
+                          bundle.shared_keys, scratch);
   shared.attend(0);
   for (int64_t first = bundle.first, next = 0; first < end; first = next) {
     next = std::min(end_of_run(args, first / group, ceil_div(end, group)) * group, end);
     ScratchCursor rest = scratch;
-    QueryPanes<T> own(args, {kv_head, first, next - first}, INT64_MAX, rest);
+    QueryRowTiles<T> own(args, {kv_head, first, next - first}, INT64_MAX, rest);
     own.take_over(shared);
     own.attend(bundle.shared_keys);
     own.finish();

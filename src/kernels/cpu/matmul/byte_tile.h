@@ -9,13 +9,13 @@ namespace headrace::cpu::HEADRACE_ISA {
 
 #ifdef CPU_CAPABILITY_AVX512
 inline constexpr int kByteTileRows = 6;
-inline constexpr int kByteTileStrips = 3;
+inline constexpr int kByteTilePanels = 3;
 #elif defined(CPU_CAPABILITY_AVX2)
 inline constexpr int kByteTileRows = 4;
-inline constexpr int kByteTileStrips = 1;
+inline constexpr int kByteTilePanels = 1;
 #else
 inline constexpr int kByteTileRows = 2;
-inline constexpr int kByteTileStrips = 1;
+inline constexpr int kByteTilePanels = 1;
 #endif
 
 // How four products of bytes are summed. x86 without VNNI adds pairs in 16 bits first, and so takes
@@ -108,11 +108,11 @@ HEADRACE_INLINE Words add_products(Words sums, Words weights, Words codes) {
 
 struct ByteProduct {
   const RoundedGroup* left;  // [group][row]
-  const uint8_t* strips;
-  int64_t strip_stride;
+  const uint8_t* panels;
+  int64_t panel_stride;
   int64_t slabs;
-  float* totals;  // [strip][row][16], which it adds to.
-  // For each group, this many lines are fetched of each of the strips that start at `ahead`, which
+  float* totals;  // [panel][row][16], which it adds to.
+  // For each group, this many lines are fetched of each of the panels that start at `ahead`, which
   // then moves on by `ahead_step` bytes.
   const uint8_t* ahead;
   int64_t ahead_stride;
@@ -121,22 +121,22 @@ struct ByteProduct {
 };
 
 // The format kInt8 also stands for expanded slabs.
-template <WeightFormat Format, ByteSum Sum, int Rows, int Strips>
+template <WeightFormat Format, ByteSum Sum, int Rows, int Panels>
 [[gnu::noinline]] void multiply_byte_tile(const ByteProduct& product) {
-  constexpr int kVectors = Strips * kStripVectors;
+  constexpr int kVectors = Panels * kPanelVectors;
   const RoundedGroup* left = product.left;
-  const uint8_t* slab = product.strips;
+  const uint8_t* slab = product.panels;
   const uint8_t* ahead = product.ahead;
   float* __restrict totals = product.totals;
-  const int64_t stride = product.strip_stride;
+  const int64_t stride = product.panel_stride;
   const auto words_of = [&](int v) {
-    return slab + v / kStripVectors * stride + v % kStripVectors * kLanes * 4;
+    return slab + v / kPanelVectors * stride + v % kPanelVectors * kLanes * 4;
   };
   const auto add_group = [&](int group) __attribute__((always_inline)) {
     Words sums[Rows][kVectors];
     for (int64_t line = 0; line < product.ahead_lines; ++line) {
 #pragma GCC unroll 4
-      for (int s = 0; s < Strips; ++s) {
+      for (int s = 0; s < Panels; ++s) {
         __builtin_prefetch(ahead + s * product.ahead_stride + line * kLineBytes, 0, 2);
       }
     }
@@ -174,7 +174,7 @@ template <WeightFormat Format, ByteSum Sum, int Rows, int Strips>
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         float* total =
-            totals + (v / kStripVectors * Rows + r) * kStripColumns + v % kStripVectors * kLanes;
+            totals + (v / kPanelVectors * Rows + r) * kPanelColumns + v % kPanelVectors * kLanes;
         const Vec sum = fmadd(same_bits<Vec>(sums[r][v]), scale, shift);
         fmadd(sum, scales[v], Vec::loadu(total)).store(total);
       }
@@ -194,25 +194,25 @@ template <WeightFormat Format, ByteSum Sum, int Rows, int Strips>
 }
 
 template <WeightFormat Format, ByteSum Sum, int Rows>
-void multiply_byte_strips_of(ByteProduct product, int64_t strips) {
-  if (strips == kByteTileStrips) {
-    multiply_byte_tile<Format, Sum, Rows, kByteTileStrips>(product);
+void multiply_byte_panels_of(ByteProduct product, int64_t panels) {
+  if (panels == kByteTilePanels) {
+    multiply_byte_tile<Format, Sum, Rows, kByteTilePanels>(product);
     return;
   }
-  for (; strips > 0; --strips) {
+  for (; panels > 0; --panels) {
     multiply_byte_tile<Format, Sum, Rows, 1>(product);
-    product.strips += product.strip_stride;
+    product.panels += product.panel_stride;
     product.ahead += product.ahead_stride;
-    product.totals += Rows * kStripColumns;
+    product.totals += Rows * kPanelColumns;
   }
 }
 
 template <WeightFormat Format, ByteSum Sum, int MostRows>
-void multiply_byte_strips(const ByteProduct& product, int64_t rows, int64_t strips) {
+void multiply_byte_panels(const ByteProduct& product, int64_t rows, int64_t panels) {
   static constexpr auto kByRows = []<int... Index>(std::integer_sequence<int, Index...>) {
-    return std::array{multiply_byte_strips_of<Format, Sum, Index + 1>...};
+    return std::array{multiply_byte_panels_of<Format, Sum, Index + 1>...};
   }(std::make_integer_sequence<int, MostRows>());
-  kByRows[rows - 1](product, strips);
+  kByRows[rows - 1](product, panels);
 }
 
 }  // namespace headrace::cpu::HEADRACE_ISA

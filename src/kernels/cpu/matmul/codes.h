@@ -122,12 +122,12 @@ HEADRACE_INLINE Words spread(Words words, int64_t half) {
 inline void turn_rows(const uint8_t* first, int64_t row_bytes, const uint8_t* end, int64_t words,
                       uint8_t* lines) {
   for (int64_t word = 0; word < words; word += kLanes) {
-    for (int64_t lane = 0; lane < kStripColumns; lane += kLanes) {
+    for (int64_t lane = 0; lane < kPanelColumns; lane += kLanes) {
       const uint8_t* from = first + lane * row_bytes + word * 4;
       uint8_t* to = lines + word * kLineBytes + lane * 4;
       const bool inside = end - from >= (kLanes - 1) * row_bytes + kLanes * 4;
       if (inside && row_bytes % 4 == 0) {
-        transpose_words(from, row_bytes / 4, to, kStripColumns);
+        transpose_words(from, row_bytes / 4, to, kPanelColumns);
         continue;
       }
       Words copy[kLanes];
@@ -135,7 +135,7 @@ inline void turn_rows(const uint8_t* first, int64_t row_bytes, const uint8_t* en
         copy[r] = inside ? load_words(from) : Words{};
         if (!inside && from < end) std::memcpy(copy + r, from, std::min(kLanes * 4, end - from));
       }
-      transpose_words(copy, kLanes, to, kStripColumns);
+      transpose_words(copy, kLanes, to, kPanelColumns);
     }
   }
 }
@@ -170,7 +170,7 @@ inline void expand_mxfp4(const QuantisedMatrix& weights, int64_t row, int64_t fi
   }
 }
 
-// Up to kMostExpandedSlabs of the strip that starts at `row`.
+// Up to kMostExpandedSlabs of the panel that starts at `row`.
 inline void expand(const QuantisedMatrix& weights, int64_t row, int64_t first_slab, int64_t slabs,
                    uint8_t* to) {
   if (weights.format == WeightFormat::kMxfp4) {

@@ -7,11 +7,11 @@
 // out = a b + addend + bias, for operands in either orientation.
 //
 // The threads pack a block of b's columns together, and share it in the last-level cache. Each then
-// packs a band of a's rows into its own L2, and takes it past the block panel by panel. The depth
+// packs a band of a's rows into its own L2, and takes it past the block sliver by sliver. The depth
 // is taken in one pass when it can be, so each output is finished, and rounded, at once.
 namespace headrace::cpu::HEADRACE_ISA {
 
-inline constexpr int64_t kPanelsPerTask = 4;
+inline constexpr int64_t kSliversPerTask = 4;
 // A band is packed in groups of rows that fill whole vectors and whole tiles.
 inline constexpr int64_t kRowGroup = std::max(kLanes, kTileRows);
 inline constexpr int64_t kMaxBandRows = 96;
@@ -41,8 +41,8 @@ struct Epilogue {
       const int64_t size = size_of(matrix.dtype);
       const char* start = static_cast<char*>(matrix.data) + (row * matrix.row_stride + col) * size;
       for (int64_t r = 0; r < kTileRows; ++r, start += matrix.row_stride * size) {
-        // The line that a row starts in came with the panel before.
-        for (int64_t at = kPanelWidth * size - 1; at >= 0; at -= kLineBytes) {
+        // The line that a row starts in came with the sliver before.
+        for (int64_t at = kTileColumns * size - 1; at >= 0; at -= kLineBytes) {
           __builtin_prefetch(start + at, 1);
         }
       }
@@ -71,20 +71,20 @@ struct Epilogue {
   // `extra` is null, or a second tile to add.
   HEADRACE_INLINE void apply(float* tile, float* extra, const Corner& corner) const {
     if (extra == nullptr) {
-      add<kPanelWidth>(tile, corner);
+      add<kTileColumns>(tile, corner);
     } else {
-      Epilogue{.bias = bias}.add<kPanelWidth>(tile, corner);
-      Epilogue{.addend = addend}.add<kPanelWidth>(extra, corner);
-      Epilogue{.addend = {extra, DType::kF32, 0, 0, kPanelWidth}}.add<kPanelWidth>(
+      Epilogue{.bias = bias}.add<kTileColumns>(tile, corner);
+      Epilogue{.addend = addend}.add<kTileColumns>(extra, corner);
+      Epilogue{.addend = {extra, DType::kF32, 0, 0, kTileColumns}}.add<kTileColumns>(
           tile, {0, corner.rows, 0, corner.cols});
     }
-    write<kPanelWidth>(tile, corner);
+    write<kTileColumns>(tile, corner);
   }
 
   // With constant sizes, all of the above unrolls.
   [[gnu::flatten, gnu::noinline]] void apply_whole(float* __restrict tile, float* __restrict extra,
                                                    int64_t row, int64_t col) const {
-    apply(tile, extra, {row, kTileRows, col, kPanelWidth});
+    apply(tile, extra, {row, kTileRows, col, kTileColumns});
   }
 
  private:
@@ -111,36 +111,37 @@ class GemmPass {
       : rows_(args.a.rows),
         cols_(args.b.cols),
         epilogue_(epilogue),
-        main_(args.a, args.b, args.b_in_strips, first, depth),
-        extra_(args.extra_a, args.extra_b, args.extra_b_in_strips, 0,
+        main_(args.a, args.b, args.b_in_panels, first, depth),
+        extra_(args.extra_a, args.extra_b, args.extra_b_in_panels, 0,
                first == 0 ? args.extra_a.cols : 0),
         band_rows_(std::clamp(round_down(l2_cache_bytes() * 3 / 8 / (steps() * 4), kRowGroup),
                               kRowGroup, kMaxBandRows)) {}
 
   void run() const {
-    const int64_t all_panels = ceil_div(cols_, kPanelWidth);
-    const int64_t blocks = ceil_div(all_panels, kSharedScratchBytes / (steps() * kPanelWidth * 4));
+    const int64_t all_slivers = ceil_div(cols_, kTileColumns);
+    const int64_t blocks =
+        ceil_div(all_slivers, kSharedScratchBytes / (steps() * kTileColumns * 4));
     for (int64_t index = 0; index < blocks; ++index) {
-      const int64_t col = all_panels * index / blocks * kPanelWidth;
-      const int64_t cols = std::min(all_panels * (index + 1) / blocks * kPanelWidth, cols_) - col;
-      const int64_t panels = ceil_div(cols, kPanelWidth);
-      const Block block{shared_scratch(), shared_scratch() + panels * kPanelWidth * main_.steps(),
+      const int64_t col = all_slivers * index / blocks * kTileColumns;
+      const int64_t cols = std::min(all_slivers * (index + 1) / blocks * kTileColumns, cols_) - col;
+      const int64_t slivers = ceil_div(cols, kTileColumns);
+      const Block block{shared_scratch(), shared_scratch() + slivers * kTileColumns * main_.steps(),
                         col, cols};
-      main_.pack_block(col, cols, block.panels);
-      if (extra_.steps() > 0) extra_.pack_block(col, cols, block.extra_panels);
-      const int64_t parts = ceil_div(panels, kPanelsPerTask);
+      main_.pack_block(col, cols, block.slivers);
+      if (extra_.steps() > 0) extra_.pack_block(col, cols, block.extra_slivers);
+      const int64_t parts = ceil_div(slivers, kSliversPerTask);
       parallel_for(ceil_div(rows_, band_rows_) * parts, [&](int64_t task) {
         const int64_t part = task % parts;
-        multiply(block, task / parts * band_rows_, panels * part / parts,
-                 panels * (part + 1) / parts);
+        multiply(block, task / parts * band_rows_, slivers * part / parts,
+                 slivers * (part + 1) / parts);
       });
     }
   }
 
  private:
   struct Block {
-    float* panels;
-    float* extra_panels;
+    float* slivers;
+    float* extra_slivers;
     int64_t col;
     int64_t cols;
   };
@@ -156,25 +157,25 @@ class GemmPass {
     if (extra_.steps() > 0) extra_.pack_band(row, rows, extra_band());
   }
 
-  // A band by the panels from `begin` up to `end`.
+  // A band by the slivers from `begin` up to `end`.
   void multiply(const Block& block, int64_t band_row, int64_t begin, int64_t end) const {
     const int64_t band_rows = std::min(band_rows_, rows_ - band_row);
     pack_band(band_row, band_rows);
     const float* band = thread_scratch();
     const float* other_band = extra_band();
 
-    for (int64_t c = begin * kPanelWidth; c < end * kPanelWidth; c += kPanelWidth) {
+    for (int64_t c = begin * kTileColumns; c < end * kTileColumns; c += kTileColumns) {
       const int64_t col = block.col + c;
-      const int64_t cols = std::min(kPanelWidth, block.cols - c);
+      const int64_t cols = std::min(kTileColumns, block.cols - c);
       for (int64_t r = 0; r < band_rows; r += kTileRows) {
         const int64_t rows = std::min(kTileRows, band_rows - r);
         epilogue_.prefetch(band_row + r, col);
-        alignas(64) float tile[kTileRows * kPanelWidth];
-        alignas(64) float other[kTileRows * kPanelWidth];
+        alignas(64) float tile[kTileRows * kTileColumns];
+        alignas(64) float other[kTileRows * kTileColumns];
         float* extra = extra_.steps() > 0 ? other : nullptr;
-        main_.multiply(band, r, block.panels, c, cols, tile);
-        if (extra != nullptr) extra_.multiply(other_band, r, block.extra_panels, c, cols, extra);
-        if (rows == kTileRows && cols == kPanelWidth) {
+        main_.multiply(band, r, block.slivers, c, cols, tile);
+        if (extra != nullptr) extra_.multiply(other_band, r, block.extra_slivers, c, cols, extra);
+        if (rows == kTileRows && cols == kTileColumns) {
           epilogue_.apply_whole(tile, extra, band_row + r, col);
         } else {
           epilogue_.apply(tile, extra, {band_row + r, rows, col, cols});

@@ -3,14 +3,14 @@
 #include "kernels/cpu/matmul/codes.h"
 #include "kernels/grouped.h"
 
-// From the layouts of releases to the packed one, and to values.
+// From the layouts of pre-quantised checkpoints to the packed one, and to values.
 namespace headrace::cpu::HEADRACE_ISA {
 
-using Octet [[gnu::vector_size(32)]] = uint32_t;  // A word for each of half a strip's outputs.
-using Halves [[gnu::vector_size(32)]] = int16_t;  // Half a word for each of a whole strip's.
+using Octet [[gnu::vector_size(32)]] = uint32_t;  // A word for each of half a panel's outputs.
+using Halves [[gnu::vector_size(32)]] = int16_t;  // Half a word for each of a whole panel's.
 
 // As many as one cache line of AWQ's codes reaches.
-inline constexpr int64_t kBlockStrips = 8;
+inline constexpr int64_t kBlockPanels = 8;
 
 // Bytes from `count` on are zeros.
 template <class T>
@@ -108,28 +108,28 @@ HEADRACE_INLINE void transpose_octets(const Octet (&from)[8], Octet (&to)[8]) {
   }
 }
 
-// Packs a block of up to kBlockStrips neighbouring strips.
+// Packs a block of up to kBlockPanels neighbouring panels.
 class BlockPacker {
  public:
   // `order` is null, or what sort_inputs gives.
-  BlockPacker(const QuantisedMatrix& weights, const int32_t* order, int64_t first_strip,
-              int64_t strips)
+  BlockPacker(const QuantisedMatrix& weights, const int32_t* order, int64_t first_panel,
+              int64_t panels)
       : weights_(weights),
         order_(order),
-        row_(first_strip * kStripColumns),
-        rows_(std::min(strips * kStripColumns, weights.rows - row_)) {}
+        row_(first_panel * kPanelColumns),
+        rows_(std::min(panels * kPanelColumns, weights.rows - row_)) {}
 
-  void pack(int64_t first_slab, int64_t slabs, uint8_t* to, int64_t strip_stride) const {
+  void pack(int64_t first_slab, int64_t slabs, uint8_t* to, int64_t panel_stride) const {
     for (int64_t slab = first_slab; slab < first_slab + slabs; ++slab, to += packing_.slab_bytes) {
       const int64_t first = slab * packing_.depth;
       if (weights_.format == WeightFormat::kFp8) {
-        for (int64_t at = 0; at < rows_; at += kStripColumns) {
-          pack_fp8(row_ + at, first, to + at / kStripColumns * strip_stride);
+        for (int64_t at = 0; at < rows_; at += kPanelColumns) {
+          pack_fp8(row_ + at, first, to + at / kPanelColumns * panel_stride);
         }
         continue;
       }
-      pack_scales(first / weights_.grouping.depth, {to, strip_stride});
-      Line line{to + kLineBytes, strip_stride};
+      pack_scales(first / weights_.grouping.depth, {to, panel_stride});
+      Line line{to + kLineBytes, panel_stride};
       for (int64_t col = first; col < std::min(first + packing_.depth, weights_.cols); col += 8) {
         weights_.format == WeightFormat::kAwq ? pack_awq(col, line) : pack_gptq(col, line);
         line.start += kLineBytes;
@@ -141,13 +141,13 @@ class BlockPacker {
   // Rows of a checkpoint are far apart, so no processor fetches the next ones unasked.
   static constexpr int64_t kLeadDepth = 64;
 
-  // The same line of each strip.
+  // The same line of each panel.
   struct Line {
     uint8_t* start;
-    int64_t strip_stride;
+    int64_t panel_stride;
 
     uint8_t* at(int64_t row) const {
-      return start + (row >> 4) * strip_stride + (row & (kStripColumns - 1)) * 4;
+      return start + (row >> 4) * panel_stride + (row & (kPanelColumns - 1)) * 4;
     }
     void store(int64_t row, Octet words) const { std::memcpy(at(row), &words, sizeof(words)); }
   };
@@ -156,18 +156,18 @@ class BlockPacker {
     const int64_t first = group * weights_.rows + row_;
     const Octet shifts = weights_.format == WeightFormat::kAwq ? Octet{0, 16, 4, 20, 8, 24, 12, 28}
                                                                : Octet{0, 4, 8, 12, 16, 20, 24, 28};
-    for (int64_t row = 0; row < rows_; row += kStripColumns) {
+    for (int64_t row = 0; row < rows_; row += kPanelColumns) {
       const uint8_t* scales = weights_.data + parts_.scales + 2 * (first + row);
       __builtin_prefetch(scales + 2 * weights_.rows);
       __builtin_prefetch(weights_.data + parts_.zeros + (first + row + weights_.rows) / 2);
       const auto halves = load_bits<Halves>(scales, 2 * (rows_ - row));
-      for (int v = 0; v < kStripVectors; ++v) {
+      for (int v = 0; v < kPanelVectors; ++v) {
         const Vec values = weights_.grouping.scale_type == DType::kF16
                                ? floats_of_fp16(halves, v)
                                : load(reinterpret_cast<const Bf16*>(&halves) + v * kLanes);
         values.store(line.at(row + v * kLanes));
       }
-      for (int64_t at = row; at < std::min(row + kStripColumns, rows_); at += 8) {
+      for (int64_t at = row; at < std::min(row + kPanelColumns, rows_); at += 8) {
         const auto word = load_bits<uint32_t>(weights_.data + parts_.zeros + (first + at) / 2);
         const Octet zeros = Octet{} + zero_points(word, weights_.grouping.zero_offset);
         line.store(at, load_bits<Octet>(line.at(at)) | ((zeros >> shifts) & 15));
@@ -224,29 +224,29 @@ class BlockPacker {
 
   // The tile takes the code of NaN for a number, so here it moves into the scale.
   void pack_fp8(int64_t row, int64_t first, uint8_t* to) const {
-    alignas(64) float scales[kStripColumns] = {};
+    alignas(64) float scales[kPanelColumns] = {};
     const int64_t share = weights_.grouping.rows;
     const int64_t group = first / weights_.grouping.depth;
-    for (int64_t at = row, end = std::min(row + kStripColumns, weights_.rows); at < end;) {
+    for (int64_t at = row, end = std::min(row + kPanelColumns, weights_.rows); at < end;) {
       const int64_t next = std::min(end, (at / share + 1) * share);
       std::fill(scales + (at - row), scales + (next - row),
                 fp8_scale(weights_, weights_.data + parts_.scales, at / share * groups_ + group));
       at = next;
     }
     const uint8_t* codes = weights_.data + row * weights_.cols + first;
-    for (int64_t i = 0; i < 2 * kStripColumns; ++i) {
+    for (int64_t i = 0; i < 2 * kPanelColumns; ++i) {
       __builtin_prefetch(codes + i / 2 * weights_.cols + kMaxPackedDepth + i % 2 * 64, 0, 2);
     }
     alignas(64) uint8_t lines[kMaxPackedDepth / 4][kLineBytes];
     const int64_t count = std::min(packing_.depth, weights_.cols - first) / 4;
     turn_rows(codes, weights_.cols, weights_.data + parts_.zeros, count, lines[0]);
-    for (int64_t lane = 0; lane < kStripColumns; lane += kLanes) {
+    for (int64_t lane = 0; lane < kPanelColumns; lane += kLanes) {
       Words carries{};
       for (int64_t line = 0; line < count; ++line) {
         const Words words = load_words(lines[line] + 4 * lane);
         auto* pairs = reinterpret_cast<uint16_t*>(to + (1 + line) * kLineBytes) + lane;
         store_halves(pairs, same_bits<IntVec>(words));
-        store_halves(pairs + kStripColumns, same_bits<IntVec>(words >> 16));
+        store_halves(pairs + kPanelColumns, same_bits<IntVec>(words >> 16));
         carries |= (words & 0x7f7f7f7fU) + 0x01010101U;
       }
       const Vec scale = Vec::loadu(scales + lane) * Vec(kFp8Shortfall);
@@ -268,9 +268,9 @@ inline void pack_groups(const QuantisedMatrix& weights, uint8_t* to) {
   const Packing packing(weights);
   const std::vector<int32_t> order = sort_inputs(weights);
   parallel_ranges(
-      ceil_div(weights.rows, kStripColumns), kBlockStrips, [&](int64_t begin, int64_t end) {
+      ceil_div(weights.rows, kPanelColumns), kBlockPanels, [&](int64_t begin, int64_t end) {
         BlockPacker(weights, order.empty() ? nullptr : order.data(), begin, end - begin)
-            .pack(0, packing.slabs, to + begin * packing.strip_bytes, packing.strip_bytes);
+            .pack(0, packing.slabs, to + begin * packing.panel_bytes, packing.panel_bytes);
       });
   std::ranges::copy(order, reinterpret_cast<int32_t*>(to + packing.order));
 }
@@ -297,23 +297,23 @@ void widen_fp8_row(const QuantisedMatrix& weights, int64_t row, T* to) {
   }
 }
 
-// A task takes one slab of every strip, and so writes whole rows.
+// A task takes one slab of every panel, and so writes whole rows.
 template <class T>
 void widen_nibbles(const QuantisedMatrix& weights, const Matrix& turned) {
   const Packing packing(weights);
   const std::vector<int32_t> order = sort_inputs(weights);
   parallel_for(packing.slabs, [&](int64_t slab) {
-    alignas(64) uint8_t block[kBlockStrips][(1 + kMaxPackedDepth / 8) * kLineBytes];
+    alignas(64) uint8_t block[kBlockPanels][(1 + kMaxPackedDepth / 8) * kLineBytes];
     const int64_t first = slab * packing.depth;
-    for (int64_t row = 0; row < weights.rows; row += kBlockStrips * kStripColumns) {
-      BlockPacker(weights, order.empty() ? nullptr : order.data(), row / kStripColumns,
-                  kBlockStrips)
+    for (int64_t row = 0; row < weights.rows; row += kBlockPanels * kPanelColumns) {
+      BlockPacker(weights, order.empty() ? nullptr : order.data(), row / kPanelColumns,
+                  kBlockPanels)
           .pack(slab, 1, block[0], sizeof(block[0]));
-      const int64_t rows = std::min(kBlockStrips * kStripColumns, weights.rows - row);
+      const int64_t rows = std::min(kBlockPanels * kPanelColumns, weights.rows - row);
       for (int64_t col = 0; col < std::min(packing.depth, weights.cols - first); ++col) {
         T* to = row_of<T>(turned, order.empty() ? first + col : order[first + col]) + row;
         for_each_vector(rows, [&](int64_t at, int64_t count) {
-          const uint8_t* words = block[at >> 4] + (at & (kStripColumns - 1)) * 4;
+          const uint8_t* words = block[at >> 4] + (at & (kPanelColumns - 1)) * 4;
           const Words header = load_words(words);
           const Words codes = load_words(words + (1 + col / 8) * kLineBytes) >> (col % 8 * 4);
           store(to + at, floats_of((codes & 15) - (header & 15)) * scales_in(header), count);

@@ -3,24 +3,24 @@
 #include "kernels/cpu/matmul/byte_tile.h"
 #include "kernels/cpu/matmul/grouped_codes.h"
 
-// The register tiles for packed releases. A slab's sum is formed alone, then scaled and added to
-// the total, so a row's bits depend neither on the other rows nor on how the depth is cut into
-// runs.
+// The register tiles for pre-quantised checkpoints. A slab's sum is formed alone, then scaled and
+// added to the total, so a row's bits depend neither on the other rows nor on how the depth is cut
+// into runs.
 namespace headrace::cpu::HEADRACE_ISA {
 
-// Some slabs of some strips.
+// Some slabs of some panels.
 struct SlabRun {
-  const uint8_t* strips;
-  int64_t strip_stride;
+  const uint8_t* panels;
+  int64_t panel_stride;
   int64_t slabs;
   int64_t depth;  // Of each.
-  // For each line of a strip, one is fetched from here, which then moves on by `ahead_step` bytes.
-  const uint8_t* ahead = strips;
+  // For each line of a panel, one is fetched from here, which then moves on by `ahead_step` bytes.
+  const uint8_t* ahead = panels;
   int64_t ahead_step = 0;
 
-  SlabRun from_strip(int64_t strip) const {
-    const int64_t offset = strip * strip_stride;
-    return {strips + offset, strip_stride, slabs, depth, ahead + offset, ahead_step};
+  SlabRun from_panel(int64_t panel) const {
+    const int64_t offset = panel * panel_stride;
+    return {panels + offset, panel_stride, slabs, depth, ahead + offset, ahead_step};
   }
 };
 
@@ -75,21 +75,21 @@ HEADRACE_INLINE Vec nibble_sum(Words sums) {
   return floats_of(sums);
 }
 
-// `left` is [group][row], and `totals` is [strip][row][16].
-template <ByteSum Sum, int Rows, int Strips>
+// `left` is [group][row], and `totals` is [panel][row][16].
+template <ByteSum Sum, int Rows, int Panels>
 [[gnu::noinline]] void multiply_nibble_tile(const SlabRun& run, const NibbleGroup* left,
                                             float* __restrict totals) {
-  constexpr int kVectors = Strips * kStripVectors;
-  const uint8_t* line = run.strips;
+  constexpr int kVectors = Panels * kPanelVectors;
+  const uint8_t* line = run.panels;
   const uint8_t* ahead = run.ahead;
-  const int64_t stride = run.strip_stride;
+  const int64_t stride = run.panel_stride;
   const int64_t ahead_step = run.ahead_step;
   const auto words_of = [stride](const uint8_t* start, int v) {
-    return load_words(start + v / kStripVectors * stride + v % kStripVectors * kLanes * 4);
+    return load_words(start + v / kPanelVectors * stride + v % kPanelVectors * kLanes * 4);
   };
   const auto move_on = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 4
-    for (int s = 0; s < Strips; ++s) __builtin_prefetch(ahead + s * stride, 0, 2);
+    for (int s = 0; s < Panels; ++s) __builtin_prefetch(ahead + s * stride, 0, 2);
     ahead += ahead_step;
     line += kLineBytes;
   };
@@ -127,7 +127,7 @@ template <ByteSum Sum, int Rows, int Strips>
       const int v = i % kVectors;
       const Words words = words_of(header, v);
       float* total =
-          totals + (v / kStripVectors * Rows + row) * kStripColumns + v % kStripVectors * kLanes;
+          totals + (v / kPanelVectors * Rows + row) * kPanelColumns + v % kPanelVectors * kLanes;
       const Vec sum = fmadd(floats_of(words & 15), Vec(left[row - Rows].sum), scaled[i]);
       fmadd(sum, scales_in(words), Vec::loadu(total)).store(total);
     }
@@ -135,18 +135,18 @@ template <ByteSum Sum, int Rows, int Strips>
 }
 
 // One row waits for memory, which serves several streams faster than one.
-inline constexpr int kNibbleRowStrips = std::max(kByteTileStrips, 2);
+inline constexpr int kNibbleRowPanels = std::max(kByteTilePanels, 2);
 
 template <ByteSum Sum, int Rows>
-void multiply_nibbles_of(const SlabRun& run, int64_t strips, const NibbleGroup* left,
+void multiply_nibbles_of(const SlabRun& run, int64_t panels, const NibbleGroup* left,
                          float* totals) {
-  constexpr int kMost = Rows == 1 ? kNibbleRowStrips : std::min(kByteTileStrips, 2);
+  constexpr int kMost = Rows == 1 ? kNibbleRowPanels : std::min(kByteTilePanels, 2);
   static constexpr std::array kTiles = {multiply_nibble_tile<Sum, Rows, 1>,
                                         multiply_nibble_tile<Sum, Rows, std::min(kMost, 2)>,
                                         multiply_nibble_tile<Sum, Rows, kMost>};
-  for (int64_t strip = 0; strip < strips; strip += kMost) {
-    kTiles[std::min<int64_t>(strips - strip, kMost) - 1](run.from_strip(strip), left,
-                                                         totals + strip * Rows * kStripColumns);
+  for (int64_t panel = 0; panel < panels; panel += kMost) {
+    kTiles[std::min<int64_t>(panels - panel, kMost) - 1](run.from_panel(panel), left,
+                                                         totals + panel * Rows * kPanelColumns);
   }
 }
 
@@ -179,13 +179,13 @@ inline const NibbleTiles& nibble_tiles() {
 
 // FP8, which is multiplied in fp32 with the inputs as they are.
 
-// Adds a slab's sums, which are [strip][row][16] as `totals` is.
-HEADRACE_INLINE void add_scaled(const float* sums, const uint8_t* header, int64_t strip_stride,
-                                int64_t strips, int64_t rows, float* totals) {
-  for (int64_t strip = 0; strip < strips; ++strip, header += strip_stride) {
-    for (int64_t row = 0; row < rows; ++row, sums += kStripColumns, totals += kStripColumns) {
+// Adds a slab's sums, which are [panel][row][16] as `totals` is.
+HEADRACE_INLINE void add_scaled(const float* sums, const uint8_t* header, int64_t panel_stride,
+                                int64_t panels, int64_t rows, float* totals) {
+  for (int64_t panel = 0; panel < panels; ++panel, header += panel_stride) {
+    for (int64_t row = 0; row < rows; ++row, sums += kPanelColumns, totals += kPanelColumns) {
 #pragma GCC unroll 4
-      for (int64_t at = 0; at < kStripColumns; at += kLanes) {
+      for (int64_t at = 0; at < kPanelColumns; at += kLanes) {
         fmadd(load(sums + at), Vec::loadu(header + 4 * at), load(totals + at)).store(totals + at);
       }
     }
@@ -193,53 +193,53 @@ HEADRACE_INLINE void add_scaled(const float* sums, const uint8_t* header, int64_
 }
 
 // One row decodes in registers.
-template <int Strips>
+template <int Panels>
 [[gnu::noinline]] void multiply_fp8_row(const SlabRun& run, const float* left, float* totals) {
-  const uint8_t* line = run.strips;
-  const int64_t stride = run.strip_stride;
+  const uint8_t* line = run.panels;
+  const int64_t stride = run.panel_stride;
   const int64_t lead = run.ahead - line;
   for (int64_t slabs = run.slabs; slabs > 0; --slabs) {
     const uint8_t* header = line;
-    Vec sums[Strips * kStripVectors];
+    Vec sums[Panels * kPanelVectors];
 #pragma GCC unroll 16
-    for (int i = 0; i < Strips * kStripVectors; ++i) sums[i] = Vec(0);
+    for (int i = 0; i < Panels * kPanelVectors; ++i) sums[i] = Vec(0);
 #pragma GCC unroll 4
-    for (int s = 0; s < Strips; ++s) __builtin_prefetch(line + lead + s * stride, 0, 2);
+    for (int s = 0; s < Panels; ++s) __builtin_prefetch(line + lead + s * stride, 0, 2);
     line += kLineBytes;
 #pragma GCC unroll 1
     for (int64_t depth = run.depth; depth > 0; depth -= 4, left += 4, line += kLineBytes) {
 #pragma GCC unroll 4
       for (int step = 0; step < 4; ++step) {
 #pragma GCC unroll 4
-        for (int s = 0; s < Strips; ++s) {
+        for (int s = 0; s < Panels; ++s) {
           if (step == 0) __builtin_prefetch(line + lead + s * stride, 0, 2);
           const Halves codes = fp16_of_fp8(
               load_bits<Halves>(line + s * stride + step / 2 * sizeof(Halves)), step % 2);
 #pragma GCC unroll 4
-          for (int v = 0; v < kStripVectors; ++v) {
-            Vec& sum = sums[s * kStripVectors + v];
+          for (int v = 0; v < kPanelVectors; ++v) {
+            Vec& sum = sums[s * kPanelVectors + v];
             sum = fmadd(Vec(left[step]), floats_of_fp16(codes, v), sum);
           }
         }
       }
     }
-    alignas(64) float stored[Strips * kStripColumns];
+    alignas(64) float stored[Panels * kPanelColumns];
 #pragma GCC unroll 16
-    for (int i = 0; i < Strips * kStripVectors; ++i) sums[i].store(stored + i * kLanes);
-    add_scaled(stored, header, stride, Strips, 1, totals);
+    for (int i = 0; i < Panels * kPanelVectors; ++i) sums[i].store(stored + i * kLanes);
+    add_scaled(stored, header, stride, Panels, 1, totals);
   }
 }
 
-// More rows share a strip's slab in fp32, and multiply_strips adds its terms in the same order.
+// More rows share a panel's slab in fp32, and multiply_panels adds its terms in the same order.
 inline void expand_fp8(const uint8_t* slab, int64_t depth, const uint8_t* ahead, float* to) {
   for (int64_t at = kLineBytes; depth > 0; depth -= 4, at += kLineBytes) {
     __builtin_prefetch(ahead + at, 0, 2);
 #pragma GCC unroll 4
-    for (int step = 0; step < 4; ++step, to += kStripColumns) {
+    for (int step = 0; step < 4; ++step, to += kPanelColumns) {
       const Halves codes =
           fp16_of_fp8(load_bits<Halves>(slab + at + step / 2 * sizeof(Halves)), step % 2);
 #pragma GCC unroll 4
-      for (int v = 0; v < kStripVectors; ++v) floats_of_fp16(codes, v).store(to + v * kLanes);
+      for (int v = 0; v < kPanelVectors; ++v) floats_of_fp16(codes, v).store(to + v * kLanes);
     }
   }
 }

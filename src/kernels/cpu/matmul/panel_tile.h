@@ -4,23 +4,23 @@
 
 #include "kernels/cpu/matmul/tile.h"
 
-// The register tile for operands in strips. It reads them where they lie, and widens bf16 in
+// The register tile for operands in panels. It reads them where they lie, and widens bf16 in
 // registers where the CPU cannot multiply it. Each sum takes its terms in the order that
 // multiply_tile does, so the two give the same bits.
 //
-// The left operand and the sums are both panes: pane[group of 16 columns][row][16].
+// The left operand and the sums are both row tiles: row tile[group of 16 columns][row][16].
 namespace headrace::cpu::HEADRACE_ISA {
 
-inline constexpr int kStripVectors = kStripColumns / kLanes;
+inline constexpr int kPanelVectors = kPanelColumns / kLanes;
 inline constexpr int kMaxSums = kTileRows * kTileVectors;
 // There is a tile for each number of rows, and with a check on every access each is slow to
 // compile.
 #ifdef __SANITIZE_ADDRESS__
-inline constexpr int kPaneRows = 2;
+inline constexpr int kRowTileHeight = 2;
 #else
-inline constexpr int kPaneRows = std::min(8, kMaxSums / kStripVectors);
+inline constexpr int kRowTileHeight = std::min(8, kMaxSums / kPanelVectors);
 #endif
-inline constexpr int kMaxStrips = 3;
+inline constexpr int kMaxPanels = 3;
 // With more rows, what is fetched is further ahead than the first level of the cache reaches. Zen 4
 // reads memory faster into the second in any case.
 #ifdef __AVX512BF16__
@@ -33,7 +33,7 @@ template <class T>
 inline constexpr int kValuesPerWord = std::is_same_v<T, float> ? 1 : 2;
 
 template <class T>
-using PaneElement = DotFor<T>::Element;
+using RowTileElement = DotFor<T>::Element;
 
 // The first or the second bf16 value of each word.
 HEADRACE_INLINE Vec half_of(Vec words, int64_t half) {
@@ -41,51 +41,51 @@ HEADRACE_INLINE Vec half_of(Vec words, int64_t half) {
 }
 
 template <class T>
-struct StripProduct {
-  const PaneElement<T>* left;
-  const T* strips;
-  int64_t strip_stride;
+struct PanelProduct {
+  const RowTileElement<T>* left;
+  const T* panels;
+  int64_t panel_stride;
   int64_t depth;  // A multiple of 16.
   float* sums;
   bool adds = false;  // To what `sums` holds.
-  // While a line of each strip is multiplied, the same strips are fetched from here, which then
+  // While a line of each panel is multiplied, the same panels are fetched from here, which then
   // moves on by `ahead_step` bytes.
-  const T* ahead = strips;
+  const T* ahead = panels;
   int64_t ahead_step = 0;
 };
 
-template <class T, int Rows, int Strips>
-[[gnu::noinline]] void multiply_strip_tile(const StripProduct<T>& product) {
+template <class T, int Rows, int Panels>
+[[gnu::noinline]] void multiply_panel_tile(const PanelProduct<T>& product) {
   using Dot = DotFor<T>;
-  constexpr int kVectors = Strips * kStripVectors;
+  constexpr int kVectors = Panels * kPanelVectors;
   constexpr int kPerLine = kValuesPerWord<T>;
-  constexpr int64_t kRowWords = kStripColumns / Dot::kPerWord;
+  constexpr int64_t kRowWords = kPanelColumns / Dot::kPerWord;
   constexpr int kCacheLevel = Rows <= kRowsForFirstLevel ? 3 : 2;
   const auto sum_at = [&](int i) {
     const int vector = i % kVectors;
-    return product.sums + (vector / kStripVectors * Rows + i / kVectors) * kStripColumns +
-           vector % kStripVectors * kLanes;
+    return product.sums + (vector / kPanelVectors * Rows + i / kVectors) * kPanelColumns +
+           vector % kPanelVectors * kLanes;
   };
   Vec sums[Rows * kVectors];
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * kVectors; ++i) sums[i] = product.adds ? Vec::loadu(sum_at(i)) : Vec(0);
 
   const auto* words = reinterpret_cast<const float*>(product.left);
-  const auto* line = reinterpret_cast<const float*>(product.strips);
+  const auto* line = reinterpret_cast<const float*>(product.panels);
   const auto* ahead = reinterpret_cast<const char*>(product.ahead);
-  const int64_t stride = product.strip_stride / kPerLine;
+  const int64_t stride = product.panel_stride / kPerLine;
   const int64_t ahead_step = product.ahead_step;
-  for (int64_t left = product.depth; left > 0; left -= kStripColumns) {
+  for (int64_t left = product.depth; left > 0; left -= kPanelColumns) {
 #pragma GCC unroll 1
-    for (int i = 0; i < kStripColumns / kPerLine; ++i, line += kStripColumns, ahead += ahead_step) {
+    for (int i = 0; i < kPanelColumns / kPerLine; ++i, line += kPanelColumns, ahead += ahead_step) {
 #pragma GCC unroll 4
-      for (int s = 0; s < Strips; ++s) __builtin_prefetch(ahead + s * stride * 4, 0, kCacheLevel);
+      for (int s = 0; s < Panels; ++s) __builtin_prefetch(ahead + s * stride * 4, 0, kCacheLevel);
 #pragma GCC unroll 2
       for (int half = 0; half < kPerLine / Dot::kPerWord; ++half, ++words) {
         Vec columns[kVectors];
 #pragma GCC unroll 16
         for (int v = 0; v < kVectors; ++v) {
-          columns[v] = Vec::loadu(line + v / kStripVectors * stride + v % kStripVectors * kLanes);
+          columns[v] = Vec::loadu(line + v / kPanelVectors * stride + v % kPanelVectors * kLanes);
           if constexpr (kPerLine > Dot::kPerWord) columns[v] = half_of(columns[v], half);
         }
 #pragma GCC unroll 8
@@ -105,62 +105,65 @@ template <class T, int Rows, int Strips>
 }
 
 template <class T, int Rows>
-void multiply_strips_of(StripProduct<T> product, int64_t strips) {
-  constexpr int kMost = std::min(kMaxStrips, kMaxSums / (Rows * kStripVectors));
-  static constexpr std::array kTiles = {multiply_strip_tile<T, Rows, 1>,
-                                        multiply_strip_tile<T, Rows, std::min(kMost, 2)>,
-                                        multiply_strip_tile<T, Rows, kMost>};
-  while (strips > 0) {
-    // One strip alone has too few sums to hide their latency.
-    const int64_t taken = std::min<int64_t>(strips == 4 ? 2 : strips, kMost);
+void multiply_panels_of(PanelProduct<T> product, int64_t panels) {
+  constexpr int kMost = std::min(kMaxPanels, kMaxSums / (Rows * kPanelVectors));
+  static constexpr std::array kTiles = {multiply_panel_tile<T, Rows, 1>,
+                                        multiply_panel_tile<T, Rows, std::min(kMost, 2)>,
+                                        multiply_panel_tile<T, Rows, kMost>};
+  while (panels > 0) {
+    // One panel alone has too few sums to hide their latency.
+    const int64_t taken = std::min<int64_t>(panels == 4 ? 2 : panels, kMost);
     kTiles[taken - 1](product);
-    strips -= taken;
-    product.strips += taken * product.strip_stride;
-    product.ahead += taken * product.strip_stride;
-    product.sums += taken * Rows * kStripColumns;
+    panels -= taken;
+    product.panels += taken * product.panel_stride;
+    product.ahead += taken * product.panel_stride;
+    product.sums += taken * Rows * kPanelColumns;
   }
 }
 
-// For panes of up to kPaneRows rows.
+// For row tiles of up to kRowTileHeight rows.
 template <class T>
-void multiply_strips(const StripProduct<T>& product, int64_t rows, int64_t strips) {
+void multiply_panels(const PanelProduct<T>& product, int64_t rows, int64_t panels) {
   static constexpr auto kByRows = []<int... Index>(std::integer_sequence<int, Index...>) {
-    return std::array{multiply_strips_of<T, Index + 1>...};
-  }(std::make_integer_sequence<int, kPaneRows>());
-  kByRows[rows - 1](product, strips);
+    return std::array{multiply_panels_of<T, Index + 1>...};
+  }(std::make_integer_sequence<int, kRowTileHeight>());
+  kByRows[rows - 1](product, panels);
 }
 
-// Rows, shared evenly among the fewest panes.
-class Panes {
+// Rows, shared evenly among the fewest row tiles.
+class RowTiles {
  public:
-  explicit Panes(int64_t rows, int64_t most = kPaneRows)
+  explicit RowTiles(int64_t rows, int64_t most = kRowTileHeight)
       : rows_(rows), count_(ceil_div(rows, most)) {}
 
   int64_t count() const { return count_; }
-  int64_t first_row(int64_t pane) const { return rows_ * pane / count_; }
-  int64_t rows(int64_t pane) const { return first_row(pane + 1) - first_row(pane); }
+  int64_t first_row(int64_t row_tile) const { return rows_ * row_tile / count_; }
+  int64_t rows(int64_t row_tile) const { return first_row(row_tile + 1) - first_row(row_tile); }
 
  private:
   int64_t rows_;
   int64_t count_;
 };
 
-// Calls body(at, offset) for each vector of a row of `width`, padded, in a pane of `rows` rows.
+// Calls body(at, offset) for each vector of a row of `width`, padded, in a row tile of `rows` rows.
 template <class Body>
-HEADRACE_INLINE void for_each_in_pane(int64_t width, int64_t row, int64_t rows, const Body& body) {
-  for (int64_t first = 0; first < width; first += kStripColumns) {
+HEADRACE_INLINE void for_each_in_row_tile(int64_t width, int64_t row, int64_t rows,
+                                          const Body& body) {
+  for (int64_t first = 0; first < width; first += kPanelColumns) {
 #pragma GCC unroll 4
-    for (int64_t lane = 0; lane < kStripColumns; lane += kLanes) {
-      body(first + lane, first * rows + row * kStripColumns + lane);
+    for (int64_t lane = 0; lane < kPanelColumns; lane += kLanes) {
+      body(first + lane, first * rows + row * kPanelColumns + lane);
     }
   }
 }
 
 template <class T>
-void put_in_pane(const T* from, int64_t width, int64_t row, int64_t rows, PaneElement<T>* pane) {
-  for_each_in_pane(width, row, rows, [&](int64_t at, int64_t offset) {
-    store(pane + offset, at + kLanes <= width ? load(from + at)
-                                              : load(from + at, std::max<int64_t>(width - at, 0)));
+void put_in_row_tile(const T* from, int64_t width, int64_t row, int64_t rows,
+                     RowTileElement<T>* row_tile) {
+  for_each_in_row_tile(width, row, rows, [&](int64_t at, int64_t offset) {
+    store(row_tile + offset, at + kLanes <= width
+                                 ? load(from + at)
+                                 : load(from + at, std::max<int64_t>(width - at, 0)));
   });
 }
 
@@ -170,32 +173,32 @@ inline bool has_columns_of_words(const Matrix& b) {
          reinterpret_cast<uintptr_t>(b.data) % sizeof(float) == 0;
 }
 
-// The part [first, first + depth) of the strip that starts at b's column `col`.
+// The part [first, first + depth) of the panel that starts at b's column `col`.
 template <class T>
-void pack_strip(const Matrix& b, int64_t col, int64_t first, int64_t depth, T* to) {
+void pack_panel(const Matrix& b, int64_t col, int64_t first, int64_t depth, T* to) {
   constexpr int64_t kPerWord = kValuesPerWord<T>;
   const T* from = row_of<T>(b, first) + col * b.col_stride;
-  const int64_t cols = std::min(kStripColumns, b.cols - col);
+  const int64_t cols = std::min(kPanelColumns, b.cols - col);
   const int64_t quick =
-      cols == kStripColumns && has_columns_of_words(b) ? round_down(depth, kLanes * kPerWord) : 0;
+      cols == kPanelColumns && has_columns_of_words(b) ? round_down(depth, kLanes * kPerWord) : 0;
   for (int64_t at = 0; at < quick; at += kLanes * kPerWord) {
-    for (int64_t c = 0; c < kStripColumns; c += kLanes) {
+    for (int64_t c = 0; c < kPanelColumns; c += kLanes) {
       transpose_words(from + c * b.col_stride + at, b.col_stride / kPerWord,
-                      reinterpret_cast<float*>(to + at * kStripColumns) + c, kStripColumns);
+                      reinterpret_cast<float*>(to + at * kPanelColumns) + c, kPanelColumns);
     }
   }
-  for (int64_t at = quick; at < padded_for_strips(depth); ++at) {
-    T* step = to + index_in_strips(0, at, 0, b.dtype);
-    for (int64_t c = 0; c < kStripColumns; ++c) {
+  for (int64_t at = quick; at < padded_for_panels(depth); ++at) {
+    T* step = to + index_in_panels(0, at, 0, b.dtype);
+    for (int64_t c = 0; c < kPanelColumns; ++c) {
       step[c * kPerWord] = c < cols && at < depth ? from[at * b.row_stride + c * b.col_stride] : 0;
     }
   }
 }
 
-inline void pack_strips(const Matrix& b, void* strips) {
+inline void pack_panels(const Matrix& b, void* panels) {
   with_type(b.dtype, [&]<class T>(T) {
-    parallel_ranges(b.cols, kStripColumns, [&](int64_t col, int64_t /*end*/) {
-      pack_strip(b, col, 0, b.rows, static_cast<T*>(strips) + col * padded_for_strips(b.rows));
+    parallel_ranges(b.cols, kPanelColumns, [&](int64_t col, int64_t /*end*/) {
+      pack_panel(b, col, 0, b.rows, static_cast<T*>(panels) + col * padded_for_panels(b.rows));
     });
   });
 }

@@ -94,16 +94,16 @@ inline void quantise(const Matrix& b, const QuantisedMatrix& weights) {
                                  ? quantise_lanes<WeightFormat::kFp6>
                                  : quantise_lanes<WeightFormat::kInt8>;
   with_type(b.dtype, [&]<class T>(T) {
-    parallel_ranges(b.cols, kStripColumns, [&](int64_t row, int64_t /*end*/) {
+    parallel_ranges(b.cols, kPanelColumns, [&](int64_t row, int64_t /*end*/) {
       uint8_t* to = weights.data + quantised_bytes(weights.format, row, b.rows);
       for (int64_t first = 0; first < b.rows; first += kSlabDepth) {
-        alignas(64) T strip[kSlabDepth * kStripColumns] = {};
-        pack_strip(b, row, first, std::min(kSlabDepth, b.rows - first), strip);
-        for (int64_t lane = 0; lane < kStripColumns; lane += kLanes) {
+        alignas(64) T panel[kSlabDepth * kPanelColumns] = {};
+        pack_panel(b, row, first, std::min(kSlabDepth, b.rows - first), panel);
+        for (int64_t lane = 0; lane < kPanelColumns; lane += kLanes) {
           Vec values[kSlabDepth];
           for (int64_t i = 0; i < kSlabDepth; ++i) {
-            values[i] = Vec::loadu(reinterpret_cast<float*>(strip) +
-                                   i / kValuesPerWord<T> * kStripColumns + lane);
+            values[i] = Vec::loadu(reinterpret_cast<float*>(panel) +
+                                   i / kValuesPerWord<T> * kPanelColumns + lane);
             if constexpr (kValuesPerWord<T> == 2) values[i] = half_of(values[i], i % 2);
           }
           quantise_slab(values, to + lane * 4);
@@ -115,17 +115,17 @@ inline void quantise(const Matrix& b, const QuantisedMatrix& weights) {
 }
 
 template <class T>
-void widen_strip(const WidenArgs& args, int64_t row, int64_t rows) {
+void widen_panel(const WidenArgs& args, int64_t row, int64_t rows) {
   const QuantisedMatrix& weights = args.weights;
   const Vec unit(unit_of(weights.format));
   const IntVec offset(weights.format == WeightFormat::kInt8 ? kWideOffset : kNarrowOffset);
   for (int64_t first = 0; first < weights.cols; first += kSlabDepth) {
     alignas(64) uint8_t slab[kExpandedSlabBytes];
-    alignas(64) uint8_t turned[kStripColumns * kSlabDepth];
+    alignas(64) uint8_t turned[kPanelColumns * kSlabDepth];
     expand(weights, row, first / kSlabDepth, 1, slab);
     for (int64_t line = 0; line < 16; line += kLanes) {
-      for (int64_t lane = 0; lane < kStripColumns; lane += kLanes) {
-        transpose_words(slab + (1 + line) * kLineBytes + lane * 4, kStripColumns,
+      for (int64_t lane = 0; lane < kPanelColumns; lane += kLanes) {
+        transpose_words(slab + (1 + line) * kLineBytes + lane * 4, kPanelColumns,
                         turned + lane * kSlabDepth + line * 4, 16);
       }
     }
@@ -143,9 +143,9 @@ void widen_strip(const WidenArgs& args, int64_t row, int64_t rows) {
 
 inline void widen(const WidenArgs& args) {
   with_type(args.out.dtype, [&]<class T>(T) {
-    parallel_ranges(args.out.rows, kStripColumns, [&](int64_t begin, int64_t end) {
+    parallel_ranges(args.out.rows, kPanelColumns, [&](int64_t begin, int64_t end) {
       if (args.rows == nullptr) {
-        widen_strip<T>(args, begin, end - begin);
+        widen_panel<T>(args, begin, end - begin);
         return;
       }
       for (int64_t row = begin; row < end; ++row) {

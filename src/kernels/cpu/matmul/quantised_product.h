@@ -4,7 +4,7 @@
 #include "kernels/cpu/matmul/gemm.h"
 
 // A product with quantised weights, for any number of rows. A task takes a band of rows past a few
-// strips, a part of their depth at a time, which stays in the first level of the cache while the
+// panels, a part of their depth at a time, which stays in the first level of the cache while the
 // next is fetched.
 namespace headrace::cpu::HEADRACE_ISA {
 
@@ -19,132 +19,134 @@ class QuantisedProduct {
   }
 
   QuantisedProduct(const QuantisedProductArgs& args, int64_t first_row, int64_t rows)
-      : args_(args), first_row_(first_row), panes_(rows, kByteTileRows) {}
+      : args_(args), first_row_(first_row), row_tiles_(rows, kByteTileRows) {}
 
   void run() const {
-    parallel_for(panes_.count(), [&](int64_t pane) { round_pane(pane); });
+    parallel_for(row_tiles_.count(), [&](int64_t row_tile) { round_row_tile(row_tile); });
     parallel_for(bands_ * tasks_, [&](int64_t task) { multiply(task / tasks_, task % tasks_); });
   }
 
  private:
-  static constexpr int64_t kTaskColumns = kMaxStrips * kStripColumns;
-  static constexpr int64_t kBandPanes = 96 / kByteTileRows;
+  static constexpr int64_t kTaskColumns = kMaxPanels * kPanelColumns;
+  static constexpr int64_t kBandRowTiles = 96 / kByteTileRows;
   static constexpr int64_t kLeadBytes = 2048;
   static constexpr ByteSum kWideSum = Sum == ByteSum::kPairs ? ByteSum::kWidePairs : Sum;
 
-  RoundedGroup* left_of(int64_t pane) const { return left_ + panes_.first_row(pane) * 2 * slabs_; }
-
-  int64_t column_of(int64_t task, int64_t strip) const {
-    return (task * task_step_ + strip * strip_step_) * kStripColumns;
+  RoundedGroup* left_of(int64_t row_tile) const {
+    return left_ + row_tiles_.first_row(row_tile) * 2 * slabs_;
   }
 
-  void round_pane(int64_t pane) const {
-    const int64_t rows = panes_.rows(pane);
+  int64_t column_of(int64_t task, int64_t panel) const {
+    return (task * task_step_ + panel * panel_step_) * kPanelColumns;
+  }
+
+  void round_row_tile(int64_t row_tile) const {
+    const int64_t rows = row_tiles_.rows(row_tile);
     const int wide_offset = kWideSum == ByteSum::kWidePairs ? 0 : kWideOffset;
     const int offset = format_ == WeightFormat::kInt8 ? wide_offset : kNarrowOffset;
     for (int64_t row = 0; row < rows; ++row) {
-      const Bf16* from = row_of<Bf16>(args_.a, first_row_ + panes_.first_row(pane) + row);
-      RoundedGroup* to = left_of(pane) + row;
+      const Bf16* from = row_of<Bf16>(args_.a, first_row_ + row_tiles_.first_row(row_tile) + row);
+      RoundedGroup* to = left_of(row_tile) + row;
       for (int64_t at = 0; at < slabs_ * kSlabDepth; at += kGroupDepth, to += rows) {
         round_group(from + at, args_.a.cols - at, offset, unit_of(format_), *to);
       }
     }
   }
 
-  // Each pane, and expanding too, fetches a share of what comes after these slabs.
-  void look_ahead(ByteProduct& product, const uint8_t* strips, int64_t first, int64_t share,
+  // Each row tile, and expanding too, fetches a share of what comes after these slabs.
+  void look_ahead(ByteProduct& product, const uint8_t* panels, int64_t first, int64_t share,
                   int64_t shares) const {
     const int64_t bytes = slab_bytes(format_);
-    const int64_t next_task = task_step_ * strip_bytes_;
+    const int64_t next_task = task_step_ * panel_bytes_;
     int64_t next = first + product.slabs < slabs_ ? (first + product.slabs) * bytes : next_task;
-    // The 16 rows of an MXFP4 strip lie one after the other, so no part of it comes first.
+    // The 16 rows of an MXFP4 panel lie one after the other, so no part of it comes first.
     if (format_ == WeightFormat::kMxfp4) next = next_task + first * bytes;
-    if (!expands_ && panes_.count() == 1) next = kLeadBytes;
-    product.ahead = strips + next + product.slabs * bytes * share / shares;
-    product.ahead_stride = strip_step_ * strip_bytes_;
+    if (!expands_ && row_tiles_.count() == 1) next = kLeadBytes;
+    product.ahead = panels + next + product.slabs * bytes * share / shares;
+    product.ahead_stride = panel_step_ * panel_bytes_;
     product.ahead_step = bytes / 2 / shares;
     product.ahead_lines = ceil_div(product.ahead_step, kLineBytes);
   }
 
-  void multiply_pane(const ByteProduct& product, int64_t rows, int64_t strips) const {
+  void multiply_row_tile(const ByteProduct& product, int64_t rows, int64_t panels) const {
     if (expands_) {
-      multiply_byte_strips<WeightFormat::kInt8, Sum, kByteTileRows>(product, rows, strips);
+      multiply_byte_panels<WeightFormat::kInt8, Sum, kByteTileRows>(product, rows, panels);
     } else if (format_ == WeightFormat::kInt8) {
-      multiply_byte_strips<WeightFormat::kInt8, kWideSum, kByteTileRows>(product, rows, strips);
+      multiply_byte_panels<WeightFormat::kInt8, kWideSum, kByteTileRows>(product, rows, panels);
     } else {
-      multiply_byte_strips<WeightFormat::kFp6, Sum, kDecodingRows>(product, rows, strips);
+      multiply_byte_panels<WeightFormat::kFp6, Sum, kDecodingRows>(product, rows, panels);
     }
   }
 
   void multiply(int64_t band, int64_t task) const {
-    alignas(64) float totals[kBandPanes * kByteTileRows * kTaskColumns];
-    alignas(64) uint8_t expanded[kMaxStrips][kMostExpandedSlabs * kExpandedSlabBytes];
-    const int64_t begin = panes_.count() * band / bands_;
-    const int64_t end = panes_.count() * (band + 1) / bands_;
-    const auto totals_of = [&](int64_t pane) {
-      return totals + (panes_.first_row(pane) - panes_.first_row(begin)) * kTaskColumns;
+    alignas(64) float totals[kBandRowTiles * kByteTileRows * kTaskColumns];
+    alignas(64) uint8_t expanded[kMaxPanels][kMostExpandedSlabs * kExpandedSlabBytes];
+    const int64_t begin = row_tiles_.count() * band / bands_;
+    const int64_t end = row_tiles_.count() * (band + 1) / bands_;
+    const auto totals_of = [&](int64_t row_tile) {
+      return totals + (row_tiles_.first_row(row_tile) - row_tiles_.first_row(begin)) * kTaskColumns;
     };
     std::fill(totals, totals_of(end), 0.0F);
-    const int64_t strips = std::min(width_, ceil_div(strips_ - task * task_step_, strip_step_));
-    for (int64_t strip = 0; format_ == WeightFormat::kMxfp4 && strip < strips; ++strip) {
-      const int64_t bytes = kStripColumns * args_.a.cols / kGroupDepth;
+    const int64_t panels = std::min(width_, ceil_div(panels_ - task * task_step_, panel_step_));
+    for (int64_t panel = 0; format_ == WeightFormat::kMxfp4 && panel < panels; ++panel) {
+      const int64_t bytes = kPanelColumns * args_.a.cols / kGroupDepth;
       const uint8_t* next =
-          args_.weights.scales + column_of(task + 1, strip) / kStripColumns * bytes;
+          args_.weights.scales + column_of(task + 1, panel) / kPanelColumns * bytes;
       for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(next + at, 0, 2);
     }
-    const uint8_t* stored = args_.weights.data + task * task_step_ * strip_bytes_;
-    const int64_t step = !expands_ && panes_.count() == 1 ? slabs_ : kMostExpandedSlabs;
+    const uint8_t* stored = args_.weights.data + task * task_step_ * panel_bytes_;
+    const int64_t step = !expands_ && row_tiles_.count() == 1 ? slabs_ : kMostExpandedSlabs;
     const int64_t shares = end - begin + (expands_ ? 1 : 0);
     for (int64_t first = 0; first < slabs_; first += step) {
       ByteProduct product{
-          .strips = expands_ ? expanded[0] : stored + first * slab_bytes(format_),
-          .strip_stride = expands_ ? int64_t{sizeof(expanded[0])} : strip_step_ * strip_bytes_,
+          .panels = expands_ ? expanded[0] : stored + first * slab_bytes(format_),
+          .panel_stride = expands_ ? int64_t{sizeof(expanded[0])} : panel_step_ * panel_bytes_,
           .slabs = std::min(step, slabs_ - first)};
-      for (int64_t strip = 0; expands_ && strip < strips; ++strip) {
-        look_ahead(product, stored + strip * strip_step_ * strip_bytes_, first, 0, shares);
+      for (int64_t panel = 0; expands_ && panel < panels; ++panel) {
+        look_ahead(product, stored + panel * panel_step_ * panel_bytes_, first, 0, shares);
         for (int64_t at = 0; at < 2 * product.slabs * product.ahead_step; at += kLineBytes) {
           __builtin_prefetch(product.ahead + at, 0, 2);
         }
-        expand(args_.weights, column_of(task, strip), first, product.slabs, expanded[strip]);
+        expand(args_.weights, column_of(task, panel), first, product.slabs, expanded[panel]);
       }
-      for (int64_t pane = begin; pane < end; ++pane) {
-        const int64_t rows = panes_.rows(pane);
-        product.left = left_of(pane) + 2 * first * rows;
-        product.totals = totals_of(pane);
-        look_ahead(product, stored, first, shares - (end - pane), shares);
-        multiply_pane(product, rows, strips);
+      for (int64_t row_tile = begin; row_tile < end; ++row_tile) {
+        const int64_t rows = row_tiles_.rows(row_tile);
+        product.left = left_of(row_tile) + 2 * first * rows;
+        product.totals = totals_of(row_tile);
+        look_ahead(product, stored, first, shares - (end - row_tile), shares);
+        multiply_row_tile(product, rows, panels);
       }
     }
     const Epilogue epilogue{args_.out, args_.addend, args_.bias};
-    for (int64_t pane = begin; pane < end; ++pane) {
-      const int64_t rows = panes_.rows(pane);
-      float* total = totals_of(pane);
-      for (int64_t strip = 0; strip < strips; ++strip, total += rows * kStripColumns) {
-        const int64_t col = column_of(task, strip);
-        const Corner corner{first_row_ + panes_.first_row(pane), rows, col,
-                            std::min(kStripColumns, args_.out.cols - col)};
-        epilogue.add<kStripColumns>(total, corner);
-        epilogue.write<kStripColumns>(total, corner);
+    for (int64_t row_tile = begin; row_tile < end; ++row_tile) {
+      const int64_t rows = row_tiles_.rows(row_tile);
+      float* total = totals_of(row_tile);
+      for (int64_t panel = 0; panel < panels; ++panel, total += rows * kPanelColumns) {
+        const int64_t col = column_of(task, panel);
+        const Corner corner{first_row_ + row_tiles_.first_row(row_tile), rows, col,
+                            std::min(kPanelColumns, args_.out.cols - col)};
+        epilogue.add<kPanelColumns>(total, corner);
+        epilogue.write<kPanelColumns>(total, corner);
       }
     }
   }
 
   const QuantisedProductArgs& args_;
   const int64_t first_row_;
-  const Panes panes_;
+  const RowTiles row_tiles_;
   const WeightFormat format_ = args_.weights.format;
   const bool expands_ = format_ == WeightFormat::kMxfp4 ||
                         (format_ == WeightFormat::kFp6 && args_.a.rows > kDecodingRows);
   const int64_t slabs_ = slabs_in(args_.a.cols);
-  const int64_t strips_ = ceil_div(args_.out.cols, kStripColumns);
-  const int64_t strip_bytes_ = quantised_bytes(format_, kStripColumns, args_.a.cols);
-  const int64_t bands_ = ceil_div(panes_.count(), kBandPanes);
+  const int64_t panels_ = ceil_div(args_.out.cols, kPanelColumns);
+  const int64_t panel_bytes_ = quantised_bytes(format_, kPanelColumns, args_.a.cols);
+  const int64_t bands_ = ceil_div(row_tiles_.count(), kBandRowTiles);
   const int64_t width_ =
-      strips_ * bands_ < int64_t{2} * kMaxStrips * thread_count() ? 1 : kMaxStrips;
-  const int64_t tasks_ = ceil_div(strips_, width_);
-  // As in FewRows: one pane reads a few long streams, and more take neighbouring strips.
-  const int64_t task_step_ = panes_.count() == 1 ? 1 : width_;
-  const int64_t strip_step_ = panes_.count() == 1 ? tasks_ : 1;
+      panels_ * bands_ < int64_t{2} * kMaxPanels * thread_count() ? 1 : kMaxPanels;
+  const int64_t tasks_ = ceil_div(panels_, width_);
+  // As in FewRows: one row tile reads a few long streams, and more take neighbouring panels.
+  const int64_t task_step_ = row_tiles_.count() == 1 ? 1 : width_;
+  const int64_t panel_step_ = row_tiles_.count() == 1 ? tasks_ : 1;
   RoundedGroup* const left_ = reinterpret_cast<RoundedGroup*>(shared_scratch());
 };
 

@@ -142,19 +142,19 @@ void pack_rows(const T* from, int64_t stride, int64_t lines, int64_t depth, floa
   }
 }
 
-// From lines that lie side by side, to panels of `width` lines: to[panel][step][line]. Lines are
-// padded to whole vectors. Where there are several panels, each has room for `panel_steps`.
+// From lines that lie side by side, to slivers of `width` lines: to[sliver][step][line]. Lines are
+// padded to whole vectors. Where there are several slivers, each has room for `sliver_steps`.
 template <class T>
 void pack_interleaved(const T* from, int64_t stride, int64_t lines, int64_t depth, float* to,
-                      int64_t width, int64_t panel_steps = 0) {
+                      int64_t width, int64_t sliver_steps = 0) {
   using Dot = DotFor<T>;
-  // A few rows at a time, so that each panel gets whole cache lines.
+  // A few rows at a time, so that each sliver gets whole cache lines.
   constexpr int64_t kRun = 16;
   for (int64_t begin = 0; begin < depth; begin += kRun) {
     const int64_t end = std::min(begin + kRun, depth);
     for (int64_t first = 0; first < lines; first += width) {
       for_each_vector(std::min(width, lines - first), [=](int64_t line, int64_t count) {
-        float* words = to + first * panel_steps + begin / Dot::kPerWord * width + line;
+        float* words = to + first * sliver_steps + begin / Dot::kPerWord * width + line;
         for (int64_t at = begin; at < end; at += Dot::kPerWord, words += width) {
           Dot::across_rows(from + at * stride + first + line, stride, depth - at, count)
               .store(words);
@@ -164,7 +164,7 @@ void pack_interleaved(const T* from, int64_t stride, int64_t lines, int64_t dept
   }
 }
 
-// From lines that are contiguous along the depth, to the same panels as pack_interleaved.
+// From lines that are contiguous along the depth, to the same slivers as pack_interleaved.
 template <class T>
 void pack_transposed(const T* from, int64_t stride, int64_t lines, int64_t depth, float* to,
                      int64_t width) {
@@ -172,7 +172,7 @@ void pack_transposed(const T* from, int64_t stride, int64_t lines, int64_t depth
   constexpr int64_t kSpan = kLanes * Dot::kPerWord;
   const int64_t steps = ceil_div(depth, Dot::kPerWord);
   for (int64_t first = 0; first < lines; first += kLanes) {
-    float* panel = to + round_down(first, width) * steps + first % width;
+    float* sliver = to + round_down(first, width) * steps + first % width;
     for_each_vector<kSpan>(depth, [=](int64_t at, int64_t count) {
       alignas(64) float block[kLanes * kLanes];
       for (int64_t i = 0; i < kLanes; ++i) {
@@ -180,7 +180,7 @@ void pack_transposed(const T* from, int64_t stride, int64_t lines, int64_t depth
             first + i < lines ? Dot::along_row(from + (first + i) * stride + at, count) : Vec(0);
         words.store(block + i * kLanes);
       }
-      float* target = panel + at / Dot::kPerWord * width;
+      float* target = sliver + at / Dot::kPerWord * width;
       if (count == kSpan) {
         transpose_words(block, kLanes, target, width);
         return;

@@ -9,13 +9,13 @@ namespace headrace::cuda {
 
 static_assert(kBlockTokens == kLanes && kGpuPagedHeadDim <= kThreads);
 
-// The two values from the even step `at` on, of a column of the strips at `start`.
+// The two values from the even step `at` on, of a column of the panels at `start`.
 __device__ __forceinline__ void load_two(const Matrix& blocks, Place start, int64_t col, int64_t at,
                                          int64_t depth, float (&two)[2]) {
-  const Place place = start + index_in_strips(col, at, depth, blocks.dtype);
+  const Place place = start + index_in_panels(col, at, depth, blocks.dtype);
   if (blocks.dtype == DType::kF32) {
     two[0] = *address_of<float>(blocks, place);
-    two[1] = *address_of<float>(blocks, place + kStripColumns);
+    two[1] = *address_of<float>(blocks, place + kPanelColumns);
     return;
   }
   const uint32_t word = *address_of<uint32_t>(blocks, place);
@@ -25,7 +25,7 @@ __device__ __forceinline__ void load_two(const Matrix& blocks, Place start, int6
 
 // A thread for each padded dimension of each key head of each token.
 __global__ void __launch_bounds__(kThreads) paged_store_kernel(PagedArgs args) {
-  const int64_t padded = padded_for_strips(args.head_dim);
+  const int64_t padded = padded_for_panels(args.head_dim);
   const int64_t kv_heads = args.k.cols / args.head_dim;
   const int64_t at = this_thread() % padded;
   const int64_t kv_head = this_thread() / padded % kv_heads;
@@ -37,29 +37,29 @@ __global__ void __launch_bounds__(kThreads) paged_store_kernel(PagedArgs args) {
   const int length = at < args.head_dim ? 1 : 0;
   const DType dtype = args.blocks.dtype;
   store(args.blocks,
-        {block, keys_in_block(kv_head, padded) + index_in_strips(token, at, padded, dtype)},
+        {block, keys_in_block(kv_head, padded) + index_in_panels(token, at, padded, dtype)},
         load(args.k, from, length), 1);
   store(args.blocks,
-        {block, values_in_block(kv_head, padded) + index_in_strips(at, token, kBlockTokens, dtype)},
+        {block, values_in_block(kv_head, padded) + index_in_panels(at, token, kBlockTokens, dtype)},
         load(args.v, from, length), 1);
 }
 
 // A thread for each token of each padded dimension of each key head. It has that place in every
-// block to itself, so the loans keep their order.
+// block to itself, so the partial-block copies keep their order.
 __global__ void __launch_bounds__(kThreads) paged_lend_kernel(PagedArgs args) {
-  const int64_t padded = padded_for_strips(args.head_dim);
+  const int64_t padded = padded_for_panels(args.head_dim);
   const int64_t token = this_thread() % kBlockTokens;
   const int64_t at = this_thread() / kBlockTokens % padded;
   const int64_t kv_head = this_thread() / kBlockTokens / padded;
   if (kv_head >= args.k.cols / args.head_dim) return;
   const DType dtype = args.blocks.dtype;
-  const int64_t key = keys_in_block(kv_head, padded) + index_in_strips(token, at, padded, dtype);
+  const int64_t key = keys_in_block(kv_head, padded) + index_in_panels(token, at, padded, dtype);
   const int64_t value =
-      values_in_block(kv_head, padded) + index_in_strips(at, token, kBlockTokens, dtype);
-  for (const PagedLoan* loan = args.loans; loan < args.loans + args.loan_count; ++loan) {
-    if (token >= loan->tokens) continue;
-    store(args.blocks, {loan->to, key}, load(args.blocks, {loan->from, key}, 1), 1);
-    store(args.blocks, {loan->to, value}, load(args.blocks, {loan->from, value}, 1), 1);
+      values_in_block(kv_head, padded) + index_in_panels(at, token, kBlockTokens, dtype);
+  for (const PartialBlockCopy* copy = args.copies; copy < args.copies + args.copy_count; ++copy) {
+    if (token >= copy->tokens) continue;
+    store(args.blocks, {copy->to, key}, load(args.blocks, {copy->from, key}, 1), 1);
+    store(args.blocks, {copy->to, value}, load(args.blocks, {copy->from, value}, 1), 1);
   }
 }
 
@@ -112,13 +112,13 @@ using HeadRows = float[kWarps][kThreads];
 __device__ __forceinline__ void score_span(const PagedArgs& args, const KeyShare& share,
                                            int64_t span, const HeadRows& queries,
                                            HeadRows& scores) {
-  const int64_t padded = padded_for_strips(args.head_dim);
+  const int64_t padded = padded_for_panels(args.head_dim);
   const int64_t key = span + threadIdx.x;
   float sums[kWarps] = {};
   if (share.sees(key)) {
     const Place start{share.table[key / kBlockTokens], keys_in_block(share.kv_head, padded)};
-    for (int64_t first = 0; first < padded; first += kStripColumns) {
-      HEADRACE_EACH_OF(step, kStripColumns / 2) {
+    for (int64_t first = 0; first < padded; first += kPanelColumns) {
+      HEADRACE_EACH_OF(step, kPanelColumns / 2) {
         const int64_t at = first + 2 * int64_t{step};
         float two[2];
         load_two(args.blocks, start, this_lane(), at, padded, two);
@@ -137,7 +137,7 @@ __device__ __forceinline__ void score_span(const PagedArgs& args, const KeyShare
 __device__ __forceinline__ void add_values(const PagedArgs& args, const KeyShare& share,
                                            int64_t span, const HeadRows& weights,
                                            float (&sums)[kWarps]) {
-  const int64_t padded = padded_for_strips(args.head_dim);
+  const int64_t padded = padded_for_panels(args.head_dim);
   const int64_t teams = kThreads / padded;
   if (threadIdx.x >= teams * padded) return;
   for (int64_t first = threadIdx.x / padded * kBlockTokens;
@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(kThreads) paged_attention_kernel(PagedArgs arg
   __syncthreads();
   total = across_warp(total, Sum());
   if (this_warp() >= share.heads) return;
-  const int64_t padded = padded_for_strips(args.head_dim);
+  const int64_t padded = padded_for_panels(args.head_dim);
   float* partial = partial_of(args, share.row, share.first_head + this_warp(), share.split);
   for (int64_t at = this_lane(); at < args.head_dim; at += kLanes) {
     float sum = 0;
@@ -231,10 +231,10 @@ __global__ void __launch_bounds__(kThreads) paged_merge_kernel(PagedArgs args) {
 
 inline void paged_store(const PagedArgs& args) {
   const int64_t heads = args.k.rows * (args.k.cols / args.head_dim);
-  launch(paged_store_kernel, groups_of(heads * padded_for_strips(args.head_dim), kThreads), args);
-  if (args.loan_count == 0) return;
+  launch(paged_store_kernel, groups_of(heads * padded_for_panels(args.head_dim), kThreads), args);
+  if (args.copy_count == 0) return;
   const int64_t places =
-      args.k.cols / args.head_dim * padded_for_strips(args.head_dim) * kBlockTokens;
+      args.k.cols / args.head_dim * padded_for_panels(args.head_dim) * kBlockTokens;
   launch(paged_lend_kernel, groups_of(places, kThreads), args);
 }
 

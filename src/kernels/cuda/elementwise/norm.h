@@ -14,7 +14,7 @@ HEADRACE_ANYWHERE Vectors vectors_of(const NormArgs& args) {
 // Calls body(first, length) for this lane's runs of a vector.
 template <class Body>
 __device__ __forceinline__ void for_each_run_of_lane(int64_t width, const Body& body) {
-  for (int64_t first = int64_t{this_lane()} * kRun; first < width; first += kStripWidth) {
+  for (int64_t first = int64_t{this_lane()} * kRun; first < width; first += kWarpColumns) {
     body(first, run_length(first, width));
   }
 }
@@ -98,20 +98,20 @@ __global__ void __launch_bounds__(kThreads)
   if (this_lane() == 0) reinterpret_cast<NormFacts*>(gradients.facts)[vector] = facts;
 }
 
-// A block takes a strip, and its warps take turns at the vectors. So the parameters' sums stay in
+// A block takes a band, and its warps take turns at the vectors. So the parameters' sums stay in
 // registers at any width, and need no atomics.
 __global__ void __launch_bounds__(kThreads)
     norm_backward_kernel(NormArgs args, NormGradients gradients) {
-  static_assert(kStripWidth == kThreads);
-  __shared__ float of_warps[2][kWarps][kStripWidth];
+  static_assert(kWarpColumns == kThreads);
+  __shared__ float of_warps[2][kWarps][kWarpColumns];
   const Vectors vectors = vectors_of(args);
-  const Strip strip = strip_of(vectors, blockIdx.x);
-  const int64_t first = strip.first + int64_t{this_lane()} * kRun;
+  const Band band = band_of(vectors, blockIdx.x);
+  const int64_t first = band.first + int64_t{this_lane()} * kRun;
   const int length = run_length(first, vectors.width);
   const Run weight = weight_of(args, first, length);
   Run d_weight{};
   Run d_bias{};
-  for (int64_t vector = strip.begin_vector + this_warp(); vector < strip.end_vector && length > 0;
+  for (int64_t vector = band.begin_vector + this_warp(); vector < band.end_vector && length > 0;
        vector += kWarps) {
     const Place place = vectors.start(vector) + first;
     const NormFacts facts = reinterpret_cast<const NormFacts*>(gradients.facts)[vector];
@@ -131,11 +131,11 @@ __global__ void __launch_bounds__(kThreads)
     of_warps[1][this_warp()][this_lane() * kRun + i] = d_bias[i];
   }
   __syncthreads();
-  const int64_t col = strip.first + threadIdx.x;
+  const int64_t col = band.first + threadIdx.x;
   for (int kind = 0; kind < 2 && col < vectors.width; ++kind) {
     float sum = 0;
     for (int warp = 0; warp < kWarps; ++warp) sum += of_warps[kind][warp][threadIdx.x];
-    gradients.sums[(strip.sum * 2 + kind) * vectors.width + col] = sum;
+    gradients.sums[(band.sum * 2 + kind) * vectors.width + col] = sum;
   }
 }
 
@@ -145,7 +145,7 @@ inline void norm(const NormArgs& args, const Matrix& out) {
 
 inline void norm_backward(const NormArgs& args, const NormGradients& gradients) {
   launch(norm_facts_kernel, groups_of(vectors_of(args).count(), kWarps), args, gradients);
-  launch(norm_backward_kernel, blocks_for_strips(vectors_of(args)), args, gradients);
+  launch(norm_backward_kernel, blocks_for_bands(vectors_of(args)), args, gradients);
 }
 
 }  // namespace headrace::cuda

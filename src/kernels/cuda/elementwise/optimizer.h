@@ -52,7 +52,7 @@ __device__ __forceinline__ float from_code(int32_t code, int32_t top) {
 
 // A thread's run of the slice. With Moments::kByte, a warp's runs are one block of moments.
 struct MomentRun {
-  static_assert(kMomentBlock == kStripWidth);
+  static_assert(kMomentBlock == kWarpColumns);
 
   int64_t at = 0;
   int length = 0;
@@ -161,7 +161,7 @@ __device__ __forceinline__ void store_master(const AdamWArgs& args, int64_t at, 
 __global__ void __launch_bounds__(kThreads) adamw_kernel(AdamWArgs args) {
   const int64_t at = this_thread() * kRun;
   // Whole warps leave, as the others may shuffle.
-  if (at / kStripWidth * kStripWidth >= args.weights.cols) return;
+  if (at / kWarpColumns * kWarpColumns >= args.weights.cols) return;
   MomentRun run{at, run_length(at, args.weights.cols)};
   const Run gradient = load(args.gradient, {0, at}, run.length);
   Run master = load_master(args, at, run.length);

@@ -14,16 +14,16 @@ __global__ void __launch_bounds__(kThreads) few_rows_kernel(GemmArgs args, Matri
   if (col >= weights.rows) return;
   float sums[kGpuFewRows] = {};
   for (int64_t start = int64_t{this_lane()} * kRun; start < weights.cols;
-       start += int64_t{kRunsInFlight} * kStripWidth) {
+       start += int64_t{kRunsInFlight} * kWarpColumns) {
     Run runs[kRunsInFlight];
     HEADRACE_EACH_OF(u, kRunsInFlight) {
-      const int64_t first = start + int64_t{u} * kStripWidth;
+      const int64_t first = start + int64_t{u} * kWarpColumns;
       runs[u] = load(weights, {col, first}, run_length(first, weights.cols));
     }
     HEADRACE_EACH_OF(row, kGpuFewRows) {
       if (row >= args.a.rows) continue;
       HEADRACE_EACH_OF(u, kRunsInFlight) {
-        const int64_t first = start + int64_t{u} * kStripWidth;
+        const int64_t first = start + int64_t{u} * kWarpColumns;
         const Run x = load(args.a, {row, first}, run_length(first, weights.cols));
         HEADRACE_EACH_OF_RUN(i) sums[row] += x[i] * runs[u][i];
       }

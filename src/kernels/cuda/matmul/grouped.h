@@ -3,8 +3,8 @@
 #include "kernels/cuda/matmul/quantised.h"
 #include "kernels/grouped.h"
 
-// The weights of releases, as their files have them, for the tensor cores' product and for
-// widening.
+// The weights of pre-quantised checkpoints, as their files have them, for the tensor cores' product
+// and for widening.
 namespace headrace::cuda {
 
 __device__ __forceinline__ float from_fp16(uint32_t bits) {
@@ -55,10 +55,10 @@ struct GroupedShare {
   uint32_t zeros[2][2] = {};
   float scales[2][2] = {};
 
-  __device__ __forceinline__ void fetch(const QuantisedMatrix& weights, int64_t strip,
+  __device__ __forceinline__ void fetch(const QuantisedMatrix& weights, int64_t panel,
                                         int64_t slab) {
     HEADRACE_EACH_OF(i, 4) {
-      const int64_t row = strip * kStripColumns + int64_t{2} * this_pair() + i % 2;
+      const int64_t row = panel * kPanelColumns + int64_t{2} * this_pair() + i % 2;
       const int64_t first = slab * kSlabDepth + i / 2 * kGroupDepth;
       if (row >= weights.rows || first >= weights.cols) continue;
       const int64_t group = small_quotient(first, weights.grouping.depth);

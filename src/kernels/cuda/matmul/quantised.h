@@ -45,7 +45,7 @@ struct alignas(8) WordPair {
   uint32_t words[2];
 };
 
-// Which two outputs of a strip a thread has, and which of each instruction's four quads of depth.
+// Which two outputs of a panel a thread has, and which of each instruction's four quads of depth.
 __device__ __forceinline__ int this_pair() { return this_lane() / 4; }
 __device__ __forceinline__ int this_quad() { return this_lane() % 4; }
 
@@ -57,11 +57,11 @@ struct SlabShare {
   WordPair scales = {};
   WordPair stored[kLoads] = {};
 
-  __device__ __forceinline__ void fetch(const QuantisedMatrix& weights, int64_t strip,
+  __device__ __forceinline__ void fetch(const QuantisedMatrix& weights, int64_t panel,
                                         int64_t slab) {
     if constexpr (Format == WeightFormat::kMxfp4) {
       HEADRACE_EACH_OF(i, 4) {
-        const int64_t row = strip * kStripColumns + int64_t{2} * this_pair() + i % 2;
+        const int64_t row = panel * kPanelColumns + int64_t{2} * this_pair() + i % 2;
         const int64_t col = slab * kSlabDepth + i / 2 * kGroupDepth;
         if (row >= weights.rows || col >= weights.cols) continue;
         const int64_t group = (row * weights.cols + col) / kGroupDepth;
@@ -71,7 +71,7 @@ struct SlabShare {
       }
     } else {
       const uint8_t* start =
-          weights.data + (strip * slabs_in(weights.cols) + slab) * slab_bytes(Format);
+          weights.data + (panel * slabs_in(weights.cols) + slab) * slab_bytes(Format);
       const WordPair* own = reinterpret_cast<const WordPair*>(start) + this_pair();
       scales = *own;
       HEADRACE_EACH_OF(i, kLoads) stored[i] = own[(1 + 4 * i + this_quad()) * kLineBytes / 8];
@@ -110,7 +110,7 @@ struct SlabShare {
 
 inline constexpr int kTileTokens = 8;
 
-// Adds one slab of `Size` strips, times `Size` tiles of tokens, to the thread's totals.
+// Adds one slab of `Size` panels, times `Size` tiles of tokens, to the thread's totals.
 template <class Share, int Size>
 __device__ __forceinline__ void add_slab(const Share (&shares)[Size], const Matrix& a, Place first,
                                          float (&totals)[Size][Size][4]) {
@@ -127,21 +127,21 @@ __device__ __forceinline__ void add_slab(const Share (&shares)[Size], const Matr
         tokens[tile][0] = (four.words[0] & 0xffffU) | (four.words[1] << 16);
         tokens[tile][1] = (four.words[0] >> 16) | (four.words[1] & 0xffff0000U);
       }
-      HEADRACE_EACH_OF(strip, Size) {
+      HEADRACE_EACH_OF(panel, Size) {
         uint32_t weights[4];
-        HEADRACE_EACH_OF(i, 4) weights[i] = shares[strip].pair(step, i % 2, i / 2);
-        HEADRACE_EACH_OF(tile, Size) multiply_fragments(weights, tokens[tile], sums[strip][tile]);
+        HEADRACE_EACH_OF(i, 4) weights[i] = shares[panel].pair(step, i % 2, i / 2);
+        HEADRACE_EACH_OF(tile, Size) multiply_fragments(weights, tokens[tile], sums[panel][tile]);
       }
     }
     HEADRACE_EACH_OF(i, Size * Size * 4) {
-      const int strip = i / (4 * Size);
-      const float scale = shares[strip].scale(group, i % 4 / 2);
-      totals[strip][i / 4 % Size][i % 4] += sums[strip][i / 4 % Size][i % 4] * scale;
+      const int panel = i / (4 * Size);
+      const float scale = shares[panel].scale(group, i % 4 / 2);
+      totals[panel][i / 4 % Size][i % 4] += sums[panel][i / 4 % Size][i % 4] * scale;
     }
   }
 }
 
-// A block takes `Size` strips and as many tiles of tokens, and its warps share the depth. With two
+// A block takes `Size` panels and as many tiles of tokens, and its warps share the depth. With two
 // of each, the tokens' trips from the cache stay about as large as the weights' from memory.
 template <class Share, int Size>
 __global__ void __launch_bounds__(kThreads) quantised_kernel(QuantisedProductArgs args) {
@@ -149,16 +149,16 @@ __global__ void __launch_bounds__(kThreads) quantised_kernel(QuantisedProductArg
   constexpr int kResults = Size * Size * 4;
   const int64_t bands = groups_of(args.a.rows, int64_t{Size} * kTileTokens);
   const int64_t first_token = blockIdx.x % bands * Size * kTileTokens;
-  const int64_t first_strip = blockIdx.x / bands * Size;
+  const int64_t first_panel = blockIdx.x / bands * Size;
   const int64_t slabs = slabs_in(args.a.cols);
   float totals[Size][Size][4] = {};
   for (int64_t first = this_warp(); first < slabs; first += int64_t{kInFlight} * kWarps) {
     Share shares[kInFlight][Size];
     HEADRACE_EACH_OF(i, kInFlight * Size) {
       const int64_t slab = first + int64_t{i / Size} * kWarps;
-      const int64_t strip = first_strip + i % Size;
-      if (slab >= slabs || strip * kStripColumns >= args.weights.rows) continue;
-      shares[i / Size][i % Size].fetch(args.weights, strip, slab);
+      const int64_t panel = first_panel + i % Size;
+      if (slab >= slabs || panel * kPanelColumns >= args.weights.rows) continue;
+      shares[i / Size][i % Size].fetch(args.weights, panel, slab);
     }
     HEADRACE_EACH_OF(i, kInFlight) {
       const int64_t slab = first + int64_t{i} * kWarps;
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(kThreads) quantised_kernel(QuantisedProductArg
   for (int i = this_warp(); i < kResults; i += kWarps) {
     const Place place{
         first_token + (i / 4 % Size * kTileTokens + 2 * this_quad() + i % 2),
-        (first_strip + i / (4 * Size)) * kStripColumns + (2 * this_pair() + i % 4 / 2)};
+        (first_panel + i / (4 * Size)) * kPanelColumns + (2 * this_pair() + i % 4 / 2)};
     if (place.row >= args.out.rows || place.col >= args.out.cols) continue;
     float sum = load(args.bias, {0, place.col}, 1)[0] + load(args.addend, place, 1)[0];
     HEADRACE_EACH_OF(warp, kWarps) sum += of_warps[warp][i][this_lane()];
@@ -187,7 +187,7 @@ void launch_quantised(const QuantisedProductArgs& args) {
   const int64_t size = args.a.rows <= kTileTokens ? 1 : 2;
   launch(
       size == 1 ? quantised_kernel<Share, 1> : quantised_kernel<Share, 2>,
-      groups_of(args.out.cols, size * kStripColumns) * groups_of(args.a.rows, size * kTileTokens),
+      groups_of(args.out.cols, size * kPanelColumns) * groups_of(args.a.rows, size * kTileTokens),
       args);
 }
 
@@ -203,12 +203,12 @@ inline void multiply_quantised(const QuantisedProductArgs& args) {
 }
 
 // A block takes 16 rows and kWidenedCols columns: two slabs, which its first reads bring into L1.
-inline constexpr int64_t kWidenedCols = kThreads / kStripColumns * kRun;
+inline constexpr int64_t kWidenedCols = kThreads / kPanelColumns * kRun;
 
 __global__ void __launch_bounds__(kThreads) widen_kernel(WidenArgs args) {
   constexpr int64_t kRuns = kWidenedCols / kRun;
   const int64_t across = groups_of(args.out.cols, kWidenedCols);
-  const Place place{blockIdx.x / across * kStripColumns + threadIdx.x / kRuns,
+  const Place place{blockIdx.x / across * kPanelColumns + threadIdx.x / kRuns,
                     blockIdx.x % across * kWidenedCols + threadIdx.x % kRuns * kRun};
   const int length = run_length(place.col, args.out.cols);
   if (place.row >= args.out.rows || length == 0) return;
@@ -225,7 +225,7 @@ __global__ void __launch_bounds__(kThreads) widen_kernel(WidenArgs args) {
 
 inline void widen(const WidenArgs& args) {
   launch(widen_kernel,
-         groups_of(args.out.rows, kStripColumns) * groups_of(args.out.cols, kWidenedCols), args);
+         groups_of(args.out.rows, kPanelColumns) * groups_of(args.out.cols, kWidenedCols), args);
 }
 
 }  // namespace headrace::cuda

@@ -73,7 +73,7 @@ StoredGraph::StoredGraph(const GraphData& data, const GraphForm& form,
     }
   }
   starts_.back() = kept;
-  unwritten_.resize(round_up(std::ssize(unwritten_), kBlockBytes));
+  unwritten_.resize(round_up(std::ssize(unwritten_), kDiskPageBytes));
   write_pages(file);
   fingerprint_ = checksum(starts_.data(), 8 * std::ssize(starts_), fingerprint_);
   const int64_t pages = file.size_bytes() / kEdgePageBytes;
