@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/sizes.h"
 #include "models/blocks/layer_inputs.h"
 #include "models/blocks/mlp_block.h"
 #include "models/families/expert_layers.h"
