@@ -4,18 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from headrace import _libtorch  # noqa: F401  (loads what the engine links against)
+from headrace.convert.exporting import export
+from headrace.convert.merging import merge
+from headrace.convert.quantising import quantize
 from headrace.errors import Error, InputError, TransientError
-from headrace.exporting import export
-from headrace.merging import merge
-from headrace.planning import plan
-from headrace.quantising import quantize
-from headrace.training import train
+from headrace.training.planning import plan
+from headrace.training.running import train
 
 if TYPE_CHECKING:
     from headrace import graph
-    from headrace.batching.running import batch
     from headrace.evaluation.running import evaluate
-    from headrace.inference.llm import LLM
+    from headrace.infer.batch.running import batch
+    from headrace.infer.llm import LLM
     from headrace.row_adam import RowAdam
     from headrace.table import Table
 
@@ -37,10 +37,10 @@ __all__ = [
     "train",
 ]
 _LATE = {
-    "LLM": "headrace.inference.llm",
+    "LLM": "headrace.infer.llm",
     "RowAdam": "headrace.row_adam",
     "Table": "headrace.table",
-    "batch": "headrace.batching.running",
+    "batch": "headrace.infer.batch.running",
     "evaluate": "headrace.evaluation.running",
 }
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from headrace import _engine
+from headrace.convert.side_files import new_end_ids
 from headrace.engine_options import training_options
 from headrace.errors import InputError
 from headrace.files import read_object
@@ -12,7 +13,6 @@ from headrace.options.common import Adapted
 from headrace.options.declaring import PathLike
 from headrace.options.training import TrainOptions
 from headrace.report.progress import ProgressReport
-from headrace.side_files import new_end_ids
 from headrace.text.codec import Codec
 
 TOKENS_KEY = "trainable_token_indices"

@@ -9,7 +9,7 @@ from headrace.options.common import Common, Computing, Trace
 from headrace.options.inference import Engine
 from headrace.options.serving import ServeOptions
 from headrace.options.training import GraphOptions, Run, TrainOptions
-from headrace.ranks.launch import Place
+from headrace.training.ranks.launch import Place
 
 
 def _fill(options: Common, machine: _engine.MachineOptions) -> None:

@@ -6,8 +6,8 @@ import re
 from functools import cache
 from importlib.resources import files
 
-from headrace.inference.prompts import Prompts
-from headrace.inference.settings import ChatFields, Settings, checked
+from headrace.infer.prompts import Prompts
+from headrace.infer.settings import ChatFields, Settings, checked
 from headrace.text.codec import Codec
 from tokenizers import (
     AddedToken,

@@ -5,8 +5,8 @@ import random
 
 import headrace
 import pytest
-from headrace.inference.prompts import Prompts
-from headrace.inference.settings import ChatFields, checked
+from headrace.infer.prompts import Prompts
+from headrace.infer.settings import ChatFields, checked
 from headrace.text.answer import AnswerSplitter, Conventions
 from headrace.text.codec import Codec
 from headrace.text.forms import Form, form_of

@@ -12,10 +12,10 @@ import pyarrow.parquet
 import pytest
 import reference
 import torch
-from headrace.batching.inputs import read_file
-from headrace.batching.template import Template
 from headrace.cli import main
 from headrace.data.data_file import DataFile
+from headrace.infer.batch.inputs import read_file
+from headrace.infer.batch.template import Template
 from headrace.options.training import TrainOptions
 from support import VOCABULARY, read_rows, run_json, running, wait_until, write_rows
 from tiny_models import FAMILIES, save_tiny_model

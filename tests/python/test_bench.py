@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from headrace.bench import grid, load, meters
 from headrace.cli import main
-from headrace.inference.reply import Completion
+from headrace.infer.reply import Completion
 from tiny_models import FAMILIES, save_tiny_model
 from transformers import AutoModelForCausalLM
 

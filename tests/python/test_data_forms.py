@@ -13,8 +13,8 @@ from headrace.data.examples import ExampleReader
 from headrace.data.forms import KNOWN_COLUMNS, Pair, understand
 from headrace.errors import InputError
 from headrace.hub import ModelSource
-from headrace.inference.prompts import Prompts
-from headrace.inference.settings import ChatFields
+from headrace.infer.prompts import Prompts
+from headrace.infer.settings import ChatFields
 from headrace.options.training import TrainOptions
 from headrace.text import codec
 from headrace.text.codec import Codec

@@ -14,7 +14,7 @@ from headrace.cli import main
 from headrace.evaluation.choices import Choice, as_choice
 from headrace.evaluation.overlap import Bleu, ExactMatch, Rouge
 from headrace.evaluation.scripts import LETTER, ScriptShare
-from headrace.inference.loaded import LoadedModel
+from headrace.infer.loaded import LoadedModel
 from rouge_score.rouge_scorer import RougeScorer
 from serving import serving
 from support import random_rows, run_json, write_rows

@@ -7,7 +7,7 @@ import pytest
 import reference
 import torch
 from headrace.options.training import TrainOptions
-from headrace.training import finished_run
+from headrace.training.running import finished_run
 from support import VOCABULARY, random_rows, read_rows, run_cli, write_rows
 from tiny_models import FAMILIES, save_tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM

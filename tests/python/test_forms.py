@@ -6,7 +6,7 @@ import random
 import jsonschema
 import pytest
 from headrace import InputError
-from headrace.inference.settings import Settings
+from headrace.infer.settings import Settings
 from headrace.text.pieces import Pieces
 from talkers import QUESTION, call, tool
 from test_harmony import read

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import reference
 import torch
-from headrace.to_gguf import weights
-from headrace.to_gguf.destination import Destination
+from headrace.convert.gguf import weights
+from headrace.convert.gguf.destination import Destination
 from safetensors.torch import load_file, save_file
 from support import edit_json, run_cli, run_json, smallest_budget
 from tiny_models import BPE_VOCABULARY, CHATML, FAMILIES, TEXTS, save_tiny_model, with_bpe

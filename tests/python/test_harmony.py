@@ -10,9 +10,9 @@ import pytest
 from headrace._engine import Finish
 from headrace.cli import main
 from headrace.data.messages import clean_messages
-from headrace.inference.prompts import Prompts
-from headrace.inference.reply import Reply, gather
-from headrace.inference.settings import ChatFields, Settings, checked
+from headrace.infer.prompts import Prompts
+from headrace.infer.reply import Reply, gather
+from headrace.infer.settings import ChatFields, Settings, checked
 from headrace.text.codec import Codec
 from headrace.text.forms.channels import MARKERS
 from headrace.text.pieces import Pieces

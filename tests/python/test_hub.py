@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import headrace
 import pytest
 from headrace.cli import main
+from headrace.convert.side_files import side_files
 from headrace.hub import ModelSource
-from headrace.inference.settings import read_defaults
-from headrace.side_files import side_files
+from headrace.infer.settings import read_defaults
 from support import edit_json, write_rows
 from talkers import QUESTION, Talker
 from tiny_models import FAMILIES, save_tiny_model

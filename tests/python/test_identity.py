@@ -12,8 +12,8 @@ import headrace
 import pytest
 import torch
 from headrace import _engine
-from headrace.batching import running
-from headrace.inference.loaded import LoadedModel
+from headrace.infer.batch import running
+from headrace.infer.loaded import LoadedModel
 from headrace.options.inference import BatchOptions, LlmOptions
 from headrace.options.serving import ServeOptions
 from safetensors.torch import save_file

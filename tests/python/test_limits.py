@@ -10,8 +10,8 @@ from unittest.mock import Mock
 
 import pytest
 from headrace.options.training import TrainOptions
-from headrace.run_events import RunEvents
 from headrace.signals import StopRequests
+from headrace.training.events import RunEvents
 from serving import Server
 from support import random_rows, run_cli, running, smallest_budget, write_rows
 from tiny_models import FAMILIES, save_tiny_model, with_tokenizer

@@ -14,9 +14,9 @@ import pydantic
 import pytest
 from headrace import InputError
 from headrace.hub import ModelSource
-from headrace.inference.fields import HARMLESS, REFUSED
-from headrace.inference.loaded import ModelText, Variant
-from headrace.inference.settings import NEUTRAL_KEYS, SettingError
+from headrace.infer.fields import HARMLESS, REFUSED
+from headrace.infer.loaded import ModelText, Variant
+from headrace.infer.settings import NEUTRAL_KEYS, SettingError
 from headrace.options.inference import LlmOptions
 from headrace.server.requests import KNOWN_FIELDS, read_order
 from openai.types import completion_create_params as text_params

@@ -10,9 +10,9 @@ import pytest
 from headrace._engine import Finish
 from headrace.data.messages import clean_messages
 from headrace.errors import InputError
-from headrace.inference.prompts import Prompts
-from headrace.inference.reply import Reply, gather
-from headrace.inference.settings import ChatFields, Settings, checked
+from headrace.infer.prompts import Prompts
+from headrace.infer.reply import Reply, gather
+from headrace.infer.settings import ChatFields, Settings, checked
 from headrace.text.codec import IGNORED, Codec
 from headrace.text.pieces import Pieces
 from headrace.text.template import ChatTemplate

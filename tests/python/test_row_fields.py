@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from headrace.batching.inputs import Bodies, read_file
 from headrace.data.data_file import DataFile
 from headrace.data.examples import ExampleReader
 from headrace.errors import InputError
 from headrace.hub import ModelSource
+from headrace.infer.batch.inputs import Bodies, read_file
 from headrace.options.inference import BatchOptions
 from headrace.options.training import DataOptions
 from support import write_rows

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import jsonschema
 import openai
 import pytest
-from headrace.inference.prompts import Prompt
-from headrace.inference.settings import Settings
+from headrace.infer.prompts import Prompt
+from headrace.infer.settings import Settings
 from headrace.options.serving import ServeOptions
 from headrace.server.capacity import Capacity, Claim
 from headrace.server.errors import ApiError

@@ -13,11 +13,11 @@ import openpyxl
 import pytest
 import xlsxwriter
 from headrace._engine import resident_bytes
-from headrace.batching.inputs import read_file
-from headrace.batching.template import Template
 from headrace.data.data_file import DataFile
 from headrace.data.rows import read_rows
 from headrace.errors import InputError
+from headrace.infer.batch.inputs import read_file
+from headrace.infer.batch.template import Template
 from headrace.options.training import TrainOptions
 
 SHEET = "xl/worksheets/sheet1.xml"

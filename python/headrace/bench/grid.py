@@ -13,7 +13,7 @@ from headrace.adapters import source_of
 from headrace.bench.load import TIMES, Clients, Load, summarise
 from headrace.bench.meters import Meters
 from headrace.errors import InputError
-from headrace.inference.loaded import LoadedModel
+from headrace.infer.loaded import LoadedModel
 from headrace.options.inference import BenchOptions
 from headrace.report.progress import ProgressReport
 

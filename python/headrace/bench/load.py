@@ -10,10 +10,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from headrace.errors import Error
-from headrace.inference.loaded import LoadedModel
-from headrace.inference.prompts import Prompt
-from headrace.inference.reply import Completion
-from headrace.inference.settings import Settings
+from headrace.infer.loaded import LoadedModel
+from headrace.infer.prompts import Prompt
+from headrace.infer.reply import Completion
+from headrace.infer.settings import Settings
 
 # Of each kind of time, the latest are kept, so that a long run stays within --ram.
 _KEPT_TIMES = 50_000

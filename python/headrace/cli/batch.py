@@ -2,7 +2,7 @@
 
 import json
 
-from headrace.batching.running import batch_with
+from headrace.infer.batch.running import batch_with
 from headrace.options.inference import BatchOptions
 from headrace.report.console import format_duration, make_console, print_line
 

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from headrace.cli.generate import answer, chat_prompt, load
 from headrace.errors import InputError
 from headrace.files import as_text
-from headrace.inference.flags import settings_of
+from headrace.infer.flags import settings_of
 from headrace.options.inference import ChatOptions
 from headrace.report.console import make_console, print_line
 from headrace.text.template import Message

@@ -2,7 +2,7 @@
 
 import json
 
-from headrace.exporting import export_with
+from headrace.convert.exporting import export_with
 from headrace.options.converting import ExportOptions
 
 

@@ -10,12 +10,12 @@ from contextlib import closing
 from headrace.adapters import check_one_adapter
 from headrace.errors import InputError
 from headrace.files import read_standard_input
-from headrace.inference.flags import chat_of, settings_of
-from headrace.inference.llm import stream
-from headrace.inference.loaded import LoadedModel
-from headrace.inference.prompts import Prompt
-from headrace.inference.reply import Completion, gather
-from headrace.inference.settings import Settings
+from headrace.infer.flags import chat_of, settings_of
+from headrace.infer.llm import stream
+from headrace.infer.loaded import LoadedModel
+from headrace.infer.prompts import Prompt
+from headrace.infer.reply import Completion, gather
+from headrace.infer.settings import Settings
 from headrace.options.inference import Asking, GenerateOptions
 from headrace.report.console import Log, make_console, print_line, printable
 from headrace.signals import StopRequests

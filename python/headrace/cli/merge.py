@@ -2,7 +2,7 @@
 
 import json
 
-from headrace.merging import merge_with
+from headrace.convert.merging import merge_with
 from headrace.options.converting import MergeOptions
 
 

@@ -6,11 +6,11 @@ from rich.table import Table
 
 from headrace._engine import format_size
 from headrace.options.planning import PlanOptions
-from headrace.planning import plan_with
 from headrace.report.cluster import print_cluster
 from headrace.report.console import format_duration, make_console, print_line
 from headrace.report.plan import Plan, describe_blocks, describe_model, prediction_lines
 from headrace.report.serving import serving_lines
+from headrace.training.planning import plan_with
 
 _TIERS = {"vram_bytes": "VRAM", "ram_bytes": "RAM", "remote_bytes": "remote", "disk_bytes": "disk"}
 _PURPOSES = "weights gradients optimizer activations buffers temporaries process".split()  # noqa: SIM905

@@ -2,8 +2,8 @@
 
 import json
 
+from headrace.convert.quantising import quantize_with
 from headrace.options.converting import QuantizeOptions
-from headrace.quantising import quantize_with
 
 
 def run(options: QuantizeOptions) -> None:

@@ -3,8 +3,8 @@
 import json
 
 from headrace.options.training import TrainOptions
-from headrace.ranks.launch import own_place
-from headrace.training import train_with
+from headrace.training.ranks.launch import own_place
+from headrace.training.running import train_with
 
 
 def run(options: TrainOptions) -> None:

@@ -13,7 +13,7 @@ from headrace.data.sources import container_of
 from headrace.errors import InputError
 from headrace.evaluation.choices import Choice, as_choice
 from headrace.hub import ModelSource
-from headrace.inference.flags import chat_of
+from headrace.infer.flags import chat_of
 from headrace.options.inference import EvalOptions
 from headrace.text.codec import IGNORED, Example
 

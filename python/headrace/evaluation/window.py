@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from headrace.data.counts import Counts
 from headrace.errors import Error, InputError
 from headrace.evaluation.cases import GENERATED, TOO_LONG, Case
-from headrace.inference.flags import chat_of, settings_of
-from headrace.inference.loaded import LoadedModel
-from headrace.inference.prompts import Prompt
-from headrace.inference.reply import Completion
-from headrace.inference.settings import Settings
+from headrace.infer.flags import chat_of, settings_of
+from headrace.infer.loaded import LoadedModel
+from headrace.infer.prompts import Prompt
+from headrace.infer.reply import Completion
+from headrace.infer.settings import Settings
 from headrace.options.declaring import PathLike
 from headrace.options.inference import EvalOptions
 from headrace.text.codec import IGNORED

@@ -14,8 +14,8 @@ from headrace.options.declaring import takes
 from headrace.options.training import GraphOptions
 from headrace.paths import check_trace
 from headrace.report.graph import GraphReport
-from headrace.run_events import RunEvents
 from headrace.signals import StopRequests
+from headrace.training.events import RunEvents
 
 
 @takes(GraphOptions)
@@ -32,7 +32,7 @@ def train_with(options: GraphOptions) -> dict[str, Any]:
     folder = options.need("folder")
     if not options.retries:
         return train_once(options, folder)
-    from headrace.supervisor import supervise
+    from headrace.training.supervisor import supervise
 
     return supervise(train_once, options, folder)
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
-from headrace.inference.loaded import LoadedModel
-from headrace.inference.reply import Completion
+from headrace.infer.loaded import LoadedModel
+from headrace.infer.reply import Completion
 from headrace.options.serving import ServeOptions
 from headrace.server import requests
 from headrace.server.application import event, read_body

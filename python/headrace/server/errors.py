@@ -30,7 +30,7 @@ class ApiError(Exception):
 
     @staticmethod
     def of(error: InputError) -> "ApiError":
-        from headrace.inference.settings import SettingError  # Training's metrics do without it.
+        from headrace.infer.settings import SettingError  # Training's metrics do without it.
 
         if isinstance(error, SettingError):
             return ApiError(400, str(error), error.name, error.code)

@@ -7,9 +7,9 @@ from concurrent.futures import Executor
 
 from starlette.requests import Request
 
-from headrace.inference.loaded import LoadedModel
-from headrace.inference.prompts import compile_grammar
-from headrace.inference.reply import Completion
+from headrace.infer.loaded import LoadedModel
+from headrace.infer.prompts import compile_grammar
+from headrace.infer.reply import Completion
 from headrace.server.capacity import Claim
 from headrace.server.errors import ApiError
 from headrace.server.metrics import Metrics

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from headrace.inference.loaded import LoadedModel
+from headrace.infer.loaded import LoadedModel
 from headrace.server.application import FrontMetrics
 
 # From the engine's statistics: the name of each, and what it means.

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from headrace.data.messages import show
-from headrace.inference.fields import (
+from headrace.infer.fields import (
     HARMLESS,
     REFUSED,
     SETTINGS,
@@ -14,9 +14,9 @@ from headrace.inference.fields import (
     read_settings,
     screen,
 )
-from headrace.inference.loaded import Variant
-from headrace.inference.prompts import Prompt, compile_grammar
-from headrace.inference.settings import (
+from headrace.infer.loaded import Variant
+from headrace.infer.prompts import Prompt, compile_grammar
+from headrace.infer.settings import (
     ChatFields,
     Fields,
     Nested,

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from headrace.inference.reply import Completion, Scored
+from headrace.infer.reply import Completion, Scored
 from headrace.server.requests import Order
 from headrace.text.pieces import Pieces
 

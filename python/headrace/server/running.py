@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from headrace.errors import Error, InputError
-from headrace.inference.loaded import LoadedModel
+from headrace.infer.loaded import LoadedModel
 from headrace.options.serving import ServeOptions
 from headrace.report.console import make_console, print_line
 from headrace.report.plan import describe_model

@@ -16,7 +16,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from headrace import _engine
 from headrace.errors import Error, InputError, RankError
-from headrace.ranks.launch import Place
+from headrace.training.ranks.launch import Place
 
 _JOINING = timedelta(minutes=10)
 # For a rank that is stuck, although its process lives. One that has gone is missed much sooner.

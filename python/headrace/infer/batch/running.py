@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from headrace import _engine
-from headrace.batching.inputs import Bodies
-from headrace.batching.intake import Intake
-from headrace.batching.jobs import Jobs, Line, describe
-from headrace.batching.results import Results, digest
 from headrace.data.rows import check_columns
 from headrace.data.sources import find_files
 from headrace.errors import Error, InputError
-from headrace.inference.loaded import LoadedModel, text_files
-from headrace.inference.reply import Completion
+from headrace.infer.batch.inputs import Bodies
+from headrace.infer.batch.intake import Intake
+from headrace.infer.batch.jobs import Jobs, Line, describe
+from headrace.infer.batch.results import Results, digest
+from headrace.infer.loaded import LoadedModel, text_files
+from headrace.infer.reply import Completion
 from headrace.options.common import Rows
 from headrace.options.declaring import takes
 from headrace.options.inference import BatchOptions

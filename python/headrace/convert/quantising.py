@@ -4,13 +4,13 @@ import json
 from typing import Any
 
 from headrace import _engine
+from headrace.convert.side_files import side_files
 from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.options.converting import QuantizeOptions
 from headrace.options.declaring import takes
 from headrace.paths import check_written_paths
 from headrace.report.progress import ProgressReport
-from headrace.side_files import side_files
 from headrace.signals import StopRequests
 
 

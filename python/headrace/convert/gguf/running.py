@@ -13,19 +13,19 @@ from gguf import GGMLQuantizationType as Type
 
 from headrace import _engine
 from headrace.adapters import source_of
+from headrace.convert.gguf.destination import Destination
+from headrace.convert.gguf.layout import Layout, check_family
+from headrace.convert.gguf.modelfile import make_modelfile
+from headrace.convert.gguf.vocabulary import add_chat, add_vocabulary
+from headrace.convert.gguf.weights import Weights, bytes_of, slice_shape, type_of
+from headrace.convert.merging import own_precision
 from headrace.errors import InputError
 from headrace.hub import ADAPTER_CONFIG, ModelSource
-from headrace.inference.settings import read_defaults
-from headrace.merging import own_precision
+from headrace.infer.settings import read_defaults
 from headrace.options.converting import ExportOptions
 from headrace.options.values import as_path, as_word
 from headrace.paths import check_written_paths
 from headrace.report.progress import ProgressReport
-from headrace.to_gguf.destination import Destination
-from headrace.to_gguf.layout import Layout, check_family
-from headrace.to_gguf.modelfile import make_modelfile
-from headrace.to_gguf.vocabulary import add_chat, add_vocabulary
-from headrace.to_gguf.weights import Weights, bytes_of, slice_shape, type_of
 
 _MIB = 2**20
 # Ollama's names, and GGUF's.

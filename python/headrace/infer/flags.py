@@ -3,8 +3,8 @@
 from typing import Any
 
 from headrace.files import parse_object, read_text
-from headrace.inference.fields import CHAT_FIELDS, read_settings
-from headrace.inference.settings import ChatFields, Settings, checked
+from headrace.infer.fields import CHAT_FIELDS, read_settings
+from headrace.infer.settings import ChatFields, Settings, checked
 from headrace.options.inference import Asking
 
 _FLAGS = "max_tokens temperature top_p top_k min_p repetition_penalty seed stop regex ignore_eos"

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headrace.errors import Error, InputError, RankError, ToldError, TransientError
-from headrace.ranks.failures import add_failure, count_failures, describe_repeats
-from headrace.ranks.launch import Place
 from headrace.report.console import Log, printable
 from headrace.signals import StopRequests
+from headrace.training.ranks.failures import add_failure, count_failures, describe_repeats
+from headrace.training.ranks.launch import Place
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 
+from headrace.convert.merging import own_precision
 from headrace.errors import InputError
 from headrace.files import read_object
 from headrace.hub import ModelSource
-from headrace.merging import own_precision
 
 CONVERTER = (
     "Try llama.cpp's converter, convert_hf_to_gguf.py, on the model's folder. "

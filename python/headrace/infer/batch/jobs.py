@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from headrace.batching.labels import SCORING, Labels
 from headrace.errors import InputError
-from headrace.inference.llm import USUAL_TOKENS
-from headrace.inference.loaded import LoadedModel
-from headrace.inference.prompts import Prompt
-from headrace.inference.reply import Completion
-from headrace.inference.settings import Settings
+from headrace.infer.batch.labels import SCORING, Labels
+from headrace.infer.llm import USUAL_TOKENS
+from headrace.infer.loaded import LoadedModel
+from headrace.infer.prompts import Prompt
+from headrace.infer.reply import Completion
+from headrace.infer.settings import Settings
 from headrace.options.inference import BatchOptions
 from headrace.server.errors import ApiError
 from headrace.server.requests import Order, Served, read_order

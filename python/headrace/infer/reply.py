@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from headrace import _engine
-from headrace.inference.prompts import Prompt
-from headrace.inference.settings import Settings
+from headrace.infer.prompts import Prompt
+from headrace.infer.settings import Settings
 from headrace.text.pieces import Pieces, TextStream, split_at
 from headrace.text.tool_calls import ToolCall
 

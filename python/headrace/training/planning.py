@@ -16,10 +16,10 @@ from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.options.declaring import PathLike, takes
 from headrace.options.planning import PlanOptions
-from headrace.ranks.launch import Place
 from headrace.report.progress import ProgressReport
+from headrace.training.ranks.launch import Place
 
-_PROFILES = Path(__file__).parent / "hardware"
+_PROFILES = Path(__file__).parents[1] / "hardware"
 
 
 @takes(PlanOptions)
@@ -47,7 +47,7 @@ def plan_with(options: PlanOptions) -> dict[str, Any]:
         importlib.import_module("headrace.report.prometheus")
     if count := options.ranks:
         if count > 1:  # What a rank holds before it plans, so that the same budget works there.
-            importlib.import_module("headrace.ranks.joining")
+            importlib.import_module("headrace.training.ranks.joining")
         spread(engine_options, Place(0, count, 0, 1 if hardware else count))
     with closing(_engine.PlanInquiry(engine_options)) as inquiry, ProgressReport() as report:
         if data:
@@ -78,7 +78,7 @@ def _plan_serving(
 ) -> dict[str, Any]:
     # What a server holds before it plans, so that the same budget works there.
     importlib.import_module("headrace.server.running")
-    from headrace.inference.loaded import load_texts
+    from headrace.infer.loaded import load_texts
 
     serving = serving_options(options, source.shape, options)
     _held, serving.adapters = load_texts(source, options, serves=True, guides=True)

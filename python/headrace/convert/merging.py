@@ -4,6 +4,7 @@ from typing import Any
 
 from headrace import _engine
 from headrace.adapters import source_of
+from headrace.convert.side_files import DTYPES, side_files
 from headrace.errors import InputError
 from headrace.files import read_model_config
 from headrace.hub import ModelSource
@@ -11,7 +12,6 @@ from headrace.options.converting import MergeOptions
 from headrace.options.declaring import takes
 from headrace.paths import check_written_paths
 from headrace.report.progress import ProgressReport
-from headrace.side_files import DTYPES, side_files
 from headrace.signals import StopRequests
 
 

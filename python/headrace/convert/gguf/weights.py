@@ -11,10 +11,10 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.random import PCG64
 
+from headrace.convert.gguf.layout import Layout, Tensor
 from headrace.errors import Error, InputError
 from headrace.files import MAX_TEXT_CHARACTERS, open_bytes, parse_object, read_object
 from headrace.hub import INDEX
-from headrace.to_gguf.layout import Layout, Tensor
 
 _SLICE_VALUES = 2**18
 _STORED = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}

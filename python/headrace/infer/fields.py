@@ -11,7 +11,7 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from headrace.data.messages import show
-from headrace.inference.settings import (
+from headrace.infer.settings import (
     NEUTRAL_KEYS,
     ChatFields,
     Fields,

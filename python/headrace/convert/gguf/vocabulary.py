@@ -7,10 +7,10 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
+from headrace.convert.gguf.layout import CONVERTER
 from headrace.errors import InputError
 from headrace.text import markers
 from headrace.text.codec import Codec
-from headrace.to_gguf.layout import CONVERTER
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"

@@ -9,11 +9,11 @@ from contextlib import closing
 from typing import Any
 
 from headrace.errors import Error, InputError
-from headrace.inference.flags import chat_of, settings_of
-from headrace.inference.loaded import LoadedModel, Variant
-from headrace.inference.prompts import Prompt, compile_grammar
-from headrace.inference.reply import Completion, gather
-from headrace.inference.settings import Fields, Settings, TokenId, checked
+from headrace.infer.flags import chat_of, settings_of
+from headrace.infer.loaded import LoadedModel, Variant
+from headrace.infer.prompts import Prompt, compile_grammar
+from headrace.infer.reply import Completion, gather
+from headrace.infer.settings import Fields, Settings, TokenId, checked
 from headrace.options.declaring import method_takes
 from headrace.options.inference import LlmOptions
 from headrace.text.template import Message

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from headrace import _engine
-from headrace.batching.inputs import Bodies, custom_id_of, read_file
-from headrace.batching.jobs import Jobs, Line, describe
-from headrace.batching.results import Results, digest
 from headrace.data.data_file import DataFile
 from headrace.data.messages import show
 from headrace.data.rows import Row
 from headrace.errors import InputError
+from headrace.infer.batch.inputs import Bodies, custom_id_of, read_file
+from headrace.infer.batch.jobs import Jobs, Line, describe
+from headrace.infer.batch.results import Results, digest
 from headrace.report.progress import ProgressReport
 from headrace.server.errors import ApiError
 

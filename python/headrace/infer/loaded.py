@@ -15,9 +15,9 @@ from headrace.adapters import check_is_whole
 from headrace.engine_options import serving_options
 from headrace.errors import Error, InputError
 from headrace.hub import SIDE_FILES, ModelSource
-from headrace.inference.prompts import Prompt, Prompts
-from headrace.inference.reply import Completion, Reply
-from headrace.inference.settings import Settings, read_defaults
+from headrace.infer.prompts import Prompt, Prompts
+from headrace.infer.reply import Completion, Reply
+from headrace.infer.settings import Settings, read_defaults
 from headrace.options.common import Chats
 from headrace.options.declaring import PathLike
 from headrace.options.inference import Engine

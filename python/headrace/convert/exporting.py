@@ -35,7 +35,7 @@ def export_with(options: ExportOptions) -> dict[str, Any]:
     with StopRequests(), ProgressReport() as report:
         if options.writes_gguf:
             # Other commands do not pay for NumPy.
-            from headrace.to_gguf.running import export_gguf
+            from headrace.convert.gguf.running import export_gguf
 
             result = export_gguf(options, run, given, report)
         elif (folder / "config.json").exists():

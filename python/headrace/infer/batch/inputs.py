@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from headrace.batching.template import Template, as_text
 from headrace.data.data_file import DataFile
 from headrace.data.forms import ANSWER_COLUMNS, KNOWN_COLUMNS, SETTING_COLUMNS, prompt_of
 from headrace.data.lines import read_json_lines, read_lines, spans_lines
@@ -15,8 +14,9 @@ from headrace.data.messages import show
 from headrace.data.rows import Row, read_records, rows_of
 from headrace.data.sources import container_of
 from headrace.errors import InputError
-from headrace.inference.fields import SETTINGS
-from headrace.inference.flags import chat_of, settings_of
+from headrace.infer.batch.template import Template, as_text
+from headrace.infer.fields import SETTINGS
+from headrace.infer.flags import chat_of, settings_of
 from headrace.options.inference import BatchOptions
 from headrace.server.requests import KNOWN_FIELDS
 from headrace.text.markers import JsonText

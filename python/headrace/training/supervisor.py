@@ -22,7 +22,7 @@ _LONGEST_PAUSE_SECONDS = 300
 # A terminal sends Ctrl-C to both processes. The child hears of it from its parent alone.
 _CHILD = (
     "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[3:];"
-    "from headrace.supervisor import work; work(*map(int, sys.argv[1:3]))"
+    "from headrace.training.supervisor import work; work(*map(int, sys.argv[1:3]))"
 )
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from headrace.data.messages import show
 from headrace.errors import InputError
-from headrace.inference.loaded import ModelText
-from headrace.inference.prompts import Prompt
-from headrace.inference.reply import Completion
-from headrace.inference.settings import Settings
+from headrace.infer.loaded import ModelText
+from headrace.infer.prompts import Prompt
+from headrace.infer.reply import Completion
+from headrace.infer.settings import Settings
 
 SCORING = Settings(echo=True, logprobs=0, max_tokens=1, temperature=0)
 MAX_LABELS, MAX_LABEL_TOKENS = 256, 32

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.data.messages import show
 from headrace.errors import InputError
-from headrace.inference.settings import (
+from headrace.infer.settings import (
     AllowedChoice,
     ChatFields,
     NamedChoice,

@@ -9,6 +9,7 @@ from typing import Any
 
 from headrace import _engine
 from headrace.adapters import TOKENS_KEY, run_options, source_of, teach_turn_ends
+from headrace.convert.side_files import side_files
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import data_files, feed
 from headrace.engine_options import spread
@@ -18,14 +19,13 @@ from headrace.hub import ModelSource, pinned_to
 from headrace.options.declaring import PathLike, takes
 from headrace.options.training import TrainOptions
 from headrace.paths import check_written_paths
-from headrace.ranks.failures import FAILURES_NAME, count_failures, describe_repeats
-from headrace.ranks.launch import Place, own_place
-from headrace.ranks.watch import RankWatch
 from headrace.report.training import TrainingReport
-from headrace.run_events import RunEvents
-from headrace.run_inputs import inputs_of
-from headrace.side_files import side_files
 from headrace.signals import StopRequests
+from headrace.training.events import RunEvents
+from headrace.training.inputs import inputs_of
+from headrace.training.ranks.failures import FAILURES_NAME, count_failures, describe_repeats
+from headrace.training.ranks.launch import Place, own_place
+from headrace.training.ranks.watch import RankWatch
 
 
 @takes(TrainOptions)
@@ -46,7 +46,7 @@ def train_with(options: TrainOptions) -> dict[str, Any]:
         raise InputError("--retries is for one process\n  Give torchrun --max-restarts instead.")
     if not options.retries:
         return train_once(options, model, data)
-    from headrace.supervisor import supervise
+    from headrace.training.supervisor import supervise
 
     for path in data_files(data, options):
         if not path.is_file() or path.absolute().is_relative_to("/dev/fd") or path.match("/dev/*"):
@@ -123,7 +123,7 @@ def _as_rank(
     options: TrainOptions, place: Place, stop: StopRequests
 ) -> Iterator[tuple[TrainOptions, _engine.Team, datetime]]:
     """Yields this rank's own options, its team, and rank 0's time, as clocks and zones differ."""
-    from headrace.ranks.joining import device_of, make_team, start_run
+    from headrace.training.ranks.joining import device_of, make_team, start_run
 
     store = start_run(place, options.sequence_parallel)
     if place.rank == 0:

@@ -1,0 +1,1 @@
+"""Writing a model in another form: merged, quantised or exported."""
