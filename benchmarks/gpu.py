@@ -25,7 +25,7 @@ GIB = 2**30
 class Work:
     shape: str
     options: dict = field(default_factory=dict)  # Headrace's.
-    release: str | None = None
+    quantisation: str | None = None
     # Its weights are a file in RAM, as a mixture is too large for a small disk.
     in_ram: bool = False
     has_peer: bool = True
@@ -70,7 +70,7 @@ PARTS = {
         )
     ],
     "weights": [
-        Inference(_7B, release="awq", has_peer=False, least_share=0.6),
+        Inference(_7B, quantisation="awq", has_peer=False, least_share=0.6),
         Inference(_7B, {"weights": "fp6"}, has_peer=False),
         Inference(_7B, {"vram": "8GiB"}, has_peer=False, tokens=8),
     ],
@@ -114,14 +114,14 @@ def for_rehearsal(work):
 
 def stored_model(work, folder):
     """Written once, and whole or not at all."""
-    model = folder / "-".join(filter(None, [work.shape, work.release]))
+    model = folder / "-".join(filter(None, [work.shape, work.quantisation]))
     if not model.exists():
         partial = model.with_name(f"{model.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
-        if work.release:
-            from released import RELEASES, write_release
+        if work.quantisation:
+            from prequantised import QUANTISATIONS, write_prequantised
 
-            write_release(work.shape, partial, RELEASES[work.release])
+            write_prequantised(work.shape, partial, QUANTISATIONS[work.quantisation])
         else:
             write_model(work.shape, partial)
         os.sync()
@@ -233,7 +233,7 @@ def compare(work, model, scratch, rehearse):
         data = write_data(work.shape, scratch / "data.jsonl", [work.length] * work.examples)
         job |= {"data": str(data), "run": str(scratch / "run")}
     flags = [f"--{name} {value}" for name, value in work.options.items()]
-    print(*filter(None, [work.shape, work.release, *flags]), f"- {title}", flush=True)
+    print(*filter(None, [work.shape, work.quantisation, *flags]), f"- {title}", flush=True)
 
     ours = measure("Headrace", f"{kind}_ours", job)
     peer = Side("PEFT" if "lora" in work.options else "Transformers")

@@ -106,7 +106,7 @@ def make_contender(name, kind, edge_index, edge_type, nodes, heads):
         edges = Edges(edge_index, edge_type, nodes=nodes)
         return layer, lambda x: layer(x, edges)
     import torch_geometric
-    from pyg_layers import PygLayer
+    from helpers.pyg_layers import PygLayer
 
     layer = PygLayer(kind, WIDTH, WIDTH, relations, heads)
     if torch_geometric.typing.WITH_SEGMM:

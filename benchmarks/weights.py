@@ -1,6 +1,6 @@
 """int8 and FP6 beside bf16 and llama.cpp: speed at Qwen2.5-0.5B's shape, and a real perplexity.
 
-Releases in AWQ, GPTQ and FP8 beside the memory's bandwidth, and beside the values they stand for.
+AWQ, GPTQ and FP8 checkpoints beside the memory's bandwidth, and beside the values they stand for.
 """
 
 import os
@@ -12,7 +12,7 @@ from statistics import median
 
 import headrace
 from huggingface_hub import snapshot_download
-from released import RELEASES, save_release, write_release
+from prequantised import QUANTISATIONS, save_prequantised, write_prequantised
 from serving import Bench, options_parser, report, run_works
 from shapes import SHAPES, bytes_of_a_token
 
@@ -52,11 +52,11 @@ class FormatBench(Bench):
                     figures = f"{shown(own)} against {shown(other)}"
                     report(work, figures, rates[own] / rates[other], target)
 
-    def releases(self):
-        for name in self.options.release or RELEASES:
+    def prequantised(self):
+        for name in self.options.quantisation or QUANTISATIONS:
             folder = self.folder / f"{self.options.shape}-{name}"
             if not folder.exists():
-                write_release(self.options.shape, folder, RELEASES[name])
+                write_prequantised(self.options.shape, folder, QUANTISATIONS[name])
                 os.sync()
             with headrace.LLM(folder, device="cpu", max_length=1024) as llm:
                 speed, ceiling = self.beside_memory(llm)
@@ -76,17 +76,17 @@ class FormatBench(Bench):
         text.write_text(self.options.text.read_text()[: self.options.characters])
         return headrace.evaluate(model, text, max_length=1024, device="cpu", **options)
 
-    def release_quality(self):
+    def prequantised_quality(self):
         source = Path(self.options.model)
         if not source.is_dir():
             wanted = ["*.json", "model.safetensors"]
             source = Path(snapshot_download(self.options.model, allow_patterns=wanted))
-        for name in self.options.release or RELEASES:
-            release, plain = save_release(source, self.folder / name, RELEASES[name])
+        for name in self.options.quantisation or QUANTISATIONS:
+            checkpoint, plain = save_prequantised(source, self.folder / name, QUANTISATIONS[name])
             exact = self.score(plain, precision="fp32")["metrics"]["perplexity"]
-            own = self.score(release)["metrics"]["perplexity"]
+            own = self.score(checkpoint)["metrics"]["perplexity"]
             print(f"Perplexity in {name}: {own:.3f}, {own / exact - 1:+.2%} of its values' in fp32")
-            shutil.rmtree(release)
+            shutil.rmtree(checkpoint)
             shutil.rmtree(plain)
 
     def quality(self):
@@ -101,10 +101,12 @@ class FormatBench(Bench):
 
 
 if __name__ == "__main__":
-    WORKS = ["speed", "quality", "releases", "release_quality"]
+    WORKS = ["speed", "quality", "prequantised", "prequantised_quality"]
     parser = options_parser(__doc__, WORKS, 3, 12)
-    parser.add_argument("--shape", choices=SHAPES, default="Qwen2.5-1.5B", help="of the releases")
-    parser.add_argument("--release", choices=RELEASES, action="append")
+    parser.add_argument(
+        "--shape", choices=SHAPES, default="Qwen2.5-1.5B", help="of the pre-quantised checkpoints"
+    )
+    parser.add_argument("--quantisation", choices=QUANTISATIONS, action="append")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, default=Path("../shared/data/eval/wikitext2_test.txt"))
     parser.add_argument("--characters", type=int, default=100_000, help="of it, for the perplexity")

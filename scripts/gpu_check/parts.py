@@ -93,7 +93,7 @@ class Parts:
 
     def test(self, runner):
         # The other files import references that the host need not have.
-        tests = (ROOT / "tests/python").glob("test_*.py")
+        tests = (ROOT / "tests/python").rglob("test_*.py")
         files = sorted(path for path in tests if "pytest.mark.any_device" in path.read_text())
         native = max(self._processes // 3, 1)
 

@@ -2,10 +2,10 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from helpers.support import SMALL_MODEL, random_rows, write_rows
+from helpers.talkers import Talker
+from helpers.tiny_models import FAMILIES, save_tiny_model
 from huggingface_hub import constants, snapshot_download
-from support import SMALL_MODEL, random_rows, write_rows
-from talkers import Talker
-from tiny_models import FAMILIES, save_tiny_model
 
 
 def pytest_addoption(parser):
