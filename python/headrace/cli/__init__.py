@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from headrace.cli.parsing import parse
-from headrace.errors import Error, InputError, ToldError
+from headrace.errors import Error, InputError, ReportedError
 from headrace.report.console import Log, printable
 
 
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except BrokenPipeError:
         pass  # The reader has seen enough, as `head` does.
-    except ToldError as error:
+    except ReportedError as error:
         return 2 if isinstance(error.cause, InputError) else 1
     except (Error, OSError, MemoryError) as error:
         Log().write(f"error: {printable(str(error)) or 'out of memory'}\n")

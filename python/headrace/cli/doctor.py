@@ -54,9 +54,9 @@ def _device_lines(device: dict[str, Any], kernels: list[dict[str, Any]]) -> list
         lines.append(("kernels", f"{own[0]['build']}, " + "\n  ".join(groups)))
     if "page_locked_bytes" in device:
         limit, locked = device["page_lock_limit_bytes"], device["page_locked_bytes"]
-        trial = f"the driver locked a trial of {size(locked)}" if locked else "a trial was refused"
+        probe = f"the driver locked {size(locked)} when asked" if locked else "the driver refused"
         allowed = "unlimited" if limit is None else size(limit)
-        lines.append(("page locks", f"`ulimit -l` is {allowed}, and {trial}"))
+        lines.append(("page locks", f"`ulimit -l` is {allowed}, and {probe}"))
     return lines
 
 

@@ -1,14 +1,13 @@
 """Which of a file's columns are read, and what `--columns` makes of them."""
 
-import difflib
 from collections.abc import Collection, Mapping
 from string import ascii_lowercase
 from typing import Any, NoReturn
 
 from headrace.data.data_file import DataFile
 from headrace.data.forms import KNOWN_COLUMNS, MARKING_COLUMNS
-from headrace.data.messages import show
-from headrace.errors import InputError
+from headrace.errors import InputError, closest
+from headrace.text.messages import show
 
 # Every name that a command gives a meaning: also `batch`'s ids, and `eval`'s multiple choice.
 USED_COLUMNS = KNOWN_COLUMNS.union(
@@ -51,8 +50,8 @@ def mapped(fields: dict[str, Any], columns: Mapping[str, str], seen: set[str]) -
     return {key: value for key, value in fields.items() if key not in dropped} | taken
 
 
-def _refuse(cause: str, close: list[str], *more: str) -> NoReturn:
-    hints = [f"Did you mean {show(name)}?" for name in close]
+def _refuse(cause: str, close: str | None, *more: str) -> NoReturn:
+    hints = [f"Did you mean {show(close)}?"] if close else []
     raise InputError("\n  ".join([f"--columns: {cause}", *hints, *more]))
 
 
@@ -63,9 +62,9 @@ def check_names(file: DataFile, present: Collection[str]) -> None:
     listing = f"It has: {shown}{', ...' if len(present) > _MOST_SHOWN else '.'}"
     for ours, theirs in file.columns.items():
         if theirs and theirs not in present:
-            close = difflib.get_close_matches(theirs, present, n=1)
+            close = closest(theirs, present)
             _refuse(f"{file.name} has no column {show(theirs)}", close, listing)
         if not (is_free or ours in USED_COLUMNS or ours in present):
             among = USED_COLUMNS if theirs else USED_COLUMNS.intersection(present)
-            if close := difflib.get_close_matches(ours, among, n=1, cutoff=0.8):
+            if close := closest(ours, among, 0.8):
                 _refuse(f"{show(ours)} is an unknown name", close)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from headrace.data.counts import Counts
 from headrace.data.forms import KNOWN_COLUMNS, Chat, Pair, Text
-from headrace.data.messages import show
 from headrace.data.row_encoder import Located, RowEncoder
 from headrace.data.rows import Row, read_rows
 from headrace.errors import InputError
@@ -14,6 +13,7 @@ from headrace.hub import ModelSource
 from headrace.options.training import Examples
 from headrace.text.chats import EARLIER_REASONING
 from headrace.text.codec import IGNORED, Example
+from headrace.text.messages import show
 
 
 def _count_labels(example: Example) -> int:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
-from headrace.data.messages import clean_messages, clean_tools, parse_cell, show
 from headrace.errors import InputError
 from headrace.text.codec import IGNORED
+from headrace.text.messages import clean_messages, clean_tools, parse_cell, show
 from headrace.text.template import Message
 from headrace.text.turns import shared_length
 

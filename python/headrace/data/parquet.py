@@ -15,8 +15,8 @@ from thrift.transport.TTransport import TFileObjectTransport  # type: ignore[imp
 from headrace._engine import resident_bytes
 from headrace.data.columns import is_named, is_used
 from headrace.data.data_file import DataFile, Records
-from headrace.data.messages import show
 from headrace.errors import InputError
+from headrace.text.messages import show
 
 _BATCH_BYTES = 2**18
 _MOST_BYTES = 2**26  # Of a batch whose rows all turn out as large as they can be.

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from headrace.data.counts import Counts
 from headrace.data.forms import Chat, Pair, Text, Tokens, understand
-from headrace.data.messages import show, with_system
 from headrace.data.rows import Row
 from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.options.common import ChatRows
 from headrace.text.codec import IGNORED, Example
+from headrace.text.messages import show, with_system
 from headrace.text.turns import shared_length
 
 # Plain text fills any window, and a whole context of 128k tokens is seldom what is wanted.

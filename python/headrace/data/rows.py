@@ -13,11 +13,11 @@ from headrace.data.columns import check_names, mapped, paths_in
 from headrace.data.data_file import BLOCK_CHARACTERS, DataFile, Records
 from headrace.data.forms import KNOWN_COLUMNS
 from headrace.data.json_rows import read_json
-from headrace.data.messages import show
 from headrace.data.sources import container_of, find_files
 from headrace.data.tables import read_table
 from headrace.errors import InputError
 from headrace.options.common import Rows
+from headrace.text.messages import show
 
 _COLUMN = f'"?(?:{"|".join(KNOWN_COLUMNS)})"?'
 _NOT_PROSE = re.compile(rf"[\s\[]*\{{\s*{_COLUMN}\s*:|{_COLUMN}([\t,;]{_COLUMN})+\n", re.IGNORECASE)

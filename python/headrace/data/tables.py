@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TextIO
 
 from headrace.data.data_file import DataFile, Records
 from headrace.data.forms import KNOWN_COLUMNS
-from headrace.data.messages import parse_cell, show
 from headrace.data.sources import container_of
 from headrace.errors import InputError
 from headrace.files import MAX_TEXT_CHARACTERS
+from headrace.text.messages import parse_cell, show
 
 _HEAD_LINES = 50
 _QUOTING = '\n  Put a cell that holds a quotation mark in quotes, and write that mark as "".'

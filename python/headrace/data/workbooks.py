@@ -15,9 +15,9 @@ from openpyxl.worksheet._reader import WorkSheetParser
 from openpyxl.xml.constants import SHARED_STRINGS
 
 from headrace.data.data_file import DataFile
-from headrace.data.messages import show
 from headrace.data.number_formats import show_date, show_number
 from headrace.errors import InputError
+from headrace.text.messages import show
 
 # Real sheets unpack to some 5 to 50 times their size. Small parts may do as they like.
 _MOST_RATIO = 200

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
-from headrace.data.messages import parse_cell, show
 from headrace.errors import InputError
+from headrace.text.messages import parse_cell, show
 
 _ANSWER_KEYS = ("answerkey", "answer", "label", "gold", "target")
 

@@ -15,11 +15,11 @@ from typing import Any
 
 from headrace import _engine
 from headrace.data.data_file import BLOCK_CHARACTERS, DataFile
-from headrace.data.messages import show
 from headrace.data.sources import container_of
 from headrace.data.tables import Start, read_head, sheet_table
 from headrace.errors import InputError
 from headrace.options.training import GraphOptions
+from headrace.text.messages import show
 
 _NODE = "node id node_id name entity"
 # For each file, the names that each column may have. The first is its own.

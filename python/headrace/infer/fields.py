@@ -3,23 +3,15 @@
 The server, `batch` and `LLM` all read their fields through this.
 """
 
-import difflib
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from pydantic_core import from_json
 
-from headrace.data.messages import show
-from headrace.infer.settings import (
-    NEUTRAL_KEYS,
-    ChatFields,
-    Fields,
-    Nested,
-    SettingError,
-    Settings,
-    checked,
-)
+from headrace.errors import SettingError, closest
+from headrace.infer.settings import NEUTRAL_KEYS, ChatFields, Fields, Nested, Settings, checked
+from headrace.text.messages import show
 from headrace.text.rules import LENIENT
 
 # They are about accounts, storage, speed, beam search or slow tokenizers.
@@ -93,14 +85,14 @@ def parse(text: bytes | str, name: str | None = None) -> dict[str, Any]:
 def _refuse_others(fields: Mapping[str, Any], known: Collection[str], within: str = "") -> None:
     for key in (key for key in fields if key not in known and fields[key] is not None):
         name = str(key)[:80]
-        close = "".join(f"\n  Try {n}." for n in difflib.get_close_matches(name, known, n=1))
+        hint = f"\n  Try {close}." if (close := closest(name, known)) else ""
         path = f"{within}.{name}" if within else name
-        raise SettingError(f"{path}: not a field of this request{close}", within or name)
+        raise SettingError(f"{path}: not a field of this request{hint}", within or name)
 
 
 def _is_slip(key: str) -> bool:
     """Whether a function's key is one of ours misspelt, or another API's for its parameters."""
-    is_near = difflib.get_close_matches(key[:80], _FUNCTION_KEYS, n=1, cutoff=0.8)
+    is_near = closest(key, _FUNCTION_KEYS, 0.8)
     return bool(is_near) or key in ("input_schema", "inputSchema", "schema", "args", "arguments")
 
 

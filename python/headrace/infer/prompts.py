@@ -5,18 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from headrace.data.messages import show
-from headrace.errors import InputError
-from headrace.infer.settings import (
-    AllowedChoice,
-    ChatFields,
-    NamedChoice,
-    SettingError,
-    Settings,
-)
-from headrace.text.answer import Conventions
+from headrace.errors import InputError, SettingError
+from headrace.infer.settings import AllowedChoice, ChatFields, NamedChoice, Settings
 from headrace.text.codec import Codec
-from headrace.text.forms import FORMS, Form, form_of
+from headrace.text.forms import FORMS, Conventions, Form, form_of
+from headrace.text.messages import show
 
 if TYPE_CHECKING:
     from headrace.text.grammar import Grammars, Guide

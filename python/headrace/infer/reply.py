@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from headrace import _engine
 from headrace.infer.prompts import Prompt
 from headrace.infer.settings import Settings
-from headrace.text.pieces import Pieces, TextStream, split_at
+from headrace.text.answer import split_at
+from headrace.text.pieces import Pieces, TextStream
 from headrace.text.tool_calls import ToolCall
 
 

@@ -18,10 +18,10 @@ from pydantic import (
 )
 
 from headrace import _engine
-from headrace.data.messages import show
-from headrace.errors import InputError
+from headrace.errors import SettingError
 from headrace.files import read_model_config, read_object
 from headrace.hub import ModelSource
+from headrace.text.messages import show
 
 Stop = Annotated[str, Field(max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -58,13 +58,6 @@ _NO_VARIABLES = re.compile(
     r"messages|tools|add_generation_prompt|chat_template|continue_final_message|(bos|eos)_token"
     r"|_.*|range|dict|namespace|raise_exception|strftime_now"
 )
-
-
-class SettingError(InputError):
-    def __init__(self, message: str, name: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.name = name
-        self.code = code
 
 
 class Fields(BaseModel):

@@ -2,7 +2,7 @@
 
 from headrace.options.common import Common, Out
 from headrace.options.converting import ExportOptions, MergeOptions, QuantizeOptions
-from headrace.options.declaring import File, Options, option
+from headrace.options.declaring import COMMANDS, File, Options, option
 from headrace.options.inference import (
     BatchOptions,
     BenchOptions,
@@ -14,6 +14,8 @@ from headrace.options.planning import PlanOptions
 from headrace.options.serving import RouteOptions, ServeOptions
 from headrace.options.training import DataOptions, GraphOptions, Tensorboard, TrainOptions
 from headrace.options.values import as_path
+
+__all__ = ["COMMANDS", "DoctorOptions", "ReportOptions"]
 
 
 class FolderArgument(Options, kw_only=False):
@@ -28,7 +30,7 @@ class DoctorOptions(Common, command="doctor"):
     pass
 
 
-COMMANDS: dict[str, type[Options]] = {
+COMMANDS |= {
     each.command: each
     for each in (
         TrainOptions,

@@ -1,7 +1,6 @@
 """How options are declared, and parsed from flags, config files and keyword arguments alike."""
 
 import copy
-import difflib
 import functools
 import inspect
 import os
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec
 from typing_extensions import Self, dataclass_transform
 
 from headrace import _engine
-from headrace.errors import InputError
+from headrace.errors import InputError, closest
 from headrace.options.config_file import read_config
 from headrace.options.values import Parser, as_choice, as_switch
 
@@ -66,6 +65,10 @@ def flag_of(name: str) -> str:
 
 def _name_of(key: object) -> str:
     return str(key).lstrip("-").replace("-", "_")
+
+
+# By name. `options.commands` fills it, so that a refusal can say which command takes an option.
+COMMANDS: dict[str, type["Options"]] = {}
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -168,13 +171,13 @@ class Options:
     @classmethod
     def refuse_others(cls, names: Iterable[str]) -> None:
         for name in sorted(set(names) - cls.declared.keys()):
-            owners = [f"`{own}`" for own, each in _commands().items() if name in each.declared]
+            owners = [f"`{own}`" for own, each in COMMANDS.items() if name in each.declared]
             owners = [owner for owner in owners if owner != f"`{cls.command.partition(' -')[0]}`"]
             cause = f"not an option of `{cls.command}`"
             cause += f", but of {', '.join(owners)}" if owners else ""
             own = [each for each in cls.declared if each not in cls.arguments]
-            close = difflib.get_close_matches(name, own, n=1, cutoff=0.6)
-            hint = f"\n  Did you mean {flag_of(close[0])}?" if close else ""
+            close = closest(name, own)
+            hint = f"\n  Did you mean {flag_of(close)}?" if close else ""
             label = "DATA" if name == "data" else flag_of(name)
             raise InputError(f"{label}: {cause}{hint}")
 
@@ -189,10 +192,10 @@ class Options:
         if "config" in keys:
             raise InputError(f"{path}: config: a config file cannot name another")
         if others := keys.keys() - cls.declared.keys():
-            known = {name for command in _commands().values() for name in command.declared}
+            known = {name for command in COMMANDS.values() for name in command.declared}
             for name in sorted(others - known):
-                close = difflib.get_close_matches(name, known, n=1)
-                hint = f"\n  Did you mean {flag_of(close[0])[2:]}?" if close else ""
+                close = closest(name, known)
+                hint = f"\n  Did you mean {flag_of(close)[2:]}?" if close else ""
                 raise InputError(f"{path}: {keys[name]}: unknown option{hint}")
         own = {name: stated[key] for name, key in keys.items() if name not in others}
         return cls._parse(own, lambda name: f"{path}: {keys[name]}")
@@ -212,12 +215,6 @@ class Options:
             )
             for name in dict.fromkeys([*cls.arguments, *cls.declared])
         ]
-
-
-def _commands() -> Mapping[str, type[Options]]:
-    from headrace.options.commands import COMMANDS
-
-    return COMMANDS
 
 
 Own = TypeVar("Own", bound=Options)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headrace.errors import InputError
+from headrace.errors import InputError, SettingError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -30,8 +30,6 @@ class ApiError(Exception):
 
     @staticmethod
     def of(error: InputError) -> "ApiError":
-        from headrace.infer.settings import SettingError  # Training's metrics do without it.
-
         if isinstance(error, SettingError):
             return ApiError(400, str(error), error.name, error.code)
         return ApiError(400, str(error))

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from headrace.data.messages import show
+from headrace.errors import SettingError
 from headrace.infer.fields import (
     HARMLESS,
     REFUSED,
@@ -16,17 +16,9 @@ from headrace.infer.fields import (
 )
 from headrace.infer.loaded import Variant
 from headrace.infer.prompts import Prompt, compile_grammar
-from headrace.infer.settings import (
-    ChatFields,
-    Fields,
-    Nested,
-    SettingError,
-    Settings,
-    TokenId,
-    TopCount,
-    checked,
-)
+from headrace.infer.settings import ChatFields, Fields, Nested, Settings, TokenId, TopCount, checked
 from headrace.server.errors import ApiError
+from headrace.text.messages import show
 
 MAX_CHOICES = 256
 LEAST_TOKENIZE_LIMIT = 65536

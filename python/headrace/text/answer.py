@@ -1,26 +1,28 @@
 """Splits an assistant's text, as it arrives, into reasoning, content and tool calls."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
-from headrace.text.pieces import split_at
 from headrace.text.tool_calls import ToolCall
-
-if TYPE_CHECKING:
-    from headrace.text.forms import Form
 
 Reasoning = Literal["none", "may", "begun"]
 Functions = Mapping[str, Mapping[str, Any]]  # By name.
 
 
-@dataclass(frozen=True)
-class Conventions:
-    """What to look for in an answer."""
+def split_at(text: str, markers: Collection[str]) -> tuple[str, str | None, str]:
+    """The text before the first marker, that marker, and the rest.
 
-    form: "Form"
-    reasoning: Reasoning = "none"
-    functions: Functions = field(default_factory=dict)  # With none, there are no calls.
+    With no marker, the rest is an ending that might grow into one.
+    """
+    found = [(at, len(marker), marker) for marker in markers if (at := text.find(marker)) >= 0]
+    if found:
+        at, length, marker = min(found)
+        return text[:at], marker, text[at + length :]
+    for at in range(max(len(text) - max(map(len, markers), default=0), 0), len(text)):
+        if any(marker.startswith(text[at:]) for marker in markers):
+            return text[:at], None, text[at:]
+    return text, None, ""
 
 
 @dataclass
@@ -38,18 +40,29 @@ class Splitter(Protocol):
     def add(self, text: str, final: bool) -> Parts: ...
 
 
+class Markup(Protocol):
+    """How a model marks its reasoning and its calls. `forms.Form` describes each of these."""
+
+    think: str
+    think_label: str
+    end_think: str
+    opener: str
+    unclosed_call: str
+    is_bare: bool
+
+    def parse_calls(self, text: str, functions: Functions) -> tuple[list[ToolCall], str]: ...
+
+
 class AnswerSplitter:
     """For reasoning, content and calls, in that order. White space around a marker is dropped."""
 
     is_over = False
 
-    def __init__(self, conventions: Conventions) -> None:
-        self._form, self._functions = conventions.form, conventions.functions
-        self._state = {"none": "answer", "may": "start", "begun": "reasoning"}[
-            conventions.reasoning
-        ]
+    def __init__(self, form: Markup, reasoning: Reasoning, functions: Functions) -> None:
+        self._form, self._functions = form, functions
+        self._state = {"none": "answer", "may": "start", "begun": "reasoning"}[reasoning]
         self._held = ""
-        self._strips = conventions.reasoning == "begun"
+        self._strips = reasoning == "begun"
         self._has_content = False
 
     def add(self, text: str, final: bool) -> Parts:

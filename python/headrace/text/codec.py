@@ -10,12 +10,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headrace.data.messages import clean_messages, clean_tools, with_system
 from headrace.errors import InputError
 from headrace.files import is_unicode, read_model_config, read_object, read_text
 from headrace.text.chats import Chats
 from headrace.text.forms import form_of
 from headrace.text.markers import PLAIN, check_unreserved
+from headrace.text.messages import clean_messages, clean_tools, with_system
 from headrace.text.template import DEFAULT_TEMPLATE, ChatTemplate, Message
 from headrace.text.tokenizer_files import TokenizerFiles
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from headrace.errors import InputError
-from headrace.text.answer import Conventions, Functions
+from headrace.text.answer import Functions
 from headrace.text.codec import Codec
-from headrace.text.forms import FORMS, Form, channels
+from headrace.text.forms import FORMS, Conventions, Form, channels
 from headrace.text.markers import PLAIN
 from headrace.text.rules import ANY_TEXT, COMPILE_SECONDS, Rules, literal, styled, within_limit
 from headrace.text.schemas import parameters_of

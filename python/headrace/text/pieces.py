@@ -4,10 +4,8 @@ import codecs
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from headrace.text.codec import Codec
+from headrace.text.codec import Codec
 
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -20,7 +18,7 @@ _LATER_BYTES = bytes(range(0x80, 0xC0))
 class Pieces:
     """The bytes of each token, which may end inside a character. Without a tokenizer, none."""
 
-    def __init__(self, codec: "Codec") -> None:
+    def __init__(self, codec: Codec) -> None:
         self._tokenizer = codec.tokenizer if codec.has_tokenizer else None
         added = self._tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
         self.added = {number: token.content for number, token in added.items()}
@@ -109,18 +107,3 @@ class TextStream:
 
     def end(self) -> str:
         return self._decoder.decode(b"", final=True)
-
-
-def split_at(text: str, markers: Collection[str]) -> tuple[str, str | None, str]:
-    """The text before the first marker, that marker, and the rest.
-
-    With no marker, the rest is an ending that might grow into one.
-    """
-    found = [(at, len(marker), marker) for marker in markers if (at := text.find(marker)) >= 0]
-    if found:
-        at, length, marker = min(found)
-        return text[:at], marker, text[at + length :]
-    for at in range(max(len(text) - max(map(len, markers), default=0), 0), len(text)):
-        if any(marker.startswith(text[at:]) for marker in markers):
-            return text[:at], None, text[at:]
-    return text, None, ""

@@ -6,8 +6,8 @@ import re
 import headrace
 import pytest
 from headrace.cli import main
-from headrace.data.messages import clean_messages
 from headrace.text.chats import EARLIER_REASONING
+from headrace.text.messages import clean_messages
 from helpers.chats import say, trained_pieces
 from helpers.serving import serving
 from helpers.support import edit_json, read_rows, write_rows

@@ -7,9 +7,9 @@ import headrace
 import pytest
 from headrace.infer.prompts import Prompts
 from headrace.infer.settings import ChatFields, checked
-from headrace.text.answer import AnswerSplitter, Conventions
+from headrace.text.answer import AnswerSplitter
 from headrace.text.codec import Codec
-from headrace.text.forms import Form, form_of
+from headrace.text.forms import Conventions, Form, form_of
 from headrace.text.pieces import Pieces, TextStream
 from headrace.text.template import ChatTemplate
 from helpers.tiny_models import FAMILIES, save_tiny_model
@@ -35,7 +35,8 @@ QUESTION = [{"role": "user", "content": "Is it warm?"}]
 
 
 def split(text, conventions, seed):
-    draw, splitter = random.Random(seed), AnswerSplitter(conventions)
+    draw = random.Random(seed)
+    splitter = AnswerSplitter(conventions.form, conventions.reasoning, conventions.functions)
     parts = []
     while text:
         size = draw.choice([1, 2, 5, 1000])

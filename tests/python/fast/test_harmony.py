@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import headrace
 import pytest
 from headrace.cli import main
-from headrace.data.messages import clean_messages
 from headrace.infer.prompts import Prompts
 from headrace.infer.settings import ChatFields, Settings, checked
 from headrace.text.codec import Codec
 from headrace.text.forms.channels import MARKERS
+from headrace.text.messages import clean_messages
 from helpers.chats import TOOLS, say, trained_pieces
 from helpers.serving import serving
 from helpers.speakers import read

@@ -53,10 +53,10 @@ def test_the_files_are_as_documented_and_hold_the_keys_of_transformers(stored):
         for number, layer in enumerate(layers):
             data = blocks[number * 2**21 + slot * size :][:size]
             assert sums[number] == xxh3_64_intdigest(data, struct.unpack("<2Q", key)[0] + number)
-            # [head, keys or values, strip, step, column]
-            strips = torch.frombuffer(bytearray(data), dtype=torch.float32).view(2, 2, 2, 32, 16)
-            keys = strips[:, 0].transpose(2, 3).reshape(2, 32, 32)
-            values = strips[:, 1].transpose(1, 2).reshape(2, 32, 32)
+            # [head, keys or values, panel, step, column]
+            panels = torch.frombuffer(bytearray(data), dtype=torch.float32).view(2, 2, 2, 32, 16)
+            keys = panels[:, 0].transpose(2, 3).reshape(2, 32, 32)
+            values = panels[:, 1].transpose(1, 2).reshape(2, 32, 32)
             for own, expected in ((keys, layer.keys), (values, layer.values)):
                 wanted = expected[0, :, 32 * slot :][:, :32]
                 torch.testing.assert_close(own[..., :22], wanted, atol=1e-4, rtol=0)

@@ -150,9 +150,12 @@ def test_a_config_file_that_would_lose_a_value_is_refused(text, message, tmp_pat
 def test_system_reaches_the_chats_that_have_none_in_training(tiny, tmp_path, capsys):
     with_tokenizer(tiny)
     chat = [{"role": "user", "content": " 5"}, {"role": "assistant", "content": " 6"}]
-    told = [[{"role": "system", "content": text}, *chat] for text in (" 7 8", " 9")]
+    with_system = [[{"role": "system", "content": text}, *chat] for text in (" 7 8", " 9")]
     results = []
-    for name, chats, flags in (("a", [chat, told[1]], ["--system", " 7 8"]), ("b", told, [])):
+    for name, chats, flags in (
+        ("a", [chat, with_system[1]], ["--system", " 7 8"]),
+        ("b", with_system, []),
+    ):
         data = write_rows(tmp_path / f"{name}.jsonl", [{"messages": each} for each in chats])
         assert main(["data", str(tiny), str(data), "--json", *flags]) == 0
         rows = list(map(json.loads, capsys.readouterr().out.splitlines()))

@@ -13,10 +13,11 @@ import psutil
 import pydantic
 import pytest
 from headrace import InputError
+from headrace.errors import SettingError
 from headrace.hub import ModelSource
 from headrace.infer.fields import HARMLESS, REFUSED
 from headrace.infer.loaded import ModelText, Variant
-from headrace.infer.settings import NEUTRAL_KEYS, SettingError
+from headrace.infer.settings import NEUTRAL_KEYS
 from headrace.options.inference import LlmOptions
 from headrace.server.requests import KNOWN_FIELDS, read_order
 from helpers.support import ROOT, read_rows, write_rows

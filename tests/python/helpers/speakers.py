@@ -6,11 +6,11 @@ import re
 from types import SimpleNamespace
 
 from headrace._engine import Finish
-from headrace.data.messages import clean_messages
 from headrace.infer.prompts import Prompts
 from headrace.infer.reply import Reply, gather
 from headrace.infer.settings import ChatFields, Settings, checked
 from headrace.text.codec import IGNORED, Codec
+from headrace.text.messages import clean_messages
 from headrace.text.pieces import Pieces
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast

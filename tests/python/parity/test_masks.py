@@ -4,9 +4,9 @@ import json
 import re
 
 import pytest
-from headrace.data.messages import clean_messages
 from headrace.text.codec import Codec
 from headrace.text.fitting import spell_out_calls, spell_out_tools
+from headrace.text.messages import clean_messages
 from helpers.chats import (
     CALL,
     CHATS,

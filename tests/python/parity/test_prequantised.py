@@ -32,7 +32,7 @@ from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-# The last group of inputs and the last strip of outputs are short.
+# The last group of inputs and the last panel of outputs are short.
 SIZES = {"hidden_size": 72, "intermediate_size": 200, "head_dim": 12}
 OWN_SIZES = {"gpt2": {"n_embd": 72}, "qwen3-moe": SIZES | {"moe_intermediate_size": 40}}
 _RECURRENT = SIZES | {"head_dim": 24, "linear_key_head_dim": 12, "linear_value_head_dim": 38}

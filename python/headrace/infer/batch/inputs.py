@@ -1,6 +1,5 @@
 """From the rows of IN, whatever their form, to the bodies of requests."""
 
-import difflib
 import json
 import re
 from collections.abc import Iterator
@@ -10,16 +9,16 @@ from typing import Any
 from headrace.data.data_file import DataFile
 from headrace.data.forms import ANSWER_COLUMNS, KNOWN_COLUMNS, SETTING_COLUMNS, prompt_of
 from headrace.data.lines import read_json_lines, read_lines, spans_lines
-from headrace.data.messages import show
 from headrace.data.rows import Row, read_records, rows_of
 from headrace.data.sources import container_of
-from headrace.errors import InputError
+from headrace.errors import InputError, closest
 from headrace.infer.batch.template import Template, as_text
 from headrace.infer.fields import SETTINGS
 from headrace.infer.flags import chat_of, settings_of
 from headrace.options.inference import BatchOptions
 from headrace.server.requests import KNOWN_FIELDS
 from headrace.text.markers import JsonText
+from headrace.text.messages import show
 
 _IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
 _ASKED = ("messages", "prompt", "input_ids", "text", "question")
@@ -70,8 +69,7 @@ def _settings_in(fields: dict[str, Any]) -> dict[str, Any]:
 
 @lru_cache(maxsize=256)
 def _setting_near(key: str) -> str | None:
-    longer = [name for name in SETTINGS if len(name) > 6]
-    return next(iter(difflib.get_close_matches(key[:64], longer, n=1, cutoff=0.9)), None)
+    return closest(key, [name for name in SETTINGS if len(name) > 6], 0.9)
 
 
 class Bodies:

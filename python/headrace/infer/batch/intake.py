@@ -7,7 +7,6 @@ from typing import IO, Any
 
 from headrace import _engine
 from headrace.data.data_file import DataFile
-from headrace.data.messages import show
 from headrace.data.rows import Row
 from headrace.errors import InputError
 from headrace.infer.batch.inputs import Bodies, custom_id_of, read_file
@@ -15,6 +14,7 @@ from headrace.infer.batch.jobs import Jobs, Line, describe
 from headrace.infer.batch.results import Results, digest
 from headrace.report.progress import ProgressReport
 from headrace.server.errors import ApiError
+from headrace.text.messages import show
 
 # For each request, what planning takes for a moment, and sets as they grow.
 _PASSING_BYTES = 256

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from headrace.data.messages import show
 from headrace.errors import InputError
 from headrace.infer.loaded import ModelText
 from headrace.infer.prompts import Prompt
 from headrace.infer.reply import Completion
 from headrace.infer.settings import Settings
+from headrace.text.messages import show
 
 SCORING = Settings(echo=True, logprobs=0, max_tokens=1, temperature=0)
 MAX_LABELS, MAX_LABEL_TOKENS = 256, 32

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from headrace.data.messages import show
 from headrace.errors import Error, InputError
+from headrace.text.messages import show
 
 # An id goes on with the format's version, a digest of the settings, and one of the request.
 _PREFIX = "batch_req_"

@@ -4,11 +4,11 @@ import json
 import re
 from typing import Any
 
-from headrace.data.messages import show
 from headrace.data.rows import Row
 from headrace.errors import InputError
 from headrace.files import read_text
 from headrace.options.values import path_argument
+from headrace.text.messages import show
 
 _FIELD = re.compile(r"""\{\{ *([^\s{}"'][^{}\n]*)\}\}|\{([^\s{}"'][^{}\n]*)\}""")
 # Such a field must be a column. Other braces may be text, as in an example of code.

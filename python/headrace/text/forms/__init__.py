@@ -3,14 +3,14 @@
 import copy
 from functools import lru_cache
 
-from headrace.text.forms.form import Form
+from headrace.text.forms.form import Conventions, Form
 from headrace.text.forms.gemma import Gemma
 from headrace.text.forms.harmony import Harmony
 from headrace.text.forms.json_calls import Llama, Mistral
 from headrace.text.forms.learned import Learned
 from headrace.text.forms.tags import Tags
 
-__all__ = ["FORMS", "Form", "form_of"]
+__all__ = ["FORMS", "Conventions", "Form", "form_of"]
 
 FORMS = (Harmony(), Gemma(), Tags(), Mistral(), Llama(), Form())
 

@@ -3,16 +3,26 @@
 import json
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.text import fitting
-from headrace.text.answer import AnswerSplitter, Conventions, Functions, Reasoning, Splitter
+from headrace.text.answer import AnswerSplitter, Functions, Reasoning, Splitter
 from headrace.text.rules import Rules, literal
 from headrace.text.template import ChatTemplate, Message
 from headrace.text.tool_calls import ToolCall, call_of, check_call_count, json_at
 
 Chat = tuple[list[Message], list[Any] | None]  # Messages and tools.
 Read = tuple[list[ToolCall], int]  # Calls, and where they end.
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What to look for in an answer."""
+
+    form: "Form"
+    reasoning: Reasoning = "none"
+    functions: Functions = field(default_factory=dict)  # With none, there are no calls.
 
 
 class Form:
@@ -98,7 +108,8 @@ class Form:
         """Also the special tokens that it must be shown."""
         thinking = [self.think, self.end_think] if conventions.reasoning != "none" else []
         calling = self.call_markers if conventions.functions else []
-        return AnswerSplitter(conventions), thinking + calling
+        splitter = AnswerSplitter(self, conventions.reasoning, conventions.functions)
+        return splitter, thinking + calling
 
     def parse_calls(self, text: str, functions: Functions) -> tuple[list[ToolCall], str]:
         """The whole calls at the start of `text`, and what is left of it."""

@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from headrace.text.answer import Conventions, Reasoning, Splitter
+from headrace.text.answer import Reasoning, Splitter
 from headrace.text.fitting import one_call_each
 from headrace.text.forms.channels import (
     CALL,
@@ -23,7 +23,7 @@ from headrace.text.forms.channels import (
     START,
     ChannelSplitter,
 )
-from headrace.text.forms.form import Chat, Form
+from headrace.text.forms.form import Chat, Conventions, Form
 from headrace.text.markers import PLAIN as PLAIN
 from headrace.text.rules import Rules, literal
 from headrace.text.template import ChatTemplate, Message

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from headrace.errors import Error, InputError, RankError, ToldError, TransientError
+from headrace.errors import Error, InputError, RankError, ReportedError, TransientError
 from headrace.report.console import Log, printable
 from headrace.signals import StopRequests
 from headrace.training.ranks.failures import add_failure, count_failures, describe_repeats
@@ -55,7 +55,7 @@ class RankWatch:
         """The main thread may be in a collective, which nothing else would end."""
         if self._ended.is_set():
             return
-        if not isinstance(error, ToldError):
+        if not isinstance(error, ReportedError):
             Log().write(f"error: {printable(str(error))}\n")
         os._exit(1)
 
@@ -102,8 +102,8 @@ class RankWatch:
             add_failure(self._out, seat, str(error))
         _, is_input, text = json.loads(first)
         settled = InputError(text) if is_input else RankError(text)
-        tells = self._store.add(f"told/{socket.gethostname()}", 1) == 1
-        return settled if tells else ToldError(settled)
+        reports = self._store.add(f"reported/{socket.gethostname()}", 1) == 1
+        return settled if reports else ReportedError(settled)
 
     def _explain(self, error: Exception) -> BaseException:
         if not isinstance(error, RankError):
