@@ -1,0 +1,51 @@
+"""`headrace.quantize`"""
+
+import json
+from typing import Any
+
+from headrace import _engine
+from headrace.convert.side_files import side_files
+from headrace.errors import InputError
+from headrace.hub import ModelSource
+from headrace.options.converting import QuantizeOptions
+from headrace.options.declaring import takes
+from headrace.paths import check_written_paths
+from headrace.report.progress import ProgressReport
+from headrace.signals import StopRequests
+
+
+@takes(QuantizeOptions)
+def quantize(options: QuantizeOptions) -> dict[str, Any]:
+    """Writes `model` to `out` with its matrices as `weights`. Returns what `--json` prints."""
+    return quantize_with(options)
+
+
+def quantize_with(options: QuantizeOptions) -> dict[str, Any]:
+    model, out = options.need("model"), options.need("out")
+    if options.weights not in ("int8", "fp6"):
+        raise InputError("--weights int8 or --weights fp6 is required")
+    with StopRequests(), ProgressReport() as report:
+        source = ModelSource(model, options)
+        if source.adapter is not None:
+            raise InputError(
+                "an adapter cannot be quantised\n  Run `headrace merge` first, or quantise its "
+                "model and give --adapter later."
+            )
+        check_written_paths(source, options)
+        files = side_files(source, "bf16", source.codec(options.chat_template))
+        source.fetch_weights()
+        sizes: dict[str, Any] = json.loads(
+            _engine.quantise_model(
+                source.folder,
+                out,
+                getattr(_engine.WeightFormat, options.weights),
+                files,
+                options.ram,
+                options.threads,
+                lambda done: report.show("quantising", done),
+            )
+        )
+        before, after = (_engine.format_size(sizes[key]) for key in ("source_bytes", "bytes"))
+        each = sizes["bytes"] / sizes["parameters"]
+        report.line("saved", f"{out}: {after} from {before}, {each:.2f} bytes a weight")
+    return {"model": str(out), **sizes}
