@@ -6,6 +6,17 @@ option(HEADRACE_TESTS "Build the C++ tests and benchmarks, with warnings as erro
 set(HEADRACE_SANITIZE "" CACHE STRING
     "A value for -fsanitize. Only the libraries that need no ATen tensors are then built")
 
+set(instruction_sets portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND instruction_sets avx2 avx512 avx512_bf16)
+endif()
+set(HEADRACE_INSTRUCTION_SETS "${instruction_sets}" CACHE STRING "The builds of the CPU kernels, as a list")
+set(unknown ${HEADRACE_INSTRUCTION_SETS})
+list(REMOVE_ITEM unknown ${instruction_sets})
+if(unknown OR NOT HEADRACE_INSTRUCTION_SETS)
+  message(FATAL_ERROR "HEADRACE_INSTRUCTION_SETS is '${HEADRACE_INSTRUCTION_SETS}'. It takes one or more of: ${instruction_sets}")
+endif()
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()

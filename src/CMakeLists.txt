@@ -8,6 +8,11 @@ add_engine_library(memory USES base device io)
 # One build of the CPU kernels per instruction set. The portable one comes first, so that where
 # builds share an inline function of a library, the linker keeps the copy that runs everywhere.
 function(add_cpu_kernels isa)
+  if(NOT isa IN_LIST HEADRACE_INSTRUCTION_SETS)
+    return()
+  endif()
+  string(TOUPPER HEADRACE_BUILT_${isa} built)
+  set_property(SOURCE kernels/cpu/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS ${built})
   set(target headrace_kernels_${isa})
   add_library(${target} OBJECT kernels/cpu/table.cpp)
   target_link_libraries(${target} PRIVATE headrace_base)

@@ -1,3 +1,4 @@
+#include "base/error.h"
 #include "base/region.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/scratch.h"
@@ -20,6 +21,13 @@ extern const Kernels kKernels;
 }
 // NOLINTEND(misc-use-internal-linkage)
 
+#if defined(HEADRACE_BUILT_AVX512) || defined(HEADRACE_BUILT_AVX512_BF16)
+static bool has_avx512() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
+
 float* thread_scratch() {
   // On a huge page, a packed block maps evenly onto the sets of the physically indexed L2.
   thread_local const Region region = map_host_memory(kThreadScratchBytes);
@@ -33,21 +41,28 @@ float* shared_scratch() {
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> kernels;
-#ifdef __x86_64__
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  // Intel's cores issue the bf16 dot product too rarely for it to beat two fp32 multiply-adds.
-  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16") &&
-                        __builtin_cpu_supports("avx512vnni") &&
-                        __builtin_cpu_supports("avx512vbmi");
-  const bool bf16_is_faster = __builtin_cpu_is("amd");
-  if (has_bf16 && bf16_is_faster) kernels.push_back(&avx512_bf16::kKernels);
-  if (has_avx512) kernels.push_back(&avx512::kKernels);
-  if (has_bf16 && !bf16_is_faster) kernels.push_back(&avx512_bf16::kKernels);
-  if (has_avx2) kernels.push_back(&avx2::kKernels);
+#ifdef HEADRACE_BUILT_AVX512
+  if (has_avx512()) kernels.push_back(&avx512::kKernels);
 #endif
+#ifdef HEADRACE_BUILT_AVX512_BF16
+  if (has_avx512() && __builtin_cpu_supports("avx512bf16") &&
+      __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi")) {
+    // Intel's cores issue the bf16 dot product too rarely for it to beat two fp32 multiply-adds.
+    kernels.insert(__builtin_cpu_is("amd") ? kernels.begin() : kernels.end(),
+                   &avx512_bf16::kKernels);
+  }
+#endif
+#ifdef HEADRACE_BUILT_AVX2
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    kernels.push_back(&avx2::kKernels);
+  }
+#endif
+#ifdef HEADRACE_BUILT_PORTABLE
   kernels.push_back(&portable::kKernels);
+#endif
+  if (kernels.empty()) {
+    refuse("this build has no kernels for this CPU\n  Add portable to HEADRACE_INSTRUCTION_SETS.");
+  }
   return kernels;
 }
 

@@ -12,7 +12,7 @@ namespace headrace::cpu {
 inline constexpr int64_t kThreadScratchBytes = int64_t{2} << 20;
 inline constexpr int64_t kSharedScratchBytes = int64_t{2} << 20;
 
-// The builds that this CPU can run, fastest first. The last is the portable one.
+// The builds that this CPU can run, fastest first. Throws InputError if there is none.
 std::vector<const Kernels*> supported_kernels();
 
 }  // namespace headrace::cpu
