@@ -1,6 +1,7 @@
 """Fine-tuning by Transformers and torch.optim.AdamW in fp32, one unpadded example at a time."""
 
 import itertools
+from functools import partial
 
 import torch
 from transformers import (
@@ -15,11 +16,11 @@ def auto_class(config):
     return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
 
 
-def load(folder):
+def load(folder, dtype=torch.float32):
     """Fails if the folder lacks a tensor or has one too many."""
     model, report = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder,
-        dtype=torch.float32,
+        dtype=dtype,
         attn_implementation="eager",
         experts_implementation="eager",
         output_loading_info=True,
@@ -53,8 +54,32 @@ def mean_loss(model, rows):
     return total
 
 
-def train(model, rows, *, steps, batch_tokens, lr, schedule, warmup, weight_decay, clip):
-    """Returns a line of metrics for each step."""
+def mixed_loss(master, narrow, rows):
+    """Forward and backward in `narrow`'s type. The examples' gradients add up in `master`'s."""
+
+    def hand_over(own, to):
+        to.grad = own.grad.to(to.dtype) + (0 if to.grad is None else to.grad)
+        own.grad = None
+
+    narrow.load_state_dict(master.state_dict())
+    hooks = [
+        own.register_post_accumulate_grad_hook(partial(hand_over, to=to))
+        for own, to in zip(narrow.parameters(), master.parameters(), strict=True)
+        if own.requires_grad
+    ]
+    loss = mean_loss(narrow, rows)
+    for hook in hooks:
+        hook.remove()
+    return loss
+
+
+def train(
+    model, rows, *, steps, batch_tokens, lr, schedule, warmup, weight_decay, clip, narrow=None
+):
+    """Returns a line of metrics for each step.
+
+    `narrow` is a copy of the model in bf16. It then computes, and `model` holds the master weights.
+    """
     groups = [{"params": [], "weight_decay": weight_decay}, {"params": [], "weight_decay": 0.0}]
     for name, parameter in model.named_parameters():
         # The biases of a layer's experts are stacked into a matrix.
@@ -64,7 +89,7 @@ def train(model, rows, *, steps, batch_tokens, lr, schedule, warmup, weight_deca
     scheduler = get_scheduler(name, optimizer, warmup, steps)
     metrics = []
     for batch in itertools.islice(batches(rows, batch_tokens), steps):
-        loss = mean_loss(model, batch)
+        loss = mixed_loss(model, narrow, batch) if narrow else mean_loss(model, batch)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf"))
         metrics.append(
             {

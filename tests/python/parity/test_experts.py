@@ -11,6 +11,7 @@ import torch
 from helpers import reference
 from helpers.adapters import IDS, load_adapter, our_scores, save_adapter, scores_of
 from helpers.greedy import GREEDY, assert_greedy, random_prompts
+from helpers.rounding import BF16, INT8_INPUTS, assert_bf16_scores
 from helpers.steps import RECIPE, assert_same_steps, train_both
 from helpers.support import edit_json, random_rows, read_rows, result_of, write_rows
 from helpers.tiny_models import FAMILIES, save_tiny_model
@@ -86,22 +87,35 @@ def save_mxfp4(folder):
     return packed, plain
 
 
+def save_as_int8(plain, folder, experts):
+    """With the values that `--weights int8` gives: codes up to 127, and a scale for 32 inputs."""
+
+    def rounded(group):
+        scale = (group.abs().amax(-1, keepdim=True) / 127).bfloat16().float().clamp(min=1e-30)
+        return (group / scale).round().clamp(-127, 127) * scale
+
+    tensors = load_file(plain / "model.safetensors")
+    for name, tensor in tensors.items():
+        if name.endswith(("_proj.weight", "embed_tokens.weight", "lm_head.weight")):
+            tensors[name] = torch.cat([rounded(group) for group in tensor.split(32, -1)], -1)
+        elif experts and name.endswith("_proj"):  # [experts, inputs, outputs]
+            tensors[name] = torch.cat([rounded(group.mT).mT for group in tensor.split(32, 1)], 1)
+    shutil.copytree(plain, folder)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 def test_mxfp4_experts_generate_as_transformers_widens_them(tmp_path):
     packed, plain = save_mxfp4(tmp_path)
     model, prompts = reference.load(plain), random_prompts(70, 1)
     with headrace.LLM(packed, **FP32) as llm:
         answers = llm.generate(prompts, max_tokens=6, **GREEDY)
-        exact = torch.tensor(our_scores(llm))
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_greedy(model, prompt, answer)
-    # Rounding may send a token to another expert, so the median counts.
-    for folder, options in (
-        (packed, {}),
-        (packed, {"weights": "int8"}),
-        (plain, {"weights": "int8"}),
-    ):
-        with headrace.LLM(folder, **options) as llm:
-            assert (torch.tensor(our_scores(llm)) - exact).abs().median() < 0.05
+    assert_bf16_scores(packed, plain, BF16)
+    for folder in (packed, plain):
+        values = save_as_int8(plain, tmp_path / f"{folder.name}-int8", experts=folder == plain)
+        assert_bf16_scores(folder, values, INT8_INPUTS, weights="int8")
 
 
 def test_lora_over_mxfp4_experts_matches_peft(tmp_path):

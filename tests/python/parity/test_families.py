@@ -1,5 +1,6 @@
 """Every family against Transformers."""
 
+import dataclasses
 import json
 
 import headrace
@@ -8,9 +9,12 @@ import torch
 from headrace.options.training import TrainOptions
 from headrace.training.running import finished_run
 from helpers import reference
+from helpers.checkpoints import read_checkpoint
+from helpers.rounding import BF16, assert_bf16_steps, score_errors
 from helpers.steps import RECIPE, assert_same_steps, column, train_both
 from helpers.support import VOCABULARY, random_rows, run_cli, write_rows
 from helpers.tiny_models import FAMILIES, save_tiny_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 
@@ -31,8 +35,6 @@ def test_ten_fp32_steps_match_transformers(name, tmp_path):
         if key.endswith("c_attn.bias"):
             # A key's bias cancels in the softmax, so Adam turns only rounding noise into its steps.
             error = error.view(3, -1)[::2]
-        elif key.endswith("k_proj.bias"):
-            error = error * 0.1  # With rope, its slowest frequencies nearly cancel.
         assert error.norm() <= 2e-3 * moved.norm(), key
 
 
@@ -52,7 +54,7 @@ def test_schedules_and_clipping_match_transformers(changes, tiny, tmp_path):
     assert_same_steps(actual, expected)
 
 
-# Those with a wider tolerance magnify any rounding, as the next test shows.
+# Those with a wider tolerance magnify any rounding, in Transformers too.
 @pytest.mark.parametrize(
     ("name", "tolerance"),
     [
@@ -63,11 +65,46 @@ def test_schedules_and_clipping_match_transformers(changes, tiny, tmp_path):
 @pytest.mark.any_device
 def test_bf16_follows_the_fp32_loss(name, tolerance, tmp_path):
     model = save_tiny_model(FAMILIES[name], tmp_path / "source")
-    actual, expected, _ = train_both(model, random_rows(30), tmp_path, RECIPE)
+    rows = random_rows(30)
+    actual, expected, _ = train_both(model, rows, tmp_path, RECIPE)
     assert column(actual, "loss") == pytest.approx(column(expected, "loss"), rel=tolerance)
-    # The norm of linear attention's gradient has spikes, which rounding moves.
-    spread = 0.3 if name == "qwen3.5" else 15 * tolerance
-    assert column(actual, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=spread)
+    narrow = reference.load(model, torch.bfloat16)
+    theirs = reference.train(reference.load(model), rows, **RECIPE, narrow=narrow)
+    assert_bf16_steps(actual, expected, theirs)
+
+
+def first_gradients(model, rows, tmp_path):
+    """By Transformers' names. After one step, Adam's first moment is a tenth of the gradient."""
+    run, data = tmp_path / "run", write_rows(tmp_path / "data.jsonl", rows)
+    headrace.train(model, data, out=run, steps=1, save_every=1, clip=0, batch_tokens=1000)
+    tensors = load_file(run / "model" / "model.safetensors")
+    for name, (_, _, first, _) in read_checkpoint(run / "checkpoints" / "step-00000001").items():
+        tensors[name] = torch.tensor(10 * first).view(tensors[name].shape)
+    save_file(tensors, run / "model" / "model.safetensors", {"format": "pt"})
+    return reference.load(run / "model").state_dict()
+
+
+@pytest.mark.parametrize(
+    "name", ["llama-biases", "qwen3-yarn", "gpt2", "gpt-oss", "gemma3", "qwen3.5", "gemma4-small"]
+)
+@pytest.mark.any_device
+def test_every_bf16_gradient_is_about_as_exact_as_that_of_transformers(name, tmp_path):
+    family = dataclasses.replace(FAMILIES[name], dtype=torch.bfloat16)
+    model, rows = save_tiny_model(family, tmp_path / "source"), random_rows(12)
+    ours = first_gradients(model, rows, tmp_path)
+    exact, mixed = reference.load(model), reference.load(model)
+    reference.mean_loss(exact, rows)
+    reference.mixed_loss(mixed, reference.load(model, torch.bfloat16), rows)
+    wanted = {key: own.grad for key, own in exact.named_parameters() if own.grad is not None}
+    theirs = {
+        key: (mixed.get_parameter(key).grad - own).norm() / own.norm()
+        for key, own in wanted.items()
+    }
+    usual = torch.stack(list(theirs.values())).median()
+    for key, own in wanted.items():
+        # The error of a handful of values may be small by luck.
+        allowed = 2 * (theirs[key] if own.numel() > 16 else max(theirs[key], usual))
+        assert (ours[key] - own).norm() / own.norm() < allowed, key
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma3", "gemma4-small"])
@@ -75,17 +112,8 @@ def test_bf16_follows_the_fp32_loss(name, tolerance, tmp_path):
 def test_bf16_strays_from_fp32_about_as_far_as_that_of_transformers(name, tmp_path):
     folder = save_tiny_model(FAMILIES[name], tmp_path / "source")
     ids = torch.randint(VOCABULARY, (250,), generator=torch.Generator().manual_seed(0))
-
-    @torch.no_grad()
-    def scores(model):
-        return model(ids[None]).logits[0].float().log_softmax(-1)[range(249), ids[1:]]
-
-    model = reference.load(folder)
-    exact, rounded = scores(model), scores(model.from_pretrained(folder, dtype=torch.bfloat16))
-    with headrace.LLM(folder) as llm:
-        [answer] = llm.generate(ids.tolist(), max_tokens=0, echo=True, logprobs=0)
-    ours = torch.tensor([token.logprob for token in answer.logprobs[1:]])
-    assert (ours - exact).norm() < 1.4 * (rounded - exact).norm()
+    ours, theirs = score_errors(folder, folder, ids)
+    assert ours.norm() < BF16 * theirs.norm()
 
 
 @pytest.mark.parametrize("optimizer", ["adamw-bf16", "adamw-8bit"])

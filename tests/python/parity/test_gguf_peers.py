@@ -87,6 +87,17 @@ def prompt_ids(post, messages):
     return post("/tokenize", content=prompt, add_special=True)["tokens"]
 
 
+def without_near_ties(model, ids):
+    """Leaves out the tokens that f16's rounding of the weights might send to another expert."""
+    while chosen := getattr(model.config, "num_experts_per_tok", 0):
+        layers = torch.stack(model(torch.tensor([ids]), output_router_logits=True).router_logits)
+        gaps = -layers.topk(chosen + 1).values.diff()[..., -1]
+        if not (ties := (gaps.amin(0) < 0.005).nonzero().flatten().tolist()):
+            break
+        ids = ids[: ties[0]] + ids[ties[0] + 1 :]
+    return ids
+
+
 @needs("llama-server")
 @pytest.mark.parametrize(
     ("name", "kind"),
@@ -111,7 +122,7 @@ def test_llama_cpp_gives_the_log_probabilities_of_transformers(name, kind, tmp_p
     rows = [row["input_ids"] for row in random_rows(4, longest=200, seed=1)]
     source = reference.load(model)
     with llama_server(file) as post, torch.no_grad():
-        for ids in rows:
+        for ids in (without_near_ties(source, row) for row in rows):
             wanted = source(torch.tensor([ids])).logits[0, -1].log_softmax(0)
             answer = post(
                 "/completion", prompt=ids, n_predict=1, n_probs=20, grammar='root ::= "a"'

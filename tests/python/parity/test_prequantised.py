@@ -17,6 +17,7 @@ from helpers import reference
 from helpers.adapters import TOKENS, load_adapter, our_scores, save_adapter, scores_of
 from helpers.greedy import GREEDY, assert_greedy, random_prompts
 from helpers.prequantised import AWQ, FP8, GPTQ, save_prequantised
+from helpers.rounding import BF16, INT8_INPUTS, assert_bf16_scores
 from helpers.steps import RECIPE, assert_same_steps
 from helpers.support import (
     STORED,
@@ -88,9 +89,11 @@ def test_a_prequantised_model_generates_as_transformers_does_with_its_values(
         answers = llm.generate(prompts, max_tokens=4, **GREEDY)
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_greedy(model, prompt, answer)
-    with headrace.LLM(checkpoint) as llm:
-        tolerance = 0.3 if "3.5" in name else 0.1
-        assert our_scores(llm) == pytest.approx(scores_of(model).expected, abs=tolerance)
+    factor = BF16 if settings["quant_method"] == "fp8" else INT8_INPUTS
+    assert_bf16_scores(checkpoint, plain, factor)
+    if "3.5" not in name:  # Linear attention magnifies any rounding.
+        with headrace.LLM(checkpoint) as llm:
+            assert our_scores(llm) == pytest.approx(scores_of(model).expected, abs=0.1)
 
 
 @pytest.mark.parametrize("method", ["awq", "gptq"])
@@ -115,6 +118,7 @@ def test_a_zero_point_of_0_is_read_as_its_writer_stored_it(writer, tmp_path):
         assert our_scores(llm) == expected
     with headrace.LLM(checkpoint) as llm:
         assert our_scores(llm) == pytest.approx(expected.expected, abs=0.1)
+    assert_bf16_scores(checkpoint, plain, INT8_INPUTS)
 
 
 def test_the_smallest_budget_streams_a_prequantised_model_from_its_files_alone(tmp_path):

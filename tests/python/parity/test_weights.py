@@ -17,6 +17,7 @@ import torch
 from helpers import reference
 from helpers.adapters import TOKENS, load_adapter, our_scores, save_adapter, scores_of
 from helpers.greedy import GREEDY, assert_greedy, random_prompts
+from helpers.rounding import INT8_INPUTS, assert_bf16_scores
 from helpers.steps import RECIPE, assert_same_steps
 from helpers.support import STORED, edit_json, random_rows, read_rows, write_rows
 from helpers.tiny_models import FAMILIES, save_tiny_model
@@ -85,6 +86,7 @@ def test_a_quantised_model_generates_as_transformers_does_with_its_values(name, 
             assert_greedy(model, prompt, answer)
     with headrace.LLM(quantised) as llm:
         assert our_scores(llm) == pytest.approx(scores_of(model).expected, abs=0.1)
+    assert_bf16_scores(quantised, plain, INT8_INPUTS)
 
 
 @pytest.mark.parametrize("weights", FORMATS)
