@@ -14,13 +14,16 @@ DEMO_QUESTION := "The page said 49 dollars, but you took 490 from my card." \
 LLVM ?= 22
 CPP_FILES = $(shell find src tests benchmarks -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 COMMA := ,
+# Idle OpenMP threads would spin on the core that the other process needs.
+PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal \
+         $(PYTEST_FLAGS)
 
 # The tests start Python hundreds of times, and each start would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build demo test sanitize lint format soak fuzz clean \
+.PHONY: build demo test test-fast sanitize lint format soak fuzz clean \
         bench bench-training bench-serving bench-budgets bench-kernels bench-overlap bench-data bench-quality \
         bench-batch bench-weights bench-families bench-experts bench-tables bench-graphs bench-cluster bench-merging
 
@@ -60,8 +63,10 @@ test: build .venv/.references
 	scripts/need-packages redis-server
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --parallel 2 --output-on-failure
-	@# Idle OpenMP threads would spin on the core that the other process needs.
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
+
+test-fast: build .venv/.references
+	$(PYTEST) tests/python/fast
 
 # The rooms from base to memory, under each sanitizer.
 sanitize: sanitize-thread sanitize-address,undefined

@@ -1,11 +1,14 @@
+import os
 from functools import cache
 from pathlib import Path
 
 import pytest
-from helpers.support import SMALL_MODEL, random_rows, write_rows
+from helpers.support import ROOT, SMALL_MODEL, random_rows, write_rows
 from helpers.talkers import Talker
 from helpers.tiny_models import FAMILIES, save_tiny_model
 from huggingface_hub import constants, snapshot_download
+
+pytest.register_assert_rewrite("helpers.greedy", "helpers.rounding", "helpers.steps")
 
 
 def pytest_addoption(parser):
@@ -38,9 +41,12 @@ def own_profile_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared():
-    folder = Path(__file__).parents[3] / "shared" / "data"
+    """The folder of real chats, templates, configs and graphs."""
+    named = os.environ.get("HEADRACE_TEST_DATA")
+    folder = Path(named).absolute() if named else ROOT.parent / "shared" / "data"
     if not folder.is_dir():
-        pytest.skip("needs the real data files in ../shared/data")
+        assert not named, f"HEADRACE_TEST_DATA: {folder}: no such folder"
+        pytest.skip("needs the real data files, which are not in the repository")
     return folder
 
 

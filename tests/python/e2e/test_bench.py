@@ -119,7 +119,7 @@ def test_percentiles_equal_those_of_numpy():
 
 def test_the_peak_is_each_points_own_where_the_kernel_allows(model, capsys, monkeypatch, tmp_path):
     if not grid._reset_peak():
-        pytest.skip("this kernel cannot reset the peak")
+        pytest.skip("needs a kernel that can reset the peak of memory")
     np.ones(2**27, np.uint8)
     with monkeypatch.context() as patch:
         patch.setattr(grid, "_CLEAR_REFS", tmp_path / "none" / "clear_refs")

@@ -28,7 +28,7 @@ _LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def needs(program):
-    reason = f"needs {program} on the PATH (conda-forge has llama.cpp and ollama)"
+    reason = f"needs {program} on the PATH"
     return pytest.mark.skipif(not shutil.which(program), reason=reason)
 
 
