@@ -1,17 +1,16 @@
-"""Training under torchrun, against one rank."""
+"""Training in several ranks, against one."""
 
 import json
 import os
 import shutil
 import signal
 import socket
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import headrace
 import pytest
 import torch
-from helpers.ranks import free_port, rank_processes, torchrun, train_all
+from helpers.ranks import environments, forked_commands, rank_processes, torchrun, train_all
 from helpers.steps import column
 from helpers.support import (
     random_pairs,
@@ -123,7 +122,7 @@ def check_jobs(count, sequence, names, inputs, folder):
         headrace.train(**inputs(family, own), out=folder / name)
         spread = spread | {"sequence_parallel": sequence if "sequence_parallel" in spread else 1}
         jobs.append(inputs(family, own) | spread | {"out": folder / f"{name}-{count}"})
-    train_all(count, jobs, folder)
+    train_all(count, jobs)
     for name in names:
         assert_same_run(folder / f"{name}-{count}", folder / name)
 
@@ -187,7 +186,7 @@ def test_a_checkpoint_resumes_on_any_number_of_ranks_and_damage_falls_back(input
     for name, (job, spread) in kinds.items():
         headrace.train(**job, out=tmp_path / name)
         jobs.append(job | spread | {"out": rewound(tmp_path / name, tmp_path / f"{name}-3", 1)})
-    train_all(3, [*jobs, lean | {"out": tmp_path / "lean"}], tmp_path)
+    train_all(3, [*jobs, lean | {"out": tmp_path / "lean"}])
 
     jobs = []
     for name, (job, _) in kinds.items():
@@ -199,7 +198,7 @@ def test_a_checkpoint_resumes_on_any_number_of_ranks_and_damage_falls_back(input
     with (tmp_path / "slices-2/checkpoints/step-00000003/tensors.bin").open("r+b") as file:
         file.seek(20_000_000)
         file.write(b"damage")
-    log = train_all(2, jobs, tmp_path)
+    log = train_all(2, jobs)
     assert "The checkpoint before it is used instead" in log
     assert "the number of ranks was 3 and is 2" in log
     for name in kinds:
@@ -219,7 +218,7 @@ def flags_of(job):
 
 def test_a_rank_that_is_killed_again_and_again_is_named_and_changes_no_bit(inputs, tmp_path):
     job = inputs("llama", {"steps": 40, "save_every": 3, "precision": "bf16"})
-    train_all(2, [job | {"out": tmp_path / "unbroken"}], tmp_path)
+    train_all(2, [job | {"out": tmp_path / "unbroken"}])
     run = tmp_path / "run"
     with torchrun(
         2, "-m", "headrace", *flags_of(job | {"out": run}), "--json", restarts=2
@@ -235,20 +234,6 @@ def test_a_rank_that_is_killed_again_and_again_is_named_and_changes_no_bit(input
     assert f"warning     local rank 1 of {socket.gethostname()} has failed 2 times" in log
 
 
-@contextmanager
-def two_ranks(*commands):
-    """With no launcher to end one when the other has gone, as on two hosts."""
-    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    shared |= {"LOCAL_WORLD_SIZE": "2"}
-    with ExitStack() as stack:
-        yield [
-            stack.enter_context(
-                running(*words, env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank})
-            )
-            for rank, words in zip("01", commands, strict=True)
-        ]
-
-
 @pytest.mark.parametrize(
     ("family", "own"),
     [("wide", {"sequence_parallel": 2}), ("wide-experts", EXPERTS)],
@@ -261,9 +246,14 @@ def test_the_smallest_budget_of_the_plan_holds_beside_a_rank_with_plenty(
     headrace.train(**job, out=tmp_path / "alone")
     words = flags_of(job | own | {"out": tmp_path / "run"})
     least = smallest_budget("plan", *words[1:], "--ranks", 2)
-    with two_ranks([*words, "--ram", f"{least}MiB"], words) as ranks:
-        log = "".join(rank.communicate(timeout=120)[1] for rank in ranks)
-    assert [rank.returncode for rank in ranks] == [0, 0], log
+    # They start afresh, as a fork would not count the libraries' pages that it has not touched.
+    first, second = environments(2)
+    with (
+        running(*words, "--ram", f"{least}MiB", env=first) as tight,
+        running(*words, env=second) as roomy,
+    ):
+        log = "".join(rank.communicate(timeout=120)[1] for rank in (tight, roomy))
+    assert (tight.returncode, roomy.returncode) == (0, 0), log
     assert json.loads((tmp_path / "run/plan.json").read_text())["disk_bytes"] > 0
     assert read_rows(tmp_path / "run/metrics.jsonl")[-1]["peak_ram_bytes"] <= least * 2**20
     assert_same_run(tmp_path / "run", tmp_path / "alone")
@@ -276,21 +266,21 @@ def test_the_smallest_budget_of_the_plan_holds_beside_a_rank_with_plenty(
 )
 def test_a_frozen_rank_ends_the_run_with_its_name(frozen, cause, inputs, tmp_path):
     words = flags_of(inputs("llama", {"steps": 10**5, "rank_timeout": 5, "out": tmp_path}))
-    with two_ranks(words, words) as ranks:
+    with forked_commands(words, words) as ranks:
         wait_until(lambda: steps_done(tmp_path) > 1, ranks[0])
         ranks[frozen].send_signal(signal.SIGSTOP)
-        log = ranks[1 - frozen].communicate(timeout=60)[1]
-    assert ranks[1 - frozen].returncode == 1
+        status, log = ranks[1 - frozen].finish()
+    assert status == 1
     assert f"error: {cause.format(host=socket.gethostname())} not answered for 5 s" in log
 
 
 def test_a_signal_to_one_rank_saves_and_stops_all(inputs, tmp_path):
     words = flags_of(inputs("llama", {"steps": 10**5, "save_every": None, "out": tmp_path}))
-    with two_ranks(words, words) as ranks:
+    with forked_commands(words, words) as ranks:
         wait_until(lambda: steps_done(tmp_path) > 1, ranks[0])
-        ranks[1].terminate()
-        logs = [rank.communicate(timeout=60)[1] for rank in ranks]
-    assert [rank.returncode for rank in ranks] == [130, 130]
+        ranks[1].send_signal(signal.SIGTERM)
+        statuses, logs = zip(*(rank.finish() for rank in ranks), strict=True)
+    assert statuses == (130, 130)
     assert f"step {steps_done(tmp_path)} is saved" in logs[0]
     assert headrace.export(tmp_path, out=tmp_path / "exported")["step"] == steps_done(tmp_path)
 
@@ -304,14 +294,15 @@ def test_a_signal_to_one_rank_saves_and_stops_all(inputs, tmp_path):
     ],
     ids=["options", "budget", "folder"],
 )
-def test_what_one_rank_refuses_is_told_once_with_its_name(
+def test_what_one_rank_refuses_is_reported_once_with_its_name(
     change, cause, inputs, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     job = inputs("llama", {"out": "run"})
-    with two_ranks(flags_of(job), flags_of(job | change)) as ranks:
-        log = "".join(rank.communicate(timeout=120)[1] for rank in ranks)
-    assert [rank.returncode for rank in ranks] == [2, 2]
+    with forked_commands(flags_of(job), flags_of(job | change)) as ranks:
+        statuses, logs = zip(*(rank.finish() for rank in ranks), strict=True)
+    assert statuses == (2, 2)
+    log = "".join(logs)
     assert log.count("error: ") == log.count("error: rank 1 on ") == 1, log
     assert cause in log
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from helpers.ranks import free_port
+from helpers.support import free_port
 
 
 class Pool:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -110,3 +111,8 @@ def wait_until(condition, process):
         assert process.poll() is None, process.stderr.read()
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

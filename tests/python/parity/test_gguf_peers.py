@@ -4,7 +4,6 @@ import json
 import os
 import random
 import shutil
-import socket
 import subprocess
 import urllib.request
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ import headrace
 import pytest
 import torch
 from helpers import reference
-from helpers.support import random_rows, wait_until, write_rows
+from helpers.support import free_port, random_rows, wait_until, write_rows
 from helpers.tiny_models import BPE_VOCABULARY, FAMILIES, TEXTS, save_tiny_model, with_bpe
 from transformers import AutoTokenizer
 
@@ -30,11 +29,6 @@ _LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def needs(program):
     reason = f"needs {program} on the PATH"
     return pytest.mark.skipif(not shutil.which(program), reason=reason)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextmanager
