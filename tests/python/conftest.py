@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +23,14 @@ def on_the_cpu():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HEADRACE_DEVICE", "cpu")
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_is_heard():
+    """A shell's background job ignores SIGINT, and so would the runs that the tests interrupt."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,14 @@ import sys
 
 import headrace
 import pytest
-from helpers.support import command, random_rows, read_rows, run_cli, write_rows
+from helpers.support import (
+    call_cli,
+    command,
+    random_rows,
+    read_rows,
+    run_cli,
+    write_rows,
+)
 
 
 def losses(run):
@@ -43,7 +50,7 @@ def test_the_order_depends_on_the_seed_alone(tiny, token_rows, tmp_path):
 def test_flags_win_over_the_config_file(tiny, token_rows, tmp_path):
     config = tmp_path / "run.yaml"
     config.write_text(f"out: {tmp_path}/run\nsteps: 5\nlr: 1e-3\nschedule: constant\n")
-    assert run_cli("train", tiny, token_rows, "--config", config, "--steps", 2).returncode == 0
+    assert call_cli("train", tiny, token_rows, "--config", config, "--steps", 2).returncode == 0
     metrics = read_rows(tmp_path / "run" / "metrics.jsonl")
     assert [line["learning_rate"] for line in metrics] == [1e-3, 1e-3]
 
@@ -76,7 +83,7 @@ def test_data_marks_the_trained_tokens_and_counts_what_it_cuts(tiny, tmp_path):
         {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]},
         {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, -100, 8]},
     ]
-    result = run_cli("data", tiny, write_rows(tmp_path / "d.jsonl", rows), "--max-length", 3)
+    result = call_cli("data", tiny, write_rows(tmp_path / "d.jsonl", rows), "--max-length", 3)
     assert " 5 6 ⟦ 7 ⟧" in result.stdout
     assert "d.jsonl:1: row cut to 3 tokens" in result.stderr
     assert "d.jsonl:2: row dropped" in result.stderr
@@ -97,5 +104,5 @@ def test_files_as_editors_save_them_give_the_same_rows(save, tiny, tmp_path):
     rows = random_rows(3)
     data = write_rows(tmp_path / "d.jsonl", rows)
     data.write_bytes(save(data.read_text()))
-    printed = run_cli("data", tiny, data, "--json").stdout
+    printed = call_cli("data", tiny, data, "--json").stdout
     assert [json.loads(line) for line in printed.splitlines()] == rows

@@ -7,7 +7,7 @@ import pytest
 from helpers.support import random_rows, result_of, run_cli, run_json, smallest_budget, write_rows
 from helpers.tiny_models import FAMILIES, save_tiny_model
 
-RECIPE = ["--steps", 3, "--batch-tokens", 1200, "--micro-batch-tokens", 400, "--lr", 1e-3]
+RECIPE = ["--steps", 3, "--batch-tokens", 600, "--micro-batch-tokens", 200, "--lr", 1e-3]
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     sizes = {"hidden_size": 264, "intermediate_size": 700, "num_hidden_layers": 12}
     model = save_tiny_model(FAMILIES["llama"], folder / "model", vocab_size=5000, **sizes)
-    return ["train", model, write_rows(folder / "data.jsonl", random_rows(40, 300)), *RECIPE]
+    return ["train", model, write_rows(folder / "data.jsonl", random_rows(20, 300)), *RECIPE]
 
 
 def outcome(job, out, *flags):
@@ -38,6 +38,7 @@ def test_the_disk_gives_the_same_bits_as_ram(activations, job, resident, tmp_pat
     budget = smallest_budget(*job, "--out", tmp_path, *flags) + 40
     plan, result = outcome(job, tmp_path, "--ram", f"{budget}MiB", *flags)
     assert plan["placement"]["optimizer"]["disk_bytes"] > 0
+    assert activations == "recompute" or plan["placement"]["activations"]["disk_bytes"] > 0
     assert (plan["recomputed_blocks"] > 0) == (activations == "recompute")
     assert result == resident
 

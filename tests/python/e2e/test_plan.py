@@ -4,7 +4,15 @@ import json
 
 import headrace
 import pytest
-from helpers.support import random_rows, read_rows, run_cli, run_json, write_rows
+from helpers.support import (
+    call_cli,
+    call_json,
+    random_rows,
+    read_rows,
+    run_cli,
+    run_json,
+    write_rows,
+)
 
 GIB = 2**30
 RATES = {"product_flops": 1e12, "attention_flops": 5e11, "values_per_second": 2e10}
@@ -47,8 +55,8 @@ def test_a_config_alone_gives_bytes_by_purpose_that_add_up(config, machine):
 
 def test_following_the_advice_gives_what_it_promised(config, machine):
     words = ["plan", config, "--hardware", machine, "--ram", "2GiB", "--batch-tokens", 2048]
-    before = run_json(*words)
-    after = run_json(*words, *before["advice"]["change"].split())
+    before = call_json(*words)
+    after = call_json(*words, *before["advice"]["change"].split())
     gain = after["tokens_per_second"] / before["tokens_per_second"]
     assert gain == pytest.approx(before["advice"]["speed_up"], rel=0.06)
     assert gain > 1.3
@@ -118,7 +126,7 @@ def test_rates_are_probed_once(config, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["rtx4090", "h100", "gh200"])
 def test_shipped_profiles_are_marked_as_data_sheets(name, config):
-    result = run_cli("plan", config, "--hardware", name, "--vram", "4GiB")
+    result = call_cli("plan", config, "--hardware", name, "--vram", "4GiB")
     assert "data sheets, not measured" in result.stdout
     assert "VRAM" in result.stdout
     assert 0 < headrace.plan(config, hardware=name, vram="4GiB")["vram_bytes"] <= 4 * GIB

@@ -11,7 +11,7 @@ import yaml
 from helpers import reference
 from helpers.adapters import WEIGHTS, load_adapter, our_scores, scores_of
 from helpers.steps import column
-from helpers.support import ROOT, read_rows, run_cli
+from helpers.support import ROOT, call_cli, read_rows
 from helpers.tiny_models import FAMILIES, save_tiny_model
 from safetensors.torch import load_file
 
@@ -99,7 +99,7 @@ def test_each_recipe_trains_the_tokens_and_the_objective_that_it_is_for(folder):
 
 def test_the_chat_recipe_lowers_the_held_out_loss_that_transformers_finds(folder):
     model, held_out = folder / "model", folder / stated_in("chat-sft")["eval-data"]
-    rows = list(map(json.loads, run_cli("data", model, held_out, "--json").stdout.splitlines()))
+    rows = list(map(json.loads, call_cli("data", model, held_out, "--json").stdout.splitlines()))
     run = run_of(folder, "chat-sft")
     with torch.no_grad():
         before = reference.mean_loss(reference.load(model), rows)

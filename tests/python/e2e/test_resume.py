@@ -12,6 +12,8 @@ import headrace
 import pytest
 from helpers import reference
 from helpers.support import (
+    call_cli,
+    call_json,
     command,
     edit_json,
     random_rows,
@@ -45,7 +47,7 @@ def job(tmp_path_factory):
 @pytest.fixture(scope="module")
 def finished(job, tmp_path_factory):
     run = tmp_path_factory.mktemp("unbroken")
-    run_json(*job, "--out", run, "--save-every", 5)
+    call_json(*job, "--out", run, "--save-every", 5)
     return run
 
 
@@ -89,7 +91,10 @@ def test_kills_at_random_moments_resume_to_the_same_bits(job, finished, tight, t
             continue
         kills, during_saves = kills + 1, during_saves + is_saving()
         assert names_in(scratch) == []
-        run_json(*words, *draw.choice([tight, []]))
+        if draw.random() < 0.5:
+            run_json(*words, *tight)
+        else:
+            call_json(*words)
         assert result_of(run) == result_of(finished)
         assert names_in(run) == names_in(finished)
         assert not is_saving()
@@ -102,7 +107,7 @@ def test_a_signal_saves_the_last_step_and_stops(number, job, finished, tight, tm
     with running(*job, "--out", tmp_path, *tight) as process:
         wait_until(lambda: steps_done(tmp_path) >= 2, process)
         process.send_signal(signal.SIGSTOP)
-        second = run_cli(*job, "--out", tmp_path)
+        second = call_cli(*job, "--out", tmp_path)
         process.send_signal(number)
         process.send_signal(signal.SIGCONT)
         said = process.communicate()[1]
@@ -160,7 +165,7 @@ def test_a_checkpoint_that_cannot_be_opened_is_not_taken_for_damaged(job, broken
     tensors = broken / "checkpoints" / "step-00000010" / "tensors.bin"
     tensors.unlink()
     tensors.symlink_to(tensors.name)  # Unlike a permission, a loop stops root too.
-    refusal = run_cli(*job, "--out", broken)
+    refusal = call_cli(*job, "--out", broken)
     assert refusal.returncode == 2
     assert "damaged" not in refusal.stderr
     assert len(names_in(broken / "checkpoints")) == 2
@@ -177,8 +182,8 @@ def test_an_export_stays_clear_of_checkpoints_and_the_current_folder(broken, tmp
 
 def test_a_finished_run_is_not_trained_again(job, finished):
     before = result_of(finished), (finished / "metrics.jsonl").read_text()
-    assert run_json(*job, "--out", finished)["steps"] == STEPS
-    refusal = run_cli(*job, "--out", finished, "--lr", 0.5)
+    assert call_json(*job, "--out", finished)["steps"] == STEPS
+    refusal = call_cli(*job, "--out", finished, "--lr", 0.5)
     assert refusal.returncode == 2
     assert "--lr was 0.001, but is now 0.5" in refusal.stderr
     assert (result_of(finished), (finished / "metrics.jsonl").read_text()) == before
@@ -198,7 +203,7 @@ def test_a_finished_run_is_not_trained_again(job, finished):
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
 def test_a_changed_option_is_named(flags, named, job, broken):
-    refusal = run_cli(*job, "--out", broken, *flags)
+    refusal = call_cli(*job, "--out", broken, *flags)
     assert refusal.returncode == 2
     assert named in refusal.stderr
     assert (steps_done(broken), len(names_in(broken / "checkpoints"))) == (STEPS, 2)
@@ -215,15 +220,15 @@ def test_changed_contents_are_named_and_moved_files_are_not(job, finished, broke
     rows = random_rows(14)
     data = write_rows(tmp_path / "moved.jsonl", rows[::-1])
     words = ["train", model, data, *job[3:], "--out", broken]
-    assert "The data file" in run_cli(*words).stderr
+    assert "The data file" in call_cli(*words).stderr
     write_rows(data, rows)
     flip_bit(model / "model.safetensors", -4)
-    assert "The model's weights are not the ones" in run_cli(*words).stderr
+    assert "The model's weights are not the ones" in call_cli(*words).stderr
     flip_bit(model / "model.safetensors", -4)
     edit_json(model / "config.json", rms_norm_eps=0.01)
-    assert "rms_norm_eps was 1e-06, but is now 0.01" in run_cli(*words).stderr
+    assert "rms_norm_eps was 1e-06, but is now 0.01" in call_cli(*words).stderr
     edit_json(model / "config.json", rms_norm_eps=1e-6)
-    run_json(*words)
+    call_json(*words)
     assert result_of(broken) == result_of(finished)
 
 
@@ -241,7 +246,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, job, finished
     DAMAGE[damage](broken / "checkpoints" / "step-00000010")
     exported = headrace.export(broken, out=tmp_path / "export")
     assert (exported["step"], len(exported["warnings"])) == (5, 1)
-    said = run_cli(*job, "--out", broken).stderr
+    said = call_cli(*job, "--out", broken).stderr
     assert "step-00000010" in said
     assert "after step 5, from" in said
     assert result_of(broken) == result_of(finished)
@@ -250,7 +255,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, job, finished
 def test_with_every_checkpoint_damaged_nothing_is_removed(job, broken):
     for folder in (broken / "checkpoints").iterdir():
         DAMAGE["flipped tensor"](folder)
-    refusal = run_cli(*job, "--out", broken)
+    refusal = call_cli(*job, "--out", broken)
     assert refusal.returncode == 2
     assert "To start again from step 1, remove" in refusal.stderr
     assert (steps_done(broken), len(names_in(broken / "checkpoints"))) == (STEPS, 2)
@@ -267,7 +272,7 @@ def test_a_full_disk_stops_the_run_and_keeps_the_last_checkpoint(job, finished, 
     assert "tensors.bin: cannot reserve" in stopped.stderr
     assert "Restart" not in stopped.stderr
     assert names_in(broken / "checkpoints") == ["step-00000005", "step-00000010"]
-    run_json(*job, "--out", broken)
+    call_json(*job, "--out", broken)
     assert result_of(broken) == result_of(finished)
 
 

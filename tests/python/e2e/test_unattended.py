@@ -12,6 +12,7 @@ import headrace
 import pytest
 from helpers.support import (
     ROOT,
+    call_json,
     read_rows,
     result_of,
     run_cli,
@@ -45,7 +46,7 @@ def test_retries_go_on_from_the_last_checkpoint_with_longer_pauses(job, tmp_path
     assert json.loads(summary)["restarts"] == 2
     assert re.findall(r"Restart (\d) of 2 in (\d)", said) == [("1", "1"), ("2", "2")]
     assert said.count("resumed") == 2
-    run_json(*job, "--out", tmp_path / "unbroken")
+    call_json(*job, "--out", tmp_path / "unbroken")
     assert result_of(run) == result_of(tmp_path / "unbroken")
 
 

@@ -12,7 +12,7 @@ import pytest
 import xlsxwriter
 from headrace import InputError
 from helpers.graphs import graph_result, make_graph, write_table
-from helpers.support import run_cli
+from helpers.support import call_cli
 
 QUICK = {"steps": 3, "hidden": 8, "save_every": 0}
 
@@ -268,6 +268,6 @@ def test_a_finished_run_says_how_to_get_back_a_lost_result(graph, clean, tmp_pat
     ],
 )
 def test_impossible_options_end_with_status_two(flags, message, graph, tmp_path):
-    result = run_cli("graph", "train", graph, "--out", tmp_path / "run", *flags)
+    result = call_cli("graph", "train", graph, "--out", tmp_path / "run", *flags)
     assert (result.returncode, result.stderr.count("error: ")) == (2, 1)
     assert message in result.stderr

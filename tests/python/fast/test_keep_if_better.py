@@ -8,9 +8,9 @@ import headrace
 import pytest
 from helpers.steps import column
 from helpers.support import (
+    call_json,
     read_rows,
     result_of,
-    run_json,
     running,
     steps_done,
     wait_until,
@@ -88,7 +88,7 @@ def test_a_run_that_is_stopped_or_killed_goes_on_to_the_same_result(tiny, files,
     job = ["train", tiny, files["mixed"], "--eval-data", files["held"], "--keep-if-better"]
     job += ["--round-examples", 3, "--batch-tokens", 20, "--epochs", 12, "--lr", 1e-3]
     job += ["--save-every", 10]
-    summary = run_json(*job, "--out", tmp_path / "whole")
+    summary = call_json(*job, "--out", tmp_path / "whole")
     assert 0 < summary["kept_rounds"] < summary["rounds"]
     run = tmp_path / "run"
     for steps, how in ((30, signal.SIGINT), (90, signal.SIGKILL), (150, signal.SIGTERM)):
@@ -96,5 +96,5 @@ def test_a_run_that_is_stopped_or_killed_goes_on_to_the_same_result(tiny, files,
             wait_until(lambda steps=steps: steps_done(run) >= steps, process)
             process.send_signal(how)
             assert process.wait() != 0
-    assert run_json(*job, "--out", run)["kept_rounds"] == summary["kept_rounds"]
+    assert call_json(*job, "--out", run)["kept_rounds"] == summary["kept_rounds"]
     assert result_of(run) == result_of(tmp_path / "whole")

@@ -27,13 +27,13 @@ def save_adapter(model, folder, seed=0, **settings):
     return folder
 
 
-def load_adapter(model, folder, trainable=False):
+def load_adapter(model, folder, trainable=False, dtype=torch.float32):
     import peft
 
-    base, names = reference.load(model), load_file(folder / WEIGHTS).keys()
+    base, names = reference.load(model, dtype), load_file(folder / WEIGHTS).keys()
     if hasattr(base.config, "text_config") and not any("language_model" in key for key in names):
         eager = dict.fromkeys(["attn_implementation", "experts_implementation"], "eager")
-        base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **eager)
+        base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **eager)
     adapted = peft.PeftModel.from_pretrained(base, folder, is_trainable=trainable)
     assert peft.get_peft_model_state_dict(adapted).keys() == names
     return adapted

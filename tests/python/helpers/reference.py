@@ -84,7 +84,7 @@ def train(
     for name, parameter in model.named_parameters():
         # The biases of a layer's experts are stacked into a matrix.
         groups[parameter.dim() == 1 or name.endswith("bias")]["params"].append(parameter)
-    optimizer = torch.optim.AdamW(groups, lr=lr)
+    optimizer = torch.optim.AdamW(groups, lr=lr, fused=True)
     name = "constant_with_warmup" if schedule == "constant" else schedule
     scheduler = get_scheduler(name, optimizer, warmup, steps)
     metrics = []

@@ -1,6 +1,7 @@
 """Small helpers that several test files share."""
 
 import hashlib
+import io
 import json
 import random
 import re
@@ -8,8 +9,10 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+
+from headrace import cli
 
 ROOT = Path(__file__).parents[3]
 STORED = ROOT / "tests/python/stored"
@@ -67,10 +70,25 @@ def run_cli(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
 
 
-def run_json(*arguments, **options):
-    result = run_cli(*arguments, "--json", **options)
+def call_cli(*arguments):
+    """As `run_cli`, but in this process, which saves half a second. Not for budgets of RAM."""
+    words = list(map(str, arguments))
+    with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as log:
+        status = cli.main(words)
+    return subprocess.CompletedProcess(words, status, output.getvalue(), log.getvalue())
+
+
+def _json_of(result):
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
+
+
+def run_json(*arguments, **options):
+    return _json_of(run_cli(*arguments, "--json", **options))
+
+
+def call_json(*arguments):
+    return _json_of(call_cli(*arguments, "--json"))
 
 
 def smallest_budget(*arguments, flag="--ram"):

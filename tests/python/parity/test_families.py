@@ -12,7 +12,7 @@ from helpers import reference
 from helpers.checkpoints import read_checkpoint
 from helpers.rounding import BF16, assert_bf16_steps, score_errors
 from helpers.steps import RECIPE, assert_same_steps, column, train_both
-from helpers.support import VOCABULARY, random_rows, run_cli, write_rows
+from helpers.support import VOCABULARY, call_cli, random_rows, write_rows
 from helpers.tiny_models import FAMILIES, save_tiny_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -167,14 +167,19 @@ def test_the_reloaded_export_gives_the_live_logits(name, precision, token_rows, 
 
 
 def tokenised(model, data):
-    return [json.loads(line) for line in run_cli("data", model, data, "--json").stdout.splitlines()]
+    return [
+        json.loads(line) for line in call_cli("data", model, data, "--json").stdout.splitlines()
+    ]
 
 
 def test_the_small_model_follows_transformers_on_real_chats(small_model, shared, tmp_path):
-    rows = tokenised(small_model, shared / "finetune" / "openai_messages_train.jsonl")
-    recipe = RECIPE | {"batch_tokens": 300, "lr": 2e-5, "schedule": "linear", "warmup": 0}
+    # Every step has the same two chats, so its loss shows what the ones before have learned.
+    rows = tokenised(small_model, shared / "finetune" / "openai_messages_train.jsonl")[:2]
+    recipe = RECIPE | {"steps": 3, "batch_tokens": 300, "lr": 2e-5, "warmup": 0}
     actual, expected, _ = train_both(small_model, rows, tmp_path, recipe)
-    assert column(actual, "loss") == pytest.approx(column(expected, "loss"), rel=0.01)
+    first, second, third = losses = column(expected, "loss")
+    assert column(actual, "loss") == pytest.approx(losses, rel=0.01)
+    assert third < 0.95 * second < 0.95**2 * first
 
 
 def test_the_real_gpt2_checkpoint_matches_transformers(gpt2, tmp_path):

@@ -9,13 +9,15 @@ import pytest
 import torch
 from helpers import reference
 from helpers.adapters import IDS, TOKENS, WEIGHTS, load_adapter, our_scores, save_adapter, scores_of
+from helpers.rounding import assert_bf16_steps
 from helpers.serving import serving
 from helpers.steps import RECIPE, assert_same_steps, column
 from helpers.support import (
+    call_cli,
+    call_json,
     edit_json,
     random_rows,
     read_rows,
-    run_cli,
     run_json,
     smallest_budget,
     write_rows,
@@ -93,9 +95,14 @@ def test_a_new_adapter_starts_as_pefts_does_and_trains_as_it_would(name, tmp_pat
     )
     assert scores_of(found).expected == scores_of(start)
     headrace.train(model, data, out=tmp_path / "bf16", **RECIPE, **options | {"precision": "bf16"})
-    losses = column(read_rows(tmp_path / "bf16" / "metrics.jsonl"), "loss")
+    actual = read_rows(tmp_path / "bf16" / "metrics.jsonl")
     tolerance = 3e-3 if FAMILIES[name].towers is None else 3e-2  # Those magnify any rounding.
-    assert losses == pytest.approx(column(expected, "loss"), rel=tolerance)
+    assert column(actual, "loss") == pytest.approx(column(expected, "loss"), rel=tolerance)
+    master, narrow = (
+        load_adapter(model, tmp_path / "start" / "model", trainable=True, dtype=dtype)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert_bf16_steps(actual, expected, reference.train(master, rows, **RECIPE, narrow=narrow))
 
 
 def test_frozen_weights_stream_in_place_and_a_resume_gives_the_same_bits(tmp_path):
@@ -105,7 +112,7 @@ def test_frozen_weights_stream_in_place_and_a_resume_gives_the_same_bits(tmp_pat
     job = ["train", model, data, "--lora", 4, "--lora-dropout", 0.1, "--lora-tokens", "5,6"]
     job += ["--steps", 4, "--batch-tokens", 100, "--micro-batch-tokens", 64, "--save-every", 2]
     whole, small = tmp_path / "whole", tmp_path / "small"
-    run_json(*job, "--out", whole)
+    call_json(*job, "--out", whole)
     (small / "checkpoints").mkdir(parents=True)
     (whole / "checkpoints" / "step-00000002").rename(small / "checkpoints" / "step-00000002")
     ram = smallest_budget(*job, "--out", small)
@@ -127,7 +134,7 @@ def test_frozen_weights_stream_in_place_and_a_resume_gives_the_same_bits(tmp_pat
         # One of the two bf16 values that are next to the sum.
         assert torch.allclose(value.float(), merged[key], rtol=2**-7, atol=1e-8), key
 
-    changed = run_cli(*job, "--out", small, "--lora-alpha", 3)
+    changed = call_cli(*job, "--out", small, "--lora-alpha", 3)
     assert "The adapter's lora_alpha was 8, but is now 3" in changed.stderr
 
 
@@ -169,11 +176,11 @@ def test_template_tokens_are_trained_and_the_adapter_brings_its_template(gpt2, t
     )
     data = write_rows(tmp_path / "data.jsonl", [{"prompt": "Hello", "completion": "Hi"}])
     job = ["train", model, data, "--lora", 2, "--chat-template", template, "--lr", 0.05]
-    assert "--lora-tokens template" in run_cli(*job, "--out", tmp_path / "without").stderr
-    run_json(*job, "--out", tmp_path / "run", "--lora-tokens", "template", "--steps", 25)
+    assert "--lora-tokens template" in call_cli(*job, "--out", tmp_path / "without").stderr
+    call_json(*job, "--out", tmp_path / "run", "--lora-tokens", "template", "--steps", 25)
     config = json.loads((tmp_path / "run" / "model" / "adapter_config.json").read_text())
     assert config["trainable_token_indices"] == {"wte": [50257, 50259]}
-    answer = run_json("generate", model, "Hello", "--adapter", tmp_path / "run" / "model")
+    answer = call_json("generate", model, "Hello", "--adapter", tmp_path / "run" / "model")
     assert (answer["token_ids"], answer["finish_reason"]) == ([17250, 50259], "stop")
 
 

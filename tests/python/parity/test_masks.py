@@ -18,7 +18,7 @@ from helpers.chats import (
     say,
     trained_pieces,
 )
-from helpers.support import read_rows, run_cli, write_rows
+from helpers.support import call_cli, read_rows, write_rows
 from helpers.tiny_models import FAMILIES, save_tiny_model
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -103,7 +103,7 @@ def test_the_older_form_of_a_tool_call_reads_as_the_newer():
 
 
 def cli_rows(model, data, *flags):
-    result = run_cli("data", model, data, "--json", *flags)
+    result = call_cli("data", model, data, "--json", *flags)
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
 
@@ -152,7 +152,7 @@ def test_each_kind_of_row_trains_what_it_should(small_model, tmp_path):
 def test_a_model_without_a_template_exports_the_one_it_was_trained_with(gpt2, tmp_path):
     messages = CHATS["several turns"]
     data = write_rows(tmp_path / "chats.jsonl", [{"messages": messages}])
-    assert run_cli("train", gpt2, data, "--out", tmp_path / "run").returncode == 0
+    assert call_cli("train", gpt2, data, "--out", tmp_path / "run").returncode == 0
     exported = AutoTokenizer.from_pretrained(tmp_path / "run" / "model")
     (row,) = cli_rows(gpt2, data)
     assert exported.apply_chat_template(messages)["input_ids"] == row["input_ids"]
@@ -164,6 +164,6 @@ def test_the_export_stops_at_the_end_token_of_the_template(tmp_path):
     template = (TRL_TEMPLATES / "llama3_training.jinja").read_text()
     tokenizer = byte_tokenizer(template, model, "</s>")
     data = write_rows(tmp_path / "chats.jsonl", [{"messages": CHATS["one turn"]}])
-    assert run_cli("train", model, data, "--out", tmp_path / "run").returncode == 0
+    assert call_cli("train", model, data, "--out", tmp_path / "run").returncode == 0
     generation = json.loads((tmp_path / "run" / "model" / "generation_config.json").read_text())
     assert generation["eos_token_id"] == [2, tokenizer.convert_tokens_to_ids("<|eot_id|>")]

@@ -41,14 +41,15 @@ def test_the_smallest_budget_trains_and_generates_as_transformers_does(name, tmp
     with_tokenizer(model)
     rows, run = random_rows(30), tmp_path / "run"
     job = ["train", model, write_rows(tmp_path / "data.jsonl", rows), "--out", run, "--no-shuffle"]
-    job += [f"--{key.replace('_', '-')}={value}" for key, value in RECIPE.items()]
+    recipe = RECIPE | {"steps": 4}
+    job += [f"--{key.replace('_', '-')}={value}" for key, value in recipe.items()]
     job += ["--precision", "fp32", "--micro-batch-tokens", 90]
     least = smallest_budget(*job)
     assert run_json(*job, "--ram", f"{least}MiB")["peak_ram_bytes"] <= least * 2**20
     placed = json.loads((run / "plan.json").read_text())["placement"]
     assert all(placed[purpose]["disk_bytes"] > 0 for purpose in ("weights", "optimizer"))
     trained = reference.load(model)
-    assert_same_steps(read_rows(run / "metrics.jsonl"), reference.train(trained, rows, **RECIPE))
+    assert_same_steps(read_rows(run / "metrics.jsonl"), reference.train(trained, rows, **recipe))
 
     prompt = [max(token, 3) for token in random_prompts(80)[0]]
     words = ["generate", run / "model", " ".join(map(str, prompt)), "--max-tokens", 5]
