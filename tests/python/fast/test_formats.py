@@ -15,6 +15,7 @@ import torch
 from helpers.checkpoints import read_checkpoint
 from helpers.support import STORED, read_rows
 from safetensors.torch import load_file
+from xxhash import xxh3_64_hexdigest
 
 RECIPE = {"steps": 4, "batch_tokens": 100, "lr": 1e-3, "schedule": "constant", "save_every": 3}
 FORMATS = [("bf16", "adamw"), ("bf16", "adamw-bf16"), ("bf16", "adamw-8bit"), ("fp32", "adamw")]
@@ -32,7 +33,7 @@ def test_the_documented_state_is_that_of_torchs_adamw(
 ):
     options = {"precision": precision, "optimizer": optimizer, "lr": 1e-3, "clip": 0}
     headrace.train(tiny, token_rows, out=tmp_path / "run", steps=1, save_every=1, **options)
-    stored = read_checkpoint(tmp_path / "run" / "checkpoints" / "step-00000001")
+    stored = read_checkpoint(tmp_path / "run" / "checkpoints" / "step-00000001", xxh3_64_hexdigest)
     source, exported = weights_in(tiny), weights_in(tmp_path / "run" / "model")
     assert stored.keys() == exported.keys()
     norm = np.sqrt(sum(np.square(10 * first).sum() for _, _, first, _ in stored.values()))
@@ -70,7 +71,7 @@ def test_a_stored_run_exports_and_resumes(version, name, options, tmp_path, monk
     headrace.export(run, out=stored / "export")
     before, saved = (
         weights_in(stored / "export"),
-        read_checkpoint(run / "checkpoints/step-00000003"),
+        read_checkpoint(run / "checkpoints/step-00000003", xxh3_64_hexdigest),
     )
     assert all(np.array_equal(before[name], values[0]) for name, values in saved.items())
 

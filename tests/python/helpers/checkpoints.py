@@ -3,7 +3,6 @@
 import json
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest
 
 
 def from_bits(bits):
@@ -50,18 +49,23 @@ def read_slice(record, count, precision, optimizer):
     return np.stack([weights, masters, first, second])
 
 
-def read_checkpoint(folder):
+def read_checkpoint(folder, checksum_of=None):
+    """With XXH3 as `checksum_of`, it checks every checksum. A GPU's host may lack that library."""
+
+    def check(data, checksum):
+        assert checksum_of is None or checksum_of(data) == checksum
+
     text, data = (folder / "checkpoint.json").read_bytes(), (folder / "tensors.bin").read_bytes()
-    assert xxh3_64_hexdigest(text) == (folder / "checkpoint.sum").read_text()
+    check(text, (folder / "checkpoint.sum").read_text())
     manifest, tensors = json.loads(text), {}
     for name, checksum in manifest["files"].items():
-        assert xxh3_64_hexdigest((folder / "files" / name).read_bytes()) == checksum
+        check((folder / "files" / name).read_bytes(), checksum)
     for parameter in manifest["parameters"]:
         start, left = parameter["offset"], np.prod(parameter["shape"])
         for checksum in parameter["checksums"]:
             record, count = Record(data, start), min(left, manifest["slice_values"])
             values = read_slice(record, count, manifest["precision"], manifest["optimizer"])
-            assert xxh3_64_hexdigest(data[start : record.end]) == checksum
+            check(data[start : record.end], checksum)
             tensors.setdefault(parameter["name"], []).append(values)
             start, left = record.end, left - count
     return {name: np.concatenate(slices, axis=1) for name, slices in tensors.items()}
