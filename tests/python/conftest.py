@@ -41,10 +41,15 @@ def on_the_chosen_device(request, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_profile_cache(tmp_path_factory):
-    """Rates probed beside other tests must not end up in the user's plans."""
+    """Rates probed beside other tests must not end up in the user's plans.
+
+    xdist's workers share one cache, as each probe takes seconds.
+    """
+    own = tmp_path_factory.getbasetemp()
+    folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
         yield
 
 
