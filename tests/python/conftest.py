@@ -1,11 +1,15 @@
+import os
+import signal
 from functools import cache
 from pathlib import Path
 
 import pytest
-from helpers.support import SMALL_MODEL, random_rows, write_rows
+from helpers.support import ROOT, SMALL_MODEL, random_rows, write_rows
 from helpers.talkers import Talker
 from helpers.tiny_models import FAMILIES, save_tiny_model
 from huggingface_hub import constants, snapshot_download
+
+pytest.register_assert_rewrite("helpers.greedy", "helpers.rounding", "helpers.steps")
 
 
 def pytest_addoption(parser):
@@ -21,6 +25,14 @@ def on_the_cpu():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_is_heard():
+    """A shell's background job ignores SIGINT, and so would the runs that the tests interrupt."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 @pytest.fixture(autouse=True)
 def on_the_chosen_device(request, monkeypatch):
     if request.node.get_closest_marker("any_device") is not None:
@@ -29,18 +41,26 @@ def on_the_chosen_device(request, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_profile_cache(tmp_path_factory):
-    """Rates probed beside other tests must not end up in the user's plans."""
+    """Rates probed beside other tests must not end up in the user's plans.
+
+    xdist's workers share one cache, as each probe takes seconds.
+    """
+    own = tmp_path_factory.getbasetemp()
+    folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
         yield
 
 
 @pytest.fixture(scope="session")
 def shared():
-    folder = Path(__file__).parents[3] / "shared" / "data"
+    """The folder of real chats, templates, configs and graphs."""
+    named = os.environ.get("HEADRACE_TEST_DATA")
+    folder = Path(named).absolute() if named else ROOT.parent / "shared" / "data"
     if not folder.is_dir():
-        pytest.skip("needs the real data files in ../shared/data")
+        assert not named, f"HEADRACE_TEST_DATA: {folder}: no such folder"
+        pytest.skip("needs the real data files, which are not in the repository")
     return folder
 
 
