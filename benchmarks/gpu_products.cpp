@@ -41,10 +41,9 @@ double compare_products(c10::Device device, int64_t outputs, int64_t inputs) {
                                     WeightFormat::kFp8, WeightFormat::kAwq, WeightFormat::kGptq}) {
     Weight weight{matrix};
     if (is_grouped(format)) {
-      const Grouping grouping{128, has_nibbles(format) ? 1 : 128};
-      const int64_t bytes = parts_of({format, outputs, inputs, nullptr, nullptr, grouping}).end;
-      weight = {.value = at::empty({bytes}, at::kByte).random_(64),
-                .quantised = {{format, outputs, inputs, DType::kBF16, grouping}}};
+      const Quantisation form{
+          format, outputs, inputs, DType::kBF16, {128, has_nibbles(format) ? 1 : 128}};
+      weight = {.value = at::empty({bytes_of(form)}, at::kByte).random_(64), .quantised = form};
     } else if (format != WeightFormat::kPlain) {
       weight = {.value = at::empty({quantised_bytes(format, outputs, inputs)}, at::kByte),
                 .quantised = {{format, outputs, inputs}}};

@@ -2,7 +2,7 @@ add_engine_library(base LINK torch_headers xxhash_headers Threads::Threads)
 add_engine_library(io USES base LINK uring nlohmann_json::nlohmann_json)
 add_engine_library(formats USES base io)
 add_engine_library(device USES base LINK torch_cpu ${CMAKE_DL_LIBS})
-add_engine_library(kernels USES base EXCLUDE cpu/table.cpp cuda/.*cpp)
+add_engine_library(kernels USES base formats EXCLUDE cpu/table.cpp cuda/.*cpp)
 add_engine_library(memory USES base device io)
 
 # One build of the CPU kernels per instruction set. The portable one comes first, so that where
@@ -60,7 +60,7 @@ else()
 endif()
 
 add_engine_library(comm ATEN USES base io)
-add_engine_library(ops ATEN USES base device kernels memory LINK headrace_cuda)
+add_engine_library(ops ATEN USES base device formats kernels memory LINK headrace_cuda)
 add_engine_library(table ATEN USES base device formats io ops)
 add_engine_library(models ATEN USES base formats io kernels ops)
 add_engine_library(plan ATEN USES base comm device io kernels memory models ops)

@@ -2,11 +2,11 @@
 
 #include <csignal>
 
-#include "base/dtype.h"
 #include "base/error.h"
 #include "base/sizes.h"
 #include "base/system.h"
 #include "bindings/bindings.h"
+#include "formats/weight_format.h"
 
 namespace headrace {
 namespace {
@@ -42,10 +42,10 @@ void bind_base(py::module_& module) {
       .value("bf16", DType::kBF16)
       .value("fp16", DType::kF16)
       .value("fp32", DType::kF32);
-  py::enum_<WeightFormat>(module, "WeightFormat")
-      .value("bf16", WeightFormat::kPlain)
-      .value("int8", WeightFormat::kInt8)
-      .value("fp6", WeightFormat::kFp6);
+  py::enum_<WeightFormat> formats(module, "WeightFormat");
+  formats.value("bf16", WeightFormat::kPlain);
+  for (const WeightFormat format : formats_in({Storage::kSlabs}))
+    formats.value(name_of(format), format);
   module.def("parse_size", parse_size);
   module.def("format_size", format_size);
   module.def("resident_bytes", resident_bytes);
@@ -59,6 +59,7 @@ PYBIND11_MODULE(_engine, module) {
   headrace::bind_base(module);
   headrace::bind_kernels(module);
   headrace::bind_models(module);
+  headrace::bind_gguf(module);
   headrace::bind_plan(module);
   headrace::bind_infer(module);
   headrace::bind_train(module);

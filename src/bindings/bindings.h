@@ -40,6 +40,7 @@ py::class_<Handle<Held>> bind_handle(py::module_& module, const char* name) {
 void bind_base(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_models(py::module_& module);
+void bind_gguf(py::module_& module);
 void bind_plan(py::module_& module);
 void bind_infer(py::module_& module);
 void bind_train(py::module_& module);

@@ -7,7 +7,7 @@ namespace headrace {
 struct Quantising {
   std::filesystem::path model;
   std::filesystem::path out;
-  WeightFormat format = WeightFormat::kInt8;
+  WeightFormat format = {};
   SideFiles side_files;  // config.json gets its mark here.
   std::optional<int64_t> ram_bytes;
   std::optional<int> threads;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "ops/linear/grouped.h"
 #include "ops/linear/panels.h"
 #include "ops/linear/quantised.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "formats/panels.h"
 #include "kernels/matrix.h"
-#include "kernels/panels.h"
 
 // The arguments of the two kernels that graph layers are lowered to. All values are fp32.
 namespace headrace {

@@ -3,12 +3,11 @@
 #include <cstdint>
 #include <span>
 
+#include "formats/groups.h"
 #include "kernels/experts.h"
 #include "kernels/graph.h"
-#include "kernels/grouped.h"
 #include "kernels/matrix.h"
 #include "kernels/paged.h"
-#include "kernels/quantised.h"
 #include "kernels/recurrent.h"
 #include "kernels/rows.h"
 
@@ -39,6 +38,26 @@ inline constexpr int64_t kFewRows = 64;
 
 // CUDA's own product takes this many rows, where `a` and the columns of `b` are contiguous.
 inline constexpr int kGpuFewRows = 4;
+
+// CUDA's quantised product takes this many. More are multiplied by cuBLAS, with widened weights.
+inline constexpr int64_t kGpuQuantisedRows = 64;
+
+// out = a W^T + bias + addend
+struct QuantisedProductArgs {
+  Matrix a;  // bf16
+  QuantisedMatrix weights;
+  Matrix out;
+  Matrix addend;  // May be `out`.
+  Matrix bias;
+};
+
+struct WidenArgs {
+  QuantisedMatrix weights;
+  Matrix out;  // Transposed for Storage::kNibbles, as the files have it.
+  // Which of the weights' rows each row of `out` gets, unless they are grouped. By default, its
+  // own.
+  const int64_t* rows = nullptr;
+};
 
 inline constexpr int64_t kMaxHeadDim = 512;
 // Attention pads head vectors to multiples of this, which suits every vector width.
@@ -170,9 +189,6 @@ struct Kernels {
   void (*gemm)(const GemmArgs&);
   void (*multiply_quantised)(const QuantisedProductArgs&);
   void (*widen)(const WidenArgs&);
-  void (*multiply_groups)(const QuantisedProductArgs&);
-  // Four-bit codes come out transposed, as their files have them.
-  void (*widen_groups)(const QuantisedMatrix& weights, const Matrix& out);
   // CUDA has no use for the first three of these five, and leaves the others to flash attention.
   void (*pack_groups)(const QuantisedMatrix& weights, uint8_t* packed);
   void (*quantise)(const Matrix& b, const QuantisedMatrix& weights);

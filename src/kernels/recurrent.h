@@ -1,7 +1,7 @@
 #pragma once
 
+#include "formats/panels.h"
 #include "kernels/matrix.h"
-#include "kernels/panels.h"
 
 // The arguments of scans: loops over a sequence's tokens that carry a state. All values are fp32.
 namespace headrace {

@@ -15,7 +15,6 @@
 #include "kernels/cpu/graph/stacked_product.h"
 #include "kernels/cpu/graph/traversal.h"
 #include "kernels/cpu/matmul/few_rows.h"
-#include "kernels/cpu/matmul/grouped_product.h"
 #include "kernels/cpu/matmul/quantised_product.h"
 
 namespace headrace::cpu::HEADRACE_ISA {
@@ -25,8 +24,6 @@ extern const Kernels kKernels = {
     .gemm = multiply_matrices,
     .multiply_quantised = multiply_quantised,
     .widen = widen,
-    .multiply_groups = multiply_groups,
-    .widen_groups = widen_groups,
     .pack_groups = pack_groups,
     .quantise = quantise,
     .pack_panels = pack_panels,

@@ -115,7 +115,7 @@ void add_new_replacements(Model& model, const std::vector<int64_t>& tokens, Json
     model.parameters[id].initialise = [tiles, tokens, width = model.hidden](int64_t first,
                                                                             std::span<float> out) {
       SourceReader reader(
-          std::max(width * 4, quantised_bytes(WeightFormat::kInt8, kPanelColumns, width)));
+          std::max(width * 4, quantised_bytes(tiles[0].format, kPanelColumns, width)));
       const Tensor all = view_bytes(std::as_writable_bytes(out), {-1}, DType::kF32);
       for (int64_t at = first, end = first + std::ssize(out); at < end;) {
         const int64_t token = tokens[at / width];

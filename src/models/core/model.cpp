@@ -87,8 +87,11 @@ void choose_format(const Config& config, std::optional<WeightFormat> wanted, Mod
     if (stored.count("version") > kQuantisedVersion) {
       stored.reject("version", "A later Headrace wrote this model. Upgrade to read it.");
     }
-    const bool is_fp6 = stored.choice("format", {"int8", "fp6"}) == "fp6";
-    model.format = is_fp6 ? WeightFormat::kFp6 : WeightFormat::kInt8;
+    const std::vector<WeightFormat> formats = formats_in({Storage::kSlabs});
+    std::vector<std::string> names(formats.size());
+    std::ranges::transform(formats, names.begin(), [](WeightFormat own) { return name_of(own); });
+    model.format =
+        formats[std::ranges::find(names, stored.choice("format", names)) - names.begin()];
     if (wanted.value_or(model.format) != model.format) {
       stored.reject("format", "Leave out --weights, or give the model that it was made from.");
     }

@@ -16,6 +16,7 @@ struct Model {
   int64_t vocabulary = 0;
   int64_t hidden = 0;
   int64_t max_positions = 0;
+  Json settings;  // What a Llama-like family made of its config, for the GGUF export.
   std::vector<Rope> ropes;
   std::vector<int64_t> bypass_widths;
   std::vector<Parameter> parameters;

@@ -8,15 +8,16 @@
 namespace headrace {
 namespace {
 
-QuantisedMatrix layout_of(const Parameter& matrix) {
-  return {matrix.format, matrix.outputs(), matrix.inputs(), nullptr, nullptr, matrix.grouping};
+Quantisation form_of(const Parameter& matrix, DType precision) {
+  return {matrix.format, matrix.outputs(), matrix.inputs(), precision, matrix.grouping};
 }
 
 }  // namespace
 
 Shape Parameter::tensor_shape() const {
   Shape whole = shape;
-  if (format == WeightFormat::kMxfp4) whole = {shape[0], shape[1] / kGroupDepth, kGroupDepth / 2};
+  if (storage_of(format) == Storage::kRows)
+    whole = {shape[0], shape[1] / kGroupDepth, kGroupDepth / 2};
   if (stacked) whole.insert(whole.begin(), 0);
   whole[0] = stacked ? tensor_rows / shape[0] : tensor_rows;
   return whole;
@@ -29,13 +30,11 @@ std::string Parameter::label() const {
 }
 
 int64_t Parameter::bytes(DType precision) const {
-  if (is_grouped(format)) return parts_of(layout_of(*this)).end;
-  return is_quantised() ? quantised_bytes(format, outputs(), inputs())
-                        : size() * size_of(precision);
+  return is_quantised() ? bytes_of(form_of(*this, precision)) : size() * size_of(precision);
 }
 
 int64_t Parameter::bytes_in_panels(DType precision) const {
-  if (is_grouped(format)) return Packing(layout_of(*this)).end;
+  if (is_grouped(format)) return Packing(form_of(*this, precision)).end;
   return padded_for_panels(outputs()) * padded_for_panels(inputs()) * size_of(precision);
 }
 
@@ -49,7 +48,7 @@ int64_t Parameter::slice_bytes(int64_t values) const {
 int64_t count_values(std::span<const Parameter> parameters) {
   int64_t count = 0;
   for (const Parameter& parameter : parameters) {
-    count += parameter.format == WeightFormat::kMxfp4Scales ? 0 : parameter.size();
+    count += storage_of(parameter.format) == Storage::kRowScales ? 0 : parameter.size();
   }
   return count;
 }
@@ -59,7 +58,7 @@ Weight view_weight(const Parameter& parameter, std::span<std::byte> bytes, DType
   const int64_t out = parameter.outputs();
   const int64_t in = parameter.inputs();
   if (parameter.is_quantised()) {
-    Quantisation form{parameter.format, out, in, precision, parameter.grouping};
+    Quantisation form = form_of(parameter, precision);
     form.grouping.is_packed = layout == WeightLayout::kPacked;
     return {.value = view_memory(bytes.data(), std::ssize(bytes), at::kByte, device),
             .quantised = form};

@@ -113,6 +113,7 @@ Rope make_rope(const Config& config, const Config& scaling, int64_t head_dim, in
     stretch = type == "proportional" ? scaling.number("factor", 1) : scaling.number("factor");
     if (type == "llama3") blend = llama3_blend(scaling, trained);
   }
+  rope.settings = {{"type", type}, {"theta", theta}, {"factor", stretch}, {"trained", trained}};
   for (int64_t i = 0; i < head_dim / 2; ++i) {
     // In fp32, as Transformers has it: a position multiplies any difference.
     const double frequency = 1 / std::pow(static_cast<float>(theta),

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "io/json.h"
 #include "models/core/config.h"
 
 namespace headrace {
@@ -10,8 +11,12 @@ struct Rope {
   std::vector<float> frequencies;  // One for each pair that turns, from the start of a head.
   float factor = 1;                // Multiplies those values of queries and keys.
   int64_t max_positions = 0;       // The context that the scaling is meant for.
+  Json settings;                   // Those that the above come from, for the GGUF export.
 
-  bool operator==(const Rope&) const = default;
+  bool operator==(const Rope& other) const {
+    return frequencies == other.frequencies && factor == other.factor &&
+           max_positions == other.max_positions;
+  }
 };
 
 // A family's settings where the config has none.

@@ -52,6 +52,7 @@ RouterShape read_router_shape(const Config& config, int64_t default_experts, int
         "training adds no noise before the router, though config.json has router_jitter_noise {}",
         jitter));
   }
+  model.settings["chosen_experts"] = chosen;
   return {static_cast<int32_t>(experts), static_cast<int32_t>(chosen)};
 }
 

@@ -17,6 +17,13 @@ void build_llama_variant(const Config& given, const LlamaVariant& variant, Model
   const CacheShape heads = decoder.heads(config);
   config.choice("hidden_act", {"silu", "swish"});
   model.add_rope(read_rope(config, heads.head_dim, decoder.max_positions(), variant.default_rope));
+  model.settings.update({{"layers", decoder.layers()},
+                         {"heads", heads.heads},
+                         {"kv_heads", heads.kv_heads},
+                         {"head_dim", heads.head_dim},
+                         {"inner", inner},
+                         {"epsilon", epsilon},
+                         {"windows", variant.windows}});
 
   decoder.add<EmbeddingBlock>(decoder.embedding(inner));
   for (int64_t layer = 0; layer < decoder.layers(); ++layer) {

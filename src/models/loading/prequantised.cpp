@@ -7,7 +7,6 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "models/loading/prequantised_config.h"
-#include "ops/linear/quantised.h"
 
 namespace headrace {
 namespace {
@@ -71,12 +70,12 @@ class PrequantisedReader {
     Grouping& grouping = matrix.grouping;
     const int64_t groups = ceil_div(in, grouping.depth);
     std::vector<StoredTensor> parts;
-    if (matrix.format == WeightFormat::kFp8) {
+    if (!has_nibbles(matrix.format)) {
       parts = {take(module + ".weight", {"F8_E4M3"}, {out, in}),
                take(module + ".weight_scale_inv", {"F32", "BF16", "F16"},
                     {ceil_div(out, grouping.rows), groups})};
     } else {
-      const bool is_awq = matrix.format == WeightFormat::kAwq;
+      const bool is_awq = packs_outputs(matrix.format);
       parts = {take(module + ".qweight", {"I32"}, is_awq ? Shape{in, out / 8} : Shape{in / 8, out}),
                take(module + ".qzeros", {"I32"}, {groups, out / 8})};
       if (!is_awq && (grouping.is_reordered || tensors_.contains(module + ".g_idx"))) {

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "kernels/quantised.h"
+#include "formats/slabs.h"
 #include "models/core/config.h"
 
 // The "quantization_config" of a pre-quantised checkpoint in FP8, AWQ or GPTQ.

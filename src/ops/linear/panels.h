@@ -2,7 +2,7 @@
 
 #include "ops/tensor.h"
 
-// Tensors in the layout of kernels/panels.h, which is [..., panels, words, 16, values in a word].
+// Tensors in the layout of formats/panels.h, which is [..., panels, words, 16, values in a word].
 namespace headrace {
 
 // For matrices of [cols, depth].

@@ -3,21 +3,23 @@
 #include "ops/linear/weight.h"
 #include "ops/operation.h"
 
-// Weights in int8, FP6 and MXFP4, as kernels/quantised.h lays them out, and those of pre-quantised
-// checkpoints.
+// Operations on weights in any format of formats/weight_format.h but the plain one.
 namespace headrace {
 
-const char* name_of(WeightFormat format);
 // As `--weights` has it, where plain weights go by their precision.
 std::string name_of(WeightFormat format, DType precision);
 
-// Fills `bytes` with the int8 or FP6 of `matrix`, which is [out, in] with either stride 1, on the
+// Fills `bytes` with the slabs of `matrix`, which is [out, in] with either stride 1, on the
 // host. A group that holds a NaN or an infinity gets a scale that is not finite.
 void quantise(const Tensor& matrix, WeightFormat format, const Tensor& bytes);
 
 // The weight's values as [out, in] in its precision, or those of the given rows. In fp32 they are
 // exact, though kernels may take subnormal numbers for zero. Either stride may be 1.
 Tensor widened(const Weight& weight, const Tensor& rows = {});
+
+// Fills a packed weight from the checkpoint's bytes at its own start, by way of a copy. Only a
+// CPU's kernels read such a weight, in products with bf16.
+void pack_groups(const Weight& weight);
 
 // out = x W^T + bias + addend, straight from the codes. Returns false, and does nothing, where the
 // weight is to be widened instead: in fp32, for many rows or reordered inputs on a GPU, and without

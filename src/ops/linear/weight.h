@@ -19,15 +19,6 @@ struct GradientSink {
 
 struct Adaptation;
 
-// What a weight's bytes stand for.
-struct Quantisation {
-  WeightFormat format = WeightFormat::kInt8;
-  int64_t rows = 0;  // Its outputs.
-  int64_t cols = 0;
-  DType precision = DType::kBF16;  // That it is widened to.
-  Grouping grouping;
-};
-
 // How an operation gets a parameter. `value` lies in a leased slot, so it must not be kept.
 struct Weight {
   Tensor value;
@@ -37,7 +28,7 @@ struct Weight {
   std::optional<std::array<int64_t, 2>> in_panels;
   const std::vector<Adaptation>* adaptations = nullptr;  // No two reach the same token.
   std::optional<Quantisation> quantised;                 // Such a weight is frozen.
-  Tensor scales;                                         // The bytes that go with MXFP4.
+  Tensor scales;                                         // For Storage::kRows.
 
   int64_t rows() const {
     if (quantised) return quantised->rows;

@@ -1,5 +1,4 @@
 #include "ops/kernel_choice.h"
-#include "ops/linear/grouped.h"
 #include "ops/linear/linear.h"
 #include "ops/linear/quantised.h"
 #include "ops/selfcheck/arguments.h"
@@ -9,6 +8,7 @@ namespace {
 
 Quantisation random_form(Arguments& make, WeightFormat format) {
   const bool nibbles = has_nibbles(format);
+  const bool is_gptq = nibbles && !packs_outputs(format);
   const int64_t out = round_up(make.width(), nibbles ? 8 : 1);
   const int64_t in = round_up(make.width() * make.between(1, 3), 8);
   return {format,
@@ -18,20 +18,18 @@ Quantisation random_form(Arguments& make, WeightFormat format) {
           {.depth = std::array{32, 64, 96, 128, 256}[make.between(0, 4)],
            .rows = nibbles ? 1 : std::array{1, 24, 128}[make.between(0, 2)],
            .scale_type = static_cast<DType>(make.between(nibbles ? 1 : 0, 2)),
-           .zero_offset =
-               static_cast<ZeroOffset>(format == WeightFormat::kGptq ? make.between(0, 2) : 0),
-           .is_reordered = format == WeightFormat::kGptq && make.flip()}};
+           .zero_offset = static_cast<ZeroOffset>(is_gptq ? make.between(0, 2) : 0),
+           .is_reordered = is_gptq && make.flip()}};
 }
 
 // Every code but FP8's NaN, and scales that are powers of two. `order` lists the inputs by group.
 Tensor random_prequantised(Arguments& make, const Quantisation& form,
                            std::span<const int64_t> order) {
   const Grouping& grouping = form.grouping;
-  const GroupedParts parts =
-      parts_of({form.format, form.rows, form.cols, nullptr, nullptr, grouping});
+  const GroupedParts parts = parts_of(form);
   Tensor bytes = make.bytes(parts.end, 0xff);
   auto* data = bytes.data_ptr<uint8_t>();
-  for (uint8_t& code : std::span(data, form.format == WeightFormat::kFp8 ? parts.zeros : 0)) {
+  for (uint8_t& code : std::span(data, has_nibbles(form.format) ? 0 : parts.zeros)) {
     if ((code & 0x7f) == 0x7f) --code;
   }
   for (int64_t place = 0; grouping.is_reordered && place < form.cols; ++place) {
@@ -48,7 +46,7 @@ Tensor random_prequantised(Arguments& make, const Quantisation& form,
 // int8 holds the input exactly, so every way to multiply has the same result.
 Results try_grouped(Arguments& make) {
   Results results;
-  for (const WeightFormat format : {WeightFormat::kFp8, WeightFormat::kAwq, WeightFormat::kGptq}) {
+  for (const WeightFormat format : formats_in({Storage::kBlocks, Storage::kNibbles})) {
     const Quantisation form = random_form(make, format);
     std::vector<int64_t> order(form.cols);
     std::iota(order.begin(), order.end(), 0);
@@ -73,8 +71,7 @@ Results try_grouped(Arguments& make) {
     if (make.device().is_cpu() && kernels_in_use() != nullptr && make.dtype() == DType::kBF16) {
       Quantisation packed = form;
       packed.grouping.is_packed = true;
-      affine.weight = {.value = bytes.new_empty({Packing(grouped_matrix(bytes, form)).end}),
-                       .quantised = packed};
+      affine.weight = {.value = bytes.new_empty({bytes_of(packed)}), .quantised = packed};
       affine.weight.value.narrow(0, 0, bytes.numel()).copy_(bytes);
       pack_groups(affine.weight);
     }

@@ -101,15 +101,14 @@ Results try_few_rows(Arguments& make) {
 // way to multiply them has the same result.
 Results try_quantised(Arguments& make) {
   Results results;
-  for (const WeightFormat format :
-       {WeightFormat::kInt8, WeightFormat::kFp6, WeightFormat::kMxfp4}) {
-    const bool is_mx = format == WeightFormat::kMxfp4;
-    const int64_t in = round_up(make.width() * make.between(1, 6), is_mx ? kGroupDepth : 1);
+  for (const WeightFormat format : formats_in({Storage::kSlabs, Storage::kRows})) {
+    const bool is_in_rows = storage_of(format) == Storage::kRows;
+    const int64_t in = round_up(make.width() * make.between(1, 6), is_in_rows ? kGroupDepth : 1);
     const int64_t out = make.width();
     Tensor powers;
     const Quantisation form{format, out, in, make.dtype()};
     const Tensor bytes = make.bytes(quantised_bytes(format, out, in), 0xff);
-    if (is_mx) {
+    if (is_in_rows) {
       powers = make.bytes(out * in / kGroupDepth, 3, 124).to(make.device());
     } else {
       const Tensor scales =
@@ -127,10 +126,9 @@ Results try_quantised(Arguments& make) {
       const Tensor y = make.matrix(count, out, make.flip() ? DType::kF32 : make.dtype());
       linear(x.div_(1024), affine, results.emplace_back(y), make.flip() ? y : Tensor());
     }
-    if (is_mx) continue;
+    if (is_in_rows) continue;
     // Values that the format holds exactly leave no choice of codes.
-    const Tensor values =
-        make.matrix(out, in).cpu().sign().mul_(format == WeightFormat::kFp6 ? 7.5 : 127);
+    const Tensor values = make.matrix(out, in).cpu().sign().mul_(largest_value(format));
     quantise(values, format, bytes);
     results.push_back(widened({.value = bytes.to(make.device()), .quantised = form}));
   }

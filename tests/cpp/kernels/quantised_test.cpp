@@ -36,7 +36,7 @@ struct Coded {
       : bytes(quantised_bytes(format, rows, cols)),
         scales(rows * cols / kGroupDepth),
         values(rows * cols),
-        matrix{format, rows, cols, bytes.data(), scales.data()} {}
+        matrix{{format, rows, cols}, bytes.data(), scales.data()} {}
 
   void set(int64_t row, int64_t col, int code, int exponent) {
     const int64_t index = row * matrix.cols + col;
@@ -188,8 +188,11 @@ TEST(Quantised, EachValueGetsItsNearestCode) {
     kernels.quantise({values.data(), DType::kF32, kCols, kRows, 1, kCols}, coded.matrix);
     const std::vector<float> wide = coded.widen_with(kernels);
     for (int64_t i = 0; i < kRows * kCols; ++i) {
-      const auto scale =
-          std::bit_cast<float>(weight_at(coded.matrix, i / kCols, i % kCols).scale_bits << 16);
+      float scale = 0;
+      with_format<Storage::kSlabs>(format, [&]<WeightFormat Format>() {
+        scale = std::bit_cast<float>(
+            weight_at<Format>(coded.matrix, i / kCols, i % kCols).scale_bits << 16);
+      });
       const float miss = std::abs(wide[i] - values[i]);
       ASSERT_LE(miss, format == WeightFormat::kInt8 ? 0.0041 : 0.045);
       for (int code = 1; code < coded.codes(); ++code) {

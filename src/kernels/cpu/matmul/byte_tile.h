@@ -20,8 +20,24 @@ inline constexpr int kByteTilePanels = 1;
 
 // How four products of bytes are summed. x86 without VNNI adds pairs in 16 bits first, and so takes
 // the offset off wide weights and moves their signs to the other operand. Where a tile of kFours
-// decodes FP6, it needs VBMI too.
+// decodes, it needs VBMI too.
 enum class ByteSum : uint8_t { kFours, kPairs, kWidePairs };
+
+// Calls body<sum>() with the best that this CPU has.
+template <class Body>
+void with_byte_sum([[maybe_unused]] bool decodes, const Body& body) {
+#ifdef CPU_CAPABILITY_AVX2
+  body.template operator()<ByteSum::kPairs>();
+#elif defined(CPU_CAPABILITY_AVX512) && !defined(__AVX512BF16__)
+  if (__builtin_cpu_supports("avx512vnni") && (!decodes || __builtin_cpu_supports("avx512vbmi"))) {
+    body.template operator()<ByteSum::kFours>();
+  } else {
+    body.template operator()<ByteSum::kPairs>();
+  }
+#else
+  body.template operator()<ByteSum::kFours>();
+#endif
+}
 
 // A sum that starts from the bits of this float ends as the bits of that much more.
 inline constexpr float kSumBase = 0x1.8p23F;
@@ -120,7 +136,6 @@ struct ByteProduct {
   int64_t ahead_step;
 };
 
-// The format kInt8 also stands for expanded slabs.
 template <WeightFormat Format, ByteSum Sum, int Rows, int Panels>
 [[gnu::noinline]] void multiply_byte_tile(const ByteProduct& product) {
   constexpr int kVectors = Panels * kPanelVectors;
@@ -182,14 +197,14 @@ template <WeightFormat Format, ByteSum Sum, int Rows, int Panels>
     left += Rows;
   };
   for (int64_t count = product.slabs; count > 0; --count) {
-    if constexpr (Format == WeightFormat::kFp6) {
+    if constexpr (!is_wide(Format)) {
       add_group(0);
       add_group(1);
     } else {
 #pragma GCC unroll 1
       for (int group = 0; group < 2; ++group) add_group(group);
     }
-    slab += Format == WeightFormat::kFp6 ? slab_bytes(Format) : kExpandedSlabBytes;
+    slab += slab_bytes(Format);
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cpu/matmul/gemm.h"
+#include "kernels/cpu/matmul/driver.h"
 
 // A product with so few rows that the weights' trip from memory counts. A task takes some panels
 // past all rows, and meanwhile fetches what comes next. It gives the bits that GemmPass does, so a
@@ -8,130 +8,101 @@
 namespace headrace::cpu::HEADRACE_ISA {
 
 template <class T>
-class FewRows {
+class FewRows final : public Multiplier {
  public:
-  static int64_t most_rows(int64_t depth) {
-    return std::min<int64_t>(
-        kFewRows, kSharedScratchBytes / (padded_for_panels(depth) * sizeof(RowTileElement<T>)));
+  explicit FewRows(const GemmArgs& args) : args_(args) {}
+
+  int64_t tile_rows() const override { return kRowTileHeight; }
+  int64_t most_rows() const override {
+    return std::min<int64_t>(kFewRows, kSharedScratchBytes / (depth_ * sizeof(RowTileElement<T>)));
   }
 
-  FewRows(const GemmArgs& args, int64_t first_row, int64_t rows)
-      : args_(args), first_row_(first_row), row_tiles_(rows) {}
+  // Wide tasks are a little quicker, but narrow ones may end more evenly.
+  Tasking choose(const Grid& grid) const override {
+    const int64_t threads = thread_count();
+    const int64_t tiles = grid.row_tiles.count();
+    const auto cost = [&](int64_t width) {
+      return ceil_div(ceil_div(grid.panels, width), threads) * (width * 16 + tiles);
+    };
+    return {.width = std::ranges::min({3, 2, 1}, {}, cost),
+            .is_spread = tiles == 1,
+            .depth = depth_,
+            .run_depth = pass_depth(args_.a.cols),
+            .has_passes = true};
+  }
 
-  void run() const {
-    parallel_for(row_tiles_.count(), [&](int64_t row_tile) {
-      for (int64_t row = 0; row < row_tiles_.rows(row_tile); ++row) {
-        put_in_row_tile(row_of<T>(args_.a, first_row_ + row_tiles_.first_row(row_tile) + row),
-                        args_.a.cols, row, row_tiles_.rows(row_tile), left_of(row_tile));
+  void prepare(const Grid& grid, int64_t row_tile) const override {
+    for (int64_t row = 0, rows = grid.row_tiles.rows(row_tile); row < rows; ++row) {
+      put_in_row_tile(grid.input<T>(row_tile, row), grid.a.cols, row, rows,
+                      left_of(grid, row_tile));
+    }
+  }
+
+  void multiply(const Run& run) const override {
+    alignas(64) float sums[kRowTileHeight * kMaxPanels * kPanelColumns];
+    PanelProduct<T> product = panels_of(run);
+    for (int64_t row_tile = run.begin; row_tile < run.end; ++row_tile) {
+      const int64_t rows = run.rows_of(row_tile);
+      float* total = run.totals_of(row_tile);
+      product.left = left_of(run.grid, row_tile) + run.first * rows;
+      product.sums = run.first == 0 ? total : sums;
+      if (args_.b_in_panels) look_ahead(product, run, row_tile);
+      multiply_panels(product, rows, run.panels);
+      const int64_t added = run.first > 0 ? rows * run.panels * kPanelColumns : 0;
+      for (int64_t at = 0; at < added; at += kLanes) {
+        store(total + at, load(sums + at) + load(total + at));
       }
-    });
-    parallel_for(tasks_, [&](int64_t task) { multiply(task); });
+      run.finish(row_tile);
+    }
   }
 
  private:
-  static constexpr int64_t kTaskColumns = kMaxPanels * kPanelColumns;
   // With one row tile, the tile waits for memory alone, and asks for this much of each panel ahead.
   static constexpr int64_t kLeadBytes = 1536;
 
-  // Wide tasks are a little quicker, but narrow ones may end more evenly.
-  int64_t choose_width() const {
-    const int64_t threads = thread_count();
-    const auto cost = [&](int64_t width) {
-      return ceil_div(ceil_div(panels_, width), threads) * (width * 16 + row_tiles_.count());
-    };
-    return std::ranges::min({3, 2, 1}, {}, cost);
+  RowTileElement<T>* left_of(const Grid& grid, int64_t row_tile) const {
+    return left_ + grid.row_tiles.first_row(row_tile) * depth_;
   }
 
-  RowTileElement<T>* left_of(int64_t row_tile) const {
-    return left_ + row_tiles_.first_row(row_tile) * depth_;
-  }
-
-  int64_t column_of(int64_t task, int64_t panel) const {
-    return (task * task_step_ + panel * panel_step_) * kPanelColumns;
-  }
-
-  // The panels of one pass. Weights that are streamed are packed on the way.
-  PanelProduct<T> panels_of(int64_t task, int64_t panels, int64_t first, int64_t depth) const {
+  // Weights that are streamed are packed on the way.
+  PanelProduct<T> panels_of(const Run& run) const {
     if (args_.b_in_panels) {
       const T* start =
-          static_cast<T*>(args_.b.data) + column_of(task, 0) * depth_ + first * kPanelColumns;
-      return {nullptr, start, panel_step_ * depth_ * kPanelColumns, depth};
+          static_cast<T*>(args_.b.data) + run.column_of(0) * depth_ + run.first * kPanelColumns;
+      return {nullptr, start, run.panel_step * depth_ * kPanelColumns, run.depth};
     }
     T* packed = reinterpret_cast<T*>(thread_scratch());
-    for (int64_t panel = 0; panel < panels; ++panel) {
-      pack_panel(args_.b, column_of(task, panel), first, std::min(depth, args_.a.cols - first),
-                 packed + panel * depth * kPanelColumns);
+    for (int64_t panel = 0; panel < run.panels; ++panel) {
+      pack_panel(args_.b, run.column_of(panel), run.first,
+                 std::min(run.depth, args_.a.cols - run.first),
+                 packed + panel * run.depth * kPanelColumns);
     }
-    return {nullptr, packed, depth * kPanelColumns, depth};
+    return {nullptr, packed, run.depth * kPanelColumns, run.depth};
   }
 
-  // Several row tiles each fetch a share of the next pass, or of the next task's first.
-  void look_ahead(PanelProduct<T>& product, int64_t row_tile, int64_t first) const {
-    if (!args_.b_in_panels) return;
-    const int64_t next = first + product.depth < depth_ ? product.depth : width_ * depth_ - first;
-    const int64_t steps = next + product.depth * row_tile / row_tiles_.count();
-    product.ahead_step = kLineBytes / row_tiles_.count();
-    product.ahead = product.panels + (row_tiles_.count() == 1 ? kLeadBytes / int64_t{sizeof(T)}
-                                                              : steps * kPanelColumns);
-  }
-
-  void multiply(int64_t task) const {
-    alignas(64) float totals[kFewRows * kTaskColumns];
-    alignas(64) float sums[kRowTileHeight * kTaskColumns];
-    const int64_t panels = std::min(width_, ceil_div(panels_ - task * task_step_, panel_step_));
-    const int64_t step = pass_depth(args_.a.cols);
-    const Epilogue epilogue{args_.out, args_.addend, args_.bias};
-    for (int64_t first = 0; first < depth_; first += step) {
-      PanelProduct<T> product = panels_of(task, panels, first, std::min(step, depth_ - first));
-      for (int64_t row_tile = 0; row_tile < row_tiles_.count(); ++row_tile) {
-        const int64_t rows = row_tiles_.rows(row_tile);
-        float* total = totals + row_tiles_.first_row(row_tile) * kTaskColumns;
-        product.left = left_of(row_tile) + first * rows;
-        product.sums = first == 0 ? total : sums;
-        look_ahead(product, row_tile, first);
-        multiply_panels(product, rows, panels);
-        for (int64_t at = 0; first > 0 && at < rows * panels * kPanelColumns; at += kLanes) {
-          store(total + at, load(sums + at) + load(total + at));
-        }
-        for (int64_t panel = 0; panel < panels; ++panel, total += rows * kPanelColumns) {
-          const int64_t col = column_of(task, panel);
-          const Corner corner{first_row_ + row_tiles_.first_row(row_tile), rows, col,
-                              std::min(kPanelColumns, args_.b.cols - col)};
-          if (first == 0) epilogue.add<kPanelColumns>(total, corner);
-          if (first + step >= depth_) epilogue.write<kPanelColumns>(total, corner);
-        }
-      }
-    }
+  // Several row tiles each fetch a share of the next run, or of the next task's first.
+  void look_ahead(PanelProduct<T>& product, const Run& run, int64_t row_tile) const {
+    const int64_t tiles = run.grid.row_tiles.count();
+    const int64_t next = run.is_last ? run.task_step * depth_ - run.first : run.depth;
+    const int64_t steps = next + run.depth * row_tile / tiles;
+    product.ahead_step = kLineBytes / tiles;
+    product.ahead =
+        product.panels + (tiles == 1 ? kLeadBytes / int64_t{sizeof(T)} : steps * kPanelColumns);
   }
 
   const GemmArgs& args_;
-  const int64_t first_row_;
-  const RowTiles row_tiles_;
   const int64_t depth_ = padded_for_panels(args_.a.cols);
-  const int64_t panels_ = ceil_div(args_.b.cols, kPanelColumns);
-  const int64_t width_ = choose_width();
-  const int64_t tasks_ = ceil_div(panels_, width_);
-  // For one row tile, a task's panels are far apart and each runs on into one of the next task's,
-  // so a thread reads a few long streams. For more, they are neighbours, which share lines of the
-  // result.
-  const int64_t task_step_ = row_tiles_.count() == 1 ? 1 : width_;
-  const int64_t panel_step_ = row_tiles_.count() == 1 ? tasks_ : 1;
   RowTileElement<T>* const left_ = reinterpret_cast<RowTileElement<T>*>(shared_scratch());
 };
 
 inline void multiply_matrices(const GemmArgs& args) {
-  const int64_t rows = args.a.rows;
-  if (rows > kFewRows || args.a.col_stride != 1 ||
+  if (args.a.rows > kFewRows || args.a.col_stride != 1 ||
       !(args.b_in_panels || has_columns_of_words(args.b))) {
     gemm(args);
     return;
   }
   with_type(args.a.dtype, [&]<class T>(T) {
-    const int64_t groups = ceil_div(rows, FewRows<T>::most_rows(args.a.cols));
-    for (int64_t group = 0; group < groups; ++group) {
-      const int64_t first = rows * group / groups;
-      FewRows<T>(args, first, rows * (group + 1) / groups - first).run();
-    }
+    drive(FewRows<T>(args), args.a, {args.out, args.addend, args.bias});
   });
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "kernels/cpu/matmul/codes.h"
-#include "kernels/grouped.h"
 
 // From the layouts of pre-quantised checkpoints to the packed one, and to values.
 namespace headrace::cpu::HEADRACE_ISA {
@@ -122,7 +121,7 @@ class BlockPacker {
   void pack(int64_t first_slab, int64_t slabs, uint8_t* to, int64_t panel_stride) const {
     for (int64_t slab = first_slab; slab < first_slab + slabs; ++slab, to += packing_.slab_bytes) {
       const int64_t first = slab * packing_.depth;
-      if (weights_.format == WeightFormat::kFp8) {
+      if (!has_nibbles(weights_.format)) {
         for (int64_t at = 0; at < rows_; at += kPanelColumns) {
           pack_fp8(row_ + at, first, to + at / kPanelColumns * panel_stride);
         }
@@ -131,7 +130,7 @@ class BlockPacker {
       pack_scales(first / weights_.grouping.depth, {to, panel_stride});
       Line line{to + kLineBytes, panel_stride};
       for (int64_t col = first; col < std::min(first + packing_.depth, weights_.cols); col += 8) {
-        weights_.format == WeightFormat::kAwq ? pack_awq(col, line) : pack_gptq(col, line);
+        packs_outputs(weights_.format) ? pack_awq(col, line) : pack_gptq(col, line);
         line.start += kLineBytes;
       }
     }
@@ -154,8 +153,8 @@ class BlockPacker {
 
   void pack_scales(int64_t group, Line line) const {
     const int64_t first = group * weights_.rows + row_;
-    const Octet shifts = weights_.format == WeightFormat::kAwq ? Octet{0, 16, 4, 20, 8, 24, 12, 28}
-                                                               : Octet{0, 4, 8, 12, 16, 20, 24, 28};
+    const Octet shifts = packs_outputs(weights_.format) ? Octet{0, 16, 4, 20, 8, 24, 12, 28}
+                                                        : Octet{0, 4, 8, 12, 16, 20, 24, 28};
     for (int64_t row = 0; row < rows_; row += kPanelColumns) {
       const uint8_t* scales = weights_.data + parts_.scales + 2 * (first + row);
       __builtin_prefetch(scales + 2 * weights_.rows);
@@ -323,15 +322,11 @@ void widen_nibbles(const QuantisedMatrix& weights, const Matrix& turned) {
   });
 }
 
-inline void widen_groups(const QuantisedMatrix& weights, const Matrix& out) {
-  with_type(out.dtype, [&]<class T>(T) {
-    if (has_nibbles(weights.format)) {
-      widen_nibbles<T>(weights, out);
-      return;
-    }
-    parallel_ranges(weights.rows, rows_per_task(weights.cols), [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) widen_fp8_row(weights, row, row_of<T>(out, row));
-    });
+template <class T>
+void widen_groups(const QuantisedMatrix& weights, const Matrix& out) {
+  if (has_nibbles(weights.format)) return widen_nibbles<T>(weights, out);
+  parallel_ranges(weights.rows, rows_per_task(weights.cols), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) widen_fp8_row(weights, row, row_of<T>(out, row));
   });
 }
 

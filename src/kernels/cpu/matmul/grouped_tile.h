@@ -1,7 +1,6 @@
 #pragma once
 
 #include "kernels/cpu/matmul/byte_tile.h"
-#include "kernels/cpu/matmul/grouped_codes.h"
 
 // The register tiles for pre-quantised checkpoints. A slab's sum is formed alone, then scaled and
 // added to the total, so a row's bits depend neither on the other rows nor on how the depth is cut
@@ -152,29 +151,13 @@ void multiply_nibbles_of(const SlabRun& run, int64_t panels, const NibbleGroup* 
 
 inline constexpr int kNibbleTileRows = std::min(kByteTileRows, 4);
 
-using NibbleTiles =
-    std::array<void (*)(const SlabRun&, int64_t, const NibbleGroup*, float*), kNibbleTileRows>;
-
-// By their rows, less one.
-template <ByteSum Sum, int... Index>
-constexpr NibbleTiles nibble_tiles_for(std::integer_sequence<int, Index...> /*rows*/) {
-  return {multiply_nibbles_of<Sum, Index + 1>...};
-}
-
 template <ByteSum Sum>
-inline constexpr NibbleTiles kNibbleTiles =
-    // NOLINTNEXTLINE(modernize-avoid-c-style-cast): it takes the argument for one.
-    nibble_tiles_for<Sum>(std::make_integer_sequence<int, kNibbleTileRows>());
-
-inline const NibbleTiles& nibble_tiles() {
-#ifdef CPU_CAPABILITY_AVX2
-  return kNibbleTiles<ByteSum::kPairs>;
-#elif defined(CPU_CAPABILITY_AVX512) && !defined(__AVX512BF16__)
-  return __builtin_cpu_supports("avx512vnni") ? kNibbleTiles<ByteSum::kFours>
-                                              : kNibbleTiles<ByteSum::kPairs>;
-#else
-  return kNibbleTiles<ByteSum::kFours>;
-#endif
+void multiply_nibble_panels(const SlabRun& run, int64_t rows, int64_t panels,
+                            const NibbleGroup* left, float* totals) {
+  static constexpr auto kByRows = []<int... Index>(std::integer_sequence<int, Index...>) {
+    return std::array{multiply_nibbles_of<Sum, Index + 1>...};
+  }(std::make_integer_sequence<int, kNibbleTileRows>());
+  kByRows[rows - 1](run, panels, left, totals);
 }
 
 // FP8, which is multiplied in fp32 with the inputs as they are.

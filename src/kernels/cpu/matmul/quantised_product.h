@@ -1,178 +1,147 @@
 #pragma once
 
-#include "kernels/cpu/matmul/byte_tile.h"
-#include "kernels/cpu/matmul/gemm.h"
+#include "kernels/cpu/matmul/grouped_product.h"
 
-// A product with quantised weights, for any number of rows. A task takes a band of rows past a few
-// panels, a part of their depth at a time, which stays in the first level of the cache while the
-// next is fetched.
+// A product with quantised weights, for any number of rows. Weights in slabs or in rows are
+// multiplied as bytes. A run stays in the first level of the cache while the next is fetched.
 namespace headrace::cpu::HEADRACE_ISA {
 
-// So few rows decode FP6 in registers, where more share a copy in bytes.
+// So few rows decode narrow codes in registers, where more share a copy in bytes.
 inline constexpr int kDecodingRows = std::min(4, kByteTileRows);
 
-template <ByteSum Sum>
-class QuantisedProduct {
+class ByteMultiplier final : public Multiplier {
  public:
-  static int64_t most_rows(int64_t depth) {
-    return kSharedScratchBytes / (2 * slabs_in(depth) * int64_t{sizeof(RoundedGroup)});
+  explicit ByteMultiplier(const QuantisedProductArgs& args) : weights_(args.weights) {
+    with_format<Storage::kSlabs, Storage::kRows>(weights_.format, [&]<WeightFormat Format>() {
+      const bool decodes = kDecodes<Format> && args.a.rows <= kDecodingRows;
+      with_byte_sum(decodes, [&]<ByteSum Sum>() { choose_tile<Format, Sum>(decodes); });
+    });
   }
 
-  QuantisedProduct(const QuantisedProductArgs& args, int64_t first_row, int64_t rows)
-      : args_(args), first_row_(first_row), row_tiles_(rows, kByteTileRows) {}
+  int64_t tile_rows() const override { return kByteTileRows; }
+  int64_t most_rows() const override {
+    return kSharedScratchBytes / (2 * slabs_ * int64_t{sizeof(RoundedGroup)});
+  }
 
-  void run() const {
-    parallel_for(row_tiles_.count(), [&](int64_t row_tile) { round_row_tile(row_tile); });
-    parallel_for(bands_ * tasks_, [&](int64_t task) { multiply(task / tasks_, task % tasks_); });
+  Tasking choose(const Grid& grid) const override {
+    const bool is_small = grid.panels * grid.bands < int64_t{2} * kMaxPanels * thread_count();
+    return {.width = is_small ? 1 : kMaxPanels,
+            .is_spread = grid.row_tiles.count() == 1,
+            .depth = slabs_,
+            .run_depth = streams(grid) ? slabs_ : kMostExpandedSlabs};
+  }
+
+  void prepare(const Grid& grid, int64_t row_tile) const override {
+    const float unit = unit_of(weights_.format);
+    for (int64_t row = 0, rows = grid.row_tiles.rows(row_tile); row < rows; ++row) {
+      const Bf16* from = grid.input<Bf16>(row_tile, row);
+      RoundedGroup* to = left_of(grid, row_tile) + row;
+      for (int64_t at = 0; at < slabs_ * kSlabDepth; at += kGroupDepth, to += rows) {
+        round_group(from + at, grid.a.cols - at, offset_, unit, *to);
+      }
+    }
+  }
+
+  void multiply(const Run& run) const override {
+    alignas(64) uint8_t expanded[kMaxPanels][kMostExpandedSlabs * kExpandedSlabBytes];
+    const uint8_t* stored = weights_.data + run.first_panel * panel_bytes_;
+    const int64_t stride = run.panel_step * panel_bytes_;
+    // Each row tile, and expanding too, fetches a share of what comes after these slabs.
+    const int64_t shares = run.end - run.begin + (expand_ != nullptr ? 1 : 0);
+    const int64_t step = slab_bytes_ / 2 / shares;
+    const uint8_t* next = stored + next_offset(run);
+    ByteProduct product{.panels = stored + run.first * slab_bytes_,
+                        .panel_stride = stride,
+                        .slabs = run.depth,
+                        .ahead_stride = stride,
+                        .ahead_lines = ceil_div(step, kLineBytes),
+                        .ahead_step = step};
+    if (expand_ != nullptr) {
+      if (run.first == 0 && is_in_rows_) prefetch_next_scales(run);
+      for (int64_t panel = 0; panel < run.panels; ++panel) {
+        for (int64_t at = 0; at < 2 * run.depth * step; at += kLineBytes) {
+          __builtin_prefetch(next + panel * stride + at, 0, 2);
+        }
+        expand_(weights_, run.column_of(panel), run.first, run.depth, expanded[panel]);
+      }
+      product.panels = expanded[0];
+      product.panel_stride = sizeof(expanded[0]);
+    }
+    for (int64_t row_tile = run.begin; row_tile < run.end; ++row_tile) {
+      const int64_t rows = run.rows_of(row_tile);
+      product.left = left_of(run.grid, row_tile) + 2 * run.first * rows;
+      product.totals = run.totals_of(row_tile);
+      product.ahead = next + run.depth * slab_bytes_ * (shares - (run.end - row_tile)) / shares;
+      tile_(product, rows, run.panels);
+      run.finish(row_tile);
+    }
   }
 
  private:
-  static constexpr int64_t kTaskColumns = kMaxPanels * kPanelColumns;
-  static constexpr int64_t kBandRowTiles = 96 / kByteTileRows;
   static constexpr int64_t kLeadBytes = 2048;
-  static constexpr ByteSum kWideSum = Sum == ByteSum::kPairs ? ByteSum::kWidePairs : Sum;
 
-  RoundedGroup* left_of(int64_t row_tile) const {
-    return left_ + row_tiles_.first_row(row_tile) * 2 * slabs_;
-  }
+  template <WeightFormat Format>
+  static constexpr bool kDecodes = storage_of(Format) == Storage::kSlabs && !is_wide(Format);
 
-  int64_t column_of(int64_t task, int64_t panel) const {
-    return (task * task_step_ + panel * panel_step_) * kPanelColumns;
-  }
-
-  void round_row_tile(int64_t row_tile) const {
-    const int64_t rows = row_tiles_.rows(row_tile);
-    const int wide_offset = kWideSum == ByteSum::kWidePairs ? 0 : kWideOffset;
-    const int offset = format_ == WeightFormat::kInt8 ? wide_offset : kNarrowOffset;
-    for (int64_t row = 0; row < rows; ++row) {
-      const Bf16* from = row_of<Bf16>(args_.a, first_row_ + row_tiles_.first_row(row_tile) + row);
-      RoundedGroup* to = left_of(row_tile) + row;
-      for (int64_t at = 0; at < slabs_ * kSlabDepth; at += kGroupDepth, to += rows) {
-        round_group(from + at, args_.a.cols - at, offset, unit_of(format_), *to);
-      }
+  template <WeightFormat Format, ByteSum Sum>
+  void choose_tile(bool decodes) {
+    if constexpr (is_wide(Format)) {
+      constexpr ByteSum kSum = Sum == ByteSum::kPairs ? ByteSum::kWidePairs : Sum;
+      tile_ = multiply_byte_panels<Format, kSum, kByteTileRows>;
+      if (kSum == ByteSum::kWidePairs) offset_ = 0;
+    } else if (!decodes) {
+      tile_ = multiply_byte_panels<kExpandedFormat, Sum, kByteTileRows>;
+      expand_ = expand<Format>;
+    } else if constexpr (kDecodes<Format>) {
+      tile_ = multiply_byte_panels<Format, Sum, kDecodingRows>;
     }
   }
 
-  // Each row tile, and expanding too, fetches a share of what comes after these slabs.
-  void look_ahead(ByteProduct& product, const uint8_t* panels, int64_t first, int64_t share,
-                  int64_t shares) const {
-    const int64_t bytes = slab_bytes(format_);
-    const int64_t next_task = task_step_ * panel_bytes_;
-    int64_t next = first + product.slabs < slabs_ ? (first + product.slabs) * bytes : next_task;
-    // The 16 rows of an MXFP4 panel lie one after the other, so no part of it comes first.
-    if (format_ == WeightFormat::kMxfp4) next = next_task + first * bytes;
-    if (!expands_ && row_tiles_.count() == 1) next = kLeadBytes;
-    product.ahead = panels + next + product.slabs * bytes * share / shares;
-    product.ahead_stride = panel_step_ * panel_bytes_;
-    product.ahead_step = bytes / 2 / shares;
-    product.ahead_lines = ceil_div(product.ahead_step, kLineBytes);
+  // Whether each weight is read once, where it lies.
+  bool streams(const Grid& grid) const { return expand_ == nullptr && grid.row_tiles.count() == 1; }
+
+  RoundedGroup* left_of(const Grid& grid, int64_t row_tile) const {
+    return left_ + grid.row_tiles.first_row(row_tile) * 2 * slabs_;
   }
 
-  void multiply_row_tile(const ByteProduct& product, int64_t rows, int64_t panels) const {
-    if (expands_) {
-      multiply_byte_panels<WeightFormat::kInt8, Sum, kByteTileRows>(product, rows, panels);
-    } else if (format_ == WeightFormat::kInt8) {
-      multiply_byte_panels<WeightFormat::kInt8, kWideSum, kByteTileRows>(product, rows, panels);
-    } else {
-      multiply_byte_panels<WeightFormat::kFp6, Sum, kDecodingRows>(product, rows, panels);
-    }
+  // What to fetch during a run, from the start of its panels.
+  int64_t next_offset(const Run& run) const {
+    const int64_t next_task = run.task_step * panel_bytes_;
+    if (streams(run.grid)) return kLeadBytes;
+    // The 16 rows of such a panel lie one after the other, so no part of it comes first.
+    if (is_in_rows_) return next_task + run.first * slab_bytes_;
+    return run.is_last ? next_task : (run.first + run.depth) * slab_bytes_;
   }
 
-  void multiply(int64_t band, int64_t task) const {
-    alignas(64) float totals[kBandRowTiles * kByteTileRows * kTaskColumns];
-    alignas(64) uint8_t expanded[kMaxPanels][kMostExpandedSlabs * kExpandedSlabBytes];
-    const int64_t begin = row_tiles_.count() * band / bands_;
-    const int64_t end = row_tiles_.count() * (band + 1) / bands_;
-    const auto totals_of = [&](int64_t row_tile) {
-      return totals + (row_tiles_.first_row(row_tile) - row_tiles_.first_row(begin)) * kTaskColumns;
-    };
-    std::fill(totals, totals_of(end), 0.0F);
-    const int64_t panels = std::min(width_, ceil_div(panels_ - task * task_step_, panel_step_));
-    for (int64_t panel = 0; format_ == WeightFormat::kMxfp4 && panel < panels; ++panel) {
-      const int64_t bytes = kPanelColumns * args_.a.cols / kGroupDepth;
+  void prefetch_next_scales(const Run& run) const {
+    const int64_t bytes = kPanelColumns * weights_.cols / kGroupDepth;
+    for (int64_t panel = 0; panel < run.panels; ++panel) {
       const uint8_t* next =
-          args_.weights.scales + column_of(task + 1, panel) / kPanelColumns * bytes;
+          weights_.scales + (run.column_of(panel) / kPanelColumns + run.task_step) * bytes;
       for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(next + at, 0, 2);
     }
-    const uint8_t* stored = args_.weights.data + task * task_step_ * panel_bytes_;
-    const int64_t step = !expands_ && row_tiles_.count() == 1 ? slabs_ : kMostExpandedSlabs;
-    const int64_t shares = end - begin + (expands_ ? 1 : 0);
-    for (int64_t first = 0; first < slabs_; first += step) {
-      ByteProduct product{
-          .panels = expands_ ? expanded[0] : stored + first * slab_bytes(format_),
-          .panel_stride = expands_ ? int64_t{sizeof(expanded[0])} : panel_step_ * panel_bytes_,
-          .slabs = std::min(step, slabs_ - first)};
-      for (int64_t panel = 0; expands_ && panel < panels; ++panel) {
-        look_ahead(product, stored + panel * panel_step_ * panel_bytes_, first, 0, shares);
-        for (int64_t at = 0; at < 2 * product.slabs * product.ahead_step; at += kLineBytes) {
-          __builtin_prefetch(product.ahead + at, 0, 2);
-        }
-        expand(args_.weights, column_of(task, panel), first, product.slabs, expanded[panel]);
-      }
-      for (int64_t row_tile = begin; row_tile < end; ++row_tile) {
-        const int64_t rows = row_tiles_.rows(row_tile);
-        product.left = left_of(row_tile) + 2 * first * rows;
-        product.totals = totals_of(row_tile);
-        look_ahead(product, stored, first, shares - (end - row_tile), shares);
-        multiply_row_tile(product, rows, panels);
-      }
-    }
-    const Epilogue epilogue{args_.out, args_.addend, args_.bias};
-    for (int64_t row_tile = begin; row_tile < end; ++row_tile) {
-      const int64_t rows = row_tiles_.rows(row_tile);
-      float* total = totals_of(row_tile);
-      for (int64_t panel = 0; panel < panels; ++panel, total += rows * kPanelColumns) {
-        const int64_t col = column_of(task, panel);
-        const Corner corner{first_row_ + row_tiles_.first_row(row_tile), rows, col,
-                            std::min(kPanelColumns, args_.out.cols - col)};
-        epilogue.add<kPanelColumns>(total, corner);
-        epilogue.write<kPanelColumns>(total, corner);
-      }
-    }
   }
 
-  const QuantisedProductArgs& args_;
-  const int64_t first_row_;
-  const RowTiles row_tiles_;
-  const WeightFormat format_ = args_.weights.format;
-  const bool expands_ = format_ == WeightFormat::kMxfp4 ||
-                        (format_ == WeightFormat::kFp6 && args_.a.rows > kDecodingRows);
-  const int64_t slabs_ = slabs_in(args_.a.cols);
-  const int64_t panels_ = ceil_div(args_.out.cols, kPanelColumns);
-  const int64_t panel_bytes_ = quantised_bytes(format_, kPanelColumns, args_.a.cols);
-  const int64_t bands_ = ceil_div(row_tiles_.count(), kBandRowTiles);
-  const int64_t width_ =
-      panels_ * bands_ < int64_t{2} * kMaxPanels * thread_count() ? 1 : kMaxPanels;
-  const int64_t tasks_ = ceil_div(panels_, width_);
-  // As in FewRows: one row tile reads a few long streams, and more take neighbouring panels.
-  const int64_t task_step_ = row_tiles_.count() == 1 ? 1 : width_;
-  const int64_t panel_step_ = row_tiles_.count() == 1 ? tasks_ : 1;
+  const QuantisedMatrix& weights_;
+  const bool is_in_rows_ = storage_of(weights_.format) == Storage::kRows;
+  const int64_t slabs_ = slabs_in(weights_.cols);
+  const int64_t slab_bytes_ = slab_bytes(weights_.format);
+  const int64_t panel_bytes_ = quantised_bytes(weights_.format, kPanelColumns, weights_.cols);
   RoundedGroup* const left_ = reinterpret_cast<RoundedGroup*>(shared_scratch());
+  int offset_ = offset_of(weights_.format);
+  void (*tile_)(const ByteProduct&, int64_t rows, int64_t panels) = nullptr;
+  decltype(&expand<kExpandedFormat>) expand_ = nullptr;
 };
 
-template <ByteSum Sum>
-void multiply_in_groups(const QuantisedProductArgs& args) {
-  const int64_t rows = args.a.rows;
-  const int64_t groups = ceil_div(rows, QuantisedProduct<Sum>::most_rows(args.a.cols));
-  for (int64_t group = 0; group < groups; ++group) {
-    const int64_t first = rows * group / groups;
-    QuantisedProduct<Sum>(args, first, rows * (group + 1) / groups - first).run();
-  }
-}
-
 inline void multiply_quantised(const QuantisedProductArgs& args) {
-#ifdef CPU_CAPABILITY_AVX2
-  multiply_in_groups<ByteSum::kPairs>(args);
-#elif defined(CPU_CAPABILITY_AVX512) && !defined(__AVX512BF16__)
-  const bool decodes = args.weights.format == WeightFormat::kFp6 && args.a.rows <= kDecodingRows;
-  if (__builtin_cpu_supports("avx512vnni") && (!decodes || __builtin_cpu_supports("avx512vbmi"))) {
-    multiply_in_groups<ByteSum::kFours>(args);
+  const Epilogue epilogue{args.out, args.addend, args.bias};
+  if (has_nibbles(args.weights.format)) {
+    drive(NibbleMultiplier(args.weights), args.a, epilogue);
+  } else if (is_grouped(args.weights.format)) {
+    drive(Fp8Multiplier(args.weights), args.a, epilogue);
   } else {
-    multiply_in_groups<ByteSum::kPairs>(args);
+    drive(ByteMultiplier(args), args.a, epilogue);
   }
-#else
-  multiply_in_groups<ByteSum::kFours>(args);
-#endif
 }
 
 }  // namespace headrace::cpu::HEADRACE_ISA

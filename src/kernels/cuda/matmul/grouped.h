@@ -1,7 +1,6 @@
 #pragma once
 
 #include "kernels/cuda/matmul/quantised.h"
-#include "kernels/grouped.h"
 
 // The weights of pre-quantised checkpoints, as their files have them, for the tensor cores' product
 // and for widening.
@@ -48,7 +47,7 @@ __device__ __forceinline__ uint32_t zero_at(const QuantisedMatrix& weights, int6
 // lies past the last input meets zeros. Reordered inputs do not come here.
 template <WeightFormat Format>
 struct GroupedShare {
-  static constexpr int kWords = Format == WeightFormat::kFp8 ? 2 : 1;
+  static constexpr int kWords = describe(Format).code_bits / 4;
 
   // By the group of 32, and then the output. Four-bit codes are in GPTQ's order.
   uint32_t codes[2][2][kWords] = {};
@@ -66,11 +65,11 @@ struct GroupedShare {
       const int64_t col = first + int64_t{8} * this_quad();
       if (col >= weights.cols) continue;
       uint32_t (&own)[kWords] = codes[i / 2][i % 2];
-      if constexpr (Format == WeightFormat::kFp8) {
+      if constexpr (!has_nibbles(Format)) {
         const WordPair both =
             *reinterpret_cast<const WordPair*>(weights.data + row * weights.cols + col);
         HEADRACE_EACH_OF(word, 2) own[word] = both.words[word];
-      } else if constexpr (Format == WeightFormat::kGptq) {
+      } else if constexpr (!packs_outputs(Format)) {
         own[0] = word_at(weights, 0, col / 8 * weights.rows + row);
       } else {
         HEADRACE_EACH_OF(input, 8) {
@@ -82,12 +81,10 @@ struct GroupedShare {
     }
   }
 
-  __device__ __forceinline__ static int depth_of(int step) {
-    return SlabShare<WeightFormat::kMxfp4>::depth_of(step);
-  }
+  __device__ __forceinline__ static int depth_of(int step) { return depth_in_rows(step); }
 
   __device__ __forceinline__ uint32_t pair(int step, int output, int odd) const {
-    if constexpr (Format == WeightFormat::kFp8) {
+    if constexpr (!has_nibbles(Format)) {
       // In place, the bits mean 2^-120 of their value. The code of NaN is taken for 480.
       const uint32_t bytes = codes[step / 2][output][step % 2] >> (8 * odd);
       return multiply_add_pairs(((bytes & 0x007f007fU) << 4) | ((bytes & 0x00800080U) << 8),
@@ -105,17 +102,6 @@ struct GroupedShare {
   }
 };
 
-// The rows of `a` are whole and aligned words of eight bytes, and so are the weights.
-inline void multiply_groups(const QuantisedProductArgs& args) {
-  if (args.weights.format == WeightFormat::kFp8) {
-    launch_quantised<GroupedShare<WeightFormat::kFp8>>(args);
-  } else if (args.weights.format == WeightFormat::kAwq) {
-    launch_quantised<GroupedShare<WeightFormat::kAwq>>(args);
-  } else {
-    launch_quantised<GroupedShare<WeightFormat::kGptq>>(args);
-  }
-}
-
 __device__ __forceinline__ float from_fp8(uint32_t code) {
   return (code & 0x7f) == 0x7f ? NAN : from_fp16((code & 0x80) << 8 | (code & 0x7f) << 7) * 256;
 }
@@ -128,7 +114,7 @@ __global__ void __launch_bounds__(kThreads)
   const Place place{this_thread() / runs, this_thread() % runs * kRun};
   if (place.row >= out.rows) return;
   Run run;
-  if (weights.format == WeightFormat::kFp8) {
+  if (!has_nibbles(weights.format)) {
     const float scale =
         scale_at(weights, place.row, small_quotient(place.col, weights.grouping.depth));
     const RunOf<uint8_t> codes = load_raw(weights.data + place.row * out.cols + place.col, kRun);
@@ -145,7 +131,7 @@ __global__ void __launch_bounds__(kThreads)
   HEADRACE_EACH_OF_RUN(i) {
     const int64_t row = place.col + i;
     const uint32_t code =
-        weights.format == WeightFormat::kAwq
+        packs_outputs(weights.format)
             ? word_at(weights, 0, col * runs + place.col / 8) >> nibble_shift(weights.format, i)
             : word_at(weights, 0, col / 8 * weights.rows + row) >> (col % 8 * 4);
     run[i] = (static_cast<float>(code & 15) - static_cast<float>(zero_at(weights, row, group))) *
@@ -154,8 +140,25 @@ __global__ void __launch_bounds__(kThreads)
   store(out, place, run, kRun);
 }
 
-inline void widen_groups(const QuantisedMatrix& weights, const Matrix& out) {
-  launch(widen_groups_kernel, groups_of(out.rows * out.cols / kRun, kThreads), weights, out);
+// The rows of `a` are whole and aligned words of eight bytes, and so are grouped weights.
+inline void multiply_quantised(const QuantisedProductArgs& args) {
+  with_format<Storage::kSlabs, Storage::kRows>(args.weights.format, [&]<WeightFormat Format>() {
+    launch_quantised<SlabShare<Format>>(args);
+  });
+  with_format<Storage::kBlocks, Storage::kNibbles>(args.weights.format, [&]<WeightFormat Format>() {
+    launch_quantised<GroupedShare<Format>>(args);
+  });
+}
+
+inline void widen(const WidenArgs& args) {
+  const Matrix& out = args.out;
+  if (is_grouped(args.weights.format)) {
+    launch(widen_groups_kernel, groups_of(out.rows * out.cols / kRun, kThreads), args.weights, out);
+  }
+  with_format<Storage::kSlabs, Storage::kRows>(args.weights.format, [&]<WeightFormat Format>() {
+    launch(widen_kernel<Format>,
+           groups_of(out.rows, kPanelColumns) * groups_of(out.cols, kWidenedCols), args);
+  });
 }
 
 }  // namespace headrace::cuda

@@ -32,6 +32,8 @@ __device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, u
 // The codes in bytes 0 and 2 of a word, as a pair of bf16.
 template <WeightFormat Format>
 __device__ __forceinline__ uint32_t decode_pair(uint32_t codes) {
+  static_assert(Format == WeightFormat::kInt8 || describe(Format).fraction_bits > 0,
+                "Add its codec here.");
   if constexpr (Format == WeightFormat::kInt8) {
     // 128 plus the low seven bits, less 128 or 256.
     return multiply_add_pairs((codes & 0x007f007fU) | 0x43004300U, 0x3f803f80U,
@@ -49,17 +51,23 @@ struct alignas(8) WordPair {
 __device__ __forceinline__ int this_pair() { return this_lane() / 4; }
 __device__ __forceinline__ int this_quad() { return this_lane() % 4; }
 
+// Where an instruction's four codes are in a slab, if a thread has eight neighbours of each group.
+__device__ __forceinline__ int depth_in_rows(int step) {
+  return step / 2 * 32 + 8 * this_quad() + step % 2 * 4;
+}
+
 // A thread's share of a slab: for each of four instructions, four codes of each of its outputs.
 template <WeightFormat Format>
 struct SlabShare {
-  static constexpr int kLoads = Format == WeightFormat::kInt8 ? 4 : 3;
+  static constexpr int kLoads = Folding(Format).stored / 4;
+  static constexpr bool kInRows = storage_of(Format) == Storage::kRows;
 
   WordPair scales = {};
   WordPair stored[kLoads] = {};
 
   __device__ __forceinline__ void fetch(const QuantisedMatrix& weights, int64_t panel,
                                         int64_t slab) {
-    if constexpr (Format == WeightFormat::kMxfp4) {
+    if constexpr (kInRows) {
       HEADRACE_EACH_OF(i, 4) {
         const int64_t row = panel * kPanelColumns + int64_t{2} * this_pair() + i % 2;
         const int64_t col = slab * kSlabDepth + i / 2 * kGroupDepth;
@@ -80,13 +88,12 @@ struct SlabShare {
 
   // Where in the slab those four codes are.
   __device__ __forceinline__ static int depth_of(int step) {
-    if (Format == WeightFormat::kMxfp4) return step / 2 * 32 + 8 * this_quad() + step % 2 * 4;
-    return 16 * step + 4 * this_quad();
+    return kInRows ? depth_in_rows(step) : 16 * step + 4 * this_quad();
   }
 
   // A byte for each. E2M1 comes as E2M3.
   __device__ __forceinline__ uint32_t codes(int step, int output) const {
-    if constexpr (Format == WeightFormat::kMxfp4) {
+    if constexpr (kInRows) {
       const uint32_t half = (stored[step / 2].words[output] >> (step % 2 * 16)) & 0xffff;
       const uint32_t spread = (half | (half << 8)) & 0x00ff00ffU;
       return ((spread | (spread << 4)) & 0x0f0f0f0fU) << 2;
@@ -191,20 +198,10 @@ void launch_quantised(const QuantisedProductArgs& args) {
       args);
 }
 
-// The rows of `a` are whole and aligned words of eight bytes.
-inline void multiply_quantised(const QuantisedProductArgs& args) {
-  if (args.weights.format == WeightFormat::kInt8) {
-    launch_quantised<SlabShare<WeightFormat::kInt8>>(args);
-  } else if (args.weights.format == WeightFormat::kFp6) {
-    launch_quantised<SlabShare<WeightFormat::kFp6>>(args);
-  } else {
-    launch_quantised<SlabShare<WeightFormat::kMxfp4>>(args);
-  }
-}
-
 // A block takes 16 rows and kWidenedCols columns: two slabs, which its first reads bring into L1.
 inline constexpr int64_t kWidenedCols = kThreads / kPanelColumns * kRun;
 
+template <WeightFormat Format>
 __global__ void __launch_bounds__(kThreads) widen_kernel(WidenArgs args) {
   constexpr int64_t kRuns = kWidenedCols / kRun;
   const int64_t across = groups_of(args.out.cols, kWidenedCols);
@@ -216,16 +213,10 @@ __global__ void __launch_bounds__(kThreads) widen_kernel(WidenArgs args) {
   Run run;
   HEADRACE_EACH_OF_RUN(i) {
     // A run never leaves its slab or its group, so those past the end can be read too.
-    const CodedWeight weight = weight_at(args.weights, row, place.col + i);
-    run[i] = static_cast<float>(weight.units) * unit_of(args.weights.format) *
-             from_bf16(weight.scale_bits);
+    const CodedWeight weight = weight_at<Format>(args.weights, row, place.col + i);
+    run[i] = static_cast<float>(weight.units) * unit_of(Format) * from_bf16(weight.scale_bits);
   }
   store(args.out, place, run, length);
-}
-
-inline void widen(const WidenArgs& args) {
-  launch(widen_kernel,
-         groups_of(args.out.rows, kPanelColumns) * groups_of(args.out.cols, kWidenedCols), args);
 }
 
 }  // namespace headrace::cuda

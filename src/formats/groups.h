@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "kernels/quantised.h"
+#include "formats/slabs.h"
 
 // The layouts of pre-quantised checkpoints, whose config says how many weights share a scale. A
 // matrix of [outputs, inputs] is its checkpoint's tensors as they are, end to end:
@@ -24,17 +24,22 @@
 // The padding holds anything.
 namespace headrace {
 
-HEADRACE_ANYWHERE bool has_nibbles(WeightFormat format) {
-  return format == WeightFormat::kAwq || format == WeightFormat::kGptq;
+HEADRACE_ANYWHERE constexpr bool has_nibbles(WeightFormat format) {
+  return storage_of(format) == Storage::kNibbles;
 }
 
-HEADRACE_ANYWHERE bool is_grouped(WeightFormat format) {
-  return format == WeightFormat::kFp8 || has_nibbles(format);
+HEADRACE_ANYWHERE constexpr bool is_grouped(WeightFormat format) {
+  return storage_of(format) == Storage::kBlocks || has_nibbles(format);
+}
+
+// Whether a word's eight codes are of neighbouring outputs, and not of neighbouring inputs.
+HEADRACE_ANYWHERE constexpr bool packs_outputs(WeightFormat format) {
+  return format == WeightFormat::kAwq;
 }
 
 // The first bit of one of a word's eight values.
 HEADRACE_ANYWHERE constexpr uint32_t nibble_shift(WeightFormat format, uint32_t index) {
-  return 4 * (format == WeightFormat::kAwq ? index / 2 + index % 2 * 4 : index);
+  return 4 * (packs_outputs(format) ? index / 2 + index % 2 * 4 : index);
 }
 
 // The eight zero points that a stored word stands for.
@@ -45,7 +50,7 @@ HEADRACE_ANYWHERE constexpr uint32_t zero_points(uint32_t word, ZeroOffset offse
   return (word - tops + 0x11111111U) ^ tops;
 }
 
-HEADRACE_ANYWHERE int64_t groups_in(const QuantisedMatrix& matrix) {
+HEADRACE_ANYWHERE int64_t groups_in(const Quantisation& matrix) {
   return (matrix.cols + matrix.grouping.depth - 1) / matrix.grouping.depth;
 }
 
@@ -54,7 +59,7 @@ struct GroupedParts {
   int64_t zeros, order, scales, end;
 };
 
-HEADRACE_ANYWHERE GroupedParts parts_of(const QuantisedMatrix& matrix) {
+HEADRACE_ANYWHERE GroupedParts parts_of(const Quantisation& matrix) {
   const Grouping& grouping = matrix.grouping;
   const bool nibbles = has_nibbles(matrix.format);
   const int64_t count = (matrix.rows + grouping.rows - 1) / grouping.rows * groups_in(matrix);
@@ -67,7 +72,7 @@ HEADRACE_ANYWHERE GroupedParts parts_of(const QuantisedMatrix& matrix) {
 inline constexpr int64_t kMaxPackedDepth = 128;
 
 struct Packing {
-  explicit Packing(const QuantisedMatrix& matrix)
+  explicit Packing(const Quantisation& matrix)
       : depth(std::gcd(int64_t{matrix.grouping.depth}, kMaxPackedDepth)),
         slabs((matrix.cols + depth - 1) / depth),
         slab_bytes((1 + depth / (has_nibbles(matrix.format) ? 8 : 4)) * kLineBytes),
@@ -82,5 +87,11 @@ struct Packing {
   int64_t order;
   int64_t end;  // Never less than the checkpoint's bytes.
 };
+
+// Of a quantised matrix in any format.
+inline int64_t bytes_of(const Quantisation& matrix) {
+  if (!is_grouped(matrix.format)) return quantised_bytes(matrix.format, matrix.rows, matrix.cols);
+  return matrix.grouping.is_packed ? Packing(matrix).end : parts_of(matrix).end;
+}
 
 }  // namespace headrace
