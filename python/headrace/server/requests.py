@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from headrace.data.messages import show
-from headrace.inference.fields import (
+from headrace.errors import SettingError
+from headrace.infer.fields import (
     HARMLESS,
     REFUSED,
     SETTINGS,
@@ -14,19 +14,11 @@ from headrace.inference.fields import (
     read_settings,
     screen,
 )
-from headrace.inference.loaded import Variant
-from headrace.inference.prompts import Prompt, compile_grammar
-from headrace.inference.settings import (
-    ChatFields,
-    Fields,
-    Nested,
-    SettingError,
-    Settings,
-    TokenId,
-    TopCount,
-    checked,
-)
+from headrace.infer.loaded import Variant
+from headrace.infer.prompts import Prompt, compile_grammar
+from headrace.infer.settings import ChatFields, Fields, Nested, Settings, TokenId, TopCount, checked
 from headrace.server.errors import ApiError
+from headrace.text.messages import show
 
 MAX_CHOICES = 256
 LEAST_TOKENIZE_LIMIT = 65536
