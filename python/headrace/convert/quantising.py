@@ -22,8 +22,9 @@ def quantize(options: QuantizeOptions) -> dict[str, Any]:
 
 def quantize_with(options: QuantizeOptions) -> dict[str, Any]:
     model, out = options.need("model"), options.need("out")
-    if options.weights not in ("int8", "fp6"):
-        raise InputError("--weights int8 or --weights fp6 is required")
+    if not options.weights or options.weights == "bf16":
+        flags = [f"--weights {name}" for name in _engine.WeightFormat.__members__ if name != "bf16"]
+        raise InputError(f"{' or '.join(flags)} is required")
     with StopRequests(), ProgressReport() as report:
         source = ModelSource(model, options)
         if source.adapter is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from headrace._engine import WeightFormat
 from headrace.options.declaring import (
     File,
     Option,
@@ -141,7 +142,7 @@ class Precision(Options):
 
 class Weights(Options):
     weights: Option[str | None] = choice(
-        ["bf16", "int8", "fp6"],
+        list(WeightFormat.__members__),
         "of the model's matrices, frozen if quantised (default: as its files have them)",
         has_default=False,
     )

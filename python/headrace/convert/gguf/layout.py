@@ -1,7 +1,8 @@
-"""From config.json to the settings and the tensors that llama.cpp expects."""
+"""From the engine's model to the settings and the tensors that llama.cpp expects."""
 
+import json
 import math
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 
+from headrace import _engine
 from headrace.convert.merging import own_precision
 from headrace.errors import InputError
 from headrace.files import read_object
@@ -19,28 +21,32 @@ CONVERTER = (
     "For an adapter, `headrace merge` makes one."
 )
 
-# llama.cpp's name for each family, and Transformers' defaults for what a config leaves out.
-_FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
-    "llama": ("llama", {}),
-    "mistral": ("llama", {"num_key_value_heads": 8, "sliding_window": 4096}),
-    "mixtral": (
-        "llama",
-        {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
-        | {"num_experts": 8, "num_experts_per_tok": 2},
-    ),
-    "qwen2": ("qwen2", {"num_key_value_heads": 32, "sliding_window": 4096}),
-    "qwen3": ("qwen3", {"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128}),
-    "qwen3_moe": (
-        "qwen3moe",
-        {"num_key_value_heads": 4, "sliding_window": 4096, "moe_intermediate_size": 768}
-        | {"num_experts": 128, "num_experts_per_tok": 8},
-    ),
+# llama.cpp's name for each family.
+_FAMILIES = {"llama": "llama", "mistral": "llama", "mixtral": "llama"}
+_FAMILIES |= {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
+# llama.cpp's name for each module, in the order of its files.
+_MODULES = {
+    "embed_tokens": "token_embd",
+    "input_layernorm": "attn_norm",
+    "q_proj": "attn_q",
+    "q_norm": "attn_q_norm",
+    "k_proj": "attn_k",
+    "k_norm": "attn_k_norm",
+    "v_proj": "attn_v",
+    "o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "gate": "ffn_gate_inp",
+    "gate_proj": "ffn_gate",
+    "up_proj": "ffn_up",
+    "down_proj": "ffn_down",
+    "norm": "output_norm",
+    "lm_head": "output",
 }
+_MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # The kinds that the file can state. Only llama takes a divisor for each frequency too.
 _ROPES = ("default", "linear", "yarn")
 # What llama.cpp assumes of YaRN, whatever the file says.
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": 0}
-_MLP = ("gate", "up", "down")
 
 
 @dataclass(frozen=True)
@@ -74,148 +80,95 @@ class Layout:
     """The engine has checked the config. This refuses what llama.cpp would compute otherwise."""
 
     def __init__(self, source: ModelSource) -> None:
-        self._source = source
-        stated = read_object(source.config)
-        self._family = stated["model_type"]
-        self.architecture, defaults = _FAMILIES[self._family]
-        config = self._config = defaults | _stated(stated)
-        # These two mean something else as null than when left out.
-        nullable = defaults | stated
-        self._heads = int(config["num_attention_heads"])
-        self._kv_heads = int(nullable.get("num_key_value_heads") or self._heads)
-        self._window = int(nullable.get("sliding_window") or 0) if self._has_window() else 0
-        self._hidden = int(config["hidden_size"])
-        self._head_dim = int(config.get("head_dim", self._hidden // self._heads))
-        experts = config.get("num_local_experts", config.get("num_experts", 0))
-        self._experts = int(experts) if "num_experts" in defaults else 0
-        self._rope = _stated(config.get("rope_scaling")) or _stated(config.get("rope_parameters"))
-        self._rope_type = self._rope.get("rope_type", self._rope.get("type", "default"))
-        self._theta = self._rope.get("rope_theta", config.get("rope_theta", 1e4))
-        self._positions = config.get("max_position_embeddings", source.shape.max_positions)
-        key = "original_max_position_embeddings"
-        self._trained_positions = int(config.get(key, self._rope.get(key, self._positions)))
-        self.is_tied = bool(config.get("tie_word_embeddings"))
+        self._source, self.model = source, source.shape
+        self._own = own = json.loads(_engine.describe_model(self.model))
+        self.architecture, self._rope = _FAMILIES[own["family"]], own["rope"]
+        config = read_object(source.config)
+        self._scaling = _stated(config.get("rope_scaling")) or _stated(
+            config.get("rope_parameters")
+        )
         self.is_fp16 = own_precision(source) == "fp16"
-        self._check()
-        self.tensors = list(self._tensors())
-
-    def _has_window(self) -> bool:
-        config = self._config
-        if self.architecture == "llama":
-            return bool(self._family != "llama")
-        later = config["num_hidden_layers"] > config.get("max_window_layers", 28)
-        some = "sliding_attention" in config["layer_types"] if "layer_types" in config else later
-        return bool(config.get("use_sliding_window") and (some or self._family == "qwen3_moe"))
+        self.tensors = self._tensors()
+        self._shapes = {tensor.name: tensor.shape for tensor in self.tensors}
+        self._hidden = self._shapes["token_embd.weight"][1]
+        self._check(config)
 
     def _refuse(self, what: str) -> NoReturn:
         raise InputError(
-            f"{self._source.config}: --gguf cannot write a {self._family} model with {what}"
+            f"{self._source.config}: --gguf cannot write a {self._own['family']} model with {what}"
         )
 
-    def _check(self) -> None:
-        config = self._config
-        if self._family == "qwen2" and self._heads * self._head_dim != self._hidden:
+    def _check(self, config: dict[str, Any]) -> None:
+        own, kind = self._own, self._rope["type"]
+        if self.architecture == "qwen2" and own["heads"] * own["head_dim"] != self._hidden:
             self._refuse("a head_dim other than hidden_size / num_attention_heads")
-        if self._family.startswith("qwen3") and config.get("attention_bias"):
+        if self.architecture.startswith("qwen3") and "blk.0.attn_q.bias" in self._shapes:
             self._refuse("attention_bias")
-        if self._family == "qwen3_moe":
-            if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1:
+        if self.architecture == "qwen3moe":
+            if any(name.endswith("ffn_up.weight") for name in self._shapes):
                 self._refuse("layers that have no experts")
             if not config.get("norm_topk_prob"):
                 self._refuse("norm_topk_prob false")
-        if self._rope_type not in _ROPES + ("llama3",) * (self.architecture == "llama"):
-            self._refuse(f"{self._rope_type} rope scaling")
+        if kind not in _ROPES + ("llama3",) * (self.architecture == "llama"):
+            self._refuse(f"{kind} rope scaling")
         for key, usual in _YARN.items():
-            if self._rope_type == "yarn" and self._rope.get(key, usual) != usual:
-                self._refuse(f"YaRN's {key} {self._rope[key]}")
+            if kind == "yarn" and self._scaling.get(key, usual) != usual:
+                self._refuse(f"YaRN's {key} {self._scaling[key]}")
 
     def describe(self, writer: GGUFWriter, warnings: list[str]) -> None:
-        config, context = self._config, self._source.shape.max_positions
-        if 0 < self._window < context:
-            context = self._window
+        own, rope, context = self._own, self._rope, self.model.max_positions
+        if 0 < (window := max(own["windows"], default=0)) < context:
+            context = window
             warnings.append(
                 "llama.cpp has no sliding window for this family, so the file's context is the "
                 f"window: {context:,} tokens"
             )
         writer.add_context_length(context)
-        writer.add_vocab_size(self._source.shape.vocabulary)
-        writer.add_block_count(int(config["num_hidden_layers"]))
+        writer.add_vocab_size(self.model.vocabulary)
+        writer.add_block_count(own["layers"])
         writer.add_embedding_length(self._hidden)
-        writer.add_feed_forward_length(int(config["intermediate_size"]))
-        writer.add_head_count(self._heads)
-        writer.add_head_count_kv(self._kv_heads)
-        writer.add_key_length(self._head_dim)
-        writer.add_value_length(self._head_dim)
-        writer.add_rope_dimension_count(self._head_dim)
-        writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
-        writer.add_rope_freq_base(self._theta)
-        if self._rope_type in ("linear", "yarn"):
-            stretch = self._rope.get("factor", self._positions / self._trained_positions)
-            writer.add_rope_scaling_type(RopeScalingType(self._rope_type))
-            writer.add_rope_scaling_factor(stretch)
-            writer.add_rope_scaling_orig_ctx_len(self._trained_positions)
-        if self._experts:
-            writer.add_expert_count(self._experts)
-            writer.add_expert_used_count(int(config["num_experts_per_tok"]))
-        if self._family == "qwen3_moe":
-            writer.add_expert_feed_forward_length(int(config["moe_intermediate_size"]))
+        writer.add_feed_forward_length(own["inner"])
+        writer.add_head_count(own["heads"])
+        writer.add_head_count_kv(own["kv_heads"])
+        writer.add_key_length(own["head_dim"])
+        writer.add_value_length(own["head_dim"])
+        writer.add_rope_dimension_count(own["head_dim"])
+        writer.add_layer_norm_rms_eps(own["epsilon"])
+        writer.add_rope_freq_base(rope["theta"])
+        if rope["type"] in ("linear", "yarn"):
+            writer.add_rope_scaling_type(RopeScalingType(rope["type"]))
+            writer.add_rope_scaling_factor(rope["factor"])
+            writer.add_rope_scaling_orig_ctx_len(int(rope["trained"]))
+        if experts := self._shapes.get("blk.0.ffn_up_exps.weight"):
+            writer.add_expert_count(experts[0])
+            writer.add_expert_used_count(own["chosen_experts"])
+            if self.architecture == "qwen3moe":
+                writer.add_expert_feed_forward_length(experts[1])
 
-    def _llama3_divisors(self) -> bytes:
+    def _llama3_divisors(self) -> Tensor:
         """By which llama.cpp divides each frequency."""
-        low, high = self._rope["low_freq_factor"], self._rope["high_freq_factor"]
-        frequencies = float(self._theta) ** -(np.arange(0, self._head_dim, 2) / self._head_dim)
-        turns = self._trained_positions * frequencies / math.tau
+        rope, width = self._rope, self._own["head_dim"]
+        low, high = self._scaling["low_freq_factor"], self._scaling["high_freq_factor"]
+        turns = rope["trained"] * rope["theta"] ** -(np.arange(0, width, 2) / width) / math.tau
         share = np.clip((high - turns) / (high - low), 0, 1)
-        return bytes((1 / (1 - share + share / self._rope["factor"])).astype("<f4"))
+        divisors = (1 / (1 - share + share / rope["factor"])).astype("<f4")
+        return Tensor("rope_freqs.weight", divisors.shape, (), 0, bytes(divisors))
 
-    def _tensors(self) -> Iterator[Tensor]:
-        table = (self._source.shape.vocabulary, self._hidden)
-        if self._rope_type == "llama3":
-            yield Tensor(
-                "rope_freqs.weight", (self._head_dim // 2,), (), 0, self._llama3_divisors()
-            )
-        yield Tensor("token_embd.weight", table, ("model.embed_tokens.weight",))
-        for layer in range(int(self._config["num_hidden_layers"])):
-            for name, modules, shape, has_bias in self._modules():
-                # llama's rope turns neighbours, and that of Transformers a head's two halves.
-                turned = self.architecture == "llama" and name in ("attn_q", "attn_k")
-                for kind, sizes in (("weight", shape), ("bias", shape[:1]))[: 1 + has_bias]:
-                    sources = tuple(f"model.layers.{layer}.{module}.{kind}" for module in modules)
-                    own = f"blk.{layer}.{name}.{kind}"
-                    yield Tensor(own, sizes, sources, self._head_dim * turned)
-        yield Tensor("output_norm.weight", (self._hidden,), ("model.norm.weight",))
-        if not self.is_tied:
-            yield Tensor("output.weight", table, ("lm_head.weight",))
-
-    def _modules(self) -> Iterator[tuple[str, list[str], tuple[int, ...], bool]]:
-        """Of a layer: llama.cpp's name, those in Transformers, the shape, and if it has a bias."""
-        config, hidden, is_llama = self._config, self._hidden, self._family == "llama"
-        bias = is_llama and bool(config.get("attention_bias"))
-        yield "attn_norm", ["input_layernorm"], (hidden,), False
-        for part, heads in (("q", self._heads), ("k", self._kv_heads), ("v", self._kv_heads)):
-            shape = (heads * self._head_dim, hidden)
-            yield f"attn_{part}", [f"self_attn.{part}_proj"], shape, bias or self._family == "qwen2"
-            if self._family.startswith("qwen3") and part != "v":
-                yield f"attn_{part}_norm", [f"self_attn.{part}_norm"], (self._head_dim,), False
-        yield "attn_output", ["self_attn.o_proj"], (hidden, self._heads * self._head_dim), bias
-        yield "ffn_norm", ["post_attention_layernorm"], (hidden,), False
-
-        block, names = "mlp", [f"{part}_proj" for part in _MLP]
-        inner = int(
-            config["moe_intermediate_size" if self._family == "qwen3_moe" else "intermediate_size"]
-        )
-        if self._family == "mixtral":
-            block, names = "block_sparse_moe", ["w1", "w3", "w2"]
-        if self._experts:
-            yield "ffn_gate_inp", [f"{block}.gate"], (self._experts, hidden), False
-        for part, name in zip(_MLP, names, strict=True):
-            shape = (hidden, inner) if part == "down" else (inner, hidden)
-            if experts := [f"{block}.experts.{i}.{name}" for i in range(self._experts)]:
-                yield f"ffn_{part}_exps", experts, (self._experts, *shape), False
-            else:
-                yield (
-                    f"ffn_{part}",
-                    [f"mlp.{name}"],
-                    shape,
-                    is_llama and bool(config.get("mlp_bias")),
-                )
+    def _tensors(self) -> list[Tensor]:
+        placed: dict[tuple[int, int, bool], Tensor] = {}
+        layer = 0  # The embedding sorts into the first layer, and the head into the last.
+        for source, shape in self._own["tensors"]:
+            module, kind = source.split(".")[-2:]
+            module = _MIXTRAL.get(module, module)
+            name = _MODULES[module]
+            if numbers := [int(number) for number in re.findall(r"\.(\d+)\.", source)]:
+                name = f"blk.{(layer := numbers[0])}.{name}" + "_exps" * (len(numbers) > 1)
+            place = layer, list(_MODULES).index(module), kind == "bias"
+            sources = (*placed[place].sources, source) if place in placed else (source,)
+            stack = (len(sources),) * (len(numbers) > 1)
+            # llama's rope turns neighbours, and that of Transformers a head's two halves.
+            turned = self.architecture == "llama" and module in ("q_proj", "k_proj")
+            head_rows = self._own["head_dim"] * turned
+            placed[place] = Tensor(f"{name}.{kind}", (*stack, *shape), sources, head_rows)
+        divisors = [self._llama3_divisors()] if self._rope["type"] == "llama3" else []
+        return divisors + [placed[place] for place in sorted(placed)]

@@ -17,7 +17,7 @@ from headrace.convert.gguf.destination import Destination
 from headrace.convert.gguf.layout import Layout, check_family
 from headrace.convert.gguf.modelfile import make_modelfile
 from headrace.convert.gguf.vocabulary import add_chat, add_vocabulary
-from headrace.convert.gguf.weights import Weights, bytes_of, slice_shape, type_of
+from headrace.convert.gguf.weights import bytes_of, slice_shape, slices, type_of
 from headrace.convert.merging import own_precision
 from headrace.errors import InputError
 from headrace.hub import ADAPTER_CONFIG, ModelSource
@@ -127,11 +127,11 @@ class _Export:
         return own + (48 * _MIB + min(largest, 256 * _MIB) if is_copied else 0)
 
     def write_weights(self, folder: Path, path: Path, report: ProgressReport) -> None:
-        weights, done = Weights(folder, self.layout), 0
+        found, done = _engine.find_tensors(self.layout.model, folder), 0
         with path.open("ab") as file:
             for tensor, kind in self.tensors:
                 file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-                for data in weights.slices(tensor, kind):
+                for data in slices(tensor, kind, found):
                     done += file.write(data)
                     report.show("converting", done / self.data_bytes)
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
