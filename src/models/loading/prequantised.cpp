@@ -96,10 +96,7 @@ class PrequantisedReader {
   // AutoGPTQ once gave every module a bias.
   void drop_zero_bias(const std::string& module) {
     const auto found = tensors_.find(module + ".bias");
-    if (found != tensors_.end() &&
-        std::ranges::all_of(read<char>(found->second), std::logical_not())) {
-      tensors_.erase(found);
-    }
+    if (found != tensors_.end() && is_all_zeros(found->second)) tensors_.erase(found);
   }
 
  private:
@@ -133,16 +130,10 @@ class PrequantisedReader {
     return tensor;
   }
 
-  template <class T>
-  static std::vector<T> read(const StoredTensor& tensor) {
-    std::vector<T> values(tensor.bytes / sizeof(T));
-    tensor.file->buffered().read(tensor.offset, values.data(), values.size() * sizeof(T));
-    return values;
-  }
-
   // Sorted, the inputs' groups must be those of inputs in order.
   static bool is_reordered(const StoredTensor& tensor, const std::string& module, int64_t depth) {
-    std::vector<int32_t> groups = read<int32_t>(tensor);
+    std::vector<int32_t> groups(tensor.shape[0]);
+    tensor.file->buffered().read(tensor.offset, groups.data(), tensor.bytes);
     const bool is_sorted = std::ranges::is_sorted(groups);
     if (!is_sorted) std::ranges::sort(groups);
     for (int64_t place = 0; place < std::ssize(groups); ++place) {

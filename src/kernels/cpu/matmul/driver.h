@@ -10,16 +10,25 @@ namespace headrace::cpu::HEADRACE_ISA {
 inline constexpr int64_t kBandRows = 96;
 inline constexpr int64_t kMaxTaskPanels = 8;
 
-// The rows whose prepared form the shared scratch memory holds at once.
+// As many rows of a product as the shared scratch memory holds, once they are prepared.
 struct Grid {
   Matrix a;
-  RowTiles row_tiles;
+  Epilogue epilogue;
+  int64_t first_row;
+  int64_t rows;
+  RowTiles tiles;
   int64_t panels;
   int64_t bands;
+  int64_t prepared_row_bytes;
+  char* scratch = reinterpret_cast<char*>(shared_scratch());
 
   template <class T>
   const T* input(int64_t row_tile, int64_t row) const {
-    return row_of<T>(a, row_tiles.first_row(row_tile) + row);
+    return row_of<T>(a, first_row + tiles.first_row(row_tile) + row);
+  }
+  template <class T>
+  T* prepared(int64_t row_tile) const {
+    return reinterpret_cast<T*>(scratch + tiles.first_row(row_tile) * prepared_row_bytes);
   }
 };
 
@@ -31,7 +40,6 @@ struct Tasking {
   bool is_spread;
   int64_t depth;  // In any unit.
   int64_t run_depth;
-  bool prepares = true;
   // As in GemmPass, the first run overwrites the totals, and the bias and the addend follow it.
   // Else the totals start as zeros, and those two come last.
   bool has_passes = false;
@@ -40,7 +48,6 @@ struct Tasking {
 // The row tiles from `begin` up to `end`, by some panels, over [first, first + depth).
 struct Run {
   const Grid& grid;
-  const Epilogue& epilogue;
   float* totals;
   int64_t begin, end;
   int64_t first_panel, panel_step, panels;
@@ -51,10 +58,10 @@ struct Run {
   int64_t column_of(int64_t panel) const {
     return (first_panel + panel * panel_step) * kPanelColumns;
   }
-  int64_t rows_of(int64_t row_tile) const { return grid.row_tiles.rows(row_tile); }
+  int64_t rows_of(int64_t row_tile) const { return grid.tiles.rows(row_tile); }
   // Where a row tile starts among the rows of its band.
   int64_t place_of(int64_t row_tile) const {
-    return grid.row_tiles.first_row(row_tile) - grid.row_tiles.first_row(begin);
+    return grid.tiles.first_row(row_tile) - grid.tiles.first_row(begin);
   }
   // [panel][row][16]
   float* totals_of(int64_t row_tile) const {
@@ -68,8 +75,8 @@ struct Run {
 
  private:
   [[gnu::noinline]] void apply_epilogue(int64_t row_tile) const {
-    const Epilogue own = epilogue;
-    Corner corner{grid.row_tiles.first_row(row_tile), rows_of(row_tile)};
+    const Epilogue own = grid.epilogue;
+    Corner corner{grid.first_row + grid.tiles.first_row(row_tile), rows_of(row_tile)};
     float* total = totals_of(row_tile);
     for (int64_t panel = 0; panel < panels; ++panel, total += corner.rows * kPanelColumns) {
       corner.col = column_of(panel);
@@ -83,28 +90,38 @@ struct Run {
 // Many threads call one at once.
 class Multiplier {
  public:
+  // The second is 0 if the left operand is read where it lies.
+  Multiplier(int64_t rows, int64_t bytes) : tile_rows(rows), prepared_row_bytes(bytes) {}
   virtual ~Multiplier() = default;
 
-  virtual int64_t tile_rows() const = 0;
-  virtual int64_t most_rows() const = 0;  // Of a grid.
   virtual Tasking choose(const Grid& grid) const = 0;
-  // Puts a row tile of the left operand into the caller's shared scratch memory, before any task.
-  virtual void prepare(const Grid& /*grid*/, int64_t /*row_tile*/) const {}
+  // Puts one of a row tile's `rows` in its place, before any task.
+  virtual void prepare(const Grid& /*grid*/, int64_t /*row_tile*/, int64_t /*row*/,
+                       int64_t /*rows*/) const {}
   // Adds the run to the totals of each of its row tiles, and calls `finish` for each.
   virtual void multiply(const Run& run) const = 0;
+
+  const int64_t tile_rows;
+  const int64_t prepared_row_bytes;
 };
 
-inline void run_task(const Multiplier& multiplier, const Tasking& tasking, Run& run) {
-  const auto& [out, addend, bias] = run.epilogue;
-  for (const Matrix* row : {&out, &addend, &bias}) {
-    if (run.grid.a.rows > 1 || row->data == nullptr) continue;
+inline void run_task(const Multiplier& multiplier, const Grid& grid, const Tasking& tasking,
+                     int64_t band, int64_t task) {
+  alignas(64) float totals[kBandRows * kMaxTaskPanels * kPanelColumns];
+  Run run{grid, totals, grid.tiles.count() * band / grid.bands,
+          grid.tiles.count() * (band + 1) / grid.bands};
+  run.task_step = tasking.is_spread ? 1 : tasking.width;
+  run.panel_step = tasking.is_spread ? ceil_div(grid.panels, tasking.width) : 1;
+  run.first_panel = task * run.task_step;
+  run.panels = std::min(tasking.width, ceil_div(grid.panels - run.first_panel, run.panel_step));
+  for (const Matrix* row : {&grid.epilogue.out, &grid.epilogue.addend, &grid.epilogue.bias}) {
     // Another core has had these lines last.
-    for (int64_t panel = 0; panel < run.panels; ++panel) {
-      __builtin_prefetch(static_cast<char*>(row->data) + run.column_of(panel) * size_of(row->dtype),
-                         1);
+    for (int64_t panel = 0; grid.rows == 1 && row->data != nullptr && panel < run.panels; ++panel) {
+      const int64_t offset = run.column_of(panel) * size_of(row->dtype);
+      __builtin_prefetch(static_cast<char*>(row->data) + offset, 1);
     }
   }
-  if (!tasking.has_passes) std::fill(run.totals, run.totals_of(run.end), 0.0F);
+  if (!tasking.has_passes) std::fill(totals, run.totals_of(run.end), 0.0F);
   for (; !run.is_last; run.first += run.depth) {
     run.depth = std::min(tasking.run_depth, tasking.depth - run.first);
     run.is_last = run.first + run.depth == tasking.depth;
@@ -113,44 +130,25 @@ inline void run_task(const Multiplier& multiplier, const Tasking& tasking, Run& 
   }
 }
 
-inline Matrix some_rows(Matrix matrix, int64_t first, int64_t count) {
-  if (matrix.data == nullptr) return matrix;
-  matrix.data = static_cast<char*>(matrix.data) + first * matrix.row_stride * size_of(matrix.dtype);
-  matrix.rows = count;
-  return matrix;
-}
-
-inline void drive(const Multiplier& multiplier, const Matrix& a, const Epilogue& whole) {
-  const RowTiles shares(a.rows, multiplier.most_rows());
+inline void drive(const Multiplier& multiplier, const Matrix& a, const Epilogue& epilogue) {
+  const int64_t row_bytes = multiplier.prepared_row_bytes;
+  const int64_t panels = ceil_div(epilogue.out.cols, kPanelColumns);
+  const RowTiles shares(a.rows, row_bytes > 0 ? kSharedScratchBytes / row_bytes : INT32_MAX);
   for (int64_t share = 0; share < shares.count(); ++share) {
-    const auto own = [&](const Matrix& all) {
-      return some_rows(all, shares.first_row(share), shares.rows(share));
+    const int64_t rows = shares.rows(share);
+    const RowTiles tiles(rows, multiplier.tile_rows);
+    const int64_t bands = ceil_div(tiles.count(), kBandRows / multiplier.tile_rows);
+    const Grid grid{a, epilogue, shares.first_row(share), rows, tiles, panels, bands, row_bytes};
+    const auto prepare = [&](int64_t row_tile) {
+      for (int64_t row = 0, count = tiles.rows(row_tile); row < count; ++row) {
+        multiplier.prepare(grid, row_tile, row, count);
+      }
     };
-    const Epilogue epilogue{own(whole.out), own(whole.addend), whole.bias};
-    const RowTiles tiles(shares.rows(share), multiplier.tile_rows());
-    const Grid grid{own(a), tiles, ceil_div(whole.out.cols, kPanelColumns),
-                    ceil_div(tiles.count(), kBandRows / multiplier.tile_rows())};
+    if (row_bytes > 0) parallel_for(tiles.count(), prepare);
     const Tasking tasking = multiplier.choose(grid);
-    if (tasking.prepares) {
-      parallel_for(tiles.count(), [&](int64_t row_tile) { multiplier.prepare(grid, row_tile); });
-    }
-    const int64_t tasks = ceil_div(grid.panels, tasking.width);
-    const int64_t task_step = tasking.is_spread ? 1 : tasking.width;
-    const int64_t panel_step = tasking.is_spread ? tasks : 1;
-    parallel_for(grid.bands * tasks, [&](int64_t task) {
-      alignas(64) float totals[kBandRows * kMaxTaskPanels * kPanelColumns];
-      const int64_t band = task / tasks;
-      const int64_t first_panel = task % tasks * task_step;
-      Run run{.grid = grid,
-              .epilogue = epilogue,
-              .totals = totals,
-              .begin = tiles.count() * band / grid.bands,
-              .end = tiles.count() * (band + 1) / grid.bands,
-              .first_panel = first_panel,
-              .panel_step = panel_step,
-              .panels = std::min(tasking.width, ceil_div(grid.panels - first_panel, panel_step)),
-              .task_step = task_step};
-      run_task(multiplier, tasking, run);
+    const int64_t tasks = ceil_div(panels, tasking.width);
+    parallel_for(bands * tasks, [&](int64_t task) {
+      run_task(multiplier, grid, tasking, task / tasks, task % tasks);
     });
   }
 }

@@ -10,32 +10,23 @@ namespace headrace::cpu::HEADRACE_ISA {
 template <class T>
 class FewRows final : public Multiplier {
  public:
-  explicit FewRows(const GemmArgs& args) : args_(args) {}
-
-  int64_t tile_rows() const override { return kRowTileHeight; }
-  int64_t most_rows() const override {
-    return std::min<int64_t>(kFewRows, kSharedScratchBytes / (depth_ * sizeof(RowTileElement<T>)));
-  }
+  explicit FewRows(const GemmArgs& args)
+      : Multiplier(kRowTileHeight, padded_for_panels(args.a.cols) * sizeof(Element)), args_(args) {}
 
   // Wide tasks are a little quicker, but narrow ones may end more evenly.
   Tasking choose(const Grid& grid) const override {
     const int64_t threads = thread_count();
-    const int64_t tiles = grid.row_tiles.count();
+    const int64_t tiles = grid.tiles.count();
     const auto cost = [&](int64_t width) {
       return ceil_div(ceil_div(grid.panels, width), threads) * (width * 16 + tiles);
     };
-    return {.width = std::ranges::min({3, 2, 1}, {}, cost),
-            .is_spread = tiles == 1,
-            .depth = depth_,
-            .run_depth = pass_depth(args_.a.cols),
-            .has_passes = true};
+    const int64_t width = std::ranges::min({3, 2, 1}, {}, cost);
+    return {width, tiles == 1, depth_, pass_depth(grid.a.cols), /*has_passes=*/true};
   }
 
-  void prepare(const Grid& grid, int64_t row_tile) const override {
-    for (int64_t row = 0, rows = grid.row_tiles.rows(row_tile); row < rows; ++row) {
-      put_in_row_tile(grid.input<T>(row_tile, row), grid.a.cols, row, rows,
-                      left_of(grid, row_tile));
-    }
+  void prepare(const Grid& grid, int64_t row_tile, int64_t row, int64_t rows) const override {
+    put_in_row_tile(grid.input<T>(row_tile, row), grid.a.cols, row, rows,
+                    grid.prepared<Element>(row_tile));
   }
 
   void multiply(const Run& run) const override {
@@ -44,7 +35,7 @@ class FewRows final : public Multiplier {
     for (int64_t row_tile = run.begin; row_tile < run.end; ++row_tile) {
       const int64_t rows = run.rows_of(row_tile);
       float* total = run.totals_of(row_tile);
-      product.left = left_of(run.grid, row_tile) + run.first * rows;
+      product.left = run.grid.prepared<Element>(row_tile) + run.first * rows;
       product.sums = run.first == 0 ? total : sums;
       if (args_.b_in_panels) look_ahead(product, run, row_tile);
       multiply_panels(product, rows, run.panels);
@@ -57,12 +48,9 @@ class FewRows final : public Multiplier {
   }
 
  private:
+  using Element = RowTileElement<T>;
   // With one row tile, the tile waits for memory alone, and asks for this much of each panel ahead.
   static constexpr int64_t kLeadBytes = 1536;
-
-  RowTileElement<T>* left_of(const Grid& grid, int64_t row_tile) const {
-    return left_ + grid.row_tiles.first_row(row_tile) * depth_;
-  }
 
   // Weights that are streamed are packed on the way.
   PanelProduct<T> panels_of(const Run& run) const {
@@ -82,7 +70,7 @@ class FewRows final : public Multiplier {
 
   // Several row tiles each fetch a share of the next run, or of the next task's first.
   void look_ahead(PanelProduct<T>& product, const Run& run, int64_t row_tile) const {
-    const int64_t tiles = run.grid.row_tiles.count();
+    const int64_t tiles = run.grid.tiles.count();
     const int64_t next = run.is_last ? run.task_step * depth_ - run.first : run.depth;
     const int64_t steps = next + run.depth * row_tile / tiles;
     product.ahead_step = kLineBytes / tiles;
@@ -92,7 +80,6 @@ class FewRows final : public Multiplier {
 
   const GemmArgs& args_;
   const int64_t depth_ = padded_for_panels(args_.a.cols);
-  RowTileElement<T>* const left_ = reinterpret_cast<RowTileElement<T>*>(shared_scratch());
 };
 
 inline void multiply_matrices(const GemmArgs& args) {

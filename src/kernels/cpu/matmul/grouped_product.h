@@ -20,13 +20,14 @@ class GroupedMultiplier : public Multiplier {
   };
   static_assert(sizeof(Scratch) <= kThreadScratchBytes && kBlockPanels <= kMaxTaskPanels);
 
-  explicit GroupedMultiplier(const QuantisedMatrix& weights) : weights_(weights) {}
+  GroupedMultiplier(const QuantisedMatrix& weights, int64_t rows, int64_t bytes)
+      : Multiplier(rows, bytes), weights_(weights) {}
 
   static Scratch& scratch() { return *reinterpret_cast<Scratch*>(thread_scratch()); }
 
   // Wide tasks share more, but each thread needs several, so that all end together.
   Tasking tasking_for(const Grid& grid, int64_t panels_for_one_row) const {
-    const int64_t most = is_packed_ && grid.a.rows == 1 ? panels_for_one_row : kBlockPanels;
+    const int64_t most = is_packed_ && grid.rows == 1 ? panels_for_one_row : kBlockPanels;
     const int64_t share = grid.panels * grid.bands / (int64_t{is_packed_ ? 4 : 1} * thread_count());
     const auto fewer = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(share) | 1));
     return {share >= most ? most : fewer, is_packed_, packing_.slabs, kRunDepth / packing_.depth};
@@ -36,12 +37,8 @@ class GroupedMultiplier : public Multiplier {
     if (is_packed_) {
       const uint8_t* start =
           weights_.data + run.first_panel * packing_.panel_bytes + run.first * packing_.slab_bytes;
-      return {start,
-              run.panel_step * packing_.panel_bytes,
-              run.depth,
-              packing_.depth,
-              start + kLeadBytes,
-              kLineBytes};
+      const int64_t stride = run.panel_step * packing_.panel_bytes;
+      return {start, stride, run.depth, packing_.depth, start + kLeadBytes, kLineBytes};
     }
     auto& packed = scratch().packed;
     BlockPacker(weights_, order(), run.first_panel, run.panels)
@@ -66,34 +63,29 @@ class GroupedMultiplier : public Multiplier {
 
 class NibbleMultiplier final : public GroupedMultiplier {
  public:
-  explicit NibbleMultiplier(const QuantisedMatrix& weights) : GroupedMultiplier(weights) {
+  explicit NibbleMultiplier(const QuantisedMatrix& weights)
+      : GroupedMultiplier(
+            weights, kNibbleTileRows,
+            round_up(weights.cols, kMaxPackedDepth) / kGroupDepth * int64_t{sizeof(NibbleGroup)}) {
     with_byte_sum(false, [&]<ByteSum Sum>() { tile_ = multiply_nibble_panels<Sum>; });
-  }
-
-  int64_t tile_rows() const override { return kNibbleTileRows; }
-  int64_t most_rows() const override {
-    const int64_t groups = round_up(weights_.cols, kMaxPackedDepth) / kGroupDepth;
-    return kSharedScratchBytes / (groups * int64_t{sizeof(NibbleGroup)});
   }
 
   Tasking choose(const Grid& grid) const override {
     Tasking tasking = tasking_for(grid, kNibbleRowPanels);
-    if (is_packed_ && grid.row_tiles.count() == 1) tasking.run_depth = tasking.depth;
+    if (is_packed_ && grid.tiles.count() == 1) tasking.run_depth = tasking.depth;
     return tasking;
   }
 
-  void prepare(const Grid& grid, int64_t row_tile) const override {
+  void prepare(const Grid& grid, int64_t row_tile, int64_t row, int64_t rows) const override {
     const int32_t* places = order();
-    for (int64_t row = 0, rows = grid.row_tiles.rows(row_tile); row < rows; ++row) {
-      const Bf16* from = grid.input<Bf16>(row_tile, row);
-      NibbleGroup* to = left_of(grid, row_tile, 0) + row;
-      for (int64_t at = 0; at < packing_.slabs * packing_.depth; at += kGroupDepth, to += rows) {
-        const int64_t count = std::min(grid.a.cols - at, kGroupDepth);
-        Bf16 sorted[kGroupDepth];
-        for (int64_t i = 0; places != nullptr && i < count; ++i) sorted[i] = from[places[at + i]];
-        round_for_nibbles(places != nullptr ? sorted : from + at, count,
-                          (at & (packing_.depth - 1)) == 0 ? 0 : to[-rows].sum, *to);
-      }
+    const Bf16* from = grid.input<Bf16>(row_tile, row);
+    NibbleGroup* to = grid.prepared<NibbleGroup>(row_tile) + row;
+    for (int64_t at = 0; at < packing_.slabs * packing_.depth; at += kGroupDepth, to += rows) {
+      const int64_t count = std::min(grid.a.cols - at, kGroupDepth);
+      Bf16 sorted[kGroupDepth];
+      for (int64_t i = 0; places != nullptr && i < count; ++i) sorted[i] = from[places[at + i]];
+      round_for_nibbles(places != nullptr ? sorted : from + at, count,
+                        (at & (packing_.depth - 1)) == 0 ? 0 : to[-rows].sum, *to);
     }
   }
 
@@ -107,36 +99,25 @@ class NibbleMultiplier final : public GroupedMultiplier {
         slabs.ahead = slabs.panels + bytes + bytes * (row_tile - run.begin) / shares;
         slabs.ahead_step = ceil_div(kLineBytes, shares);
       }
-      tile_(slabs, run.rows_of(row_tile), run.panels, left_of(run.grid, row_tile, run.first),
-            run.totals_of(row_tile));
+      const int64_t rows = run.rows_of(row_tile);
+      const NibbleGroup* left = run.grid.prepared<NibbleGroup>(row_tile) +
+                                run.first * packing_.depth / kGroupDepth * rows;
+      tile_(slabs, rows, run.panels, left, run.totals_of(row_tile));
       run.finish(row_tile);
     }
   }
 
  private:
-  NibbleGroup* left_of(const Grid& grid, int64_t row_tile, int64_t slab) const {
-    const RowTiles& tiles = grid.row_tiles;
-    return left_ + (tiles.first_row(row_tile) * packing_.slabs + slab * tiles.rows(row_tile)) *
-                       (packing_.depth / kGroupDepth);
-  }
-
-  NibbleGroup* const left_ = reinterpret_cast<NibbleGroup*>(shared_scratch());
   void (*tile_)(const SlabRun&, int64_t rows, int64_t panels, const NibbleGroup*, float*) = nullptr;
 };
 
 // Each run widens its own part of the inputs.
 class Fp8Multiplier final : public GroupedMultiplier {
  public:
-  explicit Fp8Multiplier(const QuantisedMatrix& weights) : GroupedMultiplier(weights) {}
+  explicit Fp8Multiplier(const QuantisedMatrix& weights)
+      : GroupedMultiplier(weights, kRowTileHeight, 0) {}
 
-  int64_t tile_rows() const override { return kRowTileHeight; }
-  int64_t most_rows() const override { return INT32_MAX; }
-
-  Tasking choose(const Grid& grid) const override {
-    Tasking tasking = tasking_for(grid, kMaxPanels);
-    tasking.prepares = false;
-    return tasking;
-  }
+  Tasking choose(const Grid& grid) const override { return tasking_for(grid, kMaxPanels); }
 
   void multiply(const Run& run) const override {
     const SlabRun slabs = slabs_of(run);
@@ -144,7 +125,7 @@ class Fp8Multiplier final : public GroupedMultiplier {
     widen_inputs(run, own.left);
     for (int64_t panel = 0; panel < run.panels; panel += kMaxPanels) {
       const int64_t panels = std::min<int64_t>(kMaxPanels, run.panels - panel);
-      if (run.grid.a.rows == 1) {
+      if (run.grid.rows == 1) {
         static constexpr std::array kTiles = {multiply_fp8_row<1>, multiply_fp8_row<2>,
                                               multiply_fp8_row<3>};
         kTiles[panels - 1](slabs.from_panel(panel), own.left, run.totals + panel * kPanelColumns);

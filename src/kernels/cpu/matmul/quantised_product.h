@@ -11,34 +11,26 @@ inline constexpr int kDecodingRows = std::min(4, kByteTileRows);
 
 class ByteMultiplier final : public Multiplier {
  public:
-  explicit ByteMultiplier(const QuantisedProductArgs& args) : weights_(args.weights) {
+  explicit ByteMultiplier(const QuantisedProductArgs& args)
+      : Multiplier(kByteTileRows, 2 * slabs_in(args.a.cols) * int64_t{sizeof(RoundedGroup)}),
+        weights_(args.weights) {
     with_format<Storage::kSlabs, Storage::kRows>(weights_.format, [&]<WeightFormat Format>() {
       const bool decodes = kDecodes<Format> && args.a.rows <= kDecodingRows;
       with_byte_sum(decodes, [&]<ByteSum Sum>() { choose_tile<Format, Sum>(decodes); });
     });
   }
 
-  int64_t tile_rows() const override { return kByteTileRows; }
-  int64_t most_rows() const override {
-    return kSharedScratchBytes / (2 * slabs_ * int64_t{sizeof(RoundedGroup)});
-  }
-
   Tasking choose(const Grid& grid) const override {
     const bool is_small = grid.panels * grid.bands < int64_t{2} * kMaxPanels * thread_count();
-    return {.width = is_small ? 1 : kMaxPanels,
-            .is_spread = grid.row_tiles.count() == 1,
-            .depth = slabs_,
-            .run_depth = streams(grid) ? slabs_ : kMostExpandedSlabs};
+    const int64_t run_depth = streams(grid) ? slabs_ : kMostExpandedSlabs;
+    return {is_small ? 1 : kMaxPanels, grid.tiles.count() == 1, slabs_, run_depth};
   }
 
-  void prepare(const Grid& grid, int64_t row_tile) const override {
-    const float unit = unit_of(weights_.format);
-    for (int64_t row = 0, rows = grid.row_tiles.rows(row_tile); row < rows; ++row) {
-      const Bf16* from = grid.input<Bf16>(row_tile, row);
-      RoundedGroup* to = left_of(grid, row_tile) + row;
-      for (int64_t at = 0; at < slabs_ * kSlabDepth; at += kGroupDepth, to += rows) {
-        round_group(from + at, grid.a.cols - at, offset_, unit, *to);
-      }
+  void prepare(const Grid& grid, int64_t row_tile, int64_t row, int64_t rows) const override {
+    const Bf16* from = grid.input<Bf16>(row_tile, row);
+    RoundedGroup* to = grid.prepared<RoundedGroup>(row_tile) + row;
+    for (int64_t at = 0; at < slabs_ * kSlabDepth; at += kGroupDepth, to += rows) {
+      round_group(from + at, grid.a.cols - at, offset_, unit_, *to);
     }
   }
 
@@ -69,7 +61,7 @@ class ByteMultiplier final : public Multiplier {
     }
     for (int64_t row_tile = run.begin; row_tile < run.end; ++row_tile) {
       const int64_t rows = run.rows_of(row_tile);
-      product.left = left_of(run.grid, row_tile) + 2 * run.first * rows;
+      product.left = run.grid.prepared<RoundedGroup>(row_tile) + 2 * run.first * rows;
       product.totals = run.totals_of(row_tile);
       product.ahead = next + run.depth * slab_bytes_ * (shares - (run.end - row_tile)) / shares;
       tile_(product, rows, run.panels);
@@ -98,11 +90,7 @@ class ByteMultiplier final : public Multiplier {
   }
 
   // Whether each weight is read once, where it lies.
-  bool streams(const Grid& grid) const { return expand_ == nullptr && grid.row_tiles.count() == 1; }
-
-  RoundedGroup* left_of(const Grid& grid, int64_t row_tile) const {
-    return left_ + grid.row_tiles.first_row(row_tile) * 2 * slabs_;
-  }
+  bool streams(const Grid& grid) const { return expand_ == nullptr && grid.tiles.count() == 1; }
 
   // What to fetch during a run, from the start of its panels.
   int64_t next_offset(const Run& run) const {
@@ -127,7 +115,7 @@ class ByteMultiplier final : public Multiplier {
   const int64_t slabs_ = slabs_in(weights_.cols);
   const int64_t slab_bytes_ = slab_bytes(weights_.format);
   const int64_t panel_bytes_ = quantised_bytes(weights_.format, kPanelColumns, weights_.cols);
-  RoundedGroup* const left_ = reinterpret_cast<RoundedGroup*>(shared_scratch());
+  const float unit_ = unit_of(weights_.format);
   int offset_ = offset_of(weights_.format);
   void (*tile_)(const ByteProduct&, int64_t rows, int64_t panels) = nullptr;
   decltype(&expand<kExpandedFormat>) expand_ = nullptr;
