@@ -90,7 +90,7 @@ struct Coded {
 void for_each_format(const std::function<void(const Kernels&, WeightFormat)>& body) {
   for (const Kernels* kernels : supported_kernels()) {
     for (const WeightFormat format : kQuantisedFormats) {
-      SCOPED_TRACE(fmt::format("{} kernels, format {}", kernels->name, static_cast<int>(format)));
+      SCOPED_TRACE(fmt::format("{} kernels, {}", kernels->name, name_of(format)));
       body(*kernels, format);
     }
   }
@@ -174,6 +174,38 @@ TEST(Quantised, ARowsProductIsNearTheExactOneAndDependsOnNoOtherRow) {
       }
     }
   });
+}
+
+TEST(Quantised, RowsThatOutgrowTheScratchMemoryAreMultipliedInShares) {
+  for_each_format([](const Kernels& kernels, WeightFormat format) {
+    constexpr int64_t kCols = 4096;
+    constexpr int64_t kTokens = kSharedScratchBytes / kCols;
+    Dice dice(2);
+    Coded coded(format, 3, kCols);
+    for (int64_t i = 0; i < 3 * kCols; ++i) {
+      coded.set(i / kCols, i % kCols, static_cast<int>(dice.between(0, coded.codes() - 1)), 0);
+    }
+    const std::vector<float> x = random_floats(dice, kTokens * kCols);
+    const std::vector<float> all = coded.multiply_with(kernels, x);
+    for (const int64_t token : {int64_t{0}, kTokens / 2 - 1, kTokens / 2, kTokens - 1}) {
+      const std::span own = std::span(x).subspan(token * kCols, kCols);
+      EXPECT_THAT(std::span(all).subspan(token * 3, 3),
+                  testing::ElementsAreArray(coded.multiply_with(kernels, own)));
+    }
+  });
+}
+
+TEST(Quantised, DescriptorsGiveTheSizesOfTheStoredFormats) {
+  const auto bytes_a_weight = [](WeightFormat format, Grouping grouping = {}) {
+    return static_cast<double>(bytes_of({format, 256, 256, {}, grouping})) / (256 * 256);
+  };
+  EXPECT_EQ(bytes_a_weight(WeightFormat::kInt8), 1.0625);
+  EXPECT_EQ(bytes_a_weight(WeightFormat::kFp6), 0.8125);
+  EXPECT_EQ(bytes_a_weight(WeightFormat::kMxfp4), 0.5);
+  EXPECT_EQ(bytes_a_weight(WeightFormat::kFp8, {128, 128, DType::kF32}), 1 + 4.0 / (128 * 128));
+  EXPECT_EQ(bytes_a_weight(WeightFormat::kAwq, {128}), 0.5 + 2.5 / 128);
+  EXPECT_EQ(bytes_a_weight(WeightFormat::kGptq, {.depth = 128, .is_reordered = true}),
+            0.5 + 2.5 / 128 + 4.0 / 256);
 }
 
 TEST(Quantised, EachValueGetsItsNearestCode) {

@@ -85,6 +85,16 @@ def test_experts_are_stacked_as_transformers_stacks_them(name, tmp_path):
     assert np.array_equal(tensors["blk.1.ffn_gate_inp.weight"].data, block.gate.weight)
 
 
+def test_a_folder_of_stacked_experts_gives_the_same_tensors(tmp_path):
+    model = make("mixtral-v4", tmp_path / "model")
+    stacked = shutil.copytree(model, tmp_path / "stacked", ignore=shutil.ignore_patterns("model*"))
+    held = {name: tensor.clone() for name, tensor in reference.load(model).state_dict().items()}
+    assert "model.layers.0.mlp.experts.gate_up_proj" in held
+    save_file(held, stacked / "model.safetensors")
+    wanted = exported(model, tmp_path / "a.gguf")[1]
+    assert same_tensors(exported(stacked, tmp_path / "b.gguf")[1], wanted)
+
+
 def test_8_bits_go_to_the_matrices_whose_rows_they_fit(model, tmp_path):
     _, tensors, result = exported(model, tmp_path / "out", weights="int8")
     stored = load_file(model / "model.safetensors")
@@ -230,6 +240,7 @@ def test_a_run_gives_its_model_or_a_checkpoint_with_the_adapter_merged(
         ({"quantization_config": {"quant_method": "awq"}}, "this model is quantised"),
         ({"headrace_weights": {"version": 1, "format": "fp6"}}, "this model is quantised"),
         ({"model_type": "qwen3", "attention_bias": True}, "qwen3 model with attention_bias"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [1]}, "layers that have no experts"),
         ({"model_type": "qwen3_moe"}, "norm_topk_prob false"),
         ({"rope_parameters": {"rope_type": "yarn", "beta_fast": 8}}, "beta_fast 8"),
         ({"rope_parameters": {"rope_type": "proportional"}}, "proportional rope scaling"),
@@ -262,10 +273,10 @@ def _with_json(name, **changes):
         (_with_json("config.json", num_hidden_layers=1), "layers.1.* has no place"),
         (_with_json("config.json", intermediate_size=64), r"\[83, 96\], but config.json implies"),
         (_with_json("tokenizer.json", normalizer={"type": "Lowercase"}), "knows no tokenizer"),
-        (_with_tensors(**{"norm.weight": torch.ones(96, dtype=torch.int8)}), "has type I8"),
+        (_with_tensors(**{"model.norm.weight": torch.ones(96, dtype=torch.int8)}), "has type I8"),
         (_with_tensors(**{"model.norm.weight": torch.ones(96) / 0}), "a value of inf"),
         (_with_tensors(**{"lm_head.weight": torch.ones(BPE_VOCABULARY, 96)}), "ties them"),
-        (lambda model: os.truncate(model / "model.safetensors", 9000), "cut short"),
+        (lambda model: os.truncate(model / "model.safetensors", 9000), "truncated"),
         (lambda model: (model / "model.safetensors").write_text("version 1"), "git lfs pull"),
         (lambda model: (model / "tokenizer.json").unlink(), "no tokenizer.json"),
     ],

@@ -54,8 +54,8 @@ struct GroupedShare {
   uint32_t zeros[2][2] = {};
   float scales[2][2] = {};
 
-  __device__ __forceinline__ void fetch(const QuantisedMatrix& weights, int64_t panel,
-                                        int64_t slab) {
+  __device__ __forceinline__ void fetch(QuantisedMatrix weights, int64_t panel, int64_t slab) {
+    weights.format = Format;  // As a constant, it folds the descriptor away.
     HEADRACE_EACH_OF(i, 4) {
       const int64_t row = panel * kPanelColumns + int64_t{2} * this_pair() + i % 2;
       const int64_t first = slab * kSlabDepth + i / 2 * kGroupDepth;
@@ -107,9 +107,11 @@ __device__ __forceinline__ float from_fp8(uint32_t code) {
 }
 
 // A thread takes eight neighbours in the result, which have the same group.
+template <WeightFormat Format>
 __global__ void __launch_bounds__(kThreads)
     widen_groups_kernel(QuantisedMatrix weights, Matrix out) {
   static_assert(kRun == 8);
+  weights.format = Format;
   const int64_t runs = out.cols / kRun;
   const Place place{this_thread() / runs, this_thread() % runs * kRun};
   if (place.row >= out.rows) return;
@@ -152,9 +154,10 @@ inline void multiply_quantised(const QuantisedProductArgs& args) {
 
 inline void widen(const WidenArgs& args) {
   const Matrix& out = args.out;
-  if (is_grouped(args.weights.format)) {
-    launch(widen_groups_kernel, groups_of(out.rows * out.cols / kRun, kThreads), args.weights, out);
-  }
+  with_format<Storage::kBlocks, Storage::kNibbles>(args.weights.format, [&]<WeightFormat Format>() {
+    launch(widen_groups_kernel<Format>, groups_of(out.rows * out.cols / kRun, kThreads),
+           args.weights, out);
+  });
   with_format<Storage::kSlabs, Storage::kRows>(args.weights.format, [&]<WeightFormat Format>() {
     launch(widen_kernel<Format>,
            groups_of(out.rows, kPanelColumns) * groups_of(out.cols, kWidenedCols), args);
