@@ -44,8 +44,9 @@ void bind_base(py::module_& module) {
       .value("fp32", DType::kF32);
   py::enum_<WeightFormat> formats(module, "WeightFormat");
   formats.value("bf16", WeightFormat::kPlain);
-  for (const WeightFormat format : formats_in({Storage::kSlabs}))
+  for (const WeightFormat format : formats_in({Storage::kSlabs})) {
     formats.value(name_of(format), format);
+  }
   module.def("parse_size", parse_size);
   module.def("format_size", format_size);
   module.def("resident_bytes", resident_bytes);

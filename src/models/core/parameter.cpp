@@ -16,8 +16,9 @@ Quantisation form_of(const Parameter& matrix, DType precision) {
 
 Shape Parameter::tensor_shape() const {
   Shape whole = shape;
-  if (storage_of(format) == Storage::kRows)
+  if (storage_of(format) == Storage::kRows) {
     whole = {shape[0], shape[1] / kGroupDepth, kGroupDepth / 2};
+  }
   if (stacked) whole.insert(whole.begin(), 0);
   whole[0] = stacked ? tensor_rows / shape[0] : tensor_rows;
   return whole;

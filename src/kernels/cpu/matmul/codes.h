@@ -10,8 +10,9 @@ template <WeightFormat Format, bool Vbmi = false>
 HEADRACE_INLINE Words line_of(const uint8_t* codes, int64_t line) {
   const auto stored = [codes](int64_t index) { return load_words(codes + index * kLineBytes); };
   constexpr Folding kFold(Format);
-  if (kFold.folded == 0 || line < kFold.stored)
+  if (kFold.folded == 0 || line < kFold.stored) {
     return Codec<Format>::template bytes_of<Vbmi>(stored(line));
+  }
   line -= kFold.stored;
   Words joined = stored(line) >> kFold.bits;
 #pragma GCC unroll 4

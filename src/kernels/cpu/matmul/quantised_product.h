@@ -73,6 +73,7 @@ class ByteMultiplier final : public Multiplier {
   static constexpr int64_t kLeadBytes = 2048;
 
   template <WeightFormat Format>
+  // NOLINTNEXTLINE(modernize-avoid-c-style-cast): it takes the template argument for one.
   static constexpr bool kDecodes = storage_of(Format) == Storage::kSlabs && !is_wide(Format);
 
   template <WeightFormat Format, ByteSum Sum>
