@@ -7,7 +7,6 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "models/loading/prequantised_config.h"
-#include "ops/linear/quantised.h"
 
 namespace headrace {
 namespace {
@@ -71,12 +70,12 @@ class PrequantisedReader {
     Grouping& grouping = matrix.grouping;
     const int64_t groups = ceil_div(in, grouping.depth);
     std::vector<StoredTensor> parts;
-    if (matrix.format == WeightFormat::kFp8) {
+    if (!has_nibbles(matrix.format)) {
       parts = {take(module + ".weight", {"F8_E4M3"}, {out, in}),
                take(module + ".weight_scale_inv", {"F32", "BF16", "F16"},
                     {ceil_div(out, grouping.rows), groups})};
     } else {
-      const bool is_awq = matrix.format == WeightFormat::kAwq;
+      const bool is_awq = packs_outputs(matrix.format);
       parts = {take(module + ".qweight", {"I32"}, is_awq ? Shape{in, out / 8} : Shape{in / 8, out}),
                take(module + ".qzeros", {"I32"}, {groups, out / 8})};
       if (!is_awq && (grouping.is_reordered || tensors_.contains(module + ".g_idx"))) {
@@ -97,10 +96,7 @@ class PrequantisedReader {
   // AutoGPTQ once gave every module a bias.
   void drop_zero_bias(const std::string& module) {
     const auto found = tensors_.find(module + ".bias");
-    if (found != tensors_.end() &&
-        std::ranges::all_of(read<char>(found->second), std::logical_not())) {
-      tensors_.erase(found);
-    }
+    if (found != tensors_.end() && is_all_zeros(found->second)) tensors_.erase(found);
   }
 
  private:
@@ -134,16 +130,10 @@ class PrequantisedReader {
     return tensor;
   }
 
-  template <class T>
-  static std::vector<T> read(const StoredTensor& tensor) {
-    std::vector<T> values(tensor.bytes / sizeof(T));
-    tensor.file->buffered().read(tensor.offset, values.data(), values.size() * sizeof(T));
-    return values;
-  }
-
   // Sorted, the inputs' groups must be those of inputs in order.
   static bool is_reordered(const StoredTensor& tensor, const std::string& module, int64_t depth) {
-    std::vector<int32_t> groups = read<int32_t>(tensor);
+    std::vector<int32_t> groups(tensor.shape[0]);
+    tensor.file->buffered().read(tensor.offset, groups.data(), tensor.bytes);
     const bool is_sorted = std::ranges::is_sorted(groups);
     if (!is_sorted) std::ranges::sort(groups);
     for (int64_t place = 0; place < std::ssize(groups); ++place) {

@@ -36,7 +36,7 @@ struct Coded {
       : bytes(quantised_bytes(format, rows, cols)),
         scales(rows * cols / kGroupDepth),
         values(rows * cols),
-        matrix{format, rows, cols, bytes.data(), scales.data()} {}
+        matrix{{format, rows, cols}, bytes.data(), scales.data()} {}
 
   void set(int64_t row, int64_t col, int code, int exponent) {
     const int64_t index = row * matrix.cols + col;
@@ -90,7 +90,7 @@ struct Coded {
 void for_each_format(const std::function<void(const Kernels&, WeightFormat)>& body) {
   for (const Kernels* kernels : supported_kernels()) {
     for (const WeightFormat format : kQuantisedFormats) {
-      SCOPED_TRACE(fmt::format("{} kernels, format {}", kernels->name, static_cast<int>(format)));
+      SCOPED_TRACE(fmt::format("{} kernels, {}", kernels->name, name_of(format)));
       body(*kernels, format);
     }
   }
@@ -176,6 +176,38 @@ TEST(Quantised, ARowsProductIsNearTheExactOneAndDependsOnNoOtherRow) {
   });
 }
 
+TEST(Quantised, RowsThatOutgrowTheScratchMemoryAreMultipliedInShares) {
+  for_each_format([](const Kernels& kernels, WeightFormat format) {
+    constexpr int64_t kCols = 4096;
+    constexpr int64_t kTokens = kSharedScratchBytes / kCols;
+    Dice dice(2);
+    Coded coded(format, 3, kCols);
+    for (int64_t i = 0; i < 3 * kCols; ++i) {
+      coded.set(i / kCols, i % kCols, static_cast<int>(dice.between(0, coded.codes() - 1)), 0);
+    }
+    const std::vector<float> x = random_floats(dice, kTokens * kCols);
+    const std::vector<float> all = coded.multiply_with(kernels, x);
+    for (const int64_t token : {int64_t{0}, kTokens / 2 - 1, kTokens / 2, kTokens - 1}) {
+      const std::span own = std::span(x).subspan(token * kCols, kCols);
+      EXPECT_THAT(std::span(all).subspan(token * 3, 3),
+                  testing::ElementsAreArray(coded.multiply_with(kernels, own)));
+    }
+  });
+}
+
+TEST(Quantised, DescriptorsGiveTheSizesOfTheStoredFormats) {
+  const auto bytes_a_weight = [](WeightFormat format, Grouping grouping = {}) {
+    return static_cast<double>(bytes_of({format, 256, 256, {}, grouping})) / (256 * 256);
+  };
+  EXPECT_EQ(bytes_a_weight(WeightFormat::kInt8), 1.0625);
+  EXPECT_EQ(bytes_a_weight(WeightFormat::kFp6), 0.8125);
+  EXPECT_EQ(bytes_a_weight(WeightFormat::kMxfp4), 0.5);
+  EXPECT_EQ(bytes_a_weight(WeightFormat::kFp8, {128, 128, DType::kF32}), 1 + 4.0 / (128 * 128));
+  EXPECT_EQ(bytes_a_weight(WeightFormat::kAwq, {128}), 0.5 + 2.5 / 128);
+  EXPECT_EQ(bytes_a_weight(WeightFormat::kGptq, {.depth = 128, .is_reordered = true}),
+            0.5 + 2.5 / 128 + 4.0 / 256);
+}
+
 TEST(Quantised, EachValueGetsItsNearestCode) {
   for_each_format([](const Kernels& kernels, WeightFormat format) {
     if (format == WeightFormat::kMxfp4) return;
@@ -188,8 +220,11 @@ TEST(Quantised, EachValueGetsItsNearestCode) {
     kernels.quantise({values.data(), DType::kF32, kCols, kRows, 1, kCols}, coded.matrix);
     const std::vector<float> wide = coded.widen_with(kernels);
     for (int64_t i = 0; i < kRows * kCols; ++i) {
-      const auto scale =
-          std::bit_cast<float>(weight_at(coded.matrix, i / kCols, i % kCols).scale_bits << 16);
+      float scale = 0;
+      with_format<Storage::kSlabs>(format, [&]<WeightFormat Format>() {
+        scale = std::bit_cast<float>(
+            weight_at<Format>(coded.matrix, i / kCols, i % kCols).scale_bits << 16);
+      });
       const float miss = std::abs(wide[i] - values[i]);
       ASSERT_LE(miss, format == WeightFormat::kInt8 ? 0.0041 : 0.045);
       for (int code = 1; code < coded.codes(); ++code) {

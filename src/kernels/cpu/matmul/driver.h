@@ -1,0 +1,156 @@
+#pragma once
+
+#include "kernels/cpu/matmul/gemm.h"
+
+// The driver of every product whose weights lie in panels, whatever their format. It cuts the rows
+// into row tiles and bands of those. A task takes one band past a few panels, a run of their depth
+// at a time, and ends with the epilogue. A Multiplier does the arithmetic of one run.
+namespace headrace::cpu::HEADRACE_ISA {
+
+inline constexpr int64_t kBandRows = 96;
+inline constexpr int64_t kMaxTaskPanels = 8;
+
+// As many rows of a product as the shared scratch memory holds, once they are prepared.
+struct Grid {
+  Matrix a;
+  Epilogue epilogue;
+  int64_t first_row;
+  int64_t rows;
+  RowTiles tiles;
+  int64_t panels;
+  int64_t bands;
+  int64_t prepared_row_bytes;
+  char* scratch = reinterpret_cast<char*>(shared_scratch());
+
+  template <class T>
+  const T* input(int64_t row_tile, int64_t row) const {
+    return row_of<T>(a, first_row + tiles.first_row(row_tile) + row);
+  }
+  template <class T>
+  T* prepared(int64_t row_tile) const {
+    return reinterpret_cast<T*>(scratch + tiles.first_row(row_tile) * prepared_row_bytes);
+  }
+};
+
+// A multiplier's choices for a grid.
+struct Tasking {
+  int64_t width;  // The panels of a task.
+  // If so, a task's panels are far apart and each runs on into one of the next task's, so a thread
+  // reads a few long streams. Else they are neighbours, which share lines of the result.
+  bool is_spread;
+  int64_t depth;  // In any unit.
+  int64_t run_depth;
+  // As in GemmPass, the first run overwrites the totals, and the bias and the addend follow it.
+  // Else the totals start as zeros, and those two come last.
+  bool has_passes = false;
+};
+
+// The row tiles from `begin` up to `end`, by some panels, over [first, first + depth).
+struct Run {
+  const Grid& grid;
+  float* totals;
+  int64_t begin, end;
+  int64_t first_panel, panel_step, panels;
+  int64_t task_step;  // The panels from here to the next task's first.
+  int64_t first = 0, depth = 0;
+  bool adds_terms = false, is_last = false;
+
+  int64_t column_of(int64_t panel) const {
+    return (first_panel + panel * panel_step) * kPanelColumns;
+  }
+  int64_t rows_of(int64_t row_tile) const { return grid.tiles.rows(row_tile); }
+  // Where a row tile starts among the rows of its band.
+  int64_t place_of(int64_t row_tile) const {
+    return grid.tiles.first_row(row_tile) - grid.tiles.first_row(begin);
+  }
+  // [panel][row][16]
+  float* totals_of(int64_t row_tile) const {
+    return totals + place_of(row_tile) * panels * kPanelColumns;
+  }
+
+  // For when a row tile's totals include this run.
+  void finish(int64_t row_tile) const {
+    if (adds_terms || is_last) apply_epilogue(row_tile);
+  }
+
+ private:
+  [[gnu::noinline]] void apply_epilogue(int64_t row_tile) const {
+    const Epilogue own = grid.epilogue;
+    Corner corner{grid.first_row + grid.tiles.first_row(row_tile), rows_of(row_tile)};
+    float* total = totals_of(row_tile);
+    for (int64_t panel = 0; panel < panels; ++panel, total += corner.rows * kPanelColumns) {
+      corner.col = column_of(panel);
+      corner.cols = std::min(kPanelColumns, own.out.cols - corner.col);
+      if (adds_terms) own.add<kPanelColumns>(total, corner);
+      if (is_last) own.write<kPanelColumns>(total, corner);
+    }
+  }
+};
+
+// Many threads call one at once.
+class Multiplier {
+ public:
+  // The second is 0 if the left operand is read where it lies.
+  Multiplier(int64_t rows, int64_t bytes) : tile_rows(rows), prepared_row_bytes(bytes) {}
+  virtual ~Multiplier() = default;
+
+  virtual Tasking choose(const Grid& grid) const = 0;
+  // Puts one of a row tile's `rows` in its place, before any task.
+  virtual void prepare(const Grid& /*grid*/, int64_t /*row_tile*/, int64_t /*row*/,
+                       int64_t /*rows*/) const {}
+  // Adds the run to the totals of each of its row tiles, and calls `finish` for each.
+  virtual void multiply(const Run& run) const = 0;
+
+  const int64_t tile_rows;
+  const int64_t prepared_row_bytes;
+};
+
+inline void run_task(const Multiplier& multiplier, const Grid& grid, const Tasking& tasking,
+                     int64_t band, int64_t task) {
+  alignas(64) float totals[kBandRows * kMaxTaskPanels * kPanelColumns];
+  Run run{grid, totals, grid.tiles.count() * band / grid.bands,
+          grid.tiles.count() * (band + 1) / grid.bands};
+  run.task_step = tasking.is_spread ? 1 : tasking.width;
+  run.panel_step = tasking.is_spread ? ceil_div(grid.panels, tasking.width) : 1;
+  run.first_panel = task * run.task_step;
+  run.panels = std::min(tasking.width, ceil_div(grid.panels - run.first_panel, run.panel_step));
+  for (const Matrix* row : {&grid.epilogue.out, &grid.epilogue.addend, &grid.epilogue.bias}) {
+    // Another core has had these lines last.
+    for (int64_t panel = 0; grid.rows == 1 && row->data != nullptr && panel < run.panels; ++panel) {
+      const int64_t offset = run.column_of(panel) * size_of(row->dtype);
+      __builtin_prefetch(static_cast<char*>(row->data) + offset, 1);
+    }
+  }
+  if (!tasking.has_passes) std::fill(totals, run.totals_of(run.end), 0.0F);
+  for (; !run.is_last; run.first += run.depth) {
+    run.depth = std::min(tasking.run_depth, tasking.depth - run.first);
+    run.is_last = run.first + run.depth == tasking.depth;
+    run.adds_terms = tasking.has_passes ? run.first == 0 : run.is_last;
+    multiplier.multiply(run);
+  }
+}
+
+inline void drive(const Multiplier& multiplier, const Matrix& a, const Epilogue& epilogue) {
+  const int64_t row_bytes = multiplier.prepared_row_bytes;
+  const int64_t panels = ceil_div(epilogue.out.cols, kPanelColumns);
+  const RowTiles shares(a.rows, row_bytes > 0 ? kSharedScratchBytes / row_bytes : INT32_MAX);
+  for (int64_t share = 0; share < shares.count(); ++share) {
+    const int64_t rows = shares.rows(share);
+    const RowTiles tiles(rows, multiplier.tile_rows);
+    const int64_t bands = ceil_div(tiles.count(), kBandRows / multiplier.tile_rows);
+    const Grid grid{a, epilogue, shares.first_row(share), rows, tiles, panels, bands, row_bytes};
+    const auto prepare = [&](int64_t row_tile) {
+      for (int64_t row = 0, count = tiles.rows(row_tile); row < count; ++row) {
+        multiplier.prepare(grid, row_tile, row, count);
+      }
+    };
+    if (row_bytes > 0) parallel_for(tiles.count(), prepare);
+    const Tasking tasking = multiplier.choose(grid);
+    const int64_t tasks = ceil_div(panels, tasking.width);
+    parallel_for(bands * tasks, [&](int64_t task) {
+      run_task(multiplier, grid, tasking, task / tasks, task % tasks);
+    });
+  }
+}
+
+}  // namespace headrace::cpu::HEADRACE_ISA
