@@ -157,7 +157,7 @@ Plan shrink(const Plan& original, const Model& miniature) {
   }
   // A slice of the miniature is a whole matrix, which is 16 slices of the original.
   plan.slots =
-      sizer.size(plan.layout, {original.depths.tasks, ceil_div(original.depths.slices, 16)});
+      sizer.size(plan.layout, {original.depths.actions, ceil_div(original.depths.slices, 16)});
   return plan;
 }
 

@@ -71,9 +71,8 @@ class Optimizer(Enum):
     adamw_bf16 = ...
     adamw_8bit = ...
 
-class Objective(Enum):
-    sft = ...
-    dpo = ...
+class ObjectiveOptions:
+    def __init__(self, name: str, beta: float, desirable: float, undesirable: float, /) -> None: ...
 
 class LoraOptions:
     stored: Path | None
@@ -111,8 +110,6 @@ def find_tensors(model: ModelShape, folder: Path) -> dict[str, StoredTensor]: ..
 class Hyperparameters:
     weight_decay: float
     clip: float
-    objective: Objective
-    beta: float
     seed: int
 
 class MachineOptions:
@@ -141,29 +138,33 @@ class Team:
     def __init__(self, everyone: Group, sequence: Group, name: str, /) -> None: ...
 
 class RunOptions(MachineOptions):
-    ranks: Ranks
     team: Team
     out: Path
-    format: StateFormat
-    micro_batch_tokens: int | None
-    overflow: Overflow
     steps: int | None
     epochs: float | None
-    batch_tokens: int | None
     shuffle: bool
     learning_rate: float
     decay: Decay
     warmup_steps: int
     hyperparameters: Hyperparameters
     eval_every: int | None
-    lora: LoraOptions
     rounds: Rounds | None
     save_every: int | None
     keep_checkpoints: int | None
 
+class TrainingOptions(RunOptions):
+    objective: ObjectiveOptions
+    ranks: Ranks
+    format: StateFormat
+    micro_batch_tokens: int | None
+    overflow: Overflow
+    batch_tokens: int | None
+    lora: LoraOptions
+    max_length: int
+
 class DryRun:
-    def __init__(self, options: RunOptions) -> None: ...
-    def append(self, held_out: bool, ids: list[int], labels: list[int]) -> None: ...
+    def __init__(self, options: TrainingOptions) -> None: ...
+    def append(self, held_out: bool, ids: list[int], labels: list[int], mark: float) -> None: ...
     def adapt_tokens(self, tokens: list[int]) -> None: ...
     def answer(
         self,
@@ -175,13 +176,12 @@ class DryRun:
     def close(self) -> None: ...
 
 class TrainingRun:
-    def __init__(self, options: RunOptions) -> None: ...
-    def append(self, held_out: bool, ids: list[int], labels: list[int]) -> None: ...
+    def __init__(self, options: TrainingOptions) -> None: ...
+    def append(self, held_out: bool, ids: list[int], labels: list[int], mark: float) -> None: ...
     def adapt_tokens(self, tokens: list[int]) -> None: ...
     def run(
         self, side_files: Mapping[str, bytes], on_event: Callable[[str], bool], inputs: str = ...
     ) -> str: ...
-    def logits(self, ids: list[int]) -> bytes: ...
     def close(self) -> None: ...
 
 class ServingJob:
@@ -328,6 +328,7 @@ class GraphOptions(RunOptions):
     heads: int
     dropout: float
     l2: float | None
+    has_usual_rate: bool
     fanouts: list[int]
     batch_nodes: int
     full_graph: bool

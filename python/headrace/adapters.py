@@ -66,7 +66,9 @@ def _token_ids(words: list[str], codec: Codec) -> list[int]:
     return sorted(ids)
 
 
-def run_options(source: ModelSource, options: TrainOptions, codec: Codec) -> _engine.RunOptions:
+def run_options(
+    source: ModelSource, options: TrainOptions, codec: Codec
+) -> _engine.TrainingOptions:
     """All but the model."""
     adapts = bool(options.lora or source.adapter)
     options.only_with(adapts, "--lora", "lora_alpha lora_dropout lora_modules lora_tokens")

@@ -76,10 +76,10 @@ def _fill_run(options: Run, run: _engine.RunOptions, usual_rate: float) -> None:
     run.keep_checkpoints = options.keep_checkpoints
 
 
-def training_options(options: TrainOptions, adapts: bool = False) -> _engine.RunOptions:
+def training_options(options: TrainOptions, adapts: bool = False) -> _engine.TrainingOptions:
     """All but the model and its adapter."""
-    run = _engine.RunOptions()
-    _fill_run(options, run, {"sft": (2e-5, 2e-4), "dpo": (1e-6, 1e-5)}[options.objective][adapts])
+    run = _engine.TrainingOptions()
+    _fill_run(options, run, ((2e-5, 2e-4) if options.objective == "sft" else (1e-6, 1e-5))[adapts])
     if options.out is not None:
         run.out = options.out
     run.format.precision = getattr(_engine.Precision, options.precision)
@@ -87,8 +87,10 @@ def training_options(options: TrainOptions, adapts: bool = False) -> _engine.Run
     run.micro_batch_tokens = options.micro_batch_tokens
     run.overflow = getattr(_engine.Overflow, options.activations)
     run.batch_tokens = options.batch_tokens
-    run.hyperparameters.objective = getattr(_engine.Objective, options.objective)
-    run.hyperparameters.beta = options.beta
+    run.objective = _engine.ObjectiveOptions(
+        options.objective, options.beta, options.desirable_weight, options.undesirable_weight
+    )
+    run.max_length = options.max_length or run.max_length
     run.ranks.sequence = options.sequence_parallel
     run.ranks.splits_experts = options.expert_parallel
     if options.keep_if_better:
@@ -96,7 +98,7 @@ def training_options(options: TrainOptions, adapts: bool = False) -> _engine.Run
     return run
 
 
-def spread(run: _engine.RunOptions, place: Place) -> None:
+def spread(run: _engine.TrainingOptions, place: Place) -> None:
     """The ranks of a host share its cores and its memory."""
     run.ranks.count, run.ranks.own, run.ranks.on_this_host = (
         place.count,
@@ -110,6 +112,7 @@ def graph_options(options: GraphOptions) -> _engine.GraphOptions:
     """All but the folders and files."""
     run = _engine.GraphOptions()
     _fill_run(options, run, 0.01)
+    run.has_usual_rate = options.lr is None
     for name in ("layer", "layers", "hidden", "heads", "dropout", "l2", "full_graph", "directed"):
         setattr(run, name, getattr(options, name))
     if options.full_graph and (options.fanout or options.batch_nodes):

@@ -29,6 +29,12 @@ class DeviceError : public Error {
   using Error::Error;
 };
 
+// The user has asked the work to stop, and it has. It is no failure.
+class Stopped : public std::exception {
+ public:
+  const char* what() const noexcept override { return "stopped"; }
+};
+
 // Something the user can mend: a bad file, option or budget. The command exits with status 2.
 class InputError : public Error {
  public:

@@ -82,6 +82,7 @@ void bind_graph_run(py::module_& module) {
       .def_readwrite("heads", &GraphOptions::heads)
       .def_readwrite("dropout", &GraphOptions::dropout)
       .def_readwrite("l2", &GraphOptions::l2)
+      .def_readwrite("has_usual_rate", &GraphOptions::has_usual_rate)
       .def_readwrite("fanouts", &GraphOptions::fanouts)
       .def_readwrite("batch_nodes", &GraphOptions::batch_nodes)
       .def_readwrite("full_graph", &GraphOptions::full_graph)

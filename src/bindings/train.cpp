@@ -3,7 +3,7 @@
 #include "convert/merge.h"
 #include "convert/quantise_model.h"
 #include "train/dry_run.h"
-#include "train/run.h"
+#include "train/training_run.h"
 
 namespace headrace {
 namespace {
@@ -24,10 +24,8 @@ void bind_options(py::module_& module) {
       .value("adamw", Moments::kF32)
       .value("adamw_bf16", Moments::kBF16)
       .value("adamw_8bit", Moments::kByte);
-  py::enum_<Objective>(module, "Objective")
-      .value("sft", Objective::kLikelihood)
-      .value("dpo", Objective::kPreference);
-
+  py::class_<ObjectiveOptions>(module, "ObjectiveOptions")
+      .def(py::init<std::string, double, double, double>());
   py::class_<LoraOptions>(module, "LoraOptions")
       .def_readwrite("stored", &LoraOptions::stored)
       .def_readwrite("rank", &LoraOptions::rank)
@@ -44,9 +42,7 @@ void bind_options(py::module_& module) {
   py::class_<Hyperparameters>(module, "Hyperparameters")
       .def_readwrite("weight_decay", &Hyperparameters::weight_decay)
       .def_readwrite("clip", &Hyperparameters::clip)
-      .def_readwrite("seed", &Hyperparameters::seed)
-      .def_readwrite("objective", &Hyperparameters::objective)
-      .def_readwrite("beta", &Hyperparameters::beta);
+      .def_readwrite("seed", &Hyperparameters::seed);
 
   py::class_<Ranks>(module, "Ranks")
       .def_readwrite("count", &Ranks::count)
@@ -60,34 +56,38 @@ void bind_options(py::module_& module) {
   py::class_<RunOptions, MachineOptions>(module, "RunOptions")
       .def(py::init())
       .def_readwrite("out", &RunOptions::out)
-      .def_readonly("format", &RunOptions::format)
-      .def_readwrite("micro_batch_tokens", &RunOptions::micro_batch_tokens)
-      .def_readwrite("overflow", &RunOptions::overflow)
       .def_readwrite("steps", &RunOptions::steps)
       .def_readwrite("epochs", &RunOptions::epochs)
-      .def_readwrite("batch_tokens", &RunOptions::batch_tokens)
       .def_readwrite("shuffle", &RunOptions::shuffle)
       .def_readwrite("learning_rate", &RunOptions::learning_rate)
       .def_readwrite("decay", &RunOptions::decay)
       .def_readwrite("warmup_steps", &RunOptions::warmup_steps)
       .def_readonly("hyperparameters", &RunOptions::hyperparameters)
       .def_readwrite("eval_every", &RunOptions::eval_every)
-      .def_readonly("lora", &RunOptions::lora)
-      .def_readonly("ranks", &RunOptions::ranks)
       .def_readwrite("team", &RunOptions::team)
       .def_readwrite("rounds", &RunOptions::rounds)
       .def_readwrite("save_every", &RunOptions::save_every)
       .def_readwrite("keep_checkpoints", &RunOptions::keep_checkpoints);
+  py::class_<TrainingOptions, RunOptions>(module, "TrainingOptions")
+      .def(py::init())
+      .def_readonly("format", &TrainingOptions::format)
+      .def_readwrite("micro_batch_tokens", &TrainingOptions::micro_batch_tokens)
+      .def_readwrite("overflow", &TrainingOptions::overflow)
+      .def_readwrite("batch_tokens", &TrainingOptions::batch_tokens)
+      .def_readonly("lora", &TrainingOptions::lora)
+      .def_readonly("ranks", &TrainingOptions::ranks)
+      .def_readwrite("max_length", &TrainingOptions::max_length)
+      .def_readwrite("objective", &TrainingOptions::objective);
 }
 
 // For what is made from options and then filled with data.
 template <class Held>
 py::class_<Handle<Held>> bind_fed_handle(py::module_& module, const char* name) {
-  return bind_handle<Held, RunOptions>(module, name)
+  return bind_handle<Held, TrainingOptions>(module, name)
       .def("append",
-           [](Handle<Held>& self, bool held_out, Ids ids, Ids labels) {
+           [](Handle<Held>& self, bool held_out, Ids ids, Ids labels, double mark) {
              (held_out ? self.get().eval_data() : self.get().train_data())
-                 .append({std::move(ids), std::move(labels)});
+                 .append({std::move(ids), std::move(labels), mark});
            })
       .def("adapt_tokens", [](Handle<Held>& self, std::vector<int64_t> tokens) {
         self.get().adapt_tokens(std::move(tokens));
@@ -105,11 +105,7 @@ void bind_train(py::module_& module) {
              const std::string& inputs) {
             return self.get().run(side_files, on_event, Json::parse(inputs));
           },
-          py::arg("side_files"), py::arg("on_event"), py::arg("inputs") = "{}", WithoutGil())
-      .def("logits", [](Handle<TrainingRun>& self, const Ids& ids) {
-        const Tensor logits = self.get().trainer().logits(ids);
-        return py::bytes(static_cast<const char*>(logits.data_ptr()), logits.nbytes());
-      });
+          py::arg("side_files"), py::arg("on_event"), py::arg("inputs") = "{}", WithoutGil());
   bind_fed_handle<DryRun>(module, "DryRun")
       .def(
           "answer",

@@ -5,8 +5,8 @@
 #include "base/checksum.h"
 #include "io/atomic_folder.h"
 #include "plan/hardware/ram_check.h"
-#include "train/checkpoint/checkpoint.h"
-#include "train/run_folder.h"
+#include "run/run_folder.h"
+#include "train/records.h"
 
 namespace headrace {
 namespace {
@@ -38,11 +38,11 @@ std::vector<std::filesystem::path> candidates_for(const CheckpointExport& reques
 }
 
 void write_model(const Checkpoint& checkpoint, const CheckpointExport& request) {
-  const SideFiles side_files = checkpoint.side_files();
-  Model model = checkpoint.stored_parameters();
-  model.unused = checkpoint.unused_tensors();
-  const StateFormat format = checkpoint.format();
-  const std::vector<FileRange> records = checkpoint.records(model);
+  const SideFiles side_files = side_files_of(checkpoint);
+  Model model = stored_parameters(checkpoint);
+  model.unused = unused_tensors(checkpoint);
+  const StateFormat format = format_of(checkpoint);
+  const std::vector<FileRange> records = records_of(checkpoint, model);
   const int64_t total = model.parameter_count();
   check_room_for_model(request.out, total * size_of(format.precision) + total_bytes(model.unused));
 

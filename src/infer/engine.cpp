@@ -50,7 +50,7 @@ Engine::Engine(const Model& model, const ServingPlan& plan, const Resources& res
     : model_(model),
       plan_(plan),
       guide_(std::move(guide)),
-      on_task_(resources.on_task),
+      on_action_(resources.on_action),
       // The pool comes first: on a GPU, what is allocated later would free the workspace.
       pool_(make_pool(plan, resources)),
       identity_(model, plan.precision, identity_options_of(options)),
@@ -227,7 +227,7 @@ std::span<float> Engine::compute(std::span<const Piece> pieces) {
   const double start_seconds = now_seconds();
   if (spill_) spill_->begin(rows.runs);
   const std::span<float> logits = runner_.run(rows, pool_, [this](int64_t layer) {
-    if (on_task_) on_task_(1);
+    if (on_action_) on_action_(1);
     spill_ ? spill_->await(layer) : cache_.await(layer);
   });
   if (spill_) spill_->finish();

@@ -27,7 +27,7 @@ struct CacheOptions {
 // step() has thrown, it can only be destroyed.
 class Engine {
  public:
-  // Resources::on_task is also called before each layer of a step, and may throw to end it.
+  // Resources::on_action is also called before each layer of a step, and may throw to end it.
   Engine(const Model& model, const ServingPlan& plan, const Resources& resources,
          const CacheOptions& options = {}, Guide guide = nullptr);
 
@@ -63,7 +63,7 @@ class Engine {
   const Model& model_;
   const ServingPlan& plan_;
   Guide guide_;
-  std::function<bool(double)> on_task_;
+  std::function<bool(double)> on_action_;
   BlockPool pool_;
   ModelIdentity identity_;
   ModelRunner runner_;

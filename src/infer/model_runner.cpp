@@ -51,12 +51,12 @@ ModelRunner::ModelRunner(const Model& model, const ServingPlan& plan, const Reso
   const int64_t logit_bytes = round_up(plan.sequences * model.vocabulary * 4, kDiskPageBytes);
   resources.ram.charge(logit_bytes, "logits");
   logits_ = resources.device.allocate_host(logit_bytes);
-  load(resources.on_task, identity);
+  load(resources.on_action, identity);
 }
 
 // Loading.
 
-void ModelRunner::load(const std::function<bool(double)>& on_task, ModelIdentity* identity) {
+void ModelRunner::load(const std::function<bool(double)>& on_action, ModelIdentity* identity) {
   const auto hashes = [identity](ParameterId id) {
     return identity != nullptr && identity->needs(id);
   };
@@ -86,7 +86,7 @@ void ModelRunner::load(const std::function<bool(double)>& on_task, ModelIdentity
                        if (hashes(id)) identity->add(id, offset, buffers[source.entry]);
                        if (groups[i].size() > 1) load_slice(id, source.part, buffers);
                      });
-      if (on_task) on_task(static_cast<double>(i + 1) / static_cast<double>(groups.size()));
+      if (on_action) on_action(static_cast<double>(i + 1) / static_cast<double>(groups.size()));
     }
   });
 }

@@ -27,8 +27,8 @@ struct StepRows {
 // and the resources must outlive it. After it has thrown, it can only be destroyed.
 class ModelRunner {
  public:
-  // Loads the weights that are not used in place. Resources::on_task is told the progress, and may
-  // throw. `identity` is given every weight that it needs.
+  // Loads the weights that are not used in place. Resources::on_action is told the progress, and
+  // may throw. `identity` is given every weight that it needs.
   ModelRunner(const Model& model, const ServingPlan& plan, const Resources& resources,
               ModelIdentity* identity = nullptr);
 
@@ -44,7 +44,7 @@ class ModelRunner {
  private:
   struct Pass;
 
-  void load(const std::function<bool(double)>& on_task, ModelIdentity* identity);
+  void load(const std::function<bool(double)>& on_action, ModelIdentity* identity);
   void load_slice(ParameterId id, int32_t slice, const Buffers& buffers) const;
   Weight weight_in(ParameterId id, std::span<std::byte> bytes, c10::Device device) const;
   Weights weights_of(const ServingPlan::Visit& visit, const Buffers& buffers, const StepRows& rows);

@@ -107,7 +107,7 @@ void Service::run(const ServingOptions& options, Guide guide) {
   if (options.trace) trace.emplace(*options.trace);
   Budget ram("RAM", setup.budgets.ram_bytes, setup.budgets.baseline_bytes);
   Budget vram("VRAM", setup.budgets.vram_bytes, device->reserved_bytes());
-  const auto on_task = [this](double done) {
+  const auto on_action = [this](double done) {
     const std::scoped_lock lock(mutex_);
     // A step of a batch may take minutes.
     if (stopping_ && (engine_ == nullptr || workload_)) fail("the work was given up");
@@ -115,7 +115,7 @@ void Service::run(const ServingOptions& options, Guide guide) {
     return false;
   };
   Engine engine(
-      model, setup.plan, {*device, ram, vram, setup.scratch_folder, on_task, options.make_disk},
+      model, setup.plan, {*device, ram, vram, setup.scratch_folder, on_action, options.make_disk},
       {setup.site, served.identity, options.always_loads, options.shared_tier}, std::move(guide));
   if (options.takes_fingerprint) setup.json["fingerprints"] = fingerprints_of(engine.identities());
   plan_json_ = to_text(setup.json);

@@ -32,7 +32,6 @@ void Footprint::add(Home home, int64_t bytes) {
   if (home == Home::kDevice) device_bytes += bytes;
   if (home == Home::kRam) ram_bytes += bytes;
   if (home == Home::kDisk) disk_bytes += bytes;
-  if (home == Home::kRemote) remote_bytes += bytes;
 }
 
 Footprint footprint_of(std::span<const Entry> entries, const Slots& slots) {

@@ -14,9 +14,8 @@ enum class Home : uint8_t {
   kDevice,
   kRam,
   kDisk,
-  kFile,    // A range of someone else's file, such as the user's weights or a checkpoint.
-  kRemote,  // Another machine's memory. It can be planned for, but no Store holds it.
-  kNone,    // It is never used, as whoever needs it computes it again.
+  kFile,  // A range of someone else's file, such as the user's weights or a checkpoint.
+  kNone,  // It is never used, as whoever needs it computes it again.
 };
 
 constexpr bool is_memory(Home home) { return home == Home::kDevice || home == Home::kRam; }
@@ -81,7 +80,6 @@ struct Footprint {
   int64_t ram_bytes = 0;
   int64_t device_bytes = 0;
   int64_t disk_bytes = 0;
-  int64_t remote_bytes = 0;
 
   void add(Home home, int64_t bytes);
 };

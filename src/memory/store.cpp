@@ -15,7 +15,6 @@ Store::Store(std::vector<Entry> entries, Slots slots, Device& device, Budget& ra
       attached_(entries_.size()),
       parts_(entries_.size()) {
   const Footprint size = footprint_of(entries_, slots_);
-  HEADRACE_CHECK(size.remote_bytes == 0, "Store: remote memory can only be planned for");
   ram.charge(size.ram_bytes, "tensors");
   vram.charge(size.device_bytes, "tensors");
   if (size.disk_bytes > 0) {

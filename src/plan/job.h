@@ -15,8 +15,8 @@ struct DataShape {
   int64_t labels = 0;
   int64_t longest = 0;
   double squared_lengths = 0;
-  double densest = 0;        // The largest share of any example that is labelled.
-  int64_t longest_pair = 0;  // Where examples come in pairs, which a step takes together.
+  double densest = 0;         // The largest share of any example that is labelled.
+  int64_t longest_group = 0;  // Where examples come in groups, which a step takes together.
 
   // Examples of one length, with every token labelled.
   static DataShape uniform(int64_t examples, int64_t length) {
@@ -69,7 +69,7 @@ struct Job {
   Overflow overflow = Overflow::kAuto;
   bool saves = false;  // Checkpoints are written or read.
   // The gradient of a token's loss depends on the losses of others, so the head is swept twice.
-  bool compares = false;
+  bool scores_first = false;
   Ranks ranks;
   std::optional<Lockstep> lockstep;
 
@@ -77,7 +77,7 @@ struct Job {
   // The most in any step.
   int64_t step_tokens() const {
     return std::clamp(batch_tokens,
-                      std::max({longest_example(), data.longest_pair, held_out.longest_pair}),
+                      std::max({longest_example(), data.longest_group, held_out.longest_group}),
                       std::max(data.tokens, held_out.tokens));
   }
   // Of those, the most that one rank gets.

@@ -10,14 +10,14 @@
 
 namespace headrace {
 
-// The buffers of one task, by entry.
+// The buffers of one action, by entry.
 class Buffers {
  public:
   explicit Buffers(c10::Device device) : device_(device) {}
   Buffers(std::span<const Use> uses, const Lease& lease, c10::Device device);
 
   c10::Device device() const { return device_; }
-  // Empty if the task does not use the entry.
+  // Empty if the action does not use the entry.
   std::span<std::byte> operator[](std::optional<EntryId> id) const;
   Tensor view(std::optional<EntryId> id, at::IntArrayRef shape, DType dtype) const {
     return view_bytes((*this)[id], shape, dtype, device_);
@@ -34,14 +34,14 @@ struct Resources {
   Budget& ram;
   Budget& vram;
   std::filesystem::path scratch_folder;
-  // Called after every task, while no lease is held, with the fraction of its schedule that is
+  // Called after every action, while no lease is held, with the fraction of its schedule that is
   // done. It returns true to ask for a stop, and may throw to abort.
-  std::function<bool(double)> on_task = nullptr;
+  std::function<bool(double)> on_action = nullptr;
   DiskFactory make_disk = make_disk_backend;
   Team team;
 };
 
-// Holds the memory and the disk of a plan, and runs tasks on them, for training and inference
+// Holds the memory and the disk of a plan, and runs actions on them, for training and inference
 // alike. After it has thrown, it can only be destroyed.
 class Runtime {
  public:
@@ -49,14 +49,15 @@ class Runtime {
           const Resources& resources);
 
   // Waits for the pager's next group, which is `uses`, and has `body` called on the side that they
-  // name. The host's tasks and the device's each keep their order, but may run beside one another.
+  // name. The host's actions and the device's each keep their order, but may run beside one
+  // another.
   void start(std::string name, std::span<const Use> uses, std::function<void(const Buffers&)> body);
-  // The same for a task that uses no entry.
+  // The same for an action that uses no entry.
   void start(std::string name, Side side, std::function<void(const Buffers&)> body);
-  // Queues a task of the device that uses no entry.
+  // Queues an action of the device that uses no entry.
   void launch(std::string name, std::function<void()> work);
-  // Calls `queue`, which starts tasks, and then waits for the device. It also waits if that throws,
-  // so tasks may refer to the caller's objects.
+  // Calls `queue`, which starts actions, and then waits for the device. It also waits if that
+  // throws, so actions may refer to the caller's objects.
   void finish_after(const std::function<void()>& queue);
   // Both of the last two, for a chore that keeps the host busy and not the device.
   void run_on_device(std::string name, std::function<void()> work);

@@ -11,13 +11,13 @@ constexpr int64_t kUsualExampleTokens = 2048;
 
 }  // namespace
 
-DryRun::DryRun(RunOptions options)
+DryRun::DryRun(TrainingOptions options)
     : options_(std::move(options)),
       device_(open_device(options_.device)),
       model_(adapted(build_model(Config::read(options_.model), options_.weights), options_)),
       scratch_folder_(stand_in_for_scratch(options_.out, options_.disk)),
-      train_data_(scratch_folder_, model_.vocabulary, options_.hyperparameters.compares()),
-      eval_data_(scratch_folder_, model_.vocabulary, options_.hyperparameters.compares()) {
+      train_data_(scratch_folder_, model_.vocabulary, options_.needs(), options_.max_length),
+      eval_data_(scratch_folder_, model_.vocabulary, options_.needs(), options_.max_length) {
   if (options_.out.empty()) options_.out = scratch_folder_;
 }
 
@@ -36,7 +36,7 @@ std::string DryRun::answer(std::optional<int64_t> example_tokens,
       std::clamp<int64_t>(model_.max_positions, 2, example_tokens.value_or(usual));
   const bool has_data = train_data_.shape().examples > 0;
   DataShape assumed = DataShape::uniform(int64_t{1} << 30, length);
-  if (options_.hyperparameters.compares()) assumed.longest_pair = 2 * length;
+  assumed.longest_group = options_.needs().group_size * length;
   Forecast forecast = make_forecast({.options = options_,
                                      .model = model_,
                                      .device = *device_,

@@ -9,7 +9,7 @@ namespace headrace {
 class DryRun {
  public:
   // `options.model` is a config.json.
-  explicit DryRun(RunOptions options);
+  explicit DryRun(TrainingOptions options);
 
   Dataset& train_data() { return train_data_; }
   Dataset& eval_data() { return eval_data_; }
@@ -23,7 +23,7 @@ class DryRun {
                      const std::function<void()>& before_probe);
 
  private:
-  RunOptions options_;
+  TrainingOptions options_;
   std::unique_ptr<Device> device_;
   Model model_;
   std::filesystem::path scratch_folder_;

@@ -10,24 +10,26 @@ Executor::Executor(const Model& model, const Plan& plan, const Resources& resour
     : Runtime(plan.layout.entries, plan.slots, plan.workspace_bytes, resources),
       model_(model),
       layout_(plan.layout),
-      on_task_(resources.on_task) {}
+      on_action_(resources.on_action) {
+  HEADRACE_CHECK(plan.store.remote_bytes == 0, "remote memory can only be planned for");
+}
 
 size_t Executor::run(const Schedule& schedule, const Body& body, bool stoppable) {
-  const size_t count = schedule.tasks.size();
+  const size_t count = schedule.actions.size();
   size_t done = 0;
   finish_after([&] {
     pager().schedule(schedule.uses);
     while (done < count) {
-      const Task& task = schedule.tasks[done];
-      const auto perform = [&body, &task](const Buffers& buffers) { body(task, buffers); };
+      const Action& action = schedule.actions[done];
+      const auto perform = [&body, &action](const Buffers& buffers) { body(action, buffers); };
       if (schedule.uses[done].empty()) {
-        start(describe(task), task.kind == Task::Kind::kExport ? Side::kHost : Side::kDevice,
+        start(describe(action), action.kind == Action::Kind::kExport ? Side::kHost : Side::kDevice,
               perform);
       } else {
-        start(describe(task), schedule.uses[done], perform);
+        start(describe(action), schedule.uses[done], perform);
       }
       const double fraction = static_cast<double>(++done) / static_cast<double>(count);
-      if (on_task_ && on_task_(fraction) && stoppable) {
+      if (on_action_ && on_action_(fraction) && stoppable) {
         pager().cancel();
         break;
       }
@@ -47,13 +49,14 @@ void Executor::divide_activations(std::span<const MicroBatch> micro_batches) {
   }
 }
 
-std::string Executor::describe(const Task& task) const {
+std::string Executor::describe(const Action& action) const {
   constexpr std::array kVerbs = {"load",          "restore", "update", "save",   "finish gradient",
                                  "hold gradient", "export",  "gather", "reduce", "forward",
                                  "rebuild",       "backward"};
-  return fmt::format("{} {}", kVerbs[static_cast<size_t>(task.kind)],
-                     task.is_of_visit() ? model_.stage(layout_.visits[task.subject].stage).name()
-                                        : model_.parameters[task.subject].label());
+  return fmt::format("{} {}", kVerbs[static_cast<size_t>(action.kind)],
+                     action.is_of_visit()
+                         ? model_.stage(layout_.visits[action.subject].stage).name()
+                         : model_.parameters[action.subject].label());
 }
 
 }  // namespace headrace

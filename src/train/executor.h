@@ -9,12 +9,12 @@ namespace headrace {
 // A Runtime for the schedules of training.
 class Executor final : public Runtime {
  public:
-  using Body = std::function<void(const Task&, const Buffers&)>;
+  using Body = std::function<void(const Action&, const Buffers&)>;
 
   Executor(const Model& model, const Plan& plan, const Resources& resources);
 
-  // Calls `body` for each task, once its buffers have arrived. It waits for the device once, at the
-  // end. Returns how many were done, which is fewer than all only if it is `stoppable` and was
+  // Calls `body` for each action, once its buffers have arrived. It waits for the device once, at
+  // the end. Returns how many were done, which is fewer than all only if it is `stoppable` and was
   // asked to stop.
   size_t run(const Schedule& schedule, const Body& body, bool stoppable);
 
@@ -22,11 +22,11 @@ class Executor final : public Runtime {
   void divide_activations(std::span<const MicroBatch> micro_batches);
 
  private:
-  std::string describe(const Task& task) const;
+  std::string describe(const Action& action) const;
 
   const Model& model_;
   const Layout& layout_;
-  std::function<bool(double)> on_task_;
+  std::function<bool(double)> on_action_;
 };
 
 }  // namespace headrace

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "plan/hardware/profile.h"
-#include "train/checkpoint/checkpointer.h"
-#include "train/checkpoint/disk_needs.h"
+#include "run/checkpointer.h"
+#include "train/disk_needs.h"
 #include "train/recipe.h"
 
 namespace headrace {
@@ -71,7 +71,7 @@ class Forecaster {
              options_.micro_batch_tokens,
              options_.overflow,
              true,  // Even with --save-every 0, a run whose export fails saves.
-             options_.hyperparameters.compares(),
+             options_.needs().references,
              options_.ranks};
   }
 
@@ -211,9 +211,11 @@ class Forecaster {
       const double unfilled = 1 - per_epoch / std::ceil(per_epoch);
       written = written_in(left) + static_cast<double>(disk.export_bytes());
       span = "this run writes";
-      // DPO first takes its examples forward, which is about a third of a step.
-      const double scored =
-          job().compares && request_.steps_done == 0 ? std::min(left, std::ceil(per_epoch)) / 3 : 0;
+      // References, and a step's mismatches, each take a forward pass: about a third of a step.
+      const Objective::Needs needs = options_.needs();
+      const double referenced =
+          needs.references && request_.steps_done == 0 ? std::min(left, std::ceil(per_epoch)) : 0;
+      const double scored = (needs.mismatches ? left + 2 * referenced : referenced) / 3;
       json.update({{"updates", steps},
                    {"steps_done", request_.steps_done},
                    {"hours",
@@ -231,7 +233,7 @@ class Forecaster {
   }
 
   const PlanRequest& request_;
-  const RunOptions& options_;
+  const TrainingOptions& options_;
   const Model& model_;
   Scenario scenario_{&model_};
   Remarks remarks_{request_.is_dry_run, true, model_.notes, request_.device.warnings};

@@ -9,7 +9,7 @@ namespace headrace {
 
 // A run that is about to start, or that a user only asks about.
 struct PlanRequest {
-  const RunOptions& options;
+  const TrainingOptions& options;
   const Model& model;
   Device& device;
   std::filesystem::path scratch_folder;  // It exists.

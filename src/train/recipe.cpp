@@ -10,27 +10,6 @@
 namespace headrace {
 namespace {
 
-std::string shown(const Json& object, const std::string& key) {
-  constexpr size_t kShown = 60;
-  if (!object.contains(key)) return "absent";
-  const std::string text =
-      object[key].is_string() ? object[key].get<std::string>() : object[key].dump(-1, ' ', true);
-  return text.size() > kShown ? text.substr(0, kShown) + "..." : text;
-}
-
-void compare_keys(const Json& before, const Json& now, const std::string& prefix,
-                  std::vector<std::string>& changes) {
-  std::set<std::string> keys;
-  for (const Json* object : {&before, &now}) {
-    for (const auto& [key, value] : object->items()) keys.insert(key);
-  }
-  for (const std::string& key : keys) {
-    if (before.value(key, Json()) == now.value(key, Json())) continue;
-    changes.push_back(fmt::format("{}{} was {}, but is now {}.", prefix, key, shown(before, key),
-                                  shown(now, key)));
-  }
-}
-
 // Where the model is from changes nothing, as its weights are compared.
 Json without_revision(Json adapter) {
   adapter.erase("revision");
@@ -76,7 +55,7 @@ SliceChecksums checksum_weights(const Model& model,
   return checksums;
 }
 
-int64_t count_steps(const RunOptions& options, const Dataset& data, int64_t batch_tokens) {
+int64_t count_steps(const TrainingOptions& options, const Dataset& data, int64_t batch_tokens) {
   if (options.steps && !options.epochs) return *options.steps;
   BatchCursor cursor(data, batch_tokens, options);
   int64_t steps = 0;
@@ -86,18 +65,7 @@ int64_t count_steps(const RunOptions& options, const Dataset& data, int64_t batc
   return steps;
 }
 
-Json schedule_recipe(const RunOptions& options) {
-  constexpr std::array kDecays = {"constant", "linear", "cosine"};
-  return {{"lr", options.learning_rate},
-          {"schedule", kDecays[static_cast<size_t>(options.decay)]},
-          {"warmup", options.warmup_steps},
-          {"weight-decay", options.hyperparameters.weight_decay},
-          {"clip", options.hyperparameters.clip},
-          {"seed", options.hyperparameters.seed},
-          {"no-shuffle", !options.shuffle}};
-}
-
-Json make_recipe(const RunOptions& options, const Model& model, const Dataset& data,
+Json make_recipe(const TrainingOptions& options, const Model& model, const Dataset& data,
                  const Dataset& held_out, int64_t batch_tokens) {
   Json config = read_json_object(options.model / "config.json");
   for (const char* key : {"transformers_version", "_name_or_path"}) config.erase(key);
@@ -111,9 +79,7 @@ Json make_recipe(const RunOptions& options, const Model& model, const Dataset& d
   recipe["options"].update({{"batch-tokens", batch_tokens},
                             {"precision", name_of(options.format.precision)},
                             {"optimizer", name_of(options.format.moments)}});
-  if (options.hyperparameters.compares()) {
-    recipe["options"].update({{"objective", "dpo"}, {"beta", options.hyperparameters.beta}});
-  }
+  recipe["options"].update(make_objective(options.objective)->recipe());
   if (model.format != WeightFormat::kPlain) recipe["options"]["weights"] = name_of(model.format);
   if (options.rounds) {
     recipe["options"].update({{"keep-if-better", true},
@@ -130,12 +96,16 @@ Json make_recipe(const RunOptions& options, const Model& model, const Dataset& d
   return recipe;
 }
 
-void add_weights(Json& recipe, const SliceChecksums& checksums) {
+void add_weights(Json& recipe, const Model& model, const SliceChecksums& checksums) {
   uint64_t sum = 0;
-  for (const std::vector<uint64_t>& own : checksums) {
-    if (!own.empty()) sum = checksum(own.data(), std::ssize(own) * 8, sum);
+  uint64_t by_name = 0;
+  for (size_t id = 0; const std::vector<uint64_t>& own : checksums) {
+    const std::string label = model.parameters[id++].label();
+    if (own.empty()) continue;
+    sum = checksum(own.data(), std::ssize(own) * 8, sum);
+    by_name += checksum(own.data(), std::ssize(own) * 8, checksum(compared_name(label)));
   }
-  recipe["weights"] = to_hex(sum);
+  recipe.update({{"weights", to_hex(sum)}, {"weights_by_name", to_hex(by_name)}});
 }
 
 uint64_t starting_model_key(const Json& recipe) {
@@ -156,7 +126,8 @@ std::vector<std::string> recipe_changes(const Json& before, const Json& now) {
     compare_keys(without_revision(before["adapter"]), without_revision(now["adapter"]),
                  "The adapter's ", changes);
   }
-  if (now.contains("weights") && now["weights"] != before.at("weights")) {
+  const char* weights = before.contains("weights_by_name") ? "weights_by_name" : "weights";
+  if (now.contains(weights) && now[weights] != before.at(weights)) {
     changes.emplace_back("The model's weights are not the ones that the run started from.");
   }
   if (const Json& data = now.at("data"); data != before.at("data")) {
@@ -171,14 +142,6 @@ std::vector<std::string> recipe_changes(const Json& before, const Json& now) {
   if (!changes.empty()) add_input_changes(before, now, changes);
   add_option_changes(before, now, changes);
   return changes;
-}
-
-void add_option_changes(const Json& before, const Json& now, std::vector<std::string>& changes) {
-  compare_keys(before.at("options"), now.at("options"), "--", changes);
-  if (now.at("steps") != before.at("steps")) {
-    changes.push_back(fmt::format("--steps or --epochs gave {} steps, but now gives {}.",
-                                  shown(before, "steps"), shown(now, "steps")));
-  }
 }
 
 }  // namespace headrace

@@ -11,14 +11,16 @@
 
 namespace headrace {
 
-using Kind = Task::Kind;
+using Kind = Action::Kind;
 
 Trainer::Trainer(const Model& model, const Plan& plan, const Resources& resources,
-                 const Hyperparameters& hyperparameters, const Origin& origin)
+                 const Hyperparameters& hyperparameters, const ObjectiveOptions& objective,
+                 const Origin& origin)
     : model_(model),
       layout_(plan.layout),
       format_(plan.layout.shape.format),
       hyperparameters_(hyperparameters),
+      objective_(make_objective(objective)),
       team_(resources.team),
       executor_(model, plan, resources) {
   for (ParameterId id = 0; id < std::ssize(layout_.parameters); ++id) {
@@ -68,50 +70,51 @@ void Trainer::restore(const Origin& origin) {
 StepResult Trainer::step(const Batch& batch, double learning_rate) {
   const Dropout dropout{model_.adapters.empty() ? 0 : model_.adapters[0].dropout,
                         random_bits(~hyperparameters_.seed, updates_) + team_.all.rank()};
-  const PassRunner pass = run_pass(batch, {.backward = true, .dropout = dropout});
+  const PassRunner pass = run_pass(batch, {*objective_, true, dropout, mismatched_gain(batch)});
+  const Loss loss = pass.loss();
   const double norm = pass.gradient_norm();
-  const bool finite = std::isfinite(norm) && std::isfinite(pass.loss().sum);
+  const bool finite = std::isfinite(norm) && std::isfinite(loss.sum);
   if (finite) {
-    const double clip = hyperparameters_.clip;
     adamw_ = {.step = ++updates_,
               .learning_rate = learning_rate,
-              .gradient_scale = clip > 0 ? std::min(1.0, clip / (norm + 1e-6)) : 1};
+              .gradient_scale = hyperparameters_.clipping(norm)};
     pending_ = {.update = true, .first_update = updates_ == 1};
   } else {
     discard_gradients();
   }
-  StepResult result{.loss = pass.loss(), .gradient_norm = norm, .skipped = !finite};
-  for (const Example& example : batch) result.tokens += std::ssize(example.ids);
+  StepResult result{
+      .loss = loss, .gradient_norm = norm, .tokens = tokens_in(batch), .skipped = !finite};
   for (const MicroBatch& part : pass.micro_batches()) result.own_tokens += part.tokens();
   return result;
 }
 
-Loss Trainer::evaluate(const Batch& batch) { return run_pass(batch, {}).loss(); }
+Loss Trainer::evaluate(const Batch& batch) {
+  return run_pass(batch, {.objective = *objective_, .mismatched_gain = mismatched_gain(batch)})
+      .loss();
+}
 
 std::vector<double> Trainer::log_probabilities(const Batch& batch) {
-  return run_pass(batch, {}).log_probabilities();
+  return run_pass(batch, {*objective_}).log_probabilities();
 }
 
-Tensor Trainer::logits(const std::vector<int32_t>& ids) {
-  const Tensor out = at::empty({std::ssize(ids), model_.vocabulary},
-                               at::dtype(at::kFloat).device(executor_.device().torch_device()));
-  run_pass({{ids, ids}}, {.logits = out});
-  return out.cpu();
-}
-
-Tensor Trainer::pending_gradient(ParameterId id) {
-  HEADRACE_CHECK(pending_.update, "Trainer::pending_gradient: no update is pending");
-  const std::vector<Use> uses = {
-      {layout_.parameters.at(id).gradient, 0, Access::kRead, Side::kHost}};
-  executor_.pager().schedule({&uses, 1});
-  return view_bytes(executor_.pager().next()[0], model_.parameters[id].shape, format_.precision)
-      .clone();
-}
-
-PassRunner Trainer::run_pass(const Batch& batch, PassOptions options) {
-  if (hyperparameters_.compares() && !options.logits.defined()) {
-    options.beta = hyperparameters_.beta;
+// The mismatches of a first epoch's batch are as long as it is. Later ones may be longer, and
+// those that one pass has no room for are left out of the estimate.
+double Trainer::mismatched_gain(const Batch& batch) {
+  if (!objective_->needs().mismatches) return 0;
+  int64_t room = tokens_in(batch);
+  Batch mismatches;
+  for (const Example& example : batch) {
+    room -= std::ssize(example.mismatch->ids);
+    if (room < 0 && !mismatches.empty()) break;
+    mismatches.push_back(*example.mismatch);
   }
+  double sum = 0;
+  for (size_t i = 0; const double own : log_probabilities(mismatches))
+    sum += own - mismatches[i++].reference;
+  return sum / static_cast<double>(mismatches.size());
+}
+
+PassRunner Trainer::run_pass(const Batch& batch, const PassOptions& options) {
   const bool with_backward = options.backward;
   std::unique_ptr<PassRunner> runner;
   executor_.run_on_device("pack", [&] {
@@ -122,34 +125,35 @@ PassRunner Trainer::run_pass(const Batch& batch, PassOptions options) {
   const auto micro_batches = static_cast<int32_t>(pass.micro_batches().size());
   executor_.divide_activations(pass.micro_batches());
   run_or_stop(pass_schedule(layout_, {micro_batches, with_backward, pending_}),
-              [&](const Task& task, const Buffers& buffers) {
-                const bool due = task.kind == Kind::kUpdate || task.kind == Kind::kSave;
+              [&](const Action& action, const Buffers& buffers) {
+                const bool due = action.kind == Kind::kUpdate || action.kind == Kind::kSave;
                 const double start_seconds = now_seconds();
-                due ? perform(task, buffers) : pass.perform(task, buffers);
+                due ? perform(action, buffers) : pass.perform(action, buffers);
                 if (!executor_.device().shares_host_memory()) return;
-                busy_seconds_[phase_of(task, with_backward)] += now_seconds() - start_seconds;
+                busy_seconds_[phase_of(action, with_backward)] += now_seconds() - start_seconds;
               });
   pending_ = {};
   executor_.run_on_device("results", [&] { pass.fetch_results(); });
   return std::move(pass);
 }
 
-const char* Trainer::phase_of(const Task& task, bool with_backward) const {
-  if (task.kind == Kind::kUpdate || task.kind == Kind::kSave) return "update";
+const char* Trainer::phase_of(const Action& action, bool with_backward) const {
+  if (action.kind == Kind::kUpdate || action.kind == Kind::kSave) return "update";
   if (!with_backward) return "eval";
-  if (task.kind == Kind::kGather || task.kind == Kind::kReduce) return "exchange";
-  if (task.is_visit() && layout_.is_head(layout_.visits[task.subject].stage)) return "loss";
-  return task.kind == Kind::kForward ? "forward" : "backward";
+  if (action.kind == Kind::kGather || action.kind == Kind::kReduce) return "exchange";
+  if (action.is_visit() && layout_.is_head(layout_.visits[action.subject].stage)) return "loss";
+  return action.kind == Kind::kForward ? "forward" : "backward";
 }
 
 // A stop gives up the pass, but not the pending updates that are spread through it.
 void Trainer::run_or_stop(const Schedule& schedule, const Executor::Body& body) {
   const size_t done = executor_.run(schedule, body, true);
-  if (done == schedule.tasks.size()) return;
+  if (done == schedule.actions.size()) return;
   Schedule rest;
-  for (size_t i = done; i < schedule.tasks.size(); ++i) {
-    if (schedule.tasks[i].kind != Kind::kUpdate && schedule.tasks[i].kind != Kind::kSave) continue;
-    rest.tasks.push_back(schedule.tasks[i]);
+  for (size_t i = done; i < schedule.actions.size(); ++i) {
+    if (schedule.actions[i].kind != Kind::kUpdate && schedule.actions[i].kind != Kind::kSave)
+      continue;
+    rest.actions.push_back(schedule.actions[i]);
     rest.uses.push_back(schedule.uses[i]);
   }
   executor_.run(rest, body, false);
@@ -196,7 +200,7 @@ SliceChecksums Trainer::finish_save() {
   return poll_save().value_or(SliceChecksums());
 }
 
-std::exception_ptr Trainer::try_export(const std::filesystem::path& folder) {
+std::exception_ptr Trainer::export_weights(const std::filesystem::path& folder) {
   settle();
   std::optional<WeightsWriter> writer;
   // It waits for the end of the schedule, which the pager and the other ranks are following.
@@ -212,11 +216,11 @@ std::exception_ptr Trainer::try_export(const std::filesystem::path& folder) {
     writer.emplace(folder, model_.trained(), format_.precision, !model_.adapters.empty(),
                    model_.unused_in_export());
   });
-  const auto write = [&](const Task& task, const Buffers& buffers) {
-    collect_weights(task.subject, buffers, [&](int64_t first, const Tensor& values) {
+  const auto write = [&](const Action& action, const Buffers& buffers) {
+    collect_weights(action.subject, buffers, [&](int64_t first, const Tensor& values) {
       attempt([&] {
         if (!writer) return;
-        writer->write(task.subject - layout_.frozen_count, first,
+        writer->write(action.subject - layout_.frozen_count, first,
                       {static_cast<const std::byte*>(values.data_ptr()), values.nbytes()});
       });
     });
@@ -224,10 +228,6 @@ std::exception_ptr Trainer::try_export(const std::filesystem::path& folder) {
   executor_.run(parameter_schedule(layout_, Kind::kExport), write, false);
   if (writer) attempt([&] { writer->finish(); });
   return failure;
-}
-
-void Trainer::export_weights(const std::filesystem::path& folder) {
-  if (const std::exception_ptr failure = try_export(folder)) std::rethrow_exception(failure);
 }
 
 // The leader gets each slice in turn, with the number of its first value.
@@ -248,41 +248,41 @@ void Trainer::collect_weights(ParameterId id, const Buffers& buffers,
   }
 }
 
-// The tasks on slices.
+// The actions on slices.
 
-void Trainer::perform(const Task& task, const Buffers& buffers) {
-  const Layout::ParameterEntries& own = layout_.parameters[task.subject];
-  if (const Parameter& parameter = model_.parameters[task.subject]; parameter.is_quantised()) {
-    const int64_t offset = task.part * layout_.entries[own.source].part_bytes;
+void Trainer::perform(const Action& action, const Buffers& buffers) {
+  const Layout::ParameterEntries& own = layout_.parameters[action.subject];
+  if (const Parameter& parameter = model_.parameters[action.subject]; parameter.is_quantised()) {
+    const int64_t offset = action.part * layout_.entries[own.source].part_bytes;
     load_quantised(parameter, buffers[own.source],
                    buffers[own.weights].subspan(quantised_offset(parameter, offset)));
     return;
   }
   const auto slice_bytes = static_cast<size_t>(layout_.slice_values * size_of(format_.precision));
-  const std::span<std::byte> rest = buffers[own.weights].subspan(task.part * slice_bytes);
+  const std::span<std::byte> rest = buffers[own.weights].subspan(action.part * slice_bytes);
   const std::span<std::byte> weights = rest.first(std::min(rest.size(), slice_bytes));
   const std::span<std::byte> state = buffers[own.state];
   const std::span<std::byte> record = buffers[own.record];
-  if (task.kind == Kind::kSave) {
+  if (action.kind == Kind::kSave) {
     std::fill(std::ranges::copy(state, std::ranges::copy(weights, record.begin()).out).out,
               record.end(), std::byte{0});
-  } else if (task.kind == Kind::kRestore) {
+  } else if (action.kind == Kind::kRestore) {
     std::ranges::copy(record.first(weights.size()), weights.begin());
     std::ranges::copy(record.subspan(weights.size()), state.begin());
-  } else if (task.kind == Kind::kLoad) {
-    load(task, buffers, view_bytes(weights, {-1}, format_.precision));
+  } else if (action.kind == Kind::kLoad) {
+    load(action, buffers, view_bytes(weights, {-1}, format_.precision));
   } else {
-    update(task, buffers, view_bytes(weights, {-1}, format_.precision, buffers.device()));
+    update(action, buffers, view_bytes(weights, {-1}, format_.precision, buffers.device()));
   }
 }
 
-void Trainer::load(const Task& task, const Buffers& buffers, const Tensor& weights) const {
-  const Parameter& parameter = model_.parameters[task.subject];
-  const Layout::ParameterEntries& own = layout_.parameters[task.subject];
+void Trainer::load(const Action& action, const Buffers& buffers, const Tensor& weights) const {
+  const Parameter& parameter = model_.parameters[action.subject];
+  const Layout::ParameterEntries& own = layout_.parameters[action.subject];
   Tensor source;
   if (parameter.initialise) {
     source = at::empty({weights.numel()}, at::kFloat);
-    parameter.initialise(own.first_value + task.part * layout_.slice_values,
+    parameter.initialise(own.first_value + action.part * layout_.slice_values,
                          {source.data_ptr<float>(), static_cast<size_t>(source.numel())});
   } else {
     source = view_bytes(buffers[own.source], {-1}, parameter.stored_type());
@@ -293,20 +293,21 @@ void Trainer::load(const Task& task, const Buffers& buffers, const Tensor& weigh
                                 : view_adamw_state(buffers[own.state], weights.numel(), format_));
 }
 
-void Trainer::update(const Task& task, const Buffers& buffers, const Tensor& weights) const {
-  const Layout::ParameterEntries& own = layout_.parameters[task.subject];
+void Trainer::update(const Action& action, const Buffers& buffers, const Tensor& weights) const {
+  const Layout::ParameterEntries& own = layout_.parameters[action.subject];
   AdamWStep step = adamw_;
-  if (model_.parameters[task.subject].shape.size() > 1) {
+  if (model_.parameters[action.subject].shape.size() > 1) {
     step.weight_decay = hyperparameters_.weight_decay;
   }
-  step.noise = random_bits(random_bits(random_bits(hyperparameters_.seed, step.step), task.subject),
-                           layout_.first_slice(task.subject) + task.part);
+  step.noise =
+      random_bits(random_bits(random_bits(hyperparameters_.seed, step.step), action.subject),
+                  layout_.first_slice(action.subject) + action.part);
   const std::span<std::byte> state = buffers[own.state];
   if (own.starts_blank && pending_.first_update) {
     view_memory(state.data(), std::ssize(state), at::kByte, buffers.device()).zero_();
   }
   const Tensor gradient = buffers.view(own.gradient, {-1}, format_.precision)
-                              .narrow(0, task.part * layout_.slice_values, weights.numel());
+                              .narrow(0, action.part * layout_.slice_values, weights.numel());
   adamw(step, gradient, weights,
         view_adamw_state(state, weights.numel(), format_, buffers.device()));
 }

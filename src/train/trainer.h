@@ -24,12 +24,6 @@ struct Origin {
   SliceChecksums source_checksums;  // Of those weights, if they were read before.
 };
 
-// Thrown when Resources::on_task asks for a stop.
-class Stopped : public std::exception {
- public:
-  const char* what() const noexcept override { return "stopped"; }
-};
-
 // Trains a model, or its adapter if it has one, under a plan. The model, the plan and the resources
 // must outlive it.
 //
@@ -45,17 +39,14 @@ class Stopped : public std::exception {
 class Trainer {
  public:
   Trainer(const Model& model, const Plan& plan, const Resources& resources,
-          const Hyperparameters& hyperparameters, const Origin& origin = {});
+          const Hyperparameters& hyperparameters, const ObjectiveOptions& objective = {},
+          const Origin& origin = {});
 
   // The batch must be within the plan's shape, and have a label.
   StepResult step(const Batch& batch, double learning_rate);
   Loss evaluate(const Batch& batch);
-  // Of each example's labels. For a trainer whose objective is DPO.
+  // Of each example's labels. For an objective that has references.
   std::vector<double> log_probabilities(const Batch& batch);
-  // fp32 [tokens, vocabulary], outside the budget.
-  Tensor logits(const std::vector<int32_t>& ids);
-  // A copy of the last step's gradient, before clipping. It is gone once its update is applied.
-  Tensor pending_gradient(ParameterId id);
   int64_t updates() const { return updates_; }
   // Puts the trained weights and their state back to what `origin` holds. No save may be under way.
   void restore(const Origin& origin);
@@ -70,34 +61,36 @@ class Trainer {
 
   // Writes the trained weights as safetensors, in the plan's precision. Of ranks, the leader does.
   // It is never stopped, as that would mean a checkpoint, which takes longer.
-  void export_weights(const std::filesystem::path& folder);
-  // The same, but it returns a failure to write, after which the trainer can still save.
-  std::exception_ptr try_export(const std::filesystem::path& folder);
+  // It returns a failure to write, after which the trainer can still save.
+  std::exception_ptr export_weights(const std::filesystem::path& folder);
 
+  const Objective& objective() const { return *objective_; }
   const Layout& layout() const { return layout_; }
   Executor& executor() { return executor_; }
-  // Time in tasks so far, by the part of a step. It is counted only where the host computes.
+  // Time in actions so far, by the part of a step. It is counted only where the host computes.
   const std::map<std::string, double>& busy_seconds() const { return busy_seconds_; }
 
  private:
-  PassRunner run_pass(const Batch& batch, PassOptions options);
+  PassRunner run_pass(const Batch& batch, const PassOptions& options);
+  double mismatched_gain(const Batch& batch);
   Schedule start_from(const Origin& origin);
-  const char* phase_of(const Task& task, bool with_backward) const;
+  const char* phase_of(const Action& action, bool with_backward) const;
   void attach(ParameterId id, EntryId entry, FileRange whole);
   void collect_weights(ParameterId id, const Buffers& buffers,
                        const std::function<void(int64_t, const Tensor&)>& use) const;
   void settle();
   void discard_gradients();
   void run_or_stop(const Schedule& schedule, const Executor::Body& body);
-  // For the tasks whose subject is a slice.
-  void perform(const Task& task, const Buffers& buffers);
-  void load(const Task& task, const Buffers& buffers, const Tensor& weights) const;
-  void update(const Task& task, const Buffers& buffers, const Tensor& weights) const;
+  // For the actions whose subject is a slice.
+  void perform(const Action& action, const Buffers& buffers);
+  void load(const Action& action, const Buffers& buffers, const Tensor& weights) const;
+  void update(const Action& action, const Buffers& buffers, const Tensor& weights) const;
 
   const Model& model_;
   const Layout& layout_;
   StateFormat format_;
   Hyperparameters hyperparameters_;
+  std::unique_ptr<const Objective> objective_;
   Team team_;
   Executor executor_;
   std::vector<EntryId> records_;

@@ -38,9 +38,14 @@ def run(options: DataOptions) -> None:
     console = make_console(stderr=options.json)
     for index, example in enumerate(reader.read(data)):
         if options.json:
-            print(json.dumps({"input_ids": example.ids, "labels": example.labels}))
+            label = {"label": example.mark} if options.objective == "kto" else {}
+            print(json.dumps({"input_ids": example.ids, "labels": example.labels, **label}))
         elif index < options.show:
-            side = (" (chosen)", " (rejected)")[index % 2] if options.objective == "dpo" else ""
+            sides = {
+                "dpo": (" (chosen)", " (rejected)")[index % 2],
+                "kto": " (good)" if example.mark else " (bad)",
+            }
+            side = sides.get(options.objective, "")
             title = f"{reader.counts.place}{side}: {len(example.ids):,} tokens"
             console.print(printable(title), style="bold")
             # Brackets as well as colour, so that the marks survive a pipe.

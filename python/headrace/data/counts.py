@@ -13,6 +13,7 @@ class Counts:
     examples: int = 0
     tokens: int = 0
     labels: int = 0
+    desirable: int = 0  # Of the examples, for KTO.
     # How many examples have so many tokens, and so many labels.
     lengths: Counter[int] = field(default_factory=Counter)
     label_counts: Counter[int] = field(default_factory=Counter)

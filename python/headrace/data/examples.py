@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from headrace.data.counts import Counts
-from headrace.data.forms import KNOWN_COLUMNS, Chat, Pair, Text
+from headrace.data.forms import KNOWN_COLUMNS, Chat, Pair, Text, judgement_of
 from headrace.data.row_encoder import Located, RowEncoder
 from headrace.data.rows import Row, read_rows
 from headrace.errors import InputError
@@ -65,6 +65,9 @@ class ExampleReader(RowEncoder):
 
     def _encode(self, row: Row, rows: Iterator[Row]) -> Iterator[list[Example]]:
         """Groups of examples, each of which is kept or dropped as one."""
+        if self._options.objective == "kto":
+            yield from ([example] for example in self._encode_judged(row))
+            return
         form = self._understand(row)
         if isinstance(form, Pair) and self._options.objective != "dpo":
             self.counts.record(
@@ -75,7 +78,9 @@ class ExampleReader(RowEncoder):
         if form == Text("") and not row.continues:
             yield [Example([], [])]
         elif isinstance(form, Pair):
-            yield self._encode_pair(form)[: 2 if self._options.objective == "dpo" else 1]
+            yield self._encode_answers(form.chosen, form.rejected)[
+                : 1 + (self._options.objective == "dpo")
+            ]
         elif self._options.objective == "dpo":
             raise InputError(
                 f"--objective dpo needs pairs, but this row has the keys {show(list(row.fields))}\n"
@@ -90,6 +95,18 @@ class ExampleReader(RowEncoder):
                 yield [self._encode_one(part)]
         else:
             yield [self._encode_one(form)]
+
+    def _encode_judged(self, row: Row) -> list[Example]:
+        """A pair is a good answer and a bad one."""
+        form = judgement_of(dict.fromkeys(row.nulls, "") | row.fields, self._record_unused)
+        if isinstance(form, Pair):
+            examples = self._encode_answers(form.chosen, form.rejected)
+        elif form.answer == Text(""):
+            examples = [Example([], [])]
+        else:
+            examples = self._encode_answers(form.answer)
+        examples[0].mark = isinstance(form, Pair) or form.is_desirable
+        return examples
 
     def _admit(self, group: list[Example]) -> list[Example]:
         was_cut = any(len(example.ids) > self._max_length for example in group)
@@ -111,6 +128,7 @@ class ExampleReader(RowEncoder):
             )
         for example, count in zip(group, labels, strict=True):
             self.counts.add(len(example.ids), count)
+            self.counts.desirable += example.mark
         return group
 
 

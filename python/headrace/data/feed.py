@@ -1,10 +1,12 @@
 """Hands a run's data to the engine, and keeps an account of it for RUN/data.json."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from headrace.data.counts import Counts
 from headrace.data.examples import ExampleReader
 from headrace.data.sources import local_files
 from headrace.errors import InputError
@@ -51,17 +53,30 @@ def _shortened(pieces: Pieces) -> Pieces:
     return [(f"{t[:half]}…{t[-half:]}" if len(t) > 2 * half else t, flag) for t, flag in pieces]
 
 
+def _imbalance(counts: Counts, options: TrainOptions) -> str | None:
+    """KTO's authors advise that the good answers weigh 1 to 4/3 times as much as the bad ones."""
+    good, bad = counts.desirable, counts.examples - counts.desirable
+    ratio = good * options.desirable_weight / (bad * options.undesirable_weight or math.nan)
+    if 0.75 <= ratio <= 1.5:
+        return None
+    text = f"{good:,} answers are marked good and {bad:,} bad"
+    if not (good and bad):
+        return f"{text}, so KTO has nothing to compare"
+    weight = bad * options.undesirable_weight / good
+    return f"{text}\n  To balance them, give --desirable-weight {weight:.2g}."
+
+
 def feed(
-    append: Callable[[bool, list[int], list[int]], None],
+    append: Callable[[bool, list[int], list[int], float], None],
     reader: ExampleReader,
     data: Sequence[Path],
-    held_out: Path | None,
+    options: TrainOptions,
     report: ProgressReport,
 ) -> dict[str, Any]:
     def read(paths: Sequence[Path], is_held_out: bool) -> list[Example]:
         first: list[Example] = []
         for example in reader.read(paths, "test" if is_held_out else "train"):
-            append(is_held_out, example.ids, example.labels)
+            append(is_held_out, example.ids, example.labels, example.mark)
             if len(first) < _SAMPLES:
                 first.append(example)
             report.figures = f"{reader.counts.examples:,} examples"
@@ -76,8 +91,11 @@ def feed(
     warnings: list[str] = []
     samples = read(data, False)
     counts = reader.counts
-    if held_out is not None:
-        read([held_out], True)
+    if options.objective == "kto" and (imbalance := _imbalance(counts, options)):
+        report.line("warning", imbalance)
+        warnings.append(imbalance)
+    if options.eval_data is not None:
+        read([options.eval_data], True)
     return {
         "version": 1,
         "files": counts.files,

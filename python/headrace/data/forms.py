@@ -30,6 +30,8 @@ _TOKEN_PAIR = ("prompt_ids", "chosen_ids", "rejected_ids")
 _VERDICTS = ("kto_tag", "weight", "loss_scale")
 # And only if these are not false. Their other values are data.
 _VETOES = ("label", "train", "training", "learn", "loss")
+_JUDGEMENTS = ("label", "kto_tag")
+_IS_DESIRABLE = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 # What reaches the chat template, beside the messages and the tools.
 _VARIABLES = ("chat_template_kwargs", "documents")
@@ -90,6 +92,14 @@ class Pair:
     rejected: Tokens | Text | Chat
 
 
+@dataclass
+class Judged:
+    """An answer with its prompt, and whether it is a good one."""
+
+    answer: Tokens | Text | Chat
+    is_desirable: bool
+
+
 OnUnused = Callable[[list[str]], None]
 
 
@@ -105,6 +115,29 @@ def understand(fields: Fields, on_unused: OnUnused | None = None) -> Tokens | Te
     if on_unused and len(row) > 1 and not isinstance(side, Tokens) and side != Text(""):
         _report_unused(row, side, on_unused)
     return form
+
+
+def judgement_of(fields: Fields, on_unused: OnUnused) -> Judged | Pair:
+    """As `understand`, for a row that says what it thinks of its answer."""
+    key = _key(_Row(fields), _JUDGEMENTS)
+    rest = {name: value for name, value in fields.items() if name not in _JUDGEMENTS}
+    form = understand(rest, on_unused)
+    if isinstance(form, Pair):
+        _check_marks(_Row(fields))
+        return form
+    if not key or str(fields[key]).strip().lower() not in _IS_DESIRABLE:
+        raise InputError(
+            f'--objective kto needs a "label" of true or false, but this row has '
+            f"{show(fields[key]) if key else 'none'}\n  Map another name with --columns label=NAME."
+        )
+    if isinstance(form, Text) and form.text:
+        raise InputError('--objective kto needs a prompt and its answer, but this row is "text"')
+    if isinstance(form, Chat):
+        if "prompt" in rest and _is_standard(rest, [rest.get("completion")]):
+            form = Text(rest["prompt"] + rest["completion"], rest["prompt"])
+        elif not rest.keys().isdisjoint(_CHATS):
+            form.trained = form.trained[-1:]
+    return Judged(form, _IS_DESIRABLE[str(fields[key]).strip().lower()])
 
 
 def prompt_of(fields: Fields, on_unused: OnUnused) -> Chat | None:
@@ -171,7 +204,8 @@ def _check_marks(row: Fields) -> None:
             cause = f'"{key}" is {show(row[key])}, but all rows weigh the same'
         else:
             continue
-        raise InputError(f"{cause}\n  Remove the row, or use --columns {key}=.")
+        offer = " To learn from bad answers, use --objective kto." * (key in _JUDGEMENTS)
+        raise InputError(f"{cause}\n  Remove the row, or use --columns {key}=.{offer}")
 
 
 def _form_of(row: Fields, fields: Fields) -> Tokens | Text | Chat | Pair:
@@ -297,12 +331,17 @@ def _answered(row: Fields, key: str, context: list[Message] | None = None) -> Ch
     return chat
 
 
+def _is_standard(columns: Fields, answers: list[Any]) -> bool:
+    """TRL's standard form: plain strings, which take no template."""
+    asked = columns.keys() & {*_CHATS, *_PROMPTS, *_INPUTS, *_SYSTEM, *_TOOLS, "history"}
+    return asked <= {"prompt"} and _is_texts([columns.get("prompt", ""), *answers])
+
+
 def _pair(row: Fields, columns: Fields, *keys: str) -> Pair:
     """Blank columns count too, so that all rows of a table are read alike."""
     values = [row[key] for key in keys]
-    asked = columns.keys() & {*_CHATS, *_PROMPTS, *_INPUTS, *_SYSTEM, *_TOOLS, "history"}
-    if asked <= {"prompt"} and _is_texts([prompt := row.get("prompt", ""), *values]):
-        # TRL's standard form, which takes no template.
+    if _is_standard(columns, values):
+        prompt = row.get("prompt", "")
         texts = [prompt + value for value in values]
         prompt = prompt or texts[0][: shared_length(*texts)].removesuffix(" ")
         return Pair(*(Text(text, prompt) for text in texts))

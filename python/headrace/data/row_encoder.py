@@ -31,11 +31,11 @@ class RowEncoder:
         self._system, self.has_chats = options.system, False
         self._needs_chats = options.flagged("system")
 
-    def _understand(self, row: Row) -> Tokens | Text | Chat | Pair:
-        def record(keys: list[str]) -> None:
-            self.counts.record(f"columns that this row does not use: {show(keys)}")
+    def _record_unused(self, keys: list[str]) -> None:
+        self.counts.record(f"columns that this row does not use: {show(keys)}")
 
-        return understand(dict.fromkeys(row.nulls, "") | row.fields, record)
+    def _understand(self, row: Row) -> Tokens | Text | Chat | Pair:
+        return understand(dict.fromkeys(row.nulls, "") | row.fields, self._record_unused)
 
     def _check_chat_flags(self) -> None:
         """After the last row."""
@@ -68,16 +68,17 @@ class RowEncoder:
             messages, form.tools, trained, self._max_length, form.variables
         )
 
-    def _encode_pair(self, pair: Pair) -> list[Example]:
-        sides = [self._encode_one(pair.chosen), self._encode_one(pair.rejected)]
-        if isinstance(pair.chosen, Text):
+    def _encode_answers(self, *answers: Tokens | Text | Chat) -> list[Example]:
+        """To one prompt."""
+        sides = [self._encode_one(answer) for answer in answers]
+        if isinstance(answers[0], Text):
             if self.codec.has_template:
                 self.counts.record(
-                    "a pair of plain strings takes no chat template, as in TRL\n"
+                    "a prompt and answers in plain strings take no chat template, as in TRL\n"
                     "  For a chat, give messages or use --columns question=prompt."
                 )
             # A token may span the prompt's end, so the answers begin where the ids part.
-            prompt = self.codec.encode_text(pair.chosen.prompt, self._max_length, ended=False).ids
+            prompt = self.codec.encode_text(answers[0].prompt, self._max_length, ended=False).ids
             start = min(shared_length(prompt, side.ids) for side in sides)
             for side in sides:
                 side.labels[:start] = [IGNORED] * start

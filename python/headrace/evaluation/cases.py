@@ -85,7 +85,7 @@ class CaseReader(RowEncoder):
         elif isinstance(form, Pair):
             # The chosen one is last, so that a tie loses.
             prompts, texts = zip(*map(_split, (form.rejected, form.chosen)), strict=True)
-            examples = self._encode_pair(form)[::-1]
+            examples = self._encode_answers(form.chosen, form.rejected)[::-1]
             yield Case({"choice"}, examples, prompts[0], ["".join(t[:1]) for t in texts], 1)
         elif isinstance(form, Chat):
             prompt, references = _split(form, self._options.raw)

@@ -38,7 +38,7 @@ class Run(Common, Tensorboard, Trace, Seed, Out):
         None,
         as_number(float, 0, 10),
         "RATE",
-        "peak learning rate (default: 2e-5, or 1e-6 for DPO, and ten times that for an adapter)",
+        "peak learning rate (default: 2e-5, or 1e-6 for DPO and KTO; ten times that for an adapter)",
     )
     schedule: Option[str] = choice(["linear", "cosine", "constant"], "the rate after warm-up")
     warmup: Option[int] = option(0, as_number(int, 0), "N", "steps over which the rate rises")
@@ -76,7 +76,9 @@ class Examples(ChatRows, Adapted):
     """For rows that become what is trained."""
 
     split_turns: Option[bool] = switch("make an example of each assistant turn")
-    objective: Option[str] = choice(["sft", "dpo"], "learn answers, or preferences")
+    objective: Option[str] = choice(
+        ["sft", "dpo", "kto"], "learn answers, preferences in pairs, or answers marked good and bad"
+    )
 
     def check(self) -> None:
         self.only_with(self.objective == "sft", "--objective sft", "split_turns", is_shared=True)
@@ -130,7 +132,13 @@ class TrainOptions(Ranks, Lora, Run, Examples, DataArgument, Computing, command=
         ["auto", "keep", "spill", "recompute"], "what becomes of them when memory is short"
     )
     beta: Option[float] = option(
-        0.1, as_number(float, 1e-6, 100), "B", "how closely DPO stays to the start"
+        0.1, as_number(float, 1e-6, 100), "B", "how closely DPO and KTO stay to the start"
+    )
+    desirable_weight: Option[float] = option(
+        1.0, as_number(float, 1e-6, 1000), "W", "of the loss of KTO's good answers"
+    )
+    undesirable_weight: Option[float] = option(
+        1.0, as_number(float, 1e-6, 1000), "W", "and of its bad ones"
     )
     eval_data: File = option(
         None, as_path, "FILE", "held-out examples, scored before and after training"
@@ -144,7 +152,10 @@ class TrainOptions(Ranks, Lora, Run, Examples, DataArgument, Computing, command=
     )
 
     def check(self) -> None:
-        self.only_with(self.objective == "dpo", "--objective dpo", "beta")
+        self.only_with(self.objective != "sft", "--objective dpo or kto", "beta")
+        self.only_with(
+            self.objective == "kto", "--objective kto", "desirable_weight undesirable_weight"
+        )
         self.only_with(self.keep_if_better, "--keep-if-better", "round_examples min_gain")
         self.only_with(self.eval_data, "--eval-data", "eval_every keep_if_better")
 
@@ -165,9 +176,9 @@ class GraphArgument(Options, kw_only=False):
 class GraphOptions(Run, Files, GraphArgument, command="graph train"):
     helps: ClassVar[dict[str, str]] = {
         "out": "where to write (default: runs/ and the name of DIR)",
-        "epochs": "passes over the labels (default: 5, or as many as make 200 steps)",
+        "epochs": "passes over the labels (default: 5, or up to 200 steps by the valid split)",
         "no_shuffle": "take the labelled nodes in their order",
-        "lr": "peak learning rate (default: 0.01)",
+        "lr": "peak learning rate (default: 0.01, or 0.002 by the valid split)",
         "eval_every": "steps between scores of the valid split (default: an epoch, or a tenth)",
     }
 
@@ -181,7 +192,10 @@ class GraphOptions(Run, Files, GraphArgument, command="graph train"):
     heads: Option[int] = option(1, as_number(int, 1, 256), "N", "of gat, rgat and hgt")
     dropout: Option[float] = option(0.5, as_number(float, 0, 0.99), "P", "before each layer")
     l2: Option[float | None] = option(
-        None, as_number(float, 0, 100), "RATE", "on encoder and head (default: 1 / labels)"
+        None,
+        as_number(float, 0, 100),
+        "RATE",
+        "on encoder and head (default: 1 / labels, or more by the valid split)",
     )
     fanout: Listed[int] = option(
         None, as_fanouts, "LIST", "neighbours drawn for a node, hop by hop (default: 25,10)"

@@ -8,7 +8,7 @@ from headrace.report.training import TrainingReport
 
 
 class GraphReport(TrainingReport):
-    unit = "nodes"
+    unit, unit_key = "nodes", "labelled_nodes"
 
     def _on_graph(self, event: dict[str, Any]) -> None:
         kinds = [kind for kind in ("nodes", "edges", "relations", "features") if event[kind]]
@@ -18,6 +18,13 @@ class GraphReport(TrainingReport):
 
     def _plan_lines(self, event: dict[str, Any]) -> list[tuple[str, str]]:
         return graph_lines(event["plan"], event["scratch"])
+
+    def _on_tuned(self, event: dict[str, Any]) -> None:
+        self._steps = event["steps"]
+        chosen = (
+            f"--l2 {event['l2']:.3g}, --lr {event['lr']:.3g}, and to stop after step {self._steps}"
+        )
+        self.line("tuned", f"the valid split chose {chosen}")
 
     def _on_save(self, event: dict[str, Any]) -> None:
         self.line("checkpoint", f"step {event['step']:,}: {format_size(event['bytes'])}")

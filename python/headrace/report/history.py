@@ -29,10 +29,15 @@ def is_finite(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
 
 
+def unit_in(row: Row) -> str:
+    """The key of what a task's steps count."""
+    return "labelled_nodes" if "labelled_nodes" in row else "tokens"
+
+
 def speed_of(row: Row) -> float | None:
     """Scoring held-out data is no part of the step that the plan predicts."""
     seconds = (row.get("seconds") or 0) - (row.get("eval_seconds") or 0)
-    return (row.get("tokens") or 0) / seconds if seconds > 0 else None
+    return (row.get("items", row.get(unit_in(row))) or 0) / seconds if seconds > 0 else None
 
 
 class History:
@@ -73,7 +78,7 @@ class History:
 
     def _add(self, bucket: list[Row]) -> None:
         for row in bucket:
-            row["speed"] = speed_of(row)
+            row["speed"], row["items"] = speed_of(row), row.get(unit_in(row))
             if row.get("skipped"):
                 self._count("skipped_steps", row["step"])
                 row["skip_mark"] = 1
@@ -83,7 +88,9 @@ class History:
             if "kept" in row:
                 self.counts.update(rounds=1, kept_rounds=int(row["kept"]))
                 # The scores of a round that was undone are not those of the model.
-                for key in [k for k in row if k.startswith(("eval_loss", "eval_reward", "gain"))]:
+                for key in [
+                    k for k in row if k.startswith(("eval_loss", "eval_reward", "eval_kl", "gain"))
+                ]:
                     row[key if row["kept"] else f"undone_{key}"] = row.pop(key)
             self.last.update(row)
         sums: dict[str, float] = {}

@@ -31,6 +31,7 @@ _GAUGES = {
         "eval_accuracy": ("eval_accuracy", "The last accuracy on a graph's valid split."),
         "seconds": ("step_seconds", "The last step's time."),
         "tokens_per_second": ("tokens_per_second", "The mean speed of the run."),
+        "labelled_nodes_per_second": ("labelled_nodes_per_second", "That of a graph's run."),
         "peak_ram_bytes": ("peak_ram_bytes", "The peak of resident memory."),
         "peak_vram_bytes": ("peak_vram_bytes", "The peak of the device's own memory."),
     },
@@ -46,7 +47,6 @@ _GAUGES["resume"] = {"step": _GAUGES["save"]["step"]}
 
 # The fields of a step that add up.
 _COUNTERS = {
-    "tokens": "Tokens that this process has trained on.",
     "wait_seconds": "Time spent waiting for transfers.",
     "disk_read_bytes": "Bytes of tensors read from disk.",
     "disk_written_bytes": "Bytes of tensors written to disk.",
@@ -54,12 +54,12 @@ _COUNTERS = {
 
 
 class MetricsServer:
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, unit: str) -> None:
         self._registry = CollectorRegistry()
         self._gauges: dict[str, Gauge] = {}  # Each appears with its first value.
         self._counters = {
             key: Counter(f"headrace_{key}", text, registry=self._registry)
-            for key, text in _COUNTERS.items()
+            for key, text in ({unit: "What this process has trained on."} | _COUNTERS).items()
         }
         self._warnings = Counter(
             "headrace_warnings", "Warnings of the watch.", ["signal"], registry=self._registry

@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace.errors import InputError
 from headrace.files import read_object
-from headrace.report.history import History, Row, speed_of, split_time
+from headrace.report.history import History, Row, speed_of, split_time, unit_in
 
 
 def _read(path: Path, *keys: str) -> Row:
@@ -29,6 +29,7 @@ class RunRecord:
         self.folder = folder
         self.is_graph = read_object(folder / "plan.json").get("task") == "graph"
         self.unit = "nodes" if self.is_graph else "tokens"
+        self.unit_key = "labelled_nodes" if self.is_graph else "tokens"
         own_keys = ["largest_batch"] if self.is_graph else ["busy_seconds", "advice"]
         self.plan = _read(folder / "plan.json", own_keys[0], "placement", *own_keys[1:])
         self.history = History(folder / "metrics.jsonl")
@@ -60,6 +61,7 @@ class RunRecord:
     def figures(self) -> Row:
         """The headline, with None for what the run does not have."""
         history, last, counts = self.history, self.history.last, self.history.counts
+        speed = f"{self.unit_key}_per_second"
         figures = {
             "finished": bool(self.summary),
             "steps": last.get("step", 0),
@@ -68,14 +70,17 @@ class RunRecord:
             "eval_loss": last.get("eval_loss", self.first_score if counts["rounds"] else None),
             "eval_loss_before": self.first_score,
             **{key: value for key, value in self.summary.items() if key.endswith("_accuracy")},
-            **{key: history.totals[key] for key in ("tokens", "seconds")},
-            "tokens_per_second": speed_of(history.totals),
-            "planned_tokens_per_second": self.plan.get("tokens_per_second"),
+            self.unit_key: history.totals["items"],
+            "seconds": history.totals["seconds"],
+            speed: self.summary.get(
+                f"{unit_in(self.summary)}_per_second", speed_of(history.totals)
+            ),
+            f"planned_{speed}": self.plan.get(speed),
             "wait_share": split_time(history.totals)["wait"][1],
             **{key: counts[key] for key in ("skipped_steps", "warnings", "rounds", "kept_rounds")},
         }
         # The summary also counts loading and the export, and is what `train` printed.
-        for key in ("seconds", "tokens_per_second", "rounds", "kept_rounds"):
+        for key in ("seconds", "rounds", "kept_rounds"):
             figures[key] = self.summary.get(key, figures[key])
         for key in ("peak_ram_bytes", "peak_vram_bytes", "peak_disk_bytes"):
             figures[key] = max(history.peak(key) or 0, self.summary.get(key, 0)) or None

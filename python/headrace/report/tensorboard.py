@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import InputError
-from headrace.report.history import History, Row, speed_of
+from headrace.report.history import History, Row, speed_of, unit_in
 
 
 def _tag(key: str) -> str:
@@ -55,7 +55,7 @@ class TensorBoardLog:
             self._write(file_version="brain.Event:2", **when)
             # Readers drop what earlier files hold from this step on, as a resume repeats it.
             self._write(session_log={"status": self._proto.SessionLog.START}, **when)
-        row = row | {"tokens_per_second": speed_of(row)} if "seconds" in row else row
+        row = row | {f"{unit_in(row)}_per_second": speed_of(row)} if "seconds" in row else row
         values = [
             {"tag": _tag(key), "simple_value": math.nan if value is None else float(value)}
             for key, value in row.items()

@@ -5,6 +5,7 @@ from typing import Any
 
 from headrace._engine import format_size
 from headrace.report.console import format_duration, format_rate
+from headrace.report.history import unit_in
 from headrace.report.plan import describe_model, placement_lines, prediction_lines
 from headrace.report.progress import ProgressReport
 
@@ -12,7 +13,8 @@ _PHASES = {
     "probe": "probing this machine",
     "check": "checking the weights",
     "load": "loading",
-    "reference": "scoring the pairs as they start",
+    "reference": "scoring the examples as they start",
+    "tune": "trying settings on the valid split",
     "eval": "scoring",
     "save": "saving",
     "export": "exporting",
@@ -31,15 +33,16 @@ def _number(value: float | None, form: str = ".4f") -> str:
 def _scores(event: dict[str, Any], prefix: str) -> str:
     text = f"loss {_number(event[f'{prefix}loss'])}"
     if f"{prefix}reward_margin" in event:
-        margin, accuracy = event[f"{prefix}reward_margin"], event[f"{prefix}reward_accuracy"]
-        text += f"  margin {_number(margin, '.3f')}  accuracy {accuracy:.0%}"
+        text += f"  margin {_number(event[f'{prefix}reward_margin'], '.3f')}"
+    if f"{prefix}reward_accuracy" in event:
+        text += f"  accuracy {event[f'{prefix}reward_accuracy']:.0%}"
     if f"{prefix}accuracy" in event:
         text += f"  accuracy {event[f'{prefix}accuracy']:.1%}"
     return text
 
 
 class TrainingReport(ProgressReport):
-    unit = "tokens"
+    unit = unit_key = "tokens"
 
     def __init__(self, model_name: str) -> None:
         super().__init__()
@@ -121,7 +124,7 @@ class TrainingReport(ProgressReport):
             * (self._steps - self._step)
         )
         figures = (
-            f"{_scores(event, '')}  {event['tokens_per_second']:,.0f} {self.unit}/s  "
+            f"{_scores(event, '')}  {event[f'{self.unit_key}_per_second']:,.0f} {self.unit}/s  "
             f"{format_duration(left)} left  {format_size(event['peak_ram_bytes'])}"
         )
         self.figures = figures
@@ -143,13 +146,13 @@ class TrainingReport(ProgressReport):
 
     def finish(self, summary: dict[str, Any]) -> None:
         self.stop()
-        peak = format_size(summary["peak_ram_bytes"])
+        peak, unit = format_size(summary["peak_ram_bytes"]), unit_in(summary)
         if "peak_vram_bytes" in summary:
             peak += f", and {format_size(summary['peak_vram_bytes'])} on the GPU"
         self.line(
             "trained",
-            f"{summary['tokens']:,} {self.unit} in {format_duration(summary['seconds'])}, "
-            f"{summary['tokens_per_second']:,.0f} {self.unit}/s, "
+            f"{summary[unit]:,} {self.unit} in {format_duration(summary['seconds'])}, "
+            f"{summary[f'{unit}_per_second']:,.0f} {self.unit}/s, "
             f"last loss {_number(summary['loss'])}, peak memory {peak}",
         )
         for label, text in [*self._results(summary), ("saved", summary["model"])]:

@@ -37,6 +37,7 @@ class Example:
     ids: list[int]
     labels: list[int]
     left_out: str = ""  # What the chat template did not render.
+    mark: bool = False  # For KTO, whether its answer is a good one.
 
 
 def _span(encoding: "Encoding", token: int) -> tuple[int, int]:

@@ -18,7 +18,7 @@ class RunEvents:
             if options.metrics_port is not None:
                 from headrace.report.prometheus import MetricsServer
 
-                server = MetricsServer(options.metrics_host, options.metrics_port)
+                server = MetricsServer(options.metrics_host, options.metrics_port, report.unit_key)
                 self._listeners["--metrics-port"] = stack.enter_context(closing(server)).event
                 report.line("metrics", server.url)
             if options.tensorboard:

@@ -49,14 +49,14 @@ def plan_with(options: PlanOptions) -> dict[str, Any]:
         if count > 1:  # What a rank holds before it plans, so that the same budget works there.
             importlib.import_module("headrace.training.ranks.joining")
         spread(engine_options, Place(0, count, 0, 1 if hardware else count))
-    with closing(_engine.DryRun(engine_options)) as inquiry, ProgressReport() as report:
+    with closing(_engine.DryRun(engine_options)) as dry_run, ProgressReport() as report:
         if data:
             data_files(data, options)
-            feed(inquiry.append, reader, data, options.eval_data, report)
-            teach_turn_ends(inquiry, source, options, reader.codec, report)
+            feed(dry_run.append, reader, data, options, report)
+            teach_turn_ends(dry_run, source, options, reader.codec, report)
         once = functools.cache(lambda: report.line("probing", "this machine, once"))
         answer: dict[str, Any] = json.loads(
-            inquiry.answer(options.max_length, hardware, options.sweep, once)
+            dry_run.answer(options.max_length, hardware, options.sweep, once)
         )
     return answer
 

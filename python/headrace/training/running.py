@@ -57,15 +57,6 @@ def train_with(options: TrainOptions) -> dict[str, Any]:
 def train_once(
     options: TrainOptions, model: PathLike, data: list[Path], reserved_ram: int = 0
 ) -> dict[str, Any]:
-    with finished_run(options, model, data, reserved_ram) as (_, summary):
-        return summary
-
-
-@contextmanager
-def finished_run(
-    options: TrainOptions, model: PathLike, data: list[Path], reserved_ram: int = 0
-) -> Iterator[tuple[_engine.TrainingRun, dict[str, Any]]]:
-    """Trains and exports, then yields the live run and its summary."""
     out = options.need("out")
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequests())
@@ -94,7 +85,7 @@ def finished_run(
             if count > 1:
                 report.line("warning", describe_repeats(seat, count))
         events = stack.enter_context(RunEvents(options, out, report, stop))
-        account = feed(run.append, reader, data, options.eval_data, report)
+        account = feed(run.append, reader, data, options, report)
         account["model"] = source.name
         account_path = out / "data.json"
         adapts = bool(options.lora or source.adapter)
@@ -113,9 +104,11 @@ def finished_run(
             return events.hear(event)
 
         with stop.deferred():
-            summary = json.loads(run.run(extras, on_event, json.dumps(inputs.record(options))))
+            summary: dict[str, Any] = json.loads(
+                run.run(extras, on_event, json.dumps(inputs.record(options)))
+            )
         events.finish(summary)
-        yield run, summary
+        return summary
 
 
 @contextmanager

@@ -62,6 +62,7 @@ EntryId add_entry(Layout& layout, Purpose purpose, Entry entry) {
   layout.entries.push_back(std::move(entry));
   layout.purposes.push_back(purpose);
   layout.copies.push_back(1);
+  layout.remote.push_back(false);
   layout.pooled.push_back(false);
   return static_cast<EntryId>(layout.entries.size() - 1);
 }
@@ -184,7 +185,7 @@ int32_t StepShape::max_micro_batches() const {
   return static_cast<int32_t>(2 * ceil_div(step_tokens, micro_batch_tokens()) - 1);
 }
 
-// Large enough that a step has few tasks, and a small part of the largest stage.
+// Large enough that a step has few actions, and a small part of the largest stage.
 int64_t slice_values_of(const Model& model) {
   int64_t largest = 0;
   for (const Parameter& parameter : model.trained()) largest = std::max(largest, parameter.size());

@@ -132,7 +132,9 @@ struct Layout {
   std::vector<Entry> entries;
   std::vector<Purpose> purposes;
   std::vector<int32_t> copies;  // As their parameters have.
-  std::vector<bool> pooled;     // Such an activation has the rows of every rank.
+  // A plan may take these, whose home is the disk, to be in remote memory. It cannot be run.
+  std::vector<bool> remote;
+  std::vector<bool> pooled;  // Such an activation has the rows of every rank.
   std::shared_ptr<const std::vector<ParameterShards>> shards;
   std::vector<ParameterEntries> parameters;
   ParameterId frozen_count = 0;

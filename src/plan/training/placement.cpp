@@ -244,17 +244,19 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
         model_.parameters[unit.parameter].can_stay_in_file(job_.format.precision)) {
       return Home::kFile;
     }
-    int64_t bytes = 0;
-    for (const EntryId id : unit.entries) {
-      bytes += layout.entries[id].extent_bytes() * layout.copies[id];
-    }
-    if (bytes > remote_bytes) return Home::kDisk;
-    remote_bytes -= bytes;
-    return Home::kRemote;
+    return Home::kDisk;
   };
   for (size_t i = 0; i < units_.size(); ++i) {
     const Home home = home_of(i);
-    for (const EntryId id : units_[i].entries) layout.entries[id].home = home;
+    int64_t bytes = 0;
+    for (const EntryId id : units_[i].entries)
+      bytes += layout.entries[id].extent_bytes() * layout.copies[id];
+    const bool is_remote = home == Home::kDisk && bytes <= remote_bytes;
+    if (is_remote) remote_bytes -= bytes;
+    for (const EntryId id : units_[i].entries) {
+      layout.entries[id].home = home;
+      layout.remote[id] = is_remote;
+    }
   }
   choose_update_sides(layout, policy);
   plan_.depths = policy.depths;

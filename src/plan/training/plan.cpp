@@ -109,7 +109,7 @@ class Search {
   size_t options_of(size_t choice) const {
     const bool free = job_.overflow == Overflow::kAuto;
     const bool may_halve = free || job_.overflow == Overflow::kRecompute;
-    return std::array<size_t, kChoices>{job_.compares || job_.lockstep ? 1U : 2U,
+    return std::array<size_t, kChoices>{job_.scores_first || job_.lockstep ? 1U : 2U,
                                         may_halve && !job_.lockstep ? 2U : 1U,
                                         hardware_.shares_memory() ? 1 : kResidents.size(),
                                         hardware_.shares_memory() ? 1U : 2U,
@@ -127,10 +127,10 @@ class Search {
     const size_t shares = std::min<size_t>(options_of(kShare), 2);
     for (size_t turn = 0; turn < shares; ++turn) {
       const size_t share = hardware_.shares_memory() ? turn : shares - 1 - turn;
-      for (const auto [slices, tasks] : {std::array<size_t, 2>{0, 0}, {1, 1}, {1, 3}}) {
+      for (const auto [slices, actions] : {std::array<size_t, 2>{0, 0}, {1, 1}, {1, 3}}) {
         // Recomputed activations take no scratch space, so state has more use for the memory.
         for (size_t head = 0; head < options_of(kHead); ++head) {
-          points.push_back({head, 0, 0, 0, share, slices, tasks, 2 * share});
+          points.push_back({head, 0, 0, 0, share, slices, actions, 2 * share});
         }
       }
     }
@@ -159,16 +159,17 @@ class Search {
   Placer& placer_at(const Point& point) {
     const Ranks& ranks = job_.ranks;
     const double densest = std::max(job_.data.densest, job_.held_out.densest);
-    StepShape shape{job_.format,
-                    job_.rank_tokens(),
-                    ceil_div(job_.longest_example(), ranks.sequence),
-                    chunk_,
-                    job_.lockstep ? job_.lockstep->whole_head : point[kHead] == 0 && !job_.compares,
-                    std::min(densest * ranks.sequence, 1.0),
-                    hardware_.device.is_gpu,
-                    hardware_.device.runs_references,
-                    job_.lockstep ? job_.lockstep->halves_inputs : point[kInputs] == 1,
-                    ranks};
+    StepShape shape{
+        job_.format,
+        job_.rank_tokens(),
+        ceil_div(job_.longest_example(), ranks.sequence),
+        chunk_,
+        job_.lockstep ? job_.lockstep->whole_head : point[kHead] == 0 && !job_.scores_first,
+        std::min(densest * ranks.sequence, 1.0),
+        hardware_.device.is_gpu,
+        hardware_.device.runs_references,
+        job_.lockstep ? job_.lockstep->halves_inputs : point[kInputs] == 1,
+        ranks};
     // Each micro-batch may be split unevenly, or be no more than a token without a label.
     if (ranks.count > 1) shape.step_tokens += shape.max_micro_batches();
     return placers_

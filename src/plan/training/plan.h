@@ -6,6 +6,16 @@
 
 namespace headrace {
 
+struct PlannedBytes : Footprint {
+  int64_t remote_bytes = 0;
+
+  // So many copies of an entry.
+  void add_entry(const Layout& layout, size_t id, int64_t copies = 1) {
+    const int64_t bytes = layout.entries[id].extent_bytes() * copies;
+    layout.remote[id] ? void(remote_bytes += bytes) : add(layout.entries[id].home, bytes);
+  }
+};
+
 // Every choice about memory. The engine executes it, and decides nothing else.
 struct Plan {
   Layout layout;
@@ -13,7 +23,7 @@ struct Plan {
   Depths depths;
   Slots slots;
 
-  Footprint store;              // Of the entries and the slots.
+  PlannedBytes store;           // Of the entries and the slots.
   int64_t workspace_bytes = 0;  // Temporaries, where the device computes.
   int64_t process_bytes = 0;    // The interpreter, libraries, stacks and tables.
   int64_t driver_bytes = 0;     // A GPU's context and libraries, and small tensors.
@@ -40,6 +50,6 @@ int64_t least_scratch_bytes(const Model& model, const Job& job, const Hardware& 
 
 // Bytes by tier and purpose, the choices, and the prediction.
 Json to_json(const Plan& plan, const Model& model);
-Json to_json(const Footprint& bytes);
+Json to_json(const Footprint& bytes, int64_t remote_bytes = 0);
 
 }  // namespace headrace

@@ -8,13 +8,13 @@ namespace {
 // Its rows add up to the plan's totals.
 Json placement_json(const Plan& plan) {
   constexpr std::array kPurposes = {"weights", "gradients", "optimizer", "activations"};
-  std::array<Footprint, kPurposes.size() + 1> by_purpose;
+  std::array<PlannedBytes, kPurposes.size() + 1> by_purpose;
   for (size_t id = 0; id < plan.layout.entries.size(); ++id) {
-    const Entry& entry = plan.layout.entries[id];
-    by_purpose[static_cast<size_t>(plan.layout.purposes[id])].add(entry.home, entry.extent_bytes());
+    by_purpose[static_cast<size_t>(plan.layout.purposes[id])].add_entry(plan.layout, id);
   }
   Json json;
-  for (size_t i = 0; i < kPurposes.size(); ++i) json[kPurposes[i]] = to_json(by_purpose[i]);
+  for (size_t i = 0; i < kPurposes.size(); ++i)
+    json[kPurposes[i]] = to_json(by_purpose[i], by_purpose[i].remote_bytes);
   json["buffers"] = to_json(footprint_of({}, plan.slots));
   json["temporaries"] =
       to_json(Footprint{plan.ram_bytes - plan.store.ram_bytes - plan.process_bytes,
@@ -25,22 +25,23 @@ Json placement_json(const Plan& plan) {
 
 }  // namespace
 
-Json to_json(const Footprint& bytes) {
+Json to_json(const Footprint& bytes, int64_t remote_bytes) {
   return {{"vram_bytes", bytes.device_bytes},
           {"ram_bytes", bytes.ram_bytes},
           {"disk_bytes", bytes.disk_bytes},
-          {"remote_bytes", bytes.remote_bytes}};
+          {"remote_bytes", remote_bytes}};
 }
 
 Json to_json(const Plan& plan, const Model& model) {
-  constexpr std::array kFates = {"device", "ram", "disk", "", "remote", "recomputed"};
+  constexpr std::array kFates = {"device", "ram", "disk", "", "recomputed"};
   const Layout& layout = plan.layout;
   Json activations = Json::array();
   for (const Layout::StageEntries& stage : layout.stages) {
     if (stage.saved.empty()) continue;
-    activations.push_back(stage.is_rebuilt
-                              ? "recomputed"
-                              : kFates[static_cast<size_t>(layout.entries[stage.saved[0]].home)]);
+    const Home home = stage.is_rebuilt ? Home::kNone : layout.entries[stage.saved[0]].home;
+    activations.push_back(layout.remote[stage.saved[0]] && !stage.is_rebuilt
+                              ? "remote"
+                              : kFates[static_cast<size_t>(home)]);
   }
   int64_t updated_on_device = 0;
   for (size_t id = layout.frozen_count; id < layout.parameters.size(); ++id) {
@@ -71,7 +72,7 @@ Json to_json(const Plan& plan, const Model& model) {
           {"vocabulary_tiles", model.head->table().size()},
           {"head_passes", layout.shape.whole_head ? 1 : 2},
           {"inputs_kept_per_layer", layout.shape.halves_inputs ? 1 : 2},
-          {"read_ahead", {{"tasks", plan.depths.tasks}, {"slices", plan.depths.slices}}},
+          {"read_ahead", {{"tasks", plan.depths.actions}, {"slices", plan.depths.slices}}},
           {"blocks", activations.size()},
           {"recomputed_blocks", std::count(activations.begin(), activations.end(), "recomputed")},
           {"block_activations", activations},

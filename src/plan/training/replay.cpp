@@ -164,14 +164,14 @@ class Replay {
     const Schedule schedule = pass_schedule(
         layout_, {static_cast<int32_t>(micro_batches_.size()), true, {.update = true}});
     table_.schedule(schedule.uses);
-    for (size_t index = 0; const Task& task : schedule.tasks) {
-      if (layout_.shape.ranks.count > 1) exchange(task);
+    for (size_t index = 0; const Action& action : schedule.actions) {
+      if (layout_.shape.ranks.count > 1) exchange(action);
       if (schedule.uses[index++].empty()) continue;
       const double asked_seconds = clock_.now();
       while (table_.late_use() != nullptr) clock_.advance(table_, INFINITY);
       owed_seconds_ = std::max(owed_seconds_ - (clock_.now() - asked_seconds), 0.0);
       table_.take();
-      perform(task);
+      perform(action);
       table_.release();
     }
     result_.tokens = typical_step_tokens(job_, layout_.shape);
@@ -191,29 +191,29 @@ class Replay {
   }
 
  private:
-  // Starts a task's collectives, or waits for those that it needs.
-  void exchange(const Task& task) {
+  // Starts an action's collectives, or waits for those that it needs.
+  void exchange(const Action& action) {
     const auto start = [&] {
-      const Traffic traffic = traffic_of(model_, layout_, task, micro_batches_[task.part]);
+      const Traffic traffic = traffic_of(model_, layout_, action, micro_batches_[action.part]);
       // Where the cores compute, they also copy what comes, and as much that goes.
       if (hardware_.shares_memory()) owe_for(2 * traffic.bytes);
       const double seconds = traffic.seconds(hardware_.assumed_network());
       return seconds > 0 ? network_.queue(std::max(clock_.now(), compute_.free_at), seconds) : 0;
     };
     double needed = 0;
-    if (task.kind == Task::Kind::kGather) {
+    if (action.kind == Action::Kind::kGather) {
       gathers_.push_back(start());
-    } else if (task.kind == Task::Kind::kReduce) {
+    } else if (action.kind == Action::Kind::kReduce) {
       const double end = start();
-      for (const ParameterId id : layout_.visits[task.subject].reduced) reductions_[id] = end;
-    } else if (task.is_visit()) {
+      for (const ParameterId id : layout_.visits[action.subject].reduced) reductions_[id] = end;
+    } else if (action.is_visit()) {
       needed = start();
-      if (task.part == 0 && layout_.visits[task.subject].gathered_bytes > 0) {
+      if (action.part == 0 && layout_.visits[action.subject].gathered_bytes > 0) {
         needed = std::max(needed, gathers_.front());
         gathers_.pop_front();
       }
-    } else if (task.kind != Task::Kind::kUpdate) {
-      needed = reductions_.at(task.subject);
+    } else if (action.kind != Action::Kind::kUpdate) {
+      needed = reductions_.at(action.subject);
     }
     if (!hardware_.shares_memory()) {
       compute_.queue(needed, 0);
@@ -224,14 +224,14 @@ class Replay {
   }
 
   // A device of its own takes work from a queue, while the host goes on.
-  void perform(const Task& task) {
-    const bool update = task.kind == Task::Kind::kUpdate;
+  void perform(const Action& action) {
+    const bool update = action.kind == Action::Kind::kUpdate;
     const bool on_host = table_.front().front().side == Side::kHost;
-    const double repeats = task.is_of_visit() ? layout_.visits[task.subject].repeats
-                                              : layout_.parameters[task.subject].copies;
+    const double repeats = action.is_of_visit() ? layout_.visits[action.subject].repeats
+                                                : layout_.parameters[action.subject].copies;
     const double seconds =
         repeats * (kCallsPerTask * rates_.call_seconds +
-                   (update ? update_seconds(task, on_host) : rates_.seconds(work_of(task))));
+                   (update ? update_seconds(action, on_host) : rates_.seconds(work_of(action))));
     (update ? result_.update_seconds : result_.compute_seconds) += seconds;
     if (on_host) {
       const double end = clock_.now() + seconds + std::exchange(owed_seconds_, 0);
@@ -257,8 +257,9 @@ class Replay {
                                       : slot_ready_[part.frame(Side::kDevice).slot];
   }
 
-  double update_seconds(const Task& task, bool on_host) const {
-    const int64_t left = layout_.parameters[task.subject].values - task.part * layout_.slice_values;
+  double update_seconds(const Action& action, bool on_host) const {
+    const int64_t left =
+        layout_.parameters[action.subject].values - action.part * layout_.slice_values;
     const double bytes =
         Hardware::kUpdateBytes * static_cast<double>(std::min(left, layout_.slice_values));
     const auto value_bytes = static_cast<double>(size_of(job_.format.precision));
@@ -266,23 +267,23 @@ class Replay {
            (on_host ? hardware_.host.bytes_per_second : rates_.values_per_second * value_bytes);
   }
 
-  Work work_of(const Task& task) {
-    if (!task.is_of_visit()) return Work::sweep(3 * layout_.parameters[task.subject].values);
-    const Layout::Visit& visit = layout_.visits[task.subject];
+  Work work_of(const Action& action) {
+    if (!action.is_of_visit()) return Work::sweep(3 * layout_.parameters[action.subject].values);
+    const Layout::Visit& visit = layout_.visits[action.subject];
     const Ranks& ranks = layout_.shape.ranks;
-    if (!task.is_visit()) return Work::sweep(visit.gathered_bytes);
+    if (!action.is_visit()) return Work::sweep(visit.gathered_bytes);
     const bool is_pooled = ranks.splits_experts && visit.call && visit.call->end > 0;
-    const int64_t tokens = micro_batches_[task.part] * (is_pooled ? ranks.count : 1);
-    const bool forward = task.kind == Task::Kind::kForward;
+    const int64_t tokens = micro_batches_[action.part] * (is_pooled ? ranks.count : 1);
+    const bool forward = action.kind == Action::Kind::kForward;
     if (layout_.is_head(visit.stage)) {
       const double labelled =
           static_cast<double>(job_.data.labels) / static_cast<double>(job_.data.tokens);
       const int64_t targets = std::max<int64_t>(std::llround(labelled * tokens), 1);
-      if (!forward && !job_.compares) {
+      if (!forward && !job_.scores_first) {
         result_.recompute_seconds += rates_.seconds(model_.head->work(
             targets, visit.tiles, {.chunk_rows = layout_.shape.head_chunk_rows()}));
       }
-      return model_.head->work(targets, visit.tiles, head_pass(layout_, task, true));
+      return model_.head->work(targets, visit.tiles, head_pass(layout_, action, true));
     }
     const Block& block = *model_.blocks[visit.stage];
     const int64_t chunks = block.is_row_wise() ? ceil_div(tokens, layout_.shape.chunk_tokens) : 1;
@@ -292,7 +293,7 @@ class Replay {
         visit.call ? as_experts(block)->work_of(*visit.call, rows) : block.work(rows);
     const auto all = [&](const Work& work) { return work * static_cast<double>(chunks); };
     if (forward) return all(each.forward);
-    if (task.kind == Task::Kind::kRebuild) {
+    if (action.kind == Action::Kind::kRebuild) {
       result_.recompute_seconds += rates_.seconds(all(each.forward));
       return all(each.forward);
     }
@@ -326,7 +327,7 @@ class Replay {
                          static_cast<double>(bytes) / hardware_.link.bytes_per_second);
       if (route == Route::kUpload) upload_ends_[&part] = end;
       clock_.end_at(end, part);
-    } else if (part.home == Home::kRemote) {
+    } else if (layout_.remote[part.entry]) {
       start(write ? Timelines::kRemoteOut : Timelines::kRemoteIn, hardware_.remote.bytes_per_second,
             hardware_.remote.latency_seconds);
     } else {

@@ -27,7 +27,7 @@ struct Prediction {
   const char* limited_by() const;
 };
 
-// Runs the real schedule of such a step through the real page table, in simulated time. A task
+// Runs the real schedule of such a step through the real page table, in simulated time. An action
 // takes what its Work costs, and a transfer queues for its channel.
 Prediction replay_step(const Model& model, const Layout& layout, const Slots& slots, const Job& job,
                        const Hardware& hardware);

@@ -35,10 +35,10 @@ std::vector<ParameterId> representatives(const Model& model, int32_t sampled_exp
   return ids;
 }
 
-Footprint whole_footprint(const Layout& layout, const Slots& slots) {
-  Footprint total = footprint_of({}, slots);
+PlannedBytes whole_footprint(const Layout& layout, const Slots& slots) {
+  PlannedBytes total{footprint_of({}, slots)};
   for (size_t id = 0; id < layout.entries.size(); ++id) {
-    total.add(layout.entries[id].home, layout.entries[id].extent_bytes() * layout.copies[id]);
+    total.add_entry(layout, id, layout.copies[id]);
   }
   return total;
 }
@@ -63,7 +63,9 @@ void fill_out(Plan& plan, const Model& model, bool saves) {
   const Layout& sample = *plan.sample;
   Layout& whole = plan.layout = make_layout(model, sample.shape, saves);
   const auto copy_home = [&](EntryId to, EntryId from) {
-    if (to >= 0) whole.entries[to].home = sample.entries[from].home;
+    if (to < 0) return;
+    whole.entries[to].home = sample.entries[from].home;
+    whole.remote[to] = sample.remote[from];
   };
   for (size_t id = 0; id < whole.parameters.size(); ++id) {
     Layout::ParameterEntries& own = whole.parameters[id];
@@ -76,7 +78,7 @@ void fill_out(Plan& plan, const Model& model, bool saves) {
   }
   // Both end with the same activations.
   for (int32_t back = 1; whole.purposes.end()[-back] == Purpose::kActivations; ++back) {
-    whole.entries.end()[-back].home = sample.entries.end()[-back].home;
+    copy_home(std::ssize(whole.entries) - back, std::ssize(sample.entries) - back);
   }
 }
 

@@ -14,7 +14,7 @@ int32_t sampled_experts(const Model& model);
 std::vector<ParameterId> representatives(const Model& model, int32_t sampled_experts);
 
 // Of the whole model's entries and these slots.
-Footprint whole_footprint(const Layout& layout, const Slots& slots);
+PlannedBytes whole_footprint(const Layout& layout, const Slots& slots);
 
 // By entry: how many of the whole model's transfers one of its transfers stands for.
 std::vector<double> transfer_weights(const Layout& layout);

@@ -9,7 +9,7 @@
 namespace headrace {
 namespace {
 
-using Kind = Task::Kind;
+using Kind = Action::Kind;
 
 class Builder {
  public:
@@ -22,12 +22,12 @@ class Builder {
     return own.copies > 0 ? layout_.entries[own.source].max_parts : 0;
   }
 
-  void add(const Task& task) {
-    schedule_.tasks.push_back(task);
-    if (task.is_of_visit()) {
-      schedule_.uses.push_back(task.is_visit() ? visit_uses(task) : exchange_uses(task));
+  void add(const Action& action) {
+    schedule_.actions.push_back(action);
+    if (action.is_of_visit()) {
+      schedule_.uses.push_back(action.is_visit() ? visit_uses(action) : exchange_uses(action));
     } else {
-      schedule_.uses.push_back(parameter_uses(task));
+      schedule_.uses.push_back(parameter_uses(action));
     }
   }
 
@@ -55,7 +55,7 @@ class Builder {
   }
 
   // Each slice's update, and its save while it is at hand.
-  void list_pending(ParameterId id, std::deque<Task>& updates, std::deque<Task>& saves) const {
+  void list_pending(ParameterId id, std::deque<Action>& updates, std::deque<Action>& saves) const {
     for (int32_t slice = 0; slice < slices_of(id); ++slice) {
       if (pass_.pending.update) updates.push_back({Kind::kUpdate, id, slice});
       if (pass_.pending.save) saves.push_back({Kind::kSave, id, slice});
@@ -63,52 +63,52 @@ class Builder {
   }
 
  private:
-  std::vector<Use> exchange_uses(const Task& task) const {
+  std::vector<Use> exchange_uses(const Action& action) const {
     std::vector<Use> uses;
-    for (const ParameterId id : layout_.visits[task.subject].parameters) {
+    for (const ParameterId id : layout_.visits[action.subject].parameters) {
       const Layout::ParameterEntries& own = layout_.parameters[id];
-      if (task.kind == Kind::kGather && own.travels && own.values > 0) {
+      if (action.kind == Kind::kGather && own.travels && own.values > 0) {
         uses.push_back({own.weights});
       }
     }
     return uses;
   }
 
-  std::vector<Use> parameter_uses(const Task& task) {
-    const Layout::ParameterEntries& own = layout_.parameters[task.subject];
+  std::vector<Use> parameter_uses(const Action& action) {
+    const Layout::ParameterEntries& own = layout_.parameters[action.subject];
     if (own.values == 0) return {};
-    if (task.kind == Kind::kHoldGradient) {
-      return {{own.sink.value_or(-1), 0, continuing(summing_.insert(task.subject).second)}};
+    if (action.kind == Kind::kHoldGradient) {
+      return {{own.sink.value_or(-1), 0, continuing(summing_.insert(action.subject).second)}};
     }
-    const int32_t slice = task.part;
+    const int32_t slice = action.part;
     const Use filled{own.weights, 0, slice == 0 ? Access::kWrite : Access::kUpdate};
     std::vector<Use> uses;
-    if (task.kind == Kind::kFinishGradient) {
+    if (action.kind == Kind::kFinishGradient) {
       uses = {{own.gradient, 0, Access::kWrite}};
       if (own.sink) uses.push_back({*own.sink, 0, Access::kConsume});
       return uses;
     }
-    if (task.kind == Kind::kLoad) {
+    if (action.kind == Kind::kLoad) {
       if (layout_.entries[own.source].home == Home::kFile) {
         uses.push_back({own.source, slice, Access::kConsume});
       }
       uses.push_back(filled);
       if (!own.starts_blank) uses.push_back({own.state, slice, Access::kWrite});
-    } else if (task.kind == Kind::kRestore) {
+    } else if (action.kind == Kind::kRestore) {
       uses = {{own.record, slice, Access::kConsume}, filled, {own.state, slice, Access::kWrite}};
-    } else if (task.kind == Kind::kUpdate) {
+    } else if (action.kind == Kind::kUpdate) {
       const bool blank = own.starts_blank && pass_.pending.first_update;
       uses = {{own.gradient, 0,
-               slice + 1 == slices_of(task.subject) ? Access::kConsume : Access::kRead},
+               slice + 1 == slices_of(action.subject) ? Access::kConsume : Access::kRead},
               {own.weights, 0, Access::kUpdate},
               {own.state, slice, blank ? Access::kWrite : Access::kUpdate}};
-    } else if (task.kind == Kind::kSave) {
+    } else if (action.kind == Kind::kSave) {
       uses = {{own.weights}, {own.record, slice, Access::kWrite}};
       if (!own.starts_blank || !pass_.pending.saves_start) uses.push_back({own.state, slice});
     } else {
       uses = {{own.weights}};
     }
-    for (Use& use : uses) use.side = task.kind == Kind::kUpdate ? own.update_side : Side::kHost;
+    for (Use& use : uses) use.side = action.kind == Kind::kUpdate ? own.update_side : Side::kHost;
     return uses;
   }
 
@@ -124,32 +124,32 @@ class Builder {
     return uses;
   }
 
-  std::vector<Use> visit_uses(const Task& task) {
-    const Layout::Visit& visit = layout_.visits[task.subject];
+  std::vector<Use> visit_uses(const Action& action) {
+    const Layout::Visit& visit = layout_.visits[action.subject];
     const Layout::StageEntries& own = layout_.stages[visit.stage];
     const auto is_of_stage = [&](int32_t index) {
       return index >= 0 && index < std::ssize(layout_.visits) &&
              layout_.visits[index].stage == visit.stage;
     };
-    const bool first = !is_of_stage(task.subject - 1);
-    const bool last = !is_of_stage(task.subject + 1);
+    const bool first = !is_of_stage(action.subject - 1);
+    const bool last = !is_of_stage(action.subject + 1);
     const bool head = layout_.is_head(visit.stage);
-    const bool forward = task.kind != Kind::kBackward;
-    const bool backward = head ? head_pass(layout_, task, pass_.backward).backward : !forward;
-    // Whether no later task of the pass reads what the stage's forward pass had or made.
+    const bool forward = action.kind != Kind::kBackward;
+    const bool backward = head ? head_pass(layout_, action, pass_.backward).backward : !forward;
+    // Whether no later action of the pass reads what the stage's forward pass had or made.
     const bool spent = pass_.backward ? backward && first : last;
     const Access reading = spent ? Access::kConsume : Access::kRead;
 
     std::vector<Use> uses = parameter_uses(visit, backward);
     if (visit.call) {
-      add_expert_uses(layout_, task.subject, task.part, forward, pass_.backward, uses);
+      add_expert_uses(layout_, action.subject, action.part, forward, pass_.backward, uses);
       return uses;
     }
     const auto use = [&](std::optional<EntryId> id, Access access) {
-      if (id) uses.push_back({*id, task.part, access});
+      if (id) uses.push_back({*id, action.part, access});
     };
     use(own.input, layout_.follows_rebuilt(visit.stage) ? Access::kConsume : reading);
-    const bool saves_later = own.is_rebuilt && task.kind == Kind::kForward;
+    const bool saves_later = own.is_rebuilt && action.kind == Kind::kForward;
     if (pass_.backward && !layout_.is_recomputed(visit.stage) && !saves_later) {
       for (const EntryId saved : own.saved) use(saved, forward ? Access::kWrite : reading);
     }
@@ -163,27 +163,27 @@ class Builder {
       use(layout_.d_hidden,
           visit.stage == layout_.first_backward_stage ? reading : Access::kUpdate);
     }
-    for (const BypassUse bypass : own.bypasses) add_bypass_uses(task, bypass, first, uses);
+    for (const BypassUse bypass : own.bypasses) add_bypass_uses(action, bypass, first, uses);
     return uses;
   }
 
   // `first` is whether the visit is its stage's first. A stage that reads a bypass has only one.
-  void add_bypass_uses(const Task& task, BypassUse bypass, bool first,
+  void add_bypass_uses(const Action& action, BypassUse bypass, bool first,
                        std::vector<Use>& uses) const {
     const Layout::BypassEntries& own = layout_.bypasses[bypass.id];
-    const int32_t stage = layout_.visits[task.subject].stage;
-    const bool backward = task.kind == Kind::kBackward;
+    const int32_t stage = layout_.visits[action.subject].stage;
+    const bool backward = action.kind == Kind::kBackward;
     if (!bypass.writes) {
       const bool spent =
           pass_.backward ? backward && stage == own.first_reader : stage == own.last_reader;
-      uses.push_back({own.value, task.part, spent ? Access::kConsume : Access::kRead});
-    } else if (task.kind == Kind::kForward) {
-      uses.push_back({own.value, task.part, continuing(first)});
+      uses.push_back({own.value, action.part, spent ? Access::kConsume : Access::kRead});
+    } else if (action.kind == Kind::kForward) {
+      uses.push_back({own.value, action.part, continuing(first)});
     }
     if (!backward || !own.gradient) return;
     const Access reading = first ? Access::kConsume : Access::kRead;
-    uses.push_back(
-        {*own.gradient, task.part, bypass.writes ? reading : continuing(stage == own.last_reader)});
+    uses.push_back({*own.gradient, action.part,
+                    bypass.writes ? reading : continuing(stage == own.last_reader)});
   }
 
   static Access continuing(bool starts) { return starts ? Access::kWrite : Access::kUpdate; }
@@ -213,9 +213,9 @@ class PendingQueue {
     const auto expert_calls = std::ranges::count_if(layout.visits, [](const Layout::Visit& visit) {
       return visit.call && visit.call->kind != ExpertCall::Kind::kRoute;
     });
-    const auto tasks =
+    const auto actions =
         (std::ssize(layout.stages) + expert_calls) * pass.micro_batches * (pass.backward ? 2 : 1);
-    saves_per_task_ = static_cast<double>(slices) / (kShareOfPass * static_cast<double>(tasks));
+    saves_per_action_ = static_cast<double>(slices) / (kShareOfPass * static_cast<double>(actions));
   }
 
   void enter(size_t visit) {
@@ -237,7 +237,8 @@ class PendingQueue {
 
   void add_saves_behind(const Layout::Visit& visit) {
     if (!visit.tiles.empty()) return;
-    for (credit_ += saves_per_task_; credit_ >= 1 && !saves_.empty(); --credit_) add_front(saves_);
+    for (credit_ += saves_per_action_; credit_ >= 1 && !saves_.empty(); --credit_)
+      add_front(saves_);
   }
 
   void add_rest() {
@@ -250,17 +251,17 @@ class PendingQueue {
            is_memory(layout_.entries[layout_.parameters[id].weights].home);
   }
 
-  void add_front(std::deque<Task>& tasks) {
-    builder_.add(tasks.front());
-    tasks.pop_front();
+  void add_front(std::deque<Action>& actions) {
+    builder_.add(actions.front());
+    actions.pop_front();
   }
 
   const Layout& layout_;
   Builder& builder_;
-  std::deque<Task> urgent_;
-  std::deque<Task> listed_saves_;  // Their updates are still among the urgent.
-  std::deque<Task> saves_;
-  double saves_per_task_ = 0;
+  std::deque<Action> urgent_;
+  std::deque<Action> listed_saves_;  // Their updates are still among the urgent.
+  std::deque<Action> saves_;
+  double saves_per_action_ = 0;
   double credit_ = 0;
 };
 
@@ -302,8 +303,8 @@ int64_t gather_buffer_bytes(const Layout& layout) {
   return most;
 }
 
-HeadPass head_pass(const Layout& layout, const Task& task, bool backward) {
-  const bool forward = task.kind == Kind::kForward;
+HeadPass head_pass(const Layout& layout, const Action& action, bool backward) {
+  const bool forward = action.kind == Kind::kForward;
   return {.score = forward,
           .backward = !forward || (backward && layout.shape.whole_head),
           .is_frozen = layout.frozen_count > 0,
@@ -339,11 +340,11 @@ Schedule pass_schedule(const Layout& layout, const Pass& pass) {
 
 Schedule settle_schedule(const Layout& layout, const PendingUpdates& pending) {
   Builder builder(layout, {.pending = pending});
-  std::deque<Task> tasks;
+  std::deque<Action> actions;
   for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
-    builder.list_pending(id, tasks, tasks);
+    builder.list_pending(id, actions, actions);
   }
-  for (const Task& task : tasks) builder.add(task);
+  for (const Action& action : actions) builder.add(action);
   return builder.take();
 }
 

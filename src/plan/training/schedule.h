@@ -6,7 +6,7 @@
 // along it, and the trainer executes it.
 namespace headrace {
 
-struct Task {
+struct Action {
   enum class Kind : uint8_t {
     // The subject is a parameter, and the part a slice of it.
     kLoad,
@@ -17,7 +17,7 @@ struct Task {
     kFinishGradient,
     kHoldGradient,  // Among ranks: keeps what one stage gave, until the others have given theirs.
     kExport,
-    // The subject is a visit. They start collectives, which go on behind later tasks.
+    // The subject is a visit. They start collectives, which go on behind later actions.
     kGather,
     kReduce,
     // The subject is a visit, and the part a micro-batch.
@@ -35,8 +35,8 @@ struct Task {
 };
 
 struct Schedule {
-  std::vector<Task> tasks;
-  std::vector<std::vector<Use>> uses;  // Of each task. Among ranks, some have none.
+  std::vector<Action> actions;
+  std::vector<std::vector<Use>> uses;  // Of each action. Among ranks, some have none.
 };
 
 // What is still owed to the last step.
@@ -64,13 +64,13 @@ int64_t gather_buffer_bytes(const Layout& layout);
 // The pending updates alone.
 Schedule settle_schedule(const Layout& layout, const PendingUpdates& pending);
 
-// One kind of task for every trained parameter: kLoad, kRestore or kExport.
-Schedule parameter_schedule(const Layout& layout, Task::Kind kind);
+// One kind of action for every trained parameter: kLoad, kRestore or kExport.
+Schedule parameter_schedule(const Layout& layout, Action::Kind kind);
 
 // Loads the frozen parameters that are not used in place.
 Schedule frozen_schedule(const Layout& layout);
 
-// What a task of the head is to do. A whole head runs backward within its forward task.
-HeadPass head_pass(const Layout& layout, const Task& task, bool backward);
+// What an action of the head is to do. A whole head runs backward within its forward action.
+HeadPass head_pass(const Layout& layout, const Action& action, bool backward);
 
 }  // namespace headrace

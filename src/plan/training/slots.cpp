@@ -34,14 +34,14 @@ SlotSizer::SlotSizer(const Layout& layout, bool shared_memory)
     : purposes_(layout.purposes), shared_memory_(shared_memory) {
   // Every other schedule's groups are parts of these.
   for (Schedule schedule :
-       {frozen_schedule(layout), parameter_schedule(layout, Task::Kind::kLoad),
+       {frozen_schedule(layout), parameter_schedule(layout, Action::Kind::kLoad),
         pass_schedule(layout, {.backward = true, .pending = {.update = true, .save = true}})}) {
-    for (size_t i = 0; i < schedule.tasks.size(); ++i) {
-      const Task& task = schedule.tasks[i];
-      if (task.part > 0) continue;
+    for (size_t i = 0; i < schedule.actions.size(); ++i) {
+      const Action& action = schedule.actions[i];
+      if (action.part > 0) continue;
       demands_.push_back({std::move(schedule.uses[i]),
-                          !task.is_of_visit() || layout.visits[task.subject].tiles.size() <= 1,
-                          task.kind == Task::Kind::kUpdate ? task.subject : kNoParameter});
+                          !action.is_of_visit() || layout.visits[action.subject].tiles.size() <= 1,
+                          action.kind == Action::Kind::kUpdate ? action.subject : kNoParameter});
     }
   }
 }
@@ -77,8 +77,8 @@ std::vector<SlotClass> SlotSizer::size_side(const std::vector<Entry>& entries, c
   std::vector<SlotClass> classes = make_classes(parts_by_size);
 
   struct Need {
-    int64_t least = 0;    // For any one task.
-    int64_t tensors = 0;  // Of those, the ones that a task holds whole.
+    int64_t least = 0;    // For any one action.
+    int64_t tensors = 0;  // Of those, the ones that an action holds whole.
     int64_t slices = 0;   // To stream through.
   };
   std::vector<Need> needs(classes.size());
@@ -97,7 +97,7 @@ std::vector<SlotClass> SlotSizer::size_side(const std::vector<Entry>& entries, c
       if (purposes_[use.entry] == Purpose::kOptimizer) {
         need.slices = std::max(need.slices, depths.slices);
       } else if (purposes_[use.entry] == Purpose::kFile) {
-        need.slices = std::max(need.slices, depths.tasks);
+        need.slices = std::max(need.slices, depths.actions);
       } else if (demand.repeats) {
         need.tensors = std::max(need.tensors, ++own[index].tensors);
       }
@@ -105,10 +105,10 @@ std::vector<SlotClass> SlotSizer::size_side(const std::vector<Entry>& entries, c
   }
   for (size_t i = 0; i < classes.size(); ++i) {
     const Need& need = needs[i];
-    const int64_t ahead = std::max(need.tensors * depths.tasks + need.slices,
+    const int64_t ahead = std::max(need.tensors * depths.actions + need.slices,
                                    std::min(kSmallClassBytes / classes[i].bytes, kMaxSmallSlots));
     classes[i].count =
-        std::min(classes[i].count, std::max(need.least, depths.tasks > 1 ? ahead : 0));
+        std::min(classes[i].count, std::max(need.least, depths.actions > 1 ? ahead : 0));
   }
   return classes;
 }

@@ -4,10 +4,10 @@
 
 namespace headrace {
 
-// How far the pager can run ahead. With depths of 1 it has just the slots that single tasks need.
+// How far the pager can run ahead. With depths of 1 it has just the slots that single actions need.
 struct Depths {
-  int64_t tasks = 1;   // Times what a visit needs.
-  int64_t slices = 1;  // Of optimizer state.
+  int64_t actions = 1;  // Times what a visit needs.
+  int64_t slices = 1;   // Of optimizer state.
 };
 
 // Sizes the slots of a layout for any choice of homes.

@@ -17,16 +17,16 @@ Traffic of_parameters(const Model& model, const Layout& layout, std::span<const 
 
 }  // namespace
 
-Traffic traffic_of(const Model& model, const Layout& layout, const Task& task, int64_t tokens) {
-  const Layout::Visit& visit = layout.visits[task.subject];
+Traffic traffic_of(const Model& model, const Layout& layout, const Action& action, int64_t tokens) {
+  const Layout::Visit& visit = layout.visits[action.subject];
   const Ranks& ranks = layout.shape.ranks;
   const int64_t value_bytes = size_of(layout.shape.format.precision);
-  if (task.kind == Task::Kind::kGather) {
+  if (action.kind == Action::Kind::kGather) {
     return of_parameters(model, layout, visit.parameters, value_bytes);
   }
-  if (task.kind == Task::Kind::kReduce) return of_parameters(model, layout, visit.reduced, 4);
+  if (action.kind == Action::Kind::kReduce) return of_parameters(model, layout, visit.reduced, 4);
   if (layout.is_head(visit.stage)) return {};
-  const bool forward = task.kind != Task::Kind::kBackward;
+  const bool forward = action.kind != Action::Kind::kBackward;
   if (ranks.splits_experts && visit.call && visit.call->end == 0) {
     const bool spreads = forward == (visit.call->kind == ExpertCall::Kind::kRoute);
     const int64_t token_bytes = model.hidden * (spreads ? value_bytes * (forward ? 1 : 2) : 4);

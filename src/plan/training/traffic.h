@@ -16,7 +16,7 @@ struct Traffic {
   }
 };
 
-// For a task whose subject is a visit, and which has so many tokens.
-Traffic traffic_of(const Model& model, const Layout& layout, const Task& task, int64_t tokens);
+// For an action whose subject is a visit, and which has so many tokens.
+Traffic traffic_of(const Model& model, const Layout& layout, const Action& action, int64_t tokens);
 
 }  // namespace headrace

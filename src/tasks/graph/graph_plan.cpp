@@ -1,8 +1,8 @@
 #include "tasks/graph/graph_plan.h"
 
+#include "run/checkpoint.h"
+#include "run/disk_space.h"
 #include "tasks/graph/data/pipeline.h"
-#include "train/checkpoint/checkpoint.h"
-#include "train/checkpoint/disk_needs.h"
 
 namespace headrace::graph {
 namespace {

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <malloc.h>
+
+#include "ops/workspace.h"
+#include "run/run_folder.h"
 #include "tasks/graph/data/batches.h"
-#include "train/run_folder.h"
 
 namespace headrace::graph {
 
@@ -45,6 +48,20 @@ struct GraphPlan {
   int64_t output_bytes = 0;
   int64_t scratch_bytes = 0;
   Json json;
+};
+
+// The host's temporaries of one phase, which go back to the system with it.
+class GraphPhase {
+ public:
+  explicit GraphPhase(const GraphPlan& plan)
+      : budget_("temporaries", plan.workspace_bytes + kUncountedBytes) {
+    malloc_trim(0);
+  }
+
+ private:
+  Budget budget_;
+  Workspace workspace_{budget_};
+  Workspace::Scope scope_{workspace_};
 };
 
 // Throws InputError, naming the smallest budget that works, if the run does not fit.

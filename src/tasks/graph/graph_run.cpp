@@ -1,24 +1,18 @@
 #include "tasks/graph/graph_run.h"
 
 #include <fmt/ranges.h>
-#include <malloc.h>
 
 #include "base/checksum.h"
 #include "base/random.h"
-#include "base/trace.h"
-#include "io/atomic_folder.h"
 #include "ops/open_device.h"
-#include "ops/workspace.h"
 #include "plan/compute_scope.h"
 #include "plan/hardware/profile.h"
+#include "run/recipe.h"
 #include "table/row_adam.h"
-#include "tasks/graph/prediction.h"
-#include "train/recipe.h"
 
 namespace headrace::graph {
 namespace {
 
-constexpr int64_t kGraphModelVersion = 1;
 // Unless told otherwise, a run takes the more of these.
 constexpr int64_t kUsualSteps = 200;
 constexpr int64_t kUsualEpochs = 5;
@@ -28,11 +22,6 @@ int64_t count_graph_steps(const GraphOptions& options, int64_t per_epoch) {
   if (!options.epochs) return options.steps.value_or(usual);
   const auto by_epochs = std::llround(std::ceil(*options.epochs * static_cast<double>(per_epoch)));
   return std::min<int64_t>(by_epochs, options.steps.value_or(INT64_MAX));
-}
-
-void report_or_stop(Reporter& reporter, double fraction) {
-  reporter.progress(fraction);
-  if (reporter.is_stopping()) throw Stopped();
 }
 
 // Throws InputError if a value is not finite.
@@ -52,30 +41,10 @@ uint64_t checksum_features(Table& features, const std::string& name, Reporter& r
       sum = random_bits(sum, checksum(row, features.row_bytes()));
     }
     done += rows.size(0);
-    report_or_stop(reporter, static_cast<double>(done) / static_cast<double>(features.size()));
+    reporter.progress_or_stop(static_cast<double>(done) / static_cast<double>(features.size()));
   });
   return sum;
 }
-
-std::vector<std::string> all_of(const Names& names) {
-  std::vector<std::string> all(names.size());
-  for (int32_t number = 0; number < names.size(); ++number) all[number] = names[number];
-  return all;
-}
-
-// The host's temporaries of one phase, which go back to the system with it.
-class Phase {
- public:
-  explicit Phase(const GraphPlan& plan)
-      : budget_("temporaries", plan.workspace_bytes + kUncountedBytes) {
-    malloc_trim(0);
-  }
-
- private:
-  Budget budget_;
-  Workspace workspace_{budget_};
-  Workspace::Scope scope_{workspace_};
-};
 
 }  // namespace
 
@@ -86,25 +55,16 @@ GraphRun::GraphRun(GraphOptions options)
       data_(folder_.scratch(), options_.features, options_.ram_bytes) {}
 
 std::string GraphRun::run(const EventHandler& on_event) {
-  HEADRACE_CHECK(start_seconds_ == 0, "GraphRun: a run can be started only once");
-  start_seconds_ = now_seconds();
+  HEADRACE_CHECK(!reporter_, "GraphRun: a run can be started only once");
   const ComputeScope compute(options_.threads);
-  Reporter reporter(on_event);
-  try {
-    store_graph(reporter);
-    plan(reporter);
-    open_tables();
-    make_recipe(reporter);
-    if (const std::optional<Json>& result = folder_.result()) {
-      check_recipe(result->at("recipe"), nullptr);
-      return to_text(finished_summary(folder_, *result, reporter));
-    }
-    std::optional<TraceFile> trace;
-    if (options_.trace) trace.emplace(*options_.trace);
-    return to_text(train_and_predict(reporter));
-  } catch (const Stopped&) {
-    return to_text({{"stopped", true}});
-  }
+  return to_text(run_task(*this, options_, folder_, reporter_.emplace(on_event)));
+}
+
+void GraphRun::prepare() {
+  store_graph(reporter_.value());
+  plan(reporter_.value());
+  open_tables();
+  checksum_graph(reporter_.value());
 }
 
 Budgets GraphRun::budgets_now(Remarks& remarks) const {
@@ -130,7 +90,7 @@ void GraphRun::store_graph(Reporter& reporter) {
       budgets.ram_bytes - budgets.baseline_bytes - 8 * data_.nodes() - 16 * kMiB, 32 * kMiB);
   reporter.begin("sort");
   graph_.emplace(data_, GraphForm{options_.directed, uses_relations(kind)}, folder_.scratch(),
-                 sorting_bytes, std::bind_front(report_or_stop, std::ref(reporter)));
+                 sorting_bytes, std::bind_front(&Reporter::progress_or_stop, &reporter));
   data_.forget_edges();
   layer.relations = graph().relations();
   const std::optional<ArrayFile>& features = data_.features();
@@ -157,10 +117,8 @@ void GraphRun::plan(Reporter& reporter) {
   Remarks remarks{.notes = default_kernels().warnings, .warnings = device_->warnings};
   const Budgets budgets = budgets_now(remarks);
   const Batches trained(source(), Split::kTrain);
-  steps_ = count_graph_steps(options_, trained.per_epoch());
-  if (options_.warmup_steps >= steps_) {
-    remarks.notes.emplace_back("the run ends before its warm-up does");
-  }
+  usual_ = {options_.l2.value_or(1 / static_cast<double>(data_.nodes_in(Split::kTrain).size())),
+            options_.learning_rate, count_graph_steps(options_, trained.per_epoch())};
   if (options_.full_graph) {
     graph().open(table_options(
         std::max(Table::least_ram_bytes(graph().pages(), graph().page_bytes()), 8 * kMiB)));
@@ -170,7 +128,7 @@ void GraphRun::plan(Reporter& reporter) {
     return options_.full_graph ? batches.measure_sizes() : batches.largest_sizes();
   };
   plan_ = plan_graph({options_, data_, graph(), network(), folder_, sizes_of(trained),
-                      sizes_of({source(), Split::kValid}), steps_},
+                      sizes_of({source(), Split::kValid}), usual_.steps},
                      describe_machine(*device_, folder_.scratch()), budgets, remarks);
   reporter.send("plan", {{"plan", plan_.json},
                          {"device", device_->name()},
@@ -191,26 +149,10 @@ void GraphRun::open_tables() {
   moments_ = make_moments(*inputs_, table_options(plan_.moment_ram_bytes));
 }
 
-void GraphRun::make_recipe(Reporter& reporter) {
-  options_.l2 = options_.l2.value_or(1 / static_cast<double>(data_.nodes_in(Split::kTrain).size()));
-  recipe_ = {{"graph",
-              {{"edges", to_hex(graph().fingerprint())},
-               {"labels or the names", to_hex(data_.checksum_of_labels())},
-               {"features", nullptr}}},
-             {"steps", steps_},
-             {"options", schedule_recipe(options_)}};
-  recipe_["options"].update({{"layer", network().shape().layer.kind},
-                             {"layers", options_.layers},
-                             {"hidden", options_.hidden},
-                             {"heads", options_.heads},
-                             {"dropout", options_.dropout},
-                             {"l2", *options_.l2},
-                             {"directed", options_.directed},
-                             {"full-graph", options_.full_graph}});
-  if (!options_.full_graph) {
-    recipe_["options"].update({{"fanout", fmt::format("{}", fmt::join(options_.fanouts, ","))},
-                               {"batch-nodes", options_.batch_nodes}});
-  }
+void GraphRun::checksum_graph(Reporter& reporter) {
+  recipe_["graph"] = {{"edges", to_hex(graph().fingerprint())},
+                      {"labels or the names", to_hex(data_.checksum_of_labels())},
+                      {"features", nullptr}};
   if (const std::optional<ArrayFile>& features = data_.features()) {
     reporter.begin("features");
     recipe_["graph"]["features"] =
@@ -218,9 +160,44 @@ void GraphRun::make_recipe(Reporter& reporter) {
   }
 }
 
-void GraphRun::check_recipe(const Json& before, const Checkpoint* checkpoint) const {
+// A run that takes more than the usual steps has so many labels that it need not be.
+bool GraphRun::is_tuned() const {
+  return !options_.steps && !options_.epochs && usual_.steps == kUsualSteps &&
+         !data_.nodes_in(Split::kValid).empty();
+}
+
+void GraphRun::make_recipe(const Tuning& tuning, bool was_tuned) {
+  recipe_.update({{"steps", tuning.steps}, {"options", schedule_recipe(options_)}});
+  if (was_tuned) recipe_["schedule_steps"] = usual_.steps;
+  recipe_["options"].update({{"layer", network().shape().layer.kind},
+                             {"layers", options_.layers},
+                             {"hidden", options_.hidden},
+                             {"heads", options_.heads},
+                             {"dropout", options_.dropout},
+                             {"l2", tuning.l2},
+                             {"lr", tuning.learning_rate},
+                             {"directed", options_.directed},
+                             {"full-graph", options_.full_graph}});
+  if (!options_.full_graph) {
+    recipe_["options"].update({{"fanout", fmt::format("{}", fmt::join(options_.fanouts, ","))},
+                               {"batch-nodes", options_.batch_nodes}});
+  }
+}
+
+// Goes on under an earlier recipe, with what was chosen for it. Throws InputError if it is another.
+void GraphRun::take_up(const Json& before, const Checkpoint* checkpoint) {
+  const bool was_tuned = before.contains("schedule_steps");
+  const Json& chosen = before.at("options");
+  const bool keeps_choice = was_tuned && is_tuned();
+  make_recipe(keeps_choice ? Tuning{options_.l2.value_or(chosen.at("l2")),
+                                    options_.has_usual_rate ? chosen.at("lr").get<double>()
+                                                            : usual_.learning_rate,
+                                    before.at("steps")}
+                           : usual_,
+              keeps_choice);
   std::vector<std::string> changes;
   add_option_changes(before, recipe_, changes);
+  if (was_tuned && !keeps_choice) changes.emplace_back("Its steps were chosen on the valid split.");
   // Some options change how the edges are stored.
   const bool has_same_options = changes.empty();
   for (const auto& [part, sum] : recipe_.at("graph").items()) {
@@ -231,93 +208,39 @@ void GraphRun::check_recipe(const Json& before, const Checkpoint* checkpoint) co
   refuse_changes(changes, folder_, checkpoint);
 }
 
-Json GraphRun::train_and_predict(Reporter& reporter) {
-  const int64_t vram_limit = plan_.json.at("vram_limit_bytes");
-  const std::shared_ptr<void> claim = device_->claim_workspace(plan_.device_bytes, vram_limit);
-  network().initialise(device_->torch_device(), options_.hyperparameters.seed);
-  NodeTrainer trainer(options_, network(), *inputs_, moments_.get());
-  Progress progress = resume(folder_, RunKind::kGraph, reporter, [&](const Checkpoint* checkpoint) {
-    if (checkpoint == nullptr) {
-      trainer.initialise_embeddings();
-      return;
-    }
-    check_recipe(checkpoint->manifest().at("recipe"), checkpoint);
-    if (!options_.keep_checkpoints) {
-      options_.keep_checkpoints = checkpoint->manifest().at("keep_checkpoints").get<int64_t>();
-    }
-    trainer.restore(*checkpoint);
-  });
-  replace_file(folder_.plan(), to_text(plan_.json, true) + "\n");
-
-  const Batches::Source source = this->source();
-  Json summary = describe_graph();
-  int64_t saved_step = 0;
-  std::optional<std::filesystem::path> passing_checkpoint;
-  DiskReserve output_reserve(folder_, folder_.model());
-  output_reserve.hold(plan_.output_bytes);
-  try {
-    {
-      const Phase training(plan_);
-      GraphLoop loop({source, plan_, folder_, recipe_, trainer, reporter, *device_, start_seconds_},
-                     std::move(progress));
-      try {
-        loop.run();
-      } catch (const Stopped&) {
-        return {{"stopped", true}, {"saved_step", loop.save_now()}};
-      }
-      passing_checkpoint = loop.save_for_prediction();
-      saved_step = loop.saved_step();
-      summary.update(loop.summary());
-    }
-    const double trained_at_seconds = now_seconds();
-    moments_.reset();
-    const Phase predicting(plan_);
-    output_reserve.release();
-    AtomicFolder model(folder_.model());
-    write_model(model.path());
-    summary.update(
-        Prediction({source, network(), plan_, folder_, reporter}).write(std::move(inputs_)));
-    summary["seconds"] = summary["seconds"].get<double>() + now_seconds() - trained_at_seconds;
-    summary["peak_ram_bytes"] = peak_resident_bytes();
-    if (device_->peak_bytes() > 0) summary["peak_vram_bytes"] = device_->peak_bytes();
-    folder_.finish(model, recipe_, summary);
-  } catch (const Stopped&) {
-    return {{"stopped", true}, {"saved_step", saved_step}};
+void GraphRun::load(const Checkpoint* checkpoint) {
+  if (!trainer_) {
+    device_workspace_ =
+        device_->claim_workspace(plan_.device_bytes, plan_.json.at("vram_limit_bytes"));
+    trainer_.emplace(options_, network(), *inputs_, moments_.get());
   }
-  if (passing_checkpoint) {
-    remove_atomically(*passing_checkpoint);
-    std::error_code not_empty;
-    remove(folder_.checkpoints(), not_empty);
+  if (checkpoint != nullptr) {
+    take_up(checkpoint->manifest().at("recipe"), checkpoint);
+    network().initialise(device_->torch_device(), options_.hyperparameters.seed);
+    trainer_->restore(*checkpoint);
+    return;
   }
-  summary["model"] = folder_.model().string();
-  return summary;
+  if (is_tuned()) {
+    const GraphPhase tuning(plan_);
+    make_recipe(tune(source(), *trainer_, usual_, reporter_.value()), true);
+  } else {
+    make_recipe(usual_, false);
+  }
+  trainer_->initialise(device_->torch_device());
 }
 
-void GraphRun::write_model(const std::filesystem::path& folder) {
-  const std::vector<std::pair<std::string, Tensor>> weights = network().named_weights();
-  std::vector<SafetensorsWriter::Tensor> tensors;
-  tensors.reserve(weights.size());
-  for (const auto& [name, tensor] : weights) {
-    tensors.push_back({name, tensor.sizes().vec(), DType::kF32});
+std::unique_ptr<Task> GraphRun::make_task() {
+  options_.l2 = recipe_["options"]["l2"];
+  options_.learning_rate = recipe_["options"]["lr"];
+  if (recipe_.contains("schedule_steps")) {
+    reporter_.value().send(
+        "tuned",
+        {{"l2", *options_.l2}, {"lr", options_.learning_rate}, {"steps", recipe_["steps"]}});
   }
-  SafetensorsWriter writer(folder, tensors);
-  for (int64_t index = 0; const auto& [name, tensor] : weights) {
-    const Tensor on_host = tensor.cpu();
-    writer.write(index++, 0, {static_cast<const std::byte*>(on_host.data_ptr()), on_host.nbytes()});
-  }
-  writer.finish();
-  if (!data_.features()) inputs_->save(folder / "inputs.npy");
-  const NetworkShape& shape = network().shape();
-  const Json config = {{"version", kGraphModelVersion},
-                       {"layer", shape.layer.kind},
-                       {"layers", shape.layers},
-                       {"hidden", shape.layer.out},
-                       {"heads", shape.layer.heads},
-                       {"features", shape.features},
-                       {"directed", options_.directed},
-                       {"relations", all_of(data_.relations())},
-                       {"classes", all_of(data_.classes())}};
-  write_side_files(folder, {{"config.json", to_text(config, true) + "\n"}});
+  return std::make_unique<GraphTask>(
+      GraphTask::Parts{source(), plan_, folder_, *device_, network(), trainer_.value(), inputs_,
+                       moments_, reporter_.value()},
+      recipe_, describe_graph());
 }
 
 }  // namespace headrace::graph

@@ -1,12 +1,14 @@
 #pragma once
 
-#include "tasks/graph/graph_loop.h"
+#include "run/run.h"
+#include "tasks/graph/graph_task.h"
+#include "tasks/graph/tuning.h"
 
 namespace headrace::graph {
 
 // One run of node classification, from the start or from RUN's last checkpoint, to RUN's model,
 // predictions and embeddings. Construct it, fill its data, and run it once.
-class GraphRun {
+class GraphRun final : private TaskLoader {
  public:
   // Checks the device, the folders and the header of the features.
   explicit GraphRun(GraphOptions options);
@@ -17,15 +19,20 @@ class GraphRun {
   std::string run(const EventHandler& on_event);
 
  private:
+  void prepare() override;
+  void check_finished(const Json& recipe) override { take_up(recipe, nullptr); }
+  void load(const Checkpoint* checkpoint) override;
+  std::unique_ptr<Task> make_task() override;
+
   Budgets budgets_now(Remarks& remarks) const;
   TableOptions table_options(int64_t ram_bytes) const;
   void store_graph(Reporter& reporter);
   void plan(Reporter& reporter);
   void open_tables();
-  void make_recipe(Reporter& reporter);
-  void check_recipe(const Json& before, const Checkpoint* checkpoint) const;
-  Json train_and_predict(Reporter& reporter);
-  void write_model(const std::filesystem::path& folder);
+  void checksum_graph(Reporter& reporter);
+  bool is_tuned() const;
+  void make_recipe(const Tuning& tuning, bool was_tuned);
+  void take_up(const Json& before, const Checkpoint* checkpoint);
   Json describe_graph() const;
 
   StoredGraph& graph() { return graph_.value(); }
@@ -36,14 +43,16 @@ class GraphRun {
   std::unique_ptr<Device> device_;
   RunFolder folder_;
   GraphData data_;
-  double start_seconds_ = 0;
+  std::optional<Reporter> reporter_;
   std::optional<StoredGraph> graph_;
   std::optional<Network> network_;
-  int64_t steps_ = 0;
+  Tuning usual_;
   GraphPlan plan_;
   Json recipe_;
   std::unique_ptr<Table> inputs_;
   std::unique_ptr<Table> moments_;
+  std::shared_ptr<void> device_workspace_;
+  std::optional<NodeTrainer> trainer_;
 };
 
 }  // namespace headrace::graph

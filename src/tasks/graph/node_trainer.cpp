@@ -10,6 +10,7 @@
 #include "base/trace.h"
 #include "ops/nn/cross_entropy.h"
 #include "table/row_adam.h"
+#include "tasks/graph/data/pipeline.h"
 #include "tasks/graph/data/saved_rows.h"
 
 namespace headrace::graph {
@@ -56,7 +57,8 @@ int64_t NodeTrainer::disk_written_bytes() const {
          (moments_ != nullptr ? moments_->counters().written_bytes.load() : 0);
 }
 
-void NodeTrainer::initialise_embeddings() {
+void NodeTrainer::initialise(c10::Device device) {
+  network_.initialise(device, options_.hyperparameters.seed);
   if (moments_ == nullptr) return;
   const int64_t width = options_.hidden;
   const uint64_t seed = random_bits(options_.hyperparameters.seed, 3);
@@ -67,12 +69,15 @@ void NodeTrainer::initialise_embeddings() {
     const int64_t count = std::min(part, inputs_.size() - first);
     const Tensor rows = at::empty({count, width}, at::kFloat);
     fill_uniform(rows, 0, spread, seed, first * width);
-    inputs_.write(at::arange(first, first + count, at::kLong), rows);
+    const Tensor nodes = at::arange(first, first + count, at::kLong);
+    inputs_.write(nodes, rows);
+    if (has_trained_) moments_->write(nodes, moments_->gather(nodes, c10::kCPU).zero_());
   }
 }
 
-NodeStep NodeTrainer::train(const Batch& batch, const Tensor& rows, int64_t step,
-                            AdamWStep update) {
+NodeStep NodeTrainer::train(const Batch& batch, const Tensor& rows, int64_t step, AdamWStep update,
+                            double l2) {
+  has_trained_ = true;
   const Hyperparameters& hyperparameters = options_.hyperparameters;
   double clock = now_seconds();
   const uint64_t noise = random_bits(random_bits(hyperparameters.seed, 4), step);
@@ -91,22 +96,29 @@ NodeStep NodeTrainer::train(const Batch& batch, const Tensor& rows, int64_t step
   if (result.skipped) return result;
 
   update.weight_decay = hyperparameters.weight_decay;
-  if (hyperparameters.clip > 0) {
-    update.gradient_scale = std::min(hyperparameters.clip / (result.gradient_norm + 1e-6), 1.0);
-  }
-  network_.update(update, options_.l2.value_or(0));
+  update.gradient_scale = hyperparameters.clipping(result.gradient_norm);
+  network_.update(update, l2);
   if (moments_ != nullptr) update_rows(inputs_, *moments_, batch.nodes, d_rows, update);
   result.update_seconds = end_phase("update", clock);
   return result;
 }
 
-NodeScore NodeTrainer::score(const Batch& batch, const Tensor& rows) const {
-  Tensor x = network_.encode(as_inputs(rows));
-  for (int64_t index = 0; index < std::ssize(batch.hops); ++index) {
-    x = network_.apply_layer(index, x, batch.hops[index]);
+NodeScore NodeTrainer::score(Batches& batches,
+                             const std::function<void(double)>& on_progress) const {
+  const int64_t count = batches.per_epoch();
+  Pipeline<Batch> pipeline(0, count, std::bind_front(&Batches::make, &batches), inputs_);
+  NodeScore total;
+  for (int64_t done = 0; done < count; ++done) {
+    on_progress(static_cast<double>(done) / static_cast<double>(count));
+    const auto [batch, rows] = pipeline.next(network_.state().device());
+    Tensor x = network_.encode(as_inputs(rows));
+    for (int64_t index = 0; index < std::ssize(batch->hops); ++index) {
+      x = network_.apply_layer(index, x, batch->hops[index]);
+    }
+    Tensor totals;
+    total += score_logits(network_.classify(x), batch->labels, totals);
   }
-  Tensor totals;
-  return score_logits(network_.classify(x), batch.labels, totals);
+  return total;
 }
 
 Json NodeTrainer::save(const std::filesystem::path& folder) const {
@@ -130,7 +142,7 @@ void NodeTrainer::restore(const Checkpoint& checkpoint) {
     Table* table = name == "moments" ? moments_ : &inputs_;
     table->write(at::arange(first, first + rows.size(0), at::kLong), rows);
   };
-  read_saved_rows(checkpoint.tensors(), checkpoint.manifest().at("parts"), put);
+  read_saved_rows(*checkpoint.tensors(), checkpoint.manifest().at("parts"), put);
 }
 
 }  // namespace headrace::graph

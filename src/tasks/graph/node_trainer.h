@@ -1,7 +1,7 @@
 #pragma once
 
+#include "run/checkpoint.h"
 #include "tasks/graph/data/batches.h"
-#include "train/checkpoint/checkpoint.h"
 
 namespace headrace::graph {
 
@@ -37,12 +37,13 @@ class NodeTrainer {
   int64_t disk_written_bytes() const;
 
   // The state before the first step.
-  void initialise_embeddings();
+  void initialise(c10::Device device);
 
   // `rows` are the inputs of the batch's nodes, and are overwritten. `step` decides the dropout.
   // One whose loss or gradient is not finite changes nothing.
-  NodeStep train(const Batch& batch, const Tensor& rows, int64_t step, AdamWStep update);
-  NodeScore score(const Batch& batch, const Tensor& rows) const;
+  NodeStep train(const Batch& batch, const Tensor& rows, int64_t step, AdamWStep update, double l2);
+  // Of an epoch of these batches. `on_progress` gets the share that is done, and may throw.
+  NodeScore score(Batches& batches, const std::function<void(double)>& on_progress) const;
 
   // Writes the state into the folder of a checkpoint, and returns what its manifest says of that.
   Json save(const std::filesystem::path& folder) const;
@@ -53,6 +54,7 @@ class NodeTrainer {
   Network& network_;
   Table& inputs_;
   Table* moments_;
+  bool has_trained_ = false;
 };
 
 // Rows of any type and shape as the network takes them.

@@ -93,8 +93,7 @@ void Prediction::sweep(int64_t layer, Table& inputs, const Take& take) {
   Pipeline<Chunk> chunks(0, count, make, inputs);
   parts_.reporter.narrow_to(layer + 1, source.options.layers + 1);
   for (int64_t index = 0; index < count; ++index) {
-    parts_.reporter.progress(static_cast<double>(index) / static_cast<double>(count));
-    if (parts_.reporter.is_stopping()) throw Stopped();
+    parts_.reporter.progress_or_stop(static_cast<double>(index) / static_cast<double>(count));
     const auto [chunk, rows] = chunks.next(source.device);
     take(starts[index], layer < 0 ? parts_.network.encode(as_inputs(rows))
                                   : parts_.network.apply_layer(layer, rows, chunk->hop));

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "run/reporter.h"
 #include "tasks/graph/graph_plan.h"
-#include "train/reporter.h"
 
 namespace headrace::graph {
 

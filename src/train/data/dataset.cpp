@@ -14,13 +14,24 @@ uint64_t checksum_of(const Example& example) {
   return checksum(example.labels.data(), bytes, checksum(example.ids.data(), bytes));
 }
 
+// All that comes before its first label.
+int64_t prompt_length(const Example& example) {
+  const auto is_label = [](int32_t id) { return id != kIgnoredLabel; };
+  return std::find_if(example.labels.begin() + 1, example.labels.end(), is_label) -
+         example.labels.begin();
+}
+
 }  // namespace
 
-Dataset::Dataset(const std::filesystem::path& scratch_folder, int64_t vocabulary, bool in_pairs)
+Dataset::Dataset(const std::filesystem::path& scratch_folder, int64_t vocabulary,
+                 const Objective::Needs& needs, int64_t max_length)
     : records_(File::scratch(scratch_folder)),
       places_(File::scratch(scratch_folder)),
+      marks_(File::scratch(scratch_folder), 0),
+      partners_(File::scratch(scratch_folder), 0),
       vocabulary_(vocabulary),
-      group_size_(in_pairs ? 2 : 1) {}
+      needs_(needs),
+      max_length_(max_length) {}
 
 void Dataset::append(const Example& example) {
   const int64_t index = shape_.examples;
@@ -43,6 +54,10 @@ void Dataset::append(const Example& example) {
   records_.write(8 * place.first_token + 4 * length, example.labels.data(), 4 * length);
   places_.write(index * int64_t{sizeof place}, &place, sizeof place);
   fingerprint_ = checksum(&place, sizeof place, fingerprint_);
+  if (needs_.marks) {
+    marks_.put(index, index, example.mark);
+    fingerprint_ = checksum(&example.mark, sizeof example.mark, fingerprint_);
+  }
   ++shape_.examples;
   shape_.tokens += length;
   const int64_t labels = std::count_if(example.labels.begin() + 1, example.labels.end(), is_token);
@@ -51,17 +66,56 @@ void Dataset::append(const Example& example) {
       std::max(shape_.densest, static_cast<double>(labels) / static_cast<double>(length));
   shape_.longest = std::max(shape_.longest, length);
   shape_.squared_lengths += static_cast<double>(length * length);
-  if (index % group_size_ == 1) {
-    shape_.longest_pair = std::max(shape_.longest_pair, length + locate(index - 1).length);
+  group_tokens_ = (index % group_size() == 0 ? 0 : group_tokens_) + length;
+  shape_.longest_group = std::max(shape_.longest_group, group_tokens_);
+  if (!needs_.mismatches) return;
+  // Any prompt may meet any answer.
+  longest_prompt_ = std::max(longest_prompt_, prompt_length(example));
+  longest_answer_ = std::max(longest_answer_, length - prompt_length(example));
+  shape_.longest =
+      std::max(shape_.longest, std::min(longest_prompt_ + longest_answer_, max_length_));
+  shape_.densest = 1;
+}
+
+// One that is alone takes its neighbour's in the file.
+std::vector<int64_t> Dataset::mismatch(std::span<const int64_t> indices) {
+  std::vector<int64_t> made;
+  if (!needs_.mismatches) return made;
+  int64_t before = indices.size() > 1 ? indices.back() : (indices[0] + groups() - 1) % groups();
+  for (const int64_t index : indices) {
+    partners_.put(index, index, static_cast<double>(std::exchange(before, index)));
+    made.push_back(shape_.examples + index);
   }
+  return made;
+}
+
+int64_t Dataset::partner_of(int64_t index) const {
+  return std::llround(partners_.at(index, index));
+}
+
+Example Dataset::read_mismatch(int64_t index) const {
+  Example own = read_tokens(index);
+  const Example other = read_tokens(partner_of(index));
+  const int64_t prompt = prompt_length(own);
+  for (const auto part : {&Example::ids, &Example::labels}) {
+    std::vector<int32_t>& values = own.*part;
+    values.resize(prompt);
+    values.insert(values.end(), (other.*part).begin() + prompt_length(other), (other.*part).end());
+    values.resize(std::min(std::ssize(values), shape_.longest));
+  }
+  return own;
+}
+
+uint64_t Dataset::contents_sum(int64_t index) const {
+  return index < shape_.examples ? locate(index).contents_sum : checksum_of(read_tokens(index));
 }
 
 bool Dataset::lacks_reference(int64_t index) const {
-  return references_ && !references_->find(index, locate(index).contents_sum);
+  return references_ && !references_->find(index, contents_sum(index));
 }
 
 void Dataset::set_reference(int64_t index, double value) {
-  if (references_) references_->put(index, locate(index).contents_sum, value);
+  if (references_) references_->put(index, contents_sum(index), value);
 }
 
 Dataset::Place Dataset::locate(int64_t index) const {
@@ -75,6 +129,7 @@ Dataset::Place Dataset::locate(int64_t index) const {
 }
 
 Example Dataset::read_tokens(int64_t index) const {
+  if (index >= shape_.examples) return read_mismatch(index - shape_.examples);
   const Place place = locate(index);
   const int64_t length = place.length;
   Example example{std::vector<int32_t>(length), std::vector<int32_t>(length)};
@@ -88,7 +143,11 @@ Example Dataset::read_tokens(int64_t index) const {
 
 Example Dataset::read(int64_t index) const {
   Example example = read_tokens(index);
-  if (references_) example.reference = references_->at(index, locate(index).contents_sum);
+  if (references_) example.reference = references_->at(index, contents_sum(index));
+  if (index >= shape_.examples) return example;
+  if (needs_.marks) example.mark = marks_.at(index, index);
+  if (needs_.mismatches)
+    example.mismatch = std::make_shared<Example>(read(shape_.examples + index));
   return example;
 }
 

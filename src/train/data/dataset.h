@@ -6,7 +6,7 @@
 
 #include "io/file.h"
 #include "plan/job.h"
-#include "train/objectives/reference_file.h"
+#include "train/data/number_file.h"
 #include "train/options.h"
 
 namespace headrace {
@@ -15,33 +15,48 @@ namespace headrace {
 struct Example {
   std::vector<int32_t> ids;
   std::vector<int32_t> labels;
-  double reference = 0;  // For DPO: the labels' log-probability under the starting model.
+
+  // These are as Objective::Needs has them.
+  double mark = 0;
+  double reference = 0;
+  std::shared_ptr<const Example> mismatch;
 };
 
 inline constexpr int32_t kIgnoredLabel = -100;
 
 using Batch = std::vector<Example>;
 
+inline int64_t tokens_in(const Batch& batch) {
+  int64_t tokens = 0;
+  for (const Example& example : batch) tokens += std::ssize(example.ids);
+  return tokens;
+}
+
 // Tokenised examples in scratch files, so that memory does not grow with their number.
 // Not thread-safe.
 class Dataset {
  public:
-  // With `in_pairs`, every two examples stay together.
-  Dataset(const std::filesystem::path& scratch_folder, int64_t vocabulary, bool in_pairs = false);
+  // Mismatches are cut to `max_length`.
+  Dataset(const std::filesystem::path& scratch_folder, int64_t vocabulary,
+          const Objective::Needs& needs = {}, int64_t max_length = INT64_MAX);
 
   // Throws InputError if an id or label is outside the vocabulary, or nothing is to be predicted.
   void append(const Example& example);
 
   const DataShape& shape() const { return shape_; }
-  int64_t group_size() const { return group_size_; }
-  // Examples, or pairs of them.
-  int64_t groups() const { return shape_.examples / group_size_; }
-  // Of all ids and labels, in order.
+  int64_t group_size() const { return needs_.group_size; }
+  // Examples, or groups of them.
+  int64_t groups() const { return shape_.examples / group_size(); }
+  // Of all ids, labels and marks, in order.
   uint64_t fingerprint() const { return fingerprint_; }
+
+  // If the objective needs mismatches: each of these examples gets the answer of the one before it.
+  // Returns the indices that the mismatches go by, which follow those of all examples.
+  std::vector<int64_t> mismatch(std::span<const int64_t> indices);
 
   // From now on, examples are read with their references, which this file keeps.
   void use_references(const std::filesystem::path& path, uint64_t key) {
-    references_.emplace(path, key);
+    references_.emplace(File::reopen_private(path, File::Caching::kBuffered), key);
   }
   bool lacks_reference(int64_t index) const;
   void set_reference(int64_t index, double value);
@@ -60,12 +75,21 @@ class Dataset {
   };
 
   Place locate(int64_t index) const;
+  int64_t partner_of(int64_t index) const;
+  Example read_mismatch(int64_t index) const;
+  uint64_t contents_sum(int64_t index) const;
 
   File records_;  // For each example its ids, then its labels.
   File places_;
-  std::optional<ReferenceFile> references_;
+  NumberFile marks_;
+  NumberFile partners_;  // The example whose answer its mismatch has.
+  std::optional<NumberFile> references_;
   int64_t vocabulary_;
-  int64_t group_size_;
+  Objective::Needs needs_;
+  int64_t max_length_;
+  int64_t longest_prompt_ = 0;
+  int64_t longest_answer_ = 0;
+  int64_t group_tokens_ = 0;
   DataShape shape_;
   uint64_t fingerprint_ = 0;
 };

@@ -23,8 +23,9 @@ void References::for_each_missing(
   const auto walk = [&](Dataset& data, BatchCursor cursor, int64_t steps) {
     for (; steps > 0 && cursor.taken() < data.groups(); --steps) {
       const std::vector<int64_t> indices = cursor.advance();
-      if (std::ranges::any_of(indices, std::bind_front(&Dataset::lacks_reference, &data))) {
-        use(data, indices);
+      for (const std::vector<int64_t>& batch : {indices, data.mismatch(indices)}) {
+        if (std::ranges::any_of(batch, std::bind_front(&Dataset::lacks_reference, &data)))
+          use(data, batch);
       }
     }
   };

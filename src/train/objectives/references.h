@@ -1,17 +1,18 @@
 #pragma once
 
-#include "train/reporter.h"
-#include "train/run_folder.h"
+#include "run/reporter.h"
+#include "run/run_folder.h"
 #include "train/trainer.h"
 
 namespace headrace {
 
-// DPO's log-probabilities under the starting model, of the examples that a run will take. They are
+// Log-probabilities under the starting model, of the examples that a run will take. They are
 // computed once and kept in its folder, so no second model is ever held, and a run that is stopped
 // meanwhile goes on where it was.
 class References {
  public:
-  // Has the datasets read their examples with references from now on. They must outlive it.
+  // Has the datasets read their examples with references, and any mismatches, from now on.
+  // They must outlive it.
   // `training` is at the start of the run's `steps`.
   References(const RunFolder& folder, uint64_t key, Dataset& train_data, Dataset& eval_data,
              BatchCursor training, int64_t steps, int64_t batch_tokens);

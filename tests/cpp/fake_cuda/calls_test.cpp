@@ -35,7 +35,7 @@ TEST_F(CudaCalls, APassUsesThreeStreamsAndLockedMemoryAndNeverWaitsForCompute) {
       EXPECT_EQ(record.locked_bytes,
                 footprint_of(session.plan.layout.entries, session.plan.slots).ram_bytes);
       session.advance(0);
-      session.on_task = [&](double) { waits_so_far.insert(record.host_waits); };
+      session.on_action = [&](double) { waits_so_far.insert(record.host_waits); };
       session.advance(1);
       if (record.waiting.contains(*record.computing.begin())) break;
     }

@@ -17,7 +17,7 @@ TEST(WithoutNvcc, ACardRunsItsLibrariesAndTheReferencesWithNoWaitAndSaysSo) {
   Session expected(model, resident_plan(model, shape));
   for (uint64_t stage = 0; stage < 2; ++stage) {
     std::set<int64_t> waits_so_far;
-    actual.on_task = [&](double) { waits_so_far.insert(fake_cuda::record().host_waits); };
+    actual.on_action = [&](double) { waits_so_far.insert(fake_cuda::record().host_waits); };
     EXPECT_NEAR(actual.advance(stage)[1] / expected.advance(stage)[1], 1, 2e-2);
     EXPECT_EQ(waits_so_far.size(), 1);
   }

@@ -25,10 +25,9 @@ class OnCard : public testing::Test {
   }
 
   static Session scattered(const Model& model, const StateFormat& format, Dice& dice,
-                           const Origin& origin = {},
-                           Objective objective = Objective::kLikelihood) {
+                           const Origin& origin = {}, const char* objective = "sft") {
     const StepShape shape{format, kExamples * kLongest, kLongest, 150,
-                          objective == Objective::kLikelihood};
+                          !make_objective({objective})->needs().references};
     return {model, scatter(model, shape, true, dice), open_device("cuda"), origin, objective};
   }
 

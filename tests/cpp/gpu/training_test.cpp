@@ -3,7 +3,6 @@
 #include "gpu/on_card.h"
 #include "plan/hardware/profile.h"
 #include "support/tiny_prequantised.h"
-#include "train/checkpoint/checkpoint.h"
 
 namespace headrace {
 namespace {
@@ -44,17 +43,19 @@ TEST_F(CudaTraining, AnyPlacementGivesTheLossesAndNormsOfTheCpu) {
   for (const StateFormat& format : kFormats) compare(kAlignedConfig, format);
 }
 
-TEST_F(CudaTraining, AnAdapterAndDpoGiveTheLossesAndNormsOfTheCpu) {
+TEST_F(CudaTraining, AnAdapterAndEachObjectiveGiveTheLossesAndNormsOfTheCpu) {
   Dice dice(2);
   const Model model = with_adapter(make_tiny_model(kAlignedConfig, folder_), tiny_lora(8));
   for (const auto& [precision, objective] :
-       {std::pair{DType::kBF16, Objective::kLikelihood}, {DType::kF32, Objective::kPreference}}) {
+       {std::pair{DType::kBF16, "sft"}, {DType::kF32, "dpo"}, {DType::kF32, "kto"}}) {
     const StepShape shape{{precision}, kExamples * kLongest, kLongest, 150, false};
     Session actual = scattered(model, {precision}, dice, {}, objective);
     Session expected(model, resident_plan(model, shape), make_cpu_device(), {}, objective);
     for (uint64_t seed = 0; seed < 2; ++seed) {
       Batch batch = random_batch(seed, 40);
       batch.resize(4);
+      batch[0].mark = 1;
+      for (Example& example : batch) example.mismatch = std::make_shared<Example>(example);
       expect_close(actual.step(batch), expected.step(batch), {precision});
     }
   }
@@ -80,9 +81,7 @@ TEST_F(CudaTraining, ItsCheckpointGoesOnOnTheCpuAndOnTheCard) {
   first.advance(0);
   first.trainer.begin_save(create_records(first.folder.path(), model, {}));
   const Outcome expected = first.outcome(1);
-  describe_checkpoint(first.folder.path(), {{"step", 1}}, model, {}, first.trainer.finish_save(),
-                      {});
-  const Origin origin{Checkpoint(first.folder.path()).records(model), 1};
+  const Origin origin{records_of(first.finish_checkpoint(model), model), 1};
   expect_close(on_cpu(model, {}, origin).outcome(1).first, expected.first, {});
   expect_close(scattered(model, {}, dice, origin).outcome(1).first, expected.first, {});
 }

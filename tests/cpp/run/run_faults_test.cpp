@@ -10,7 +10,7 @@
 #include "run/power_cut.h"
 #include "run/system_calls.h"
 #include "support/tiny_model.h"
-#include "train/run.h"
+#include "train/training_run.h"
 
 namespace headrace {
 namespace {
@@ -33,7 +33,7 @@ class TinyJob {
 
   // Returns the events of one kind.
   std::vector<Json> run(const std::filesystem::path& out, const std::string& kind = "") const {
-    RunOptions options{{.model = source_.path(), .make_disk = make_thread_backend}, out};
+    TrainingOptions options{{{.model = source_.path(), .make_disk = make_thread_backend}, out}};
     options.micro_batch_tokens = 128;
     options.steps = 4;
     options.batch_tokens = 100;

@@ -1,4 +1,4 @@
-#include "train/watch.h"
+#include "run/watch.h"
 
 #include "base/sizes.h"
 #include "support/basics.h"

@@ -2,7 +2,7 @@
 
 #include "base/sizes.h"
 #include "support/tiny_model.h"
-#include "train/trainer.h"
+#include "train/records.h"
 
 namespace headrace {
 
@@ -15,16 +15,16 @@ using Outcome = std::pair<std::vector<double>, std::string>;
 // A trainer with all that it needs.
 struct Session {
   Session(const Model& model, Plan chosen, std::unique_ptr<Device> on = make_cpu_device(),
-          const Origin& origin = {}, Objective objective = Objective::kLikelihood)
+          const Origin& origin = {}, const char* objective = "sft")
       : plan(std::move(chosen)),
         device(std::move(on)),
         trainer(model, plan,
                 {*device, ram, vram, folder.path(),
                  [this](double done) {
-                   if (on_task) on_task(done);
-                   return --tasks_to_stop == 0;
+                   if (on_action) on_action(done);
+                   return --actions_to_stop == 0;
                  }},
-                {.weight_decay = 0.1, .clip = 1, .objective = objective}, origin) {}
+                {.weight_decay = 0.1, .clip = 1}, {objective}, origin) {}
 
   // Three steps, with an evaluation after the second.
   std::vector<double> advance(uint64_t stage) {
@@ -48,11 +48,29 @@ struct Session {
         ++stops;
       }
     }
-    tasks_to_stop = 0;
-    trainer.export_weights(folder.path());
+    actions_to_stop = 0;
+    EXPECT_EQ(trainer.export_weights(folder.path()), nullptr);
     const bool whole = plan.layout.frozen_count == 0;
     return {figures, contents_of(folder.path() /
                                  (whole ? "model.safetensors" : "adapter_model.safetensors"))};
+  }
+
+  // Of the save that has begun in its folder.
+  Checkpoint finish_checkpoint(const Model& model) {
+    Json manifest =
+        describe_records(folder.path(), model, plan.layout.shape.format, trainer.finish_save(), {});
+    manifest["step"] = 1;
+    write_manifest(folder.path(), manifest);
+    return Checkpoint(folder.path());
+  }
+
+  // The last step's, before clipping. It is gone once its update is applied.
+  Tensor gradient_of(ParameterId id) {
+    const std::vector<Use> uses = {
+        {plan.layout.parameters.at(id).gradient, 0, Access::kRead, Side::kHost}};
+    Pager& pager = trainer.executor().pager();
+    pager.schedule({&uses, 1});
+    return view_bytes(pager.next()[0], {-1}, plan.layout.shape.format.precision).clone();
   }
 
   TempFolder folder;
@@ -60,8 +78,8 @@ struct Session {
   std::unique_ptr<Device> device;
   Budget ram{"RAM", 64 * kGiB};
   Budget vram{"VRAM", plan.vram_bytes > 0 ? plan.vram_bytes : 4 * kGiB, device->reserved_bytes()};
-  std::function<void(double)> on_task;
-  int64_t tasks_to_stop = 0;
+  std::function<void(double)> on_action;
+  int64_t actions_to_stop = 0;
   int stops = 0;
   Trainer trainer;
 };

@@ -32,6 +32,23 @@ TEST(BatchCursor, EachEpochTakesEveryExampleOnceInFullStepsAndANewOrder) {
   EXPECT_NE(orders[0], orders[1]);
 }
 
+TEST(Dataset, AMismatchHasItsOwnPromptAndTheAnswerBeforeItInItsStep) {
+  const TempFolder folder;
+  Dataset dataset(folder.path(), 100, {.marks = true, .mismatches = true}, 5);
+  constexpr int32_t kNo = kIgnoredLabel;
+  dataset.append({{1, 2, 3, 4}, {kNo, kNo, kNo, 4}, 1});
+  dataset.append({{5, 6, 7, 8}, {kNo, 6, 7, 8}, 0});
+  dataset.append({{9, 10}, {9, 10}, 1});
+  EXPECT_EQ(dataset.shape().longest, 5);
+  EXPECT_THAT(dataset.mismatch(std::vector<int64_t>{1, 0}), testing::ElementsAre(4, 3));
+  dataset.mismatch(std::vector<int64_t>{2});
+  EXPECT_THAT(dataset.read(0).mismatch->ids, testing::ElementsAre(1, 2, 3, 6, 7));
+  EXPECT_THAT(dataset.read(0).mismatch->labels, testing::ElementsAre(kNo, kNo, kNo, 6, 7));
+  EXPECT_THAT(dataset.read(1).mismatch->ids, testing::ElementsAre(5, 4));
+  EXPECT_THAT(dataset.read(2).mismatch->ids, testing::ElementsAre(9, 6, 7, 8));
+  EXPECT_EQ(dataset.read(2).mark, 1);
+}
+
 TEST(Dataset, RefusesWhatCannotBeTrained) {
   const TempFolder folder;
   Dataset dataset(folder.path(), 10);

@@ -3,9 +3,9 @@
 #include <numeric>
 
 #include "plan/training/plan.h"
+#include "run/pace.h"
 #include "support/basics.h"
 #include "train/data/micro_batch.h"
-#include "train/parallel/pace.h"
 
 namespace headrace {
 namespace {

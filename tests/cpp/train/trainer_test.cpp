@@ -7,8 +7,7 @@
 #include "ops/kernel_choice.h"
 #include "plan/training/overheads.h"
 #include "support/session.h"
-#include "train/checkpoint/checkpoint.h"
-#include "train/checkpoint/fallback.h"
+#include "train/fallback.h"
 #include "train/recipe.h"
 
 namespace headrace {
@@ -36,7 +35,7 @@ class TrainerTest : public testing::TestWithParam<std::tuple<const char*, bool>>
     Tensor all = at::empty({count_values(model_.trained())});
     int64_t at = 0;
     for (ParameterId id = model_.frozen_count(); id < std::ssize(model_.parameters); ++id) {
-      const Tensor gradient = session.trainer.pending_gradient(id).flatten();
+      const Tensor gradient = session.gradient_of(id);
       all.narrow(0, std::exchange(at, at + gradient.numel()), gradient.numel()).copy_(gradient);
     }
     return all;
@@ -105,17 +104,17 @@ TEST_P(TrainerTest, RamDiskAndTheSimulatedDeviceGiveTheSameBits) {
   }
 }
 
-TEST_P(TrainerTest, AStopAfterAnyTaskLosesOnlyItsOwnPass) {
+TEST_P(TrainerTest, AStopAfterAnyActionLosesOnlyItsOwnPass) {
   Session unbroken(model_, resident({}));
-  unbroken.tasks_to_stop = 0;
+  unbroken.actions_to_stop = 0;
   for (uint64_t stage = 0; stage < 4; ++stage) unbroken.advance(stage);
-  const int64_t tasks = -unbroken.tasks_to_stop;
+  const int64_t tasks = -unbroken.actions_to_stop;
   const Outcome expected = Session(model_, resident({})).outcome();
   Dice dice(1);
   int stops = 0;
   for (int trial = 0; trial < 12; ++trial) {
     Session session = scattered({}, trial % 4 == 3, dice);
-    session.tasks_to_stop = dice.between(1, tasks);
+    session.actions_to_stop = dice.between(1, tasks);
     EXPECT_TRUE(session.outcome() == expected) << "trial " << trial;
     stops += session.stops;
   }
@@ -130,20 +129,18 @@ TEST_P(TrainerTest, ACheckpointIsTheSameUnderAnyPlacementAndGoesOnToTheSameBits)
       session.advance(0);
       session.trainer.begin_save(create_records(session.folder.path(), model_, format));
       if (!behind) session.trainer.finish_save();
-      session.tasks_to_stop = dice.between(0, 1) * dice.between(1, 60);
-      Outcome rest = session.outcome(1);
-      describe_checkpoint(session.folder.path(), {{"step", 1}}, model_, format,
-                          session.trainer.finish_save(), {});
-      return rest;
+      session.actions_to_stop = dice.between(0, 1) * dice.between(1, 60);
+      return session.outcome(1);
     };
     Session first(model_, resident(format));
     const Outcome expected = save(first, false);
     Session second = scattered(format, dice.flip(), dice);
     EXPECT_TRUE(save(second, true) == expected);
-    const Checkpoint checkpoint(second.folder.path());
-    EXPECT_EQ(checkpoint.manifest(), Checkpoint(first.folder.path()).manifest());
-    EXPECT_TRUE(scattered(format, dice.flip(), dice, {checkpoint.records(model_), 1}).outcome(1) ==
-                expected);
+    const Checkpoint checkpoint = second.finish_checkpoint(model_);
+    EXPECT_EQ(checkpoint.manifest(), first.finish_checkpoint(model_).manifest());
+    EXPECT_TRUE(
+        scattered(format, dice.flip(), dice, {records_of(checkpoint, model_), 1}).outcome(1) ==
+        expected);
   }
 }
 
@@ -198,7 +195,7 @@ TEST_P(TrainerTest, AFallbackUndoesStepsBitForBit) {
   for (const StateFormat& format : kFormats) {
     const Outcome expected = Session(model_, resident(format)).outcome();
     Session session = scattered(format, format.precision == DType::kF32, dice);
-    Fallback fallback(session.trainer, model_, session.folder.path());
+    TrainerFallback fallback(session.trainer, model_, session.folder.path());
     for (const bool from_source : {true, false}) {
       for (int64_t steps = dice.between(1, 2); steps > 0; --steps) session.step(random_batch(9));
       fallback.restore();
@@ -212,27 +209,58 @@ TEST_P(TrainerTest, AFallbackUndoesStepsBitForBit) {
   }
 }
 
-TEST_P(TrainerTest, DpoStartsAtLogTwoAndGivesTheSameBitsUnderAnyPlacement) {
+TEST_P(TrainerTest, ObjectivesWithReferencesStartLevelAndGiveTheSameBitsUnderAnyPlacement) {
   for (Adapter& adapter : model_.adapters) adapter.dropout = 0;
   const StepShape shape{{}, kExamples * kLongest, kLongest, 70, false};
-  const auto losses = [&](Plan plan, std::unique_ptr<Device> device) {
-    Session session(model_, std::move(plan), std::move(device), {}, Objective::kPreference);
-    Batch pairs = random_batch(0);
-    pairs.resize(kExamples - 1);
-    const std::vector<double> references = session.trainer.log_probabilities(pairs);
-    for (size_t i = 0; i < pairs.size(); ++i) pairs[i].reference = references[i];
-    std::vector<double> means(3);
-    for (double& mean : means) mean = session.trainer.step(pairs, 1e-3).loss.mean();
-    return means;
-  };
-  const std::vector<double> expected = losses(resident_plan(model_, shape), make_cpu_device());
-  EXPECT_DOUBLE_EQ(expected[0], std::numbers::ln2);
-  EXPECT_LT(expected[2], expected[1]);
   Dice dice(4);
-  EXPECT_EQ(losses(scatter(model_, shape, false, dice), make_cpu_device()), expected);
-  EXPECT_EQ(losses(scatter(model_, shape, true, dice),
-                   std::make_unique<SimulatedDevice>(SimulatedDevice::Options())),
-            expected);
+  for (const auto& [objective, first_loss] : {std::pair{"dpo", std::numbers::ln2}, {"kto", 0.5}}) {
+    const auto losses = [&](Plan plan, std::unique_ptr<Device> device) {
+      Session session(model_, std::move(plan), std::move(device), {}, objective);
+      Batch batch = random_batch(0);
+      batch.resize(kExamples - 1);
+      const std::vector<double> references = session.trainer.log_probabilities(batch);
+      for (size_t i = 0; i < batch.size(); ++i) {
+        batch[i].reference = references[i];
+        batch[i].mark = static_cast<double>(i % 2);
+        batch[i].mismatch = std::make_shared<Example>(batch[i]);
+      }
+      std::vector<double> means(3);
+      for (double& mean : means) mean = session.trainer.step(batch, 1e-3).loss.mean();
+      return means;
+    };
+    const std::vector<double> expected = losses(resident_plan(model_, shape), make_cpu_device());
+    EXPECT_DOUBLE_EQ(expected[0], first_loss);
+    EXPECT_LT(expected[2], expected[1]);
+    const bool simulated = (first_loss == 0.5) == std::get<1>(GetParam());
+    EXPECT_EQ(losses(scatter(model_, shape, simulated, dice),
+                     simulated ? std::make_unique<SimulatedDevice>(SimulatedDevice::Options())
+                               : make_cpu_device()),
+              expected);
+  }
+}
+
+TEST(Checkpoint, FindsParametersByNameInAnyOrder) {
+  const TempFolder folder;
+  const Model model = make_tiny_model(kTinyConfigs[0], folder);
+  Session session(model, resident_plan(model, {{}, kExamples * kLongest, kLongest, 70}));
+  session.advance(0);
+  session.trainer.begin_save(create_records(session.folder.path(), model, {}));
+  const Checkpoint checkpoint = session.finish_checkpoint(model);
+  Model reordered = open_model(folder.path());
+  std::ranges::reverse(reordered.parameters);
+  const std::vector<FileRange> expected = records_of(checkpoint, model);
+  for (size_t id = expected.size(); const FileRange& range : records_of(checkpoint, reordered)) {
+    EXPECT_EQ(range.offset, expected[--id].offset);
+    EXPECT_EQ(range.checksums, expected[id].checksums);
+  }
+  const auto weights_of = [](const Model& own) {
+    Json recipe;
+    add_weights(recipe, own, checksum_weights(own, [](double) {}));
+    return recipe["weights_by_name"];
+  };
+  EXPECT_EQ(weights_of(reordered), weights_of(model));
+  reordered.parameters[0].name += ".other";
+  EXPECT_THAT([&] { records_of(checkpoint, reordered); }, throws("not those of the model"));
 }
 
 }  // namespace

@@ -196,7 +196,7 @@ def test_damaged_requests_get_no_server_error():
 
 def test_the_metrics_port_has_the_same_limits_and_no_client_holds_up_its_end():
     head = b"GET /metrics HTTP/1.1\r\nHost: %s\r\n\r\n"
-    server = MetricsServer("127.0.0.1", 0)
+    server = MetricsServer("127.0.0.1", 0, "tokens")
     with Clients(int(server.url.split(":")[2].split("/")[0])) as clients, closing(server):
         idle = [clients.send(b"GET") for _ in range(150)]
         assert answer(idle[0])[0] == 429

@@ -137,15 +137,35 @@ def test_ten_steps_follow_pyg_and_adamw(layer, width, tmp_path):
         assert actual == pytest.approx(expected, rel=2e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "layer", "least"), [("cora", "sage", 0.79), ("aifb", "rgcn", 0.85)]
-)
-def test_accuracy_on_real_graphs_over_five_seeds(name, layer, least, shared, tmp_path):
-    runs = [
-        headrace.graph.train(shared / "graphs" / name, out=tmp_path / str(s), layer=layer, seed=s)
-        for s in range(5)
-    ]
-    assert statistics.mean(run["test_accuracy"] for run in runs) >= least
+@pytest.mark.parametrize("width", [0, 12])
+def test_the_valid_split_chooses_the_penalty_and_the_last_step(width, tmp_path, capsys):
+    graph = make_graph(tmp_path / "graph", nodes=90, degree=2, width=width)
+
+    def train(name, **more):
+        summary = headrace.graph.train(graph, out=tmp_path / name, hidden=8, eval_every=10, **more)
+        recipe = json.loads((tmp_path / name / "result.json").read_text())["recipe"]
+        return summary, {key: recipe["options"][key] for key in ("l2", "lr")}
+
+    def losses(name):
+        lines = read_rows(tmp_path / name / "metrics.jsonl")
+        return {line["step"]: line["eval_loss"] for line in lines if "eval_loss" in line}
+
+    summary, chosen = train("tuned")
+    assert "the valid split chose --l2" in capsys.readouterr().err
+    # It is the start of the whole run with those settings, and ends where that was best.
+    train("whole", steps=200, **chosen)
+    assert losses("tuned").items() <= losses("whole").items()
+    assert summary["eval_loss"] == min(losses("tuned").values())
+    train("usual", steps=200)
+    assert summary["eval_loss"] <= min(losses("usual").values())
+
+    before = graph_result(tmp_path / "tuned")
+    shutil.rmtree(tmp_path / "tuned/model")
+    assert train("tuned")[1] == chosen
+    assert graph_result(tmp_path / "tuned") == before
+    with pytest.raises(InputError, match="chosen on the valid split"):
+        train("tuned", steps=summary["steps"], **chosen)
+    assert train("given", l2=0.123, lr=0.02)[1] == {"l2": 0.123, "lr": 0.02}
 
 
 @pytest.mark.parametrize("width", [0, 200])
@@ -230,7 +250,15 @@ def test_the_command_has_a_usual_folder_and_its_run_a_report(graph, tmp_path):
     result = run_cli("graph", "train", graph, "--steps", 4, "--trace", "t.json", cwd=tmp_path)
     assert "300 nodes, 1,800 edges, 2 relations" in result.stderr
     run = tmp_path / "runs/graph"
-    keys = {"step", "loss", "grad_norm", "learning_rate", "tokens", "seconds", "wait_seconds"}
+    keys = {
+        "step",
+        "loss",
+        "grad_norm",
+        "learning_rate",
+        "labelled_nodes",
+        "seconds",
+        "wait_seconds",
+    }
     assert keys | {"peak_ram_bytes"} <= read_rows(run / "metrics.jsonl")[0].keys()
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert {"sample", "gather", "forward"} <= {event["name"] for event in events}

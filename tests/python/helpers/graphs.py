@@ -36,6 +36,6 @@ def make_graph(folder, nodes=300, degree=6, width=12, relations=0):
 
 def graph_result(run, names=("predictions.csv", "embeddings.npy", "model/model.safetensors")):
     """All that must not depend on how a run got to its end."""
-    keys = ("step", "loss", "grad_norm", "learning_rate", "tokens", "eval_loss")
+    keys = ("step", "loss", "grad_norm", "learning_rate", "labelled_nodes", "eval_loss")
     steps = [[line.get(key) for key in keys] for line in read_rows(run / "metrics.jsonl")]
     return steps, [hashlib.sha256((run / name).read_bytes()).hexdigest() for name in names]

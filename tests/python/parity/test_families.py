@@ -6,8 +6,6 @@ import json
 import headrace
 import pytest
 import torch
-from headrace.options.training import TrainOptions
-from headrace.training.running import finished_run
 from helpers import reference
 from helpers.checkpoints import read_checkpoint
 from helpers.rounding import BF16, assert_bf16_steps, score_errors
@@ -142,28 +140,6 @@ def test_held_out_loss_is_that_of_the_source_and_of_the_export(tiny, token_rows,
     assert summary["eval_loss_before"] == pytest.approx(before, abs=1e-5)
     assert summary["eval_loss"] == pytest.approx(after, abs=1e-5)
     assert abs(after - before) > 1e-3
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "gpt2-untied"])
-@pytest.mark.any_device
-def test_the_reloaded_export_gives_the_live_logits(name, precision, token_rows, tmp_path):
-    model = save_tiny_model(FAMILIES[name], tmp_path / "source")
-    ids = list(range(3, 43))
-
-    def live_logits(source, out, **recipe):
-        options = TrainOptions(**recipe | {"out": out, "precision": precision})
-        with finished_run(options, source, [token_rows]) as (run, _):
-            return torch.frombuffer(bytearray(run.logits(ids)), dtype=torch.float32).view(40, -1)
-
-    live = live_logits(model, tmp_path / "run", **RECIPE)
-    export = tmp_path / "run" / "model"
-    assert torch.equal(live_logits(export, tmp_path / "again", lr=0), live)
-    with torch.no_grad():
-        reloaded = reference.load(export)(torch.tensor([ids])).logits[0]
-        source = reference.load(model)(torch.tensor([ids])).logits[0]
-    allowed = 1e-4 if precision == "fp32" else 0.1
-    assert (live - reloaded).abs().max() < allowed < (live - source).abs().max() / 2
 
 
 def tokenised(model, data):

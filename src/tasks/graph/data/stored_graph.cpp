@@ -6,7 +6,7 @@
 #include "base/checksum.h"
 #include "base/random.h"
 #include "base/sizes.h"
-#include "train/checkpoint/disk_needs.h"
+#include "run/disk_space.h"
 
 namespace headrace::graph {
 namespace {
