@@ -17,8 +17,8 @@
 #include "device/simulated_device.h"
 #include "io/atomic_folder.h"
 #include "models/loading/weights_writer.h"
-#include "plan/compute_scope.h"
 #include "plan/training/advice.h"
+#include "runtime/compute_scope.h"
 #include "train/trainer.h"
 
 namespace headrace {
@@ -106,7 +106,7 @@ void slow_adamw(const AdamWArgs& args) {
 double share_of_state(const Plan& plan, Home home) {
   double all = 0;
   double there = 0;
-  for (const Layout::ParameterEntries& own : plan.layout.parameters) {
+  for (const ParameterEntries& own : plan.layout.parameters) {
     const Entry& state = plan.layout.entries[own.state];
     all += static_cast<double>(state.bytes);
     there += state.home == home ? static_cast<double>(state.bytes) : 0;

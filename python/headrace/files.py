@@ -88,8 +88,12 @@ def read_model_config(path: Path) -> dict[str, Any]:
     return inner | stated if isinstance(inner, dict) else config
 
 
-def write_object(path: Path, value: dict[str, Any]) -> None:
+def write_text(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part."""
     unfinished = path.with_name(f".{path.name}.unfinished")
-    unfinished.write_text(json.dumps(value) + "\n")
+    unfinished.write_text(text)
     unfinished.replace(path)
+
+
+def write_object(path: Path, value: dict[str, Any]) -> None:
+    write_text(path, json.dumps(value) + "\n")

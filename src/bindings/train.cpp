@@ -89,6 +89,11 @@ py::class_<Handle<Held>> bind_fed_handle(py::module_& module, const char* name) 
              (held_out ? self.get().eval_data() : self.get().train_data())
                  .append({std::move(ids), std::move(labels), mark});
            })
+      .def("ask",
+           [](Handle<Held>& self, std::vector<Request> requests,
+              decltype(SamplePrompts::on_answers) on_answers) {
+             self.get().samples() = {std::move(requests), std::move(on_answers)};
+           })
       .def("adapt_tokens", [](Handle<Held>& self, std::vector<int64_t> tokens) {
         self.get().adapt_tokens(std::move(tokens));
       });

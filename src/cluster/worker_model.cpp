@@ -20,7 +20,7 @@ WorkerModel WorkerModel::of(const Json& plan) try {
       count("context_tokens"),
       count("kv_tokens"),
       std::max({count("kv_tokens"), count("kv_ram_tier_tokens"), count("kv_disk_tokens")}),
-      count("kv_token_bytes")};
+      count(plan.contains("kv_stored_token_bytes") ? "kv_stored_token_bytes" : "kv_token_bytes")};
   if (const Json& seconds = plan.at("pool_token_seconds"); !seconds.is_null()) {
     model.pool_token_seconds = seconds.get<double>();
   }

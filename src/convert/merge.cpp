@@ -15,9 +15,9 @@
 #include "ops/kernel_choice.h"
 #include "ops/linear/product.h"
 #include "ops/workspace.h"
-#include "plan/compute_scope.h"
 #include "plan/hardware/ram_check.h"
 #include "plan/training/overheads.h"
+#include "runtime/compute_scope.h"
 
 namespace headrace {
 namespace {

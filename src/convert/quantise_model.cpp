@@ -5,9 +5,9 @@
 #include "models/loading/source_reader.h"
 #include "ops/kernel_choice.h"
 #include "ops/linear/quantised.h"
-#include "plan/compute_scope.h"
 #include "plan/hardware/ram_check.h"
 #include "plan/training/overheads.h"
+#include "runtime/compute_scope.h"
 
 namespace headrace {
 namespace {

@@ -5,7 +5,6 @@
 #include "base/parallel.h"
 #include "base/system.h"
 #include "infer/sampler.h"
-#include "kv/tiers/ram_tier.h"
 
 namespace headrace {
 namespace {
@@ -15,28 +14,9 @@ constexpr int64_t kTimedPrefillTokens = 2 * kBlockTokens;
 // A pool in the host's memory is touched as it fills. This much is made ready for the first prompt.
 constexpr int64_t kReadyBlocks = 256;
 
-BlockPool make_pool(const ServingPlan& plan, const Resources& resources) {
-  const int64_t bytes = plan.blocks * plan.pool_layers * plan.cache.layer_bytes;
-  const bool on_host = resources.device.shares_host_memory();
-  (on_host ? resources.ram : resources.vram).charge(bytes, "the KV cache");
-  BlockPool pool{plan.cache, plan.blocks, resources.device.allocate(bytes), plan.pool_layers};
-  for (int64_t layer = 0; on_host && layer < pool.layers; ++layer) {
-    std::fill_n(pool.at(layer, 0), std::min(kReadyBlocks, plan.blocks) * plan.cache.layer_bytes,
-                std::byte{0});
-  }
-  return pool;
-}
-
-BlockPool make_ram_pool(const ServingPlan& plan, const Resources& resources) {
-  const int64_t bytes = plan.ram_blocks * plan.cache.block_bytes();
-  resources.ram.charge(bytes, "the KV cache");
-  return {plan.cache, plan.ram_blocks, resources.device.allocate_host(bytes)};
-}
-
-ModelIdentity::Options identity_options_of(const CacheOptions& options) {
-  ModelIdentity::Options own = options.identity;
-  own.covers_weights |= options.outlasts_process();
-  return own;
+CacheOptions with_identity(CacheOptions options) {
+  options.identity.covers_weights |= options.outlasts_process();
+  return options;
 }
 
 Output failure(const Sequence& sequence, std::string cause) {
@@ -51,35 +31,36 @@ Engine::Engine(const Model& model, const ServingPlan& plan, const Resources& res
       plan_(plan),
       guide_(std::move(guide)),
       on_action_(resources.on_action),
-      // The pool comes first: on a GPU, what is allocated later would free the workspace.
-      pool_(make_pool(plan, resources)),
-      identity_(model, plan.precision, identity_options_of(options)),
-      runner_(model, plan, resources, &identity_),
-      cache_(plan.blocks, plan.cache, make_tiers(resources, options), options.always_loads),
-      scheduler_(cache_, plan.step_tokens, plan.sequences, keeps_no_cache()) {
-  if (pool_.layers < plan.cache.layers && !keeps_no_cache()) {
-    spill_.emplace(resources.device, pool_, make_ram_pool(plan, resources));
+      options_(with_identity(options)),
+      allocate_(std::bind_front(&Resources::allocate, resources)),
+      runtime_(load(resources)) {
+  for (const BlockPool& pool : std::span(pools_).first(plan.cache.paged().size())) {
+    for (int64_t layer = 0; resources.device.shares_host_memory() && layer < pool.layers; ++layer) {
+      std::fill_n(pool.at(layer, 0), std::min(kReadyBlocks, pool.slots) * pool.group.layer_bytes,
+                  std::byte{0});
+    }
+  }
+  if (!plan.pool_layers || keeps_no_cache()) return;
+  for (BlockPool& home : make_pools(plan, Side::kHost, allocate_)) {
+    spills_.emplace_back(resources.device, pools_[spills_.size()], std::move(home));
   }
 }
 
-std::vector<std::unique_ptr<Tier>> Engine::make_tiers(const Resources& resources,
-                                                      const CacheOptions& options) {
-  std::vector<std::unique_ptr<Tier>> tiers;
-  if (pool_.layers < plan_.cache.layers) {
-    HEADRACE_CHECK(!options.outlasts_process(),
-                   "Engine: a lasting cache needs a pool with every layer");
-    return tiers;
-  }
-  BlockPool in_ram = pool_;
-  if (!resources.device.shares_host_memory()) {
-    in_ram = make_ram_pool(plan_, resources);
-    tiers.push_back(std::make_unique<RamTier>(resources.device, pool_, in_ram));
-  }
-  if (options.site) {
-    tiers.push_back(std::make_unique<DiskTier>(*options.site, in_ram, runner_.runtime().disk()));
-  }
-  if (options.shared.make) tiers.push_back(options.shared.make(in_ram));
-  return tiers;
+Engine::Engine(ModelRuntime& weights, const ServingPlan& plan)
+    : model_(weights.model()),
+      plan_(plan),
+      allocate_([&weights](Side side, int64_t bytes, std::string_view) {
+        return weights.borrow(side, bytes);
+      }),
+      runtime_(weights) {}
+
+ModelRuntime& Engine::load(const Resources& resources) {
+  ModelRuntime& runtime =
+      own_weights_.emplace(model_, plan_, plan_.slots, plan_.workspace_bytes, resources);
+  runtime.load(0, static_cast<ParameterId>(model_.parameters.size()), false,
+               {std::bind_front(&ModelIdentity::needs, &identity_),
+                std::bind_front(&ModelIdentity::add, &identity_)});
+  return runtime;
 }
 
 void Engine::check(const Request& request) const {
@@ -198,10 +179,10 @@ void Engine::consult_guide(std::vector<Output>& outputs) {
   }
 }
 
-std::span<float> Engine::compute(std::span<const Piece> pieces) {
-  if (pieces.empty()) return {};
+StepRows Engine::rows_of(std::span<const Piece> pieces) {
   StepRows rows;
-  for (const auto& [sequence, tokens, logit_rows, stored, lender] : pieces) {
+  rows.runs.resize(plan_.cache.paged().size());
+  for (const auto& [sequence, tokens, logit_rows, stored, lenders] : pieces) {
     if (const std::optional<int32_t> adapter = sequence->request.adapter) {
       const auto starting = [](int64_t row) { return Reach{row, row}; };
       StepRows::Adapted& own =
@@ -214,23 +195,33 @@ std::span<float> Engine::compute(std::span<const Piece> pieces) {
     }
     const auto first = sequence->tokens.begin() + sequence->computed;
     rows.ids.insert(rows.ids.end(), first, first + tokens);
-    rows.runs.push_back({sequence->table.slots, sequence->computed, tokens, stored, lender});
-    if (cache_.has_states()) {
-      rows.routes.push_back(route_of(sequence->table, sequence->computed, tokens));
+    for (int64_t token = 0; token < tokens; ++token)
+      rows.positions.push_back(sequence->computed + token);
+    for (size_t group = 0; group < rows.runs.size(); ++group) {
+      rows.runs[group].push_back({sequence->table.groups[group].slots, sequence->computed, tokens,
+                                  stored, lenders.empty() ? -1 : lenders[group]});
     }
+    if (plan_.cache.has_states())
+      rows.routes.push_back(sequence->table.route(sequence->computed, tokens));
     computed_prompt_tokens_ +=
         std::clamp<int64_t>(sequence->prompt_tokens - sequence->computed, 0, tokens);
     for (int64_t back = logit_rows; back > 0; --back) {
       rows.logit_rows.push_back(std::ssize(rows.ids) - back);
     }
   }
+  return rows;
+}
+
+std::span<float> Engine::compute(std::span<const Piece> pieces) {
+  if (pieces.empty()) return {};
+  const StepRows rows = rows_of(pieces);
   const double start_seconds = now_seconds();
-  if (spill_) spill_->begin(rows.runs);
-  const std::span<float> logits = runner_.run(rows, pool_, [this](int64_t layer) {
+  for (size_t group = 0; group < spills_.size(); ++group) spills_[group].begin(rows.runs[group]);
+  const std::span<float> logits = runner_.run(rows, pools_, [this](const CachePlace& place) {
     if (on_action_) on_action_(1);
-    spill_ ? spill_->await(layer) : cache_.await(layer);
+    spills_.empty() ? cache_.await(place) : spills_[place.group].await(place.layer);
   });
-  if (spill_) spill_->finish();
+  for (LayerSpill& spill : spills_) spill.finish();
   if (std::ssize(rows.ids) >= kTimedPrefillTokens) {
     cache_.note_prefill(std::ssize(rows.ids), now_seconds() - start_seconds);
   }
@@ -257,7 +248,7 @@ std::vector<RequestId> Engine::finish_restores() {
 std::vector<std::optional<Token>> Engine::sample(std::span<const Piece> pieces,
                                                  std::span<float> logits) const {
   std::vector<std::pair<const Sequence*, int64_t>> places;
-  for (const auto& [sequence, tokens, logit_rows, stored, lender] : pieces) {
+  for (const auto& [sequence, tokens, logit_rows, stored, lenders] : pieces) {
     for (int64_t back = logit_rows; back > 0; --back) {
       places.emplace_back(sequence, sequence->computed + tokens - back + 1);
     }
@@ -302,7 +293,7 @@ Output Engine::advance(const Piece& piece, std::span<std::optional<Token>> token
     }
     output.tokens.push_back(std::move(*token));
   }
-  cache_.publish(sequence.table, std::span(sequence.tokens).first(sequence.computed));
+  cache_.end_step(sequence.table, std::span(sequence.tokens).first(sequence.computed));
   output_tokens_ += std::max<int64_t>(sequence.emitted - answered, 0);
   // A request for no tokens still has its prompt computed, which fills the cache.
   if (output.finish == Finish::kNotYet && sequence.emitted == sequence.max_length &&
@@ -318,7 +309,9 @@ bool Engine::write_behind(bool wait) {
 }
 
 Json Engine::statistics() {
-  const Pager::Counters pager = runner_.runtime().pager().counters();
+  const Pager::Counters pager = runtime_.pager().counters();
+  int64_t spilled_bytes = 0;
+  for (const LayerSpill& spill : spills_) spilled_bytes += spill.moved_bytes();
   Json figures = {{"running", scheduler_.running_count()},
                   {"waiting", scheduler_.waiting_count()},
                   {"preemptions", scheduler_.preemptions()},
@@ -332,7 +325,7 @@ Json Engine::statistics() {
                   {"cache", cache_.statistics()},
                   {"computed_prompt_tokens", computed_prompt_tokens_},
                   {"peak_kv_tokens", peak_blocks_ * kBlockTokens},
-                  {"kv_spilled_bytes", spill_ ? spill_->moved_bytes() : 0}};
+                  {"kv_spilled_bytes", spilled_bytes}};
   figures.update(runner_.statistics());
   return figures;
 }

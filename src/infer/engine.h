@@ -1,21 +1,12 @@
 #pragma once
 
+#include "infer/cache_memory.h"
 #include "infer/model_runner.h"
 #include "infer/scheduler.h"
 #include "kv/layer_spill.h"
-#include "kv/tiers/disk_tier.h"
 #include "plan/serving/step_costs.h"
 
 namespace headrace {
-
-struct CacheOptions {
-  std::optional<DiskCacheSite> site;
-  ModelIdentity::Options identity;  // A lasting cache has it cover the weights in any case.
-  bool always_loads = false;
-  SharedTier shared;
-
-  bool outlasts_process() const { return site || shared.make; }
-};
 
 // Generates for many requests at once. On a CPU, a request's tokens and log-probabilities have the
 // same bits whatever else runs, and wherever the weights and its blocks are.
@@ -27,13 +18,19 @@ struct CacheOptions {
 // step() has thrown, it can only be destroyed.
 class Engine {
  public:
-  // Resources::on_action is also called before each layer of a step, and may throw to end it.
+  // Loads the weights that are not used in place. Resources::on_action is told the progress, and is
+  // also called before each layer of a step. It may throw to end either.
   Engine(const Model& model, const ServingPlan& plan, const Resources& resources,
          const CacheOptions& options = {}, Guide guide = nullptr);
+  // On a trainer's weights, and in memory from its runtime, which nothing else may use meanwhile.
+  Engine(ModelRuntime& weights, const ServingPlan& plan);
 
   // Throws InputError for a request that cannot be served.
   void check(const Request& request) const;
   void add(RequestId id, Request request);
+  // Takes back the answer's tokens from the place `length` on, counted with the prompt. What
+  // follows is as if they had never been.
+  void truncate(RequestId id, int64_t length) { scheduler_.truncate(id, length); }
   // No output follows.
   void cancel(RequestId id) { scheduler_.remove(id); }
 
@@ -49,9 +46,9 @@ class Engine {
   const std::vector<std::string>& identities() const { return identities_; }
 
  private:
-  bool keeps_no_cache() const { return pool_.layers < plan_.cache.layers && plan_.ram_blocks == 0; }
-  std::vector<std::unique_ptr<Tier>> make_tiers(const Resources& resources,
-                                                const CacheOptions& options);
+  bool keeps_no_cache() const { return plan_.pool_layers && !plan_.ram_pool; }
+  ModelRuntime& load(const Resources& resources);
+  StepRows rows_of(std::span<const Piece> pieces);
   std::optional<StepLoad> load_of(std::span<const Piece> pieces) const;
   void consult_guide(std::vector<Output>& outputs);
   std::span<float> compute(std::span<const Piece> pieces);
@@ -64,13 +61,20 @@ class Engine {
   const ServingPlan& plan_;
   Guide guide_;
   std::function<bool(double)> on_action_;
-  BlockPool pool_;
-  ModelIdentity identity_;
-  ModelRunner runner_;
+  CacheOptions options_;
+  Allocator allocate_;
+  // The pools come first: on a GPU, what is allocated later would free the workspace.
+  std::vector<BlockPool> pools_ = make_pools(plan_, Side::kDevice, allocate_);
+  ModelIdentity identity_{model_, plan_.precision, options_.identity};
+  std::optional<ModelRuntime> own_weights_;
+  ModelRuntime& runtime_;
+  ModelRunner runner_{plan_, runtime_, allocate_};
   std::vector<std::string> identities_ = identity_.finish();
-  std::optional<LayerSpill> spill_;
-  PrefixCache cache_;
-  Scheduler scheduler_;
+  std::deque<LayerSpill> spills_;  // By group, or none.
+  PrefixCache cache_{plan_.cache, plan_.pool,
+                     make_tiers(plan_, options_, pools_, runtime_, allocate_), plan_.step_tokens,
+                     options_.always_loads};
+  Scheduler scheduler_{cache_, plan_.step_tokens, plan_.sequences, keeps_no_cache()};
   StepCostFit costs_;
   int64_t steps_ = 0;
   int64_t prompt_tokens_ = 0;

@@ -17,9 +17,9 @@ ExpertRunner::ExpertRunner(const Model& model, const ServingPlan& plan, Runtime&
                            const HostBuffers& host)
     : model_(model), plan_(plan), runtime_(runtime), host_(host), heats_(model.parameters.size()) {}
 
-void ExpertRunner::run(const Visit& layer, int64_t tokens, const Step& step) {
-  route(layer, tokens, step);
-  const std::vector<Turn> turns = order_turns(layer, tokens);
+void ExpertRunner::run(const StageCall& router, int64_t tokens, const Step& step) {
+  route(router, tokens, step);
+  const std::vector<Turn> turns = order_turns(router, tokens);
   const size_t ahead = std::max(sorted_.order.size() / tokens, kLeastExpertsAhead);
   for (size_t next = 0, booked = 0, first = 0; next < turns.size(); ++next) {
     while (booked < std::min(next + ahead, turns.size())) {
@@ -36,45 +36,48 @@ void ExpertRunner::run(const Visit& layer, int64_t tokens, const Step& step) {
   }
 }
 
-void ExpertRunner::merge(const Visit& visit, const Step& step) {
-  runtime_.start("merge experts", visit.uses, [this, &visit, &step](const Buffers& buffers) {
-    const Routed routed{.sum = std::exchange(on_device_, {}).routed.sum};
-    as_experts(model_.stage(visit.stage))
-        ->merge(step.weights_of(visit, buffers), step.hidden, routed, step.hidden);
+void ExpertRunner::merge(const StageCall& call, const Step& step) {
+  runtime_.start("merge experts", call.uses, [this, &call, &step](const Buffers& buffers) {
+    Activations activations{step.hidden, std::exchange(on_device_, {}).edges};
+    activations.edges[kExpertInput] = activations.edges[kRoutes] = Tensor();
+    step.forward(call, buffers, activations, step.hidden);
   });
 }
 
-void ExpertRunner::route(const Visit& layer, int64_t tokens, const Step& step) {
-  const ExpertBlock& block = *as_experts(model_.stage(layer.stage));
-  const RouterShape shape = block.shape();
+void ExpertRunner::route(const StageCall& router, int64_t tokens, const Step& step) {
+  const Stage& stage = model_.stage(router.stage);
+  const RouterShape shape = stage.router().value();
   const Tensor routes = host_.routes(tokens, shape.chosen);
   runtime_.finish_after([&] {
-    runtime_.start(block.name(), layer.uses, [&](const Buffers& buffers) {
-      const Tensor& hidden = step.hidden;
-      const Routed& routed = on_device_.routed = {new_rows(hidden, model_.hidden),
-                                                  new_rows(hidden, routes.size(1), DType::kF32),
-                                                  new_rows(hidden, model_.hidden, DType::kF32)};
-      block.route(step.weights_of(layer, buffers), hidden, routed);
-      routes.copy_(routed.routes);
-      if (plan_.host_rows > 0 && tokens <= plan_.sequences) host_.rows(tokens).copy_(routed.normed);
+    runtime_.start(stage.name(), router.uses, [&](const Buffers& buffers) {
+      const std::vector<Edge> declared = stage.edges();
+      std::vector<Tensor>& edges = on_device_.edges = std::vector<Tensor>(declared.size());
+      for (size_t edge = 0; edge < kMixtureEdges; ++edge) {
+        edges[edge] =
+            new_rows(step.hidden, declared[edge].width, declared[edge].dtype(plan_.precision));
+      }
+      step.forward(router, buffers, {step.hidden, edges}, {});
+      routes.copy_(edges[kRoutes]);
+      if (plan_.host_rows > 0 && tokens <= plan_.sequences)
+        host_.rows(tokens).copy_(edges[kExpertInput]);
     });
   });
   sorted_ = sort_routes(shape, routes);
   runtime_.launch("sort routes", [this, shape] {
-    const Routed& routed = on_device_.routed;
+    const Tensor& sum = on_device_.edges[kExpertSum];
     on_device_.map =
-        map_routes(shape, routed.routes, to_tensor(sorted_.order, routed.sum.device()));
-    on_device_.products = routed.sum.new_empty(
+        map_routes(shape, on_device_.edges[kRoutes], to_tensor(sorted_.order, sum.device()));
+    on_device_.products = sum.new_empty(
         {std::min<int64_t>(std::ssize(sorted_.order), plan_.step_tokens), model_.hidden});
   });
 }
 
-bool ExpertRunner::is_in(const Visit& expert, Side side) const {
+bool ExpertRunner::is_in(const StageCall& expert, Side side) const {
   return std::ranges::all_of(
       expert.uses, [&](const Use& use) { return runtime_.pager().is_in(use.entry, side); });
 }
 
-bool ExpertRunner::is_in_memory(const Visit& expert) const {
+bool ExpertRunner::is_in_memory(const StageCall& expert) const {
   return std::ranges::all_of(expert.uses, [&](const Use& use) {
     return runtime_.pager().is_in(use.entry, Side::kHost) ||
            runtime_.pager().is_in(use.entry, Side::kDevice);
@@ -83,13 +86,14 @@ bool ExpertRunner::is_in_memory(const Visit& expert) const {
 
 // Within a round, what is in memory goes first and hides the reading of the rest. The device's
 // experts are queued before the host starts on its own.
-std::vector<ExpertRunner::Turn> ExpertRunner::order_turns(const Visit& layer,
+std::vector<ExpertRunner::Turn> ExpertRunner::order_turns(const StageCall& router,
                                                           int64_t tokens) const {
+  const std::span<const StageCall> experts = plan_.experts_of(router);
   std::vector<Turn> turns;
   for (const std::span<const Segment> round : runs_of(sorted_.segments, plan_.step_tokens)) {
     std::array<std::vector<Turn>, 4> by_rank;
     for (const Segment& items : round) {
-      const Visit& expert = layer.experts[items.type];
+      const StageCall& expert = experts[items.type];
       const bool on_host = tokens <= plan_.sequences && items.size() <= plan_.host_rows &&
                            heats_[expert.parameters[0]] <= heat_worth_uploading_ &&
                            suits_the_host(plan_, model_, expert) && !is_in(expert, Side::kDevice);
@@ -116,24 +120,26 @@ void ExpertRunner::book(const Turn& turn) {
 }
 
 void ExpertRunner::take(const Turn& turn, int64_t tokens, const Step& step) {
-  const Visit& expert = *turn.expert;
-  const ExpertBlock& block = *as_experts(model_.stage(expert.stage));
+  const StageCall& expert = *turn.expert;
+  const Stage& stage = model_.stage(expert.stage);
   const Segment items = turn.items;
   if (!turn.on_host) {
-    runtime_.start(
-        block.name(), turn.uses,
-        [this, &step, &expert, &block, items, first = turn.round.begin](const Buffers& buffers) {
-          block.compute(step.weights_of(expert, buffers), items.type, on_device_.routed.normed,
-                        items.of(on_device_.map.gather),
-                        on_device_.products.narrow(0, items.begin - first, items.size()));
-        });
+    runtime_.start(stage.name(), turn.uses,
+                   [this, &step, &expert, items, first = turn.round.begin](const Buffers& buffers) {
+                     step.forward(expert, buffers,
+                                  {.edges = {on_device_.edges[kExpertInput]},
+                                   .routed_rows = items.of(on_device_.map.gather)},
+                                  on_device_.products.narrow(0, items.begin - first, items.size()));
+                   });
     return;
   }
-  runtime_.start(block.name(), turn.uses, [&](const Buffers& buffers) {
+  runtime_.start(stage.name(), turn.uses, [&](const Buffers& buffers) {
     const Tensor order =
         to_tensor(std::span(sorted_.order).subspan(items.begin, items.size()), c10::kCPU);
-    block.compute(step.weights_of(expert, buffers), items.type, host_.rows(tokens),
-                  order.floor_divide(block.shape().chosen), items.of(host_.results(items.end)));
+    step.forward(expert, buffers,
+                 {.edges = {host_.rows(tokens)},
+                  .routed_rows = order.floor_divide(stage.router().value().chosen)},
+                 items.of(host_.results(items.end)));
   });
 }
 
@@ -147,7 +153,7 @@ void ExpertRunner::add_round(std::span<const Turn> turns) {
       const Tensor products = on_device_.products.narrow(0, items.begin - first, items.size());
       if (on_host) products.copy_(items.of(host_.results(items.end)));
       move_rows(products, {{}, items.of(on_device_.map.scatter), items.of(on_device_.map.scales)},
-                on_device_.routed.sum);
+                on_device_.edges[kExpertSum]);
     }
   });
 }

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "infer/host_buffers.h"
-#include "models/blocks/expert_block.h"
+#include "ops/linear/typed_product.h"
+#include "runtime/runtime.h"
 
 namespace headrace {
 
@@ -13,11 +14,10 @@ namespace headrace {
 // For the thread that runs the steps. All that it is given must outlive the step.
 class ExpertRunner {
  public:
-  using Visit = ServingPlan::Visit;
-
   struct Step {
-    const Tensor& hidden;  // For the device's tasks alone. It is updated in place.
-    std::function<Weights(const Visit&, const Buffers&)> weights_of;
+    const Tensor& hidden;  // For the device's actions alone. It is updated in place.
+    std::function<void(const StageCall&, const Buffers&, const Activations&, const Tensor& output)>
+        forward;
     // Called once the layer's last expert is scheduled, so that the pager can read on.
     std::function<void()> schedule_more;
   };
@@ -34,9 +34,9 @@ class ExpertRunner {
                const HostBuffers& host);
 
   // The pager's next group is the router's, and nothing is scheduled behind it.
-  void run(const Visit& layer, int64_t tokens, const Step& step);
-  // The visit that follows.
-  void merge(const Visit& visit, const Step& step);
+  void run(const StageCall& router, int64_t tokens, const Step& step);
+  // The call that follows.
+  void merge(const StageCall& call, const Step& step);
   // A step's routes count only from its end. Otherwise the layers that it has passed would look
   // hotter than those ahead, and a scan would give up just what it needs next.
   void end_step();
@@ -45,27 +45,27 @@ class ExpertRunner {
 
  private:
   struct Turn {
-    const Visit* expert = nullptr;
+    const StageCall* expert = nullptr;
     Segment items;
     Segment round;  // The items whose products are held at once, and then added in order.
     bool on_host = false;
     std::vector<Use> uses;
   };
 
-  // What the device's tasks share.
+  // What the device's actions share.
   struct OnDevice {
-    Routed routed;
+    std::vector<Tensor> edges;  // The stage's.
     RowMap map;
     Tensor products;
   };
 
-  void route(const Visit& layer, int64_t tokens, const Step& step);
-  std::vector<Turn> order_turns(const Visit& layer, int64_t tokens) const;
+  void route(const StageCall& router, int64_t tokens, const Step& step);
+  std::vector<Turn> order_turns(const StageCall& router, int64_t tokens) const;
   void book(const Turn& turn);
   void take(const Turn& turn, int64_t tokens, const Step& step);
   void add_round(std::span<const Turn> turns);
-  bool is_in(const Visit& expert, Side side) const;
-  bool is_in_memory(const Visit& expert) const;
+  bool is_in(const StageCall& expert, Side side) const;
+  bool is_in_memory(const StageCall& expert) const;
 
   const Model& model_;
   const ServingPlan& plan_;
@@ -77,7 +77,8 @@ class ExpertRunner {
   std::vector<double> heats_;
   double clock_ = 32;  // Far above the heat of 0 that what was never used has.
   double heat_worth_uploading_ = 0;
-  std::vector<std::pair<const Visit*, double>> used_;  // In this step, by this share of its tokens.
+  std::vector<std::pair<const StageCall*, double>>
+      used_;  // In this step, by this share of its tokens.
   Counters counters_;
 };
 

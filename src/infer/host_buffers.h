@@ -1,19 +1,17 @@
 #pragma once
 
-#include "plan/runtime.h"
+#include "infer/allocator.h"
 #include "plan/serving/host_share.h"
 
 namespace headrace {
 
-// Host memory that the device can copy to and from, as a plan's HandOver sizes it. A task of the
+// Host memory that the device can copy to and from, as a plan's HandOver sizes it. An action of the
 // device fills a buffer, and the host waits for the device before it reads, or the reverse.
 class HostBuffers {
  public:
-  HostBuffers(const ServingPlan& plan, const Model& model, const Resources& resources)
+  HostBuffers(const ServingPlan& plan, const Model& model, const Allocator& allocate)
       : sizes_(hand_over_of(plan, model)), hidden_(model.hidden), precision_(plan.precision) {
-    if (sizes_.bytes() == 0) return;
-    resources.ram.charge(sizes_.bytes(), "rows for the host");
-    region_ = resources.device.allocate_host(sizes_.bytes());
+    if (sizes_.bytes() > 0) region_ = allocate(Side::kHost, sizes_.bytes(), "rows for the host");
   }
 
   Tensor routes(int64_t tokens, int64_t chosen) const {

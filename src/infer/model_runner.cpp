@@ -4,12 +4,11 @@
 
 #include <algorithm>
 
-#include "ops/linear/panels.h"
-#include "ops/linear/quantised.h"
+#include "base/sizes.h"
 
 namespace headrace {
 
-// What lasts from one task of a step to the next, on the device's side.
+// What lasts from one action of a step to the next, on the device's side.
 struct ModelRunner::Pass {
   const StepRows& rows;
   std::optional<CachedContext> context;
@@ -23,143 +22,72 @@ struct ModelRunner::Pass {
 namespace {
 
 // The rows that need logits are the last of their runs. They store nothing.
-StepRows logit_rows_of(const StepRows& all) {
-  StepRows rows;
+CachedTokens logit_rows_of(const StepRows& all) {
+  CachedTokens rows{.runs = {all.runs.size(), std::vector<TokenRun>()}};
   auto next = all.logit_rows.begin();
   int64_t end = 0;
-  for (const TokenRun& run : all.runs) {
+  for (size_t sequence = 0; sequence < all.runs[0].size(); ++sequence) {
+    const TokenRun& run = all.runs[0][sequence];
     end += run.tokens;
     int64_t count = 0;
     for (; next != all.logit_rows.end() && *next < end; ++next, ++count) {
       rows.ids.push_back(all.ids[*next]);
+      rows.positions.push_back(all.positions[*next]);
     }
     const int64_t keys = run.position + run.tokens;
-    if (count > 0) rows.runs.push_back({run.blocks, keys - count, count, keys});
+    for (size_t group = 0; count > 0 && group < all.runs.size(); ++group) {
+      rows.runs[group].push_back({all.runs[group][sequence].blocks, keys - count, count, keys});
+    }
   }
   return rows;
 }
 
 }  // namespace
 
-ModelRunner::ModelRunner(const Model& model, const ServingPlan& plan, const Resources& resources,
-                         ModelIdentity* identity)
-    : model_(model),
+ModelRunner::ModelRunner(const ServingPlan& plan, ModelRuntime& runtime, const Allocator& allocate)
+    : model_(runtime.model()),
       plan_(plan),
-      runtime_(plan.entries, plan.slots, plan.workspace_bytes, resources),
-      host_(plan, model, resources),
-      views_(model.parameters.size()) {
-  const int64_t logit_bytes = round_up(plan.sequences * model.vocabulary * 4, kDiskPageBytes);
-  resources.ram.charge(logit_bytes, "logits");
-  logits_ = resources.device.allocate_host(logit_bytes);
-  load(resources.on_action, identity);
-}
-
-// Loading.
-
-void ModelRunner::load(const std::function<bool(double)>& on_action, ModelIdentity* identity) {
-  const auto hashes = [identity](ParameterId id) {
-    return identity != nullptr && identity->needs(id);
-  };
-  std::vector<ParameterId> subjects;
-  std::vector<std::vector<Use>> groups;
-  for (ParameterId id = 0; id < std::ssize(plan_.parameters); ++id) {
-    const ServingPlan::ParameterEntries& own = plan_.parameters[id];
-    const StoredTensor& stored = model_.parameters[id].source;
-    const FileRange source{.file = stored.file, .offset = stored.offset, .pieces = stored.pieces};
-    const bool in_place = plan_.entries[own.weights].home == Home::kFile;
-    runtime_.pager().attach(own.source, source);
-    if (in_place) runtime_.pager().attach(own.weights, source);
-    const int32_t slices = in_place && !hashes(id) ? 0 : plan_.entries[own.source].max_parts;
-    for (int32_t slice = 0; slice < slices; ++slice) {
-      subjects.push_back(id);
-      groups.push_back(plan_.load_uses(id, slice));
-    }
+      runtime_(runtime),
+      logits_(allocate(Side::kHost,
+                       round_up(plan.sequences * model_.vocabulary * 4, kDiskPageBytes), "logits")),
+      host_(plan, model_, allocate),
+      views_(model_.parameters.size()) {
+  for (const StageCall& call : plan.calls) {
+    if (call.kind != Call::Kind::kExperts) path_.push_back(&call);
   }
-  runtime_.finish_after([&] {
-    runtime_.pager().schedule(groups);
-    for (size_t i = 0; i < groups.size(); ++i) {
-      const ParameterId id = subjects[i];
-      const Use& source = groups[i][0];
-      const int64_t offset = source.part * plan_.entries[source.entry].part_bytes;
-      runtime_.start("load " + model_.parameters[id].label(), groups[i],
-                     [&](const Buffers& buffers) {
-                       if (hashes(id)) identity->add(id, offset, buffers[source.entry]);
-                       if (groups[i].size() > 1) load_slice(id, source.part, buffers);
-                     });
-      if (on_action) on_action(static_cast<double>(i + 1) / static_cast<double>(groups.size()));
-    }
-  });
 }
 
-void ModelRunner::load_slice(ParameterId id, int32_t slice, const Buffers& buffers) const {
-  const Parameter& parameter = model_.parameters[id];
-  const ServingPlan::ParameterEntries& own = plan_.parameters[id];
-  const int64_t offset = slice * plan_.entries[own.source].part_bytes;
-  if (parameter.is_quantised()) {
-    load_quantised(parameter, buffers[own.source],
-                   buffers[own.weights].subspan(quantised_offset(parameter, offset)));
-    if (own.in_panels && slice + 1 == plan_.entries[own.source].max_parts) {
-      pack_groups(weight_in(id, buffers[own.weights], c10::kCPU));
-    }
-    return;
-  }
-  Shape shape = parameter.shape;
-  shape[0] = -1;
-  const Tensor source = view_bytes(buffers[own.source], shape, parameter.stored_type());
-  const Tensor all = weight_in(id, buffers[own.weights], c10::kCPU).value;
-  const int64_t first = offset / (parameter.stored_bytes() / parameter.shape[0]);
-  if (!own.in_panels) {
-    all.narrow(0, first, source.size(0)).copy_(source);
-    return;
-  }
-  const Tensor matrix = (parameter.transposed ? source.t() : source).to(all.scalar_type());
-  write_panels(matrix,
-               all.narrow(0, first / kPanelColumns, ceil_div(matrix.size(0), kPanelColumns)));
-}
-
-Weight ModelRunner::weight_in(ParameterId id, std::span<std::byte> bytes,
-                              c10::Device device) const {
-  const ServingPlan::ParameterEntries& own = plan_.parameters[id];
-  const WeightLayout layout = plan_.entries[own.weights].home == Home::kFile
-                                  ? WeightLayout::kAsInFile
-                                  : WeightLayout::kAsUsed;
-  return view_weight(model_.parameters[id], bytes, plan_.precision, device,
-                     own.in_panels ? WeightLayout::kPacked : layout);
-}
-
-// A step.
-
-std::span<float> ModelRunner::run(const StepRows& rows, const BlockPool& pool,
-                                  const std::function<void(int64_t)>& await) {
+std::span<float> ModelRunner::run(const StepRows& rows, std::span<const BlockPool> pools,
+                                  const std::function<void(const CachePlace&)>& await) {
   Pass pass{rows};
   const int64_t logit_rows = std::ssize(rows.logit_rows);
-  const ExpertRunner::Step step{
-      pass.hidden,
-      [&](const auto& visit, const Buffers& buffers) { return weights_of(visit, buffers, rows); },
-      [&] { schedule_to_router(rows); }};
+  const ExpertRunner::Step step{pass.hidden,
+                                [&](const StageCall& call, const Buffers& buffers,
+                                    const Activations& activations, const Tensor& output) {
+                                  model_.blocks[call.stage]->forward(
+                                      call, weights_of(call, buffers, rows), pass.context.value(),
+                                      activations, output);
+                                },
+                                [&] { schedule_to_router(rows); }};
   runtime_.finish_after([&] {
-    const std::vector<const ServingPlan::Visit*> visits = schedule(rows);
+    const std::vector<const StageCall*> calls = schedule(rows);
     runtime_.launch("pack", [&] { begin(pass); });
-    int64_t layer = 0;
-    for (const ServingPlan::Visit* visit : visits) {
-      if (!visit->experts.empty()) {
-        experts_.run(*visit, tokens_at(*visit, rows), step);
-        continue;
+    for (const StageCall* call : calls) {
+      if (call->kind == Call::Kind::kRoute) {
+        experts_.run(*call, tokens_at(*call, rows), step);
+      } else if (call->kind == Call::Kind::kMerge) {
+        experts_.merge(*call, step);
+      } else if (is_for_host(*call, rows)) {
+        perform_on_host(*call, pass);
+      } else {
+        const CachePlace place = plan_.cache.places[call->stage];
+        if (place.group >= 0 && !place.is_borrowed) await(place);
+        runtime_.start(model_.stage(call->stage).name(), call->uses,
+                       [&, call, place](const Buffers& buffers) {
+                         if (place.group >= 0) point_at_cache(place, pools, pass);
+                         perform(*call, buffers, pass, pass.hidden);
+                       });
       }
-      if (visit->merges) {
-        experts_.merge(*visit, step);
-        continue;
-      }
-      if (is_for_host(*visit, rows)) {
-        perform_on_host(*visit, pass);
-        continue;
-      }
-      for (; layer <= visit->cache_layer; ++layer) await(layer);
-      runtime_.start(model_.stage(visit->stage).name(), visit->uses,
-                     [&, visit](const Buffers& buffers) {
-                       if (visit->cache_layer >= 0) point_at_cache(*visit, pool, pass);
-                       perform(*visit, buffers, pass, pass.hidden);
-                     });
     }
     if (runtime_.device().shares_host_memory() || logit_rows == 0) return;
     runtime_.launch("logits", [&] { host_logits(logit_rows).copy_(pass.logits); });
@@ -169,49 +97,49 @@ std::span<float> ModelRunner::run(const StepRows& rows, const BlockPool& pool,
           static_cast<size_t>(logit_rows * model_.vocabulary)};
 }
 
-std::vector<const ServingPlan::Visit*> ModelRunner::schedule(const StepRows& rows) {
-  const auto is_needed = [&](const ServingPlan::Visit& visit) {
-    if (visit.stage > 0 || !visit.tile) {
-      return visit.stage <= last_mixing_stage_ || !rows.logit_rows.empty();
-    }
-    const int64_t end = visit.tile->first_id + visit.tile->rows;
+std::vector<const StageCall*> ModelRunner::schedule(const StepRows& rows) {
+  const auto is_needed = [&](const StageCall& call) {
+    const Stage& stage = model_.stage(call.stage);
+    if (stage.has_input()) return call.stage <= last_mixing_stage_ || !rows.logit_rows.empty();
+    const Tile& tile = call.tiles.at(0);
+    const int64_t end = tile.first_id + tile.rows;
     // Learned positions are added with the last tile.
-    return (end == model_.vocabulary && visit.parameters.size() > 1) ||
+    return (end == model_.vocabulary && !stage.parameters().empty()) ||
            std::ranges::any_of(rows.ids,
-                               [&](int64_t id) { return id >= visit.tile->first_id && id < end; });
+                               [&](int64_t id) { return id >= tile.first_id && id < end; });
   };
-  std::vector<const ServingPlan::Visit*> visits;
-  for (const ServingPlan::Visit& visit : plan_.visits) {
-    if (is_needed(visit)) visits.push_back(&visit);
+  std::vector<const StageCall*> calls;
+  for (const StageCall* call : path_) {
+    if (is_needed(*call)) calls.push_back(call);
   }
-  unscheduled_.assign(visits.begin(), visits.end());
+  unscheduled_.assign(calls.begin(), calls.end());
   // The next step's layers are known already, so the pager reads on while this one is sampled.
-  for (const ServingPlan::Visit& visit : plan_.visits) {
-    if (plan_.streams && !visit.tile) unscheduled_.push_back(&visit);
+  for (const StageCall* call : path_) {
+    if (plan_.streams && call->tiles.empty()) unscheduled_.push_back(call);
   }
   runtime_.pager().cancel();
   schedule_to_router(rows);
-  return visits;
+  return calls;
 }
 
 // What follows a router is known only once it has run.
 void ModelRunner::schedule_to_router(const StepRows& rows) {
   std::vector<std::vector<Use>> groups;
   for (bool routes = false; !routes && !unscheduled_.empty(); unscheduled_.pop_front()) {
-    const ServingPlan::Visit& visit = *unscheduled_.front();
-    groups.push_back(is_for_host(visit, rows) ? on_the_host(visit.uses) : visit.uses);
-    routes = !visit.experts.empty();
+    const StageCall& call = *unscheduled_.front();
+    groups.push_back(is_for_host(call, rows) ? on_the_host(call.uses) : call.uses);
+    routes = call.kind == Call::Kind::kRoute;
   }
   runtime_.pager().schedule(groups);
 }
 
-int64_t ModelRunner::tokens_at(const ServingPlan::Visit& visit, const StepRows& rows) const {
-  return std::ssize(visit.stage <= last_mixing_stage_ ? rows.ids : rows.logit_rows);
+int64_t ModelRunner::tokens_at(const StageCall& call, const StepRows& rows) const {
+  return std::ssize(call.stage <= last_mixing_stage_ ? rows.ids : rows.logit_rows);
 }
 
-bool ModelRunner::is_for_host(const ServingPlan::Visit& visit, const StepRows& rows) const {
-  return tokens_at(visit, rows) <= std::min(plan_.host_rows, plan_.sequences) &&
-         suits_the_host(plan_, model_, visit);
+bool ModelRunner::is_for_host(const StageCall& call, const StepRows& rows) const {
+  return tokens_at(call, rows) <= std::min(plan_.host_rows, plan_.sequences) &&
+         suits_the_host(plan_, model_, call);
 }
 
 Json ModelRunner::statistics() const {
@@ -231,10 +159,9 @@ Tensor ModelRunner::host_logits(int64_t rows) const {
 void ModelRunner::begin(Pass& pass) const {
   const StepRows& rows = pass.rows;
   const c10::Device device = runtime_.device().torch_device();
-  pass.context.emplace(rows.ids, rows.runs, rows.routes, model_.ropes, device);
+  pass.context.emplace(rows, model_.ropes, device);
   if (!rows.logit_rows.empty() && std::ranges::any_of(model_.blocks, &Block::borrows_cache)) {
-    const StepRows few = logit_rows_of(rows);
-    pass.of_logit_rows.emplace(few.ids, few.runs, few.routes, model_.ropes, device);
+    pass.of_logit_rows.emplace(logit_rows_of(rows), model_.ropes, device);
   }
   pass.bypassed.resize(model_.bypass_widths.size());
   pass.hidden = at::empty({std::ssize(rows.ids), model_.hidden},
@@ -245,58 +172,57 @@ void ModelRunner::begin(Pass& pass) const {
                     : new_rows(pass.logit_rows, model_.vocabulary, DType::kF32);
 }
 
-Weights ModelRunner::weights_of(const ServingPlan::Visit& visit, const Buffers& buffers,
+Weights ModelRunner::weights_of(const StageCall& call, const Buffers& buffers,
                                 const StepRows& rows) {
   Weights weights;
-  for (const ParameterId id :
-       rows.adapted.empty() ? visit.parameters : model_.with_adapters(visit.parameters)) {
+  const auto own_count = std::ssize(model_.own());
+  for (const ParameterId id : call.parameters) {
+    if (id >= own_count && rows.adapted.empty()) continue;
     const std::span<std::byte> bytes = buffers[plan_.parameters[id].weights];
     if (!views_[id].value.defined() || views_[id].value.data_ptr() != bytes.data()) {
-      views_[id] = weight_in(id, bytes, buffers.device());
+      views_[id] = runtime_.view(id, bytes, buffers.device());
     }
     weights.set(id, views_[id]);
   }
   for (const auto& [index, own] : rows.adapted) {
-    const Reach reach = visit.stage <= last_mixing_stage_ ? own.tokens : own.logit_rows;
-    if (reach.end > reach.begin) model_.adapters[index].apply(visit.parameters, weights, reach);
+    const Reach reach = call.stage <= last_mixing_stage_ ? own.tokens : own.logit_rows;
+    if (reach.end > reach.begin) model_.adapters[index].apply(call.parameters, weights, reach);
   }
   return weights;
 }
 
-void ModelRunner::point_at_cache(const ServingPlan::Visit& visit, const BlockPool& pool,
+void ModelRunner::point_at_cache(const CachePlace& place, std::span<const BlockPool> pools,
                                  Pass& pass) const {
-  if (!pass.context) return;
-  const CacheLayout& layout = pool.layout;
-  if (model_.blocks[visit.stage]->state_shape()) {
-    pass.context->use_pages({reinterpret_cast<float*>(pool.at(0, 0)),
-                             pool.slots * layout.layer_bytes / 4, layout.layer_bytes / 4,
-                             layout.state_blocks, layout.page_values, visit.first_state_value});
+  const BlockPool& pool = pools[place.group];
+  const std::span slots(pool.at(place.layer, 0), pool.slots * pool.group.layer_bytes);
+  if (pool.group.kind == CacheGroup::Kind::kState) {
+    pass.context.value().use_states(
+        {reinterpret_cast<float*>(slots.data()), pool.group.layer_bytes / 4});
     return;
   }
-  const std::span blocks(pool.at(visit.cache_layer, 0), pool.slots * layout.layer_bytes);
-  pass.context->use_blocks(
-      view_bytes(blocks, {pool.slots, -1}, plan_.precision, runtime_.device().torch_device()));
+  pass.context.value().use_blocks(place.group, view_bytes(slots, {pool.slots, -1}, plan_.precision,
+                                                          runtime_.device().torch_device()));
 }
 
-void ModelRunner::perform(const ServingPlan::Visit& visit, const Buffers& buffers, Pass& pass,
+void ModelRunner::perform(const StageCall& call, const Buffers& buffers, Pass& pass,
                           Tensor& hidden) {
-  const Weights weights = weights_of(visit, buffers, pass.rows);
-  if (visit.stage == std::ssize(model_.blocks) || !pass.context) {
+  const Weights weights = weights_of(call, buffers, pass.rows);
+  if (call.stage == std::ssize(model_.blocks)) {
     model_.head->logits(weights, hidden, pass.logits);
     return;
   }
-  const Block& block = *model_.blocks[visit.stage];
+  const Block& block = *model_.blocks[call.stage];
   Activations activations{hidden};
-  for (const SavedTensor& saved : block.saved()) {
-    activations.saved.push_back(new_rows(hidden, saved.width, saved.dtype(plan_.precision)));
+  for (const Edge& edge : block.edges()) {
+    activations.edges.push_back(new_rows(hidden, edge.width, edge.dtype(plan_.precision)));
   }
   for (const BypassUse use : block.bypasses()) {
     Tensor& rows = pass.bypassed[use.id];
     if (!rows.defined()) rows = new_rows(hidden, model_.bypass_widths[use.id]);
     activations.bypassed.push_back(rows);
   }
-  block.forward(weights, *pass.context, activations, hidden);
-  if (visit.stage != last_mixing_stage_) return;
+  block.forward(call, weights, pass.context.value(), activations, hidden);
+  if (call.stage != last_mixing_stage_) return;
   // From here on, a row matters to no other.
   hidden = hidden.index_select(0, pass.logit_rows);
   for (Tensor& rows : pass.bypassed) {
@@ -305,11 +231,11 @@ void ModelRunner::perform(const ServingPlan::Visit& visit, const Buffers& buffer
   if (pass.of_logit_rows) std::swap(pass.context, pass.of_logit_rows);
 }
 
-void ModelRunner::perform_on_host(const ServingPlan::Visit& visit, Pass& pass) {
-  Tensor hidden = host_.rows(tokens_at(visit, pass.rows));
+void ModelRunner::perform_on_host(const StageCall& call, Pass& pass) {
+  Tensor hidden = host_.rows(tokens_at(call, pass.rows));
   runtime_.finish_after([&] { runtime_.launch("rows down", [&] { hidden.copy_(pass.hidden); }); });
-  runtime_.start(model_.stage(visit.stage).name(), on_the_host(visit.uses),
-                 [&](const Buffers& buffers) { perform(visit, buffers, pass, hidden); });
+  runtime_.start(model_.stage(call.stage).name(), on_the_host(call.uses),
+                 [&](const Buffers& buffers) { perform(call, buffers, pass, hidden); });
   runtime_.launch("rows up", [&pass, hidden] { pass.hidden.copy_(hidden); });
   ++layers_on_host_;
 }

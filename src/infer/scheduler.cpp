@@ -4,6 +4,9 @@
 #include <bit>
 #include <ranges>
 
+#include "base/error.h"
+#include "base/sizes.h"
+
 namespace headrace {
 namespace {
 
@@ -43,6 +46,19 @@ void Scheduler::set_back(RequestId id) {
   waiting_.splice(waiting_.begin(), running_, found);
 }
 
+void Scheduler::truncate(RequestId id, int64_t length) {
+  for (std::list<Sequence>* list : {&waiting_, &running_}) {
+    const auto sequence = std::ranges::find(*list, id, &Sequence::id);
+    if (sequence == list->end() || length >= sequence->length()) continue;
+    HEADRACE_CHECK(length >= sequence->prompt_tokens && !sequence->request.is_guided,
+                   "Scheduler: neither a prompt nor a guided answer can be truncated");
+    sequence->tokens.resize(length);
+    sequence->emitted = length;
+    sequence->computed = std::min(sequence->computed, length - 1);
+    if (!cache_.truncate(sequence->table, length - 1)) set_back(id);
+  }
+}
+
 // Attention stores all of a step's keys before it reads any. So a sequence can join the step that
 // computes its prefix, and need not wait for another pass over the weights.
 std::vector<Piece> Scheduler::next_step(const std::function<void()>& prepare) {
@@ -53,10 +69,11 @@ std::vector<Piece> Scheduler::next_step(const std::function<void()>& prepare) {
     prepare();
     make_room();
     const bool some_borrow = fill(pieces);
-    goes_on = (some_follow && !cache_.has_states() && share(pieces)) || some_borrow;
+    goes_on = (some_follow && !cache_.layout().has_states() && share(pieces)) || some_borrow;
   }
+  const bool keeps_all = cache_.layout().groups.back().kind == CacheGroup::Kind::kFull;
   for (const Piece& piece : pieces) {
-    if (cache_.has_states()) add_snapshots(piece);
+    if (!keeps_all) add_resume_points(piece);
   }
   return pieces;
 }
@@ -66,11 +83,12 @@ std::vector<Piece> Scheduler::next_step(const std::function<void()>& prepare) {
 bool Scheduler::admit() {
   int64_t owed = 0;
   int64_t rows = 0;
-  int64_t spare = 0;  // Without it, the newcomer would soon be pre-empted.
+  // Without it, the newcomer would soon be pre-empted.
+  PrefixCache::SlotCounts spare(cache_.layout().groups.size());
   const auto count = [&](const Sequence& sequence) {
     owed += most_tokens(sequence, sequences_);
     rows += takes_whole_ ? sequence.length() - sequence.first_logit_row() : 1;
-    spare += sequence.request.kept_tokens ? blocks_to_come(sequence) : 1;
+    spare += slots_to_come(sequence);
   };
   std::ranges::for_each(running_, count);
   bool some_follow = false;
@@ -78,9 +96,9 @@ bool Scheduler::admit() {
        next != waiting_.end() && owed < step_tokens_ && rows < sequences_;) {
     const auto sequence = next++;
     const bool is_planned = sequence->request.kept_tokens.has_value();
-    const int64_t own = is_planned && !running_.empty() ? blocks_to_come(*sequence) : 0;
-    const PrefixCache::Admission admission =
-        cache_.admit(sequence->table, {sequence->tokens, sequence->first_logit_row(), spare + own});
+    PrefixCache::Demand demand{sequence->tokens, sequence->first_logit_row(), spare};
+    if (is_planned && !running_.empty()) demand.spare += slots_to_come(*sequence);
+    const PrefixCache::Admission admission = cache_.admit(sequence->table, demand);
     if (admission == PrefixCache::Admission::kNoRoom) break;
     if (admission == PrefixCache::Admission::kPromised) {
       some_follow = true;
@@ -98,14 +116,16 @@ bool Scheduler::admit() {
   return some_follow;
 }
 
-// One that has outrun the usual answer is taken to need one more block.
-int64_t Scheduler::blocks_to_come(const Sequence& sequence) const {
-  const int64_t expected = std::max(sequence.prompt_tokens + static_cast<int64_t>(usual_answer_),
-                                    sequence.length() + kBlockTokens);
-  const int64_t stored = std::max(std::min(expected, sequence.max_length) - 1, sequence.length());
-  return ceil_div(stored, kBlockTokens) - (sequence.table.slots.empty()
-                                               ? ceil_div(sequence.length(), kBlockTokens)
-                                               : std::ssize(sequence.table.slots));
+// One that is not planned, or has outrun the usual answer, is taken to need one more block.
+PrefixCache::SlotCounts Scheduler::slots_to_come(const Sequence& sequence) const {
+  const int64_t length = sequence.length();
+  int64_t stored = length + kBlockTokens;
+  if (sequence.request.kept_tokens) {
+    const int64_t expected =
+        std::max(sequence.prompt_tokens + static_cast<int64_t>(usual_answer_), stored);
+    stored = std::max(std::min(expected, sequence.max_length) - 1, length);
+  }
+  return cache_.slots_to_come(sequence.table, length, stored);
 }
 
 void Scheduler::make_room() {
@@ -138,15 +158,17 @@ bool Scheduler::fill(std::vector<Piece>& pieces) {
       const int64_t owed = sequence.length() - sequence.computed;
       if (sequence.step_tokens > 0 || (owed == 1) != single) continue;
       const int64_t rows = std::max<int64_t>(rows_left - --unserved, 0);
-      const PartialCopy copy = find_partial_copy(place);
-      const int64_t tokens = std::min(tokens_left, most_tokens(sequence, rows) - copy.tokens);
+      PartialCopy copy = find_partial_copy(place);
+      const int64_t start = sequence.computed + copy.tokens;
+      const int64_t wanted = std::min(tokens_left, most_tokens(sequence, rows) - copy.tokens);
+      const int64_t tokens = cache_.reach(sequence.table, start + wanted) - start;
       if (tokens == 0) continue;
       some_borrow = some_borrow || copy.tokens > 0;
       sequence.computed += copy.tokens;
       sequence.step_tokens = tokens;
       const int64_t unscored = sequence.first_logit_row() - sequence.computed;
       pieces.push_back({&sequence, tokens, std::max<int64_t>(tokens - unscored, 0),
-                        sequence.table.full * kBlockTokens, copy.lender});
+                        sequence.table.full * kBlockTokens, std::move(copy.lenders)});
       tokens_left -= tokens;
       rows_left -= pieces.back().logit_rows;
     }
@@ -162,7 +184,7 @@ Scheduler::PartialCopy Scheduler::find_partial_copy(
   const BlockTable& own = borrower->table;
   const int64_t start = own.full * kBlockTokens;
   if (!borrower->request.kept_tokens || borrower->computed != start || cache_.is_restoring(own) ||
-      cache_.has_states()) {
+      cache_.layout().has_states()) {
     return best;
   }
   auto other = borrower;
@@ -171,13 +193,17 @@ Scheduler::PartialCopy Scheduler::find_partial_copy(
     const int64_t end = std::min({other->computed + other->step_tokens, borrower->first_logit_row(),
                                   start + kBlockTokens - 1});
     if (end <= start || cache_.is_restoring(theirs) || theirs.root != own.root ||
-        (own.full > 0 && theirs.slots[own.full - 1] != own.slots[own.full - 1])) {
+        std::ranges::max_element(theirs.groups, {}, &BlockTable::Held::first)->first > own.full ||
+        std::ssize(theirs.keys) < own.full ||
+        (own.full > 0 && theirs.keys[own.full - 1] != own.keys[own.full - 1])) {
       continue;
     }
     const auto first = borrower->tokens.begin() + start;
     const int64_t common =
         std::mismatch(first, first + (end - start), other->tokens.begin() + start).first - first;
-    if (common > best.tokens) best = {theirs.slots[own.full], common};
+    if (common <= best.tokens) continue;
+    best = {{}, common};
+    for (const BlockTable::Held& held : theirs.groups) best.lenders.push_back(held.slots[own.full]);
   }
   return best;
 }
@@ -196,17 +222,17 @@ bool Scheduler::share(std::span<const Piece> pieces) {
   return some;
 }
 
-// A state takes the room of many blocks, so it is kept only where another sequence is likely to go
-// on from. The likeliest come first, as the pool may not hold them all.
-void Scheduler::add_snapshots(const Piece& piece) {
+// Where another sequence is likely to go on from. The likeliest come first, as the pool may not
+// hold them all.
+void Scheduler::add_resume_points(const Piece& piece) {
   Sequence& sequence = *piece.sequence;
   const int64_t first = sequence.computed / kBlockTokens + 1;
   const int64_t last =
       std::min((sequence.computed + piece.tokens) / kBlockTokens, sequence.table.kept);
   if (first > last) return;
-  const auto add = [&](int64_t blocks, bool lasts = true) {
+  const auto add = [&](int64_t blocks, ResumePoint kind = ResumePoint::kLikely) {
     if (blocks < first || blocks > last) return;
-    cache_.add_snapshot(sequence.table, sequence.tokens, blocks, lasts);
+    cache_.add_resume_point(sequence.table, sequence.tokens, blocks, kind);
   };
   for (const Sequence& other : waiting_ | std::views::take(kForksSought)) {
     if (other.table.root != sequence.table.root) continue;
@@ -217,10 +243,12 @@ void Scheduler::add_snapshots(const Piece& piece) {
   add(sequence.table.branch);
   add(sequence.table.kept);
   add((sequence.prompt_tokens - kTokensThatMayChange) / kBlockTokens);
-  // These at most double what a sequence leaves in the cache.
-  const auto period = static_cast<int64_t>(std::bit_ceil<uint64_t>(cache_.state_blocks()));
-  for (int64_t blocks = round_up(first, period); blocks <= last; blocks += period) add(blocks);
-  if (last * kBlockTokens > sequence.prompt_tokens) add(last, false);
+  // These at most double what a sequence leaves in the tiers.
+  const int64_t period = cache_.layout().state_period();
+  for (int64_t blocks = round_up(first, period); blocks <= last; blocks += period) {
+    add(blocks, ResumePoint::kPeriodic);
+  }
+  if (last * kBlockTokens > sequence.prompt_tokens) add(last, ResumePoint::kPassing);
 }
 
 }  // namespace headrace

@@ -30,9 +30,9 @@ struct Sequence {
 struct Piece {
   Sequence* sequence = nullptr;
   int64_t tokens = 0;
-  int64_t logit_rows = 0;  // The last of them.
-  int64_t stored = 0;      // These two are as in TokenRun.
-  Slot lender = -1;
+  int64_t logit_rows = 0;     // The last of them.
+  int64_t stored = 0;         // These two are as in TokenRun.
+  std::vector<Slot> lenders;  // By group, or none.
 };
 
 // Decides which tokens a step computes. Requests start in the order that they came, each with room
@@ -53,6 +53,8 @@ class Scheduler {
   void remove(RequestId id);
   // Puts a running sequence back at the head of the queue.
   void set_back(RequestId id);
+  // Keeps a sequence's prompt and its first tokens up to `length`, and has it go on from there.
+  void truncate(RequestId id, int64_t length);
 
   // The pieces of the next step. It calls `prepare` whenever sequences may have started, which may
   // add tokens to those that have no piece yet, or remove them.
@@ -65,17 +67,17 @@ class Scheduler {
 
  private:
   struct PartialCopy {
-    Slot lender = -1;
+    std::vector<Slot> lenders;
     int64_t tokens = 0;
   };
 
   bool admit();
-  int64_t blocks_to_come(const Sequence& sequence) const;
+  PrefixCache::SlotCounts slots_to_come(const Sequence& sequence) const;
   void make_room();
   bool fill(std::vector<Piece>& pieces);
   PartialCopy find_partial_copy(std::list<Sequence>::const_iterator borrower) const;
   bool share(std::span<const Piece> pieces);
-  void add_snapshots(const Piece& piece);
+  void add_resume_points(const Piece& piece);
 
   PrefixCache& cache_;
   int64_t step_tokens_;

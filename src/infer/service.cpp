@@ -6,7 +6,7 @@
 
 #include "base/trace.h"
 #include "ops/open_device.h"
-#include "plan/compute_scope.h"
+#include "runtime/compute_scope.h"
 
 namespace headrace {
 
@@ -116,7 +116,7 @@ void Service::run(const ServingOptions& options, Guide guide) {
   };
   Engine engine(
       model, setup.plan, {*device, ram, vram, setup.scratch_folder, on_action, options.make_disk},
-      {setup.site, served.identity, options.always_loads, options.shared_tier}, std::move(guide));
+      {setup.sites, served.identity, options.always_loads, options.shared_tier}, std::move(guide));
   if (options.takes_fingerprint) setup.json["fingerprints"] = fingerprints_of(engine.identities());
   plan_json_ = to_text(setup.json);
   try {

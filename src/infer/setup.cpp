@@ -2,8 +2,9 @@
 
 #include "models/adapters/peft.h"
 #include "ops/open_device.h"
-#include "plan/compute_scope.h"
 #include "plan/hardware/profile.h"
+#include "plan/serving/serving_forecast.h"
+#include "runtime/compute_scope.h"
 
 namespace headrace {
 namespace {
@@ -13,15 +14,10 @@ ServingSetup set_up(const ServingOptions& options, const Model& model, const Har
   ServingSetup setup{.budgets = choose_budgets(options, hardware, 0, remarks)};
   setup.budgets.disk_bytes = std::min(options.disk_bytes.value_or(INT64_MAX), hardware.disk.bytes);
   setup.budgets.baseline_bytes += options.front_bytes;
-  if (options.kv_dir) {
-    setup.site = find_disk_cache(*options.kv_dir, options.kv_bytes,
-                                 cache_layout_of(model, options.job.precision));
-    setup.budgets.baseline_bytes += setup.site->max_slots * kBlockIndexBytes / 2;
-  }
-  if (options.shared_tier.make) {
-    setup.budgets.baseline_bytes +=
-        options.shared_tier.ram_bytes(cache_layout_of(model, options.job.precision));
-  }
+  const CacheLayout layout = CacheLayout::of(model, options.job.precision);
+  if (options.kv_dir) setup.sites = find_disk_cache(*options.kv_dir, options.kv_bytes, layout);
+  setup.budgets.baseline_bytes +=
+      lasting_tiers_bytes(model, layout, {.sites = setup.sites, .shared = options.shared_tier});
   setup.plan = plan_serving(model, options.job, hardware, setup.budgets);
   if (!options.job.context_tokens && setup.plan.context_tokens < model.max_positions) {
     remarks.notes.push_back(fmt::format(
@@ -30,8 +26,10 @@ ServingSetup set_up(const ServingOptions& options, const Model& model, const Har
   }
   setup.json = to_json(setup.plan, model);
   setup.json.update(to_json(setup.budgets, hardware, remarks));
-  setup.json["kv_disk_bytes"] = setup.site ? setup.site->max_bytes : 0;
-  setup.json["kv_disk_tokens"] = setup.site ? setup.site->max_slots * kBlockTokens : 0;
+  int64_t disk_bytes = 0;
+  for (const DiskCacheSite& site : setup.sites) disk_bytes += site.max_bytes;
+  setup.json["kv_disk_bytes"] = disk_bytes;
+  setup.json["kv_disk_tokens"] = setup.sites.empty() ? 0 : setup.sites[0].max_slots * kBlockTokens;
   return setup;
 }
 

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "device/device.h"
-#include "infer/identity.h"
-#include "kv/tiers/disk_tier.h"
+#include "infer/cache_memory.h"
 #include "plan/hardware/machine.h"
 
 // From options to a plan for inference on this machine.
@@ -24,7 +23,7 @@ struct ServingSetup {
   ServingPlan plan;
   Budgets budgets;
   std::filesystem::path scratch_folder;  // It may not exist.
-  std::optional<DiskCacheSite> site;
+  std::vector<DiskCacheSite> sites;
   Json json;  // As `plan --json` prints it, but for the speeds.
 };
 

@@ -17,8 +17,8 @@ HEADRACE_ANYWHERE int64_t bands_in(int64_t columns) {
   return (columns + kBandColumns - 1) / kBandColumns;
 }
 
-// Consecutive rows of one sequence. `from` and `to` say where a state's slots start in the tables,
-// or are -1: the run then starts from zeros, or keeps nothing.
+// Consecutive rows of one sequence. `from` and `to` are slots of states, or -1: the run then starts
+// from zeros, or keeps nothing.
 struct ScanRun {
   int32_t first_row = 0;
   int32_t from = -1;
@@ -32,32 +32,24 @@ struct ScanStop {
   int32_t to = -1;
 };
 
-// The state of a sequence is one row of values for all layers, cut into pages. These fill layer 0
-// of its slots of the KV cache, then layer 1, and so on.
-struct StatePages {
+// One layer's recurrent states, with a slot for each.
+struct StateSlots {
   float* pool = nullptr;
-  int64_t layer_stride = 0;
-  int64_t slot_stride = 0;
-  int64_t slots = 0;        // Of one state.
-  int64_t page_values = 0;  // No band of a head crosses a page's end.
-  int64_t first = 0;        // Of the values that this scan carries.
+  int64_t stride = 0;
+  int64_t first = 0;  // Of the values of a slot that this scan carries.
 };
 
 struct ScanArgs {
   const ScanRun* runs = nullptr;
   int64_t run_count = 0;
   const ScanStop* stops = nullptr;
-  const int32_t* tables = nullptr;
-  StatePages pages;
+  StateSlots states;
 
   HEADRACE_ANYWHERE int64_t end_of(const ScanRun& run) const {
     return stops[run.end_stop - 1].end_row;
   }
-  HEADRACE_ANYWHERE float* state_at(int32_t table, int64_t value) const {
-    const int64_t page = (pages.first + value) / pages.page_values;
-    return pages.pool + page / pages.slots * pages.layer_stride +
-           tables[table + page % pages.slots] * pages.slot_stride +
-           (pages.first + value) % pages.page_values;
+  HEADRACE_ANYWHERE float* state_at(int32_t slot, int64_t value) const {
+    return states.pool + slot * states.stride + states.first + value;
   }
 };
 

@@ -22,7 +22,7 @@ std::vector<Slot> BlockIndex::take(int64_t count) {
   std::vector<Slot> taken(count);
   for (Slot& slot : taken) {
     if (free_.empty()) {
-      slot = idle_.front();
+      slot = (cold_.empty() ? idle_ : cold_).front();
       pin(slot);
       forget(slot);
     } else {
@@ -30,6 +30,7 @@ std::vector<Slot> BlockIndex::take(int64_t count) {
       free_.pop();
       states_[slot].pins = 1;
     }
+    states_[slot].is_cold = false;
   }
   std::ranges::sort(taken);
   return taken;
@@ -45,7 +46,7 @@ void BlockIndex::touch(const BlockKey& key) {
 void BlockIndex::pin(Slot slot) {
   State& state = states_[slot];
   HEADRACE_CHECK(state.pins > 0 || state.key, "BlockIndex: slot {} is free", slot);
-  if (state.pins++ == 0) idle_.erase(state.place);
+  if (state.pins++ == 0) (state.is_cold ? cold_ : idle_).erase(state.place);
 }
 
 void BlockIndex::unpin(Slot slot) {
@@ -54,7 +55,8 @@ void BlockIndex::unpin(Slot slot) {
   if (--state.pins > 0) return;
   if (std::exchange(state.expires, false)) forget(slot);
   if (state.key) {
-    state.place = idle_.insert(idle_.end(), slot);
+    std::list<Slot>& order = state.is_cold ? cold_ : idle_;
+    state.place = order.insert(order.end(), slot);
   } else {
     free_.push(slot);
   }

@@ -14,7 +14,8 @@ namespace headrace {
 using Slot = int32_t;
 
 // Which block is in which slot of a tier, and which gives way next. A slot is free, pinned, or
-// idle: it has a key and no pin. The idle slot that was used longest ago goes first.
+// idle: it has a key and no pin. Cold idle slots give way before the others, and of each kind that
+// which was used longest ago.
 //
 // Not thread-safe.
 class BlockIndex {
@@ -23,7 +24,7 @@ class BlockIndex {
 
   int64_t slots() const { return std::ssize(states_); }
   int64_t free_slots() const { return std::ssize(free_); }
-  int64_t available() const { return free_slots() + std::ssize(idle_); }
+  int64_t available() const { return free_slots() + std::ssize(idle_) + std::ssize(cold_); }
   int64_t keyed() const { return std::ssize(by_key_); }
   bool is_pinned(Slot slot) const { return states_[slot].pins > 0; }
   std::optional<Slot> find(const BlockKey& key) const;
@@ -43,12 +44,15 @@ class BlockIndex {
   void drop(const BlockKey& key);
   // As forget(), but it can be found until then.
   void expire(Slot slot) { states_[slot].expires = true; }
+  // For a pinned slot. It is so until it is taken again.
+  void set_cold(Slot slot, bool is_cold) { states_[slot].is_cold = is_cold; }
 
  private:
   struct State {
     std::optional<BlockKey> key;
     int32_t pins = 0;
     bool expires = false;
+    bool is_cold = false;
     std::list<Slot>::iterator place;  // If it is idle.
   };
 
@@ -57,6 +61,7 @@ class BlockIndex {
   // The lowest first: memory that was never touched costs nothing.
   std::priority_queue<Slot, std::vector<Slot>, std::greater<>> free_;
   std::list<Slot> idle_;
+  std::list<Slot> cold_;
 };
 
 }  // namespace headrace

@@ -27,9 +27,9 @@ BlockKey next_key(const BlockKey& previous, std::span<const TokenId> tokens) {
   return digest_of(bytes);
 }
 
-BlockKey state_key(const BlockKey& block, int64_t piece) {
-  const uint64_t step = static_cast<uint64_t>(piece + 1) * 0x9e3779b97f4a7c15;
-  return {block.high + step, block.low + step};
+BlockKey shifted(const BlockKey& key, int64_t shift) {
+  const uint64_t step = static_cast<uint64_t>(shift) * 0x9e3779b97f4a7c15;
+  return {key.high + step, key.low + step};
 }
 
 }  // namespace headrace

@@ -30,7 +30,7 @@ BlockKey root_key(std::string_view identity, std::string_view salt);
 
 BlockKey next_key(const BlockKey& previous, std::span<const TokenId> tokens);
 
-// Of a piece of the recurrent state at the end of a block.
-BlockKey state_key(const BlockKey& block, int64_t piece);
+// Sets apart the keys of what belongs to one block. Shifts add up, and 0 changes nothing.
+BlockKey shifted(const BlockKey& key, int64_t shift);
 
 }  // namespace headrace

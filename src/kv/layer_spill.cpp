@@ -1,5 +1,7 @@
 #include "kv/layer_spill.h"
 
+#include "base/sizes.h"
+
 namespace headrace {
 namespace {
 
@@ -16,7 +18,7 @@ std::vector<LayerSpill::Range> LayerSpill::ranges_of(const std::vector<bool>& sl
   std::vector<Range> ranges;
   for (Slot slot = 0; slot < std::ssize(slots); ++slot) {
     if (!slots[slot]) continue;
-    if (ranges.empty() || (slot - ranges.back().end) * ring_.layout.layer_bytes > kBridgedBytes) {
+    if (ranges.empty() || (slot - ranges.back().end) * ring_.group.layer_bytes > kBridgedBytes) {
       ranges.push_back({slot});
     }
     ranges.back().end = slot + 1;
@@ -43,7 +45,7 @@ void LayerSpill::begin(std::span<const TokenRun> runs) {
   }
   for (const TokenRun& run : runs) {
     for (const Slot slot : run.blocks.first(ceil_div(run.position, kBlockTokens))) {
-      read[slot] = !fresh[slot];
+      if (slot >= 0) read[slot] = !fresh[slot];
     }
     if (run.lender >= 0) read[run.lender] = !fresh[run.lender];
   }
@@ -75,7 +77,7 @@ EventPtr LayerSpill::copy(int64_t layer, bool up, EventPtr after) {
     const auto ended = std::make_shared<std::promise<void>>();
     copies_.push_back(ended->get_future());
     Copy copy{up ? on_device : in_ram, up ? in_ram : on_device,
-              (range.end - range.first) * ring_.layout.layer_bytes, std::exchange(after, nullptr),
+              (range.end - range.first) * ring_.group.layer_bytes, std::exchange(after, nullptr),
               [ended](const std::exception_ptr& error) {
                 error ? ended->set_exception(error) : ended->set_value();
               }};

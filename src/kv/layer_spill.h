@@ -7,9 +7,10 @@
 
 namespace headrace {
 
-// Keeps the KV cache in RAM, behind a pool on the device that holds only a few layers at a time.
-// Ahead of each layer's attention, the blocks that it reads are uploaded. Behind it, those that it
-// wrote go back. Events order the three streams, so the host waits only at the end of a step.
+// Keeps a group of the KV cache in RAM, behind a pool on the device that holds only a few layers at
+// a time. Ahead of each layer's attention, the blocks that it reads are uploaded. Behind it, those
+// that it wrote go back. Events order the three streams, so the host waits only at the end of a
+// step.
 //
 // For one thread. The destructor waits for the copies.
 class LayerSpill {

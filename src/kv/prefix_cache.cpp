@@ -1,7 +1,8 @@
 #include "kv/prefix_cache.h"
 
-#include <algorithm>
 #include <ranges>
+
+#include "base/sizes.h"
 
 namespace headrace {
 namespace {
@@ -10,337 +11,239 @@ constexpr int64_t kMostWritingBytes = 256 * kMiB;
 
 }  // namespace
 
-BlockTokens PrefixCache::tokens_of_block(std::span<const TokenId> tokens, int64_t block) {
-  BlockTokens own;
-  std::ranges::copy(tokens.subspan(block * kBlockTokens, kBlockTokens), own.begin());
-  return own;
-}
-
-void PrefixCache::extend_keys(BlockTable& table, std::span<const TokenId> tokens) {
+void extend_keys(BlockTable& table, std::span<const TokenId> tokens) {
   for (int64_t block = std::ssize(table.keys); block < std::ssize(tokens) / kBlockTokens; ++block) {
     table.keys.push_back(
         next_key(block == 0 ? table.root : table.keys.back(), tokens_of_block(tokens, block)));
   }
 }
 
-PrefixCache::PrefixCache(int64_t slots, const CacheLayout& layout,
-                         std::vector<std::unique_ptr<Tier>> tiers, bool always_loads)
+PrefixCache::PrefixCache(const CacheLayout& layout, const CacheSize& size, std::vector<Tiers> tiers,
+                         int64_t step_tokens, bool always_loads)
     : layout_(layout),
       always_loads_(always_loads),
-      pool_(slots),
-      tiers_(std::move(tiers)),
-      counters_(tiers_.size()),
-      choice_(tiers_.size()) {
-  for (size_t tier = 0; tier < tiers_.size(); ++tier) {
-    writes_.emplace_back(level(level_above(tier)), *tiers_[tier],
-                         ceil_div(kMostWritingBytes, layout.block_bytes()));
+      counters_(tiers.at(0).size()),
+      choice_(tiers[0].size()) {
+  for (size_t index = 0; index < tiers.size(); ++index) {
+    const CacheGroup& group = layout.groups[index];
+    // A window's slots are soon used again, so all that a step has filled are taken in hand.
+    const int64_t filled =
+        group.kind == CacheGroup::Kind::kWindow ? ceil_div(step_tokens, kBlockTokens) : 0;
+    groups_.emplace_back(group, size.of(group), std::move(tiers[index]),
+                         std::max(ceil_div(kMostWritingBytes, group.slot_bytes()), filled));
   }
 }
 
-size_t PrefixCache::level_above(size_t tier) const {
-  while (tier > 0 && !tiers_[tier - 1]->is_pool()) --tier;
-  return tier;
-}
-
-// To the tiers that are right below that level.
-void PrefixCache::offer(size_t from_level, const BlockKey& key, const BlockTokens& tokens) {
-  for (size_t tier = 0; tier < tiers_.size(); ++tier) {
-    if (level_above(tier) == from_level) writes_[tier].add(key, tokens);
-  }
-}
-
-// Admission.
-
-// A shared tier may have lost what this cache still holds, and gets that again.
-void PrefixCache::look_up(BlockTable& table, std::span<const TokenId> tokens, int64_t sought) {
-  if (std::exchange(table.is_looked_up, true)) return;
-  for (size_t tier = 0; tier < tiers_.size(); ++tier) {
-    if (!tiers_[tier]->is_shared()) continue;
-    tiers_[tier]->look_up(table.keys);
-    if (has_states()) look_up_state(*tiers_[tier], table, sought);
-    for (int64_t block = 0; block < std::min(std::ssize(table.keys), table.kept); ++block) {
-      if (!level(level_above(tier)).find(table.keys[block])) continue;
-      writes_[tier].add(table.keys[block], tokens_of_block(tokens, block));
-    }
-  }
-}
-
-PrefixCache::Admission PrefixCache::admit(BlockTable& table, const Demand& demand) {
-  extend_keys(table, demand.tokens);
-  // A state is of whole blocks, and cannot go back into one.
-  const int64_t reusable = demand.reusable + (has_states() ? 0 : kBlockTokens - 1);
-  const int64_t sought = std::min(reusable / kBlockTokens, std::ssize(table.keys));
-  look_up(table, demand.tokens, sought);
-  std::vector<Hit> hits = find_hits(table, demand.tokens, sought);
-  const int64_t found = std::ssize(hits);
-  if (has_states()) end_at_state(hits);
-  if ((found < sought && promises_.contains(table.keys[found])) ||
-      (blocks_in(hits) < found && promises_.contains(table.keys[found - 1]))) {
-    return Admission::kPromised;
-  }
-  // Only blocks that another sequence holds take nothing more of the pool. Those that a write holds
-  // look the same, so the room is counted again once they are pinned.
-  const int64_t blocks = ceil_div(std::ssize(demand.tokens), kBlockTokens);
-  const auto is_held = [&](const Hit& hit) {
-    return hit.level == 0 && pool_.is_pinned(hit.move.slot);
-  };
-  const auto all = [&] { return blocks + layout_.state_blocks * (hits.empty() ? 1 : 2); };
-  const auto wanted = [&] { return all() - std::ranges::count_if(hits, is_held) + demand.spare; };
-  if (!make_room(wanted())) return Admission::kNoRoom;
-  keep_usable(hits);
-  if (!make_room(wanted()) || pool_.available() < wanted()) return Admission::kNoRoom;
-
-  for (const Hit& hit : hits) level(hit.level).pin(hit.move.slot);
-  const std::vector<Slot> fresh = pool_.take(all() - std::ranges::count(hits, 0, &Hit::level));
-  auto next = fresh.begin();
-  std::vector<Slot> of_hits(hits.size());
-  for (size_t i = 0; i < hits.size(); ++i) {
-    of_hits[i] = hits[i].level == 0 ? hits[i].move.slot : *next++;
-  }
-  table.full = blocks_in(hits);
-  table.slots.assign(of_hits.begin(), of_hits.begin() + table.full);
-  table.origin.assign(of_hits.begin() + table.full, of_hits.end());
-  table.state.assign(next, next + layout_.state_blocks);
-  table.slots.insert(table.slots.end(), next + layout_.state_blocks, fresh.end());
-  table.branch = found;
-  if (!table.origin.empty()) table.states_used = {table.full};
-  table.promised = std::ssize(table.keys);
-  for (int64_t block = table.full; block < table.promised; ++block) ++promises_[table.keys[block]];
-  start_restore(table, std::move(hits), std::move(of_hits));
-  return Admission::kAdmitted;
-}
-
-std::optional<PrefixCache::Hit> PrefixCache::find_hit(const BlockKey& key,
-                                                      const BlockTokens& tokens, size_t deepest) {
-  for (size_t number = 0; number <= deepest; ++number) {
-    if (const std::optional<Slot> slot = level(number).find(key)) {
-      return Hit{number, {key, tokens, *slot}};
-    }
-  }
-  return std::nullopt;
-}
-
-// Up to the first block that is nowhere, or that another block table is loading.
-std::vector<PrefixCache::Hit> PrefixCache::find_hits(const BlockTable& table,
-                                                     std::span<const TokenId> tokens,
-                                                     int64_t blocks) {
-  std::vector<Hit> hits;
-  for (int64_t block = 0; block < blocks; ++block) {
-    const BlockKey& key = table.keys[block];
-    const std::optional<Hit> hit =
-        find_hit(key, tokens_of_block(tokens, block), promises_.contains(key) ? 0 : tiers_.size());
-    if (!hit) break;
-    hits.push_back(*hit);
-  }
-  return hits;
-}
-
-// The others are the pieces of a state.
-int64_t PrefixCache::blocks_in(const std::vector<Hit>& hits) const {
-  return hits.empty() ? 0 : std::ssize(hits) - layout_.state_blocks;
-}
-
-// Once any is left out, they must end at an earlier state.
-void PrefixCache::keep_usable(std::vector<Hit>& hits) {
-  for (size_t count = 0; count != hits.size();) {
-    count = hits.size();
-    keep_worthwhile(hits);
-    if (!has_states() || hits.size() == count) return;
-    hits.resize(std::min<size_t>(hits.size(), count - layout_.state_blocks - 1));
-    end_at_state(hits);
-  }
-}
-
-void PrefixCache::keep_worthwhile(std::vector<Hit>& hits) {
-  const auto cut_at = [&](size_t block) { hits.resize(std::min(block, hits.size())); };
-  for (size_t tier = tiers_.size(); tier-- > 0;) {
-    const auto is_here = [&](const Hit& hit) { return hit.level == tier + 1; };
-    const auto first = std::ranges::find_if(hits, is_here);
-    if (first != hits.end() && !always_loads_ && !choice_.loads_from(tier)) {
-      counters_[tier].passed_over += std::ranges::count_if(hits, is_here);
-      cut_at(first - hits.begin());
-    }
-    // A block from further down needs a slot here on its way, and one from here keeps its own.
-    int64_t room = tiers_[tier]->is_pool() && tier + 1 < tiers_.size() ? level(tier + 1).available()
-                                                                       : INT64_MAX;
-    for (size_t block = 0; block < hits.size(); ++block) {
-      BlockMove& move = hits[block].move;
-      if (is_here(hits[block]) && !tiers_[tier]->vouch(move)) {
-        level(tier + 1).pin(move.slot);
-        drop_damaged(tier, move.slot);
-        level(tier + 1).unpin(move.slot);
-        cut_at(block);
-      } else if (hits[block].level > tier && --room < 0) {
-        cut_at(block);
-      }
-    }
-  }
-}
-
-bool PrefixCache::make_room(int64_t slots) {
-  const int64_t lacking = slots - pool_.available();
-  if (lacking <= 0) return true;
-  int64_t in_flight = 0;
-  size_t tiers = 0;
-  for (; tiers < tiers_.size() && level_above(tiers) == 0; ++tiers) {
-    in_flight += writes_[tiers].in_flight();
-  }
-  for (size_t tier = 0; tier < tiers && lacking <= in_flight; ++tier) finish_writes(tier, true);
-  return pool_.available() >= slots;
-}
+// Growing.
 
 bool PrefixCache::grow(BlockTable& table, int64_t tokens) {
-  const int64_t more = ceil_div(tokens, kBlockTokens) - std::ssize(table.slots);
-  if (more <= 0) return true;
-  if (!make_room(more)) return false;
-  std::ranges::copy(pool_.take(more), std::back_inserter(table.slots));
+  const SlotCounts more = slots_to_come(table, tokens, tokens);
+  for (size_t group = 0; group < paged_groups(); ++group) {
+    if (!groups_[group].make_room(more[group])) return false;
+    std::ranges::copy(groups_[group].pool().take(more[group]),
+                      std::back_inserter(table.groups[group].slots));
+  }
   return true;
 }
 
-// Restoring.
-
-void PrefixCache::start_restore(BlockTable& table, std::vector<Hit> hits, std::vector<Slot> above) {
-  std::vector<std::vector<BlockMove>> moves(tiers_.size());
-  for (size_t tier = 0; tier < tiers_.size(); ++tier) {
-    const auto passes = [&](const Hit& hit) {
-      return hit.level > tier + 1 && tiers_[tier]->is_pool();
+PrefixCache::SlotCounts PrefixCache::slots_to_come(const BlockTable& table, int64_t tokens,
+                                                   int64_t later) const {
+  SlotCounts counts(groups_.size());
+  for (size_t group = 0; group < paged_groups(); ++group) {
+    const int64_t first = table.groups.empty() ? 0 : table.groups[group].first;
+    const auto end_for = [&](int64_t count) {
+      return std::min(ceil_div(count, kBlockTokens), first + layout_.groups[group].most_needed());
     };
-    const std::vector<Slot> fresh = level(tier + 1).take(std::ranges::count_if(hits, passes));
-    auto next = fresh.begin();
-    for (size_t block = 0; block < hits.size(); ++block) {
-      if (hits[block].level != tier + 1 && !passes(hits[block])) continue;
-      BlockMove& move = moves[tier].emplace_back(hits[block].move);
-      if (passes(hits[block])) move.slot = *next++;
-      move.above = std::exchange(above[block], move.slot);
-      if (level_above(tier) == 0) ++promises_[move.key];
-    }
+    const int64_t end =
+        table.groups.empty() ? end_for(tokens) : std::ssize(table.groups[group].slots);
+    counts[group] = std::max<int64_t>(end_for(later) - end, 0);
   }
-  if (std::ranges::all_of(moves, &std::vector<BlockMove>::empty)) return;
-  restores_.try_emplace(&table, tiers_, std::move(moves), layout_.layers);
+  return counts;
 }
 
-void PrefixCache::await(int64_t layer) {
-  for (Restore& restore : restores_ | std::views::values) restore.await(layer);
-}
-
-bool PrefixCache::finish_restore(BlockTable& table) {
-  const auto found = restores_.find(&table);
-  if (found == restores_.end()) return true;
-  // Restores of one step share their time, which counts once.
-  const Interval took = found->second.await_all();
-  const double seconds = std::max(took.end - std::max(took.start, timed_until_), 0.0);
-  timed_until_ = std::max(timed_until_, took.end);
-  const std::vector<std::vector<BlockMove>>& moves = found->second.moves();
-  bool whole = true;
-  int64_t counted = 0;
-  for (size_t tier = tiers_.size(); tier-- > 0;) {
-    whole = whole && std::ranges::none_of(moves[tier], &BlockMove::failed);
-    for (const BlockMove& move : moves[tier] | std::views::reverse) {
-      if (whole) {
-        level(level_above(tier)).publish(move.above, move.key);
-        for (const size_t from : {level_above(tier), tier + 1}) offer(from, move.key, move.tokens);
-      }
-      if (move.failed) drop_damaged(tier, move.slot);
-      level(tier + 1).unpin(move.slot);
-      if (level_above(tier) == 0 && --promises_[move.key] == 0) promises_.erase(move.key);
-    }
-    const int64_t own = std::ssize(moves[tier]) - (tiers_[tier]->is_pool() ? counted : 0);
-    // The deepest tier sets the pace.
-    if (own > 0 && counted == 0) {
-      choice_.note_load(tier, static_cast<double>(own), seconds);
-      counters_[tier].seconds += seconds;
-    }
-    counters_[tier].blocks += own;
-    counted += own;
+int64_t PrefixCache::reach(BlockTable& table, int64_t end) {
+  for (size_t group = 0; group < paged_groups(); ++group) {
+    std::vector<Slot>& slots = table.groups[group].slots;
+    int64_t more = ceil_div(end, kBlockTokens) - std::ssize(slots);
+    while (more > 0 && !groups_[group].make_room(more)) --more;
+    if (more > 0) std::ranges::copy(groups_[group].pool().take(more), std::back_inserter(slots));
+    end = std::min(end, std::ssize(slots) * kBlockTokens);
   }
-  restores_.erase(found);
-  return whole;
+  return end;
 }
 
-void PrefixCache::drop_damaged(size_t tier, Slot slot) {
-  level(tier + 1).forget(slot);
-  tiers_[tier]->note_damage(slot);
-  ++counters_[tier].damaged;
+void PrefixCache::add_resume_point(BlockTable& table, std::span<const TokenId> tokens,
+                                   int64_t blocks, ResumePoint kind) {
+  extend_keys(table, tokens);
+  if (kind == ResumePoint::kLikely) table.resume_points.push_back(blocks);
+  const auto place =
+      std::ranges::lower_bound(table.snapshots, blocks, {}, &BlockTable::Snapshot::blocks);
+  if (!layout_.has_states() || (place != table.snapshots.end() && place->blocks == blocks)) return;
+  if (states().pool().find(states().own_key(table.keys[blocks - 1]))) {
+    states().touch({&table.keys[blocks - 1], 1});
+  } else if (states().make_room(1)) {
+    table.snapshots.insert(
+        place, {blocks, tokens_of_block(tokens, blocks - 1), kind, states().pool().take(1)[0]});
+  }
 }
 
-// Giving back.
+// Sharing.
+
+void PrefixCache::withdraw_promise(const BlockKey& key) {
+  if (--promises_[key] == 0) promises_.erase(key);
+}
 
 void PrefixCache::withdraw_promises(BlockTable& table, int64_t end) {
   for (; table.full < end; ++table.full) {
-    if (table.full >= table.promised) continue;
-    if (--promises_[table.keys[table.full]] == 0) promises_.erase(table.keys[table.full]);
+    if (table.full < table.promised) withdraw_promise(table.keys[table.full]);
   }
 }
 
 void PrefixCache::publish(BlockTable& table, std::span<const TokenId> computed) {
   extend_keys(table, computed);
   const int64_t end = std::ssize(computed) / kBlockTokens;
-  for (int64_t block = table.full; block < end; ++block) {
-    pool_.publish(table.slots[block], table.keys[block]);
-    if (block < table.kept) offer(0, table.keys[block], tokens_of_block(computed, block));
+  for (size_t group = 0; group < paged_groups(); ++group) {
+    GroupCache& own = groups_[group];
+    for (int64_t block = table.full; block < end; ++block) {
+      own.pool().publish(table.groups[group].slots[block], own.own_key(table.keys[block]));
+      if (block < table.kept) own.offer(table.keys[block], tokens_of_block(computed, block));
+    }
   }
   withdraw_promises(table, end);
+}
+
+void PrefixCache::end_step(BlockTable& table, std::span<const TokenId> computed) {
+  publish(table, computed);
+  for (size_t group = 0; group < paged_groups(); ++group) slide(table, group, std::ssize(computed));
   publish_snapshots(table);
 }
 
+// It keeps what the end of its last full block needs, as that is where a chat goes on.
+void PrefixCache::slide(BlockTable& table, size_t group, int64_t position) {
+  const CacheGroup& rule = layout_.groups[group];
+  BlockIndex& pool = groups_[group].pool();
+  auto& [slots, first] = table.groups[group];
+  for (const int64_t end = rule.first_needed(round_down(position, kBlockTokens)); first < end;
+       ++first) {
+    const auto needs_it = [&, block = first](int64_t point) {
+      return rule.first_needed(point * kBlockTokens) <= block && block < point;
+    };
+    const Slot slot = std::exchange(slots[first], -1);
+    pool.set_cold(slot, std::ranges::none_of(table.resume_points, needs_it));
+    if (first >= table.kept) pool.expire(slot);
+    pool.unpin(slot);
+  }
+}
+
+void PrefixCache::publish_snapshots(BlockTable& table) {
+  for (const BlockTable::Snapshot& snapshot : table.snapshots) {
+    const BlockKey& key = table.keys[snapshot.blocks - 1];
+    states().pool().publish(snapshot.slot, states().own_key(key));
+    states().pool().set_cold(snapshot.slot, snapshot.kind == ResumePoint::kPeriodic);
+    if (const auto older = std::exchange(table.passing, std::nullopt)) {
+      states().pool().drop(states().own_key(table.keys[older->blocks - 1]));
+    }
+    snapshot.kind == ResumePoint::kPassing ? void(table.passing = snapshot)
+                                           : states().offer(key, snapshot.tokens);
+  }
+  drop_snapshots(table);
+}
+
+// Giving back.
+
+// What only one step needs.
+void PrefixCache::drop_snapshots(BlockTable& table) {
+  if (table.origin >= 0) states().pool().unpin(std::exchange(table.origin, -1));
+  for (const BlockTable::Snapshot& snapshot : std::exchange(table.snapshots, {}))
+    states().pool().unpin(snapshot.slot);
+}
+
+bool PrefixCache::truncate(BlockTable& table, int64_t position) {
+  const int64_t blocks = position / kBlockTokens;
+  if (table.groups.empty() || layout_.has_states() || blocks < std::ssize(table.keys)) {
+    release(table);
+    table.keys.resize(std::min<size_t>(table.keys.size(), blocks));
+    return false;
+  }
+  for (size_t group = 0; group < paged_groups(); ++group) {
+    std::vector<Slot>& slots = table.groups[group].slots;
+    for (; std::ssize(slots) > blocks + 1; slots.pop_back())
+      groups_[group].pool().unpin(slots.back());
+  }
+  return true;
+}
+
 void PrefixCache::expire(const BlockTable& table) {
-  for (const Slot slot : table.slots | std::views::drop(table.kept)) pool_.expire(slot);
+  for (size_t group = 0; group < table.groups.size(); ++group) {
+    const auto& [slots, first] = table.groups[group];
+    for (const Slot slot : slots | std::views::drop(std::max(first, table.kept)))
+      groups_[group].pool().expire(slot);
+  }
 }
 
 void PrefixCache::release(BlockTable& table) {
   finish_restore(table);
-  // A state is no use without its blocks, so it gives way before them.
-  std::vector<BlockKey> keys = release_states(table);
-  keys.insert(keys.end(), table.keys.rend() - table.full, table.keys.rend());
-  for (const Slot slot : table.slots | std::views::reverse) pool_.unpin(slot);
-  for (size_t number = 0; number <= tiers_.size(); ++number) {
-    std::vector<Slot> used;
-    for (const BlockKey& key : keys) {
-      if (const std::optional<Slot> slot = level(number).find(key)) {
-        level(number).pin(*slot);
-        level(number).unpin(used.emplace_back(*slot));
-      }
+  drop_snapshots(table);
+  if (table.state >= 0) states().pool().unpin(std::exchange(table.state, -1));
+  if (const auto last = std::exchange(table.passing, std::nullopt)) {
+    states().offer(table.keys[last->blocks - 1], last->tokens);
+  }
+  for (size_t group = 0; group < table.groups.size(); ++group) {
+    const auto& [slots, first] = table.groups[group];
+    for (const Slot slot : slots | std::views::drop(first) | std::views::reverse)
+      groups_[group].pool().unpin(slot);
+  }
+  // The earliest are touched last.
+  table.resume_points.push_back(table.full);
+  std::ranges::sort(table.resume_points, std::greater());
+  for (GroupCache& group : groups_) {
+    int64_t touched = table.full;
+    for (const int64_t point : table.resume_points) {
+      const int64_t end = std::min(point, touched);
+      touched = std::min(group.group().first_needed(point * kBlockTokens), end);
+      group.touch(std::span(table.keys).subspan(touched, end - touched));
     }
-    if (number > 0 && !used.empty()) tiers_[number - 1]->note_use(used);
   }
   withdraw_promises(table, table.promised);
-  table.slots.clear();
+  table.groups.clear();
+  table.resume_points.clear();
   table.full = table.promised = 0;
 }
 
-void PrefixCache::finish_writes(size_t tier, bool wait) {
-  writes_[tier].finish(wait,
-                       [&](const BlockMove& move) { offer(tier + 1, move.key, move.tokens); });
-}
-
 void PrefixCache::sink(bool wait) {
-  for (size_t tier = 0; tier < writes_.size(); ++tier) finish_writes(tier, wait);
-  // The deepest first, so that it pins its blocks before newer ones from above can take their
-  // slots.
-  for (WriteBehind& writes : writes_ | std::views::reverse) writes.start();
-}
-
-bool PrefixCache::is_sinking() const {
-  return !std::ranges::all_of(writes_, &WriteBehind::is_idle);
+  for (GroupCache& group : groups_) group.sink(wait);
 }
 
 void PrefixCache::note_prefill(int64_t tokens, double seconds) {
   choice_.note_compute(static_cast<double>(tokens) / kBlockTokens, seconds);
 }
 
+// The pool's figures are those of its fullest group, and a tier's are sums over the groups.
 Json PrefixCache::statistics() const {
   Json tiers = Json::object();
-  for (size_t tier = 0; tier < tiers_.size(); ++tier) {
-    const Counters& counters = counters_[tier];
-    tiers[tiers_[tier]->name()] = {{"blocks", tiers_[tier]->index().keyed()},
-                                   {"loaded_bytes", counters.blocks * layout_.block_bytes()},
-                                   {"load_seconds", counters.seconds},
-                                   {"damaged_blocks", counters.damaged},
-                                   {"recomputed_blocks", counters.passed_over},
-                                   {"trouble", tiers_[tier]->trouble()}};
+  for (size_t tier = 0; tier < counters_.size(); ++tier) {
+    Json& figures = tiers[groups_[0].tiers()[tier]->name()];
+    if (figures.is_null()) figures = {{"trouble", ""}};
+    const auto add = [&](const char* key, auto value) {
+      figures[key] = figures.value(key, decltype(value){}) + value;
+    };
+    add("load_seconds", counters_[tier].seconds);
+    add("recomputed_blocks", counters_[tier].passed_over);
+    for (const GroupCache& group : groups_) {
+      Tier& own = *group.tiers()[tier];
+      add("blocks", own.is_read_only() ? 0 : own.index().keyed());
+      add("loaded_bytes", group.counters(tier).loaded * group.group().slot_bytes());
+      add("damaged_blocks", group.counters(tier).damaged);
+      if (figures["trouble"].get_ref<std::string&>().empty()) figures["trouble"] = own.trouble();
+    }
   }
-  return {{"blocks", pool_.slots()},
-          {"blocks_in_use", pool_.slots() - pool_.available()},
+  const auto available_share = [](const GroupCache& group) {
+    return static_cast<double>(group.pool().available()) /
+           static_cast<double>(group.pool().slots());
+  };
+  const BlockIndex& pool = std::ranges::min_element(groups_, {}, available_share)->pool();
+  return {{"blocks", pool.slots()},
+          {"blocks_in_use", pool.slots() - pool.available()},
           {"is_writing", is_sinking()},
           {"tiers", tiers}};
 }

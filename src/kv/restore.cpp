@@ -9,9 +9,9 @@ Restore::Restore(std::span<const std::unique_ptr<Tier>> tiers,
     : tiers_(tiers),
       moves_(std::move(moves)),
       start_seconds_(now_seconds()),
-      layers_arrived_(layers) {
-  for (int64_t layer = 0; layer < layers; ++layer) climb(layer, tiers_.size());
-}
+      layers_arrived_(layers) {}
+
+void Restore::start_layer() { climb(started_++, tiers_.size()); }
 
 void Restore::climb(int64_t layer, size_t tiers) {
   if (tiers > 0) {
@@ -33,7 +33,7 @@ void Restore::await(int64_t layer) {
 }
 
 Interval Restore::await_all() {
-  for (int64_t layer = 0; layer < std::ssize(layers_arrived_); ++layer) await(layer);
+  for (int64_t layer = 0; layer < started_; ++layer) await(layer);
   return {start_seconds_, end_seconds_};
 }
 

@@ -8,8 +8,8 @@
 
 namespace headrace {
 
-// The blocks of one sequence on their way up. All layers are asked for at once, in order, and each
-// climbs tier by tier alone, so the first can be computed on while the others arrive.
+// A sequence's slots of one group on their way up. All layers are asked for at once, in order, and
+// each climbs tier by tier alone, so the first can be computed on while the others arrive.
 //
 // For one thread. The destructor waits for the transfers.
 class Restore {
@@ -21,6 +21,8 @@ class Restore {
   Restore(const Restore&) = delete;
   Restore& operator=(const Restore&) = delete;
 
+  // Asks for the next layer.
+  void start_layer();
   void await(int64_t layer);
   // Returns when they began and ended.
   Interval await_all();
@@ -34,6 +36,7 @@ class Restore {
   std::span<const std::unique_ptr<Tier>> tiers_;
   std::vector<std::vector<BlockMove>> moves_;
   double start_seconds_;
+  int64_t started_ = 0;
   std::mutex mutex_;
   std::condition_variable arrived_;
   std::vector<bool> layers_arrived_;

@@ -6,7 +6,7 @@ namespace headrace {
 
 // The seed ties the bytes to their key and their layer.
 uint64_t BlockPool::checksum_of(const BlockMove& move, int64_t layer) const {
-  return checksum(at(layer, move.above), layout.layer_bytes, move.key.high + layer);
+  return checksum(at(layer, move.above), group.layer_bytes, move.key.high + layer);
 }
 
 void Tier::for_each_run(std::span<BlockMove> moves, int64_t first, int64_t end, int64_t boundary,

@@ -6,21 +6,21 @@
 
 #include "base/region.h"
 #include "kv/block_index.h"
-#include "plan/serving/serving_plan.h"
+#include "plan/serving/cache_layout.h"
 
 namespace headrace {
 
 struct BlockMove;
 
-// Blocks in memory, layer by layer, so that neighbouring slots of one layer are one range.
+// A group's slots in memory, layer by layer, so that neighbouring slots of one layer are one range.
 struct BlockPool {
-  CacheLayout layout;
+  CacheGroup group;
   int64_t slots = 0;
   Region memory;
-  int64_t layers = layout.layers;  // With fewer than a block has, its layers take turns.
+  int64_t layers = group.layers;  // With fewer than a block has, its layers take turns.
 
   std::byte* at(int64_t layer, Slot slot) const {
-    return memory.get() + (layer % layers * slots + slot) * layout.layer_bytes;
+    return memory.get() + (layer % layers * slots + slot) * group.layer_bytes;
   }
   // Of a layer of a block that is here. Stored blocks carry it, so it never changes.
   uint64_t checksum_of(const BlockMove& move, int64_t layer) const;
@@ -56,6 +56,8 @@ class Tier {
   // Whether other processes change it too. look_up() then brings the index up to date on some keys.
   virtual bool is_shared() const { return false; }
   virtual void look_up(std::span<const BlockKey> /*keys*/) {}
+  // Whether it takes no new blocks.
+  virtual bool is_read_only() const { return false; }
 
   // Before a load: whether the slot holds this key and these tokens.
   virtual bool vouch(BlockMove& /*move*/) { return true; }
@@ -87,7 +89,7 @@ class Tier {
 // A tier that other processes use too. It is absent if `make` is.
 struct SharedTier {
   std::function<std::unique_ptr<Tier>(BlockPool above)> make;
-  std::function<int64_t(const CacheLayout&)> ram_bytes;
+  std::function<int64_t(const CacheGroup&)> ram_bytes;
 };
 
 }  // namespace headrace

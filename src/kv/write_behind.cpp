@@ -10,7 +10,7 @@ WriteBehind::~WriteBehind() {
 }
 
 void WriteBehind::add(const BlockKey& key, const BlockTokens& tokens) {
-  if (tier_.index().find(key) || !owed_.insert(key).second) return;
+  if (tier_.is_read_only() || tier_.index().find(key) || !owed_.insert(key).second) return;
   if (std::ssize(waiting_) >= above_.slots()) drop_oldest();
   waiting_.emplace_back(key, tokens);
 }

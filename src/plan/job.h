@@ -60,6 +60,12 @@ struct Lockstep {
   std::vector<bool> recomputed;  // By stage. If it is empty, each rank chooses.
 };
 
+// What other work on the same weights takes between steps, such as answering prompts.
+struct LentMemory {
+  int64_t workspace_bytes = 0;  // Of the room for temporaries, which no step needs then.
+  int64_t process_bytes = 0;
+};
+
 struct Job {
   StateFormat format;
   int64_t batch_tokens = 0;
@@ -72,6 +78,7 @@ struct Job {
   bool scores_first = false;
   Ranks ranks;
   std::optional<Lockstep> lockstep;
+  LentMemory lent;
 
   int64_t longest_example() const { return std::max(data.longest, held_out.longest); }
   // The most in any step.

@@ -1,8 +1,8 @@
 #include "train/dry_run.h"
 
 #include "ops/open_device.h"
-#include "plan/compute_scope.h"
 #include "plan/hardware/doctor.h"
+#include "runtime/compute_scope.h"
 
 namespace headrace {
 namespace {

@@ -13,6 +13,7 @@ class DryRun {
 
   Dataset& train_data() { return train_data_; }
   Dataset& eval_data() { return eval_data_; }
+  SamplePrompts& samples() { return options_.samples; }
 
   // As TrainingRun's.
   void adapt_tokens(std::vector<int64_t> tokens);

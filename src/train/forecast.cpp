@@ -35,12 +35,13 @@ class Forecaster {
                                options_.ranks.on_this_host);
     budgets().disk_bytes = disk.scratch_budget();
     const Plan smallest = smallest_plan(model_, job(), hardware(), budgets());
-    check_memory(smallest.ram_bytes, smallest.vram_bytes, budgets());
+    check_smallest(smallest);
     if (!file || !file->is_complete()) probe(smallest);
     if (file) file->apply_to(hardware());
     choose_plan(disk);
     if (!options_.batch_tokens && !request_.batch_tokens) choose_batch(disk);
     if (!group().is_alone()) agree_with_ranks(disk);
+    if (has_samples()) make_room_for_samples(disk);
     if (job().ranks.count > 1 && !hardware().network) {
       remarks_.notes.push_back(fmt::format("the ranks are assumed to exchange {:.3g} GB/s",
                                            hardware().assumed_network().bytes_per_second / 1e9));
@@ -54,7 +55,7 @@ class Forecaster {
                  {"advice", {{"change", advice.change}, {"speed_up", advice.speed_up}}}});
     json.update(to_json(budgets(), hardware(), remarks_));
     malloc_trim(0);
-    return {std::move(scenario_), std::move(json)};
+    return {std::move(scenario_), std::move(json), sampling_};
   }
 
  private:
@@ -73,6 +74,45 @@ class Forecaster {
              true,  // Even with --save-every 0, a run whose export fails saves.
              options_.needs().references,
              options_.ranks};
+  }
+
+  bool has_samples() const { return !options_.samples.requests.empty(); }
+
+  Job with_samples(int64_t sequences) {
+    sampling_ = options_.samples.job(model_, options_.format.precision, sequences);
+    Job lending = job();
+    lending.lent = memory_to_lend(model_, *sampling_, hardware());
+    return lending;
+  }
+
+  void check_smallest(const Plan& smallest) {
+    if (has_samples() && options_.ranks.count > 1) {
+      refuse("--sample-prompts is for one process, as no rank holds all the weights");
+    }
+    const Plan& least =
+        has_samples() ? smallest_plan(model_, with_samples(1), hardware(), budgets()) : smallest;
+    check_memory(least.ram_bytes, least.vram_bytes, budgets());
+  }
+
+  // The sizes that decide the result are chosen without the samples, which get what those leave.
+  // Each token of the answers takes a pass over the weights, so as many as fit share it.
+  void make_room_for_samples(const DiskNeeds& disk) {
+    const int64_t chunk_tokens = scenario_.plan.layout.shape.chunk_tokens;
+    for (const int64_t sequences : {16, 4, 1}) {
+      Job lending = with_samples(sequences);
+      lending.micro_batch_tokens = chunk_tokens;
+      if (std::optional<Plan> plan = find_plan(model_, lending, hardware(), budgets())) {
+        job().lent = lending.lent;
+        scenario_.plan = std::move(*plan);
+        return;
+      }
+    }
+    job() = with_samples(1);
+    choose_plan(disk);
+    remarks_.warnings.push_back(
+        fmt::format("to leave room for --sample-prompts, micro-batches have {} tokens and not {}, "
+                    "so sums round differently",
+                    scenario_.plan.layout.shape.chunk_tokens, chunk_tokens));
   }
 
   // A probe must not take more memory than the run will.
@@ -236,6 +276,7 @@ class Forecaster {
   const TrainingOptions& options_;
   const Model& model_;
   Scenario scenario_{&model_};
+  std::optional<ServingJob> sampling_;
   Remarks remarks_{request_.is_dry_run, true, model_.notes, request_.device.warnings};
 };
 

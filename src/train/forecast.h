@@ -31,6 +31,7 @@ struct PlanRequest {
 struct Forecast {
   Scenario scenario;
   Json json;  // As `plan --json` prints it.
+  std::optional<ServingJob> sampling;
 };
 
 // From options to budgets, a hardware profile and a plan, and on to what the whole run will take.

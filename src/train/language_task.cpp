@@ -22,8 +22,9 @@ TaskFacts facts_of(const LanguageTask::Parts& parts) {
       .export_bytes =
           count_values(model.trained()) * size_of(parts.options.format.precision) + side_bytes,
       .disk_bytes_per_second = scenario.hardware.disk.write_bytes_per_second};
-  if (parts.eval_data.groups() > 0)
+  if (parts.eval_data.groups() > 0 || parts.forecast.sampling) {
     facts.eval_every = parts.options.eval_every.value_or(facts.steps);
+  }
   return facts;
 }
 
@@ -47,7 +48,7 @@ StepOutcome LanguageTask::step(int64_t /*number*/, int64_t /*updates*/, int64_t 
   Json metrics = trainer_.objective().metrics(result.loss);
   metrics.update({{"labels", result.loss.labels},
                   {"epoch", cursor.epochs()},
-                  {"peak_disk_bytes", trainer_.executor().scratch_bytes()}});
+                  {"peak_disk_bytes", trainer_.runtime().scratch_bytes()}});
   return {.loss = result.loss.mean(),
           .gradient_norm = result.gradient_norm,
           .skipped = result.skipped,
@@ -55,7 +56,7 @@ StepOutcome LanguageTask::step(int64_t /*number*/, int64_t /*updates*/, int64_t 
           .own_items = result.own_tokens,
           .examples = cursor.taken(),
           .metrics = std::move(metrics),
-          .scratch = trainer_.executor().take_scratch_times()};
+          .scratch = trainer_.runtime().take_scratch_times()};
 }
 
 Json LanguageTask::evaluate() {
@@ -74,12 +75,27 @@ Json LanguageTask::evaluate() {
   return scores;
 }
 
+void LanguageTask::show_samples(int64_t step, bool may_stop) {
+  if (!parts_.forecast.sampling) return;
+  parts_.reporter.begin("sample");
+  trainer_.settle();
+  ModelRuntime& weights = trainer_.runtime();
+  const double start_seconds = now_seconds() - weights.wait_seconds();
+  const ServingPlan plan =
+      plan_on_trained_weights(parts_.model, trainer_.layout(), *parts_.forecast.sampling,
+                              parts_.forecast.scenario.hardware);
+  const SamplePrompts& samples = parts_.options.samples;
+  samples.on_answers(step, samples.answer(weights, plan, parts_.reporter, may_stop));
+  sample_seconds_ += now_seconds() - weights.wait_seconds() - start_seconds;
+}
+
 Json LanguageTask::totals() {
-  const Pager::Counters moved = trainer_.executor().pager().counters();
-  Json totals = {{"wait_seconds", trainer_.executor().wait_seconds()},
+  const Pager::Counters moved = trainer_.runtime().pager().counters();
+  Json totals = {{"wait_seconds", trainer_.runtime().wait_seconds()},
                  {"disk_read_bytes", moved.disk_read_bytes},
                  {"disk_written_bytes", moved.disk_write_bytes}};
   for (const auto& [phase, seconds] : trainer_.busy_seconds()) totals[phase + "_seconds"] = seconds;
+  if (parts_.forecast.sampling) totals["sample_seconds"] = sample_seconds_;
   return totals;
 }
 
@@ -92,7 +108,7 @@ void LanguageTask::begin_save(const std::filesystem::path& folder) {
   });
   tensors_ = records.front().file;
   checksums_.reset();
-  trainer_.begin_save(std::move(records));
+  trainer_.begin_save(records);
 }
 
 bool LanguageTask::poll_save() { return (checksums_ = trainer_.poll_save()).has_value(); }
@@ -107,7 +123,7 @@ DiskTimes LanguageTask::finish_save() {
       }
     }
   }
-  return trainer_.executor().take_times(*std::exchange(tensors_, nullptr));
+  return trainer_.runtime().take_times(*std::exchange(tensors_, nullptr));
 }
 
 Json LanguageTask::describe_save(const std::filesystem::path& folder) const {

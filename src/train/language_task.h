@@ -27,10 +27,11 @@ class LanguageTask final : public Task {
 
   explicit LanguageTask(const Parts& parts);
 
-  const Device& device() const override { return trainer_.executor().device(); }
+  const Device& device() const override { return trainer_.runtime().device(); }
   StepOutcome step(int64_t number, int64_t updates, int64_t examples,
                    double learning_rate) override;
   Json evaluate() override;
+  void show_samples(int64_t step, bool may_stop) override;
   Json totals() override;
 
   Fallback* fallback() override { return fallback_ ? &*fallback_ : nullptr; }
@@ -55,6 +56,7 @@ class LanguageTask final : public Task {
   Trainer& trainer_ = parts_.trainer;
   Json arithmetic_;  // What decides the rounding.
   std::optional<TrainerFallback> fallback_;
+  double sample_seconds_ = 0;
 
   // Of the last save.
   std::shared_ptr<const File> tensors_;

@@ -4,6 +4,7 @@
 #include "models/adapters/peft.h"
 #include "run/options.h"
 #include "train/objectives/objective.h"
+#include "train/samples.h"
 
 namespace headrace {
 
@@ -17,6 +18,7 @@ struct TrainingOptions : RunOptions {
   std::optional<int64_t> micro_batch_tokens;
   int64_t max_length = INT64_MAX;  // That examples were cut to.
   Overflow overflow = Overflow::kAuto;
+  SamplePrompts samples;
 
   Objective::Needs needs() const { return make_objective(objective)->needs(); }
 };

@@ -2,7 +2,8 @@
 
 #include <set>
 
-#include "train/executor.h"
+#include "runtime/model_runtime.h"
+#include "train/data/micro_batch.h"
 #include "train/objectives/objective.h"
 #include "train/parallel/shard_exchange.h"
 
@@ -15,14 +16,14 @@ struct PassOptions {
   double mismatched_gain = 0;
 };
 
-// Carries out the visits of one pass over a batch, and finishes its gradients. It turns leased
+// Carries out the calls of one pass over a batch, and finishes its gradients. It turns leased
 // bytes into tensors for the stages. Its sums stay on the device until the pass has ended.
 class PassRunner {
  public:
   // It waits for the device. Every rank is given the whole batch, and gets the results of all of
   // it.
-  PassRunner(const Model& model, const Layout& layout, const Team& team, const Batch& batch,
-             c10::Device device, const PassOptions& options);
+  PassRunner(const ModelRuntime& runtime, const Layout& layout, const Batch& batch,
+             const PassOptions& options);
 
   std::span<const MicroBatch> micro_batches() const { return micro_batches_; }
   void perform(const Action& action, const Buffers& buffers);
@@ -36,24 +37,24 @@ class PassRunner {
 
  private:
   void run_block(const Action& action, const Buffers& buffers);
-  void run_experts(const Action& action, const Buffers& buffers);
-  // Calls use(weights, a function that picks the chunk's rows) for each chunk of so many rows.
-  template <class Use>
-  void for_each_chunk(const Action& action, const Buffers& buffers, int64_t tokens, const Use& use);
+  Activations activations_of(const StageCall& call, const Buffers& buffers,
+                             std::vector<Tensor> edges,
+                             const std::function<Tensor(const Tensor&)>& part) const;
   void run_head(const Action& action, const Buffers& buffers);
   const Coefficients& coefficients();
   Tensor example_sums() const { return sums_.slice(0, 1 + std::ssize(model_.parameters)); }
-  void start_reduce(const Layout::Visit& visit, const Buffers& buffers);
+  void start_reduce(const StageCall& call, const Buffers& buffers);
   void finish_gradient(ParameterId id, const Buffers& buffers);
   void finish_shard(const Action& action, const Buffers& buffers);
 
-  Weights weights_of(const Layout::Visit& visit, const Buffers& buffers, bool with_sinks,
+  Weights weights_of(const StageCall& call, const Buffers& buffers, bool with_sinks,
                      int64_t first_token);
   GradientSink& sink_of(ParameterId id, const Buffers& buffers);
   // Absent if the action does not use the entry.
   Tensor rows_of(std::optional<EntryId> id, const Buffers& buffers, DType dtype) const;
 
-  const Model& model_;
+  const ModelRuntime& runtime_;
+  const Model& model_ = runtime_.model();
   const Layout& layout_;
   const Group& group_;
   DType precision_;

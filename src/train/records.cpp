@@ -71,7 +71,7 @@ std::vector<FileRange> join_records(const std::filesystem::path& folder, const M
 std::vector<FileRange> claim_own_records(File in, const Model& model, const Layout& layout) {
   const std::vector<int64_t> offsets = record_offsets(model, layout.shape.format);
   for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
-    const Layout::ParameterEntries& own = layout.parameters[id];
+    const ParameterEntries& own = layout.parameters[id];
     const int64_t start = offsets[id - layout.frozen_count] + layout.record_offset(id);
     if (own.values > 0) {
       in.preallocate(start + round_up(layout.entries[own.record].bytes, kDiskPageBytes), start);

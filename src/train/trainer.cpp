@@ -22,49 +22,41 @@ Trainer::Trainer(const Model& model, const Plan& plan, const Resources& resource
       hyperparameters_(hyperparameters),
       objective_(make_objective(objective)),
       team_(resources.team),
-      executor_(model, plan, resources) {
-  for (ParameterId id = 0; id < std::ssize(layout_.parameters); ++id) {
-    const Layout::ParameterEntries& own = layout_.parameters[id];
-    const StoredTensor& stored = model.parameters[id].source;
-    if (id >= layout_.frozen_count && own.values > 0) records_.push_back(own.record);
-    if (stored.file == nullptr) continue;
-    FileRange source{.file = stored.file, .offset = stored.offset, .pieces = stored.pieces};
-    if (layout_.is_in_place(id)) executor_.pager().attach(own.weights, source);
-    if (!origin.source_checksums.empty()) source.checksums = origin.source_checksums[id];
-    attach(id, own.source, std::move(source));
+      runtime_(model, layout_, plan.slots, plan.workspace_bytes, resources,
+               origin.source_checksums) {
+  HEADRACE_CHECK(plan.store.remote_bytes == 0, "remote memory can only be planned for");
+  for (const ParameterEntries& own : layout_.trained()) {
+    if (own.values > 0) records_.push_back(own.record);
   }
-  run_or_stop(frozen_schedule(layout_), std::bind_front(&Trainer::perform, this));
-  run_or_stop(start_from(origin), std::bind_front(&Trainer::perform, this));
+  runtime_.load(0, layout_.frozen_count, true);
+  start_from(origin, true);
 }
 
-// The entry is a source or a record, and gets this rank's slices of the range.
-void Trainer::attach(ParameterId id, EntryId entry, FileRange whole) {
-  const Layout::ParameterEntries& own = layout_.parameters[id];
-  if (own.values == 0) return;
-  whole.offset += entry == own.source
-                      ? own.first_value * size_of(model_.parameters[id].stored_type())
-                      : layout_.record_offset(id);
-  if (!whole.checksums.empty()) {
-    const auto first = whole.checksums.begin() + layout_.first_slice(id);
-    whole.checksums = std::vector(first, first + layout_.entries[entry].max_parts);
-  }
-  executor_.pager().attach(entry, std::move(whole));
-}
-
-Schedule Trainer::start_from(const Origin& origin) {
-  updates_ = origin.updates;
-  for (ParameterId id = layout_.frozen_count; const FileRange& range : origin.records) {
-    attach(id, layout_.parameters.at(id).record, range);
+void Trainer::attach_records(std::span<const FileRange> records) {
+  for (ParameterId id = layout_.frozen_count; const FileRange& range : records) {
+    runtime_.attach_shard(id, layout_.parameters.at(id).record, range, layout_.record_offset(id));
     ++id;
   }
-  return parameter_schedule(layout_, origin.records.empty() ? Kind::kLoad : Kind::kRestore);
+}
+
+void Trainer::start_from(const Origin& origin, bool may_stop) {
+  updates_ = origin.updates;
+  if (origin.records.empty()) {
+    runtime_.load(layout_.frozen_count, static_cast<ParameterId>(layout_.parameters.size()),
+                  may_stop);
+    return;
+  }
+  attach_records(origin.records);
+  const Schedule schedule = parameter_schedule(layout_, Kind::kRestore);
+  if (run(schedule, std::bind_front(&Trainer::perform, this), may_stop) < schedule.actions.size())
+    throw Stopped();
 }
 
 void Trainer::restore(const Origin& origin) {
   HEADRACE_CHECK(!pending_.save, "Trainer::restore: a save is under way");
   pending_ = {};
   discard_gradients();
-  executor_.run(start_from(origin), std::bind_front(&Trainer::perform, this), false);
+  start_from(origin, false);
 }
 
 StepResult Trainer::step(const Batch& batch, double learning_rate) {
@@ -117,37 +109,67 @@ double Trainer::mismatched_gain(const Batch& batch) {
 PassRunner Trainer::run_pass(const Batch& batch, const PassOptions& options) {
   const bool with_backward = options.backward;
   std::unique_ptr<PassRunner> runner;
-  executor_.run_on_device("pack", [&] {
-    runner = std::make_unique<PassRunner>(model_, layout_, team_, batch,
-                                          executor_.device().torch_device(), options);
-  });
+  runtime_.run_on_device(
+      "pack", [&] { runner = std::make_unique<PassRunner>(runtime_, layout_, batch, options); });
   PassRunner& pass = *runner;
   const auto micro_batches = static_cast<int32_t>(pass.micro_batches().size());
-  executor_.divide_activations(pass.micro_batches());
+  divide_activations(pass.micro_batches());
   run_or_stop(pass_schedule(layout_, {micro_batches, with_backward, pending_}),
               [&](const Action& action, const Buffers& buffers) {
                 const bool due = action.kind == Kind::kUpdate || action.kind == Kind::kSave;
                 const double start_seconds = now_seconds();
                 due ? perform(action, buffers) : pass.perform(action, buffers);
-                if (!executor_.device().shares_host_memory()) return;
+                if (!runtime_.device().shares_host_memory()) return;
                 busy_seconds_[phase_of(action, with_backward)] += now_seconds() - start_seconds;
               });
   pending_ = {};
-  executor_.run_on_device("results", [&] { pass.fetch_results(); });
+  runtime_.run_on_device("results", [&] { pass.fetch_results(); });
   return std::move(pass);
+}
+
+// Each gets one part for each micro-batch.
+void Trainer::divide_activations(std::span<const MicroBatch> micro_batches) {
+  std::vector<int64_t> part_bytes(micro_batches.size());
+  for (EntryId id = 0; id < std::ssize(layout_.entries); ++id) {
+    if (layout_.purposes[id] != Purpose::kActivations) continue;
+    std::ranges::transform(micro_batches, part_bytes.begin(), [&](const MicroBatch& part) {
+      return (layout_.pooled[id] ? part.pooled_tokens() : part.tokens()) * layout_.token_bytes(id);
+    });
+    runtime_.pager().divide(id, part_bytes);
+  }
+}
+
+size_t Trainer::run(const Schedule& schedule, const Body& body, bool may_stop) {
+  constexpr std::array kVerbs = {"restore",       "update",  "save",    "finish gradient",
+                                 "hold gradient", "export",  "gather",  "reduce",
+                                 "forward",       "rebuild", "backward"};
+  return runtime_.run(schedule.uses, may_stop, [&](size_t index) {
+    const Action& action = schedule.actions[index];
+    std::string name =
+        fmt::format("{} {}", kVerbs[static_cast<size_t>(action.kind)],
+                    action.is_of_call() ? model_.stage(layout_.calls[action.subject].stage).name()
+                                        : model_.parameters[action.subject].label());
+    const auto perform = [&body, &action](const Buffers& buffers) { body(action, buffers); };
+    if (schedule.uses[index].empty()) {
+      runtime_.start(std::move(name), action.kind == Kind::kExport ? Side::kHost : Side::kDevice,
+                     perform);
+    } else {
+      runtime_.start(std::move(name), schedule.uses[index], perform);
+    }
+  });
 }
 
 const char* Trainer::phase_of(const Action& action, bool with_backward) const {
   if (action.kind == Kind::kUpdate || action.kind == Kind::kSave) return "update";
   if (!with_backward) return "eval";
   if (action.kind == Kind::kGather || action.kind == Kind::kReduce) return "exchange";
-  if (action.is_visit() && layout_.is_head(layout_.visits[action.subject].stage)) return "loss";
+  if (action.is_call() && layout_.is_head(layout_.calls[action.subject].stage)) return "loss";
   return action.kind == Kind::kForward ? "forward" : "backward";
 }
 
 // A stop gives up the pass, but not the pending updates that are spread through it.
-void Trainer::run_or_stop(const Schedule& schedule, const Executor::Body& body) {
-  const size_t done = executor_.run(schedule, body, true);
+void Trainer::run_or_stop(const Schedule& schedule, const Body& body) {
+  const size_t done = run(schedule, body, true);
   if (done == schedule.actions.size()) return;
   Schedule rest;
   for (size_t i = done; i < schedule.actions.size(); ++i) {
@@ -156,47 +178,44 @@ void Trainer::run_or_stop(const Schedule& schedule, const Executor::Body& body) 
     rest.actions.push_back(schedule.actions[i]);
     rest.uses.push_back(schedule.uses[i]);
   }
-  executor_.run(rest, body, false);
+  run(rest, body);
   pending_ = {};
   discard_gradients();
   throw Stopped();
 }
 
 void Trainer::settle() {
-  executor_.run(settle_schedule(layout_, pending_), std::bind_front(&Trainer::perform, this),
-                false);
+  run(settle_schedule(layout_, pending_), std::bind_front(&Trainer::perform, this));
   pending_ = {};
 }
 
 void Trainer::discard_gradients() {
-  for (const auto& entries : layout_.trained()) executor_.pager().discard(entries.gradient);
+  for (const auto& entries : layout_.trained()) runtime_.pager().discard(entries.gradient);
 }
 
-void Trainer::begin_save(std::vector<FileRange> records) {
+void Trainer::begin_save(std::span<const FileRange> records) {
   HEADRACE_CHECK(!pending_.save, "Trainer::begin_save: a save is pending already");
-  for (ParameterId id = layout_.frozen_count; id < std::ssize(layout_.parameters); ++id) {
-    attach(id, layout_.parameters[id].record, std::move(records.at(id - layout_.frozen_count)));
-  }
+  attach_records(records);
   pending_.save = true;
   pending_.saves_start = updates_ == 0;
 }
 
 std::optional<SliceChecksums> Trainer::poll_save() {
-  if (!executor_.pager().is_home(records_)) return std::nullopt;
+  if (!runtime_.pager().is_home(records_)) return std::nullopt;
   SliceChecksums checksums;
   for (ParameterId id = layout_.frozen_count; id < std::ssize(layout_.parameters); ++id) {
     auto& all =
         checksums.emplace_back(ceil_div(model_.parameters[id].size(), layout_.slice_values));
     if (layout_.parameters[id].values == 0) continue;
-    std::ranges::copy(executor_.pager().checksums(layout_.parameters[id].record),
-                      all.begin() + layout_.first_slice(id));
+    std::ranges::copy(runtime_.pager().checksums(layout_.parameters[id].record),
+                      all.begin() + layout_.parameters[id].first_slice);
   }
   return checksums;
 }
 
 SliceChecksums Trainer::finish_save() {
   if (pending_.save) settle();
-  executor_.pager().flush(records_);
+  runtime_.pager().flush(records_);
   return poll_save().value_or(SliceChecksums());
 }
 
@@ -225,7 +244,7 @@ std::exception_ptr Trainer::export_weights(const std::filesystem::path& folder) 
       });
     });
   };
-  executor_.run(parameter_schedule(layout_, Kind::kExport), write, false);
+  run(parameter_schedule(layout_, Kind::kExport), write);
   if (writer) attempt([&] { writer->finish(); });
   return failure;
 }
@@ -251,13 +270,7 @@ void Trainer::collect_weights(ParameterId id, const Buffers& buffers,
 // The actions on slices.
 
 void Trainer::perform(const Action& action, const Buffers& buffers) {
-  const Layout::ParameterEntries& own = layout_.parameters[action.subject];
-  if (const Parameter& parameter = model_.parameters[action.subject]; parameter.is_quantised()) {
-    const int64_t offset = action.part * layout_.entries[own.source].part_bytes;
-    load_quantised(parameter, buffers[own.source],
-                   buffers[own.weights].subspan(quantised_offset(parameter, offset)));
-    return;
-  }
+  const ParameterEntries& own = layout_.parameters[action.subject];
   const auto slice_bytes = static_cast<size_t>(layout_.slice_values * size_of(format_.precision));
   const std::span<std::byte> rest = buffers[own.weights].subspan(action.part * slice_bytes);
   const std::span<std::byte> weights = rest.first(std::min(rest.size(), slice_bytes));
@@ -269,39 +282,20 @@ void Trainer::perform(const Action& action, const Buffers& buffers) {
   } else if (action.kind == Kind::kRestore) {
     std::ranges::copy(record.first(weights.size()), weights.begin());
     std::ranges::copy(record.subspan(weights.size()), state.begin());
-  } else if (action.kind == Kind::kLoad) {
-    load(action, buffers, view_bytes(weights, {-1}, format_.precision));
   } else {
     update(action, buffers, view_bytes(weights, {-1}, format_.precision, buffers.device()));
   }
 }
 
-void Trainer::load(const Action& action, const Buffers& buffers, const Tensor& weights) const {
-  const Parameter& parameter = model_.parameters[action.subject];
-  const Layout::ParameterEntries& own = layout_.parameters[action.subject];
-  Tensor source;
-  if (parameter.initialise) {
-    source = at::empty({weights.numel()}, at::kFloat);
-    parameter.initialise(own.first_value + action.part * layout_.slice_values,
-                         {source.data_ptr<float>(), static_cast<size_t>(source.numel())});
-  } else {
-    source = view_bytes(buffers[own.source], {-1}, parameter.stored_type());
-  }
-  std::ranges::fill(buffers[own.state], std::byte{0});
-  load_weights(source, weights,
-               own.starts_blank ? AdamWState()
-                                : view_adamw_state(buffers[own.state], weights.numel(), format_));
-}
-
 void Trainer::update(const Action& action, const Buffers& buffers, const Tensor& weights) const {
-  const Layout::ParameterEntries& own = layout_.parameters[action.subject];
+  const ParameterEntries& own = layout_.parameters[action.subject];
   AdamWStep step = adamw_;
   if (model_.parameters[action.subject].shape.size() > 1) {
     step.weight_decay = hyperparameters_.weight_decay;
   }
   step.noise =
       random_bits(random_bits(random_bits(hyperparameters_.seed, step.step), action.subject),
-                  layout_.first_slice(action.subject) + action.part);
+                  layout_.parameters[action.subject].first_slice + action.part);
   const std::span<std::byte> state = buffers[own.state];
   if (own.starts_blank && pending_.first_update) {
     view_memory(state.data(), std::ssize(state), at::kByte, buffers.device()).zero_();

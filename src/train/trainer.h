@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/optim/optimizer.h"
+#include "plan/training/plan.h"
 #include "train/pass_runner.h"
 
 namespace headrace {
@@ -12,9 +13,6 @@ struct StepResult {
   int64_t own_tokens = 0;  // Those that this rank computed.
   bool skipped = false;    // The loss or the gradient was not finite, so nothing changed.
 };
-
-// By parameter, then slice. Those of records leave out the frozen parameters.
-using SliceChecksums = std::vector<std::vector<uint64_t>>;
 
 // Where a trainer's state comes from.
 struct Origin {
@@ -47,15 +45,17 @@ class Trainer {
   Loss evaluate(const Batch& batch);
   // Of each example's labels. For an objective that has references.
   std::vector<double> log_probabilities(const Batch& batch);
+  // Applies the pending update and save at once.
+  void settle();
   int64_t updates() const { return updates_; }
   // Puts the trained weights and their state back to what `origin` holds. No save may be under way.
   void restore(const Origin& origin);
 
   // Saves the state after the last step into these writable ranges, one for each trained parameter.
   // It needs the last save to be written.
-  void begin_save(std::vector<FileRange> records);
-  // Both give the checksums once all has reached the file, though it is not flushed. The second
-  // does what is left at once, and waits.
+  void begin_save(std::span<const FileRange> records);
+  // Both give the trained parameters' checksums once all has reached the file, though it is not
+  // flushed. The second does what is left at once, and waits.
   std::optional<SliceChecksums> poll_save();
   SliceChecksums finish_save();
 
@@ -66,24 +66,27 @@ class Trainer {
 
   const Objective& objective() const { return *objective_; }
   const Layout& layout() const { return layout_; }
-  Executor& executor() { return executor_; }
+  // Others may use it between calls, after settle().
+  ModelRuntime& runtime() { return runtime_; }
   // Time in actions so far, by the part of a step. It is counted only where the host computes.
   const std::map<std::string, double>& busy_seconds() const { return busy_seconds_; }
 
  private:
+  using Body = std::function<void(const Action&, const Buffers&)>;
+
   PassRunner run_pass(const Batch& batch, const PassOptions& options);
   double mismatched_gain(const Batch& batch);
-  Schedule start_from(const Origin& origin);
+  void start_from(const Origin& origin, bool may_stop);
+  void divide_activations(std::span<const MicroBatch> micro_batches);
   const char* phase_of(const Action& action, bool with_backward) const;
-  void attach(ParameterId id, EntryId entry, FileRange whole);
+  void attach_records(std::span<const FileRange> records);
   void collect_weights(ParameterId id, const Buffers& buffers,
                        const std::function<void(int64_t, const Tensor&)>& use) const;
-  void settle();
   void discard_gradients();
-  void run_or_stop(const Schedule& schedule, const Executor::Body& body);
+  size_t run(const Schedule& schedule, const Body& body, bool may_stop = false);
+  void run_or_stop(const Schedule& schedule, const Body& body);
   // For the actions whose subject is a slice.
   void perform(const Action& action, const Buffers& buffers);
-  void load(const Action& action, const Buffers& buffers, const Tensor& weights) const;
   void update(const Action& action, const Buffers& buffers, const Tensor& weights) const;
 
   const Model& model_;
@@ -92,7 +95,7 @@ class Trainer {
   Hyperparameters hyperparameters_;
   std::unique_ptr<const Objective> objective_;
   Team team_;
-  Executor executor_;
+  ModelRuntime runtime_;
   std::vector<EntryId> records_;
   PendingUpdates pending_;
   AdamWStep adamw_;

@@ -5,7 +5,7 @@
 #include "base/checksum.h"
 #include "ops/kernel_choice.h"
 #include "ops/open_device.h"
-#include "plan/compute_scope.h"
+#include "runtime/compute_scope.h"
 #include "train/objectives/references.h"
 #include "train/recipe.h"
 

@@ -14,6 +14,7 @@ class TrainingRun {
 
   Dataset& train_data() { return train_data_; }
   Dataset& eval_data() { return eval_data_; }
+  SamplePrompts& samples() { return options_.samples; }
 
   // Before run(): sets LoraOptions::tokens, which only the data may tell.
   void adapt_tokens(std::vector<int64_t> tokens);

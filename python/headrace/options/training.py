@@ -48,9 +48,7 @@ class Run(Common, Tensorboard, Trace, Seed, Out):
     clip: Option[float] = option(
         1.0, as_number(float, 0), "NORM", "largest gradient norm, or 0 for any"
     )
-    eval_every: Option[int | None] = option(
-        None, COUNT, "N", "also score the held-out examples every N steps"
-    )
+    eval_every: Option[int | None] = option(None, COUNT, "N", "also evaluate every N steps")
     save_every: Option[int | None] = option(
         None,
         as_number(int, 0),
@@ -143,6 +141,10 @@ class TrainOptions(Ranks, Lora, Run, Examples, DataArgument, Computing, command=
     eval_data: File = option(
         None, as_path, "FILE", "held-out examples, scored before and after training"
     )
+    sample_prompts: File = option(
+        None, as_path, "FILE", "answer these at each evaluation, into RUN/samples.jsonl"
+    )
+    sample_tokens: Option[int] = option(128, COUNT, "N", "the most in such an answer")
     keep_if_better: Option[bool] = switch(
         "train in rounds, and undo each that does not lower the held-out loss"
     )
@@ -157,7 +159,10 @@ class TrainOptions(Ranks, Lora, Run, Examples, DataArgument, Computing, command=
             self.objective == "kto", "--objective kto", "desirable_weight undesirable_weight"
         )
         self.only_with(self.keep_if_better, "--keep-if-better", "round_examples min_gain")
-        self.only_with(self.eval_data, "--eval-data", "eval_every keep_if_better")
+        self.only_with(self.eval_data, "--eval-data", "keep_if_better")
+        self.only_with(self.sample_prompts, "--sample-prompts", "sample_tokens")
+        evaluates = self.eval_data or self.sample_prompts
+        self.only_with(evaluates, "--eval-data or --sample-prompts", "eval_every")
 
 
 class DataOptions(Show, Examples, DataArgument, command="data"):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 Row = dict[str, Any]
 
-PHASES = ("forward", "loss", "backward", "update", "eval", "wait")
+PHASES = ("forward", "loss", "backward", "update", "eval", "sample", "wait")
 _BUCKETS = 320
 _LISTED = 40
 
@@ -36,7 +36,9 @@ def unit_in(row: Row) -> str:
 
 def speed_of(row: Row) -> float | None:
     """Scoring held-out data is no part of the step that the plan predicts."""
-    seconds = (row.get("seconds") or 0) - (row.get("eval_seconds") or 0)
+    seconds = (row.get("seconds") or 0) - sum(
+        row.get(f"{p}_seconds") or 0 for p in ("eval", "sample")
+    )
     return (row.get("items", row.get(unit_in(row))) or 0) / seconds if seconds > 0 else None
 
 

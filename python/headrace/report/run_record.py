@@ -1,11 +1,14 @@
 """What a run's folder says about it, whether the run is finished, under way or dead."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from headrace.errors import InputError
-from headrace.files import read_object
+from headrace.files import as_text, open_bytes, parse_object, read_object
 from headrace.report.history import History, Row, speed_of, split_time, unit_in
+
+SAMPLES_NAME = "samples.jsonl"
 
 
 def _read(path: Path, *keys: str) -> Row:
@@ -16,6 +19,25 @@ def _read(path: Path, *keys: str) -> Row:
     if content and (missing := [key for key in keys if key not in content]):
         raise InputError(f"{path}: not written by headrace, as it has no {missing[0]!r}")
     return content
+
+
+def read_samples(path: Path) -> list[Row]:
+    """Empty if there is no such file. Raises InputError for one that no run wrote."""
+    if not path.exists():
+        return []
+    with as_text(open_bytes(path)) as file:
+        lines = [parse_object(text, path) for text in file if text.strip()]
+    for line in lines:
+        has_keys = isinstance(line.get("step"), int) and {"prompt", "text"} <= line.keys()
+        if line.get("version") != 1 or not has_keys:
+            raise InputError(f"{path}: not the samples of a run of this release")
+    return lines
+
+
+def _as_shown(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
+        return "\n".join(f"{turn['role']}: {turn.get('content') or ''}" for turn in value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _untuned_first(item: tuple[str, Row]) -> tuple[bool, bool, str]:
@@ -44,11 +66,29 @@ class RunRecord:
             losses = result.get("progress", {}).get("losses", {})
         self.recipe, self.first_score = result.get("recipe", {}), losses.get("eval_loss_before")
         self.data = self._read_extra(folder / "data.json", "files", "examples", "tokens", "labels")
+        self.answers = self._read_answers()
         keys = ("model", "adapter", "data", "examples", "metrics")
         found = {p.name: s for p in folder.glob("eval*.json") if (s := self._read_extra(p, *keys))}
         self.comparisons: dict[tuple[Any, ...], dict[str, Row]] = {}  # By the examples scored.
         for name, scores in sorted(found.items(), key=_untuned_first):
             self.comparisons.setdefault((*scores["data"], scores["examples"]), {})[name] = scores
+
+    def _read_answers(self) -> dict[str, list[Row]]:
+        """By prompt. Each has `last_step`, and stands for the steps that gave the same answer."""
+        answers: dict[str, list[Row]] = {}
+        try:
+            lines = read_samples(self.folder / SAMPLES_NAME)
+        except InputError as error:
+            self.left_out.append(str(error).removeprefix(f"{self.folder}/"))
+            lines = []
+        for line in lines:
+            own = answers.setdefault(_as_shown(line["prompt"]), [])
+            parts = (line.get(key) for key in ("reasoning", "text", "tool_calls", "error"))
+            text = "\n\n".join(map(_as_shown, filter(None, parts)))
+            if not own or own[-1]["text"] != text:
+                own.append({"step": line["step"], "text": text})
+            own[-1]["last_step"] = line["step"]
+        return answers
 
     def _read_extra(self, path: Path, *keys: str) -> Row:
         """The page can do without these files, so a bad one only earns a warning."""

@@ -14,9 +14,9 @@ def serving_lines(plan: Plan) -> Lines:
     if (held := plan.get("kv_pool_layers")) and held < plan["kv_layers"]:
         spilled = f"{cache}, with {held} layers at a time on the device"
         cache = spilled if plan["kv_ram_tier_tokens"] else "none: each layer overwrites the last"
-    if plan["state_bytes"]:
-        state = format_size(plan["state_bytes"])
-        cache += f"; of that, each sequence takes {state} for its recurrent state"
+    for key, what in (("window_bytes", "sliding windows"), ("state_bytes", "recurrent state")):
+        if plan[key]:
+            cache += f", and {format_size(plan[key])} a sequence for its {what}"
     lines = [
         ("weights", weights),
         ("KV cache", cache),

@@ -16,6 +16,7 @@ _PHASES = {
     "reference": "scoring the examples as they start",
     "tune": "trying settings on the valid split",
     "eval": "scoring",
+    "sample": "answering the sample prompts",
     "save": "saving",
     "export": "exporting",
     "sort": "sorting the edges",

@@ -64,7 +64,9 @@ class Routes:
         pool = figures["cache"]["tiers"].get("pool")
         seconds = None
         if pool and not pool["trouble"]:
-            seconds = pool["load_seconds"] / max(pool["loaded_bytes"], 1) * plan["kv_token_bytes"]
+            seconds = (
+                pool["load_seconds"] / max(pool["loaded_bytes"], 1) * plan["kv_stored_token_bytes"]
+            )
         first, *adapters = self._names()
         own = {"instance": self._instance, "names": [first, *sorted(adapters)]} | self._flags
         costs = {"step_costs": figures["step_costs"], "pool_token_seconds": seconds}

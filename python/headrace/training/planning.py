@@ -18,6 +18,7 @@ from headrace.options.declaring import PathLike, takes
 from headrace.options.planning import PlanOptions
 from headrace.report.progress import ProgressReport
 from headrace.training.ranks.launch import Place
+from headrace.training.running import samples_of
 
 _PROFILES = Path(__file__).parents[1] / "hardware"
 
@@ -50,10 +51,13 @@ def plan_with(options: PlanOptions) -> dict[str, Any]:
             importlib.import_module("headrace.training.ranks.joining")
         spread(engine_options, Place(0, count, 0, 1 if hardware else count))
     with closing(_engine.DryRun(engine_options)) as dry_run, ProgressReport() as report:
+        samples = samples_of(options, report)
         if data:
             data_files(data, options)
             feed(dry_run.append, reader, data, options, report)
             teach_turn_ends(dry_run, source, options, reader.codec, report)
+        if samples:
+            samples.ask(dry_run, source, reader)
         once = functools.cache(lambda: report.line("probing", "this machine, once"))
         answer: dict[str, Any] = json.loads(
             dry_run.answer(options.max_length, hardware, options.sweep, once)

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace import _engine
 from headrace.adapters import TOKENS_KEY, run_options, source_of, teach_turn_ends
@@ -19,6 +19,8 @@ from headrace.hub import ModelSource, pinned_to
 from headrace.options.declaring import PathLike, takes
 from headrace.options.training import TrainOptions
 from headrace.paths import check_written_paths
+from headrace.report.progress import ProgressReport
+from headrace.report.run_record import SAMPLES_NAME, read_samples
 from headrace.report.training import TrainingReport
 from headrace.signals import StopRequests
 from headrace.training.events import RunEvents
@@ -26,6 +28,11 @@ from headrace.training.inputs import inputs_of
 from headrace.training.ranks.failures import FAILURES_NAME, count_failures, describe_repeats
 from headrace.training.ranks.launch import Place, own_place
 from headrace.training.ranks.watch import RankWatch
+
+if TYPE_CHECKING:
+    from headrace.training.samples import Samples
+
+_STARTED = ("train", "eval", "sample")
 
 
 @takes(TrainOptions)
@@ -85,6 +92,7 @@ def train_once(
             if count > 1:
                 report.line("warning", describe_repeats(seat, count))
         events = stack.enter_context(RunEvents(options, out, report, stop))
+        samples = samples_of(options, report)
         account = feed(run.append, reader, data, options, report)
         account["model"] = source.name
         account_path = out / "data.json"
@@ -93,13 +101,17 @@ def train_once(
         # An adapter that began without tokens goes on so.
         if not inputs.earlier_recipe or inputs.earlier_recipe.get("adapter", {}).get(TOKENS_KEY):
             teach_turn_ends(run, source, options, reader.codec, report)
+        if samples:
+            samples.ask(run, source, reader)
         del reader  # The tokenizer's memory is better spent on tensors.
 
         def on_event(text: str) -> bool:
             event = json.loads(text)
             # Not sooner, as a command that is refused must change nothing.
-            if account and place.rank == 0 and event.get("phase") in ("train", "eval"):
+            if account and place.rank == 0 and event.get("phase") in _STARTED:
                 write_object(account_path, account)
+                if not inputs.earlier_recipe:
+                    _forget_samples(out / SAMPLES_NAME)
                 account.clear()
             return events.hear(event)
 
@@ -109,6 +121,21 @@ def train_once(
             )
         events.finish(summary)
         return summary
+
+
+def samples_of(options: TrainOptions, report: ProgressReport) -> "Samples | None":
+    if options.sample_prompts is None:
+        return None
+    from headrace.training.samples import Samples  # What it imports takes time and memory.
+
+    return Samples(options.sample_prompts, options, report)
+
+
+def _forget_samples(path: Path) -> None:
+    """Those of an earlier run in this folder. Any other file of that name stays."""
+    with suppress(InputError):
+        if read_samples(path):
+            path.unlink()
 
 
 @contextmanager
@@ -136,7 +163,17 @@ def _check_paths(files: list[Path], source: ModelSource, options: TrainOptions) 
     names = ("", "metrics.jsonl", "plan.json", "data.json", "result.json", "model", "checkpoints")
     more = ("tensorboard", "references.bin", "references-held-out.bin", FAILURES_NAME)
     written = [(options.out or Path()) / name for name in names + more]
-    for path in filter(None, [*files, options.trace]):
+    if options.sample_prompts:
+        written.append(written[0] / SAMPLES_NAME)
+    for path in filter(None, [*files, options.trace, options.sample_prompts]):
         if path.resolve() in [own.resolve() for own in written]:
             raise InputError(f"{path}: the run writes there itself\n  Choose another --out.")
+    if options.sample_prompts:
+        try:
+            read_samples(written[-1])
+        except InputError:
+            cause = "no run wrote this, and --sample-prompts would replace it"
+            raise InputError(
+                f"{written[-1]}: {cause}\n  Move it, or choose another --out."
+            ) from None
     check_written_paths(source, options)

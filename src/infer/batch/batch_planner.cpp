@@ -80,7 +80,7 @@ void BatchPlanner::add(std::span<const std::vector<TokenId>> prompts, std::strin
   alone_.longest_answer = std::max(alone_.longest_answer, expected);
 }
 
-// Hashes are block tableed, so once two differ all later ones do.
+// Hashes are chained, so once two differ all later ones do.
 int64_t BatchPlanner::shared_blocks(const Entry& a, const Entry& b) const {
   int64_t low = 0;
   for (int64_t high = std::min(a.hashes, b.hashes); low < high;) {

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "plan/hardware/profile.h"
+#include "plan/serving/serving_forecast.h"
 
 namespace headrace {
 namespace {
@@ -19,36 +20,40 @@ constexpr double kPassTokens = 24;
 
 enum class PoolKind : uint8_t { kOneLayer, kAllLayers, kSpilling };
 
-// Whether a pool of so many layers could stand in for the whole cache.
-bool can_take_turns(const CacheLayout& layout, int64_t pool_layers) {
-  return layout.has_layers_in_turn && layout.layers > pool_layers;
+// Only the ratios of the rates matter, and those little, so usual figures save a probe.
+Hardware with_usual_rates(Hardware hardware) {
+  const bool is_gpu = hardware.device.is_gpu;
+  const double flops = is_gpu ? 2e14 : 6e10 * hardware.host.threads;
+  hardware.host.bytes_per_second = std::min(1e10 * hardware.host.threads, 6e10);
+  const double values = (is_gpu ? 1.5e12 : hardware.host.bytes_per_second) / 2;
+  hardware.device.bf16 = hardware.device.fp32 = {flops, flops, values, 0};
+  hardware.link.bytes_per_second = 2e10;
+  hardware.disk.read_bytes_per_second = 2e9;
+  return hardware;
 }
-
-// Only their ratios matter, and those little, so usual figures save a probe.
-struct UsualRates {
-  explicit UsualRates(const Hardware& hardware)
-      : flops(hardware.device.is_gpu ? 2e14 : 6e10 * hardware.host.threads),
-        memory(hardware.device.is_gpu ? 1.5e12 : std::min(1e10 * hardware.host.threads, 6e10)) {}
-
-  double flops;
-  double memory;  // These are in bytes a second.
-  double link = 2e10;
-  double disk = 2e9;
-};
 
 struct BatchSize {
   PoolKind kind = PoolKind::kAllLayers;
   int64_t context_tokens = 0;
   int64_t sequences = 0;
   int64_t step_tokens = 0;
-  int64_t blocks = 0;  // That come before the weights.
+  double at_once = 1;  // Requests that run.
+  int64_t blocks = 0;  // That they usually hold.
 
-  // With a cache for one context.
-  ServingJob applied_to(ServingJob job) const {
-    job.cache_tokens = job.context_tokens = context_tokens;
+  // With the cache that comes before the weights.
+  ServingJob applied_to(ServingJob job, const CacheLayout& layout) const {
+    job.context_tokens = context_tokens;
     job.sequences = sequences;
     job.step_tokens = step_tokens;
-    job.states = 1;  // The others are among `blocks`.
+    const auto running = static_cast<int64_t>(std::max(at_once, 1.0));
+    CacheSize& cache = job.least_cache.emplace(
+        CacheSize{std::max(blocks, ceil_div(context_tokens, kBlockTokens))});
+    // Two more windows are for the prefixes that later requests go on from.
+    const int64_t in_windows =
+        (running + 2) * layout.window_blocks() + ceil_div(step_tokens, kBlockTokens);
+    if (kind != PoolKind::kOneLayer) cache.window_blocks = std::min(cache.blocks, in_windows);
+    cache.states = running + 1;
+    job.cache_tokens = cache.blocks * kBlockTokens;
     job.spills_layers = kind == PoolKind::kSpilling;
     if (kind != PoolKind::kAllLayers) job.pool_layers = job.spills_layers ? kRingLayers : 1;
     return job;
@@ -76,7 +81,7 @@ class BatchSizer {
         needs_whole_blocks_(needs_whole_blocks) {}
 
   ServingPlan run() {
-    if (!needs_whole_blocks_ && can_take_turns(layout_, 1) && work_.label_rows > 0) {
+    if (!needs_whole_blocks_ && layout_.can_take_turns(1) && work_.label_rows > 0) {
       try_sizes(PoolKind::kOneLayer);
     }
     try_sizes(PoolKind::kAllLayers);
@@ -117,14 +122,13 @@ class BatchSizer {
 
   // That the sequences of a step usually hold.
   int64_t blocks_for(const BatchSize& size) const {
-    const double at_once = static_cast<double>(size.sequences) / static_cast<double>(logit_rows());
+    const double at_once = size.at_once;
     const double tokens = size.kind == PoolKind::kOneLayer
                               ? static_cast<double>(size.step_tokens) +
                                     at_once * (kBlockTokens + mean(work_.borrowed_tokens))
                               : shared_tokens() + at_once * mean(work_.blocks) * kBlockTokens;
     return std::min({ceil_div(std::llround(tokens), kBlockTokens),
-                     work_.most_blocks + work_.sequences, most_blocks()}) +
-           static_cast<int64_t>(at_once - 1) * layout_.state_blocks;
+                     work_.most_blocks + work_.sequences, most_blocks()});
   }
 
   // Steps of growing size, each with the sequences that it takes to keep it full.
@@ -147,6 +151,7 @@ class BatchSizer {
       if (is_whole && (step < context || std::min(sequences, step) < least)) return;
       if (std::exchange(last, {sequences, step}) == std::pair(sequences, step)) continue;
       BatchSize size{kind, context, std::min(sequences, step), step};
+      size.at_once = static_cast<double>(size.sequences) / static_cast<double>(logit_rows());
       size.blocks = blocks_for(size);
       try {
         tried_.push_back({size, predict(plan_with(size), kind)});
@@ -157,54 +162,40 @@ class BatchSizer {
     }
   }
 
-  // plan_serving keeps room for one context before it places the weights. The other blocks that
-  // must come before them are taken out of its budgets, and added to its result.
   ServingPlan plan_with(const BatchSize& size) const {
-    ServingJob job = size.applied_to(job_);
-    const bool spills = job.spills_layers;
-    const int64_t layers = job.pool_layers.value_or(layout_.layers);
-    const int64_t context = ceil_div(size.context_tokens, kBlockTokens);
-    const int64_t more = std::max<int64_t>(size.blocks - context, 0);
-    Footprint kept{more * kBlockIndexBytes + size.sequences * work_.sequence_bytes};
-    kept.add(hardware_.shares_memory() ? Home::kRam : Home::kDevice,
-             more * layers * layout_.layer_bytes);
-    if (spills) kept.ram_bytes += more * (layout_.block_bytes() + kBlockIndexBytes);
-    Budgets rest = budgets_;
-    rest.baseline_bytes += kept.ram_bytes;
-    rest.vram_bytes -= kept.device_bytes;
-
+    ServingJob job = size.applied_to(job_, layout_);
     // What the weights leave is for answers that are longer than expected.
-    const int64_t useful = size.kind == PoolKind::kAllLayers
-                               ? std::min({work_.most_blocks + size.sequences,
-                                           size.sequences * context, most_blocks()})
-                               : 0;
-    job.cache_tokens = std::max(useful - more, context) * kBlockTokens;
-    ServingPlan plan = plan_serving(model_, job, hardware_, rest);
-    plan.blocks += more;
-    plan.vram_bytes += kept.device_bytes;
-    if (spills) {
-      plan.ram_blocks = plan.blocks;
-    } else if (!needs_whole_blocks_ && plan.ram_blocks > context) {
-      // The order leaves no block to come back to, so a tier below the pool gains nothing.
-      plan.ram_bytes -= (std::exchange(plan.ram_blocks, context) - context) * layout_.block_bytes();
+    if (size.kind == PoolKind::kAllLayers) {
+      const int64_t useful =
+          std::min({work_.most_blocks + size.sequences,
+                    size.sequences * ceil_div(size.context_tokens, kBlockTokens), most_blocks()});
+      job.cache_tokens = std::max(job.cache_tokens, std::optional(useful * kBlockTokens));
     }
-    return plan;
+    // The order leaves no block to come back to, so a tier below the pool only leads further down.
+    job.grows_ram_tier = needs_whole_blocks_;
+    Budgets rest = budgets_;
+    rest.baseline_bytes += size.sequences * work_.sequence_bytes;
+    return plan_serving(model_, job, hardware_, rest);
   }
 
   // A sum, as steps that only decode cannot hide their transfers behind others' prefill.
   double predict(const ServingPlan& plan, PoolKind kind) {
-    Footprint weights;
-    for (const ServingPlan::ParameterEntries& own : plan.parameters) {
-      const Entry& entry = plan.entries[own.weights];
-      if (!own.is_multiplied) continue;
-      weights.add(entry.home == Home::kFile ? Home::kDisk : entry.home, entry.bytes);
-    }
-    const auto from_disk = static_cast<double>(weights.disk_bytes);
-    const double from_host = from_disk + static_cast<double>(weights.ram_bytes);
+    // Without a cache, each step computes the shared prefix again.
+    const double again = kind == PoolKind::kOneLayer ? shared_tokens() : 0;
+    const double room = static_cast<double>(plan.pool.blocks) - shared_tokens() / kBlockTokens;
+    const double at_once =
+        std::min(static_cast<double>(plan.most_running()) / static_cast<double>(logit_rows()),
+                 std::max(room / std::max(mean(work_.blocks), 0.01), 1.0));
+    const auto tokens = static_cast<double>(all_tokens());
+    const double steps = std::max(
+        {tokens / std::max(static_cast<double>(plan.step_tokens) - again, 1.0),
+         static_cast<double>(work_.answer_tokens) / at_once,
+         static_cast<double>(work_.scored_tokens) / static_cast<double>(plan.sequences), 1.0});
+    const StepTime step =
+        predict_step(plan, model_, rates_, std::llround(std::ceil(tokens / steps)), 1);
     const auto spilled =
-        static_cast<double>(kind == PoolKind::kSpilling ? plan.blocks * layout_.block_bytes() : 0);
-    double moving = from_disk / rates_.disk +
-                    (hardware_.shares_memory() ? 0 : (from_host + spilled) / rates_.link);
+        static_cast<double>(kind == PoolKind::kSpilling ? plan.ram_pool_bytes() : 0);
+    double moving = step.disk_seconds + step.link_seconds + spilled / rates_.link.bytes_per_second;
     // A plan that only fits by reading less far ahead waits longer.
     const Footprint buffers = footprint_of({}, plan.slots);
     const auto ahead = static_cast<double>(buffers.ram_bytes + buffers.device_bytes + 1);
@@ -212,24 +203,14 @@ class BatchSizer {
       most_ahead_ = std::max(most_ahead_, ahead);
       moving *= 2 - ahead / most_ahead_;
     }
-    const double pass = moving + kPassTokens * token_flops_ / rates_.flops +
-                        (from_host + static_cast<double>(weights.device_bytes)) / rates_.memory;
+    const double passes = steps + static_cast<double>(work_.longest_answer - 1);
+    return (tokens + again * (steps - 1) + passes * kPassTokens) * token_seconds(plan) +
+           passes * (moving + step.memory_seconds);
+  }
 
-    // Without a cache, each step computes the shared prefix again.
-    const double again = kind == PoolKind::kOneLayer ? shared_tokens() : 0;
-    const double room = static_cast<double>(plan.blocks) - shared_tokens() / kBlockTokens;
-    const double at_once = std::min(
-        static_cast<double>(plan.sequences) / static_cast<double>(logit_rows()),
-        std::max(
-            room / std::max(mean(work_.blocks) + static_cast<double>(layout_.state_blocks), 0.01),
-            1.0));
-    const auto tokens = static_cast<double>(all_tokens());
-    const double steps = std::max(
-        {tokens / std::max(static_cast<double>(plan.step_tokens) - again, 1.0),
-         static_cast<double>(work_.answer_tokens) / at_once,
-         static_cast<double>(work_.scored_tokens) / static_cast<double>(plan.sequences), 1.0});
-    return (tokens + again * (steps - 1)) * token_flops_ / rates_.flops +
-           (steps + static_cast<double>(work_.longest_answer - 1)) * pass;
+  double token_seconds(const ServingPlan& plan) const {
+    constexpr int64_t kMany = 4096;
+    return predict_step(plan, model_, rates_, kMany, kMany).compute_seconds / kMany;
   }
 
   const Model& model_;
@@ -238,12 +219,11 @@ class BatchSizer {
   const Hardware& hardware_;
   const Budgets& budgets_;
   const bool needs_whole_blocks_;
-  const CacheLayout layout_ = cache_layout_of(model_, job_.precision);
+  const CacheLayout layout_ = CacheLayout::of(model_, job_.precision);
   const BatchSize smallest_ = smallest_size(
       job_, work_,
-      !hardware_.shares_memory() && !needs_whole_blocks_ && can_take_turns(layout_, kRingLayers));
-  const UsualRates rates_{hardware_};
-  const double token_flops_ = 2 * static_cast<double>(model_.parameter_count());
+      !hardware_.shares_memory() && !needs_whole_blocks_ && layout_.can_take_turns(kRingLayers));
+  const Hardware rates_ = with_usual_rates(hardware_);
   double most_ahead_ = 0;
   std::vector<Candidate> tried_;
 };
@@ -260,11 +240,11 @@ ServingSetup set_up_batch(ServingOptions options, const Workload& workload, cons
   const ServingJob job = options.job;
   const bool keeps_blocks = options.kv_dir || options.shared_tier.make;
   // This measures the budgets, and refuses those in which not even one request fits.
-  const BatchSize smallest =
-      smallest_size(job, workload,
-                    !device.shares_host_memory() && !keeps_blocks &&
-                        can_take_turns(cache_layout_of(model, job.precision), kRingLayers));
-  options.job = smallest.applied_to(job);
+  const CacheLayout layout = CacheLayout::of(model, job.precision);
+  const BatchSize smallest = smallest_size(
+      job, workload,
+      !device.shares_host_memory() && !keeps_blocks && layout.can_take_turns(kRingLayers));
+  options.job = smallest.applied_to(job, layout);
   const int64_t held_bytes = smallest.sequences * workload.sequence_bytes;
   options.front_bytes += held_bytes;
   ServingSetup setup = set_up_serving(options, model, device);
@@ -275,8 +255,8 @@ ServingSetup set_up_batch(ServingOptions options, const Workload& workload, cons
   setup.budgets.baseline_bytes += setup.plan.sequences * workload.sequence_bytes;
   if (setup.plan.disk_bytes > 0) setup.scratch_folder = choose_scratch(scratch, scratch);
   setup.json.update(to_json(setup.plan, model));
-  setup.json["kv_pool_layers"] = setup.plan.pool_layers;
-  setup.json["kv_layers"] = setup.plan.cache.layers;
+  setup.json["kv_pool_layers"] = setup.plan.pool_layers.value_or(layout.layers());
+  setup.json["kv_layers"] = layout.layers();
   return setup;
 }
 

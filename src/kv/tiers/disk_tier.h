@@ -10,16 +10,19 @@ namespace headrace {
 // Where a lasting cache is, and how much of it may be used. Its slots are grouped in shelves: a
 // layer of a shelf is one object of up to two megabytes, and the file grows by whole shelves.
 struct DiskCacheSite {
-  std::filesystem::path folder;  // For this version of the format, and this layout.
+  std::filesystem::path folder;  // For this version of the format, and this group.
   int64_t shelf_slots = 0;
   int64_t max_slots = 0;
   int64_t max_bytes = 0;
 };
 
-// Touches nothing. Without a size, it takes a share of the free space. Throws InputError if the
-// folder is in RAM or too small.
-DiskCacheSite find_disk_cache(const std::filesystem::path& parent, std::optional<int64_t> bytes,
-                              const CacheLayout& layout);
+// One for each group. They share the size by what a long sequence leaves in them, and without one
+// take a share of the free space. Touches nothing. Throws InputError if the folder is in RAM or too
+// small.
+std::vector<DiskCacheSite> find_disk_cache(const std::filesystem::path& parent,
+                                           std::optional<int64_t> bytes, const CacheLayout& layout);
+// With the slots that it has now, which may be none.
+DiskCacheSite stored_site(const std::filesystem::path& parent, const CacheGroup& group);
 
 // Blocks on disk, which outlast the process. They move straight from and to a pool in RAM, and each
 // layer of each is checked on its way back. No transfer may be in flight at destruction.

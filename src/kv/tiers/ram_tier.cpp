@@ -10,7 +10,7 @@ void RamTier::copy(std::span<BlockMove> moves, int64_t first_layer, int64_t end_
     std::byte* on_device = above_.at(layer, run[0].above);
     std::byte* in_ram = own_.at(layer, run[0].slot);
     Copy copy{up ? on_device : in_ram, up ? in_ram : on_device,
-              std::ssize(run) * own_.layout.layer_bytes, nullptr,
+              std::ssize(run) * own_.group.layer_bytes, nullptr,
               [run, ended = std::move(ended)](const std::exception_ptr& error) {
                 if (error) std::ranges::for_each(run, &BlockMove::fail);
                 ended();

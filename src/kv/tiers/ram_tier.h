@@ -18,7 +18,7 @@ class RamTier final : public Tier {
     copy(moves, layer, layer + 1, true, std::move(done));
   }
   void store(std::span<BlockMove> moves, Done done) override {
-    copy(moves, 0, own_.layout.layers, false, std::move(done));
+    copy(moves, 0, own_.group.layers, false, std::move(done));
   }
 
  private:

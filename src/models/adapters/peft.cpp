@@ -12,8 +12,6 @@
 #include "models/adapters/peft_config.h"
 #include "models/adapters/peft_names.h"
 #include "models/adapters/peft_tensors.h"
-#include "models/blocks/embedding_block.h"
-#include "models/blocks/expert_block.h"
 #include "models/loading/multimodal.h"
 #include "models/loading/source_reader.h"
 #include "ops/linear/quantised.h"
@@ -29,10 +27,7 @@ std::vector<ParameterId> projections_of(const Model& model) {
   std::vector<ParameterId> ids;
   for (const std::unique_ptr<const Block>& block : model.blocks) {
     if (!block->table().empty()) continue;
-    const ExpertBlock* experts = as_experts(*block);
-    std::ranges::copy_if(experts != nullptr ? experts->parameters_of({ExpertCall::Kind::kMerge})
-                                            : block->parameters(),
-                         std::back_inserter(ids),
+    std::ranges::copy_if(block->calls({.end_expert = 0}).back().parameters, std::back_inserter(ids),
                          [&](ParameterId id) { return model.parameters[id].shape.size() == 2; });
   }
   std::ranges::sort(ids);
@@ -41,7 +36,7 @@ std::vector<ParameterId> projections_of(const Model& model) {
 
 // The embedding, and the head unless it is tied.
 std::vector<const Tiles*> tables_of(const Model& model) {
-  std::vector<const Tiles*> tables{&static_cast<const EmbeddingBlock&>(*model.blocks[0]).tokens()};
+  std::vector<const Tiles*> tables{&model.embedding};
   if (model.tied_to_head.empty()) tables.push_back(&model.head->table());
   return tables;
 }
@@ -301,7 +296,7 @@ void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed
   }
   if (!options.tokens.empty() && !has_tokens) add_new_replacements(model, options.tokens, config);
   if (prefix) respell_adapter(model, *prefix);
-  if (std::ranges::any_of(model.blocks, [](const auto& block) { return as_experts(*block); })) {
+  if (model.has_experts()) {
     model.notes.emplace_back("the adapter leaves the experts and their routers as they are");
   }
   Adapter& adapter = model.adapters.back();

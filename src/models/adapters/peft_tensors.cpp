@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "models/adapters/peft.h"
 #include "models/adapters/peft_names.h"
-#include "models/blocks/embedding_block.h"
 #include "models/loading/source_reader.h"
 
 namespace headrace {
@@ -73,7 +72,7 @@ void drop_table_copies(const Model& model, StoredTensors& tensors) {
       if (found) check_copy(model, table, found.key(), found.mapped());
     }
   };
-  const Tiles& embedding = static_cast<const EmbeddingBlock&>(*model.blocks[0]).tokens();
+  const Tiles& embedding = model.embedding;
   drop(module_of(model.parameters[embedding[0].id]), embedding);
   drop("lm_head", model.head->table());
   // With a tied head come the embedding's trained rows a second time.

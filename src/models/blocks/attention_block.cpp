@@ -25,7 +25,7 @@ int64_t AttentionBlock::prepared_width() const {
   return (has_qk_norm() ? q_width() + 2 * kv_width() : 0) + (spec_.is_gated ? 2 * q_width() : 0);
 }
 
-std::vector<SavedTensor> AttentionBlock::saved() const {
+std::vector<Edge> AttentionBlock::edges() const {
   return frame().with_branch(
       {{"qkv", projected_width()}, {"attended", q_width()}, {"lse", spec_.heads.heads, true}});
 }
@@ -98,7 +98,7 @@ void AttentionBlock::rotate(const Context& context, const Qkv& qkv, bool backwar
 // The saved q and k are rotated already, unless a norm comes first. Its gradient needs them raw.
 Qkv AttentionBlock::attention_inputs(const Weights& weights, const Context& context,
                                      const Activations& activations) const {
-  Qkv qkv = split(activations.saved[0]);
+  Qkv qkv = split(activations.edges[0]);
   if (!has_qk_norm()) return qkv;
   qkv.q = norm(qkv.q, weights[spec_.q_norm], frame().form);
   if (borrows()) {
@@ -126,7 +126,7 @@ void AttentionBlock::inputs_backward(const Weights& weights, const Context& cont
   }
   rotate(context, d_qkv, true);
   if (!has_qk_norm()) return;
-  const Qkv raw = split(activations.saved[0]);
+  const Qkv raw = split(activations.edges[0]);
   norm_backward(raw.q, weights[spec_.q_norm], frame().form, d_qkv.q, d_qkv.q);
   if (borrows()) return;
   norm_backward(raw.k, weights[spec_.k_norm], frame().form, d_qkv.k, d_qkv.k);
@@ -137,10 +137,10 @@ void AttentionBlock::inputs_backward(const Weights& weights, const Context& cont
   if (spec_.values_are_keys) d_qkv.k.add_(d_qkv.v);
 }
 
-void AttentionBlock::forward(const Weights& weights, const Context& context,
+void AttentionBlock::forward(const Call& /*call*/, const Weights& weights, const Context& context,
                              const Activations& activations, const Tensor& output) const {
-  const Tensor& projected = activations.saved[0];
-  const Attended attended{activations.saved[1], activations.saved[2]};
+  const Tensor& projected = activations.edges[0];
+  const Attended attended{activations.edges[1], activations.edges[2]};
   frame().project_in(weights, activations.input, projected);
   if (!has_qk_norm()) rotate(context, split(projected), false);
   {
@@ -161,13 +161,13 @@ void AttentionBlock::forward(const Weights& weights, const Context& context,
                       activations, output);
 }
 
-void AttentionBlock::backward(const Weights& weights, const Context& context,
+void AttentionBlock::backward(const Call& /*call*/, const Weights& weights, const Context& context,
                               const Activations& activations, const Tensor& d_hidden) const {
-  const Tensor& projected = activations.saved[0];
-  const Attended attended{activations.saved[1], activations.saved[2]};
+  const Tensor& projected = activations.edges[0];
+  const Attended attended{activations.edges[1], activations.edges[2]};
   const Tensor d_projected = new_rows(d_hidden, projected_width());
   const Tensor d_attended = new_rows(d_hidden, q_width());
-  const LinearBackward out(frame().join_backward(weights, activations.saved.back(), d_hidden),
+  const LinearBackward out(frame().join_backward(weights, activations.edges.back(), d_hidden),
                            weights[frame().out]);
   if (spec_.is_gated) {
     // First the gradient of the gated result, and then that result itself.

@@ -26,17 +26,18 @@ class AttentionBlock final : public ResidualBlock {
 
   AttentionBlock(ResidualFrame frame, const Spec& spec);
 
-  std::vector<SavedTensor> saved() const override;
+  std::vector<Edge> edges() const override;
   std::vector<BypassUse> bypasses() const override;
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   int64_t forward_workspace_bytes(int64_t tokens, const Method& method) const override;
   std::optional<CacheShape> cache_shape() const override { return spec_.heads; }
+  int64_t window() const override { return spec_.shape.window; }
   bool borrows_cache() const override { return borrows(); }
   BlockWork work(const Rows& rows) const override;
-  void forward(const Weights& weights, const Context& context, const Activations& activations,
-               const Tensor& output) const override;
-  void backward(const Weights& weights, const Context& context, const Activations& activations,
-                const Tensor& d_hidden) const override;
+  void forward(const Call& call, const Weights& weights, const Context& context,
+               const Activations& activations, const Tensor& output) const override;
+  void backward(const Call& call, const Weights& weights, const Context& context,
+                const Activations& activations, const Tensor& d_hidden) const override;
 
  private:
   int64_t q_width() const { return spec_.heads.heads * spec_.shape.head_dim; }

@@ -41,7 +41,7 @@ BlockWork EmbeddingBlock::work(const Rows& rows) const {
   return {.forward = lookup, .backward = lookup * 2};
 }
 
-void EmbeddingBlock::forward(const Weights& weights, const Context& context,
+void EmbeddingBlock::forward(const Call& /*call*/, const Weights& weights, const Context& context,
                              const Activations& activations, const Tensor& output) const {
   for (const Table* own : {&spec_.tokens, &spec_.aside}) {
     for (const Tile& tile : own->tiles) {
@@ -55,7 +55,7 @@ void EmbeddingBlock::forward(const Weights& weights, const Context& context,
   }
 }
 
-void EmbeddingBlock::backward(const Weights& weights, const Context& context,
+void EmbeddingBlock::backward(const Call& /*call*/, const Weights& weights, const Context& context,
                               const Activations& activations, const Tensor& d_hidden) const {
   for (const Table* own : {&spec_.tokens, &spec_.aside}) {
     for (const Tile& tile : own->tiles) {

@@ -23,15 +23,15 @@ class EmbeddingBlock final : public Block {
 
   explicit EmbeddingBlock(const Spec& spec);
 
-  const Tiles& tokens() const { return spec_.tokens.tiles; }
+  bool has_input() const override { return false; }
   std::vector<BypassUse> bypasses() const override;
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   // Of one tile's call.
   BlockWork work(const Rows& rows) const override;
-  void forward(const Weights& weights, const Context& context, const Activations& activations,
-               const Tensor& output) const override;
-  void backward(const Weights& weights, const Context& context, const Activations& activations,
-                const Tensor& d_hidden) const override;
+  void forward(const Call& call, const Weights& weights, const Context& context,
+               const Activations& activations, const Tensor& output) const override;
+  void backward(const Call& call, const Weights& weights, const Context& context,
+                const Activations& activations, const Tensor& d_hidden) const override;
 
  private:
   Spec spec_;

@@ -9,6 +9,13 @@
 
 namespace headrace {
 
+namespace {
+
+// They follow those of every mixture.
+enum OwnEdge : uint8_t { kProjected = kMixtureEdges, kGateGradient, kExpertGradient, kOutcome };
+
+}  // namespace
+
 // The items of some neighbouring experts, counted from 0.
 struct ExpertBlock::Run {
   std::vector<Segment> segments;
@@ -35,40 +42,95 @@ int64_t ExpertBlock::projected_width() const {
   return width;
 }
 
-std::vector<ExpertCall> ExpertBlock::calls() const {
-  const auto group = static_cast<int32_t>(std::bit_floor(
-      static_cast<uint64_t>(std::max<int64_t>(4 * spec_.hidden / inner_width(), 1))));
-  std::vector<ExpertCall> calls(1);
-  for (int32_t first = 0; first < shape().experts; first += group) {
-    calls.push_back({ExpertCall::Kind::kExperts, first, std::min(first + group, shape().experts)});
+std::vector<Edge> ExpertBlock::edges() const {
+  using enum Edge::Life;
+  using enum Edge::Pooling;
+  const int64_t chosen = shape().chosen;
+  return {{"experts' input", spec_.hidden, false, kPassing, kSpread},
+          {"routes", 2 * chosen, true, kKept, kSpread},  // As ops/nn/routing.h has them.
+          // Forward, the output so far. Backward, the gradient of the experts' input.
+          {"experts' sum", spec_.hidden, true, kPassing, kSummed},
+          // A row for each pair of a token and its expert, in sorted order.
+          {"projected", chosen * projected_width(), false, kSaved, kLocal},
+          {"gates' gradient", chosen, true, kPassing, kSummed},
+          // If the merge is to leave the experts another gradient than that of the hidden vectors.
+          {"experts' gradient", spec_.hidden, false, kPassing, kSpread},
+          // The finished sum, if the merge's backward pass needs it.
+          {"outcome", spec_.hidden, false, kKept}};
+}
+
+std::vector<Call> ExpertBlock::calls(const Split& split) const {
+  using enum Access;
+  std::vector<Call> calls = {{.kind = Call::Kind::kRoute,
+                              .parameters = parameters(),
+                              .forward = {{EdgeUse::kInput},
+                                          {kExpertInput, kWrite},
+                                          {kRoutes, kWrite},
+                                          {kExpertSum, kWrite}},
+                              .backward = {{EdgeUse::kInput},
+                                           {kExpertInput},
+                                           {kRoutes},
+                                           {kExpertSum},
+                                           {kGateGradient},
+                                           {EdgeUse::kGradient, kUpdate}}}};
+
+  // The experts touch neither the stage's input nor its output, which may be on disk.
+  const bool hands_on_gradient = spec_.shared || split.pools_rows;
+  const auto group = static_cast<int32_t>(std::bit_floor(static_cast<uint64_t>(
+      split.single_experts ? 1 : std::max<int64_t>(4 * spec_.hidden / inner_width(), 1))));
+  const int32_t end = std::min(split.end_expert, shape().experts);
+  for (int32_t first = split.first_expert; first < end; first = calls.back().end_expert) {
+    Call& call = calls.emplace_back(
+        Call{.kind = Call::Kind::kExperts,
+             .first_expert = first,
+             .end_expert = std::min((first / group + 1) * group, end),
+             .forward = {{kExpertInput},
+                         {kRoutes},
+                         {kExpertSum, kUpdate},
+                         {kProjected, first == split.first_expert ? kWrite : kUpdate, true}},
+             .backward = {{kExpertInput},
+                          {kRoutes},
+                          {kExpertSum, kUpdate},
+                          {kProjected},
+                          {kGateGradient, kUpdate},
+                          {hands_on_gradient ? int32_t{kExpertGradient} : EdgeUse::kGradient}}});
+    for (int32_t expert = first; expert < call.end_expert; ++expert) {
+      std::ranges::copy(expert_parameters(expert), std::back_inserter(call.parameters));
+    }
   }
-  calls.push_back({ExpertCall::Kind::kMerge});
+  calls.push_back(merge_call(hands_on_gradient));
   return calls;
 }
 
-std::vector<ParameterId> ExpertBlock::parameters_of(const ExpertCall& call) const {
-  if (call.kind == ExpertCall::Kind::kRoute) return parameters();
-  std::vector<ParameterId> ids;
-  if (call.kind == ExpertCall::Kind::kMerge) ids = {spec_.norm.weight, spec_.norm.bias};
-  if (call.kind == ExpertCall::Kind::kMerge && spec_.shared) {
+Call ExpertBlock::merge_call(bool hands_on_gradient) const {
+  using enum Access;
+  Call call{.kind = Call::Kind::kMerge,
+            .parameters = {spec_.norm.weight, spec_.norm.bias},
+            .forward = {{kExpertSum}, {EdgeUse::kOutput, kWrite}},
+            .backward = {{EdgeUse::kInput},
+                         {kExpertInput, kWrite},
+                         {kExpertSum, kWrite},
+                         {kGateGradient, kWrite}}};
+  if (hands_on_gradient) {
+    call.backward.push_back({kExpertGradient, kWrite});
+    call.backward.push_back({EdgeUse::kGradient, spec_.shared ? kUpdate : kRead});
+  }
+  if (spec_.shared) {
     for (const AffineIds own : spec_.shared->parameters()) {
-      if (own.weight != spec_.norm.weight) {
-        ids.insert(ids.end(), {own.weight, own.bias, own.scales});
-      }
+      if (own.weight == spec_.norm.weight) continue;
+      call.parameters.insert(call.parameters.end(), {own.weight, own.bias, own.scales});
+    }
+    call.forward.push_back({EdgeUse::kInput});
+    if (spec_.shared->needs_sum()) {
+      call.forward.push_back({kOutcome, kWrite, true});
+      call.backward.push_back({kOutcome});
     }
   }
-  std::erase(ids, kNoParameter);
-  for (int32_t expert = call.first; expert < call.end; ++expert) {
-    std::ranges::copy(spec_.experts[expert].parameters(), std::back_inserter(ids));
-  }
-  return ids;
+  std::erase(call.parameters, kNoParameter);
+  return call;
 }
 
 // Sizes and costs.
-
-std::vector<SavedTensor> ExpertBlock::saved() const {
-  return {{"projected", shape().chosen * projected_width()}};
-}
 
 int64_t ExpertBlock::forward_workspace_bytes(int64_t tokens, const Method& method) const {
   constexpr int64_t kItemBytes = 64;  // Its indices and its gate, and sorting them.
@@ -104,15 +166,15 @@ int64_t ExpertBlock::workspace_bytes(int64_t tokens, const Method& method) const
                                more(spec_.hidden, inner_width())));
 }
 
-BlockWork ExpertBlock::work_of(const ExpertCall& call, const Rows& rows) const {
+BlockWork ExpertBlock::work_of(const Call& call, const Rows& rows) const {
   const int64_t hidden = spec_.hidden;
   const double products = rows.adapter_rank == 0 ? 2 : 1;  // In the backward pass, for each.
   const Work sweep = Work::sweep(rows.tokens * hidden * 3);
-  if (call.kind == ExpertCall::Kind::kMerge) {
+  if (call.kind == Call::Kind::kMerge) {
     const BlockWork shared = spec_.shared ? spec_.shared->work(rows) : BlockWork();
     return {.forward = sweep + shared.forward, .backward = sweep * 2 + shared.backward};
   }
-  if (call.kind == ExpertCall::Kind::kRoute) {
+  if (call.kind == Call::Kind::kRoute) {
     const Work scoring = Work::product(rows.tokens, shape().experts, hidden);
     const Work choosing = Work::sweep(rows.tokens * shape().experts * 4, 6);
     return {.forward = sweep * 2 + scoring + choosing,
@@ -120,8 +182,9 @@ BlockWork ExpertBlock::work_of(const ExpertCall& call, const Rows& rows) const {
   }
   // With fewer items than experts, only that share of the experts has one.
   const int64_t each = ceil_div(rows.tokens * shape().chosen, shape().experts);
-  const double busy = static_cast<double>(rows.tokens * shape().chosen * (call.end - call.first)) /
-                      static_cast<double>(each * shape().experts);
+  const double busy =
+      static_cast<double>(rows.tokens * shape().chosen * (call.end_expert - call.first_expert)) /
+      static_cast<double>(each * shape().experts);
   Work in;
   for (const Projection& projection : spec_.experts[0].in) {
     in += Work::product(each, projection.width, hidden);
@@ -133,7 +196,7 @@ BlockWork ExpertBlock::work_of(const ExpertCall& call, const Rows& rows) const {
 
 BlockWork ExpertBlock::work(const Rows& rows) const {
   BlockWork sum;
-  for (const ExpertCall& call : calls()) {
+  for (const Call& call : calls({})) {
     const BlockWork own = work_of(call, rows);
     sum = {sum.forward + own.forward, sum.recompute + own.recompute, sum.backward + own.backward};
   }
@@ -158,18 +221,18 @@ Tensor ExpertBlock::logits_of(const Weights& weights, const Tensor& normed) cons
 
 Tensor ExpertBlock::router_input(const Weights& weights, const Tensor& input,
                                  const Routed& routed) const {
-  if (spec_.router_norm.weight == kNoParameter) return routed.normed;
+  if (spec_.router_norm.weight == kNoParameter) return routed[kExpertInput];
   return norm(input, weights[spec_.router_norm], spec_.form);
 }
 
 void ExpertBlock::route(const Weights& weights, const Tensor& input, const Routed& routed) const {
-  norm(input, weights[spec_.norm], spec_.form, routed.normed);
-  choose_routes(shape(), logits_of(weights, router_input(weights, input, routed)), routed.routes,
+  norm(input, weights[spec_.norm], spec_.form, routed[kExpertInput]);
+  choose_routes(shape(), logits_of(weights, router_input(weights, input, routed)), routed[kRoutes],
                 weights[spec_.gate_scales]);
   if (spec_.shared) {
-    routed.sum.zero_();
+    routed[kExpertSum].zero_();
   } else {
-    move_rows(input, {}, routed.sum);
+    move_rows(input, {}, routed[kExpertSum]);
   }
 }
 
@@ -177,46 +240,38 @@ void ExpertBlock::route_backward(const Weights& weights, const Tensor& input, co
                                  const Tensor& d_hidden) const {
   const Tensor normed = router_input(weights, input, routed);
   const Tensor logits = logits_of(weights, normed);
-  routes_backward(shape(), logits, routed.routes, routed.d_gates, weights[spec_.gate_scales]);
+  routes_backward(shape(), logits, routed[kRoutes], routed[kGateGradient],
+                  weights[spec_.gate_scales]);
   if (spec_.logit_scale != 1) logits.mul_(spec_.logit_scale);
   const LinearBackward router(logits.to(d_hidden.scalar_type()), weights[spec_.router]);
   router.to_weights(normed);
   const bool shares_norm = spec_.router_norm.weight == kNoParameter;
-  if (shares_norm) router.to_input(routed.sum, routed.sum);
-  norm_backward(input, weights[spec_.norm], spec_.form, routed.sum, d_hidden, d_hidden);
+  if (shares_norm) router.to_input(routed[kExpertSum], routed[kExpertSum]);
+  norm_backward(input, weights[spec_.norm], spec_.form, routed[kExpertSum], d_hidden, d_hidden);
   if (shares_norm) return;
-  router.to_input(routed.sum);
-  norm_backward(input, weights[spec_.router_norm], spec_.form, routed.sum, d_hidden, d_hidden);
-}
-
-void ExpertBlock::merge(const Weights& weights, const Tensor& input, const Routed& routed,
-                        const Tensor& output) const {
-  if (routed.outcome.defined()) routed.outcome.copy_(routed.sum);
-  if (spec_.shared) {
-    spec_.shared->forward(weights, input, routed.sum, output);
-  } else {
-    move_rows(routed.sum, {}, output);
-  }
+  router.to_input(routed[kExpertSum]);
+  norm_backward(input, weights[spec_.router_norm], spec_.form, routed[kExpertSum], d_hidden,
+                d_hidden);
 }
 
 // A run has no more items than there are tokens, which bounds its temporaries.
-std::vector<ExpertBlock::Run> ExpertBlock::runs_in(const ExpertCall& call,
-                                                   const Activations& activations,
-                                                   const Routed& routed) const {
-  SortedItems sorted = sort_routes(shape(), routed.routes.cpu());
-  std::erase_if(sorted.segments,
-                [&](const Segment& own) { return own.type < call.first || own.type >= call.end; });
-  const Tensor& saved = activations.saved[0];
+std::vector<ExpertBlock::Run> ExpertBlock::runs_in(const Call& call, const Routed& routed) const {
+  SortedItems sorted = sort_routes(shape(), routed[kRoutes].cpu());
+  std::erase_if(sorted.segments, [&](const Segment& own) {
+    return own.type < call.first_expert || own.type >= call.end_expert;
+  });
+  const Tensor& saved = routed[kProjected];
   std::vector<Run> runs;
-  for (const std::span<const Segment> segments : runs_of(sorted.segments, routed.routes.size(0))) {
+  for (const std::span<const Segment> segments :
+       runs_of(sorted.segments, routed[kRoutes].size(0))) {
     const Segment all{0, segments.front().begin, segments.back().end};
     Run& run = runs.emplace_back();
     for (const Segment& own : segments) {
       run.segments.push_back({own.type, own.begin - all.begin, own.end - all.begin});
     }
     run.order =
-        to_tensor(std::span(sorted.order).subspan(all.begin, all.size()), routed.routes.device());
-    run.map = map_routes(shape(), routed.routes, run.order);
+        to_tensor(std::span(sorted.order).subspan(all.begin, all.size()), routed[kRoutes].device());
+    run.map = map_routes(shape(), routed[kRoutes], run.order);
     if (saved.defined()) run.saved = all.of(saved.view({-1, projected_width()}));
   }
   return runs;
@@ -239,73 +294,65 @@ void ExpertBlock::forward_run(const Weights& weights, const Tensor& normed, cons
                 run.segments, {{}, run.map.scatter, run.map.scales}, out_weights(weights), out);
 }
 
-void ExpertBlock::compute(const Weights& weights, int32_t expert, const Tensor& normed,
-                          const Tensor& tokens, const Tensor& out) const {
-  forward_run(weights, normed, {{{expert, 0, tokens.size(0)}}, {.gather = tokens}}, out);
-}
-
 void ExpertBlock::backward_run(const Weights& weights, const Routed& routed, const Run& run,
                                const Tensor& d_hidden) const {
-  const Tensor projected = run.saved.defined() ? run.saved : project(weights, routed.normed, run);
+  const Tensor projected =
+      run.saved.defined() ? run.saved : project(weights, routed[kExpertInput], run);
   const Tensor d_inner = new_rows(projected, inner_width());
   const Tensor d_gates = run.map.scales.new_empty({run.items()});
   typed_product_backward(activate(spec_.activation, projected, spec_.clamping), run.segments,
                          {{}, run.map.scatter, run.map.scales}, out_weights(weights), d_hidden,
                          d_inner, d_gates);
-  routed.d_gates.view(-1).index_copy_(0, run.order, d_gates);
+  routed[kGateGradient].view(-1).index_copy_(0, run.order, d_gates);
   const Tensor d_projected =
       activate_backward(spec_.activation, projected, d_inner, spec_.clamping);
   const std::vector<Projection>& in = spec_.experts[0].in;
   for (size_t i = 0, column = 0; i < in.size(); column += in[i++].width) {
     typed_product_backward(
-        routed.normed, run.segments, {.gather = run.map.gather}, in_weights(weights, i),
-        d_projected.narrow(1, static_cast<int64_t>(column), in[i].width), routed.sum);
+        routed[kExpertInput], run.segments, {.gather = run.map.gather}, in_weights(weights, i),
+        d_projected.narrow(1, static_cast<int64_t>(column), in[i].width), routed[kExpertSum]);
   }
 }
 
-void ExpertBlock::forward_call(const ExpertCall& call, const Weights& weights,
-                               const Activations& activations, const Routed& routed,
-                               const Tensor& output) const {
-  if (call.kind == ExpertCall::Kind::kRoute) {
+void ExpertBlock::forward(const Call& call, const Weights& weights, const Context& /*context*/,
+                          const Activations& activations, const Tensor& output) const {
+  const Routed& routed = activations.edges;
+  if (call.kind == Call::Kind::kRoute) {
     route(weights, activations.input, routed);
-  } else if (call.kind == ExpertCall::Kind::kMerge) {
-    merge(weights, activations.input, routed, output);
+  } else if (const Tensor& rows = activations.routed_rows; rows.defined()) {
+    forward_run(weights, routed[kExpertInput],
+                {{{call.first_expert, 0, rows.size(0)}}, {.gather = rows}}, output);
+  } else if (call.kind == Call::Kind::kExperts) {
+    for (const Run& run : runs_in(call, routed))
+      forward_run(weights, routed[kExpertInput], run, routed[kExpertSum]);
+  } else if (spec_.shared) {
+    if (routed[kOutcome].defined()) routed[kOutcome].copy_(routed[kExpertSum]);
+    spec_.shared->forward(weights, activations.input, routed[kExpertSum], output);
   } else {
-    for (const Run& run : runs_in(call, activations, routed)) {
-      forward_run(weights, routed.normed, run, routed.sum);
-    }
+    move_rows(routed[kExpertSum], {}, output);
   }
 }
 
-void ExpertBlock::backward_call(const ExpertCall& call, const Weights& weights,
-                                const Activations& activations, const Routed& routed,
-                                const Tensor& d_hidden) const {
-  if (call.kind == ExpertCall::Kind::kMerge) {
-    norm(activations.input, weights[spec_.norm], spec_.form, routed.normed);
-    routed.sum.zero_();
-    routed.d_gates.zero_();
+void ExpertBlock::backward(const Call& call, const Weights& weights, const Context& /*context*/,
+                           const Activations& activations, const Tensor& d_hidden) const {
+  const Routed& routed = activations.edges;
+  const Tensor& d_output = routed[kExpertGradient];
+  if (call.kind == Call::Kind::kMerge) {
+    norm(activations.input, weights[spec_.norm], spec_.form, routed[kExpertInput]);
+    routed[kExpertSum].zero_();
+    routed[kGateGradient].zero_();
     if (spec_.shared) {
-      spec_.shared->backward(weights, activations.input, routed.outcome, d_hidden, routed.d_output);
-    } else if (routed.d_output.defined()) {
-      routed.d_output.copy_(d_hidden);
+      spec_.shared->backward(weights, activations.input, routed[kOutcome], d_hidden, d_output);
+    } else if (d_output.defined()) {
+      d_output.copy_(d_hidden);
     }
-  } else if (call.kind == ExpertCall::Kind::kExperts) {
-    for (const Run& run : runs_in(call, activations, routed)) {
-      backward_run(weights, routed, run, routed.d_output.defined() ? routed.d_output : d_hidden);
+  } else if (call.kind == Call::Kind::kExperts) {
+    for (const Run& run : runs_in(call, routed)) {
+      backward_run(weights, routed, run, d_output.defined() ? d_output : d_hidden);
     }
   } else {
     route_backward(weights, activations.input, routed, d_hidden);
   }
-}
-
-void ExpertBlock::forward(const Weights& /*weights*/, const Context& /*context*/,
-                          const Activations& /*activations*/, const Tensor& /*output*/) const {
-  fail("{} runs as several calls", name());
-}
-
-void ExpertBlock::backward(const Weights& /*weights*/, const Context& /*context*/,
-                           const Activations& /*activations*/, const Tensor& /*d_hidden*/) const {
-  fail("{} runs as several calls", name());
 }
 
 }  // namespace headrace

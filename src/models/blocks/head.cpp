@@ -16,6 +16,30 @@ int64_t padded_width(const Tile& tile) { return round_up(tile.rows, 64) + 32; }
 
 }  // namespace
 
+std::vector<Edge> Head::edges() const {
+  return {{"head totals", kSoftmaxTotals, true, Edge::Life::kPassing},
+          {"head gradient", spec_.hidden, true, Edge::Life::kPassing}};
+}
+
+std::vector<Call> Head::calls(const Split& split) const {
+  using enum Access;
+  std::vector<Call> calls;
+  if (split.whole_head) {
+    calls.emplace_back(call_with(table())).forward = {{EdgeUse::kInput},
+                                                      {EdgeUse::kGradient, kWrite, true}};
+    return calls;
+  }
+  for (const Tile& tile : table()) {
+    Call& call = calls.emplace_back(call_with({tile}));
+    call.forward = {{EdgeUse::kInput}, {kTotals, calls.size() == 1 ? kWrite : kUpdate}};
+    call.backward = {{EdgeUse::kInput},
+                     {kTotals},
+                     {kNormedGradient, calls.size() == table().size() ? kWrite : kUpdate}};
+  }
+  calls.front().backward.push_back({EdgeUse::kGradient, kWrite});
+  return calls;
+}
+
 int64_t Head::workspace_bytes(int64_t rows, std::span<const Tile> tiles,
                               const Method& method) const {
   int64_t row_bytes = spec_.hidden * (2 * size_of(method.precision) + 4) + 64;

@@ -45,6 +45,13 @@ class Head final : public Stage {
 
   Head(const Spec& spec, Tiles table) : Stage("head", {spec.norm}, std::move(table)), spec_(spec) {}
 
+  // What a sweep over the tiles carries from call to call, as HeadPass has them.
+  enum Carried : uint8_t { kTotals, kNormedGradient };
+
+  // A whole head runs backward within its forward call.
+  std::vector<Call> calls(const Split& split) const override;
+  std::vector<Edge> edges() const override;
+
   // For a chunk of this many rows, and for a call on this many targets, with these tiles.
   int64_t workspace_bytes(int64_t rows, std::span<const Tile> tiles, const Method& method) const;
   Work work(int64_t targets, std::span<const Tile> tiles, const HeadPass& pass) const;

@@ -22,15 +22,15 @@ class LayerInputsBlock final : public Block {
   explicit LayerInputsBlock(Spec spec)
       : Block("layer inputs", {spec.projection, spec.norm}), spec_(std::move(spec)) {}
 
-  std::vector<SavedTensor> saved() const override { return {{"projected", all_width()}}; }
+  std::vector<Edge> edges() const override { return {{"projected", all_width()}}; }
   std::vector<BypassUse> bypasses() const override;
   bool is_row_wise() const override { return true; }
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   BlockWork work(const Rows& rows) const override;
-  void forward(const Weights& weights, const Context& context, const Activations& activations,
-               const Tensor& output) const override;
-  void backward(const Weights& weights, const Context& context, const Activations& activations,
-                const Tensor& d_hidden) const override;
+  void forward(const Call& call, const Weights& weights, const Context& context,
+               const Activations& activations, const Tensor& output) const override;
+  void backward(const Call& call, const Weights& weights, const Context& context,
+                const Activations& activations, const Tensor& d_hidden) const override;
 
  private:
   int64_t all_width() const { return spec_.width * std::ssize(spec_.layers); }
@@ -45,17 +45,17 @@ class LayerInputGate final : public ResidualBlock {
   LayerInputGate(ResidualFrame frame, BypassId input)
       : ResidualBlock(std::move(frame)), input_(input) {}
 
-  std::vector<SavedTensor> saved() const override {
+  std::vector<Edge> edges() const override {
     return frame().with_branch({{"gates", projected_width()}});
   }
   std::vector<BypassUse> bypasses() const override { return {{input_}}; }
   bool is_row_wise() const override { return true; }
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   BlockWork work(const Rows& rows) const override { return frame().work(rows, projected_width()); }
-  void forward(const Weights& weights, const Context& context, const Activations& activations,
-               const Tensor& output) const override;
-  void backward(const Weights& weights, const Context& context, const Activations& activations,
-                const Tensor& d_hidden) const override;
+  void forward(const Call& call, const Weights& weights, const Context& context,
+               const Activations& activations, const Tensor& output) const override;
+  void backward(const Call& call, const Weights& weights, const Context& context,
+                const Activations& activations, const Tensor& d_hidden) const override;
 
  private:
   BypassId input_;

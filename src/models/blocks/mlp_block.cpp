@@ -22,22 +22,22 @@ BlockWork MlpBlock::work(const Rows& rows) const {
   return work;
 }
 
-void MlpBlock::forward(const Weights& weights, const Context& /*context*/,
+void MlpBlock::forward(const Call& /*call*/, const Weights& weights, const Context& /*context*/,
                        const Activations& activations, const Tensor& output) const {
-  const Tensor& projected = activations.saved[0];
+  const Tensor& projected = activations.edges[0];
   frame().project_in(weights, activations.input, projected);
   if (!frame().needs_out(output)) return;
   frame().project_out(weights, activate(activation_, projected), activations, output);
 }
 
-void MlpBlock::backward(const Weights& weights, const Context& /*context*/,
+void MlpBlock::backward(const Call& /*call*/, const Weights& weights, const Context& /*context*/,
                         const Activations& activations, const Tensor& d_hidden) const {
-  const LinearBackward out(frame().join_backward(weights, activations.saved.back(), d_hidden),
+  const LinearBackward out(frame().join_backward(weights, activations.edges.back(), d_hidden),
                            weights[frame().out]);
   // First the gradient of the activation's result, and then that result itself.
   const Tensor inner = new_rows(d_hidden, inner_width());
   out.to_input(inner);
-  const Tensor d_projected = activate_backward(activation_, activations.saved[0], inner);
+  const Tensor d_projected = activate_backward(activation_, activations.edges[0], inner);
   out.to_weights(inner);
   frame().project_in_backward(weights, activations.input, d_projected, d_hidden);
 }

@@ -47,7 +47,7 @@ RecurrentBlock::RecurrentBlock(ResidualFrame frame, const Spec& spec)
 
 // Sizes and costs.
 
-std::vector<SavedTensor> RecurrentBlock::saved() const {
+std::vector<Edge> RecurrentBlock::edges() const {
   return frame().with_branch(
       {{"projected", projected_width()}, {"recalled", spec_.shape.value_width()}});
 }
@@ -101,7 +101,7 @@ RecurrentBlock::Prepared RecurrentBlock::prepare(const Weights& weights, const C
   Prepared own{.taps = stored.new_zeros({kTaps, shape.mixed_width()}, at::kFloat),
                .convolved = new_rows(parts.unmixed, shape.mixed_width(), DType::kF32)};
   own.taps.slice(0, kTaps - stored.size(0)).copy_(stored);
-  StatePages history = context.state_pages();
+  StateSlots history = context.state_slots();
   history.first += shape.delta_values();
   convolve(context.scans(), history, parts.unmixed.to(at::kFloat), own.taps, own.convolved);
   own.mixed = apply_curve({Curve::kSilu}, {own.convolved});
@@ -118,14 +118,14 @@ RecurrentBlock::Prepared RecurrentBlock::prepare(const Weights& weights, const C
   return own;
 }
 
-void RecurrentBlock::forward(const Weights& weights, const Context& context,
+void RecurrentBlock::forward(const Call& /*call*/, const Weights& weights, const Context& context,
                              const Activations& activations, const Tensor& output) const {
-  const Tensor& recalled = activations.saved[1];
-  const Parts parts = split(activations.saved[0]);
-  frame().project_in(weights, activations.input, activations.saved[0]);
+  const Tensor& recalled = activations.edges[1];
+  const Parts parts = split(activations.edges[0]);
+  frame().project_in(weights, activations.input, activations.edges[0]);
   {
     const Tensor exact = new_rows(recalled, recalled.size(1), DType::kF32);
-    delta_rule(spec_.shape, context.scans(), context.state_pages(),
+    delta_rule(spec_.shape, context.scans(), context.state_slots(),
                prepare(weights, context, parts).in, exact);
     recalled.copy_(exact);
   }
@@ -167,16 +167,16 @@ void RecurrentBlock::scans_backward(const Weights& weights, const Context& conte
   add_gradient(taps, d_taps.slice(0, kTaps - taps.value.size(2)).t().unsqueeze(1));
 }
 
-void RecurrentBlock::backward(const Weights& weights, const Context& context,
+void RecurrentBlock::backward(const Call& /*call*/, const Weights& weights, const Context& context,
                               const Activations& activations, const Tensor& d_hidden) const {
-  const Tensor& recalled = activations.saved[1];
-  const Parts parts = split(activations.saved[0]);
+  const Tensor& recalled = activations.edges[1];
+  const Parts parts = split(activations.edges[0]);
   const Tensor d_projected = new_rows(d_hidden, projected_width());
   const Parts d_parts = split(d_projected);
   const Tensor d_recalled = new_rows(d_hidden, recalled.size(1));
   {
     const NormForm form{frame().form.epsilon};
-    const LinearBackward out(frame().join_backward(weights, activations.saved.back(), d_hidden),
+    const LinearBackward out(frame().join_backward(weights, activations.edges.back(), d_hidden),
                              weights[frame().out]);
     // First the gradient of the gated result, and then that result itself.
     const Tensor gated = new_rows(d_hidden, recalled.size(1));

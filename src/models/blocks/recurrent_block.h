@@ -19,15 +19,15 @@ class RecurrentBlock final : public ResidualBlock {
 
   RecurrentBlock(ResidualFrame frame, const Spec& spec);
 
-  std::vector<SavedTensor> saved() const override;
+  std::vector<Edge> edges() const override;
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   int64_t forward_workspace_bytes(int64_t tokens, const Method& method) const override;
   std::optional<RecurrentShape> state_shape() const override { return spec_.shape; }
   BlockWork work(const Rows& rows) const override;
-  void forward(const Weights& weights, const Context& context, const Activations& activations,
-               const Tensor& output) const override;
-  void backward(const Weights& weights, const Context& context, const Activations& activations,
-                const Tensor& d_hidden) const override;
+  void forward(const Call& call, const Weights& weights, const Context& context,
+               const Activations& activations, const Tensor& output) const override;
+  void backward(const Call& call, const Weights& weights, const Context& context,
+                const Activations& activations, const Tensor& d_hidden) const override;
 
  private:
   struct Parts;

@@ -24,7 +24,7 @@ int64_t ResidualFrame::projected_width() const {
   return width;
 }
 
-std::vector<SavedTensor> ResidualFrame::with_branch(std::vector<SavedTensor> saved) const {
+std::vector<Edge> ResidualFrame::with_branch(std::vector<Edge> saved) const {
   if (has_post_norm()) saved.push_back({"branch", hidden});
   return saved;
 }
@@ -49,8 +49,8 @@ void ResidualFrame::project_out(const Weights& weights, const Tensor& mixed,
     linear(mixed, weights[out], output, activations.input);
     return;
   }
-  linear(mixed, weights[out], activations.saved.back());
-  if (output.defined()) join(weights, activations.input, activations.saved.back(), output);
+  linear(mixed, weights[out], activations.edges.back());
+  if (output.defined()) join(weights, activations.input, activations.edges.back(), output);
 }
 
 void ResidualFrame::join(const Weights& weights, const Tensor& input, const Tensor& branch,

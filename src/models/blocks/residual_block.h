@@ -27,7 +27,7 @@ struct ResidualFrame {
   int64_t projected_width() const;
   bool has_post_norm() const { return post_norm.weight != kNoParameter; }
   // A block's saved tensors, and after them the result of `out` if a norm follows it.
-  std::vector<SavedTensor> with_branch(std::vector<SavedTensor> saved) const;
+  std::vector<Edge> with_branch(std::vector<Edge> saved) const;
   // Whether a forward pass must go on to project_out.
   bool needs_out(const Tensor& output) const { return output.defined() || has_post_norm(); }
 

@@ -15,18 +15,6 @@ std::vector<int64_t> restarting_positions(const std::vector<int64_t>& starts) {
   return positions;
 }
 
-namespace {
-
-std::vector<int64_t> positions_of(std::span<const TokenRun> runs) {
-  std::vector<int64_t> positions;
-  for (const TokenRun& run : runs) {
-    for (int64_t i = 0; i < run.tokens; ++i) positions.push_back(run.position + i);
-  }
-  return positions;
-}
-
-}  // namespace
-
 Context::Context(std::span<const int64_t> ids, std::span<const int64_t> positions,
                  std::span<const Rope> ropes, c10::Device device)
     : ids_(ids, device), positions_(to_tensor(positions, device)) {
@@ -42,12 +30,11 @@ PackedContext::PackedContext(std::span<const int64_t> ids, std::vector<int64_t> 
       sequences_(std::move(starts), device),
       scans_(sequences_.starts(), device) {}
 
-CachedContext::CachedContext(std::span<const int64_t> ids, std::span<const TokenRun> runs,
-                             std::span<const StateRoute> routes, std::span<const Rope> ropes,
+CachedContext::CachedContext(const CachedTokens& tokens, std::span<const Rope> ropes,
                              c10::Device device)
-    : Context(ids, positions_of(runs), ropes, device),
-      rows_(runs, device),
-      scans_(routes, device) {}
+    : Context(tokens.ids, tokens.positions, ropes, device), scans_(tokens.routes, device) {
+  for (const std::vector<TokenRun>& runs : tokens.runs) rows_.emplace_back(runs, device);
+}
 
 void CachedContext::attend_backward(const AttentionShape& /*shape*/, const Qkv& /*qkv*/,
                                     const Attended& /*attended*/, const Tensor& /*d_out*/,

@@ -24,7 +24,7 @@ class Context {
 
   // For a recurrent block: its runs of tokens, and where their states are.
   virtual const Scans& scans() const = 0;
-  virtual StatePages state_pages() const { return {}; }
+  virtual StateSlots state_slots() const { return {}; }
 
   virtual void attend(const AttentionShape& shape, const Qkv& qkv,
                       const Attended& attended) const = 0;
@@ -69,31 +69,39 @@ class PackedContext final : public Context {
 };
 
 // The new tokens of some sequences, whose earlier ones are in the KV cache.
+struct CachedTokens {
+  std::vector<int64_t> ids;
+  std::vector<int64_t> positions;
+  std::vector<std::vector<TokenRun>> runs;  // By the cache's group of blocks, and then by sequence.
+  std::vector<StateRoute> routes;           // By sequence, if the model has recurrent layers.
+};
+
 class CachedContext final : public Context {
  public:
-  // There is a route for each run, or none.
-  CachedContext(std::span<const int64_t> ids, std::span<const TokenRun> runs,
-                std::span<const StateRoute> routes, std::span<const Rope> ropes,
-                c10::Device device);
+  CachedContext(const CachedTokens& tokens, std::span<const Rope> ropes, c10::Device device);
 
   // The layer of the cache that the next stage attends to.
-  void use_blocks(Tensor blocks) { blocks_ = std::move(blocks); }
-  void use_pages(const StatePages& pages) { pages_ = pages; }
+  void use_blocks(size_t group, Tensor blocks) {
+    group_ = group;
+    blocks_ = std::move(blocks);
+  }
+  void use_states(const StateSlots& states) { states_ = states; }
 
   const Scans& scans() const override { return scans_; }
-  StatePages state_pages() const override { return pages_; }
+  StateSlots state_slots() const override { return states_; }
   void attend(const AttentionShape& shape, const Qkv& qkv,
               const Attended& attended) const override {
-    paged_attention(shape, rows_, blocks_, qkv, attended.out, attended.lse);
+    paged_attention(shape, rows_[group_], blocks_, qkv, attended.out, attended.lse);
   }
   void attend_backward(const AttentionShape& shape, const Qkv& qkv, const Attended& attended,
                        const Tensor& d_out, const Qkv& d_qkv) const override;
 
  private:
-  PagedRows rows_;
+  std::vector<PagedRows> rows_;
   Scans scans_;
+  size_t group_ = 0;
   Tensor blocks_;
-  StatePages pages_;
+  StateSlots states_;
 };
 
 }  // namespace headrace

@@ -139,11 +139,9 @@ int32_t Model::last_mixing_stage() const {
 int64_t Model::active_parameter_count() const {
   int64_t count = parameter_count();
   for (const std::unique_ptr<const Block>& block : blocks) {
-    const ExpertBlock* layer = as_experts(*block);
-    if (layer == nullptr) continue;
-    for (const ParameterId id : layer->experts()[0].parameters()) {
-      count -=
-          count_values({&parameters[id], 1}) * (layer->shape().experts - layer->shape().chosen);
+    const RouterShape shape = block->router().value_or(RouterShape());
+    for (const ParameterId id : block->expert_parameters(0)) {
+      count -= count_values({&parameters[id], 1}) * (shape.experts - shape.chosen);
     }
   }
   return count;
@@ -215,7 +213,8 @@ Tiles Model::add_table(const std::string& name, int64_t tile_rows, int64_t width
   return table;
 }
 
-void Model::add_head(const Head::Spec& spec, const Tiles& embedding, bool tied) {
+void Model::add_head(const Head::Spec& spec, const Tiles& looked_up, bool tied) {
+  embedding = looked_up;
   if (tied) tied_to_head = parameters[embedding[0].id].name;
   head = std::make_unique<Head>(
       spec, tied ? embedding : add_table(head_name_for(text_prefix), embedding[0].rows));

@@ -22,6 +22,7 @@ struct Model {
   std::vector<Parameter> parameters;
   std::vector<std::unique_ptr<const Block>> blocks;
   std::unique_ptr<const Head> head;
+  Tiles embedding;                // The table that turns tokens into hidden vectors.
   std::vector<Adapter> adapters;  // Their parameters follow the model's own.
 
   // Of the parameters that may be quantised.
@@ -67,6 +68,10 @@ struct Model {
   int64_t parameter_count() const { return count_values(own()); }
   // Without the experts that a token does not go to.
   int64_t active_parameter_count() const;
+  bool has_experts() const {
+    return std::ranges::any_of(blocks,
+                               [](const auto& block) { return block->router().has_value(); });
+  }
   bool has_quantised() const { return std::ranges::any_of(parameters, &Parameter::is_quantised); }
   // Those that go with the trained parameters. An adapter has none.
   StoredTensors unused_in_export() const { return adapters.empty() ? unused : StoredTensors(); }
@@ -87,7 +92,7 @@ struct Model {
                                      bool transposed = false);
   // A tensor of [vocabulary, width or else hidden], in tiles of at least `tile_rows`.
   Tiles add_table(const std::string& name, int64_t tile_rows, int64_t width = 0);
-  void add_head(const Head::Spec& spec, const Tiles& embedding, bool tied);
+  void add_head(const Head::Spec& spec, const Tiles& looked_up, bool tied);
   // Returns its index. Equal ones are kept once.
   size_t add_rope(Rope rope);
   BypassId add_bypass(int64_t width);

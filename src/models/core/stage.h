@@ -4,32 +4,20 @@
 #include <string>
 #include <vector>
 
+#include "models/core/call.h"
 #include "models/core/context.h"
 #include "models/core/work.h"
 #include "ops/attention/paged_attention.h"
 #include "ops/linear/weight.h"
+#include "ops/nn/routing.h"
 
 namespace headrace {
-
-// An index into Model::parameters.
-using ParameterId = int32_t;
-inline constexpr ParameterId kNoParameter = -1;
 
 struct AffineIds {
   ParameterId weight = kNoParameter;
   ParameterId bias = kNoParameter;
   ParameterId scales = kNoParameter;  // Of a weight in MXFP4.
 };
-
-// A table of the vocabulary's size is several parameters, each of about the size of a layer's
-// largest matrix, so that it need never be in memory whole.
-struct Tile {
-  ParameterId id = kNoParameter;
-  int64_t first_id = 0;  // The token of its first row.
-  int64_t rows = 0;
-};
-
-using Tiles = std::vector<Tile>;
 
 // The handles of a stage's parameters, for the length of one call.
 class Weights {
@@ -58,11 +46,9 @@ class Weights {
   std::map<ParameterId, std::vector<Adaptation>> adaptations_;
 };
 
-// A step of a model. It holds no tensors and no state: it names its parameters, and is handed them
-// for each call. It knows nothing of where they live.
-//
-// A stage with a table may be called once for each tile, with only that tile beside its other
-// parameters.
+// A step of a model. It holds no tensors and no state: it declares its calls, their parameters and
+// the activations between them, and is handed those for each call. It knows nothing of where they
+// live.
 class Stage {
  public:
   virtual ~Stage() = default;
@@ -71,6 +57,16 @@ class Stage {
   // Those that are not tiles.
   const std::vector<ParameterId>& parameters() const { return parameters_; }
   const Tiles& table() const { return table_; }
+
+  virtual std::vector<Call> calls(const Split& split) const = 0;
+  virtual std::vector<Edge> edges() const { return {}; }
+  virtual std::vector<BypassUse> bypasses() const { return {}; }
+  // Whether it takes hidden vectors. Otherwise it starts from its context, and looks its table up.
+  virtual bool has_input() const { return true; }
+
+  // Of a mixture of experts, whose routes decide which of its calls a token needs.
+  virtual std::optional<RouterShape> router() const { return std::nullopt; }
+  virtual std::vector<ParameterId> expert_parameters(int32_t /*expert*/) const { return {}; }
 
  protected:
   Stage(std::string name, std::initializer_list<AffineIds> parameters, Tiles table = {})
@@ -84,52 +80,43 @@ class Stage {
     }
   }
 
+  // With these tiles, and no uses yet.
+  Call call_with(Tiles tiles) const;
+
  private:
   std::string name_;
   std::vector<ParameterId> parameters_;
   Tiles table_;
 };
 
-// An inner activation that a block's backward pass needs, as [tokens, width].
-struct SavedTensor {
-  std::string name;
-  int64_t width = 0;
-  bool always_fp32 = false;
-
-  DType dtype(DType precision) const { return always_fp32 ? DType::kF32 : precision; }
-};
-
-// An index into Model::bypass_widths. A bypass is an activation that one block hands to some later
-// ones, past those between.
-using BypassId = int32_t;
-
-struct BypassUse {
-  BypassId id = 0;
-  bool writes = false;
-};
-
 // What a block works on. The caller owns all of it, and so decides what is kept and where.
 struct Activations {
-  Tensor input;               // [tokens, hidden]. Absent for the first block.
-  std::vector<Tensor> saved;  // As Block::saved() lists them.
-  // As Block::bypasses() lists them. What it writes is there only in the pass that first does so.
+  Tensor input;  // [tokens, hidden]. Absent if the block has none.
+  // As Stage::edges() lists them. A whole call gets all, and any other only those that it uses.
+  std::vector<Tensor> edges;
+  // As Stage::bypasses() lists them. What it writes is there only in the pass that first does so.
   std::vector<Tensor> bypassed;
   // Their gradients. A block that reads one adds to its gradient, if that is wanted.
   std::vector<Tensor> d_bypassed;
+  // In inference, the rows that were routed to a call's one expert. The output, in fp32, then gets
+  // what it makes of them, before their gates.
+  Tensor routed_rows;
 };
 
 // A stage that yields hidden vectors.
 class Block : public Stage {
  public:
-  virtual std::vector<SavedTensor> saved() const { return {}; }
-  virtual std::vector<BypassUse> bypasses() const { return {}; }
+  // One call, or one for each tile.
+  std::vector<Call> calls(const Split& split) const override;
   // Whether it treats each row alone and ignores the context, so that it may be given any rows.
   virtual bool is_row_wise() const { return false; }
   // What inference keeps of each token for it, if anything.
   virtual std::optional<CacheShape> cache_shape() const { return std::nullopt; }
-  // Whether those are the keys and values of the block that writes its bypass.
+  // How many of the last tokens it attends to, or 0 for all.
+  virtual int64_t window() const { return 0; }
+  // Whether its keys and values are those of the block that writes its bypass.
   virtual bool borrows_cache() const { return false; }
-  // Or what it keeps of a whole sequence.
+  // The shape of its recurrent state, if it has one.
   virtual std::optional<RecurrentShape> state_shape() const { return std::nullopt; }
 
   // An upper bound on the temporaries of any one call on `tokens` rows.
@@ -139,15 +126,16 @@ class Block : public Stage {
     return workspace_bytes(tokens, method);
   }
   virtual BlockWork work(const Rows& rows) const = 0;
+  virtual BlockWork work_of(const Call& /*call*/, const Rows& rows) const { return work(rows); }
 
-  // Fills the saved tensors and `output`. Without an output it stops once the saved tensors are
+  // Fills its edges and `output`. Without an output, a whole call stops once the edges are
   // full, which is all that recomputation needs.
-  virtual void forward(const Weights& weights, const Context& context,
+  virtual void forward(const Call& call, const Weights& weights, const Context& context,
                        const Activations& activations, const Tensor& output) const = 0;
 
   // Turns `d_hidden` from the gradient of the output into that of the input, and adds to the sinks
   // of the weights.
-  virtual void backward(const Weights& weights, const Context& context,
+  virtual void backward(const Call& call, const Weights& weights, const Context& context,
                         const Activations& activations, const Tensor& d_hidden) const = 0;
 
  protected:

@@ -144,7 +144,8 @@ class PagedCall {
   }
 
   void attend_gathered(const Run& run) const {
-    const auto [k, v] = GatheredBlocks(blocks_, table_of(run), cache_).read(run.keys());
+    const auto [k, v] = GatheredBlocks(blocks_, table_of(run).slice(0, run.first_block), cache_)
+                            .read(run.keys() - run.first_block * kBlockTokens);
     const Qkv qkv{own(qkv_.q, run), k, v};
     const Attended attended{own(out_, run), lse_.defined() ? own(lse_, run) : lse_};
     if (takes_flash(run)) {
@@ -191,6 +192,7 @@ PagedRows::PagedRows(std::span<const TokenRun> runs, c10::Device device) {
                    "paged attention: {} blocks cannot hold {} tokens", given.blocks.size(),
                    run.keys());
     tables.insert(tables.end(), given.blocks.begin(), given.blocks.begin() + blocks);
+    while (given.blocks[run.first_block] < 0) ++run.first_block;
     if (given.lender >= 0) {
       run.copy = {given.lender, given.blocks[run.position / kBlockTokens],
                   static_cast<int32_t>(run.position % kBlockTokens)};
@@ -203,7 +205,8 @@ PagedRows::PagedRows(std::span<const TokenRun> runs, c10::Device device) {
                    position >= run.stored ? given.blocks[position / kBlockTokens] : -1});
     }
     if (!device.is_cpu() && run.tokens >= kLongRun) {
-      run.starts = to_int32({0, static_cast<int32_t>(run.tokens), 0, keys}, device).view({2, 2});
+      const auto held = static_cast<int32_t>(keys - run.first_block * kBlockTokens);
+      run.starts = to_int32({0, static_cast<int32_t>(run.tokens), 0, held}, device).view({2, 2});
     }
   }
   rows_ = to_int32(rows, device).view({-1, 3});

@@ -17,7 +17,8 @@ struct CacheShape {
 
 // Consecutive tokens of one sequence.
 struct TokenRun {
-  std::span<const int32_t> blocks;  // Of the sequence, from its start.
+  // Of the sequence, from its start. Those that its window has left may be -1.
+  std::span<const int32_t> blocks;
   int64_t position = 0;
   int64_t tokens = 0;
   // The blocks hold this many tokens already, and may be shared, so those are not stored again.
@@ -39,8 +40,9 @@ class PagedRows {
     int64_t tokens = 0;
     int64_t stored = 0;
     int64_t table = 0;
+    int64_t first_block = 0;  // That it still has.
     std::optional<PartialBlockCopy> copy;
-    Tensor starts;  // For flash attention: int32 [[0, tokens], [0, keys]].
+    Tensor starts;  // For flash attention: int32 [[0, tokens], [0, keys from that block on]].
 
     int64_t keys() const { return position + tokens; }
   };

@@ -11,37 +11,29 @@ namespace headrace {
 namespace {
 
 // For the references: a matrix of [rows, columns] for each of some heads, as a state holds it.
-class PagedState {
+class StoredState {
  public:
-  PagedState(const ScanArgs& on_host, const Tensor& like, std::array<int64_t, 3> shape)
+  StoredState(const ScanArgs& on_host, const Tensor& like, std::array<int64_t, 3> shape)
       : args_(on_host), like_(like), shape_(shape) {}
 
-  Tensor read(int32_t table) const {
+  Tensor read(int32_t slot) const {
     const Tensor bands = like_.new_zeros({shape_[0], bands_in(shape_[2]), shape_[1], kBandColumns});
-    for_each_piece(table, bands, [](const Tensor& own, const Tensor& paged) { own.copy_(paged); });
+    if (slot >= 0) bands.copy_(stored(slot, bands));
     return bands.transpose(1, 2).flatten(2).narrow(2, 0, shape_[2]).contiguous();
   }
 
-  void write(int32_t table, const Tensor& state) const {
+  void write(int32_t slot, const Tensor& state) const {
+    if (slot < 0) return;
     const Tensor padded =
         like_.new_zeros({shape_[0], shape_[1], bands_in(shape_[2]), kBandColumns});
     padded.flatten(2).narrow(2, 0, shape_[2]).copy_(state);
-    for_each_piece(table, padded.transpose(1, 2).contiguous(),
-                   [](const Tensor& own, const Tensor& paged) { paged.copy_(own); });
+    stored(slot, padded.transpose(1, 2)).copy_(padded.transpose(1, 2));
   }
 
  private:
-  template <class Use>
-  void for_each_piece(int32_t table, const Tensor& all, const Use& use) const {
-    const StatePages& pages = args_.pages;
-    for (int64_t at = 0; table >= 0 && at < all.numel();) {
-      const int64_t count =
-          std::min(all.numel() - at, pages.page_values - (pages.first + at) % pages.page_values);
-      use(all.view(-1).narrow(0, at, count),
-          view_memory(reinterpret_cast<std::byte*>(args_.state_at(table, at)), count, at::kFloat,
-                      all.device()));
-      at += count;
-    }
+  Tensor stored(int32_t slot, const Tensor& bands) const {
+    auto* start = reinterpret_cast<std::byte*>(args_.state_at(slot, 0));
+    return view_memory(start, bands.numel(), at::kFloat, bands.device()).view(bands.sizes());
   }
 
   ScanArgs args_;
@@ -160,15 +152,11 @@ Scans::Scans(std::span<const int64_t> starts, c10::Device device) {
 }
 
 Scans::Scans(std::span<const StateRoute> routes, c10::Device device) {
-  const auto add_table = [&](std::span<const int32_t> slots) {
-    tables_.insert(tables_.end(), slots.begin(), slots.end());
-    return slots.empty() ? -1 : static_cast<int32_t>(tables_.size() - slots.size());
-  };
   for (const StateRoute& route : routes) {
-    ScanRun run{stops_.empty() ? 0 : stops_.back().end_row, add_table(route.from),
+    ScanRun run{stops_.empty() ? 0 : stops_.back().end_row, route.from,
                 static_cast<int32_t>(stops_.size())};
     for (const auto& [tokens, to] : route.stops) {
-      stops_.push_back({run.first_row + static_cast<int32_t>(tokens), add_table(to)});
+      stops_.push_back({run.first_row + static_cast<int32_t>(tokens), to});
     }
     run.end_stop = static_cast<int32_t>(stops_.size());
     runs_.push_back(run);
@@ -183,20 +171,16 @@ void Scans::upload(c10::Device device) {
     all.insert(all.end(), {run.first_row, run.from, run.first_stop, run.end_stop});
   }
   for (const ScanStop& stop : stops_) all.insert(all.end(), {stop.end_row, stop.to});
-  all.insert(all.end(), tables_.begin(), tables_.end());
   on_device_ = at::tensor(all, at::kInt).to(device);
 }
 
-ScanArgs Scans::args(const StatePages& pages, bool on_host) const {
-  HEADRACE_CHECK(tables_.empty() || pages.pool != nullptr, "a scan has states, but no pool");
-  if (on_host) return {runs_.data(), std::ssize(runs_), stops_.data(), tables_.data(), pages};
+ScanArgs Scans::args(const StateSlots& states, bool on_host) const {
+  if (on_host) return {runs_.data(), std::ssize(runs_), stops_.data(), states};
   const auto* runs = static_cast<const ScanRun*>(on_device_.data_ptr());
-  const auto* stops = reinterpret_cast<const ScanStop*>(runs + runs_.size());
-  return {runs, std::ssize(runs_), stops, reinterpret_cast<const int32_t*>(stops + stops_.size()),
-          pages};
+  return {runs, std::ssize(runs_), reinterpret_cast<const ScanStop*>(runs + runs_.size()), states};
 }
 
-void convolve(const Scans& scans, const StatePages& pages, const Tensor& x, const Tensor& taps,
+void convolve(const Scans& scans, const StateSlots& states, const Tensor& x, const Tensor& taps,
               const Tensor& out) {
   const int64_t cols = x.size(1);
   expect_rows("convolve", "x", x, scans.rows(), cols, at::kFloat);
@@ -204,10 +188,10 @@ void convolve(const Scans& scans, const StatePages& pages, const Tensor& x, cons
   expect_rows("convolve", "the result", out, scans.rows(), cols, at::kFloat);
   if (const Kernels* kernels = kernels_for(Operation::kRecurrent, {x, taps, out})) {
     kernels->convolve(
-        {scans.args(pages, x.is_cpu()), to_matrix(x), to_matrix(taps), to_matrix(out)});
+        {scans.args(states, x.is_cpu()), to_matrix(x), to_matrix(taps), to_matrix(out)});
     return;
   }
-  const PagedState state(scans.args(pages, true), x, {1, kTaps - 1, cols});
+  const StoredState state(scans.args(states, true), x, {1, kTaps - 1, cols});
   for (const ScanRun& run : scans.runs()) {
     const Tensor rows = at::cat({state.read(run.from)[0], rows_of_run(scans, run, x)});
     const Tensor own = rows_of_run(scans, run, out).zero_();
@@ -241,18 +225,18 @@ Tensor convolve_backward(const Scans& scans, const Tensor& x, const Tensor& taps
   return d_taps;
 }
 
-void delta_rule(const RecurrentShape& shape, const Scans& scans, const StatePages& pages,
+void delta_rule(const RecurrentShape& shape, const Scans& scans, const StateSlots& states,
                 const DeltaInputs& in, const Tensor& out) {
   check_delta(shape, scans, in, out);
   if (const Kernels* kernels =
           kernels_for(Operation::kRecurrent, {in.q, in.k, in.v, in.kept, in.written, out})) {
-    kernels->delta_rule(delta_args(shape, scans.args(pages, out.is_cpu()), in, out));
+    kernels->delta_rule(delta_args(shape, scans.args(states, out.is_cpu()), in, out));
     return;
   }
-  const PagedState paged(scans.args(pages, true), out,
-                         {shape.heads, shape.key_dim, shape.value_dim});
+  const StoredState stored(scans.args(states, true), out,
+                           {shape.heads, shape.key_dim, shape.value_dim});
   for (const ScanRun& run : scans.runs()) {
-    const Tensor state = paged.read(run.from);
+    const Tensor state = stored.read(run.from);
     int64_t row = run.first_row;
     for (const ScanStop& stop : scans.stops_of(run)) {
       for (; row < stop.end_row; ++row) {
@@ -260,7 +244,7 @@ void delta_rule(const RecurrentShape& shape, const Scans& scans, const StatePage
         token.advance(state);
         token.values(out).copy_(state.mul(token.q).sum(1, true));
       }
-      paged.write(stop.to, state);
+      stored.write(stop.to, state);
     }
   }
 }

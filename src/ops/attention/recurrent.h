@@ -23,15 +23,15 @@ struct RecurrentShape {
   int64_t state_values() const;
 };
 
-// Where a run's state comes from and goes to. Each span holds the slots of one state.
+// Where a run's state comes from and goes to.
 struct StateRoute {
   struct Stop {
     int64_t tokens = 0;  // Of the run, that are in this state.
-    std::span<const int32_t> to;
+    int32_t to = -1;
   };
 
-  std::span<const int32_t> from;  // Empty at the start of a sequence.
-  std::vector<Stop> stops;        // In order. The last is at the run's end.
+  int32_t from = -1;        // A slot, or -1 at the start of a sequence.
+  std::vector<Stop> stops;  // In order. The last is at the run's end.
 };
 
 // The runs of a call, laid end to end, with their tables on the device.
@@ -47,19 +47,18 @@ class Scans {
     return std::span(stops_).subspan(run.first_stop, run.end_stop - run.first_stop);
   }
   // With the tables on the host, or on the device.
-  ScanArgs args(const StatePages& pages, bool on_host) const;
+  ScanArgs args(const StateSlots& states, bool on_host) const;
 
  private:
   void upload(c10::Device device);
 
   std::vector<ScanRun> runs_;
   std::vector<ScanStop> stops_;
-  std::vector<int32_t> tables_;
-  Tensor on_device_;  // Those three, end to end.
+  Tensor on_device_;  // Those two, end to end.
 };
 
 // out[t] = the sum of taps[i] * x[t - (kTaps - 1) + i], for each column alone.
-void convolve(const Scans& scans, const StatePages& pages, const Tensor& x, const Tensor& taps,
+void convolve(const Scans& scans, const StateSlots& states, const Tensor& x, const Tensor& taps,
               const Tensor& out);
 
 // Returns the gradient of the taps.
@@ -73,7 +72,7 @@ struct DeltaInputs {
 
 // The gated delta rule (Yang, Kautz and Hatamizadeh, 2024). For each head and token in turn:
 //   S = kept S,  S += written k (v - S^T k)^T,  out = S^T q
-void delta_rule(const RecurrentShape& shape, const Scans& scans, const StatePages& pages,
+void delta_rule(const RecurrentShape& shape, const Scans& scans, const StateSlots& states,
                 const DeltaInputs& in, const Tensor& out);
 
 // Fills `d_in`, where the last two are the gradients of their logarithms.

@@ -20,22 +20,17 @@ Results try_recurrent(Arguments& make) {
   const Tensor x = rows(shape.mixed_width());
   const Tensor taps = make.matrix(kTaps, shape.mixed_width());
 
-  const std::array<int32_t, 4> slots{3, 0, 1, 2};
-  const auto own = std::span(slots).first(2);
-  const auto copy = std::span(slots).last(2);
-  const int64_t page_values = 2 * shape.band_values();
-  const Tensor pool =
-      x.new_zeros({ceil_div(shape.state_values(), 2 * page_values), 4, page_values + 1});
-  const StatePages pages{pool.data_ptr<float>(), pool.stride(0), pool.stride(1), 2, page_values};
-  StatePages history = pages;
+  const Tensor pool = x.new_zeros({3, shape.state_values() + 1});
+  const StateSlots states{pool.data_ptr<float>(), pool.stride(0)};
+  StateSlots history = states;
   history.first = shape.delta_values();
   Results results{pool};
-  for (const std::span<const int32_t> from : {own.first(0), own}) {
-    const std::array routes{StateRoute{from, {{1, copy}, {starts[1], own}}},
-                            StateRoute{{}, {{starts[2] - starts[1], {}}}}};
+  for (const int32_t from : {-1, 2}) {
+    const std::array routes{StateRoute{from, {{1, 0}, {starts[1], 2}}},
+                            StateRoute{-1, {{starts[2] - starts[1]}}}};
     const Scans scans(routes, make.device());
     convolve(scans, history, x, taps, results.emplace_back(rows(shape.mixed_width())));
-    delta_rule(shape, scans, pages, in, results.emplace_back(rows(shape.value_width())));
+    delta_rule(shape, scans, states, in, results.emplace_back(rows(shape.value_width())));
   }
 
   const Scans whole(starts, make.device());

@@ -1,56 +1,98 @@
-// Where each block's keys and values, or its state, lie in the blocks of the KV cache.
+#include "plan/serving/cache_layout.h"
+
+#include <bit>
+#include <map>
 
 #include "base/error.h"
 #include "base/sizes.h"
-#include "plan/serving/serving_plan.h"
 
 namespace headrace {
 
-CacheLayout cache_layout_of(const Model& model, DType precision) {
-  CacheLayout layout;
-  int64_t state_values = 0;
-  int64_t band_values = 0;
-  for (const std::unique_ptr<const Block>& block : model.blocks) {
-    int64_t bytes = 0;
-    if (const std::optional<CacheShape> shape = block->cache_shape()) {
-      bytes = shape->block_values() * size_of(precision);
-      layout.layers += block->borrows_cache() ? 0 : 1;
-    } else if (const std::optional<RecurrentShape> state = block->state_shape()) {
-      HEADRACE_CHECK(band_values == 0 || band_values == state->band_values(),
-                     "the keys of all recurrent layers must have one size");
-      band_values = state->band_values();
-      state_values += state->state_values();
-      bytes = band_values * 4;
+int64_t CacheGroup::first_needed(int64_t position) const {
+  if (kind == Kind::kFull) return 0;
+  const int64_t behind = kind == Kind::kState ? 1 : window - 1;
+  return std::max<int64_t>(position - behind, 0) / kBlockTokens;
+}
+
+int64_t CacheGroup::most_needed() const {
+  if (kind == Kind::kFull) return INT32_MAX;
+  return kind == Kind::kState ? 1 : ceil_div(window - 1, kBlockTokens) + 1;
+}
+
+std::string CacheGroup::name() const {
+  const std::array<std::string, 3> kinds{"full-", fmt::format("window{}-", window), "state-"};
+  return fmt::format("{}{}x{}", number == 0 ? "" : kinds[static_cast<size_t>(kind)], layers,
+                     layer_bytes);
+}
+
+CacheLayout CacheLayout::of(const Model& model, DType precision) {
+  using Kind = CacheGroup::Kind;
+  std::map<std::pair<Kind, int64_t>, std::vector<std::pair<int32_t, int64_t>>> stages_and_bytes;
+  for (int32_t stage = 0; stage < std::ssize(model.blocks); ++stage) {
+    const Block& block = *model.blocks[stage];
+    if (const std::optional<RecurrentShape> state = block.state_shape()) {
+      stages_and_bytes[{Kind::kState, 0}].emplace_back(stage, state->state_values() * 4);
+    } else if (const std::optional<CacheShape> shape = block.cache_shape()) {
+      const int64_t window = block.window() < model.max_positions ? block.window() : 0;
+      stages_and_bytes[{window > 0 ? Kind::kWindow : Kind::kFull, window}].emplace_back(
+          stage, shape->block_values() * size_of(precision));
     }
-    layout.layer_bytes = std::max(layout.layer_bytes, round_up(bytes, kDiskPageBytes));
-    if (block->borrows_cache()) layout.has_layers_in_turn = false;
   }
-  if (band_values == 0) return layout;
-  layout.layers = std::max<int64_t>(layout.layers, 1);
-  layout.page_values = round_down(layout.layer_bytes / 4, band_values);
-  layout.state_blocks = ceil_div(state_values, layout.page_values * layout.layers);
-  layout.has_layers_in_turn = false;
+  CacheLayout layout{.places = std::vector<CachePlace>(model.stage_count())};
+  std::map<BypassId, CachePlace> lent;
+  for (const auto& [key, members] : stages_and_bytes) {
+    const auto index = static_cast<int32_t>(layout.groups.size());
+    const bool is_sole = stages_and_bytes.size() == 1 && key.first != Kind::kState;
+    CacheGroup& group = layout.groups.emplace_back(
+        CacheGroup{.kind = key.first, .window = key.second, .number = is_sole ? 0 : index + 1});
+    for (const auto& [stage, bytes] : members) {
+      const Block& block = *model.blocks[stage];
+      group.layer_bytes = std::max(group.layer_bytes, round_up(bytes, kDiskPageBytes));
+      if (block.borrows_cache()) {
+        layout.places[stage] = lent.at(block.bypasses()[0].id);
+        continue;
+      }
+      const auto layer = static_cast<int32_t>(group.layers++);
+      layout.places[stage] = {index, layer};
+      for (const BypassUse use : block.bypasses()) lent[use.id] = {index, layer, true};
+    }
+  }
   return layout;
 }
 
-void assign_cache(const Model& model, const CacheLayout& layout,
-                  std::span<ServingPlan::Visit> visits) {
-  std::vector<int64_t> layers_of_bypasses(model.bypass_widths.size());
-  int64_t layers = 0;
-  int64_t state_values = 0;
-  for (ServingPlan::Visit& visit : visits) {
-    if (visit.tile) continue;
-    const Block& block = *model.blocks[visit.stage];
-    if (const std::optional<RecurrentShape> state = block.state_shape()) {
-      visit.first_state_value = std::exchange(state_values, state_values + state->state_values());
-      visit.cache_layer = (state_values - 1) / layout.page_values / layout.state_blocks;
-    } else if (block.borrows_cache()) {
-      visit.cache_layer = layers_of_bypasses[block.bypasses()[0].id];
-    } else if (block.cache_shape()) {
-      visit.cache_layer = layers++;
-      for (const BypassUse use : block.bypasses()) layers_of_bypasses[use.id] = visit.cache_layer;
-    }
+bool CacheLayout::can_take_turns(int64_t pool_layers) const {
+  return !has_states() && std::ranges::none_of(places, &CachePlace::is_borrowed) &&
+         std::ranges::max(groups, {}, &CacheGroup::layers).layers > pool_layers;
+}
+
+int64_t CacheLayout::layers() const {
+  int64_t sum = 0;
+  for (const CacheGroup& group : groups) sum += group.layers;
+  return sum;
+}
+
+int64_t CacheLayout::bytes(const CacheSize& size, int64_t pool_layers) const {
+  int64_t sum = 0;
+  for (const CacheGroup& group : groups) {
+    sum += size.of(group) * std::min(group.layers, pool_layers) * group.layer_bytes;
   }
+  return sum;
+}
+
+int64_t CacheLayout::slots(const CacheSize& size) const {
+  int64_t sum = 0;
+  for (const CacheGroup& group : groups) sum += size.of(group);
+  return sum;
+}
+
+int64_t CacheLayout::window_blocks() const {
+  const bool has_window = !paged().empty() && paged().back().kind == CacheGroup::Kind::kWindow;
+  return has_window ? paged().back().most_needed() : 0;
+}
+
+int64_t CacheLayout::state_period() const {
+  const int64_t blocks = ceil_div(state_bytes(), std::max(block_bytes(), kDiskPageBytes));
+  return static_cast<int64_t>(std::bit_ceil<uint64_t>(blocks));
 }
 
 }  // namespace headrace

@@ -3,8 +3,6 @@
 #include <cmath>
 #include <map>
 
-#include "models/blocks/expert_block.h"
-
 namespace headrace {
 namespace {
 
@@ -15,15 +13,14 @@ std::vector<SlotClass> classes_with_experts(const ServingPlan& plan, Side use_si
   };
   std::map<int64_t, Size> sizes;
   std::vector<int64_t> own;
-  for (const ServingPlan::Visit& layer : plan.visits) {
-    for (const ServingPlan::Visit& expert : layer.experts) {
-      own.clear();
-      for (const Use& use : expert.uses) {
-        const Entry& entry = plan.entries[use.entry];
-        if (!needs_slot(entry.home, use_side, side)) continue;
-        Size& size = sizes[own.emplace_back(entry.slot_bytes())];
-        size = {size.in_all + 1, std::max(size.in_one, std::ranges::count(own, own.back()))};
-      }
+  for (const StageCall& call : plan.calls) {
+    if (call.kind != Call::Kind::kExperts) continue;
+    own.clear();
+    for (const Use& use : call.uses) {
+      const Entry& entry = plan.entries[use.entry];
+      if (!needs_slot(entry.home, use_side, side)) continue;
+      Size& size = sizes[own.emplace_back(entry.slot_bytes())];
+      size = {size.in_all + 1, std::max(size.in_one, std::ranges::count(own, own.back()))};
     }
   }
   const std::vector<SlotClass>& common = plan.common_slots[static_cast<size_t>(side)];
@@ -45,15 +42,12 @@ std::vector<SlotClass> classes_with_experts(const ServingPlan& plan, Side use_si
 }  // namespace
 
 int64_t count_experts(const ServingPlan& plan) {
-  int64_t count = 0;
-  for (const ServingPlan::Visit& layer : plan.visits) count += std::ssize(layer.experts);
-  return count;
+  return std::ranges::count(plan.calls, Call::Kind::kExperts, &Call::kind);
 }
 
 int64_t expert_bookkeeping_bytes(const ServingPlan& plan) {
   constexpr int64_t kTensorBytes = 1536;
-  return kTensorBytes *
-         std::ranges::count_if(plan.parameters, &ServingPlan::ParameterEntries::is_expert);
+  return kTensorBytes * std::ranges::count_if(plan.roles, &ServingPlan::Role::is_expert);
 }
 
 Slots slots_with_experts(const ServingPlan& plan, bool shared_memory) {
@@ -63,16 +57,16 @@ Slots slots_with_experts(const ServingPlan& plan, bool shared_memory) {
 }
 
 Footprint expected_expert_bytes(const ServingPlan& plan, const Model& model,
-                                const ServingPlan::Visit& layer, int64_t tokens) {
-  if (layer.experts.empty()) return {};
-  const RouterShape shape = as_experts(model.stage(layer.stage))->shape();
+                                const StageCall& router, int64_t tokens) {
+  if (router.kind != Call::Kind::kRoute) return {};
+  const RouterShape shape = model.stage(router.stage).router().value();
   const double passed_over = 1 - static_cast<double>(shape.chosen) / shape.experts;
   const double used = shape.experts * (1 - std::pow(passed_over, tokens));
   const auto share_in = [&, all = static_cast<double>(count_experts(plan))](Side side) {
     return std::min(static_cast<double>(plan.cached_experts[static_cast<size_t>(side)]) / all, 1.0);
   };
   Footprint bytes;
-  for (const Use& use : layer.experts[0].uses) {
+  for (const Use& use : plan.experts_of(router)[0].uses) {
     const Entry& entry = plan.entries[use.entry];
     const double cached_on_device = plan.vram_bytes > 0 ? share_in(Side::kDevice) : 0;
     const double on_device = entry.home == Home::kDevice ? 1 : cached_on_device;

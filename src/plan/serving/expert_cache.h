@@ -18,6 +18,6 @@ Slots slots_with_experts(const ServingPlan& plan, bool shared_memory);
 // What a step of `tokens` rows takes of one layer's experts on average, by where it finds them. The
 // router is taken to favour none, which is the worst case for a cache.
 Footprint expected_expert_bytes(const ServingPlan& plan, const Model& model,
-                                const ServingPlan::Visit& layer, int64_t tokens);
+                                const StageCall& router, int64_t tokens);
 
 }  // namespace headrace

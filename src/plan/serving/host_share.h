@@ -9,9 +9,9 @@ namespace headrace {
 // The most rows for which it is, or 0.
 int64_t rows_worth_the_host(const Hardware& hardware);
 
-// Whether the host may take this visit: it is an expert or a dense MLP, none of whose matrices
+// Whether the host may take this call: it is an expert or a dense MLP, none of whose matrices
 // lives on the device.
-bool suits_the_host(const ServingPlan& plan, const Model& model, const ServingPlan::Visit& visit);
+bool suits_the_host(const ServingPlan& plan, const Model& model, const StageCall& call);
 
 std::vector<Use> on_the_host(std::vector<Use> uses);
 
@@ -25,8 +25,5 @@ struct HandOver {
 };
 
 HandOver hand_over_of(const ServingPlan& plan, const Model& model);
-
-// The host's temporaries.
-int64_t host_share_workspace_bytes(const ServingPlan& plan, const Model& model, Method method);
 
 }  // namespace headrace

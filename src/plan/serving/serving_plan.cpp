@@ -5,12 +5,10 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "models/blocks/expert_block.h"
-#include "ops/linear/quantised.h"
 #include "plan/hardware/machine.h"
 #include "plan/serving/expert_cache.h"
 #include "plan/serving/host_share.h"
-#include "plan/training/layout.h"
+#include "plan/serving/serving_memory.h"
 #include "plan/training/overheads.h"
 
 namespace headrace {
@@ -20,6 +18,9 @@ constexpr int64_t kLoadSliceBytes = 2 * kMiB;
 constexpr int64_t kMaxCacheTokens = int64_t{1} << 22;
 // Page-locked memory is taken at once, and more than this is seldom worth a slow start.
 constexpr int64_t kMaxRamTierBytes = 16 * kGiB;
+
+// The cache grows by sequences of this length, which sets the shares of its groups.
+constexpr int64_t kUsualBlocks = 2048 / kBlockTokens;
 
 // What a plan is sized by, from the most generous down.
 struct Allowance {
@@ -49,12 +50,11 @@ class ServingPlanner {
                  const Budgets& budgets)
       : model_(model), job_(job), hardware_(hardware), budgets_(budgets) {
     plan_.precision = job.precision;
-    plan_.cache = cache_layout_of(model, job.precision);
-    plan_.pool_layers = std::min(plan_.cache.layers, job.pool_layers.value_or(INT64_MAX));
-    HEADRACE_CHECK(plan_.cache.has_layers_in_turn || plan_.pool_layers == plan_.cache.layers,
-                   "this model needs every layer of its cache at once");
+    plan_.pool_layers = job.pool_layers;
     if (has_device()) plan_.host_rows = job.host_rows.value_or(rows_worth_the_host(hardware));
     lay_out();
+    HEADRACE_CHECK(!job.pool_layers || plan_.cache.can_take_turns(0),
+                   "this model needs every layer of its cache at once");
     rank_parameters();
   }
 
@@ -86,12 +86,6 @@ class ServingPlanner {
 
  private:
   bool has_device() const { return !hardware_.shares_memory(); }
-  Method method() const {
-    const bool on_gpu = hardware_.device.is_gpu;
-    const bool references = hardware_.device.runs_references;
-    return {job_.precision, on_gpu, references, adapter_rank_,
-            has_quantised_ && (on_gpu || references || job_.precision == DType::kF32)};
-  }
   int64_t longest_context() const { return job_.context_tokens.value_or(model_.max_positions); }
 
   void lay_out() {
@@ -101,38 +95,9 @@ class ServingPlanner {
           parameter.transposed || parameter.shape.size() == 1
               ? parameter.size()
               : round_up(kLoadSliceBytes / size_of(parameter.stored_type()), panel_values);
-      const auto source = static_cast<EntryId>(plan_.entries.size());
-      plan_.parameters.push_back({source, source + 1});
-      plan_.entries.push_back(source_entry(parameter, slice_values));
-      plan_.entries.push_back({.name = parameter.label(), .file_pieces = parameter.file_pieces()});
+      plan_.parameters.push_back(plan_.add_weights(parameter, slice_values));
     }
-    for (int32_t stage = 0; stage < model_.stage_count(); ++stage) {
-      const Stage& own = model_.stage(stage);
-      if (own.table().empty()) add_visit({stage, std::nullopt, own.parameters()}, plan_.visits);
-      for (const Tile& tile : own.table()) add_visit({stage, tile, own.parameters()}, plan_.visits);
-      if (as_experts(own) == nullptr) continue;
-      for (const ExpertBlock::Expert& expert : as_experts(own)->experts()) {
-        add_visit({stage, std::nullopt, expert.parameters()}, plan_.visits.back().experts);
-        for (const ParameterId id : expert.parameters()) plan_.parameters[id].is_expert = true;
-      }
-      add_visit({.stage = stage,
-                 .parameters = as_experts(own)->parameters_of({ExpertCall::Kind::kMerge}),
-                 .merges = true},
-                plan_.visits);
-    }
-    assign_cache(model_, plan_.cache, plan_.visits);
-  }
-
-  void add_visit(ServingPlan::Visit visit, std::vector<ServingPlan::Visit>& visits) {
-    if (visit.tile) visit.parameters.push_back(visit.tile->id);
-    for (const ParameterId id : model_.with_adapters(visit.parameters)) {
-      visit.uses.push_back({plan_.parameters[id].weights});
-      // The rows that replace some of a tile's are picked out in runs.
-      plan_.parameters[id].is_multiplied = visit.stage > 0 &&
-                                           model_.parameters[id].shape.size() == 2 &&
-                                           (!visit.tile || id == visit.tile->id);
-    }
-    visits.push_back(std::move(visit));
+    plan_.lay_out_calls(model_);
   }
 
   // In the order of their claim on fast memory: vectors, adapters, matrices, MLPs that the host can
@@ -140,17 +105,17 @@ class ServingPlanner {
   // evenly over a pass, so that transfers never pause.
   void rank_parameters() {
     std::vector<double> claims(ranking_.size());
-    for (const ServingPlan::Visit& visit : plan_.visits) {
-      if (!suits_the_host(plan_, model_, visit)) continue;
-      for (const ParameterId id : visit.parameters) {
-        claims[id] = 2 + std::fmod(visit.stage * std::numbers::phi, 1.0);
+    for (const StageCall& call : plan_.calls) {
+      if (!suits_the_host(plan_, model_, call)) continue;
+      for (const ParameterId id : call.parameters) {
+        claims[id] = 2 + std::fmod(call.stage * std::numbers::phi, 1.0);
       }
     }
     const auto claim = [&](ParameterId id) {
-      if (plan_.parameters[id].is_expert) return 3.0;
+      if (plan_.roles[id].is_expert) return 3.0;
       if (model_.parameters[id].shape.size() != 2) return 0.0;
       if (id >= std::ssize(model_.own())) return 0.5;
-      if (!plan_.parameters[id].is_multiplied) return 4.0;
+      if (!plan_.roles[id].is_multiplied) return 4.0;
       return std::max(claims[id], 1 + std::fmod(id * std::numbers::phi, 1.0));
     };
     std::iota(ranking_.begin(), ranking_.end(), 0);
@@ -158,6 +123,11 @@ class ServingPlanner {
     vectors_ = std::ranges::count(ranking_, 0.0, claim);
     first_expert_ = std::ranges::lower_bound(ranking_, 3.0, {}, claim) - ranking_.begin();
     end_of_experts_ = first_expert_ + std::ranges::count(ranking_, 3.0, claim);
+  }
+
+  // Of so many sequences, and of a step's chunk of a prompt.
+  int64_t blocks_of_windows(int64_t sequences) const {
+    return sequences * plan_.cache.window_blocks() + ceil_div(plan_.step_tokens, kBlockTokens);
   }
 
   // A step that streams the weights takes more tokens to pay for them.
@@ -169,16 +139,16 @@ class ServingPlanner {
     plan_.sequences = std::min(job_.sequences.value_or(sequences), plan_.step_tokens);
     const int64_t tokens =
         job_.context_tokens.value_or(std::min(allowance.context_tokens, model_.max_positions));
-    plan_.blocks = ceil_div(std::min(tokens, job_.cache_tokens.value_or(tokens)), kBlockTokens) +
-                   plan_.cache.reserved_blocks();
-    plan_.ram_blocks = has_device() ? plan_.blocks : 0;
+    CacheSize one{ceil_div(std::min(tokens, job_.cache_tokens.value_or(tokens)), kBlockTokens)};
+    one.window_blocks = std::min(
+        one.blocks, std::max(blocks_of_windows(1), allowance.context_tokens / kBlockTokens));
+    plan_.pool = one;
     // All but the smallest plan keep a state for each sequence that is asked for.
-    const int64_t states = job_.sequences && allowance.states > 1
-                               ? plan_.sequences
-                               : std::min(plan_.sequences, allowance.states);
-    if (const int64_t each = plan_.cache.state_blocks; each > 0) {
-      plan_.blocks += (job_.states.value_or(states) - 1) * (each + 1);
-    }
+    plan_.pool.states =
+        1 + (job_.sequences && allowance.states > 1 ? plan_.sequences
+                                                    : std::min(plan_.sequences, allowance.states));
+    plan_.pool = job_.least_cache.value_or(plan_.pool);
+    if (has_device() && !job_.pool_layers) plan_.ram_pool = one;
     depth_ = allowance.depth;
   }
 
@@ -223,103 +193,59 @@ class ServingPlanner {
     }
   }
 
+  // Each sequence may also leave a window or a state behind, for a later one to go on from.
   void grow_cache() {
-    const auto grow = [&](int64_t& blocks, int64_t most) {
-      blocks = largest_where(blocks, std::max(blocks, most), [&](int64_t count) {
-        blocks = count;
-        return fits();
-      });
-      fits();
+    const int64_t useful = ceil_div(
+        std::min(kMaxCacheTokens, plan_.sequences * round_up(longest_context(), kBlockTokens)),
+        kBlockTokens);
+    const int64_t kept = 2 * plan_.sequences + 2;
+    const int64_t period = plan_.cache.state_period();
+    const int64_t asked = job_.cache_tokens ? ceil_div(*job_.cache_tokens, kBlockTokens) : useful;
+    grow(plan_.pool, {asked, blocks_of_windows(kept), kept + asked / period},
+         plan_.cache.window_blocks(), INT64_MAX);
+    // Every block of a window passes through this tier.
+    if (!plan_.ram_pool || plan_.pool_layers || !job_.grows_ram_tier) return;
+    grow(*plan_.ram_pool, {useful, useful, kept + useful / period}, kUsualBlocks, kMaxRamTierBytes);
+  }
+
+  void grow(CacheSize& size, const CacheSize& most, int64_t window_blocks, int64_t most_bytes) {
+    const CacheSize least = size;
+    const auto fit = [&](int64_t blocks) {
+      const auto grown = [&](int64_t from, int64_t to, int64_t each) {
+        return std::max(from,
+                        std::min(to, from + blocks * std::min(each, kUsualBlocks) / kUsualBlocks));
+      };
+      size.blocks = grown(least.blocks, most.blocks, kUsualBlocks);
+      size.window_blocks =
+          grown(least.window_blocks, std::min(most.window_blocks, size.blocks), window_blocks);
+      size.states =
+          grown(least.states, most.states, ceil_div(kUsualBlocks, plan_.cache.state_period()));
+      return fits() && plan_.cache.bytes(size) <= most_bytes;
     };
-    const int64_t useful =
-        std::min(kMaxCacheTokens, plan_.sequences * round_up(longest_context(), kBlockTokens));
-    const int64_t states = job_.cache_tokens ? (plan_.sequences + 1) * plan_.cache.state_blocks
-                                             : plan_.sequences * plan_.cache.reserved_blocks();
-    grow(plan_.blocks, ceil_div(job_.cache_tokens.value_or(useful), kBlockTokens) + states);
-    if (!has_device() || plan_.pool_layers < plan_.cache.layers) return;
-    grow(plan_.ram_blocks, std::min(ceil_div(useful, kBlockTokens) + states,
-                                    kMaxRamTierBytes / plan_.cache.block_bytes()));
-  }
-
-  int64_t workspace_bytes() const {
-    const int64_t tokens = plan_.step_tokens;
-    const int64_t size = size_of(job_.precision);
-    int64_t peak = model_.head->workspace_bytes(plan_.sequences,
-                                                std::span(model_.head->table()).first(1), method());
-    for (const std::unique_ptr<const Block>& block : model_.blocks) {
-      int64_t bytes = block->forward_workspace_bytes(tokens, method());
-      // The input of experts, their sum and their products.
-      if (as_experts(*block) != nullptr) bytes += tokens * model_.hidden * (size + 8);
-      for (const SavedTensor& saved : block->saved()) {
-        if (as_experts(*block) != nullptr) break;
-        bytes += tokens * saved.width * size_of(saved.dtype(job_.precision));
-      }
-      if (const std::optional<CacheShape> shape = block->cache_shape()) {
-        bytes += paged_attention_workspace_bytes(tokens, plan_.context_tokens, *shape, method());
-      }
-      peak = std::max(peak, bytes);
-    }
-    if (method().on_gpu) peak += peak / 8;
-    const int64_t tables = plan_.sequences * ceil_div(plan_.context_tokens, kBlockTokens) * 4;
-    const int64_t width =
-        std::reduce(model_.bypass_widths.begin(), model_.bypass_widths.end(), model_.hidden);
-    // Layers that borrow their cache have a second context, of the rows that need logits.
-    const bool borrows = std::ranges::any_of(model_.blocks, &Block::borrows_cache);
-    return peak + (tokens + plan_.sequences) * width * size + tables * (borrows ? 2 : 1) +
-           context_bytes(model_, tokens + (borrows ? plan_.sequences : 0)) +
-           (has_device() ? logit_bytes() : 0) + kMiB + rounding_bytes();
-  }
-
-  int64_t rounding_bytes() const {
-    return model_.prequantised_format != WeightFormat::kPlain ? kRoundedBytes : 0;
-  }
-
-  int64_t logit_bytes() const { return plan_.sequences * model_.vocabulary * 4; }
-
-  // Converting a slice to the plan's type, or packing a matrix of codes.
-  int64_t loading_bytes() const {
-    int64_t most = 0;
-    for (ParameterId id = 0; id < std::ssize(plan_.parameters); ++id) {
-      const Parameter& parameter = model_.parameters[id];
-      if (plan_.parameters[id].in_panels && parameter.is_quantised()) {
-        most = std::max(most, plan_.entries[plan_.parameters[id].source].bytes);
-      }
-      if (parameter.is_stored_as_used(job_.precision)) continue;
-      most = std::max(most, 2 * plan_.entries[plan_.parameters[id].source].part_bytes);
-    }
-    return most + kMiB;
+    fit(largest_where(0, kUsualBlocks * std::max(most.blocks, most.states), fit));
   }
 
   bool fits() {
-    plan_.context_tokens =
-        std::min(longest_context(), (plan_.blocks - plan_.cache.reserved_blocks()) * kBlockTokens);
+    plan_.context_tokens = std::min(longest_context(), plan_.pool.blocks * kBlockTokens);
+    if (job_.spills_layers) plan_.ram_pool = plan_.pool;
+    const ServingMemory memory(plan_, model_, hardware_);
     const Footprint store = footprint_of(plan_.entries, plan_.slots);
-    const int64_t cache_bytes = plan_.blocks * plan_.pool_layers * plan_.cache.layer_bytes;
-    if (plan_.pool_layers < plan_.cache.layers) {
-      plan_.ram_blocks = job_.spills_layers ? plan_.blocks : 0;
-    }
-    const int threads = hardware_.host.threads;
-    // The sampler's rows, and each running sequence's tokens, blocks and mask.
-    const int64_t engine_bytes =
-        logit_bytes() + std::min<int64_t>(threads, plan_.sequences) * model_.vocabulary * 16 +
-        plan_.sequences * (plan_.context_tokens * 10 + model_.vocabulary / 8) +
-        (plan_.blocks + plan_.ram_blocks) * kBlockIndexBytes + expert_bookkeeping_bytes(plan_) +
-        hand_over_of(plan_, model_).bytes();
-    plan_.workspace_bytes = workspace_bytes();
+    const bool on_gpu = hardware_.device.is_gpu;
+    plan_.workspace_bytes = memory.workspace_bytes();
     plan_.process_bytes =
-        budgets_.baseline_bytes + engine_bytes +
-        growth_bytes(plan_.entries, 2 * std::ssize(plan_.entries), threads, method().on_gpu);
+        budgets_.baseline_bytes + memory.engine_bytes() + expert_bookkeeping_bytes(plan_) +
+        growth_bytes(plan_.entries, 2 * std::ssize(plan_.entries), hardware_.host.threads, on_gpu);
     plan_.driver_bytes = hardware_.device.reserved_bytes +
-                         (method().on_gpu ? gpu_growth_bytes(model_, plan_.step_tokens) : 0);
+                         (on_gpu ? gpu_growth_bytes(model_, plan_.step_tokens) : 0);
     plan_.ram_bytes =
         plan_.process_bytes + store.ram_bytes +
         (has_device()
-             ? std::max(loading_bytes(), host_share_workspace_bytes(plan_, model_, method())) +
-                   plan_.ram_blocks * plan_.cache.block_bytes()
-             : std::max(loading_bytes(), plan_.workspace_bytes) + cache_bytes);
-    plan_.vram_bytes =
-        has_device() ? plan_.driver_bytes + store.device_bytes + plan_.workspace_bytes + cache_bytes
-                     : 0;
+             ? std::max(memory.loading_bytes(), memory.host_workspace_bytes()) +
+                   plan_.ram_pool_bytes()
+             : std::max(memory.loading_bytes(), plan_.workspace_bytes) + plan_.pool_bytes());
+    plan_.vram_bytes = has_device() ? plan_.driver_bytes + store.device_bytes +
+                                          plan_.workspace_bytes + plan_.pool_bytes()
+                                    : 0;
     plan_.disk_bytes = store.disk_bytes;
     return plan_.ram_bytes <= budgets_.ram_bytes && plan_.vram_bytes <= budgets_.vram_bytes;
   }
@@ -336,8 +262,6 @@ class ServingPlanner {
   const Budgets& budgets_;
   ServingPlan plan_;
   std::vector<ParameterId> ranking_ = std::vector<ParameterId>(model_.parameters.size());
-  int64_t adapter_rank_ = model_.adapter_rank();
-  bool has_quantised_ = model_.has_quantised();
   int64_t vectors_ = 0;
   int64_t first_expert_ = 0;  // In the ranking.
   int64_t end_of_experts_ = 0;
@@ -346,25 +270,31 @@ class ServingPlanner {
 
 }  // namespace
 
-// Each needs a state and a block, beside the state that one starts from.
-int64_t ServingPlan::most_running() const {
-  const int64_t each = cache.state_blocks;
-  return each == 0 ? sequences : std::min(sequences, (blocks - each) / (each + 1));
+std::span<const StageCall> ServingPlan::experts_of(const StageCall& call) const {
+  const auto first = calls.begin() + (&call - calls.data()) + 1;
+  if (call.kind != Call::Kind::kRoute) return {};
+  return {first, std::ranges::find(first, calls.end(), Call::Kind::kMerge, &Call::kind)};
 }
 
-std::vector<Use> ServingPlan::load_uses(ParameterId id, int32_t slice) const {
-  const ParameterEntries& own = parameters[id];
-  std::vector<Use> uses = {{own.source, slice, Access::kConsume, Side::kHost}};
-  if (entries[own.weights].home != Home::kFile) {
-    uses.push_back({own.weights, 0, slice == 0 ? Access::kWrite : Access::kUpdate, Side::kHost});
+void ServingPlan::lay_out_calls(const Model& model) {
+  for (int32_t stage = 0; stage < model.stage_count(); ++stage) {
+    add_calls(model, stage, {.single_experts = true});
   }
-  return uses;
+  roles.resize(parameters.size());
+  for (const StageCall& call : calls) {
+    for (const ParameterId id : call.parameters) {
+      // The rows that replace some of a tile's are picked out in runs.
+      roles[id] = {model.stage(call.stage).has_input() && model.parameters[id].shape.size() == 2 &&
+                       (call.tiles.empty() || id == call.tiles[0].id),
+                   call.kind == Call::Kind::kExperts};
+    }
+  }
+  cache = CacheLayout::of(model, precision);
 }
 
 void ServingPlan::place_weights(const Model& model, const Hardware& hardware,
                                 std::span<const Home> homes, int64_t depth) {
   std::vector<SlotSizer::Demand> demands;
-  std::vector<Purpose> purposes(entries.size(), Purpose::kWeights);
   streams = false;
   for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
     const Parameter& parameter = model.parameters[id];
@@ -372,21 +302,21 @@ void ServingPlan::place_weights(const Model& model, const Hardware& hardware,
     Entry& entry = entries[own.weights];
     const bool converts = homes[id] == Home::kFile && !parameter.can_stay_in_file(precision);
     entry.home = converts ? Home::kDisk : homes[id];
-    own.in_panels = own.is_multiplied && parameter.has_panels(precision) &&
+    own.is_packed = roles[id].is_multiplied && parameter.has_panels(precision) &&
                     entry.home != Home::kFile && !hardware.device.is_gpu &&
                     !hardware.device.runs_references;
     entry.bytes = entry.part_bytes =
-        own.in_panels ? parameter.bytes_in_panels(precision) : parameter.bytes(precision);
+        own.is_packed ? parameter.bytes_in_panels(precision) : parameter.bytes(precision);
     streams = streams || entry.home != (hardware.shares_memory() ? Home::kRam : Home::kDevice);
-    purposes[own.source] = Purpose::kFile;
     demands.push_back({load_uses(id, 0), false});
   }
-  for (const Visit& visit : visits) {
-    demands.push_back({visit.uses});
-    if (suits_the_host(*this, model, visit)) demands.push_back({on_the_host(visit.uses)});
+  for (const StageCall& call : calls) {
+    if (call.kind == Call::Kind::kExperts) continue;
+    demands.push_back({call.uses});
+    if (suits_the_host(*this, model, call)) demands.push_back({on_the_host(call.uses)});
   }
-  common_slots = SlotSizer(std::move(demands), std::move(purposes), hardware.shares_memory())
-                     .size(entries, depth);
+  common_slots =
+      SlotSizer(std::move(demands), purposes, hardware.shares_memory()).size(entries, depth);
   cached_experts.fill(depth);
   slots = slots_with_experts(*this, hardware.shares_memory());
 }
@@ -408,6 +338,30 @@ ServingPlan plan_serving(const Model& model, const ServingJob& job, const Hardwa
         format_size(plan.disk_bytes), format_size(budgets.disk_bytes));
   }
   return plan;
+}
+
+ServingPlan plan_on_trained_weights(const Model& model, const ModelLayout& trained,
+                                    const ServingJob& job, const Hardware& hardware) {
+  ServingPlan plan{trained};
+  plan.calls.clear();
+  plan.lay_out_calls(model);
+  plan.step_tokens = job.step_tokens.value();
+  plan.sequences = job.sequences.value();
+  plan.context_tokens = job.context_tokens.value();
+  const int64_t blocks = plan.sequences * ceil_div(plan.context_tokens, kBlockTokens);
+  const int64_t in_windows =
+      plan.sequences * plan.cache.window_blocks() + ceil_div(plan.step_tokens, kBlockTokens);
+  plan.pool = {blocks, std::min(blocks, in_windows), plan.sequences + 1};
+  plan.workspace_bytes = ServingMemory(plan, model, hardware).workspace_bytes();
+  return plan;
+}
+
+LentMemory memory_to_lend(const Model& model, const ServingJob& job, const Hardware& hardware) {
+  const ModelLayout any{.precision = job.precision,
+                        .parameters = {model.parameters.size(), ParameterEntries()}};
+  const ServingPlan plan = plan_on_trained_weights(model, any, job, hardware);
+  return {plan.workspace_bytes + plan.pool_bytes(),
+          ServingMemory(plan, model, hardware).engine_bytes() + expert_bookkeeping_bytes(plan)};
 }
 
 }  // namespace headrace

@@ -1,9 +1,10 @@
 #pragma once
 
-#include "models/core/model.h"
 #include "plan/hardware/hardware.h"
 #include "plan/job.h"
+#include "plan/serving/cache_layout.h"
 #include "plan/training/slots.h"
+#include "runtime/model_layout.h"
 
 // The plan of inference: where weights live, how much a step takes, and the size of the KV cache.
 namespace headrace {
@@ -15,55 +16,25 @@ struct ServingJob {
   std::optional<int64_t> step_tokens;
   std::optional<int64_t> sequences;  // That run at once.
   std::optional<int64_t> cache_tokens;
-  // The layers of the cache that are where the device computes at any one time. By default, all.
+
+  // So many layers of each group are where the device computes, and take turns. By default, all.
   std::optional<int64_t> pool_layers;
-  bool spills_layers = false;  // RAM holds every layer of every block that the device works on.
+  bool spills_layers = false;  // RAM then holds every layer of every block.
+
   std::optional<int64_t> host_rows;  // As ServingPlan has it.
-  std::optional<int64_t> states;     // Recurrent ones, that come before the weights.
+  // The cache that comes before the weights. By default, that of a short context.
+  std::optional<CacheSize> least_cache;
+  bool grows_ram_tier = true;
 };
 
-struct CacheLayout {
-  int64_t layers = 0;
-  int64_t layer_bytes = 0;  // Of one block. Direct I/O can move it.
-  // The blocks that a sequence's recurrent state takes, and its fp32 values in a layer of one.
-  int64_t state_blocks = 0;
-  int64_t page_values = 0;
-  bool has_layers_in_turn = true;  // A pass is done with each layer before it needs the next.
-
-  int64_t block_bytes() const { return layers * layer_bytes; }
-  // A sequence has its own state, and a stored one that it starts from or leaves behind.
-  int64_t reserved_blocks() const { return 2 * state_blocks; }
-};
-
-// What the indexes of a cache take for each block of each tier.
-inline constexpr int64_t kBlockIndexBytes = 320;
-
-struct ServingPlan {
-  struct ParameterEntries {
-    EntryId source = 0;          // In slices of whole panels, unless it is stored quantised.
-    EntryId weights = 0;         // With Home::kFile, it is used where it lies in the user's file.
+// Its calls take the experts one by one, and the head tile by tile.
+struct ServingPlan : ModelLayout {
+  struct Role {
     bool is_multiplied = false;  // And not only looked up.
-    bool in_panels = false;
     bool is_expert = false;
   };
 
-  // A stage with one of its tiles, if it has any.
-  struct Visit {
-    int32_t stage = 0;
-    std::optional<Tile> tile;
-    std::vector<ParameterId> parameters;  // The model's own.
-    std::vector<Use> uses;                // Of those, and of what adapters add to them.
-    // Of a router. Its routes decide which of them follow it.
-    std::vector<Visit> experts;
-    bool merges = false;       // It follows those.
-    int64_t cache_layer = -1;  // That it attends to, or the last that its state lies in.
-    int64_t first_state_value = 0;
-  };
-
-  DType precision = DType::kBF16;
-  std::vector<Entry> entries;
-  std::vector<ParameterEntries> parameters;
-  std::vector<Visit> visits;
+  std::vector<Role> roles;  // By parameter.
   Slots slots;
   bool streams = false;  // Some weights move in every step.
   // `slots` are these, and by Side those of this many experts.
@@ -76,9 +47,9 @@ struct ServingPlan {
   int64_t sequences = 0;  // And the rows of logits in a step.
   int64_t context_tokens = 0;
   CacheLayout cache;
-  int64_t blocks = 0;       // Where the device computes.
-  int64_t pool_layers = 0;  // Of those blocks.
-  int64_t ram_blocks = 0;   // Behind a device with its own memory.
+  CacheSize pool;                      // Where the device computes.
+  std::optional<int64_t> pool_layers;  // As the job has it.
+  std::optional<CacheSize> ram_pool;   // Behind a device with its own memory.
 
   int64_t workspace_bytes = 0;
   int64_t process_bytes = 0;
@@ -87,30 +58,36 @@ struct ServingPlan {
   int64_t vram_bytes = 0;
   int64_t disk_bytes = 0;
 
+  int64_t pool_bytes() const { return cache.bytes(pool, pool_layers.value_or(INT64_MAX)); }
+  int64_t ram_pool_bytes() const { return ram_pool ? cache.bytes(*ram_pool) : 0; }
   // Fewer than `sequences`, if the pool lacks room for their recurrent states.
-  int64_t most_running() const;
+  int64_t most_running() const {
+    return cache.has_states() ? std::min(sequences, pool.states - 1) : sequences;
+  }
+  // The calls of the experts that follow a router's, or none.
+  std::span<const StageCall> experts_of(const StageCall& call) const;
+
+  // Once every parameter has its entries: the calls, the roles and the cache's layout.
+  void lay_out_calls(const Model& model);
   // Sets the homes, by parameter, and the slots for reading `depth` stages ahead. Where a file has
   // another type, Home::kFile stands for a converted copy on disk. The totals are left alone.
   void place_weights(const Model& model, const Hardware& hardware, std::span<const Home> homes,
                      int64_t depth);
-  // The uses that fill a slice of a parameter's entry.
-  std::vector<Use> load_uses(ParameterId id, int32_t slice) const;
 };
-
-CacheLayout cache_layout_of(const Model& model, DType precision);
-// Gives each visit its place in the cache.
-void assign_cache(const Model& model, const CacheLayout& layout,
-                  std::span<ServingPlan::Visit> visits);
 
 // A pure function. It keeps room for a short context, gives the rest to the weights, and what they
 // leave to the cache. Throws InputError, naming the smallest budget that works, if nothing fits.
 ServingPlan plan_serving(const Model& model, const ServingJob& job, const Hardware& hardware,
                          const Budgets& budgets);
 
+// For an engine that borrows a trainer's runtime, with this layout, and all its memory from there.
+// The job must state its context, its step and its sequences.
+ServingPlan plan_on_trained_weights(const Model& model, const ModelLayout& trained,
+                                    const ServingJob& job, const Hardware& hardware);
+// What it borrows, with any layout.
+LentMemory memory_to_lend(const Model& model, const ServingJob& job, const Hardware& hardware);
+
 // Bytes by tier and purpose, and the choices.
 Json to_json(const ServingPlan& plan, const Model& model);
-
-// The speed of decoding and of prefill, and what limits the first.
-Json predict_serving(const ServingPlan& plan, const Model& model, const Hardware& hardware);
 
 }  // namespace headrace

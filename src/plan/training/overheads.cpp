@@ -52,33 +52,32 @@ int64_t split_attention_bytes(const CacheShape& heads, const StepShape& shape) {
          attention_workspace_bytes(tokens, queries, heads.head_dim, shape.method());
 }
 
-// Among ranks, every sink is a temporary that lasts through the next visit, and leaves gaps.
+// Among ranks, every sink is a temporary that lasts through the next call, and leaves gaps.
 int64_t exchange_bytes(const Model& model, const Layout& layout) {
-  int64_t two_visits = 0;
-  int64_t last_visit = 0;
+  int64_t two_calls = 0;
+  int64_t last_call = 0;
   int64_t largest = 0;
-  for (const Layout::Visit& visit : layout.visits) {
+  for (const StageCall& call : layout.calls) {
     int64_t bytes = 0;
-    for (const ParameterId id : visit.parameters) {
+    for (const ParameterId id : call.parameters) {
       if (id < layout.frozen_count) continue;
       bytes += model.parameters[id].size() * 4;
       largest = std::max(largest, model.parameters[id].size() * 4);
     }
-    two_visits = std::max(two_visits, bytes + std::exchange(last_visit, bytes));
+    two_calls = std::max(two_calls, bytes + std::exchange(last_call, bytes));
   }
-  return gather_buffer_bytes(layout) + two_visits + largest;
+  return gather_buffer_bytes(layout) + two_calls + largest;
 }
 
-int64_t visit_workspace_bytes(const Model& model, const Layout& layout,
-                              const Layout::Visit& visit) {
+int64_t call_workspace_bytes(const Model& model, const Layout& layout, const StageCall& call) {
   const StepShape& shape = layout.shape;
-  if (layout.is_head(visit.stage)) {
+  if (layout.is_head(call.stage)) {
     const double targets = shape.labelled_share * static_cast<double>(shape.micro_batch_tokens());
     return model.head->workspace_bytes(
-        std::min<int64_t>(std::llround(targets) + 1, shape.head_chunk_rows()), visit.tiles,
+        std::min<int64_t>(std::llround(targets) + 1, shape.head_chunk_rows()), call.tiles,
         shape.method());
   }
-  const Block& block = *model.blocks[visit.stage];
+  const Block& block = *model.blocks[call.stage];
   const int64_t rows = block.is_row_wise() ? shape.chunk_tokens : shape.micro_batch_tokens();
   int64_t bytes = block.workspace_bytes(rows, shape.method());
   if (const std::optional<CacheShape> heads = block.cache_shape();
@@ -86,8 +85,8 @@ int64_t visit_workspace_bytes(const Model& model, const Layout& layout,
     bytes += split_attention_bytes(*heads, shape);
   }
   // Evaluation holds these as temporaries too, but in the room that it does not need for backward.
-  if (layout.is_recomputed(visit.stage) && !visit.call) {
-    for (const EntryId id : layout.stages[visit.stage].saved) {
+  if (layout.is_recomputed(call.stage) && call.kind == Call::Kind::kWhole) {
+    for (const EntryId id : layout.stages[call.stage].saved) {
       bytes += rows * layout.token_bytes(id);
     }
   }
@@ -105,13 +104,13 @@ int64_t workspace_bytes(const Model& model, const Layout& layout) {
   };
   int64_t sink_bytes = 0;
   int64_t peak = update_bytes(model, layout);
-  for (const Layout::Visit& visit : layout.visits | std::views::reverse) {
-    for (const ParameterId id : visit.parameters) {
+  for (const StageCall& call : layout.calls | std::views::reverse) {
+    for (const ParameterId id : call.parameters) {
       if (!has_sink[id]) sink_bytes += own_sink_bytes(id);
       has_sink[id] = true;
     }
-    peak = std::max(peak, sink_bytes + visit_workspace_bytes(model, layout, visit));
-    for (const ParameterId id : visit.firsts) sink_bytes -= own_sink_bytes(id);
+    peak = std::max(peak, sink_bytes + call_workspace_bytes(model, layout, call));
+    for (const ParameterId id : call.firsts) sink_bytes -= own_sink_bytes(id);
   }
   if (!is_alone) peak += exchange_bytes(model, layout);
   // torch's allocator takes the best fit and not the lowest, which leaves more gaps.
@@ -133,11 +132,12 @@ int64_t host_workspace_bytes(const Model& model, const Layout& layout) {
 int64_t growth_bytes(const Layout& layout, int threads) {
   int64_t uses = 0;
   int64_t more_bytes = 0;
-  for (const Layout::Visit& visit : layout.visits) {
-    const auto all = [&](int64_t each) { return std::llround(std::ceil(visit.repeats * each)); };
-    uses += all(std::ssize(visit.parameters) + (visit.call ? 6 : 2)) * 2 *
+  for (const StageCall& call : layout.calls) {
+    const auto all = [&](int64_t each) { return std::llround(std::ceil(call.repeats * each)); };
+    uses += all(std::ssize(call.parameters) + (call.kind == Call::Kind::kWhole ? 2 : 6)) * 2 *
             layout.shape.max_micro_batches();
-    if (visit.call) more_bytes += all(std::ssize(visit.parameters)) * kExpertTensorBytes;
+    if (call.kind != Call::Kind::kWhole)
+      more_bytes += all(std::ssize(call.parameters)) * kExpertTensorBytes;
   }
   for (size_t id = 0; id < layout.entries.size(); ++id) {
     more_bytes += int64_t{layout.copies[id] - 1} * layout.entries[id].max_parts *

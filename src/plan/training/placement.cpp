@@ -45,7 +45,7 @@ std::optional<size_t> most_that_fit(size_t all, const Fits& fits) {
 }
 
 void choose_update_sides(Layout& layout, const Policy& policy) {
-  for (Layout::ParameterEntries& own : std::span(layout.parameters).subspan(layout.frozen_count)) {
+  for (ParameterEntries& own : std::span(layout.parameters).subspan(layout.frozen_count)) {
     const bool there = layout.entries[own.weights].home == Home::kDevice ||
                        layout.entries[own.state].home == Home::kDevice;
     own.update_side = there || policy.updates_all_on_device ? Side::kDevice : Side::kHost;
@@ -62,7 +62,12 @@ Placer::Placer(const Model& model, const Job& job, const Hardware& hardware, con
       budgets_(budgets),
       plan_{make_layout(model, shape, job.saves,
                         job.ranks.count > 1 ? INT32_MAX : sampled_experts(model))},
-      sizer_(plan_.layout, hardware.shares_memory()) {}
+      sizer_(plan_.layout, hardware.shares_memory()),
+      is_looked_up_(model.parameters.size()) {
+  for (const std::unique_ptr<const Block>& block : model.blocks) {
+    for (const Tile& tile : block->table()) is_looked_up_[tile.id] = !block->has_input();
+  }
+}
 
 std::optional<Plan> Placer::fit(const Policy& policy) {
   rank_units(policy);
@@ -121,8 +126,7 @@ std::vector<Placer::Unit> Placer::saved_units() const {
 // state: they too move twice, though they are only read.
 void Placer::rank_units(const Policy& policy) {
   const Layout& layout = plan_.layout;
-  using Own = Layout::ParameterEntries;
-  const auto embedding_parameters = static_cast<ParameterId>(model_.blocks[0]->table().size());
+  using Own = ParameterEntries;
   units_.clear();
   std::vector<bool> listed(layout.entries.size());
   const auto add = [&](std::optional<EntryId> id, ParameterId parameter = kNoParameter) {
@@ -134,28 +138,38 @@ void Placer::rank_units(const Policy& policy) {
   const auto add_all = [&](const std::vector<Unit>& more) {
     units_.insert(units_.end(), more.begin(), more.end());
   };
-  const auto add_parameters = [&](auto Own::* kind, ParameterId begin, ParameterId end) {
-    std::vector<ParameterId> ids(end - begin);
-    std::iota(ids.begin(), ids.end(), begin);
-    std::erase_if(ids, [&](ParameterId id) { return layout.parameters[id].copies == 0; });
+  const auto add_parameters = [&](auto Own::* kind,
+                                  const std::function<bool(ParameterId)>& is_one) {
+    std::vector<ParameterId> ids;
+    for (ParameterId id = 0; id < std::ssize(layout.parameters); ++id) {
+      if (layout.parameters[id].copies > 0 && is_one(id)) ids.push_back(id);
+    }
     spread_evenly(ids);
     for (const ParameterId id : ids) add(layout.parameters[id].*kind, id);
   };
-  const auto parameters = static_cast<ParameterId>(layout.parameters.size());
-  const ParameterId frozen = layout.frozen_count;
-  EntryId Own::* const bulk = frozen > 0 ? &Own::weights : &Own::state;
+  const auto add_edges = [&](const Layout::StageEntries& stage, Edge::Life life,
+                             int64_t widest = INT64_MAX) {
+    for (size_t i = 0; i < stage.edges.size(); ++i) {
+      if (stage.edges[i].life == life && stage.edges[i].width <= widest) add(stage.ids[i]);
+    }
+  };
+  const bool adapts = layout.frozen_count > 0;
+  const auto trained = [&](ParameterId id) { return id >= layout.frozen_count; };
+  const auto looked_up = [&](ParameterId id) -> bool { return is_looked_up_[id]; };
+  EntryId Own::* const bulk = adapts ? &Own::weights : &Own::state;
 
   add(layout.d_hidden);
-  add(layout.head_totals);
-  add(layout.head_gradient);
-  add(layout.stages[1].input);
-  add(layout.stages.back().input);
+  add_edges(layout.stages.back(), Edge::Life::kPassing);
+  for (const StageCall& call : layout.calls) {
+    if (call.tiles.empty()) continue;
+    add(layout.entry_of(call.stage,
+                        layout.is_head(call.stage) ? EdgeUse::kInput : EdgeUse::kOutput));
+  }
   for (size_t stage = 0; stage < layout.stages.size(); ++stage) {
-    const Layout::RoutedEntries& routed = layout.stages[stage].routed;
-    for (const auto id : {routed.normed, routed.sum, routed.d_gates, routed.d_output}) add(id);
+    add_edges(layout.stages[stage], Edge::Life::kPassing);
     if (!layout.stages[stage].is_rebuilt) continue;
     add(layout.stages[stage + 1].input);
-    for (const EntryId id : layout.stages[stage].saved) add(id);
+    add_edges(layout.stages[stage], Edge::Life::kSaved);
   }
   for (const Layout::BypassEntries& own : layout.bypasses) {
     if (own.first_reader == own.last_reader) continue;
@@ -163,32 +177,31 @@ void Placer::rank_units(const Policy& policy) {
     add(own.gradient);
   }
   for (Unit& unit : units_) unit.is_hot = true;
-  for (const Layout::StageEntries& stage : layout.stages) add(stage.routed.routes);
-  add_parameters(&Own::weights, frozen, parameters);
-  add_parameters(&Own::gradient, frozen, frozen > 0 ? parameters : embedding_parameters);
-  if (frozen > 0) add_parameters(&Own::state, frozen, parameters);
-  if (policy.priority == Priority::kEmbeddingState) {
-    add_parameters(bulk, 0, embedding_parameters);
-  }
-  for (auto stage = std::ssize(layout.stages) - 2; stage > 1; --stage) {
-    add(layout.stages[stage].input);
-    add(layout.stages[stage].routed.outcome);
+  // Narrow ones, such as routes.
+  for (const Layout::StageEntries& stage : layout.stages)
+    add_edges(stage, Edge::Life::kKept, model_.hidden - 1);
+  add_parameters(&Own::weights, trained);
+  add_parameters(&Own::gradient,
+                 [&](ParameterId id) { return adapts ? trained(id) : looked_up(id); });
+  if (adapts) add_parameters(&Own::state, trained);
+  if (policy.priority == Priority::kEmbeddingState) add_parameters(bulk, looked_up);
+  for (const Layout::StageEntries& stage : layout.stages | std::views::reverse) {
+    add(stage.input);
+    add_edges(stage, Edge::Life::kKept);
   }
   for (const Layout::BypassEntries& own : layout.bypasses) {
     add(own.value);
     add(own.gradient);
   }
-  add_parameters(&Own::sink, 0, parameters);
-  add_parameters(&Own::gradient, frozen, parameters);
+  add_parameters(&Own::sink, trained);
+  add_parameters(&Own::gradient, trained);
   std::vector<Unit> saved = saved_units();
   if (policy.spilled_share < 1) {
     std::ranges::stable_sort(saved, std::greater(), &Unit::recompute_seconds);
   }
   if (policy.priority != Priority::kState) add_all(saved);
-  if (policy.priority != Priority::kEmbeddingState) {
-    add_parameters(bulk, 0, embedding_parameters);
-  }
-  add_parameters(bulk, embedding_parameters, parameters);
+  if (policy.priority != Priority::kEmbeddingState) add_parameters(bulk, looked_up);
+  add_parameters(bulk, std::not_fn(looked_up));
   if (policy.priority == Priority::kState) add_all(saved);
   const auto rest = std::ranges::stable_partition(units_, [&](const Unit& unit) {
     return unit.bytes < kSmallEntryBytes && unit.parameter != kNoParameter;
@@ -201,7 +214,6 @@ void Placer::rank_for_device(Residents residents) {
   // The tiers of weights and gradients, of state, of inputs, and of inner activations.
   constexpr std::array<std::array<int, 4>, 4> kTiers = {
       {{1, 1, 2, 3}, {3, 3, 2, 1}, {3, 3, 1, 2}, {1, 4, 2, 3}}};
-  const auto embedding_parameters = std::ssize(model_.blocks[0]->table());
   const auto key_of = [&](const Unit* unit) -> std::pair<int, double> {
     const auto [weights, state, inputs, inner] = kTiers[static_cast<size_t>(residents)];
     if (unit->is_hot) return {0, 0};
@@ -210,7 +222,7 @@ void Placer::rank_for_device(Residents residents) {
     }
     const bool is_state = plan_.layout.purposes[unit->entries[0]] == Purpose::kOptimizer;
     return {is_state ? state : weights,
-            spread_key(unit->parameter) - (unit->parameter < embedding_parameters ? 1 : 0)};
+            spread_key(unit->parameter) - (is_looked_up_[unit->parameter] ? 1 : 0)};
   };
   std::vector<std::pair<std::pair<int, double>, Unit*>> order;
   order.reserve(units_.size());
@@ -267,9 +279,10 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
 
 void Placer::count_bytes() {
   plan_.store = whole_footprint(plan_.layout, plan_.slots);
-  plan_.workspace_bytes = workspace_bytes(model_, plan_.layout);
-  plan_.process_bytes =
-      budgets_.baseline_bytes + growth_bytes(plan_.layout, hardware_.host.threads);
+  plan_.workspace_bytes =
+      std::max(workspace_bytes(model_, plan_.layout), job_.lent.workspace_bytes);
+  plan_.process_bytes = budgets_.baseline_bytes + job_.lent.process_bytes +
+                        growth_bytes(plan_.layout, hardware_.host.threads);
   plan_.driver_bytes =
       hardware_.device.reserved_bytes +
       (plan_.layout.shape.on_gpu ? gpu_growth_bytes(model_, plan_.layout.shape.step_tokens) : 0);

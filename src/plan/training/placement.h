@@ -72,6 +72,7 @@ class Placer {
   Budgets budgets_;
   Plan plan_;  // The latest placement.
   SlotSizer sizer_;
+  std::vector<bool> is_looked_up_;  // By parameter: it is a tile of a stage that has no input.
   std::vector<Unit> units_;
 };
 

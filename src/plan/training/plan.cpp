@@ -189,7 +189,7 @@ class Search {
     for (const Entry& entry : plan->layout.entries) {
       homes.push_back(static_cast<int64_t>(entry.home));
     }
-    for (const Layout::ParameterEntries& own : plan->layout.parameters) {
+    for (const ParameterEntries& own : plan->layout.parameters) {
       if (own.copies > 0) homes.push_back(static_cast<int64_t>(own.update_side));
     }
     for (const auto& classes : plan->slots) {

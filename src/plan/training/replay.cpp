@@ -154,8 +154,8 @@ class Replay {
     for (EntryId id = 0; id < std::ssize(layout.entries); ++id) {
       if (layout.purposes[id] == Purpose::kActivations) table_.reset(id, micro_batches_.size());
     }
-    for (const Layout::ParameterEntries& own : layout.parameters) table_.fill(own.weights);
-    for (const Layout::ParameterEntries& own : layout.trained()) {
+    for (const ParameterEntries& own : layout.parameters) table_.fill(own.weights);
+    for (const ParameterEntries& own : layout.trained()) {
       for (const EntryId id : {own.gradient, own.state}) table_.fill(id);
     }
   }
@@ -205,10 +205,10 @@ class Replay {
       gathers_.push_back(start());
     } else if (action.kind == Action::Kind::kReduce) {
       const double end = start();
-      for (const ParameterId id : layout_.visits[action.subject].reduced) reductions_[id] = end;
-    } else if (action.is_visit()) {
+      for (const ParameterId id : layout_.calls[action.subject].reduced) reductions_[id] = end;
+    } else if (action.is_call()) {
       needed = start();
-      if (action.part == 0 && layout_.visits[action.subject].gathered_bytes > 0) {
+      if (action.part == 0 && layout_.calls[action.subject].gathered_bytes > 0) {
         needed = std::max(needed, gathers_.front());
         gathers_.pop_front();
       }
@@ -227,8 +227,8 @@ class Replay {
   void perform(const Action& action) {
     const bool update = action.kind == Action::Kind::kUpdate;
     const bool on_host = table_.front().front().side == Side::kHost;
-    const double repeats = action.is_of_visit() ? layout_.visits[action.subject].repeats
-                                                : layout_.parameters[action.subject].copies;
+    const double repeats = action.is_of_call() ? layout_.calls[action.subject].repeats
+                                               : layout_.parameters[action.subject].copies;
     const double seconds =
         repeats * (kCallsPerTask * rates_.call_seconds +
                    (update ? update_seconds(action, on_host) : rates_.seconds(work_of(action))));
@@ -268,37 +268,36 @@ class Replay {
   }
 
   Work work_of(const Action& action) {
-    if (!action.is_of_visit()) return Work::sweep(3 * layout_.parameters[action.subject].values);
-    const Layout::Visit& visit = layout_.visits[action.subject];
+    if (!action.is_of_call()) return Work::sweep(3 * layout_.parameters[action.subject].values);
+    const StageCall& call = layout_.calls[action.subject];
     const Ranks& ranks = layout_.shape.ranks;
-    if (!action.is_visit()) return Work::sweep(visit.gathered_bytes);
-    const bool is_pooled = ranks.splits_experts && visit.call && visit.call->end > 0;
+    if (!action.is_call()) return Work::sweep(call.gathered_bytes);
+    const bool is_pooled = ranks.splits_experts && call.kind == Call::Kind::kExperts;
     const int64_t tokens = micro_batches_[action.part] * (is_pooled ? ranks.count : 1);
     const bool forward = action.kind == Action::Kind::kForward;
-    if (layout_.is_head(visit.stage)) {
+    if (layout_.is_head(call.stage)) {
       const double labelled =
           static_cast<double>(job_.data.labels) / static_cast<double>(job_.data.tokens);
       const int64_t targets = std::max<int64_t>(std::llround(labelled * tokens), 1);
       if (!forward && !job_.scores_first) {
         result_.recompute_seconds += rates_.seconds(model_.head->work(
-            targets, visit.tiles, {.chunk_rows = layout_.shape.head_chunk_rows()}));
+            targets, call.tiles, {.chunk_rows = layout_.shape.head_chunk_rows()}));
       }
-      return model_.head->work(targets, visit.tiles, head_pass(layout_, action, true));
+      return model_.head->work(targets, call.tiles, head_pass(layout_, action, true));
     }
-    const Block& block = *model_.blocks[visit.stage];
+    const Block& block = *model_.blocks[call.stage];
     const int64_t chunks = block.is_row_wise() ? ceil_div(tokens, layout_.shape.chunk_tokens) : 1;
     const Rows rows{tokens / chunks, std::min(job_.data.example_tokens(), tokens * ranks.sequence),
                     layout_.shape.adapter_rank};
-    const BlockWork each =
-        visit.call ? as_experts(block)->work_of(*visit.call, rows) : block.work(rows);
+    const BlockWork each = block.work_of(call, rows);
     const auto all = [&](const Work& work) { return work * static_cast<double>(chunks); };
     if (forward) return all(each.forward);
     if (action.kind == Action::Kind::kRebuild) {
       result_.recompute_seconds += rates_.seconds(all(each.forward));
       return all(each.forward);
     }
-    if (!layout_.is_recomputed(visit.stage)) return all(each.backward);
-    result_.recompute_seconds += rates_.seconds(all(each.recompute)) * visit.repeats;
+    if (!layout_.is_recomputed(call.stage)) return all(each.backward);
+    result_.recompute_seconds += rates_.seconds(all(each.recompute)) * call.repeats;
     return all(each.recompute + each.backward);
   }
 

@@ -10,11 +10,10 @@ int32_t sampled_experts(const Model& model) {
   int64_t in_a_group_each = 0;
   int32_t group = 0;
   for (const std::unique_ptr<const Block>& block : model.blocks) {
-    const ExpertBlock* layer = as_experts(*block);
-    if (layer == nullptr) continue;
-    const ExpertCall first = layer->calls()[1];
-    in_a_group_each += std::ssize(layer->parameters_of(first));
-    group = first.end;
+    if (!block->router()) continue;
+    const Call first = block->calls({})[1];
+    in_a_group_each += std::ssize(first.parameters);
+    group = first.end_expert;
   }
   if (group == 0) return 0;
   return group * static_cast<int32_t>(std::max<int64_t>(kEnoughParameters / in_a_group_each, 1));
@@ -24,11 +23,10 @@ std::vector<ParameterId> representatives(const Model& model, int32_t sampled_exp
   std::vector<ParameterId> ids(model.parameters.size());
   std::iota(ids.begin(), ids.end(), 0);
   for (const std::unique_ptr<const Block>& block : model.blocks) {
-    const ExpertBlock* layer = as_experts(*block);
-    if (layer == nullptr) continue;
-    for (int32_t expert = sampled_experts; expert < layer->shape().experts; ++expert) {
-      const std::vector<ParameterId> own = layer->experts()[expert].parameters();
-      const std::vector<ParameterId> like = layer->experts()[expert % sampled_experts].parameters();
+    const int32_t experts = block->router().value_or(RouterShape()).experts;
+    for (int32_t expert = sampled_experts; expert < experts; ++expert) {
+      const std::vector<ParameterId> own = block->expert_parameters(expert);
+      const std::vector<ParameterId> like = block->expert_parameters(expert % sampled_experts);
       for (size_t i = 0; i < own.size(); ++i) ids[own[i]] = like[i];
     }
   }
@@ -45,13 +43,10 @@ PlannedBytes whole_footprint(const Layout& layout, const Slots& slots) {
 
 std::vector<double> transfer_weights(const Layout& layout) {
   std::vector<double> weights(layout.copies.begin(), layout.copies.end());
-  for (const Layout::Visit& visit : layout.visits) {
-    if (visit.repeats == 1) continue;
-    const Layout::StageEntries& stage = layout.stages[visit.stage];
-    const Layout::RoutedEntries& own = stage.routed;
-    for (const auto id :
-         {own.normed, own.routes, own.sum, own.d_gates, std::optional(stage.saved[0])}) {
-      if (id) weights[*id] = visit.repeats;
+  for (const StageCall& call : layout.calls) {
+    if (call.repeats == 1) continue;
+    for (const EdgeUse& use : call.backward) {
+      if (use.edge >= 0) weights[layout.entry_of(call.stage, use.edge).value()] = call.repeats;
     }
   }
   return weights;
@@ -68,8 +63,8 @@ void fill_out(Plan& plan, const Model& model, bool saves) {
     whole.remote[to] = sample.remote[from];
   };
   for (size_t id = 0; id < whole.parameters.size(); ++id) {
-    Layout::ParameterEntries& own = whole.parameters[id];
-    const Layout::ParameterEntries& like = sample.parameters[id];
+    ParameterEntries& own = whole.parameters[id];
+    const ParameterEntries& like = sample.parameters[id];
     copy_home(own.state, like.state);
     copy_home(own.weights, like.weights);
     copy_home(own.gradient, like.gradient);

@@ -4,8 +4,6 @@
 #include <deque>
 #include <set>
 
-#include "plan/training/expert_uses.h"
-
 namespace headrace {
 namespace {
 
@@ -15,35 +13,33 @@ class Builder {
  public:
   Builder(const Layout& layout, const Pass& pass) : layout_(layout), pass_(pass) {}
 
-  Schedule take() { return std::move(schedule_); }
-
-  int32_t slices_of(ParameterId id) const {
-    const Layout::ParameterEntries& own = layout_.parameters[id];
-    return own.copies > 0 ? layout_.entries[own.source].max_parts : 0;
+  Schedule take() {
+    find_last_uses();
+    return std::move(schedule_);
   }
 
   void add(const Action& action) {
     schedule_.actions.push_back(action);
-    if (action.is_of_visit()) {
-      schedule_.uses.push_back(action.is_visit() ? visit_uses(action) : exchange_uses(action));
+    if (action.is_of_call()) {
+      schedule_.uses.push_back(action.is_call() ? call_uses(action) : exchange_uses(action));
     } else {
       schedule_.uses.push_back(parameter_uses(action));
     }
   }
 
-  void add_gather(int32_t visit) {
-    if (layout_.visits[visit].gathered_bytes > 0) add({Kind::kGather, visit});
+  void add_gather(int32_t call) {
+    if (layout_.calls[call].gathered_bytes > 0) add({Kind::kGather, call});
   }
 
-  // After a visit's backward pass. Among ranks, its gradients arrive during the next.
-  void add_gradients(int32_t visit) {
+  // After a call's backward pass. Among ranks, its gradients arrive during the next.
+  void add_gradients(int32_t call) {
     if (layout_.shape.ranks.count == 1) {
-      for (const ParameterId id : layout_.visits[visit].firsts) add({Kind::kFinishGradient, id});
+      for (const ParameterId id : layout_.calls[call].firsts) add({Kind::kFinishGradient, id});
       return;
     }
-    add({Kind::kReduce, visit});
+    add({Kind::kReduce, call});
     add_reduced();
-    reducing_ = &layout_.visits[visit];
+    reducing_ = &layout_.calls[call];
   }
 
   void add_reduced() {
@@ -56,7 +52,7 @@ class Builder {
 
   // Each slice's update, and its save while it is at hand.
   void list_pending(ParameterId id, std::deque<Action>& updates, std::deque<Action>& saves) const {
-    for (int32_t slice = 0; slice < slices_of(id); ++slice) {
+    for (int32_t slice = 0; slice < layout_.slices_of(id); ++slice) {
       if (pass_.pending.update) updates.push_back({Kind::kUpdate, id, slice});
       if (pass_.pending.save) saves.push_back({Kind::kSave, id, slice});
     }
@@ -65,8 +61,8 @@ class Builder {
  private:
   std::vector<Use> exchange_uses(const Action& action) const {
     std::vector<Use> uses;
-    for (const ParameterId id : layout_.visits[action.subject].parameters) {
-      const Layout::ParameterEntries& own = layout_.parameters[id];
+    for (const ParameterId id : layout_.calls[action.subject].parameters) {
+      const ParameterEntries& own = layout_.parameters[id];
       if (action.kind == Kind::kGather && own.travels && own.values > 0) {
         uses.push_back({own.weights});
       }
@@ -75,7 +71,7 @@ class Builder {
   }
 
   std::vector<Use> parameter_uses(const Action& action) {
-    const Layout::ParameterEntries& own = layout_.parameters[action.subject];
+    const ParameterEntries& own = layout_.parameters[action.subject];
     if (own.values == 0) return {};
     if (action.kind == Kind::kHoldGradient) {
       return {{own.sink.value_or(-1), 0, continuing(summing_.insert(action.subject).second)}};
@@ -88,18 +84,12 @@ class Builder {
       if (own.sink) uses.push_back({*own.sink, 0, Access::kConsume});
       return uses;
     }
-    if (action.kind == Kind::kLoad) {
-      if (layout_.entries[own.source].home == Home::kFile) {
-        uses.push_back({own.source, slice, Access::kConsume});
-      }
-      uses.push_back(filled);
-      if (!own.starts_blank) uses.push_back({own.state, slice, Access::kWrite});
-    } else if (action.kind == Kind::kRestore) {
+    if (action.kind == Kind::kRestore) {
       uses = {{own.record, slice, Access::kConsume}, filled, {own.state, slice, Access::kWrite}};
     } else if (action.kind == Kind::kUpdate) {
       const bool blank = own.starts_blank && pass_.pending.first_update;
       uses = {{own.gradient, 0,
-               slice + 1 == slices_of(action.subject) ? Access::kConsume : Access::kRead},
+               slice + 1 == layout_.slices_of(action.subject) ? Access::kConsume : Access::kRead},
               {own.weights, 0, Access::kUpdate},
               {own.state, slice, blank ? Access::kWrite : Access::kUpdate}};
     } else if (action.kind == Kind::kSave) {
@@ -112,93 +102,73 @@ class Builder {
     return uses;
   }
 
-  std::vector<Use> parameter_uses(const Layout::Visit& visit, bool backward) {
-    std::vector<Use> uses;
-    for (const ParameterId id : visit.parameters) {
-      if (layout_.parameters[id].travels) continue;
-      uses.push_back({layout_.parameters[id].weights});
-      if (const std::optional<EntryId> sink = layout_.parameters[id].sink; sink && backward) {
-        uses.push_back({*sink, 0, continuing(summing_.insert(id).second)});
-      }
-    }
-    return uses;
-  }
-
-  std::vector<Use> visit_uses(const Action& action) {
-    const Layout::Visit& visit = layout_.visits[action.subject];
-    const Layout::StageEntries& own = layout_.stages[visit.stage];
-    const auto is_of_stage = [&](int32_t index) {
-      return index >= 0 && index < std::ssize(layout_.visits) &&
-             layout_.visits[index].stage == visit.stage;
-    };
-    const bool first = !is_of_stage(action.subject - 1);
-    const bool last = !is_of_stage(action.subject + 1);
-    const bool head = layout_.is_head(visit.stage);
+  std::vector<Use> call_uses(const Action& action) {
+    const StageCall& call = layout_.calls[action.subject];
     const bool forward = action.kind != Kind::kBackward;
-    const bool backward = head ? head_pass(layout_, action, pass_.backward).backward : !forward;
-    // Whether no later action of the pass reads what the stage's forward pass had or made.
-    const bool spent = pass_.backward ? backward && first : last;
-    const Access reading = spent ? Access::kConsume : Access::kRead;
-
-    std::vector<Use> uses = parameter_uses(visit, backward);
-    if (visit.call) {
-      add_expert_uses(layout_, action.subject, action.part, forward, pass_.backward, uses);
-      return uses;
+    const bool backward = layout_.is_head(call.stage)
+                              ? head_pass(layout_, action, pass_.backward).backward
+                              : !forward;
+    std::vector<Use> uses = call.uses;
+    for (const ParameterId id : call.parameters) {
+      const ParameterEntries& own = layout_.parameters[id];
+      if (own.sink && backward && !own.travels)
+        uses.push_back({*own.sink, 0, continuing(summing_.insert(id).second)});
     }
-    const auto use = [&](std::optional<EntryId> id, Access access) {
-      if (id) uses.push_back({*id, action.part, access});
+    const auto use = [&](EntryId id, Access access, bool is_optional = false) {
+      if (layout_.entries[id].home == Home::kNone) return;
+      activation_uses_.push_back({schedule_.uses.size(), uses.size(), is_optional});
+      uses.push_back({id, action.part, access});
     };
-    use(own.input, layout_.follows_rebuilt(visit.stage) ? Access::kConsume : reading);
-    const bool saves_later = own.is_rebuilt && action.kind == Kind::kForward;
-    if (pass_.backward && !layout_.is_recomputed(visit.stage) && !saves_later) {
-      for (const EntryId saved : own.saved) use(saved, forward ? Access::kWrite : reading);
+    for (const auto [edge, access, is_optional] : forward ? call.forward : call.backward) {
+      use(layout_.entry_of(call.stage, edge).value(), access, is_optional);
     }
-    if (head) {
-      use(layout_.head_totals, forward ? continuing(first) : reading);
-      if (!forward) use(layout_.head_gradient, continuing(last));
-      if (backward && first) use(layout_.d_hidden, Access::kWrite);
-    } else if (forward) {
-      use(layout_.stages[visit.stage + 1].input, continuing(first));
-    } else {
-      use(layout_.d_hidden,
-          visit.stage == layout_.first_backward_stage ? reading : Access::kUpdate);
+    for (const auto [id, writes] : layout_.stages[call.stage].bypasses) {
+      const Layout::BypassEntries& own = layout_.bypasses[id];
+      if (!writes) use(own.value, Access::kRead);
+      if (writes && action.kind == Kind::kForward) use(own.value, continuing(call.is_first));
+      if (forward || !own.gradient) continue;
+      use(*own.gradient, writes ? Access::kRead : continuing(call.stage == own.last_reader));
     }
-    for (const BypassUse bypass : own.bypasses) add_bypass_uses(action, bypass, first, uses);
     return uses;
   }
 
-  // `first` is whether the visit is its stage's first. A stage that reads a bypass has only one.
-  void add_bypass_uses(const Action& action, BypassUse bypass, bool first,
-                       std::vector<Use>& uses) const {
-    const Layout::BypassEntries& own = layout_.bypasses[bypass.id];
-    const int32_t stage = layout_.visits[action.subject].stage;
-    const bool backward = action.kind == Kind::kBackward;
-    if (!bypass.writes) {
-      const bool spent =
-          pass_.backward ? backward && stage == own.first_reader : stage == own.last_reader;
-      uses.push_back({own.value, action.part, spent ? Access::kConsume : Access::kRead});
-    } else if (action.kind == Kind::kForward) {
-      uses.push_back({own.value, action.part, continuing(first)});
+  // From the end backwards. What no later action reads is consumed, so that it is never written
+  // home, or is left out if the call can do without it.
+  void find_last_uses() {
+    std::vector<bool> is_read(layout_.entries.size() * pass_.micro_batches);
+    for (const auto [action, index, is_optional] : activation_uses_ | std::views::reverse) {
+      std::vector<Use>& uses = schedule_.uses[action];
+      Use& use = uses[index];
+      auto&& is_needed = is_read[static_cast<size_t>(use.entry) * pass_.micro_batches + use.part];
+      if (!is_needed && is_optional) {
+        uses.erase(uses.begin() + static_cast<std::ptrdiff_t>(index));
+        continue;
+      }
+      if (!is_needed && use.access != Access::kWrite) use.access = Access::kConsume;
+      is_needed = use.access != Access::kWrite;
     }
-    if (!backward || !own.gradient) return;
-    const Access reading = first ? Access::kConsume : Access::kRead;
-    uses.push_back({*own.gradient, action.part,
-                    bypass.writes ? reading : continuing(stage == own.last_reader)});
   }
 
   static Access continuing(bool starts) { return starts ? Access::kWrite : Access::kUpdate; }
 
+  struct ActivationUse {
+    size_t action = 0;
+    size_t index = 0;
+    bool is_optional = false;
+  };
+
   const Layout& layout_;
   Pass pass_;
+  std::vector<ActivationUse> activation_uses_;
   std::set<ParameterId> summing_;
-  const Layout::Visit* reducing_ = nullptr;
+  const StageCall* reducing_ = nullptr;
   Schedule schedule_;
 };
 
-// Spreads the pending updates of a pass between its visits, so that their transfers hide behind
+// Spreads the pending updates of a pass between its calls, so that their transfers hide behind
 // compute.
 //
-// The update runs one visit ahead of what needs it. State that is on disk is saved while the update
+// The update runs one call ahead of what needs it. State that is on disk is saved while the update
 // has it at hand. What is in memory stays unchanged for the whole pass, so its save is spread over
 // most of that.
 class PendingQueue {
@@ -208,19 +178,19 @@ class PendingQueue {
     constexpr double kShareOfPass = 0.75;
     int64_t slices = 0;
     for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
-      slices += is_resident(id) ? builder.slices_of(id) : 0;
+      slices += is_resident(id) ? layout.slices_of(id) : 0;
     }
-    const auto expert_calls = std::ranges::count_if(layout.visits, [](const Layout::Visit& visit) {
-      return visit.call && visit.call->kind != ExpertCall::Kind::kRoute;
+    const auto expert_calls = std::ranges::count_if(layout.calls, [](const StageCall& call) {
+      return call.kind == Call::Kind::kExperts || call.kind == Call::Kind::kMerge;
     });
     const auto actions =
         (std::ssize(layout.stages) + expert_calls) * pass.micro_batches * (pass.backward ? 2 : 1);
     saves_per_action_ = static_cast<double>(slices) / (kShareOfPass * static_cast<double>(actions));
   }
 
-  void enter(size_t visit) {
-    if (visit >= layout_.visits.size()) return;
-    for (const ParameterId id : layout_.visits[visit].firsts) {
+  void enter(size_t call) {
+    if (call >= layout_.calls.size()) return;
+    for (const ParameterId id : layout_.calls[call].firsts) {
       builder_.list_pending(id, urgent_, is_resident(id) ? listed_saves_ : urgent_);
     }
   }
@@ -235,8 +205,8 @@ class PendingQueue {
     listed_saves_.clear();
   }
 
-  void add_saves_behind(const Layout::Visit& visit) {
-    if (!visit.tiles.empty()) return;
+  void add_saves_behind(const StageCall& call) {
+    if (!call.tiles.empty()) return;
     for (credit_ += saves_per_action_; credit_ >= 1 && !saves_.empty(); --credit_)
       add_front(saves_);
   }
@@ -265,25 +235,25 @@ class PendingQueue {
   double credit_ = 0;
 };
 
-// All micro-batches pass through a visit.
+// All micro-batches pass through a call.
 struct Round {
   Kind kind = Kind::kForward;
-  int32_t visit = 0;
+  int32_t call = 0;
   bool ends_gradients = false;
 };
 
 std::vector<Round> list_rounds(const Layout& layout, bool backward) {
-  const auto visits = static_cast<int32_t>(layout.visits.size());
-  std::vector<Round> rounds(visits);
-  for (int32_t index = 0; index < visits; ++index) rounds[index].visit = index;
+  const auto calls = static_cast<int32_t>(layout.calls.size());
+  std::vector<Round> rounds(calls);
+  for (int32_t index = 0; index < calls; ++index) rounds[index].call = index;
   if (!backward) return rounds;
   rounds.back().ends_gradients = layout.shape.whole_head;
-  for (int32_t index = visits - (layout.shape.whole_head ? 2 : 1);
-       index >= 0 && layout.visits[index].stage >= layout.first_backward_stage; --index) {
-    const int32_t stage = layout.visits[index].stage;
-    if (layout.follows_rebuilt(stage) && layout.visits[index + 1].stage != stage) {
+  for (int32_t index = calls - (layout.shape.whole_head ? 2 : 1);
+       index >= 0 && layout.calls[index].stage >= layout.first_backward_stage; --index) {
+    const int32_t stage = layout.calls[index].stage;
+    if (layout.follows_rebuilt(stage) && layout.calls[index + 1].stage != stage) {
       int32_t rebuilt = index;
-      while (layout.visits[rebuilt].stage == stage) --rebuilt;
+      while (layout.calls[rebuilt].stage == stage) --rebuilt;
       rounds.push_back({Kind::kRebuild, rebuilt});
     }
     rounds.push_back({Kind::kBackward, index, true});
@@ -297,7 +267,7 @@ int64_t gather_buffer_bytes(const Layout& layout) {
   int64_t most = 0;
   int64_t last = 0;
   for (const Round& round : list_rounds(layout, true)) {
-    const int64_t bytes = layout.visits[round.visit].gathered_bytes;
+    const int64_t bytes = layout.calls[round.call].gathered_bytes;
     most = std::max(most, bytes + std::exchange(last, bytes));
   }
   return most;
@@ -314,24 +284,24 @@ HeadPass head_pass(const Layout& layout, const Action& action, bool backward) {
 Schedule pass_schedule(const Layout& layout, const Pass& pass) {
   Builder builder(layout, pass);
   PendingQueue pending(layout, pass, builder);
-  // A gather is itself one visit ahead.
+  // A gather is itself one call ahead.
   const size_t lead = layout.shape.ranks.count > 1 ? 2 : 1;
-  for (size_t visit = 0; visit < lead; ++visit) {
-    pending.enter(visit);
+  for (size_t call = 0; call < lead; ++call) {
+    pending.enter(call);
     pending.add_urgent(1);
-    if (visit == 0) builder.add_gather(0);
+    if (call == 0) builder.add_gather(0);
   }
   const std::vector<Round> rounds = list_rounds(layout, pass.backward);
   for (size_t index = 0; index < rounds.size(); ++index) {
-    const auto [kind, visit, ends_gradients] = rounds[index];
-    if (index + 1 < rounds.size()) builder.add_gather(rounds[index + 1].visit);
+    const auto [kind, call, ends_gradients] = rounds[index];
+    if (index + 1 < rounds.size()) builder.add_gather(rounds[index + 1].call);
     pending.enter(index + lead);
     for (int32_t part = 0; part < pass.micro_batches; ++part) {
       if (kind == Kind::kForward) pending.add_urgent(pass.micro_batches - part);
-      builder.add({kind, visit, part});
-      if (kind != Kind::kRebuild) pending.add_saves_behind(layout.visits[visit]);
+      builder.add({kind, call, part});
+      if (kind != Kind::kRebuild) pending.add_saves_behind(layout.calls[call]);
     }
-    if (ends_gradients) builder.add_gradients(visit);
+    if (ends_gradients) builder.add_gradients(call);
   }
   builder.add_reduced();
   pending.add_rest();
@@ -351,17 +321,8 @@ Schedule settle_schedule(const Layout& layout, const PendingUpdates& pending) {
 Schedule parameter_schedule(const Layout& layout, Kind kind) {
   Builder builder(layout, {});
   for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
-    const int32_t parts = kind == Kind::kExport ? 1 : builder.slices_of(id);
+    const int32_t parts = kind == Kind::kExport ? 1 : layout.slices_of(id);
     for (int32_t part = 0; part < parts; ++part) builder.add({kind, id, part});
-  }
-  return builder.take();
-}
-
-Schedule frozen_schedule(const Layout& layout) {
-  Builder builder(layout, {});
-  for (ParameterId id = 0; id < layout.frozen_count; ++id) {
-    const int32_t parts = layout.is_in_place(id) ? 0 : builder.slices_of(id);
-    for (int32_t part = 0; part < parts; ++part) builder.add({Kind::kLoad, id, part});
   }
   return builder.take();
 }

@@ -9,7 +9,6 @@ namespace headrace {
 struct Action {
   enum class Kind : uint8_t {
     // The subject is a parameter, and the part a slice of it.
-    kLoad,
     kRestore,
     kUpdate,
     kSave,
@@ -17,21 +16,21 @@ struct Action {
     kFinishGradient,
     kHoldGradient,  // Among ranks: keeps what one stage gave, until the others have given theirs.
     kExport,
-    // The subject is a visit. They start collectives, which go on behind later actions.
+    // The subject is a call. They start collectives, which go on behind later actions.
     kGather,
     kReduce,
-    // The subject is a visit, and the part a micro-batch.
+    // The subject is a call, and the part a micro-batch.
     kForward,
     kRebuild,
     kBackward,
   };
 
-  Kind kind = Kind::kLoad;
+  Kind kind = Kind::kRestore;
   int32_t subject = 0;
   int32_t part = 0;
 
-  bool is_visit() const { return kind >= Kind::kForward; }
-  bool is_of_visit() const { return kind >= Kind::kGather; }
+  bool is_call() const { return kind >= Kind::kForward; }
+  bool is_of_call() const { return kind >= Kind::kGather; }
 };
 
 struct Schedule {
@@ -53,22 +52,19 @@ struct Pass {
   PendingUpdates pending;
 };
 
-// Layer-major: every micro-batch passes through a visit before the next one is fetched. Each
-// parameter is updated shortly before its first use. Among ranks, a visit is gathered during the
+// Layer-major: every micro-batch passes through a call before the next one is fetched. Each
+// parameter is updated shortly before its first use. Among ranks, a call is gathered during the
 // one before it, and reduced during the one after.
 Schedule pass_schedule(const Layout& layout, const Pass& pass);
 
-// The room for a visit's gathered weights, and the next one's.
+// The room for a call's gathered weights, and the next one's.
 int64_t gather_buffer_bytes(const Layout& layout);
 
 // The pending updates alone.
 Schedule settle_schedule(const Layout& layout, const PendingUpdates& pending);
 
-// One kind of action for every trained parameter: kLoad, kRestore or kExport.
+// One kind of action for every trained parameter: kRestore or kExport.
 Schedule parameter_schedule(const Layout& layout, Action::Kind kind);
-
-// Loads the frozen parameters that are not used in place.
-Schedule frozen_schedule(const Layout& layout);
 
 // What an action of the head is to do. A whole head runs backward within its forward action.
 HeadPass head_pass(const Layout& layout, const Action& action, bool backward);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "models/blocks/expert_block.h"
 
 namespace headrace {
 namespace {
@@ -12,12 +11,12 @@ namespace {
 std::vector<std::optional<int32_t>> expert_owners(const Model& model, const Ranks& ranks) {
   std::vector<std::optional<int32_t>> owners(model.parameters.size());
   for (const std::unique_ptr<const Block>& block : model.blocks) {
-    const ExpertBlock* layer = ranks.splits_experts ? as_experts(*block) : nullptr;
-    for (int32_t rank = 0; layer != nullptr && rank < ranks.count; ++rank) {
-      const ExpertCall own{ExpertCall::Kind::kExperts,
-                           first_expert_of(rank, ranks, layer->shape().experts),
-                           first_expert_of(rank + 1, ranks, layer->shape().experts)};
-      for (const ParameterId id : model.with_adapters(layer->parameters_of(own))) owners[id] = rank;
+    const int32_t experts =
+        ranks.splits_experts ? block->router().value_or(RouterShape()).experts : 0;
+    for (int32_t expert = 0, rank = 0; expert < experts; ++expert) {
+      while (expert >= first_expert_of(rank + 1, ranks, experts)) ++rank;
+      for (const ParameterId id : model.with_adapters(block->expert_parameters(expert)))
+        owners[id] = rank;
     }
   }
   return owners;
@@ -80,7 +79,6 @@ void check_ranks(const Model& model, const Ranks& ranks) {
            ranks.count == 1 ? "Start several with torchrun, or plan for them with --ranks."
                             : "Each sequence is split among that many of them.");
   }
-  bool has_experts = false;
   for (const std::unique_ptr<const Block>& block : model.blocks) {
     if (const auto shape = block->cache_shape(); shape && shape->heads < ranks.sequence) {
       refuse("--sequence-parallel {} is more than the model's {} attention heads", ranks.sequence,
@@ -89,14 +87,14 @@ void check_ranks(const Model& model, const Ranks& ranks) {
     if (ranks.sequence > 1 && block->state_shape()) {
       refuse("--sequence-parallel cannot split this model's recurrent layers\n  Leave it out.");
     }
-    const ExpertBlock* layer = as_experts(*block);
-    has_experts = has_experts || layer != nullptr;
-    if (ranks.splits_experts && layer != nullptr && layer->shape().experts < ranks.count) {
+    if (const auto router = block->router();
+        ranks.splits_experts && router && router->experts < ranks.count) {
       refuse("--expert-parallel needs an expert for each of the {} ranks, and a layer has {}",
-             ranks.count, layer->shape().experts);
+             ranks.count, router->experts);
     }
   }
-  if (ranks.splits_experts && !has_experts) refuse("--expert-parallel: this model has no experts");
+  if (ranks.splits_experts && !model.has_experts())
+    refuse("--expert-parallel: this model has no experts");
 }
 
 }  // namespace headrace

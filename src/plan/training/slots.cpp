@@ -32,17 +32,18 @@ SlotSizer::SlotSizer(std::vector<Demand> demands, std::vector<Purpose> purposes,
 
 SlotSizer::SlotSizer(const Layout& layout, bool shared_memory)
     : purposes_(layout.purposes), shared_memory_(shared_memory) {
+  for (ParameterId id = 0; id < std::ssize(layout.parameters); ++id) {
+    if (layout.slices_of(id) > 0) demands_.push_back({layout.load_uses(id, 0)});
+  }
   // Every other schedule's groups are parts of these.
-  for (Schedule schedule :
-       {frozen_schedule(layout), parameter_schedule(layout, Action::Kind::kLoad),
-        pass_schedule(layout, {.backward = true, .pending = {.update = true, .save = true}})}) {
-    for (size_t i = 0; i < schedule.actions.size(); ++i) {
-      const Action& action = schedule.actions[i];
-      if (action.part > 0) continue;
-      demands_.push_back({std::move(schedule.uses[i]),
-                          !action.is_of_visit() || layout.visits[action.subject].tiles.size() <= 1,
-                          action.kind == Action::Kind::kUpdate ? action.subject : kNoParameter});
-    }
+  Schedule schedule =
+      pass_schedule(layout, {.backward = true, .pending = {.update = true, .save = true}});
+  for (size_t i = 0; i < schedule.actions.size(); ++i) {
+    const Action& action = schedule.actions[i];
+    if (action.part > 0) continue;
+    demands_.push_back({std::move(schedule.uses[i]),
+                        !action.is_of_call() || layout.calls[action.subject].tiles.size() <= 1,
+                        action.kind == Action::Kind::kUpdate ? action.subject : kNoParameter});
   }
 }
 

@@ -6,7 +6,7 @@ namespace headrace {
 
 // How far the pager can run ahead. With depths of 1 it has just the slots that single actions need.
 struct Depths {
-  int64_t actions = 1;  // Times what a visit needs.
+  int64_t actions = 1;  // Times what a call needs.
   int64_t slices = 1;   // Of optimizer state.
 };
 

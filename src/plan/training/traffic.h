@@ -16,7 +16,7 @@ struct Traffic {
   }
 };
 
-// For an action whose subject is a visit, and which has so many tokens.
+// For an action whose subject is a call, and which has so many tokens.
 Traffic traffic_of(const Model& model, const Layout& layout, const Action& action, int64_t tokens);
 
 }  // namespace headrace

@@ -5,9 +5,9 @@
 #include "base/checksum.h"
 #include "base/random.h"
 #include "ops/open_device.h"
-#include "plan/compute_scope.h"
 #include "plan/hardware/profile.h"
 #include "run/recipe.h"
+#include "runtime/compute_scope.h"
 #include "table/row_adam.h"
 
 namespace headrace::graph {

@@ -1,36 +1,28 @@
 #include "train/parallel/expert_exchange.h"
 
 namespace headrace {
-namespace {
 
-// The backward pass takes the calls in reverse.
-bool comes_first(ExpertCall::Kind kind, bool forward) {
-  return forward == (kind == ExpertCall::Kind::kRoute);
-}
-
-}  // namespace
-
-void ExpertExchange::before(ExpertCall::Kind kind, bool forward, const Routed& pooled) const {
+void ExpertExchange::before(std::span<const EdgeUse> uses, std::span<const Edge> edges,
+                            std::span<const Tensor> rows) const {
   Transfers transfers;
-  for (const Tensor& sums : {pooled.sum, pooled.d_gates}) {
-    if (!sums.defined()) continue;
-    if (comes_first(kind, forward)) {
-      sums.zero_();
-      continue;
-    }
-    for (int32_t rank = 0; rank < group_.size(); ++rank) {
-      group_.reduce(rows_of(rank, sums), rank, transfers);
+  for (const auto [edge, access, is_optional] : uses) {
+    if (edge < 0 || edges[edge].pooling != Edge::Pooling::kSummed) continue;
+    if (access == Access::kWrite) rows[edge].zero_();
+    for (int32_t rank = 0; access != Access::kWrite && rank < group_.size(); ++rank) {
+      group_.reduce(rows_of(rank, rows[edge]), rank, transfers);
     }
   }
   transfers.wait();
 }
 
-void ExpertExchange::after(ExpertCall::Kind kind, bool forward, const Routed& pooled) const {
-  if (!comes_first(kind, forward)) return;
+void ExpertExchange::after(std::span<const EdgeUse> uses, std::span<const Edge> edges,
+                           std::span<const Tensor> rows) const {
   Transfers transfers;
-  for (const Tensor& rows : {pooled.normed, forward ? pooled.routes : pooled.d_output}) {
+  for (const auto [edge, access, is_optional] : uses) {
+    if (edge < 0 || edges[edge].pooling != Edge::Pooling::kSpread || access != Access::kWrite)
+      continue;
     for (int32_t rank = 0; rank < group_.size(); ++rank) {
-      group_.broadcast(rows_of(rank, rows), rank, transfers);
+      group_.broadcast(rows_of(rank, rows[edge]), rank, transfers);
     }
   }
   transfers.wait();

@@ -4,16 +4,16 @@
 
 namespace headrace {
 
-void ShardExchange::start_gather(const Layout::Visit& visit, const Buffers& buffers) {
+void ShardExchange::start_gather(const StageCall& call, const Buffers& buffers) {
   if (!buffer_.defined()) {
     buffer_ =
         at::empty({gather_buffer_bytes(layout_)}, at::dtype(at::kByte).device(buffers.device()));
   }
   const DType precision = layout_.shape.format.precision;
   takes_start_ = !takes_start_;
-  int64_t offset = takes_start_ ? 0 : buffer_.numel() - visit.gathered_bytes;
+  int64_t offset = takes_start_ ? 0 : buffer_.numel() - call.gathered_bytes;
   Gather& gather = gathers_.emplace_back();
-  for (const ParameterId id : visit.parameters) {
+  for (const ParameterId id : call.parameters) {
     if (!layout_.parameters[id].travels) continue;
     const int64_t bytes = model_.parameters[id].bytes(precision);
     const Tensor whole = buffer_.narrow(0, offset, bytes).view(scalar_type(precision));
@@ -36,7 +36,7 @@ void ShardExchange::enter() {
 }
 
 void ShardExchange::start_reduce(ParameterId id, const Tensor& sum) {
-  const Layout::ParameterEntries& own = layout_.parameters[id];
+  const ParameterEntries& own = layout_.parameters[id];
   Reduction& reduction = reductions_[id];
   reduction.own = sum.narrow(0, own.first_value, own.values);
   if (!own.travels) return;

@@ -4,8 +4,8 @@
 #include <map>
 
 #include "comm/group.h"
-#include "plan/runtime.h"
 #include "plan/training/schedule.h"
+#include "runtime/runtime.h"
 
 namespace headrace {
 
@@ -16,8 +16,8 @@ class ShardExchange {
   ShardExchange(const Model& model, const Layout& layout, const Group& group)
       : model_(model), layout_(layout), group_(group) {}
 
-  // Two visits may be gathered at a time: the present one and the next.
-  void start_gather(const Layout::Visit& visit, const Buffers& buffers);
+  // Two calls may be gathered at a time: the present one and the next.
+  void start_gather(const StageCall& call, const Buffers& buffers);
   // Waits for the oldest gather, whose weights are then at hand.
   void enter();
   std::span<std::byte> weights(ParameterId id) const { return entered_.at(id); }

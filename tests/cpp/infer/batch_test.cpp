@@ -84,7 +84,7 @@ TEST(BatchPlanner, StartsWithTheGroupsThatDecodeMostForTheirPrefill) {
 class PlannedBatch : public testing::Test {
  protected:
   TempFolder folder_;
-  Model model_ = make_tiny_model(kTinyConfigs[0], folder_);
+  Model model_ = make_tiny_model(kFullAttentionConfig, folder_);
 };
 
 TEST_F(PlannedBatch, ComputesLessThanWholeBlocksLeaveWithoutPreemptionAndChangesNoBit) {
@@ -170,6 +170,14 @@ TEST_F(PlannedBatch, LayersSpillToRamAndTheCopiesMustWait) {
   }
 }
 
+TEST_F(PlannedBatch, WindowsTakeTurnsToo) {
+  const TempFolder folder;
+  const Model model = make_tiny_model(kTinyConfigs[0], folder);
+  const std::vector<Request> requests = in_planned_order(branching_requests(0, 14, 1));
+  Server server(model, {.job = {DType::kBF16, 320, 700, 6, 900, 1}, .pool = CacheSize{28}});
+  EXPECT_EQ(server.answer_all(requests), with_nothing_shared(model, requests));
+}
+
 class BatchSizing : public testing::Test {
  protected:
   static Workload work_of(int64_t count, int64_t length, int64_t max_tokens) {
@@ -203,7 +211,7 @@ TEST_F(BatchSizing, StreamedWeightsGiveWayToSequences) {
   const ServingPlan streamed = plan(work, 2 * kGiB);
   EXPECT_TRUE(streamed.streams);
   EXPECT_GE(streamed.sequences, 128);
-  EXPECT_GE(streamed.blocks, streamed.sequences);
+  EXPECT_GE(streamed.pool.blocks, streamed.sequences);
   EXPECT_FALSE(plan(work, 8 * kGiB).streams);
 }
 
@@ -215,8 +223,8 @@ TEST_F(BatchSizing, PromptsThatAreScoredGetRowsOfLogits) {
 
 TEST_F(BatchSizing, ASmallCardSpillsAndLabelsKeepNoCache) {
   const ServingPlan spilling = plan(work_of(2000, 100, 28), 32 * kGiB, 2 * kGiB);
-  EXPECT_LT(spilling.pool_layers, spilling.cache.layers);
-  EXPECT_EQ(spilling.ram_blocks, spilling.blocks);
+  EXPECT_EQ(spilling.pool_layers, 3);
+  EXPECT_EQ(spilling.ram_pool_bytes(), spilling.cache.bytes(spilling.pool));
   Workload labels = work_of(2000, 100, 1);
   labels.label_rows = 1;
   EXPECT_EQ(plan(labels, 2 * kGiB).pool_layers, 1);

@@ -47,6 +47,30 @@ TEST(Engine, EveryBuildGivesTheSameBitsAloneAndInABatch) {
   }
 }
 
+TEST(Engine, ATruncatedAnswerGoesOnAsIfItHadNeverBeenLonger) {
+  Dice dice(0);
+  for (const char* config : {kTinyConfigs[0], kTinyConfigs[1], kTinyConfigs[3]}) {
+    const TempFolder folder;
+    const Model model = make_tiny_model(config, folder);
+    const Request request = random_request(0, 50, 90);
+    const Answer expected = Server(model, {}).answer(request);
+    Server server(model, {});
+    server.engine.add(0, request);
+    std::map<RequestId, Answer> answers;
+    Answer& answer = answers[0];
+    for (int64_t steps = 1; server.step(answers), server.engine.has_requests(); ++steps) {
+      if (steps % 13 != 0 || steps > 150) continue;
+      const int64_t back = steps == 104 ? 45 : dice.between(1, 5);
+      const int64_t kept = std::max<int64_t>(std::ssize(answer.ids) - back, 0);
+      server.engine.truncate(0, 50 + kept);
+      answer.ids.resize(kept);
+      answer.logprobs.resize(kept);
+    }
+    EXPECT_EQ(answer, expected);
+    server.answer_all({});
+  }
+}
+
 TEST(ServingPlan, StaysInsideItsBudgetsAndMoreMemoryNeverLeavesTooShortAContext) {
   const Model model = build_model(Config::parse(
       R"({"model_type": "qwen2", "vocab_size": 151936, "hidden_size": 896, "intermediate_size": 4864,

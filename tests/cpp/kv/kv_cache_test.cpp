@@ -24,14 +24,15 @@ TEST(PrefixCache, MeetsTheHitRatiosOfTheConversationTrace) {
                                      {30'000, 0.3257},
                                      {50'000, 0.3546},
                                      {300'000, 0.3664}}) {
-    PrefixCache cache(slots, {1, kDiskPageBytes}, {}, false);
+    PrefixCache cache({{{.layers = 1, .layer_bytes = kDiskPageBytes}}}, {slots},
+                      std::vector<Tiers>(1), 1, false);
     double hits = 0;
     double blocks = 0;
     for (auto& [table, tokens] : requests) {
       ASSERT_EQ(cache.admit(table, {tokens, std::ssize(tokens)}),
                 PrefixCache::Admission::kAdmitted);
       hits += static_cast<double>(table.full);
-      blocks += static_cast<double>(table.slots.size());
+      blocks += static_cast<double>(table.groups[0].slots.size());
       cache.publish(table, tokens);
       cache.release(table);
     }
@@ -60,7 +61,7 @@ class LastingCache : public testing::Test {
   }
 
   fs::path file(const char* name) const {
-    return find_disk_cache(kv_.path(), {}, cache_layout_of(model_, DType::kBF16)).folder / name;
+    return find_disk_cache(kv_.path(), {}, CacheLayout::of(model_, DType::kBF16))[0].folder / name;
   }
 
   void overwrite(const char* name, const std::string& bytes) const {
@@ -69,7 +70,7 @@ class LastingCache : public testing::Test {
 
   TempFolder folder_;
   TempFolder kv_;
-  Model model_ = make_tiny_model(kTinyConfigs[0], folder_);
+  Model model_ = make_tiny_model(kFullAttentionConfig, folder_);
   ServerOptions options_{{DType::kBF16, 192, 64, 4, 192}, kv_.path()};
   Request request_ = random_request(0, 170);
   Answer expected_ = Server(model_, {}).answer(request_);
@@ -103,7 +104,7 @@ TEST_F(LastingCache, RestoresThatCannotAllFitStillAllFinish) {
 TEST_F(LastingCache, EveryBlockReachesTheDiskThroughASmallRamTier) {
   options_.job.cache_tokens = 2048;
   options_.job.step_tokens = 1024;
-  options_.ram_blocks = 6;
+  options_.ram_pool = {6};
   std::vector<Request> requests(8);
   for (size_t i = 0; i < requests.size(); ++i) requests[i] = random_request(i, 170, 1);
   Server server = start(make_simulated());
@@ -114,7 +115,7 @@ TEST_F(LastingCache, EveryBlockReachesTheDiskThroughASmallRamTier) {
 TEST_F(LastingCache, ItsKeysAreOfContentSaltAndTypeAndNotOfPaths) {
   start().answer(request_);
   const TempFolder elsewhere;
-  const Model same = make_tiny_model(kTinyConfigs[0], elsewhere);
+  const Model same = make_tiny_model(kFullAttentionConfig, elsewhere);
   EXPECT_EQ(Server(same, options_).answer(request_).cached_tokens, 160);
   options_.streams = true;
   EXPECT_EQ(start().answer(request_).cached_tokens, 160);
@@ -138,9 +139,9 @@ TEST_F(LastingCache, AFlippedBitIsAMissAndIsMended) {
   for (int round = 0; round < 12; ++round) {
     const char* name = round % 2 == 0 ? "blocks" : "records";
     std::string bytes = contents_of(file(name));
-    const CacheLayout layout = cache_layout_of(model_, DType::kBF16);
+    const CacheGroup group = CacheLayout::of(model_, DType::kBF16).groups[0];
     const int64_t at =
-        round % 2 == 0 ? dice.between(0, 2) * 2 * kMiB + dice.between(0, 5 * layout.layer_bytes - 1)
+        round % 2 == 0 ? dice.between(0, 2) * 2 * kMiB + dice.between(0, 5 * group.layer_bytes - 1)
                        : dice.between(0, 4) * BlockRecords::record_bytes(3) +
                              dice.between(8, BlockRecords::record_bytes(3) - 1);
     bytes[at] = static_cast<char>(bytes[at] ^ (1 << dice.between(0, 7)));
@@ -220,7 +221,7 @@ TEST_F(LastingCache, ItKeepsToItsSizeAndRemembersWhatWasUsedLast) {
   EXPECT_THAT([&] { start(); }, throws("The smallest that works is 7MiB"));
 }
 
-TEST_F(LastingCache, ItIsItsOwnersAloneAndOneProcesssAtATime) {
+TEST_F(LastingCache, ItIsItsOwnersAloneAndOneProcessAtATime) {
   const Server server = start();
   for (const fs::path& path : {file("blocks"), file("records"), file("blocks").parent_path()}) {
     EXPECT_EQ(status(path).permissions() & (fs::perms::group_all | fs::perms::others_all),

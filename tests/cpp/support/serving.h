@@ -9,6 +9,11 @@
 
 namespace headrace {
 
+// One group of the cache, where kTinyConfigs[0] also has a window.
+inline constexpr const char* kFullAttentionConfig =
+    R"({"model_type": "qwen3", "vocab_size": 301, "hidden_size": 70, "intermediate_size": 150,
+        "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 18})";
+
 // What a request gave in all.
 struct Answer {
   std::vector<TokenId> ids;
@@ -35,6 +40,13 @@ inline Request random_request(uint64_t seed, int64_t length, int64_t max_tokens 
   return request;
 }
 
+// It has the first `shared` tokens of every other that this gives.
+inline Request forked_request(int64_t shared, int64_t length, uint64_t seed) {
+  Request request = random_request(seed, length);
+  std::ranges::copy(random_request(0, shared).prompt, request.prompt.begin());
+  return request;
+}
+
 // As planned. Each leaves the one before it within a block, so some lend what they have borrowed.
 inline std::vector<Request> forking_requests() {
   std::vector<Request> requests;
@@ -53,7 +65,8 @@ struct ServerOptions {
   std::optional<std::filesystem::path> kv_dir;
   std::optional<int64_t> kv_bytes;
   bool streams = false;  // Each weight is anywhere.
-  std::optional<int64_t> ram_blocks;
+  std::optional<CacheSize> ram_pool;
+  std::optional<CacheSize> pool;
   DiskFactory make_disk = make_disk_backend;
   Guide guide = nullptr;
 };
@@ -64,7 +77,8 @@ inline ServingPlan plan_for(const Model& model, const Device& device, ServerOpti
   options.job.sequences = options.job.sequences.value_or(8);
   options.job.step_tokens = options.job.step_tokens.value_or(256);
   ServingPlan plan = plan_serving(model, options.job, hardware, {8 * kGiB, 8 * kGiB, kGiB});
-  plan.ram_blocks = options.ram_blocks.value_or(plan.ram_blocks);
+  if (options.ram_pool) plan.ram_pool = options.ram_pool;
+  plan.pool = options.pool.value_or(plan.pool);
   if (!options.streams) return plan;
   Dice dice(model.parameter_count());
   std::vector<Home> homes(model.parameters.size());
@@ -85,9 +99,8 @@ struct Server {
       : device(std::move(on)),
         plan(plan_for(model, *device, options)),
         engine(model, plan, {*device, ram, vram, folder.path(), nullptr, options.make_disk},
-               {options.kv_dir
-                    ? std::optional(find_disk_cache(*options.kv_dir, options.kv_bytes, plan.cache))
-                    : std::nullopt,
+               {options.kv_dir ? find_disk_cache(*options.kv_dir, options.kv_bytes, plan.cache)
+                               : std::vector<DiskCacheSite>(),
                 {},
                 true},
                options.guide) {}
@@ -140,6 +153,16 @@ inline std::vector<Answer> each_alone(const Model& model, DType precision,
     EXPECT_EQ(answers.emplace_back(server.answer(request)).cached_tokens, 0);
   }
   return answers;
+}
+
+// The tokens that each took from the cache, which must have changed no bit.
+inline std::vector<int64_t> cached(const Model& model, Server& server,
+                                   const std::vector<Request>& requests) {
+  const std::vector<Answer> answers = server.answer_all(requests);
+  EXPECT_EQ(answers, each_alone(model, DType::kBF16, requests));
+  std::vector<int64_t> counts(answers.size());
+  std::ranges::transform(answers, counts.begin(), &Answer::cached_tokens);
+  return counts;
 }
 
 inline std::unique_ptr<Device> make_simulated(uint64_t seed = 0) {

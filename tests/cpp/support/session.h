@@ -68,7 +68,7 @@ struct Session {
   Tensor gradient_of(ParameterId id) {
     const std::vector<Use> uses = {
         {plan.layout.parameters.at(id).gradient, 0, Access::kRead, Side::kHost}};
-    Pager& pager = trainer.executor().pager();
+    Pager& pager = trainer.runtime().pager();
     pager.schedule({&uses, 1});
     return view_bytes(pager.next()[0], {-1}, plan.layout.shape.format.precision).clone();
   }
@@ -111,7 +111,7 @@ inline Plan scatter(const Model& model, StepShape shape, bool with_device, Dice&
       plan.layout.entries[plan.layout.parameters[id].weights].home = Home::kFile;
     }
   }
-  for (Layout::ParameterEntries& own : plan.layout.parameters) {
+  for (ParameterEntries& own : plan.layout.parameters) {
     own.update_side = dice.flip() ? Side::kDevice : Side::kHost;
   }
   for (size_t stage = 0; stage < plan.layout.stages.size(); ++stage) {

@@ -1,5 +1,6 @@
 #include <set>
 
+#include "base/sizes.h"
 #include "ops/kernel_choice.h"
 #include "ops/workspace.h"
 #include "support/random_graph.h"

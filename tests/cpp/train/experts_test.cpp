@@ -157,18 +157,22 @@ struct OneByOne {
             const Home near = hardware.shares_memory() ? Home::kRam : Home::kDevice;
             const bool of_mlp = model.parameters[id].name.find("layers.1.mlp") != std::string::npos;
             const Home dense = of_mlp ? Home::kRam : near;
-            homes.push_back(own.parameters[id].is_expert ? Home::kFile : dense);
+            homes.push_back(own.roles[id].is_expert ? Home::kFile : dense);
           }
           own.place_weights(model, hardware, homes, 1);
           own.cached_experts = {hardware.shares_memory() ? cached : count_experts(own), cached};
           own.slots = slots_with_experts(own, hardware.shares_memory());
           return own;
         }()),
-        runner(model, plan, {*device, ram, ram, "."}) {}
+        runtime(model, plan, plan.slots, plan.workspace_bytes, {*device, ram, ram, "."}),
+        runner(plan, runtime, std::bind_front(&Resources::allocate, runtime.resources())) {
+    runtime.load(0, static_cast<ParameterId>(model.parameters.size()), false);
+  }
 
   std::vector<float> step(int64_t id) {
     const std::array<int32_t, 1> blocks{};
-    const std::span logits = runner.run({{id}, {{blocks, 0, 1}}, {}, {0}}, pool, [](int64_t) {});
+    const std::span logits =
+        runner.run({{{id}, {0}, {{{blocks, 0, 1}}}}, {0}}, {&pool, 1}, [](const CachePlace&) {});
     return {logits.begin(), logits.end()};
   }
 
@@ -177,7 +181,8 @@ struct OneByOne {
   std::unique_ptr<Device> device;
   ServingPlan plan;
   Budget ram{"RAM", kGiB};
-  BlockPool pool{plan.cache, 1, map_host_memory(plan.cache.block_bytes())};
+  BlockPool pool{plan.cache.groups[0], 1, map_host_memory(plan.cache.block_bytes())};
+  ModelRuntime runtime;
   ModelRunner runner;
 };
 
@@ -193,7 +198,7 @@ TEST(ExpertCache, ReadsOnlyWhatIsRoutedToAndKeepsTheHotOnes) {
   const TempFolder folder;
   const Model model = make_tiny_model(kManyExperts, folder);
   OneByOne decoder(model, make_cpu_device(), 7);
-  const Pager& pager = decoder.runner.runtime().pager();
+  const Pager& pager = decoder.runtime.pager();
   const int64_t loaded_bytes = pager.counters().disk_read_bytes;
   const std::vector<float> first = decoder.step(5);
   EXPECT_EQ(decoder.count("expert_reads"), 4);
@@ -222,7 +227,7 @@ TEST(ExpertCache, TheHostComputesWhatIsInRamUntilItIsHotEnoughForTheDevice) {
   EXPECT_EQ(moving.count("experts_on_host") + moving.count("layers_on_host"), 0);
 
   OneByOne sharing(model, make_simulated(), 8, 1);
-  const Pager& pager = sharing.runner.runtime().pager();
+  const Pager& pager = sharing.runtime.pager();
   EXPECT_EQ(sharing.step(5), expected);
   EXPECT_EQ(sharing.count("experts_on_host"), 4);
   EXPECT_EQ(sharing.count("layers_on_host"), 1);

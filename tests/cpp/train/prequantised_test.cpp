@@ -16,8 +16,10 @@ TEST(Prequantised, NeitherThePlaceOfTheWeightsNorTheBatchChangesABit) {
       const KernelScope scope(kernels);
       Server resident(model, {});
       Server streaming(model, {.streams = true});
-      for (const ServingPlan::ParameterEntries& own : streaming.plan.parameters) {
-        EXPECT_FALSE(own.is_multiplied && streaming.plan.entries[own.weights].home == Home::kDisk);
+      const ServingPlan& plan = streaming.plan;
+      for (size_t id = 0; id < plan.parameters.size(); ++id) {
+        EXPECT_FALSE(plan.roles[id].is_multiplied &&
+                     plan.entries[plan.parameters[id].weights].home == Home::kDisk);
       }
       const std::vector<Answer> together = streaming.answer_all(requests);
       for (size_t i = 0; i < requests.size(); ++i) {

@@ -97,7 +97,7 @@ TEST_P(TrainerTest, RamDiskAndTheSimulatedDeviceGiveTheSameBits) {
       const auto [figures, weights] = session.outcome();
       EXPECT_EQ(figures, expected.first) << "trial " << trial;
       EXPECT_TRUE(weights == expected.second) << "trial " << trial;
-      const Pager::Counters moved = session.trainer.executor().pager().counters();
+      const Pager::Counters moved = session.trainer.runtime().pager().counters();
       EXPECT_GT(moved.disk_write_bytes, 0);
       EXPECT_EQ(moved.upload_bytes > 0, simulated);
     }
@@ -166,7 +166,7 @@ TEST_P(TrainerTest, TemporariesStayInsideThePlan) {
           std::max(workspace_bytes(model_, plan.layout), host_workspace_bytes(model_, plan.layout));
       Session session(model_, plan);
       for (int step = 0; step < 2; ++step) session.trainer.step(batch, 1e-3);
-      const int64_t used = session.trainer.executor().workspace().high_water_bytes();
+      const int64_t used = session.trainer.runtime().workspace().high_water_bytes();
       EXPECT_LE(used, planned);
       EXPECT_GT(used, references ? 0 : planned / 3);
     }

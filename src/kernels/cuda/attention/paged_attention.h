@@ -142,6 +142,7 @@ __device__ __forceinline__ void add_values(const PagedArgs& args, const KeyShare
   if (threadIdx.x >= teams * padded) return;
   for (int64_t first = threadIdx.x / padded * kBlockTokens;
        first < kThreads && span + first < share.end_key; first += teams * kBlockTokens) {
+    if (span + first + kBlockTokens <= share.first_key) continue;  // It may have been freed.
     const Place start{share.table[(span + first) / kBlockTokens],
                       values_in_block(share.kv_head, padded)};
     HEADRACE_EACH_OF(step, kBlockTokens / 2) {

@@ -69,9 +69,9 @@ PoolTier::PoolTier(PoolAddress address, BlockPool above)
   prober_ = std::jthread(std::bind_front(&PoolTier::probe_while_troubled, this));
 }
 
-int64_t PoolTier::ram_bytes(const CacheLayout& layout) {
+int64_t PoolTier::ram_bytes(const CacheGroup& group) {
   constexpr int64_t kLibraryBytes = 8 * kMiB;
-  return kKnownBlocks * kBlockIndexBytes / 2 + 3 * layout.block_bytes() + kLibraryBytes;
+  return kKnownBlocks * kBlockIndexBytes / 2 + 3 * group.slot_bytes() + kLibraryBytes;
 }
 
 // The connections.
@@ -136,17 +136,16 @@ std::string PoolTier::trouble() const {
 // The blocks.
 
 std::string PoolTier::name_of(const BlockKey& key) const {
-  return fmt::format("headrace:kv2:{}x{}:{}", above_.layout.layers, above_.layout.layer_bytes,
-                     PoolCipher(key).name());
+  return fmt::format("headrace:kv2:{}:{}", above_.group.name(), PoolCipher(key).name());
 }
 
 std::string PoolTier::plain_name_of(const BlockKey& key) const {
-  return fmt::format("headrace:kv1:{}x{}:{}{}", above_.layout.layers, above_.layout.layer_bytes,
-                     to_hex(key.high), to_hex(key.low));
+  return fmt::format("headrace:kv1:{}:{}{}", above_.group.name(), to_hex(key.high),
+                     to_hex(key.low));
 }
 
 std::span<std::byte> PoolTier::layer_of(const BlockMove& move, int64_t layer) const {
-  return {above_.at(layer, move.above), static_cast<size_t>(above_.layout.layer_bytes)};
+  return {above_.at(layer, move.above), static_cast<size_t>(above_.group.layer_bytes)};
 }
 
 void PoolTier::look_up(std::span<const BlockKey> keys) {
@@ -185,7 +184,7 @@ void PoolTier::look_up(std::span<const BlockKey> keys) {
 
 std::vector<BlockMove*> PoolTier::read_layer(PoolConnection& server, std::span<BlockMove> moves,
                                              int64_t layer) const {
-  const int64_t bytes = above_.layout.layer_bytes + PoolCipher::kAddedBytes;
+  const int64_t bytes = above_.group.layer_bytes + PoolCipher::kAddedBytes;
   const std::string first = std::to_string(layer * bytes);
   const std::string last = std::to_string((layer + 1) * bytes - 1);
   for (const BlockMove& move : moves) server.send({"GETRANGE", name_of(move.key), first, last});
@@ -203,14 +202,14 @@ std::vector<BlockMove*> PoolTier::read_layer(PoolConnection& server, std::span<B
 
 void PoolTier::read_plain_layer(PoolConnection& server, std::span<BlockMove* const> moves,
                                 int64_t layer) const {
-  const int64_t bytes = above_.layout.layer_bytes + 8;
+  const int64_t bytes = above_.group.layer_bytes + 8;
   const int64_t end = int64_t{sizeof(BlockHeader)} + (layer + 1) * bytes;
   const int64_t begin = layer == 0 ? 0 : end - bytes;
   const auto take = [&](const BlockMove& move, std::string_view text) {
     if (std::ssize(text) != end - begin) return false;
     if (layer == 0 && !text.starts_with(bytes_of(BlockHeader{move.key, move.tokens}))) return false;
     text.remove_prefix(text.size() - bytes);
-    std::memcpy(above_.at(layer, move.above), text.data(), above_.layout.layer_bytes);
+    std::memcpy(above_.at(layer, move.above), text.data(), above_.group.layer_bytes);
     return text.ends_with(bytes_of(above_.checksum_of(move, layer)));
   };
   for (const BlockMove* move : moves) {
@@ -231,7 +230,7 @@ void PoolTier::load(std::span<BlockMove> moves, int64_t layer, Done done) {
     const double start_seconds = now_seconds();
     read_plain_layer(server, read_layer(server, moves, layer), layer);
     trace_span(Track::kDiskRead, "KV pool", start_seconds,
-               std::ssize(moves) * above_.layout.layer_bytes);
+               std::ssize(moves) * above_.group.layer_bytes);
   };
   post(reader_, read, [moves, done = std::move(done)](bool whole) {
     if (!whole) std::ranges::for_each(moves, &BlockMove::fail);
@@ -242,8 +241,8 @@ void PoolTier::load(std::span<BlockMove> moves, int64_t layer, Done done) {
 std::string PoolTier::value_of(const BlockMove& move) const {
   const PoolCipher cipher(move.key);
   std::string value;
-  value.reserve(above_.layout.layers * (above_.layout.layer_bytes + PoolCipher::kAddedBytes));
-  for (int64_t layer = 0; layer < above_.layout.layers; ++layer) {
+  value.reserve(above_.group.layers * (above_.group.layer_bytes + PoolCipher::kAddedBytes));
+  for (int64_t layer = 0; layer < above_.group.layers; ++layer) {
     cipher.seal(layer, layer_of(move, layer), value);
   }
   return value;

@@ -20,7 +20,7 @@ class PoolTier final : public Tier {
   PoolTier(PoolAddress address, BlockPool above);
 
   // What it takes of the RAM.
-  static int64_t ram_bytes(const CacheLayout& layout);
+  static int64_t ram_bytes(const CacheGroup& group);
 
   const char* name() const override { return "pool"; }
   bool is_shared() const override { return true; }

@@ -1,6 +1,7 @@
-#include "plan/runtime.h"
+#include "runtime/runtime.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 
 #include "base/error.h"
@@ -22,10 +23,14 @@ std::span<std::byte> Buffers::operator[](std::optional<EntryId> id) const {
   return {};
 }
 
+Region Resources::allocate(Side side, int64_t bytes, std::string_view purpose) const {
+  (side == Side::kHost || device.shares_host_memory() ? ram : vram).charge(bytes, purpose);
+  return side == Side::kHost ? device.allocate_host(bytes) : device.allocate(bytes);
+}
+
 Runtime::Runtime(const std::vector<Entry>& entries, const Slots& slots, int64_t workspace_bytes,
                  const Resources& resources)
-    : device_(resources.device),
-      vram_limit_bytes_(resources.vram.limit_bytes()),
+    : resources_(resources),
       store_(entries, slots, device_, resources.ram, resources.vram, resources.scratch_folder),
       host_workspace_(resources.ram),
       disk_(resources.make_disk()),
@@ -87,6 +92,33 @@ void Runtime::run_on_device(std::string name, std::function<void()> work) {
   const double before = device_.busy_seconds();
   finish_after([&] { launch(std::move(name), std::move(work)); });
   chore_seconds_ += device_.busy_seconds() - before;
+}
+
+size_t Runtime::run(std::span<const std::vector<Use>> groups, bool may_stop,
+                    const std::function<void(size_t)>& start_one) {
+  size_t done = 0;
+  finish_after([&] {
+    pager_.schedule(groups);
+    while (done < groups.size()) {
+      start_one(done);
+      const double fraction = static_cast<double>(++done) / static_cast<double>(groups.size());
+      if (resources_.on_action && resources_.on_action(fraction) && may_stop) {
+        pager_.cancel();
+        break;
+      }
+    }
+  });
+  return done;
+}
+
+Region Runtime::borrow(Side side, int64_t bytes) {
+  const auto tensor = std::make_shared<Tensor>();
+  finish_after([&] {
+    start("borrow", side, [&](const Buffers& buffers) {
+      *tensor = at::empty({bytes}, at::dtype(at::kByte).device(buffers.device()));
+    });
+  });
+  return {tensor, static_cast<std::byte*>(tensor->data_ptr())};
 }
 
 double Runtime::wait_seconds() const {

@@ -3,10 +3,10 @@
 #include <functional>
 
 #include "comm/group.h"
+#include "io/disk_backend.h"
 #include "memory/pager.h"
 #include "ops/tensor.h"
 #include "ops/workspace.h"
-#include "plan/hardware/machine.h"
 
 namespace headrace {
 
@@ -39,6 +39,9 @@ struct Resources {
   std::function<bool(double)> on_action = nullptr;
   DiskFactory make_disk = make_disk_backend;
   Team team;
+
+  // Memory outside the Store, charged for good.
+  Region allocate(Side side, int64_t bytes, std::string_view purpose) const;
 };
 
 // Holds the memory and the disk of a plan, and runs actions on them, for training and inference
@@ -62,6 +65,16 @@ class Runtime {
   // Both of the last two, for a chore that keeps the host busy and not the device.
   void run_on_device(std::string name, std::function<void()> work);
 
+  // Schedules the groups, and has `start_one` start the action of each in turn. It waits for the
+  // device once, at the end. Returns how many were done, which is fewer than all only if it
+  // `may_stop` and was asked to.
+  size_t run(std::span<const std::vector<Use>> groups, bool may_stop,
+             const std::function<void(size_t)>& start_one);
+
+  // Memory from the room for temporaries, which has it back when the region goes.
+  Region borrow(Side side, int64_t bytes);
+
+  const Resources& resources() const { return resources_; }
   Pager& pager() { return pager_; }
   DiskQueue& disk() { return disk_; }
   const Device& device() const { return device_; }
@@ -83,8 +96,9 @@ class Runtime {
   void run_on(Side side, std::string name, Buffers buffers,
               std::function<void(const Buffers&)> body);
 
-  Device& device_;
-  int64_t vram_limit_bytes_;
+  Resources resources_;
+  Device& device_ = resources_.device;
+  int64_t vram_limit_bytes_ = resources_.vram.limit_bytes();
   double chore_seconds_ = 0;
   Store store_;
   Workspace host_workspace_;
