@@ -3,8 +3,7 @@ project(Headrace LANGUAGES CXX)
 
 option(HEADRACE_PYTHON "Build the Python extension" OFF)
 option(HEADRACE_TESTS "Build the C++ tests and benchmarks, with warnings as errors" OFF)
-set(HEADRACE_SANITIZE "" CACHE STRING
-    "A value for -fsanitize. Only the libraries that need no ATen tensors are then built")
+set(HEADRACE_SANITIZE "" CACHE STRING "A value for -fsanitize")
 
 set(instruction_sets portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -136,6 +136,21 @@ def test_blocks_of_format_1_are_found_and_left_to_expire(pool, tmp_path):
     assert all(int(pool.ask("TTL", name)) <= 1000 for name in old)
 
 
+@pytest.mark.parametrize(("kind", "length"), [("states", 80), ("windows", 110)])
+def test_joint_blocks_are_found_and_stored_anew_by_group(kind, length, pool, tmp_path):
+    shutil.unpack_archive(STORED / f"kv-{kind}-v1.tar.xz", tmp_path)
+    for shape, key, tokens, layers in blocks_on_disk(tmp_path / "kv"):
+        name = "headrace:kv1:{}:{:016x}{:016x}".format(shape, *struct.unpack("<2Q", key))
+        pool.ask("SET", name, data=key + tokens + b"".join(map(b"".join, layers)))
+    joint, prompt = pool.names(), list(range(length))
+    for _ in range(2):
+        with headrace.LLM(tmp_path / "model", kv_pool=pool.url, precision="fp32") as llm:
+            [answer] = llm.generate(prompt, max_tokens=2, **GREEDY)
+        assert answer.cached_tokens == length // 32 * 32
+        assert_greedy(reference.load(tmp_path / "model"), prompt, answer)
+        pool.ask("DEL", *joint)
+
+
 @pytest.mark.parametrize(
     "harm", ["nonce", "first layer", "last byte", "cut", "swap", "turn", "type"]
 )

@@ -2,7 +2,8 @@
 
 stored/kv-v1.tar.xz is never rewritten. It holds a tiny model with random weights, and its cache of
 the tokens 0 to 69 in each precision. kv-states-v1.tar.xz is the same for a tiny Qwen3.5 in fp32,
-with the tokens 0 to 79.
+with the tokens 0 to 79, and kv-windows-v1.tar.xz for a tiny Gemma 4, with the tokens 0 to 109. Those
+two have joint blocks.
 """
 
 import hashlib
@@ -14,6 +15,7 @@ import pytest
 import torch
 from helpers import reference
 from helpers.greedy import GREEDY, assert_greedy
+from helpers.runs import files_in
 from helpers.support import STORED
 from xxhash import xxh3_64_intdigest
 
@@ -62,7 +64,7 @@ def test_the_files_are_as_documented_and_hold_the_keys_of_transformers(stored):
                 torch.testing.assert_close(own[..., :22], wanted, atol=1e-4, rtol=0)
 
 
-def test_a_stored_state_has_its_documented_keys_and_gives_the_answer_of_transformers(tmp_path):
+def test_a_stored_state_has_its_documented_keys(tmp_path):
     shutil.unpack_archive(STORED / "kv-states-v1.tar.xz", tmp_path)
     [records] = (tmp_path / "kv").glob("*/records")
     _, last, *pieces = (row[2:4] for row in struct.iter_unpack("<4Q136x", records.read_bytes()))
@@ -70,8 +72,48 @@ def test_a_stored_state_has_its_documented_keys_and_gives_the_answer_of_transfor
     assert len(pieces) > 1
     assert pieces == [tuple((word + step) % 2**64 for word in last) for step in steps]
 
-    prompt = list(range(80))
+
+@pytest.mark.parametrize("device", ["cpu", "simulated"])
+@pytest.mark.parametrize(("kind", "length"), [("states", 80), ("windows", 110)])
+def test_joint_blocks_give_the_answer_of_transformers_and_are_stored_anew(
+    kind, length, device, tmp_path
+):
+    shutil.unpack_archive(STORED / f"kv-{kind}-v1.tar.xz", tmp_path)
+    [joint] = (tmp_path / "kv").iterdir()
+    before, prompt = files_in(joint), list(range(length))
+    options = {"kv_dir": tmp_path / "kv", "precision": "fp32", "device": device}
+    for is_there in (True, False):
+        with headrace.LLM(tmp_path / "model", **options) as llm:
+            [answer] = llm.generate(prompt, max_tokens=3, **GREEDY)
+        assert answer.cached_tokens == length // 32 * 32
+        assert_greedy(reference.load(tmp_path / "model"), prompt, answer)
+        if is_there:
+            assert files_in(joint) == before
+            shutil.rmtree(joint)
+
+
+def test_a_damaged_joint_block_is_a_miss(tmp_path):
+    shutil.unpack_archive(STORED / "kv-windows-v1.tar.xz", tmp_path)
+    [blocks] = (tmp_path / "kv").glob("*/blocks")
+    blocks.write_bytes(bytes(blocks.stat().st_size))
+    prompt = list(range(110))
     with headrace.LLM(tmp_path / "model", kv_dir=tmp_path / "kv", precision="fp32") as llm:
         [answer] = llm.generate(prompt, max_tokens=3, **GREEDY)
-    assert answer.cached_tokens == 64
+    assert answer.cached_tokens == 0
     assert_greedy(reference.load(tmp_path / "model"), prompt, answer)
+
+
+def test_each_group_has_its_documented_folder_and_keys(tmp_path):
+    shutil.unpack_archive(STORED / "kv-windows-v1.tar.xz", tmp_path)
+    with headrace.LLM(tmp_path / "model", kv_dir=tmp_path / "new", precision="fp32") as llm:
+        llm.generate(list(range(110)), max_tokens=1)
+
+    def keys_in(folder, layers):
+        records = (folder / "records").read_bytes()
+        return list(struct.iter_unpack(f"<16x2Q{128 + 8 * layers}x", records))
+
+    joint = keys_in(tmp_path / "kv" / "kv-v1-3x12288", 3)
+    for number, (name, layers) in enumerate([("full-1x12288", 1), ("window13-2x4096", 2)], 1):
+        step = number * 0x9E3779B97F4A7C15
+        expected = [tuple((word - step) % 2**64 for word in key) for key in joint]
+        assert keys_in(tmp_path / "new" / f"kv-v1-{name}", layers) == expected

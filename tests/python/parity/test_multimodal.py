@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import reference
 from helpers.adapters import WEIGHTS, load_adapter, our_scores, save_adapter, scores_of
-from helpers.greedy import random_prompts
+from helpers.greedy import GREEDY, assert_greedy, random_prompts
 from helpers.steps import RECIPE, assert_same_steps
 from helpers.support import (
     edit_json,
@@ -21,7 +21,7 @@ from helpers.support import (
 )
 from helpers.tiny_models import FAMILIES, save_tiny_model, with_tokenizer
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -188,11 +188,43 @@ def test_a_plan_has_a_state_for_each_sequence_that_it_runs(shared):
     def planned(**options):
         config = shared / "configs" / "qwen3.5_27b.json"
         plan = headrace.plan(config, task="serve", hardware="rtx4090", max_length=512, **options)
-        room = plan["kv_tokens"] * plan["kv_token_bytes"] // plan["state_bytes"]
+        held = plan["placement"]["kv cache"]["vram_bytes"]
+        room = (held - plan["kv_tokens"] * plan["kv_token_bytes"]) // plan["state_bytes"]
         assert plan["sequences"] < room
         return plan["sequences"]
 
     assert planned(max_sequences=40) == 40 > planned() >= 7
+
+
+def test_the_cache_of_gemma_4_31b_grows_by_its_full_layers_alone(tmp_path):
+    sizes = {"hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 60}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 256}
+    full = {"global_head_dim": 512, "num_global_key_value_heads": 4, "attention_k_eq_v": True}
+    rest = {"sliding_window": 1024, "hidden_size_per_layer_input": 0}
+    AutoConfig.for_model("gemma4_text", **sizes, **heads, **full, **rest).save_pretrained(tmp_path)
+
+    def planned(tokens):
+        options = {"hardware": "gh200", "max_sequences": 1, "max_length": tokens}
+        plan = headrace.plan(tmp_path, task="serve", **options)
+        assert plan["kv_token_bytes"] == 10 * 2 * 4 * 512 * 2
+        assert plan["window_bytes"] == 50 * 2 * 16 * 256 * 2 * (1024 + 32)
+        return plan["placement"]["kv cache"]["vram_bytes"]
+
+    assert planned(131072) - planned(65536) == 65536 * 80 * 1024
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("name", ["gemma4-small", "gemma4-moe", "gpt-oss"])
+def test_windows_that_free_their_blocks_answer_as_transformers_does(name, tmp_path):
+    sizes = {"sliding_window": 45, "max_position_embeddings": 8192}
+    folder = save_tiny_model(FAMILIES[name], tmp_path / "model", **sizes)
+    model, [prompt] = reference.load(folder), random_prompts(4400)
+    options = {"precision": "fp32", "kv_dir": tmp_path / "kv", "kv_load": "always"}
+    for length, cached in [(4400, 0), (4400, 4384), (700, 672)]:
+        with headrace.LLM(folder, max_sequences=1, **options) as llm:
+            [answer] = llm.generate(prompt[:length], max_tokens=40, **GREEDY)
+        assert answer.cached_tokens == cached
+        assert_greedy(model, prompt[:length], answer, tolerance=1e-3)
 
 
 def test_a_quantisation_is_also_read_from_the_text_config(tmp_path):
