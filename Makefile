@@ -68,18 +68,23 @@ test: build .venv/.references
 test-fast: build .venv/.references
 	$(PYTEST) tests/python/fast
 
-# The rooms from base to memory, under each sanitizer.
+# The C++ tests under each sanitizer. Kernels take long to compile, so ThreadSanitizer gets one build of
+# them, and AddressSanitizer those vector builds that this CPU runs.
 sanitize: sanitize-thread sanitize-address,undefined
+
+CPU_HAS = $(shell grep -qw $(1) /proc/cpuinfo && echo '$(2)')
+SETS_thread = $(or $(call CPU_HAS,avx2,avx2),portable)
+SETS_address-undefined = $(SETS_thread)$(call CPU_HAS,avx512bw,;avx512)$(call CPU_HAS,avx512_bf16,;avx512_bf16)
 
 sanitized-%: .venv/.made
 	cmake -S . -B build/$(subst $(COMMA),-,$*) -G Ninja -DHEADRACE_TESTS=ON -DHEADRACE_SANITIZE=$* \
-	  -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python >/dev/null
+	  '-DHEADRACE_INSTRUCTION_SETS=$(SETS_$(subst $(COMMA),-,$*))' -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python >/dev/null
 	cmake --build build/$(subst $(COMMA),-,$*)
 
 sanitize-%: sanitized-%
 	@# The sanitizers of older compilers crash under the address randomisation of newer kernels.
 	$$(setarch -R true 2>/dev/null && echo setarch -R) \
-	  ctest --test-dir build/$(subst $(COMMA),-,$*) --output-on-failure
+	  ctest --test-dir build/$(subst $(COMMA),-,$*) --parallel 2 --output-on-failure
 
 lint: $(BUILD)/.installed .venv/.references
 	scripts/need-packages clang-format-$(LLVM) clang-tidy-$(LLVM)

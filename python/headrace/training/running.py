@@ -120,6 +120,8 @@ def train_once(
                 run.run(extras, on_event, json.dumps(inputs.record(options)))
             )
         events.finish(summary)
+        if samples and not samples.has_answered:
+            report.line("warning", "no step was left to take, so no sample prompt was answered")
         return summary
 
 

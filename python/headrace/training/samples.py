@@ -44,6 +44,7 @@ class Samples:
 
     def __init__(self, path: Path, options: TrainOptions, report: ProgressReport) -> None:
         self._options, self._report = options, report
+        self.has_answered = False
         self._chats: list[tuple[str, Chat]] = []
         for place, fields in _read_rows(path, options):
             if len(self._chats) == MAX_PROMPTS:
@@ -100,6 +101,7 @@ class Samples:
         return shown, prompts.draft_chat(fields, self._settings)
 
     def _write(self, step: int, outputs: list[_engine.Output]) -> None:
+        self.has_answered = True
         path = self._options.need("out") / SAMPLES_NAME
         lines = []
         with suppress(InputError):

@@ -5,7 +5,7 @@ import json
 import headrace
 import pytest
 from helpers.runs import meddling, press_ctrl_c
-from helpers.support import read_rows, result_of, run_json, smallest_budget, write_rows
+from helpers.support import call_json, read_rows, result_of, run_json, smallest_budget, write_rows
 from helpers.tiny_models import BPE_VOCABULARY, FAMILIES, TEXTS, save_tiny_model, with_bpe
 
 QUESTIONS = ["the wheel?", "Größere Räder " * 30, "水車 <b>"]
@@ -13,7 +13,10 @@ TRAINING = {"steps": 4, "batch_tokens": 200, "lr": 3e-3}
 
 
 def chat_model(name, folder):
-    save_tiny_model(FAMILIES[name], folder, vocab_size=BPE_VOCABULARY, max_position_embeddings=512)
+    sizes = {"vocab_size": BPE_VOCABULARY, "max_position_embeddings": 512}
+    if name == "gemma4-small":
+        sizes["vocab_size_per_layer_input"] = BPE_VOCABULARY
+    save_tiny_model(FAMILIES[name], folder, **sizes)
     with_bpe(folder)
     return folder
 
@@ -57,8 +60,7 @@ def test_sampling_changes_no_bit_and_answers_as_the_export(name, options, data, 
     headrace.train(model, data, out=plain, **TRAINING, **options)
     sampling = {"sample_prompts": prompts, "sample_tokens": 20, "eval_every": 3}
     headrace.train(model, data, out=run, **TRAINING, **options, **sampling)
-    [weights] = (run / "model").glob("*.safetensors")
-    assert weights.read_bytes() == (plain / "model" / weights.name).read_bytes()
+    assert result_of(run) == result_of(plain)
 
     lines = read_rows(run / "samples.jsonl")
     assert [(line["step"], line["prompt"]) for line in lines] == [
@@ -95,7 +97,7 @@ def test_a_stop_while_sampling_resumes_to_the_same_file_and_the_report_shows_it(
     assert result_of(run) == result_of(tmp_path / "whole")
     assert read_rows(run / "samples.jsonl") == read_rows(tmp_path / "whole" / "samples.jsonl")
 
-    headrace.report(run)
+    call_json("report", run)
     page = (run / "report.html").read_text()
     for text in ("Sample answers", "the answer changed", "Before training", "水車 &lt;b&gt;"):
         assert text in page

@@ -102,7 +102,8 @@ def result_of(run):
     """All that must not depend on how a run got to its end."""
     keys = ("step", "loss", "grad_norm", "learning_rate", "tokens", "eval_loss")
     steps = [[line.get(key) for key in keys] for line in read_rows(run / "metrics.jsonl")]
-    return steps, hashlib.sha256((run / "model" / "model.safetensors").read_bytes()).hexdigest()
+    [weights] = (run / "model").glob("*model.safetensors")
+    return steps, hashlib.sha256(weights.read_bytes()).hexdigest()
 
 
 def steps_done(run):
