@@ -35,6 +35,10 @@ Tensor to_tensor(std::span<const int64_t> values, c10::Device device) {
   return at::tensor(at::IntArrayRef(values.data(), values.size()), at::kLong).to(device);
 }
 
+Tensor to_int32(const std::vector<int32_t>& values, c10::Device device) {
+  return at::tensor(values, at::kInt).to(device);
+}
+
 Matrix to_matrix(const Tensor& tensor) {
   if (!tensor.defined()) return {};
   const at::ScalarType type = tensor.scalar_type();

@@ -86,6 +86,15 @@ class Sequence {
     }
   }
 
+  // The lse may be absent.
+  void attend(const Attended& attended) const {
+    for_each_block(
+        [&](int64_t first, const Tensor& scores, const Tensor&, const Tensor&, const Tensor& v) {
+          if (attended.lse.defined()) write(attended.lse, scores.logsumexp(-1, true), first);
+          write(attended.out, scores.softmax(-1).matmul(v), first);
+        });
+  }
+
   Tensor zeros_like_keys() const { return k_.new_zeros(k_.sizes()); }
 
  private:
@@ -136,12 +145,7 @@ void attention(const AttentionShape& shape, const Sequences& sequences, const Qk
   }
   const std::vector<int64_t>& starts = sequences.starts();
   for (size_t i = 1; i < starts.size(); ++i) {
-    const Sequence sequence(shape, qkv, starts[i - 1], starts[i]);
-    sequence.for_each_block(
-        [&](int64_t first, const Tensor& scores, const Tensor&, const Tensor&, const Tensor& v) {
-          sequence.write(attended.lse, scores.logsumexp(-1, true), first);
-          sequence.write(attended.out, scores.softmax(-1).matmul(v), first);
-        });
+    Sequence(shape, qkv, starts[i - 1], starts[i]).attend(attended);
   }
 }
 
@@ -189,12 +193,7 @@ void attention_backward(const AttentionShape& shape, const Sequences& sequences,
 }
 
 void attention_of_last(const AttentionShape& shape, const Qkv& qkv, const Attended& attended) {
-  const Sequence sequence(shape, qkv, 0, qkv.q.size(0));
-  sequence.for_each_block(
-      [&](int64_t first, const Tensor& scores, const Tensor&, const Tensor&, const Tensor& v) {
-        if (attended.lse.defined()) sequence.write(attended.lse, scores.logsumexp(-1, true), first);
-        sequence.write(attended.out, scores.softmax(-1).matmul(v), first);
-      });
+  Sequence(shape, qkv, 0, qkv.q.size(0)).attend(attended);
 }
 
 int64_t attention_workspace_bytes(int64_t tokens, int64_t heads, int64_t head_dim,

@@ -1,7 +1,5 @@
 #include "ops/attention/paged_attention.h"
 
-#include <ATen/ops/tensor.h>
-
 #include "base/error.h"
 #include "base/sizes.h"
 #include "ops/attention/flash_attention.h"
@@ -14,10 +12,6 @@ namespace {
 // A GPU's kernel splits the keys until it has about this many tasks, of at least this many keys.
 constexpr int64_t kGpuTasks = 1024;
 constexpr int64_t kGpuTaskKeys = 256;
-
-Tensor to_int32(const std::vector<int32_t>& values, c10::Device device) {
-  return at::tensor(values, at::kInt).to(device);
-}
 
 // A copy of some blocks, in which keys and values can be read and written by token.
 class GatheredBlocks {

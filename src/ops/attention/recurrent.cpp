@@ -1,7 +1,6 @@
 #include "ops/attention/recurrent.h"
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/tensor.h>
 
 #include "base/error.h"
 #include "base/sizes.h"
@@ -171,7 +170,7 @@ void Scans::upload(c10::Device device) {
     all.insert(all.end(), {run.first_row, run.from, run.first_stop, run.end_stop});
   }
   for (const ScanStop& stop : stops_) all.insert(all.end(), {stop.end_row, stop.to});
-  on_device_ = at::tensor(all, at::kInt).to(device);
+  on_device_ = to_int32(all, device);
 }
 
 ScanArgs Scans::args(const StateSlots& states, bool on_host) const {

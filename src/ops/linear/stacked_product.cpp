@@ -1,7 +1,5 @@
 #include "ops/linear/stacked_product.h"
 
-#include <ATen/ops/tensor.h>
-
 #include "base/error.h"
 #include "base/sizes.h"
 #include "ops/kernel_choice.h"
@@ -80,7 +78,7 @@ Tensor runs_of(std::span<const Segment> segments) {
                      static_cast<int32_t>(std::min(begin + kMaxRunItems, segment.end))});
     }
   }
-  return at::tensor(values, at::kInt).view({std::ssize(values) / 3, 3});
+  return to_int32(values, c10::kCPU).view({std::ssize(values) / 3, 3});
 }
 
 void stacked_product(const Tensor& x, const Tensor& weights, const StackedItems& items,

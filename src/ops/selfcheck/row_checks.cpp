@@ -1,7 +1,5 @@
 // The self-checks of the kernels behind tables and graph layers.
 
-#include <ATen/ops/tensor.h>
-
 #include "ops/linear/stacked_product.h"
 #include "ops/nn/traversal.h"
 #include "ops/row_copy.h"
@@ -10,21 +8,17 @@
 namespace headrace {
 namespace {
 
-Tensor to_int32(const Arguments& make, const std::vector<int32_t>& values) {
-  return at::tensor(values, at::kInt).to(make.device());
-}
-
 Tensor random_rows(Arguments& make, int64_t count, int64_t rows) {
   std::vector<int32_t> picks(count);
   for (int32_t& pick : picks) pick = static_cast<int32_t>(make.between(0, rows - 1));
-  return to_int32(make, picks);
+  return to_int32(picks, make.device());
 }
 
 Tensor shuffled_rows(Arguments& make, int64_t count, int64_t rows) {
   const int64_t seed = make.size();
   std::vector<int32_t> picks(count);
   for (int64_t i = 0; i < count; ++i) picks[i] = static_cast<int32_t>(permute(i, rows, seed));
-  return to_int32(make, picks);
+  return to_int32(picks, make.device());
 }
 
 }  // namespace
@@ -96,9 +90,9 @@ Results try_traversal(Arguments& make) {
   const EdgeRows values = of_edges(width);
   const bool splits = make.flip();
   const EdgeRows out{make.matrix(splits ? sums : groups, width, DType::kF32),
-                     splits ? to_int32(make, sum_of_edge) : Tensor()};
+                     splits ? to_int32(sum_of_edge, make.device()) : Tensor()};
   const EdgeRows d_out{out.matrix.clone(), out.rows};
-  const Tensor all_starts = to_int32(make, starts);
+  const Tensor all_starts = to_int32(starts, make.device());
   const Tensor weights = attend_edges(all_starts, scores, values, out);
   const Tensor d_scores = edge_score_gradient(all_starts, scores, weights, values, d_out);
   const Tensor regrouped = make.matrix(groups, width, DType::kF32);
