@@ -173,9 +173,8 @@ void merge_adapter(const Merge& merge) {
   const int64_t working_bytes =
       growth_bytes({}, 0, thread_count(), false) + 2 * largest * 4 + kMergedValues * 16;
   check_ram(working_bytes, merge.ram_bytes);
-  Budget ram("RAM", merge.ram_bytes.value_or(resident_bytes() + working_bytes), resident_bytes());
-  Workspace workspace(ram);
-  const Workspace::Scope scope(workspace);
+  const int64_t held = resident_bytes();
+  const ScopedWorkspace workspace{{"RAM", merge.ram_bytes.value_or(held + working_bytes), held}};
 
   AtomicFolder folder(merge.out);
   Merger merger(model, contents, folder.path(), merge.precision);

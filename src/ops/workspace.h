@@ -36,4 +36,12 @@ class Workspace {
   std::shared_ptr<Pool> pool_;
 };
 
+// A workspace with a budget of its own, which this thread uses for as long as it lives. Its memory
+// then goes back to the system.
+struct ScopedWorkspace {
+  Budget budget;
+  Workspace workspace{budget};
+  Workspace::Scope scope{workspace};
+};
+
 }  // namespace headrace

@@ -23,6 +23,8 @@
 namespace headrace {
 namespace {
 
+constexpr int64_t kProbeBudgetBytes = 4 * kGiB;
+
 // The mean of as many calls as fit in `seconds`, after one to warm up. A step pays for its slow
 // calls too, which a median would leave out. A GPU gets several at a time, to keep its queue full.
 template <class Body>
@@ -40,13 +42,6 @@ double seconds_of(double seconds, c10::Device device, const Body& body) {
   for (; calls == 0 || now_seconds() < start_seconds + seconds; calls += batch) run(batch);
   return (now_seconds() - start_seconds) / calls;
 }
-
-// A probe's tensors go back to the system when it ends.
-struct ProbeMemory {
-  Budget budget{"RAM", 4 * kGiB};
-  Workspace workspace{budget};
-  Workspace::Scope scope{workspace};
-};
 
 Tensor filled(int64_t rows, int64_t cols, const at::TensorOptions& kind) {
   return at::empty({rows, cols}, kind).fill_(0.03125);
@@ -142,7 +137,7 @@ Rates probe_rates(Device& device, DType precision, ProbeSize size) {
   std::vector<Rates> samples;
   device.launch("probe", [&, kernels = kernels_in_use()] {
     const KernelScope same_kernels(kernels);
-    const ProbeMemory memory;
+    const ScopedWorkspace memory{{"RAM", kProbeBudgetBytes}};
     for (const double end = now_seconds() + 2.5; now_seconds() < end;) {
       samples.push_back(
           sample_rates(at::dtype(scalar_type(precision)).device(device.torch_device()), size));
@@ -163,7 +158,7 @@ double probe_peak_flops(DType precision) {
 }
 
 double probe_host_bytes_per_second(ProbeSize size) {
-  const ProbeMemory memory;
+  const ScopedWorkspace memory{{"RAM", kProbeBudgetBytes}};
   const int64_t count = (size == ProbeSize::kLarge ? kLargeProbeBytes : 6 * kMiB) / 15;
   const StateFormat format;
   const Tensor bytes = at::empty({format.bytes(count)}, at::kByte).zero_();

@@ -51,18 +51,10 @@ struct GraphPlan {
 };
 
 // The host's temporaries of one phase, which go back to the system with it.
-class GraphPhase {
- public:
-  explicit GraphPhase(const GraphPlan& plan)
-      : budget_("temporaries", plan.workspace_bytes + kUncountedBytes) {
-    malloc_trim(0);
-  }
-
- private:
-  Budget budget_;
-  Workspace workspace_{budget_};
-  Workspace::Scope scope_{workspace_};
-};
+inline ScopedWorkspace begin_phase(const GraphPlan& plan) {
+  malloc_trim(0);
+  return {{"temporaries", plan.workspace_bytes + kUncountedBytes}};
+}
 
 // Throws InputError, naming the smallest budget that works, if the run does not fit.
 GraphPlan plan_graph(const GraphJob& job, const Hardware& hardware, const Budgets& budgets,

@@ -221,7 +221,7 @@ void GraphRun::load(const Checkpoint* checkpoint) {
     return;
   }
   if (is_tuned()) {
-    const GraphPhase tuning(plan_);
+    const ScopedWorkspace tuning = begin_phase(plan_);
     make_recipe(tune(source(), *trainer_, usual_, reporter_.value()), true);
   } else {
     make_recipe(usual_, false);

@@ -103,7 +103,7 @@ void GraphTask::begin_save(const std::filesystem::path& folder) {
 std::exception_ptr GraphTask::export_model(const std::filesystem::path& folder, Json& summary) {
   training_.reset();
   parts_.moments.reset();
-  const GraphPhase predicting(parts_.plan);
+  const ScopedWorkspace predicting = begin_phase(parts_.plan);
   write_model(folder);
   summary.update(
       Prediction({parts_.source, parts_.network, parts_.plan, parts_.folder, parts_.reporter})

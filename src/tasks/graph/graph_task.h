@@ -43,11 +43,11 @@ class GraphTask final : public Task {
   // What only the steps need.
   struct Training {
     explicit Training(const Parts& parts)
-        : phase(parts.plan),
+        : phase(begin_phase(parts.plan)),
           batches(parts.source, Split::kTrain),
           held_out(parts.source, Split::kValid) {}
 
-    GraphPhase phase;
+    ScopedWorkspace phase;
     Batches batches;
     Batches held_out;
     std::optional<Pipeline<Batch>> pipeline;  // From the first step that it takes.
