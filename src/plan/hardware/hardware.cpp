@@ -42,13 +42,6 @@ Rates read_rates(const Config& object) {
           read_rate(config, "values_per_second"), read_delay(config, "call_seconds")};
 }
 
-Json rates_json(const Rates& rates) {
-  return {{"product_flops", rates.product_flops},
-          {"attention_flops", rates.attention_flops},
-          {"values_per_second", rates.values_per_second},
-          {"call_seconds", rates.call_seconds}};
-}
-
 }  // namespace
 
 HardwareFile::HardwareFile(const std::filesystem::path& path)
@@ -113,23 +106,21 @@ void HardwareFile::apply_to(Hardware& hardware) const {
 }
 
 Json to_json(const Hardware& hardware) {
-  Json json = {
-      {"version", kHardwareVersion},
-      {"name", hardware.name},
-      {"origin", hardware.origin},
-      {"device",
-       {{"bf16", rates_json(hardware.device.bf16)}, {"fp32", rates_json(hardware.device.fp32)}}},
-      {"host",
-       {{"memory", hardware.host.memory_bytes},
-        {"threads", hardware.host.threads},
-        {"bytes_per_second", hardware.host.bytes_per_second}}},
-      {"disk",
-       {{"size", std::max<int64_t>(hardware.disk.bytes, 1)},
-        {"read_bytes_per_second", hardware.disk.read_bytes_per_second},
-        {"write_bytes_per_second", hardware.disk.write_bytes_per_second},
-        {"latency_seconds", hardware.disk.latency_seconds},
-        {"core_bytes_per_second", hardware.disk.core_bytes_per_second},
-        {"endurance", hardware.disk.endurance_bytes}}}};
+  Json json = {{"version", kHardwareVersion},
+               {"name", hardware.name},
+               {"origin", hardware.origin},
+               {"device", {{"bf16", hardware.device.bf16}, {"fp32", hardware.device.fp32}}},
+               {"host",
+                {{"memory", hardware.host.memory_bytes},
+                 {"threads", hardware.host.threads},
+                 {"bytes_per_second", hardware.host.bytes_per_second}}},
+               {"disk",
+                {{"size", std::max<int64_t>(hardware.disk.bytes, 1)},
+                 {"read_bytes_per_second", hardware.disk.read_bytes_per_second},
+                 {"write_bytes_per_second", hardware.disk.write_bytes_per_second},
+                 {"latency_seconds", hardware.disk.latency_seconds},
+                 {"core_bytes_per_second", hardware.disk.core_bytes_per_second},
+                 {"endurance", hardware.disk.endurance_bytes}}}};
   if (!hardware.shares_memory()) {
     json["device"]["memory"] = hardware.device.memory_bytes;
     if (hardware.device.is_gpu) json["device"]["reserved"] = hardware.device.reserved_bytes;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <filesystem>
 #include <optional>
 
@@ -23,6 +22,8 @@ struct Rates {
            work.values / values_per_second + work.calls * call_seconds;
   }
 };
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Rates, product_flops, attention_flops, values_per_second,
+                                   call_seconds)
 
 // All that a plan knows of a machine. The defaults are of a modest one.
 struct Hardware {

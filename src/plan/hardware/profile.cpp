@@ -1,7 +1,5 @@
 #include "plan/hardware/profile.h"
 
-#include <cmath>
-
 #include "base/checksum.h"
 #include "base/parallel.h"
 #include "base/system.h"
@@ -35,15 +33,14 @@ bool read_cached(const std::string& key, const Figures& figures) {
   }
 }
 
-bool write_cached(const std::string& key, const Figures& figures) {
+// A machine without a cache is probed each time.
+void write_cached(const std::string& key, const Figures& figures) {
   Json json = {{"of", key}};
   for (const double* figure : figures) json["figures"].push_back(*figure);
   try {
     create_directories(cache_file(key).parent_path());
     replace_file(cache_file(key), to_text(json, true) + "\n");
-    return true;
-  } catch (const std::exception&) {
-    return false;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
   }
 }
 

@@ -21,8 +21,9 @@ struct TableSize {
   int64_t least() const {
     return std::max(Table::least_ram_bytes(rows, row_bytes), std::min(bytes(), 4 * kMiB));
   }
+  int64_t on_disk(int64_t ram_bytes) const { return ram_bytes < bytes() ? bytes() : 0; }
   Json homes(int64_t ram_bytes) const {
-    return {{"ram_bytes", ram_bytes}, {"disk_bytes", ram_bytes < bytes() ? bytes() : 0}};
+    return {{"ram_bytes", ram_bytes}, {"disk_bytes", on_disk(ram_bytes)}};
   }
 };
 
@@ -164,15 +165,12 @@ GraphPlan plan_graph(const GraphJob& job, const Hardware& hardware, const Budget
   plan.layer_ram_bytes = std::min(budgets.ram_bytes - predicting,
                                   std::max(plan.input_ram_bytes, hidden.bytes()) + hidden.bytes());
 
-  const auto on_disk = [](const TableSize& table, int64_t ram_bytes) {
-    return ram_bytes < table.bytes() ? table.bytes() : 0;
-  };
   const bool copies_inputs = !features || features->column_major;
   const bool layers_fit =
       plan.layer_ram_bytes - hidden.bytes() >= std::max(plan.input_ram_bytes, hidden.bytes());
   plan.scratch_bytes =
-      edges.bytes() + (copies_inputs ? on_disk(inputs, plan.input_ram_bytes) : 0) +
-      std::max(on_disk(moments, plan.moment_ram_bytes), layers_fit ? 0 : 2 * hidden.bytes());
+      edges.bytes() + (copies_inputs ? inputs.on_disk(plan.input_ram_bytes) : 0) +
+      std::max(moments.on_disk(plan.moment_ram_bytes), layers_fit ? 0 : 2 * hidden.bytes());
   check_disks(job, plan, edges.bytes());
 
   const int64_t tables = plan.edge_ram_bytes + plan.input_ram_bytes + plan.moment_ram_bytes;
