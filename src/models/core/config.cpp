@@ -50,23 +50,21 @@ void Config::reject(const std::string& key, const std::string& reason) const {
   refuse("{}: \"{}{}\" is {}\n  {}", source_, prefix_, key, value, reason);
 }
 
-template <class Valid>
-const Json* Config::find(const std::string& key, bool optional, const std::string& expected,
-                         const Valid& is_valid) const {
-  if (!has(key) && optional) return nullptr;
+template <class T, class Valid>
+T Config::value_of(const std::string& key, const std::optional<T>& fallback,
+                   const std::string& expected, const Valid& is_valid) const {
+  if (!has(key) && fallback) return *fallback;
   if (!has(key) || !is_valid(json_->at(key))) reject(key, expected);
-  return &json_->at(key);
+  return json_->at(key).get<T>();
 }
 
 int64_t Config::integer(const std::string& key, std::optional<int64_t> fallback, int64_t low,
                         int64_t high) const {
-  const Json* value =
-      find(key, fallback.has_value(),
-           fmt::format("Expected a whole number from {} to {}.", low, high), [&](const Json& json) {
-             return json.is_number_integer() && json.get<double>() >= static_cast<double>(low) &&
-                    json.get<double>() <= static_cast<double>(high);
-           });
-  return value != nullptr ? value->get<int64_t>() : fallback.value_or(0);
+  const std::string expected = fmt::format("Expected a whole number from {} to {}.", low, high);
+  return value_of(key, fallback, expected, [&](const Json& json) {
+    return json.is_number_integer() && json.get<double>() >= static_cast<double>(low) &&
+           json.get<double>() <= static_cast<double>(high);
+  });
 }
 
 int64_t Config::count(const std::string& key, std::optional<int64_t> fallback, int64_t high) const {
@@ -74,76 +72,67 @@ int64_t Config::count(const std::string& key, std::optional<int64_t> fallback, i
 }
 
 double Config::number(const std::string& key, std::optional<double> fallback) const {
-  const Json* value =
-      find(key, fallback.has_value(), "Expected a positive number.", [&](const Json& json) {
-        return json.is_number() && (json > 0 || (json == 0 && fallback == 0.0));
-      });
-  return value != nullptr ? value->get<double>() : fallback.value_or(0);
+  return value_of(key, fallback, "Expected a positive number.", [&](const Json& json) {
+    return json.is_number() && (json > 0 || (json == 0 && fallback == 0.0));
+  });
 }
 
 bool Config::flag(const std::string& key, bool fallback) const {
-  const Json* value = find(key, true, "Expected true or false.", std::mem_fn(&Json::is_boolean));
-  return value != nullptr ? value->get<bool>() : fallback;
+  return value_of<bool>(key, fallback, "Expected true or false.", std::mem_fn(&Json::is_boolean));
 }
 
 int64_t Config::size(const std::string& key, std::optional<int64_t> fallback) const {
-  const std::string expected = "Expected a number of bytes, or a size such as \"24GiB\".";
-  const Json* value = find(key, fallback.has_value(), expected,
-                           [](const Json& json) { return json.is_string() || json.is_number(); });
-  if (value == nullptr) return fallback.value_or(0);
+  if (!has(key) && fallback) return *fallback;
+  const Json value = json_->value(key, Json());
   try {
-    return parse_size(value->is_string() ? value->get<std::string>()
-                                         : fmt::format("{:f}", value->get<double>()));
-  } catch (const InputError&) {
-    reject(key, expected);
+    if (value.is_string()) return parse_size(value.get<std::string>());
+    if (value.is_number()) return parse_size(fmt::format("{:f}", value.get<double>()));
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch)
   }
+  reject(key, "Expected a number of bytes, or a size such as \"24GiB\".");
 }
 
 std::string Config::text(const std::string& key, const std::string& fallback) const {
-  const Json* value =
-      find(key, true, "Expected text.", [](const Json& json) { return json.is_string(); });
-  return value != nullptr ? value->get<std::string>() : fallback;
+  return value_of<std::string>(key, fallback, "Expected text.", std::mem_fn(&Json::is_string));
 }
 
 std::string Config::choice(const std::string& key, const std::vector<std::string>& allowed) const {
-  const Json* value = find(
-      key, true, fmt::format("Supported: {}.", fmt::join(allowed, ", ")), [&](const Json& json) {
-        return json.is_string() && std::ranges::count(allowed, json.get<std::string>()) > 0;
-      });
-  return value != nullptr ? value->get<std::string>() : allowed.front();
+  const std::string expected = fmt::format("Supported: {}.", fmt::join(allowed, ", "));
+  return value_of<std::string>(key, allowed.front(), expected, [&](const Json& json) {
+    return json.is_string() && std::ranges::count(allowed, json.get<std::string>()) > 0;
+  });
 }
 
 std::vector<std::string> Config::strings(const std::string& key) const {
-  const Json* value = find(key, true, "Expected a list of strings.", [](const Json& json) {
+  using List = std::vector<std::string>;
+  return value_of<List>(key, List(), "Expected a list of strings.", [](const Json& json) {
     return json.is_array() && std::ranges::all_of(json, std::mem_fn(&Json::is_string));
   });
-  return value != nullptr ? value->get<std::vector<std::string>>() : std::vector<std::string>();
 }
 
 std::vector<std::string> Config::nested_strings(const std::string& key) const {
+  if (!has(key)) return {};
   std::vector<std::string> all;
-  find(key, true, "Expected lists of strings.", [&](const Json& json) {
-    for (const Json& list : json) {
-      for (const Json& item : list) {
-        if (!item.is_string()) return false;
-        all.push_back(item.get<std::string>());
-      }
+  if (!json_->at(key).is_array()) reject(key, "Expected lists of strings.");
+  for (const Json& list : json_->at(key)) {
+    for (const Json& item : list) {
+      if (!item.is_string()) reject(key, "Expected lists of strings.");
+      all.push_back(item.get<std::string>());
     }
-    return json.is_array();
-  });
+  }
   return all;
 }
 
 std::vector<int64_t> Config::integers(const std::string& key) const {
-  const Json* value = find(key, true, "Expected a list of whole numbers.", [](const Json& json) {
+  using List = std::vector<int64_t>;
+  return value_of<List>(key, List(), "Expected a list of whole numbers.", [](const Json& json) {
     return json.is_array() && std::ranges::all_of(json, std::mem_fn(&Json::is_number_integer));
   });
-  return value != nullptr ? value->get<std::vector<int64_t>>() : std::vector<int64_t>();
 }
 
 Config Config::object(const std::string& key) const {
-  const Json* value = find(key, true, "Expected an object.", std::mem_fn(&Json::is_object));
-  return {value != nullptr ? *value : Json::object(), source_, prefix_ + key + "."};
+  if (has(key) && !json_->at(key).is_object()) reject(key, "Expected an object.");
+  return {has(key) ? json_->at(key) : Json::object(), source_, prefix_ + key + "."};
 }
 
 std::vector<std::string> Config::keys() const {

@@ -55,10 +55,10 @@ class Config {
 
  private:
   Config(const nlohmann::json& json, std::string source, std::string prefix);
-  // The value, after `is_valid` has passed it. Null if absent and `optional`.
-  template <class Valid>
-  const nlohmann::json* find(const std::string& key, bool optional, const std::string& expected,
-                             const Valid& is_valid) const;
+  // The value, after `is_valid` has passed it, or the fallback if it is absent.
+  template <class T, class Valid>
+  T value_of(const std::string& key, const std::optional<T>& fallback, const std::string& expected,
+             const Valid& is_valid) const;
 
   std::shared_ptr<const nlohmann::json> json_;
   std::string source_;

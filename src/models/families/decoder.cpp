@@ -4,6 +4,22 @@
 
 namespace headrace {
 
+std::vector<bool> full_layers(const Config& config, const std::string& other, int64_t period) {
+  const int64_t layers = config.count("num_hidden_layers", {}, kMaxLayers);
+  const std::vector<std::string> types = config.strings("layer_types");
+  if (config.has("layer_types") && std::ssize(types) != layers) {
+    config.reject("layer_types", "Expected one type for each layer.");
+  }
+  std::vector<bool> full;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    full.push_back(types.empty() ? (layer + 1) % period == 0 : types[layer] == "full_attention");
+    if (!types.empty() && !full.back() && types[layer] != other) {
+      config.reject("layer_types", fmt::format("Supported: full_attention, {}.", other));
+    }
+  }
+  return full;
+}
+
 Decoder::Decoder(const Config& config, Model& model, NormForm form)
     : config_(config),
       model_(model),
@@ -35,21 +51,6 @@ CacheShape Decoder::heads(const Config& layer) const {
                            head_dim));
   }
   return {heads, kv_heads, head_dim};
-}
-
-std::vector<bool> Decoder::full_layers(const std::string& other, int64_t period) const {
-  const std::vector<std::string> types = config_.strings("layer_types");
-  if (config_.has("layer_types") && std::ssize(types) != layers_) {
-    config_.reject("layer_types", "Expected one type for each layer.");
-  }
-  std::vector<bool> full;
-  for (int64_t layer = 0; layer < layers_; ++layer) {
-    full.push_back(types.empty() ? (layer + 1) % period == 0 : types[layer] == "full_attention");
-    if (!types.empty() && !full.back() && types[layer] != other) {
-      config_.reject("layer_types", fmt::format("Supported: full_attention, {}.", other));
-    }
-  }
-  return full;
 }
 
 void Decoder::enter(int64_t layer) {

@@ -10,6 +10,10 @@ namespace headrace {
 inline constexpr int64_t kMaxLayers = 1024;
 inline constexpr int64_t kMaxWidth = int64_t{1} << 18;
 
+// Whether each layer is full_attention, and not of the `other` type. Without layer_types, every
+// period's last is.
+std::vector<bool> full_layers(const Config& config, const std::string& other, int64_t period);
+
 // Reads the keys and makes the names that most families took over from Llama. Parameters are added
 // in the order of the calls, and a run's checkpoints depend on that order.
 class Decoder {
@@ -27,9 +31,6 @@ class Decoder {
   int64_t max_positions() const { return config_.count("max_position_embeddings"); }
   // Checks them. `layer` may override the config's num_key_value_heads and head_dim.
   CacheShape heads(const Config& layer) const;
-  // Whether each layer is full_attention, and not of the `other` type. Without layer_types, every
-  // period's last is.
-  std::vector<bool> full_layers(const std::string& other, int64_t period) const;
 
   // Those that follow name the parameters of this layer.
   void enter(int64_t layer);

@@ -30,7 +30,7 @@ void build_gemma3(const Config& given, Model& model) {
   const CacheShape heads = decoder.heads(config);
   const bool bias = config.flag("attention_bias", false);
   const std::vector<bool> full =
-      decoder.full_layers("sliding_attention", config.count("sliding_window_pattern", 6));
+      full_layers(config, "sliding_attention", config.count("sliding_window_pattern", 6));
   config.choice("hidden_activation", {"gelu_pytorch_tanh", "gelu_new"});
   config.require("use_bidirectional_attention", false);
   if (config.has("attn_logit_softcapping")) {

@@ -42,7 +42,7 @@ Config overrides_of(const Config& config, int64_t layer, bool full) {
 // The last layers take the keys and values of the latest of their type that has any.
 std::vector<AttentionBlock::Spec> read_attentions(const Config& config, const Decoder& decoder,
                                                   Model& model) {
-  std::vector<bool> full = decoder.full_layers("sliding_attention", 6);
+  std::vector<bool> full = full_layers(config, "sliding_attention", 6);
   full.back() = true;
   const int64_t first_borrower =
       decoder.layers() - config.integer("num_kv_shared_layers", 0, 0, decoder.layers());

@@ -11,21 +11,12 @@ constexpr const char* kGptOssRope = R"({"rope_type": "yarn", "factor": 32.0, "tr
                                         "original_max_position_embeddings": 4096})";
 
 std::vector<int64_t> gpt_oss_windows(const Config& config) {
-  const int64_t layers = config.count("num_hidden_layers", {}, kMaxLayers);
-  const std::vector<std::string> types = config.strings("layer_types");
-  if (config.has("layer_types") && std::ssize(types) != layers) {
-    config.reject("layer_types", "Expected one type for each layer.");
-  }
   std::vector<int64_t> windows;
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    const bool sliding = types.empty() ? layer % 2 == 0 : types[layer] != "full_attention";
-    if (sliding && !types.empty() && types[layer] != "sliding_attention") {
-      config.reject("layer_types", "Supported: full_attention, sliding_attention.");
-    }
-    if (sliding && config.is_null("sliding_window")) {
+  for (const bool full : full_layers(config, "sliding_attention", 2)) {
+    if (!full && config.is_null("sliding_window")) {
       config.reject("sliding_window", "Some layers are sliding_attention.");
     }
-    windows.push_back(sliding ? config.count("sliding_window", 128) : 0);
+    windows.push_back(full ? 0 : config.count("sliding_window", 128));
   }
   return windows;
 }

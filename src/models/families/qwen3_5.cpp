@@ -54,7 +54,7 @@ void build_qwen3_5_text(const Config& config, std::optional<RouterShape> router,
   const CacheShape heads = decoder.heads(config);
   const bool bias = config.flag("attention_bias", false);
   const std::vector<bool> full =
-      decoder.full_layers("linear_attention", config.count("full_attention_interval", 4));
+      full_layers(config, "linear_attention", config.count("full_attention_interval", 4));
   config.choice("hidden_act", {"silu", "swish"});
   config.require("attn_output_gate", true);
   // For text, the three positions of its multimodal rope are one.
