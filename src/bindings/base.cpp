@@ -3,10 +3,14 @@
 #include <csignal>
 
 #include "base/error.h"
+#include "base/parallel.h"
 #include "base/sizes.h"
 #include "base/system.h"
 #include "bindings/bindings.h"
-#include "formats/weight_format.h"
+#include "models/core/model.h"
+#include "plan/hardware/machine.h"
+#include "plan/hardware/probe.h"
+#include "plan/hardware/ram_check.h"
 
 namespace headrace {
 namespace {
@@ -34,8 +38,6 @@ void translate(std::exception_ptr thrown) {
   }
 }
 
-}  // namespace
-
 void bind_base(py::module_& module) {
   py::register_local_exception_translator(translate);
   py::enum_<DType>(module, "Precision")
@@ -49,19 +51,47 @@ void bind_base(py::module_& module) {
   }
   module.def("parse_size", parse_size);
   module.def("format_size", format_size);
-  module.def("resident_bytes", resident_bytes);
-  module.def("usable_cores", usable_cores);
-  module.def("end_with_parent", [] { prctl(PR_SET_PDEATHSIG, SIGKILL); });
+  py::class_<Model>(module, "ModelShape")
+      .def(py::init(
+          [](const std::filesystem::path& config) { return build_model(Config::read(config)); }))
+      .def_readonly("vocabulary", &Model::vocabulary)
+      .def_readonly("max_positions", &Model::max_positions)
+      .def_property_readonly("parameters", &Model::parameter_count)
+      .def_property_readonly("active_parameters", &Model::active_parameter_count);
 }
 
+void bind_machine(py::module_& module) {
+  module.def("resident_bytes", resident_bytes);
+  module.def("peak_resident_bytes", peak_resident_bytes);
+  module.def("usable_cores", usable_cores);
+  module.def("end_with_parent", [] { prctl(PR_SET_PDEATHSIG, SIGKILL); });
+  module.def("check_ram", check_ram);
+  module.def("forget_peak_ram", forget_peak_ram);
+  const auto measure_peak = [](DType dtype, int threads) {
+    set_thread_count(threads);
+    return probe_peak_flops(dtype);
+  };
+  module.def("measure_peak", measure_peak, WithoutGil());
+  py::class_<MachineOptions>(module, "MachineOptions")
+      .def_readwrite("model", &MachineOptions::model)
+      .def_readwrite("weights", &MachineOptions::weights)
+      .def_readwrite("device", &MachineOptions::device)
+      .def_readwrite("threads", &MachineOptions::threads)
+      .def_readwrite("ram_bytes", &MachineOptions::ram_bytes)
+      .def_readwrite("reserved_ram_bytes", &MachineOptions::reserved_ram_bytes)
+      .def_readwrite("vram_bytes", &MachineOptions::vram_bytes)
+      .def_readwrite("disk_bytes", &MachineOptions::disk_bytes)
+      .def_readwrite("disk", &MachineOptions::disk)
+      .def_readwrite("trace", &MachineOptions::trace);
+}
+
+}  // namespace
 }  // namespace headrace
 
 PYBIND11_MODULE(_engine, module) {
   headrace::bind_base(module);
-  headrace::bind_kernels(module);
-  headrace::bind_models(module);
-  headrace::bind_gguf(module);
-  headrace::bind_plan(module);
+  headrace::bind_machine(module);
+  headrace::bind_convert(module);
   headrace::bind_infer(module);
   headrace::bind_train(module);
   headrace::bind_table(module);

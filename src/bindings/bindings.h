@@ -25,6 +25,14 @@ struct Handle {
   }
 };
 
+// A method of what a handle holds, as one of the handle.
+template <class Held, class Result, class... Args>
+auto of_held(Result (Held::*method)(Args...)) {
+  return [method](Handle<Held>& self, Args... args) {
+    return (self.get().*method)(std::forward<Args>(args)...);
+  };
+}
+
 template <class Held, class Options>
 py::class_<Handle<Held>> bind_handle(py::module_& module, const char* name) {
   return py::class_<Handle<Held>>(module, name)
@@ -37,11 +45,7 @@ py::class_<Handle<Held>> bind_handle(py::module_& module, const char* name) {
       .def("close", [](Handle<Held>& self) { self.held.reset(); });
 }
 
-void bind_base(py::module_& module);
-void bind_kernels(py::module_& module);
-void bind_models(py::module_& module);
-void bind_gguf(py::module_& module);
-void bind_plan(py::module_& module);
+void bind_convert(py::module_& module);
 void bind_infer(py::module_& module);
 void bind_train(py::module_& module);
 void bind_table(py::module_& module);

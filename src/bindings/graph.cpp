@@ -119,10 +119,7 @@ void bind_graph_run(py::module_& module) {
            })
       .def("doubts", [](GraphHandle& self) { return self.get().data().doubts(); })
       .def("finish", [](GraphHandle& self) { self.get().data().finish(); })
-      .def(
-          "run",
-          [](GraphHandle& self, const EventHandler& on_event) { return self.get().run(on_event); },
-          WithoutGil());
+      .def("run", of_held(&graph::GraphRun::run), WithoutGil());
   module.def("count_row_numbers", [](Rows rows, const Columns& columns, int64_t limit) {
     int64_t numbers = 0;
     const int64_t all = take_rows(rows, columns, [&](std::string_view node, Cell, Cell) {

@@ -157,7 +157,7 @@ void bind_infer(py::module_& module) {
       .def("fileno", [](Self self) { return self->descriptor(); })
       .def("take", [](Self self) { return self->take(); })
       .def("statistics", [](Self self) { return self->statistics(); });
-  module.def("dry_run_serving", dry_run_serving, py::call_guard<py::gil_scoped_release>());
+  module.def("dry_run_serving", dry_run_serving, WithoutGil());
 }
 
 }  // namespace headrace

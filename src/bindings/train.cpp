@@ -1,7 +1,4 @@
 #include "bindings/bindings.h"
-#include "convert/checkpoint_export.h"
-#include "convert/merge.h"
-#include "convert/quantise_model.h"
 #include "train/dry_run.h"
 #include "train/training_run.h"
 
@@ -94,9 +91,7 @@ py::class_<Handle<Held>> bind_fed_handle(py::module_& module, const char* name) 
               decltype(SamplePrompts::on_answers) on_answers) {
              self.get().samples() = {std::move(requests), std::move(on_answers)};
            })
-      .def("adapt_tokens", [](Handle<Held>& self, std::vector<int64_t> tokens) {
-        self.get().adapt_tokens(std::move(tokens));
-      });
+      .def("adapt_tokens", of_held(&Held::adapt_tokens));
 }
 
 }  // namespace
@@ -110,43 +105,9 @@ void bind_train(py::module_& module) {
              const std::string& inputs) {
             return self.get().run(side_files, on_event, Json::parse(inputs));
           },
-          py::arg("side_files"), py::arg("on_event"), py::arg("inputs") = "{}", WithoutGil());
-  bind_fed_handle<DryRun>(module, "DryRun")
-      .def(
-          "answer",
-          [](Handle<DryRun>& self, std::optional<int64_t> example_tokens,
-             const std::optional<std::filesystem::path>& hardware, bool sweep,
-             const std::function<void()>& before_probe) {
-            return self.get().answer(example_tokens, hardware, sweep, before_probe);
-          },
           WithoutGil());
-  module.def(
-      "merge_adapter",
-      [](const std::filesystem::path& model, const std::filesystem::path& adapter,
-         const std::filesystem::path& out, DType precision, const SideFiles& side_files,
-         std::optional<int64_t> ram_bytes, std::optional<int> threads,
-         const std::function<void(double)>& on_progress) {
-        merge_adapter(
-            {model, adapter, out, precision, side_files, ram_bytes, threads, on_progress});
-      },
-      WithoutGil());
-  module.def(
-      "quantise_model",
-      [](const std::filesystem::path& model, const std::filesystem::path& out, WeightFormat format,
-         const SideFiles& side_files, std::optional<int64_t> ram_bytes, std::optional<int> threads,
-         const std::function<void(double)>& on_progress) {
-        return quantise_model({model, out, format, side_files, ram_bytes, threads, on_progress});
-      },
-      WithoutGil());
+  bind_fed_handle<DryRun>(module, "DryRun").def("answer", of_held(&DryRun::answer), WithoutGil());
   module.def("run_doctor", run_doctor, WithoutGil());
-  module.def(
-      "export_checkpoint",
-      [](const std::filesystem::path& run, std::optional<int64_t> step,
-         const std::filesystem::path& out, std::optional<int64_t> ram_bytes,
-         const std::function<void(double)>& on_progress) {
-        return export_checkpoint({run, step, out, ram_bytes, on_progress});
-      },
-      WithoutGil());
 }
 
 }  // namespace headrace

@@ -1,8 +1,7 @@
-#include "convert/checkpoint_export.h"
-
 #include <fmt/ranges.h>
 
 #include "base/checksum.h"
+#include "convert/conversions.h"
 #include "io/atomic_folder.h"
 #include "plan/hardware/ram_check.h"
 #include "run/run_folder.h"
@@ -11,45 +10,46 @@
 namespace headrace {
 namespace {
 
-std::vector<std::filesystem::path> candidates_for(const CheckpointExport& request) {
-  const std::string run = request.run.string();
+std::vector<std::filesystem::path> candidates_for(const std::filesystem::path& source,
+                                                  std::optional<int64_t> step) {
+  const std::string run = source.string();
   std::error_code missing;
-  if (!is_directory(request.run, missing)) refuse("{}: no such folder", run);
-  if (exists(request.run / "tensors.bin") || exists(request.run / "checkpoint.json")) {
-    if (request.step) refuse("{}: this is one checkpoint already, so --step has no meaning", run);
-    return {request.run};
+  if (!is_directory(source, missing)) refuse("{}: no such folder", run);
+  if (exists(source / "tensors.bin") || exists(source / "checkpoint.json")) {
+    if (step) refuse("{}: this is one checkpoint already, so --step has no meaning", run);
+    return {source};
   }
-  std::filesystem::path folder = request.run / RunFolder::kCheckpointsName;
-  if (!exists(folder)) folder = request.run;
+  std::filesystem::path folder = source / RunFolder::kCheckpointsName;
+  if (!exists(folder)) folder = source;
   std::vector<std::filesystem::path> all = list_checkpoints(folder);
   if (all.empty()) {
-    const std::filesystem::path model = request.run / RunFolder::kModelName;
+    const std::filesystem::path model = source / RunFolder::kModelName;
     refuse("{}: there is no checkpoint here\n  {}", run,
            exists(model) ? fmt::format("The run's finished model is {}.", model.string())
                          : "RUN is the --out of `headrace train`, once that has saved.");
   }
-  if (!request.step) return all;
-  const std::filesystem::path wanted = checkpoint_path(folder, *request.step);
+  if (!step) return all;
+  const std::filesystem::path wanted = checkpoint_path(folder, *step);
   if (std::ranges::count(all, wanted) > 0) return {wanted};
   std::vector<std::string> names(all.size());
   std::ranges::transform(all, names.begin(), [](const auto& path) { return path.filename(); });
-  refuse("{}: there is no checkpoint of step {}\n  There are: {}.", run, *request.step,
+  refuse("{}: there is no checkpoint of step {}\n  There are: {}.", run, *step,
          fmt::join(names, ", "));
 }
 
-void write_model(const Checkpoint& checkpoint, const CheckpointExport& request) {
+void write_model(const Checkpoint& checkpoint, const Conversion& job) {
   const SideFiles side_files = side_files_of(checkpoint);
   Model model = stored_parameters(checkpoint);
   model.unused = unused_tensors(checkpoint);
   const StateFormat format = format_of(checkpoint);
   const std::vector<FileRange> records = records_of(checkpoint, model);
   const int64_t total = model.parameter_count();
-  check_room_for_model(request.out, total * size_of(format.precision) + total_bytes(model.unused));
+  check_room_for_model(job.out, total * size_of(format.precision) + total_bytes(model.unused));
 
   const int64_t slice = slice_values_of(model);
-  check_ram(record_bytes(slice, format) + 8 * kMiB, request.ram_bytes);
+  check_ram(record_bytes(slice, format) + 8 * kMiB, job.ram_bytes);
 
-  AtomicFolder folder(request.out);
+  AtomicFolder folder(job.out);
   WeightsWriter writer(folder.path(), model.parameters, format.precision,
                        side_files.contains(kAdapterConfigName), model.unused);
   const Region buffer = map_host_memory(record_bytes(slice, format));
@@ -67,9 +67,7 @@ void write_model(const Checkpoint& checkpoint, const CheckpointExport& request) 
       writer.write(id, index * slice,
                    {buffer.get(), static_cast<size_t>(values * size_of(format.precision))});
       done += values;
-      if (request.on_progress) {
-        request.on_progress(static_cast<double>(done) / static_cast<double>(total));
-      }
+      job.on_progress(static_cast<double>(done) / static_cast<double>(total));
     }
   }
   writer.finish();
@@ -79,17 +77,17 @@ void write_model(const Checkpoint& checkpoint, const CheckpointExport& request) 
 
 }  // namespace
 
-std::string export_checkpoint(const CheckpointExport& request) {
-  check_vacant(request.out);
-  Json result = {{"model", request.out.string()}, {"warnings", Json::array()}};
+std::string export_checkpoint(const Conversion& job, std::optional<int64_t> step) {
+  check_vacant(job.out);
+  Json result = {{"model", job.out.string()}, {"warnings", Json::array()}};
   const auto use = [&](const Checkpoint& checkpoint) {
-    write_model(checkpoint, request);
+    write_model(checkpoint, job);
     result.update({{"checkpoint", checkpoint.folder().string()}, {"step", checkpoint.step()}});
   };
   // A live run may remove a checkpoint between its being listed and its being opened.
   constexpr int kAttempts = 5;
   for (int attempt = 1; !result.contains("step"); ++attempt) {
-    const std::vector<std::filesystem::path> candidates = candidates_for(request);
+    const std::vector<std::filesystem::path> candidates = candidates_for(job.source, step);
     try {
       use_first_whole(
           candidates, use, [&](const std::string& text) { result["warnings"].push_back(text); },

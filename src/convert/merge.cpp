@@ -1,5 +1,3 @@
-#include "convert/merge.h"
-
 #include <ATen/ops/empty.h>
 
 #include <bit>
@@ -9,10 +7,10 @@
 #include "base/parallel.h"
 #include "base/random.h"
 #include "base/system.h"
+#include "convert/conversions.h"
 #include "io/atomic_folder.h"
 #include "models/adapters/peft.h"
 #include "models/loading/source_reader.h"
-#include "ops/kernel_choice.h"
 #include "ops/linear/product.h"
 #include "ops/workspace.h"
 #include "plan/hardware/ram_check.h"
@@ -148,45 +146,45 @@ class Merger {
 
 }  // namespace
 
-void merge_adapter(const Merge& merge) {
-  check_vacant(merge.out);
-  Model model = open_model(merge.model);
+void merge_adapter(const Conversion& job, const std::filesystem::path& adapter, DType precision,
+                   const SideFiles& side_files, std::optional<int> threads) {
+  check_vacant(job.out);
+  Model model = open_model(job.source);
   // No adapter changes experts in MXFP4, so those are copied.
   if (model.format != WeightFormat::kPlain || model.prequantised_format != WeightFormat::kPlain) {
     refuse(
         "{}: an adapter cannot be merged into quantised weights\n  Merge it into the unquantised "
         "model, or apply it with --adapter.",
-        merge.model.string());
+        job.source.string());
   }
-  add_stored_adapter(model, merge.adapter);
-  const MergedContents contents = contents_of(model, merge.precision);
+  add_stored_adapter(model, adapter);
+  const MergedContents contents = contents_of(model, precision);
   int64_t model_bytes = total_bytes(contents.copied);
   for (const Parameter& parameter : contents.parameters) {
-    model_bytes += parameter.bytes(merge.precision);
+    model_bytes += parameter.bytes(precision);
   }
-  check_room_for_model(merge.out, model_bytes);
-  const ComputeScope compute(merge.threads);
-  default_kernels();
+  check_room_for_model(job.out, model_bytes);
+  const ComputeScope compute(threads);
   int64_t largest = 0;
   for (const Parameter& parameter : model.trained()) largest = std::max(largest, parameter.size());
   // A slice as it is read, widened, multiplied by a reference and rounded.
   const int64_t working_bytes =
       growth_bytes({}, 0, thread_count(), false) + 2 * largest * 4 + kMergedValues * 16;
-  check_ram(working_bytes, merge.ram_bytes);
+  check_ram(working_bytes, job.ram_bytes);
   const int64_t held = resident_bytes();
-  const ScopedWorkspace workspace{{"RAM", merge.ram_bytes.value_or(held + working_bytes), held}};
+  const ScopedWorkspace workspace{{"RAM", job.ram_bytes.value_or(held + working_bytes), held}};
 
-  AtomicFolder folder(merge.out);
-  Merger merger(model, contents, folder.path(), merge.precision);
+  AtomicFolder folder(job.out);
+  Merger merger(model, contents, folder.path(), precision);
   const auto total = static_cast<double>(count_values(contents.parameters));
   int64_t done = 0;
   for (size_t index = 0; index < contents.ids.size(); ++index) {
     merger.write(index, contents.ids[index]);
     done += count_values({&contents.parameters[index], 1});
-    if (merge.on_progress) merge.on_progress(static_cast<double>(done) / total);
+    job.on_progress(static_cast<double>(done) / total);
   }
   merger.finish();
-  write_side_files(folder.path(), merge.side_files);
+  write_side_files(folder.path(), side_files);
   folder.commit();
 }
 

@@ -1,9 +1,7 @@
-#include "convert/quantise_model.h"
-
+#include "convert/conversions.h"
 #include "io/atomic_folder.h"
 #include "io/json.h"
 #include "models/loading/source_reader.h"
-#include "ops/kernel_choice.h"
 #include "ops/linear/quantised.h"
 #include "plan/hardware/ram_check.h"
 #include "plan/training/overheads.h"
@@ -29,13 +27,14 @@ SideFiles marked(SideFiles files, WeightFormat format) {
 
 }  // namespace
 
-std::string quantise_model(const Quantising& job) {
+std::string quantise_model(const Conversion& job, WeightFormat format, const SideFiles& side_files,
+                           std::optional<int> threads) {
   check_vacant(job.out);
-  if (const Model own = build_model(Config::read(job.model / "config.json"));
+  if (const Model own = build_model(Config::read(job.source / "config.json"));
       own.is_stored_quantised || own.prequantised_format != WeightFormat::kPlain) {
-    refuse("{} is quantised already\n  Give the model that it was made from.", job.model.string());
+    refuse("{} is quantised already\n  Give the model that it was made from.", job.source.string());
   }
-  const Model model = open_model(job.model, job.format);
+  const Model model = open_model(job.source, format);
   std::vector<SafetensorsWriter::Tensor> tensors;
   int64_t source_bytes = 0;
   int64_t bytes = 0;
@@ -49,8 +48,7 @@ std::string quantise_model(const Quantising& job) {
         {most_bytes, slice, parameter.is_quantised() ? quantised_offset(parameter, slice) : 0});
   }
   check_room_for_model(job.out, bytes);
-  const ComputeScope compute(job.threads);
-  default_kernels();
+  const ComputeScope compute(threads);
   // A slice as it is read, widened from fp16, and quantised.
   check_ram(growth_bytes({}, 0, thread_count(), false) + 4 * most_bytes, job.ram_bytes);
 
@@ -74,14 +72,12 @@ std::string quantise_model(const Quantising& job) {
                    std::span(codes).first(quantised_offset(parameter, std::ssize(slice))));
     }
     done += parameter.stored_bytes();
-    if (job.on_progress) {
-      job.on_progress(static_cast<double>(done) / static_cast<double>(source_bytes));
-    }
+    job.on_progress(static_cast<double>(done) / static_cast<double>(source_bytes));
   }
   writer.finish();
-  write_side_files(folder.path(), marked(job.side_files, job.format));
+  write_side_files(folder.path(), marked(side_files, format));
   folder.commit();
-  return to_text({{"weights", name_of(job.format)},
+  return to_text({{"weights", name_of(format)},
                   {"parameters", model.parameter_count()},
                   {"source_bytes", source_bytes},
                   {"bytes", bytes}});

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from functools import partial
 from typing import Any
 
 from headrace import _engine
@@ -41,15 +42,8 @@ def export_with(options: ExportOptions) -> dict[str, Any]:
         elif (folder / "config.json").exists():
             raise InputError(f"{run}: this is a model already\n  To convert it, give --gguf.")
         else:
-            result = json.loads(
-                _engine.export_checkpoint(
-                    folder,
-                    options.step,
-                    given,
-                    options.ram,
-                    lambda done: report.show("exporting", done),
-                )
-            )
+            job = _engine.Conversion(folder, given, options.ram, partial(report.show, "exporting"))
+            result = json.loads(_engine.export_checkpoint(job, options.step))
         for warning in result["warnings"]:
             report.line("warning", warning)
         step = f", from step {result['step']:,}" if "step" in result else ""

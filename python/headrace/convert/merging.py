@@ -1,5 +1,6 @@
 """`headrace.merge`"""
 
+from functools import partial
 from typing import Any
 
 from headrace import _engine
@@ -41,15 +42,8 @@ def merge_with(options: MergeOptions) -> dict[str, Any]:
         precision = options.precision or own_precision(source)
         files = side_files(source, precision, source.codec(options.chat_template))
         source.fetch_weights()
-        _engine.merge_adapter(
-            source.folder,
-            source.adapter,
-            out,
-            getattr(_engine.Precision, precision),
-            files,
-            options.ram,
-            options.threads,
-            lambda done: report.show("merging", done),
-        )
+        job = _engine.Conversion(source.folder, out, options.ram, partial(report.show, "merging"))
+        kind = getattr(_engine.Precision, precision)
+        _engine.merge_adapter(job, source.adapter, kind, files, options.threads)
         report.line("saved", str(out))
     return {"model": str(out)}

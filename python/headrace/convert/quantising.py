@@ -1,6 +1,7 @@
 """`headrace.quantize`"""
 
 import json
+from functools import partial
 from typing import Any
 
 from headrace import _engine
@@ -35,17 +36,11 @@ def quantize_with(options: QuantizeOptions) -> dict[str, Any]:
         check_written_paths(source, options)
         files = side_files(source, "bf16", source.codec(options.chat_template))
         source.fetch_weights()
-        sizes: dict[str, Any] = json.loads(
-            _engine.quantise_model(
-                source.folder,
-                out,
-                getattr(_engine.WeightFormat, options.weights),
-                files,
-                options.ram,
-                options.threads,
-                lambda done: report.show("quantising", done),
-            )
+        job = _engine.Conversion(
+            source.folder, out, options.ram, partial(report.show, "quantising")
         )
+        kind = getattr(_engine.WeightFormat, options.weights)
+        sizes = json.loads(_engine.quantise_model(job, kind, files, options.threads))
         before, after = (_engine.format_size(sizes[key]) for key in ("source_bytes", "bytes"))
         each = sizes["bytes"] / sizes["parameters"]
         report.line("saved", f"{out}: {after} from {before}, {each:.2f} bytes a weight")

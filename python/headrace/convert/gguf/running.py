@@ -3,7 +3,7 @@
 import json
 import math
 import os
-import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +30,6 @@ from headrace.report.progress import ProgressReport
 _MIB = 2**20
 # Ollama's names, and GGUF's.
 _SAMPLING = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
-
-
-def _peak_bytes() -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 def _find(name: str, step: int | None) -> tuple[str, bool]:
@@ -158,14 +154,9 @@ def export_gguf(
         to.check(export.modelfile, export.data_bytes + copy_bytes * is_copied)
 
         if is_checkpoint:
-            text = _engine.export_checkpoint(
-                as_path(name),
-                options.step,
-                to.scratch / "checkpoint",
-                options.ram,
-                lambda done: report.show("exporting", done),
-            )
-            result = json.loads(text)
+            show = partial(report.show, "exporting")
+            job = _engine.Conversion(as_path(name), to.scratch / "checkpoint", options.ram, show)
+            result = json.loads(_engine.export_checkpoint(job, options.step))
             source = source_of(result["model"], options)
             # The files that were read may be damaged, or removed by the run in the meantime.
             if result["warnings"] or not os.path.lexists(place):
@@ -173,16 +164,10 @@ def export_gguf(
         source.fetch_weights()
         folder = to.scratch / "merged" if source.adapter else source.folder
         if source.adapter:
-            _engine.merge_adapter(
-                source.folder,
-                source.adapter,
-                folder,
-                getattr(_engine.Precision, precision),
-                {},
-                options.ram,
-                options.threads or min(_engine.usable_cores(), 4),
-                lambda done: report.show("merging", done),
-            )
+            show, kind = partial(report.show, "merging"), getattr(_engine.Precision, precision)
+            job = _engine.Conversion(source.folder, folder, options.ram, show)
+            threads = options.threads or min(_engine.usable_cores(), 4)
+            _engine.merge_adapter(job, source.adapter, kind, {}, threads)
         export.write_weights(folder, to.unfinished, report)
         to.commit(export.modelfile)
     return result | {
@@ -190,6 +175,6 @@ def export_gguf(
         "modelfile": str(to.modelfile),
         "type": export.type.name.lower(),
         "bytes": to.model.stat().st_size,
-        "peak_ram_bytes": _peak_bytes(),
+        "peak_ram_bytes": _engine.peak_resident_bytes(),
         "warnings": result["warnings"] + export.warnings,
     }

@@ -1,4 +1,5 @@
 #include "bindings/bindings.h"
+#include "convert/conversions.h"
 #include "models/core/model.h"
 
 namespace headrace {
@@ -38,10 +39,17 @@ py::bytes read_bytes(const StoredTensor& tensor, uint64_t offset, uint64_t count
 
 }  // namespace
 
-void bind_gguf(py::module_& module) {
+void bind_convert(py::module_& module) {
+  using Path = std::filesystem::path;
+  py::class_<Conversion>(module, "Conversion")
+      .def(py::init<Path, Path, std::optional<int64_t>, std::function<void(double)>>());
+  module.def("merge_adapter", merge_adapter, WithoutGil());
+  module.def("quantise_model", quantise_model, WithoutGil());
+  module.def("export_checkpoint", export_checkpoint, WithoutGil());
+
   py::class_<StoredTensor>(module, "StoredTensor")
-      .def_property_readonly(
-          "path", [](const StoredTensor& self) { return std::filesystem::path(self.file->name()); })
+      .def_property_readonly("path",
+                             [](const StoredTensor& self) { return Path(self.file->name()); })
       .def_readonly("dtype", &StoredTensor::type_name)
       .def_readonly("size", &StoredTensor::bytes)
       .def("read", read_bytes);
