@@ -1,20 +1,32 @@
-"""The `headrace` command."""
+"""The `headrace` command. Each that prints more than its result as JSON has a module here."""
 
 import importlib
 import io
+import json
 import os
 import sys
 from collections.abc import Sequence
-from typing import TextIO
+from operator import attrgetter
+from typing import Any, TextIO
 
+import headrace
 from headrace.cli.parsing import parse
 from headrace.errors import Error, InputError, ReportedError
+from headrace.options.declaring import call_with
 from headrace.report.console import Log, printable
+
+# The functions that are the whole of their commands.
+_FUNCTIONS = {"export": "export", "merge": "merge", "quantize": "quantize", "graph": "graph.train"}
 
 
 def _run(words: Sequence[str]) -> None:
-    options = parse(words)
-    importlib.import_module(f"headrace.cli.{words[0]}").run(options)
+    options: Any = parse(words)
+    if words[0] not in _FUNCTIONS:
+        importlib.import_module(f"headrace.cli.{words[0]}").run(options)
+        return
+    result = call_with(attrgetter(_FUNCTIONS[words[0]])(headrace), options)
+    if options.json:
+        print(json.dumps(result))
 
 
 def _flush_or_drop(stream: TextIO | None) -> None:

@@ -2,13 +2,14 @@
 
 import json
 
-from headrace.infer.batch.running import batch_with
+from headrace.infer.batch.running import batch
+from headrace.options.declaring import call_with
 from headrace.options.inference import BatchOptions
 from headrace.report.console import format_duration, make_console, print_line
 
 
 def run(options: BatchOptions) -> None:
-    result, console = batch_with(options), make_console(stderr=False)
+    result, console = call_with(batch, options), make_console(stderr=False)
     if options.json:
         print(json.dumps(result))
         return

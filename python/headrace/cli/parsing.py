@@ -7,32 +7,10 @@ from typing import Any, NoReturn
 from headrace import __version__
 from headrace._engine import format_size
 from headrace.errors import InputError
-from headrace.options.commands import COMMANDS
+from headrace.options.commands import COMMANDS, USES
 from headrace.options.common import Common
 from headrace.options.declaring import Options, flag_of
 
-# What follows each command's name, and what it does.
-_USES = {
-    "train": ("MODEL DATA... --out RUN", "fine-tune a model or an adapter, or resume"),
-    "data": ("MODEL DATA...", "show which tokens of a data file are trained"),
-    "eval": ("MODEL DATA...", "score a model on held-out data"),
-    "serve": ("MODEL", "serve a model over the OpenAI API"),
-    "chat": ("MODEL", "talk to a model"),
-    "bench": ("MODEL", "measure latency, throughput, memory and energy"),
-    "generate": ("MODEL PROMPT", "print a model's answer to one prompt"),
-    "batch": ("MODEL DATA --out OUT.jsonl", "answer a file of prompts, or resume"),
-    "plan": ("MODEL [DATA...]", "predict a run, a server, or a cluster of servers"),
-    "export": (
-        "RUN|MODEL [--gguf] --out PATH",
-        "turn a checkpoint into a model folder, or a model into GGUF",
-    ),
-    "merge": ("MODEL ADAPTER --out DIR", "write a model with its adapter merged in"),
-    "quantize": ("MODEL --weights fp6 --out DIR", "write a model in int8 or FP6"),
-    "report": ("RUN", "write a run's charts and figures as one HTML page"),
-    "graph train": ("DIR", "classify the nodes of a graph, or resume"),
-    "route": ("--worker URL...", "put many servers behind one OpenAI endpoint"),
-    "doctor": ("", "probe this machine, and say what holds it back"),
-}
 # A flag with such values adds to them when it is given again.
 _JOINED = ("LIST", "MAP")
 
@@ -43,7 +21,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser_of(command: type[Options]) -> _Parser:
-    usage, text = _USES[command.command]
+    usage, text = USES[command]
     name = f"headrace {command.command}"
     usage = " ".join(f"{name} {usage} [options]".split())
     parser = _Parser(name, usage, text, allow_abbrev=False)
@@ -71,8 +49,8 @@ def _refuse_command(words: Sequence[str]) -> NoReturn:
     parser = _Parser("headrace", description=text, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"headrace {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in COMMANDS:
-        commands.add_parser(name.split()[0], help=_USES[name][1])
+    for command, (_, purpose) in USES.items():
+        commands.add_parser(command.command.split()[0], help=purpose)
     parser.parse_args(words[:1])
     parser.error("the command comes first")
 

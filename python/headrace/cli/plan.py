@@ -5,12 +5,13 @@ import json
 from rich.table import Table
 
 from headrace._engine import format_size
+from headrace.options.declaring import call_with
 from headrace.options.planning import PlanOptions
 from headrace.report.cluster import print_cluster
 from headrace.report.console import format_duration, make_console, print_line
 from headrace.report.plan import Plan, describe_blocks, describe_model, prediction_lines
 from headrace.report.serving import serving_lines
-from headrace.training.planning import plan_with
+from headrace.training.planning import plan as predict
 
 _TIERS = {"vram_bytes": "VRAM", "ram_bytes": "RAM", "remote_bytes": "remote", "disk_bytes": "disk"}
 _PURPOSES = "weights gradients optimizer activations buffers temporaries process".split()  # noqa: SIM905
@@ -58,7 +59,7 @@ def _sweep(plan: Plan) -> Table:
 
 
 def run(options: PlanOptions) -> None:
-    plan = plan_with(options)
+    plan = call_with(predict, options)
     if options.json:
         print(json.dumps(plan))
         return

@@ -21,10 +21,6 @@ def export(options: ExportOptions) -> dict[str, Any]:
     That is the last whole checkpoint, or the one of `step`. With `gguf`, it writes a GGUF file and
     an Ollama Modelfile, and `run` may also be a model or an adapter. Returns what `--json` prints.
     """
-    return export_with(options)
-
-
-def export_with(options: ExportOptions) -> dict[str, Any]:
     run, given = options.need("run"), options.need("out")
     folder, out = as_path(run), given.absolute().parent.resolve() / given.name
     is_runs_model = out.name == "model" and (out.parent / "checkpoints").is_dir()

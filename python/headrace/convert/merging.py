@@ -29,10 +29,6 @@ def merge(options: MergeOptions) -> dict[str, Any]:
 
     An adapter that names its model may be given alone.
     """
-    return merge_with(options)
-
-
-def merge_with(options: MergeOptions) -> dict[str, Any]:
     model, out = options.need("model"), options.need("out")
     with StopRequests(), ProgressReport() as report:
         source = source_of(model, options)

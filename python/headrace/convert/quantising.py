@@ -18,10 +18,6 @@ from headrace.signals import StopRequests
 @takes(QuantizeOptions)
 def quantize(options: QuantizeOptions) -> dict[str, Any]:
     """Writes `model` to `out` with its matrices as `weights`. Returns what `--json` prints."""
-    return quantize_with(options)
-
-
-def quantize_with(options: QuantizeOptions) -> dict[str, Any]:
     model, out = options.need("model"), options.need("out")
     if not options.weights or options.weights == "bf16":
         flags = [f"--weights {name}" for name in _engine.WeightFormat.__members__ if name != "bf16"]

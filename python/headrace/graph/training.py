@@ -25,10 +25,6 @@ def train(options: GraphOptions) -> dict[str, Any]:
     The options are the flags of `headrace graph train`. It returns, raises and resumes as
     `headrace.train` does.
     """
-    return train_with(options)
-
-
-def train_with(options: GraphOptions) -> dict[str, Any]:
     folder = options.need("folder")
     if not options.retries:
         return train_once(options, folder)

@@ -130,9 +130,8 @@ class Options:
     def only_with(self, is_on: object, cause: str, names: str, is_shared: bool = False) -> None:
         """With `is_shared`, a config file may have them all the same, for another command."""
         for name in () if is_on else names.split():
-            if (self.flagged(name) if is_shared else getattr(self, name)) != self.declared[
-                name
-            ].default:
+            value = self.flagged(name) if is_shared else getattr(self, name)
+            if value != self.declared[name].default:
                 raise InputError(f"{flag_of(name)} needs {cause}")
 
     def need(self, name: str) -> Any:
@@ -240,6 +239,12 @@ def takes(
 ) -> Callable[[Callable[[Own], Result]], Callable[Keywords, Result]]:
     """Makes a function of a command's options into one of its arguments and keyword arguments."""
     return lambda function: _taking(kind, function, 0)
+
+
+def call_with(function: Callable[..., Result], options: Options) -> Result:
+    """Calls what `takes` has made, with options that are parsed already."""
+    result: Result = inspect.unwrap(function)(options)
+    return result
 
 
 def method_takes(

@@ -30,10 +30,6 @@ def plan(options: PlanOptions) -> dict[str, Any]:
     The options are the flags of `headrace plan`. Returns what `--json` prints. Raises InputError
     for bad input, and for a budget that cannot work.
     """
-    return plan_with(options)
-
-
-def plan_with(options: PlanOptions) -> dict[str, Any]:
     model, data = options.need("model"), options.data or []
     hardware = _hardware_file(options.hardware)
     if options.task == "cluster":

@@ -231,7 +231,7 @@ def test_a_new_flag_of_batch_counts_unless_it_is_listed_as_free(tiny, begun, mon
     monkeypatch.setitem(BatchOptions.declared, "novel", BatchOptions.declared["raw"])
     data, out = begun
     with pytest.raises(headrace.InputError, match="other flags"):
-        running.batch_with(BatchOptions(tiny, data, out=out, max_tokens=2, novel=True))
+        headrace.batch(tiny, data, out=out, max_tokens=2, novel=True)
     assert headrace.batch(tiny, data, out=out, max_tokens=2)["resumed"] == 1
 
 

@@ -40,12 +40,6 @@ _FREE = {
 }
 
 
-@takes(BatchOptions)
-def batch(options: BatchOptions) -> dict[str, Any]:
-    """Takes the flags of `headrace batch`, with `out`. Returns what `--json` prints."""
-    return batch_with(options)
-
-
 def _settings_digest(
     model: LoadedModel, fingerprint: str, options: BatchOptions, bodies: Bodies
 ) -> str:
@@ -153,7 +147,9 @@ def _load(model: LoadedModel, work: _engine.Workload, intake: Intake) -> None:
         ) from None
 
 
-def batch_with(options: BatchOptions) -> dict[str, Any]:
+@takes(BatchOptions)
+def batch(options: BatchOptions) -> dict[str, Any]:
+    """Takes the flags of `headrace batch`, with `out`. Returns what `--json` prints."""
     name, data, out = map(options.need, ("model", "data", "out"))
     started = time.monotonic()
     if options.choices:
