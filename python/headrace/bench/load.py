@@ -2,7 +2,6 @@
 
 import random
 import secrets
-import select
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -47,14 +46,12 @@ class Clients:
     def run(self, rounds: int, on_progress: Callable[[float], None]) -> float:
         """Returns the seconds from the first request to the last token."""
         tokens = self._load.output_length * self._load.concurrency
-        started, waiter = time.perf_counter(), select.poll()
-        waiter.register(self._model, select.POLLIN)
+        started = time.perf_counter()
         for _ in range(self._load.concurrency):
             self._send(rounds)
         while self._model.open_count:
             on_progress(self.output_tokens / (rounds * tokens))
-            waiter.poll()
-            self._model.deliver()
+            self._model.wait_and_deliver()
         return time.perf_counter() - started
 
     def _send(self, rounds: int) -> None:

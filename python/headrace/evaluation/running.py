@@ -28,7 +28,6 @@ from headrace.signals import StopRequests
 _METRICS = ("perplexity", "choice", "exact", "bleu", "rouge", "script")
 # It is fixed, so that no score depends on the memory at hand.
 _USUAL_CONTEXT = 4096
-_LOG_SECONDS = 30
 
 
 @takes(EvalOptions)
@@ -73,16 +72,12 @@ def _check_some_are_left(count: int, counts: Counts) -> None:
 
 
 def _score(window: Window, cases: Iterator[Case], total: int, tally: Tally) -> None:
-    logged = time.monotonic()
     with ProgressReport() as report:
         for whole in window.steps(cases):
             for case, outcomes in whole:
                 tally.add(case, outcomes)
             report.figures = f"{tally.counts['examples']:,} of {total:,} examples"
-            report.show("scoring", tally.counts["examples"] / total)
-            if not report.is_live and time.monotonic() > logged + _LOG_SECONDS:
-                logged = time.monotonic()
-                report.line("scoring", report.figures)
+            report.show_or_log("scoring", tally.counts["examples"] / total)
 
 
 def _store(result: dict[str, Any], out: Path, report: ProgressReport) -> None:

@@ -1,6 +1,5 @@
 """The requests that are open: enough to fill the engine's batches, and few enough for --ram."""
 
-import select
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -79,8 +78,7 @@ class Window:
     def steps(self, cases: Iterator[Case]) -> Iterator[list[tuple[Case, list[Outcome]]]]:
         """After each step, the cases that are whole. They keep their order, and so do all sums."""
         waiting: deque[tuple[Case, list[Outcome]]] = deque()
-        held, most, waiter = 0, 2 * self.model.plan["sequences"], select.poll()
-        waiter.register(self.model, select.POLLIN)
+        held, most = 0, 2 * self.model.plan["sequences"]
         while True:
             while self.model.open_count < most and held < _HELD and (case := next(cases, None)):
                 self._counts.place = case.place
@@ -93,8 +91,7 @@ class Window:
                     self._counts.record(TOO_LONG.format(self._prompts.context))
             if not waiting:
                 return
-            waiter.poll()
-            self.model.deliver()
+            self.model.wait_and_deliver()
             whole = []
             while waiting and all(outcome.finish_reason for outcome in waiting[0][1]):
                 whole.append(waiting.popleft())

@@ -1,6 +1,5 @@
 """`headrace.LLM`"""
 
-import select
 import threading
 import weakref
 from collections import deque
@@ -33,14 +32,11 @@ def stream(
     arrived: deque[Completion] = deque()
     settings = settings.over(variant.text.defaults)
     numbers = model.start(variant, prompts, settings, USUAL_TOKENS, arrived.append)
-    waiter = select.poll()
-    waiter.register(model, select.POLLIN)
     try:
         unfinished = len(numbers)
         while unfinished:
             while not arrived:
-                waiter.poll()
-                model.deliver()
+                model.wait_and_deliver()
             delta = arrived.popleft()
             if delta.error:
                 raise Error(delta.error)

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+import select
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -253,6 +254,12 @@ class LoadedModel:
                 if delta.is_last:
                     self.cancel([output.id])
                 listener(delta)
+
+    def wait_and_deliver(self, most_milliseconds: int | None = None) -> None:
+        waiter = select.poll()
+        waiter.register(self, select.POLLIN)
+        waiter.poll(most_milliseconds)
+        self.deliver()
 
     def close(self) -> None:
         self._open.clear()

@@ -1,13 +1,13 @@
 """Work in progress on standard error: a live bar on a terminal, and plain lines in a log."""
 
 import time
-from typing import TypeVar
 
 from rich.progress import BarColumn, Progress, TextColumn
+from typing_extensions import Self
 
 from headrace.report.console import make_console, print_line
 
-_Report = TypeVar("_Report", bound="ProgressReport")
+_LOG_SECONDS = 30
 
 
 class ProgressReport:
@@ -26,9 +26,9 @@ class ProgressReport:
             disable=not self.is_live,
         )
         self._task = self._bar.add_task("starting", total=1, figures="")
-        self._shown = ("", 0.0)
+        self._shown, self._logged = ("", 0.0), time.monotonic()
 
-    def __enter__(self: _Report) -> _Report:
+    def __enter__(self) -> Self:
         self._bar.start()
         return self
 
@@ -58,3 +58,10 @@ class ProgressReport:
                 figures=self.figures,
                 refresh=True,
             )
+
+    def show_or_log(self, description: str, completed: float) -> None:
+        """A log gets the figures now and then."""
+        self.show(description, completed)
+        if not self.is_live and time.monotonic() > self._logged + _LOG_SECONDS:
+            self._logged = time.monotonic()
+            self.line(description, self.figures)

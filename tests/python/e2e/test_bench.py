@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import os
 import random
 import time
 from pathlib import Path
@@ -86,23 +85,19 @@ def test_times_are_those_that_a_client_sees(monkeypatch):
         def variant(self):
             return SimpleNamespace(text=SimpleNamespace(vocabulary=1000))
 
-        def fileno(self):
-            return ready.fileno()
-
         def start(self, variant, given, settings, usual, listener):
             prompts.append(given[0].ids)
             running.append([listener, settings.max_tokens])
 
-        def deliver(self):
+        def wait_and_deliver(self):
             clock.now += 1 + 10 * sum(left == 4 for _, left in running)
             step, running[:] = running[:], [[hear, left - 1] for hear, left in running if left > 1]
             for hear, left in step:
                 hear(Completion(token_ids=[0], finish_reason="length" if left == 1 else None))
 
-    with Path(os.devnull).open() as ready:
-        for _ in range(2):
-            clients = load.Clients(Engine(), load.Load(6, 4, 2), random.Random(0))
-            assert clients.run(3, lambda _: None) == 3 * 24
+    for _ in range(2):
+        clients = load.Clients(Engine(), load.Load(6, 4, 2), random.Random(0))
+        assert clients.run(3, lambda _: None) == 3 * 24
     times = [list(clients.times[key]) for key in load.TIMES]
     assert times == [[21] * 6, [1] * 6, [1] * 18, [24] * 6]
     assert prompts[:6] == prompts[6:]

@@ -1,6 +1,5 @@
 """`headrace.batch`"""
 
-import select
 import tempfile
 import time
 from collections import Counter
@@ -27,7 +26,6 @@ from headrace.report.progress import ProgressReport
 from headrace.report.serving import serving_lines
 from headrace.signals import StopRequests
 
-_LOG_SECONDS = 30
 # Open answers for each that runs, so that a step never waits for Python.
 _AHEAD = 2
 _LONG_TOKENS = 1024
@@ -93,8 +91,7 @@ class _Window:
 
     def steps(self, lines: Iterator[tuple[Line, int]]) -> Iterator[int]:
         """Yields the tokens that have been computed so far."""
-        model, waiter = self._model, select.poll()
-        waiter.register(model, select.POLLIN)
+        model = self._model
         most = _AHEAD * model.plan["sequences"]
         while True:
             with model.holding():
@@ -107,15 +104,13 @@ class _Window:
                         self._fail(own[0], describe(error, f"{own[0].place}: "))
             if not model.open_count:
                 return
-            waiter.poll(1000)
-            model.deliver()
+            model.wait_and_deliver(1000)
             figures = model.statistics()
             yield figures["computed_prompt_tokens"] + figures["output_tokens"]
 
 
 def _follow(steps: Iterator[int], results: Results, total: int) -> None:
-    started = logged = time.monotonic()
-    earlier = results.count
+    started, earlier = time.monotonic(), results.count
     with ProgressReport() as report:
         report.show("answering", earlier / total)
         for tokens in steps:
@@ -125,10 +120,7 @@ def _follow(steps: Iterator[int], results: Results, total: int) -> None:
             if done:
                 left = (total - results.count) * (now - started) / done
                 report.figures += f", {format_duration(left)} left"
-            report.show("answering", results.count / total)
-            if not report.is_live and now > logged + _LOG_SECONDS:
-                logged = now
-                report.line("answering", report.figures)
+            report.show_or_log("answering", results.count / total)
 
 
 def _load(model: LoadedModel, work: _engine.Workload, intake: Intake) -> None:
