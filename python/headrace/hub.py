@@ -13,7 +13,7 @@ from headrace import _engine
 from headrace.errors import InputError
 from headrace.files import read_object
 from headrace.options.common import Adapted, Source
-from headrace.report.console import make_console, print_line
+from headrace.report.console import log_line
 from headrace.text.codec import NAMED_TEMPLATES, Codec
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class ModelSource:
             named += "" if revision == self.commit else f"@{revision}"
         if Path(named).name.lower() not in f"{self.base_name} {self.folder.absolute()}".lower():
             text = f"{name} was trained on {named}, which may be another model"
-            print_line(make_console(stderr=True), "warning", text)
+            log_line("warning", text)
         return adapted
 
     @property

@@ -6,7 +6,7 @@ from headrace.bench.grid import bench, grid_of
 from headrace.errors import InputError
 from headrace.options.inference import BenchOptions
 from headrace.report.bench import COLOURS, Layout, tables
-from headrace.report.console import make_console, print_line
+from headrace.report.console import log_line, make_console, print_line
 from headrace.report.page import check_replaceable, fill, write_whole
 from headrace.report.plan import describe_model
 
@@ -27,7 +27,7 @@ def run(options: BenchOptions) -> None:
         if len(layout.rows) > len(COLOURS):
             raise InputError(f"--plot: this grid has {len(layout.rows)} lines, over {len(COLOURS)}")
         check_replaceable(plot, _PLOTS[plot.suffix.lower()], "a plot of `bench`", "another --plot")
-    result, log = bench(model, options), make_console(stderr=True)
+    result = bench(model, options)
     shown = tables(result["points"])
     if out:
         write_whole(out, json.dumps(result) + "\n")
@@ -47,6 +47,6 @@ def run(options: BenchOptions) -> None:
                 console.print("  ".join(map(str.rjust, row, widths)))
         console.print()
     for note in result["notes"]:
-        print_line(log, "note", note)
+        log_line("note", note)
     for path in filter(None, (out, plot)):
-        print_line(log, "saved", str(path))
+        log_line("saved", str(path))

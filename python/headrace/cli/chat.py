@@ -10,7 +10,7 @@ from headrace.errors import InputError
 from headrace.files import as_text
 from headrace.infer.flags import settings_of
 from headrace.options.inference import ChatOptions
-from headrace.report.console import make_console, print_line
+from headrace.report.console import log_line
 from headrace.text.template import Message
 
 
@@ -32,11 +32,10 @@ def _lines(interactive: bool) -> Iterator[str]:
 def run(options: ChatOptions) -> None:
     settings = settings_of(options, {})
     interactive = sys.stdin.isatty()
-    console = make_console(stderr=True)
     messages: list[Message] = []
     with closing(load(options.need("model"), options, settings)) as loaded:
         if interactive:
-            print_line(console, "chat", "/clear forgets, Ctrl-C stops an answer, Ctrl-D leaves")
+            log_line("chat", "/clear forgets, Ctrl-C stops an answer, Ctrl-D leaves")
         for line in filter(None, _lines(interactive)):
             if line in ("/exit", "/quit"):
                 break
@@ -52,4 +51,4 @@ def run(options: ChatOptions) -> None:
                 if not interactive:
                     raise
                 print()
-                print_line(console, "dropped", str(error) or "that question and its answer")
+                log_line("dropped", str(error) or "that question and its answer")

@@ -13,16 +13,14 @@ from headrace.data.counts import Counts
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import marked_pieces
 from headrace.options.training import DataOptions
-from headrace.report.console import describe_counts, make_console, printable
+from headrace.report.console import describe_counts, make_console, make_table, printable
 
 _ROW_BYTES = 32 * 2**20  # For an ordinary row, on its way to tokens.
 _SHARES = {"least": 0, "25%": 0.25, "median": 0.5, "75%": 0.75, "95%": 0.95, "99%": 0.99, "most": 1}
 
 
 def _distribution(counts: Counts) -> Table:
-    table = Table("per example", box=None, pad_edge=False)
-    for title in _SHARES:
-        table.add_column(title, justify="right")
+    table = make_table("per example", _SHARES)
     for name, tally in (("tokens", counts.lengths), ("labels", counts.label_counts)):
         values = sorted(tally)
         ranks = list(accumulate(tally[value] for value in values))

@@ -6,7 +6,7 @@ from typing import Any
 from headrace import _engine
 from headrace.engine_options import doctor_options
 from headrace.options.commands import DoctorOptions
-from headrace.report.console import format_duration, format_rate, make_console, print_line
+from headrace.report.console import format_duration, format_rate, log_line, make_console, print_line
 
 _PROBE_BYTES = 128 * 2**20
 
@@ -64,7 +64,7 @@ def run(options: DoctorOptions) -> None:
     _engine.check_ram(
         _PROBE_BYTES + (options.threads or _engine.usable_cores()) * 2**21, options.ram
     )
-    print_line(make_console(stderr=True), "probing", "this takes a few seconds")
+    log_line("probing", "this takes a few seconds")
     report = json.loads(_engine.run_doctor(doctor_options(options)))
     if options.json:
         print(json.dumps(report))

@@ -17,7 +17,7 @@ from headrace.infer.prompts import Prompt
 from headrace.infer.reply import Completion, gather
 from headrace.infer.settings import Settings
 from headrace.options.inference import Asking, GenerateOptions
-from headrace.report.console import Log, make_console, print_line, printable
+from headrace.report.console import Log, log_line, printable
 from headrace.signals import StopRequests
 from headrace.text.template import Message
 
@@ -60,23 +60,16 @@ def answer(model: LoadedModel, prompt: Prompt, settings: Settings, as_json: bool
         fields = dataclasses.asdict(whole)
         for unused in ("index", "logprobs", "tool_calls", "error"):
             del fields[unused]
-        print(
-            json.dumps(
-                fields
-                | {
-                    "seconds": times[-1] - times[0],
-                    "peak_ram_bytes": model.statistics()["peak_ram_bytes"],
-                }
-            ),
-            flush=True,
-        )
+        fields["seconds"] = times[-1] - times[0]
+        fields["peak_ram_bytes"] = model.statistics()["peak_ram_bytes"]
+        print(json.dumps(fields), flush=True)
     elif len(times) > 2 and sys.stderr.isatty():
         speed = (len(whole.token_ids) - 1) / (times[2] - times[1])
         text = f"{speed:,.1f} tokens/s, the first after {times[1] - times[0]:.2f} s"
-        print_line(make_console(stderr=True), "speed", text)
+        log_line("speed", text)
     if whole.finish_reason == "length" and settings.max_tokens is None:
         text = f"the answer was cut after {len(whole.token_ids):,} tokens"
-        print_line(make_console(stderr=True), "note", text)
+        log_line("note", text)
     return whole
 
 

@@ -8,20 +8,14 @@ from headrace._engine import format_size
 from headrace.options.declaring import call_with
 from headrace.options.planning import PlanOptions
 from headrace.report.cluster import print_cluster
-from headrace.report.console import format_duration, make_console, print_line
+from headrace.report.console import format_duration, make_console, make_table, print_line
 from headrace.report.plan import Plan, describe_blocks, describe_model, prediction_lines
 from headrace.report.serving import serving_lines
 from headrace.training.planning import plan as predict
 
+_WIDTH = 9
 _TIERS = {"vram_bytes": "VRAM", "ram_bytes": "RAM", "remote_bytes": "remote", "disk_bytes": "disk"}
 _PURPOSES = "weights gradients optimizer activations buffers temporaries process".split()  # noqa: SIM905
-
-
-def _table(first: str, others: list[str]) -> Table:
-    table = Table(first, box=None, pad_edge=False)
-    for title in others:
-        table.add_column(title, justify="right", min_width=9)
-    return table
 
 
 def _size(size_bytes: int) -> str:
@@ -30,7 +24,7 @@ def _size(size_bytes: int) -> str:
 
 def _placement(plan: Plan) -> Table:
     tiers = [key for key in _TIERS if plan[key] or key in ("ram_bytes", "disk_bytes")]
-    table = _table("", [_TIERS[key] for key in tiers])
+    table = make_table("", [_TIERS[key] for key in tiers], _WIDTH)
     totals = {key: plan[key] for key in tiers}
     for purpose in _PURPOSES:
         table.add_row(purpose, *(_size(plan["placement"][purpose][key]) for key in tiers))
@@ -45,7 +39,9 @@ def _placement(plan: Plan) -> Table:
 
 
 def _sweep(plan: Plan) -> Table:
-    table = _table("--ram", ["step", "tokens/s", "of the best", "scratch", "limited by"])
+    table = make_table(
+        "--ram", ["step", "tokens/s", "of the best", "scratch", "limited by"], _WIDTH
+    )
     for point in plan["sweep"]["points"]:
         table.add_row(
             format_size(point["ram_bytes"]),

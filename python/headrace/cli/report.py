@@ -5,7 +5,7 @@ from contextlib import closing
 
 from headrace import _engine
 from headrace.options.commands import ReportOptions
-from headrace.report.console import make_console, print_line
+from headrace.report.console import log_line
 from headrace.report.page import write_page
 from headrace.report.run_record import RunRecord
 from headrace.report.tensorboard import TensorBoardLog
@@ -26,6 +26,6 @@ def run(options: ReportOptions) -> None:
             log.replay(record.history, record.first_score)
         paths["tensorboard"] = folder / "tensorboard"
     for path in paths.values():
-        print_line(make_console(stderr=True), "saved", str(path))
+        log_line("saved", str(path))
     if options.json:
         print(json.dumps(paths | record.figures(), default=str))

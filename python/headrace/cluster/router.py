@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -15,7 +14,6 @@ from headrace.cluster.relay import GENERATING, Relay
 from headrace.cluster.workers import Worker, Workers, open_session
 from headrace.errors import InputError
 from headrace.options.serving import RouteOptions
-from headrace.report.console import make_console, print_line
 from headrace.server.application import read_body
 from headrace.server.capacity import Capacity
 from headrace.server.errors import ApiError
@@ -80,7 +78,7 @@ class Router:
 
 async def _route(options: RouteOptions, listener: socket.socket) -> None:
     async with open_session(options) as session:
-        workers = Workers(options, session, partial(print_line, make_console(stderr=True)))
+        workers = Workers(options, session)
         least = _LEAST_REQUEST_BYTES + 2 * options.max_body
         spare = _engine.check_ram(least + _PASSING_BYTES + options.max_body, options.ram)
         # The allocator cannot reuse all that is freed.

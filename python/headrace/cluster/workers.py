@@ -6,7 +6,6 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +15,7 @@ import aiohttp
 from headrace import _engine
 from headrace.errors import InputError
 from headrace.options.serving import Routing
+from headrace.report.console import log_line
 
 _CHECK_SECONDS = 1.0
 _SAME_KEYS = ("names", "family", "parameters", "precision", "weights", "fingerprint")
@@ -106,14 +106,11 @@ class Worker:
 
 
 class Workers:
-    def __init__(
-        self, options: Routing, session: aiohttp.ClientSession, tell: Callable[[str, str], None]
-    ) -> None:
+    def __init__(self, options: Routing, session: aiohttp.ClientSession) -> None:
         self.session = session
         self.all = [Worker(*pair) for pair in enumerate(options.worker or [])]
         self.dispatcher = _engine.Dispatcher(routing_policy(options), len(self.all))
         self._timeout_seconds = options.worker_timeout
-        self._tell = tell
 
     def up(self) -> list[Worker]:
         return [worker for worker in self.all if worker.state == "up"]
@@ -130,7 +127,7 @@ class Workers:
 
     def mark_down(self, worker: Worker, cause: str) -> None:
         if cause != worker.trouble:
-            self._tell("warning", f"{worker.url} is down: {cause}")
+            log_line("warning", f"{worker.url} is down: {cause}")
         worker.status, worker.trouble = None, cause
         self._show(worker)
 
@@ -146,7 +143,7 @@ class Workers:
         self._show(worker, is_new=worker.instance != status["instance"])
         worker.instance = status["instance"]
         if was_down:
-            self._tell("worker", f"{worker.url} is up, with the role {status['role']}")
+            log_line("worker", f"{worker.url} is up, with the role {status['role']}")
 
     async def check(self, worker: Worker) -> None:
         """Raises InputError as read_status does."""

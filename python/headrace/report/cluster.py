@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.table import Table
 
-from headrace.report.console import format_duration, print_line
+from headrace.report.console import format_duration, make_table, print_line
 from headrace.report.plan import Plan
 
 _POLICIES = {
@@ -19,10 +19,8 @@ def _times(seconds: dict[str, float] | None) -> str:
 
 
 def _policies(plan: Plan, has_targets: bool) -> Table:
-    table = Table("simulated", box=None, pad_edge=False)
     titles = ["first token\nmean / p90", "each further\nmean / p90", "cached"]
-    for title in titles + ["rejected", "within\ntargets"] * has_targets:
-        table.add_column(title, justify="right")
+    table = make_table("simulated", titles + ["rejected", "within\ntargets"] * has_targets)
     for key, name in _POLICIES.items():
         if own := plan["policies"].get(key):
             cells = [

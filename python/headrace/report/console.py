@@ -3,10 +3,12 @@
 import io
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import IO, Any, cast
 
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 from headrace.data.counts import Counts
@@ -47,6 +49,16 @@ def make_console(stderr: bool) -> Console:
 def print_line(console: Console, label: str, text: str) -> None:
     indented = printable(text).replace("\n  ", "\n" + " " * 12)
     console.print(Text.assemble((f"{label:<11} ", "bold"), indented))
+
+
+def log_line(label: str, text: str) -> None:
+    print_line(make_console(stderr=True), label, text)
+
+
+def make_table(first: str, others: Iterable[str], min_width: int | None = None) -> Table:
+    """With these titles. The other columns are for figures."""
+    columns = (Column(title, justify="right", min_width=min_width) for title in others)
+    return Table(first, *columns, box=None, pad_edge=False)
 
 
 def format_duration(seconds: float) -> str:

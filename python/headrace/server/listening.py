@@ -13,7 +13,7 @@ from typing import Any
 
 from headrace.errors import Error
 from headrace.options.serving import Listening
-from headrace.report.console import make_console, print_line
+from headrace.report.console import log_line
 from headrace.server.access import local_only, with_cors, with_key
 from headrace.server.application import Front, make_application
 from headrace.server.capacity import Capacity
@@ -54,11 +54,10 @@ class DrainingServer(HttpServer):
         signal.signal(signal.SIGTERM, self.handle_exit)
 
     def announce(self, lines: list[tuple[str, str]], facts: dict[str, Any]) -> None:
-        console = make_console(stderr=True)
         if self._api_key is None and not is_loopback(self.listener):
             lines.append(("warning", "anyone who reaches this address can use it. Give --api-key"))
         for label, text in [*lines, ("serving", f"{self.url}/v1")]:
-            print_line(console, label, text)
+            log_line(label, text)
         if self._options.json:
             print(json.dumps({"url": self.url} | facts), flush=True)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from headrace.errors import Error, InputError
 from headrace.infer.loaded import LoadedModel
 from headrace.options.serving import ServeOptions
-from headrace.report.console import make_console, print_line
+from headrace.report.console import log_line
 from headrace.report.plan import describe_model
 from headrace.report.serving import serving_lines
 from headrace.server.app import Routes
@@ -27,7 +27,7 @@ async def _report_trouble(model: LoadedModel) -> None:
         await asyncio.sleep(_TROUBLE_SECONDS)
         now = model.troubles()
         for tier in now.keys() - before.keys():
-            print_line(make_console(stderr=True), "warning", now[tier])
+            log_line("warning", now[tier])
         before = now
 
 

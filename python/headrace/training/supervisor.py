@@ -14,7 +14,7 @@ from typing import Any
 from headrace import _engine
 from headrace.errors import Error, TransientError
 from headrace.options.training import Run
-from headrace.report.console import format_duration, make_console, print_line
+from headrace.report.console import format_duration, log_line
 from headrace.signals import StopRequests
 
 _LONGEST_PAUSE_SECONDS = 300
@@ -44,7 +44,7 @@ def supervise(
             text = (
                 f"{cause}\n  Restart {restarts} of {options.retries} in {format_duration(pause)}."
             )
-            print_line(make_console(stderr=True), "failed", text)
+            log_line("failed", text)
             time.sleep(pause)
     if isinstance(outcome, BaseException):
         raise outcome
