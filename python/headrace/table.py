@@ -13,7 +13,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defin
 from headrace import _engine
 from headrace.errors import InputError, RowIndexError
 from headrace.options.declaring import PathLike
-from headrace.options.values import Parser, as_number, as_size, path_argument
+from headrace.options.values import Parser, as_number, as_path, as_size, parse_named
 
 _COPIED_BYTES = 2**24
 _ONLY_ROW_ADAM = "a table has no grad to clip, scale or apply\n  headrace.RowAdam trains it."
@@ -58,16 +58,13 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
 
 
 def _engine_options(ram: Any, capacity: Any, disk: Any) -> _engine.TableOptions:
-    def parse(name: str, value: Any, parser: Parser) -> Any:
-        try:
-            return None if value is None else parser(value)
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from None
+    def parse(name: str, parser: Parser, value: Any) -> Any:
+        return None if value is None else parse_named(name, parser, value)
 
     return _engine.TableOptions(
-        parse("ram", ram, as_size),
-        parse("capacity", capacity, as_number(int, 0, 2**46)),
-        None if disk is None else path_argument("disk", disk),
+        parse("ram", as_size, ram),
+        parse("capacity", as_number(int, 0, 2**46), capacity),
+        parse("disk", as_path, disk),
     )
 
 
@@ -111,7 +108,7 @@ class Table(Tensor):
         options = _engine_options(ram, capacity, disk)
         file = None
         if isinstance(source, str | os.PathLike):
-            path = path_argument("source", source)
+            path = parse_named("source", as_path, source)
             file = (path.absolute(), name, _stamp(path))
             rows = _engine.Table.of_file(path, name, options)
         elif isinstance(source, _engine.Table):
@@ -233,7 +230,7 @@ class Table(Tensor):
 
     def save(self, path: PathLike) -> None:
         """As .npy or .safetensors, from the oldest row to the newest, whole or not at all."""
-        self.rows.save(path_argument("path", path))
+        self.rows.save(parse_named("path", as_path, path))
 
     def flush(self) -> None:
         """Lets processes that are forked after this read the changes."""

@@ -98,7 +98,7 @@ class ExampleReader(RowEncoder):
 
     def _encode_judged(self, row: Row) -> list[Example]:
         """A pair is a good answer and a bad one."""
-        form = judgement_of(dict.fromkeys(row.nulls, "") | row.fields, self._record_unused)
+        form = judgement_of(row.cells, self._record_unused)
         if isinstance(form, Pair):
             examples = self._encode_answers(form.chosen, form.rejected)
         elif form.answer == Text(""):

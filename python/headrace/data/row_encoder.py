@@ -35,7 +35,7 @@ class RowEncoder:
         self.counts.record(f"columns that this row does not use: {show(keys)}")
 
     def _understand(self, row: Row) -> Tokens | Text | Chat | Pair:
-        return understand(dict.fromkeys(row.nulls, "") | row.fields, self._record_unused)
+        return understand(row.cells, self._record_unused)
 
     def _check_chat_flags(self) -> None:
         """After the last row."""

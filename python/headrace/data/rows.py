@@ -35,6 +35,11 @@ class Row:
     def place(self) -> str:
         return f"{self.file.name}:{self.line}"
 
+    @property
+    def cells(self) -> dict[str, Any]:
+        """The fields, with empty text for each null."""
+        return dict.fromkeys(self.nulls, "") | self.fields
+
 
 def _read_prose(file: DataFile) -> Iterator[Row]:
     """The file is one text. Blank lines before it and white space after it do not count."""

@@ -74,8 +74,7 @@ class CaseReader(RowEncoder):
                 form = understand({"target": " ?"} | row.fields)
                 if isinstance(form, Chat) and form.references == [" ?"]:
                     form.references = []
-        fields = dict.fromkeys(row.nulls, "") | row.fields
-        form = form or as_choice(fields) or self._understand(row)
+        form = form or as_choice(row.cells) or self._understand(row)
         for chat in (form.chosen, form.rejected) if isinstance(form, Pair) else (form,):
             if isinstance(chat, Chat):
                 self.has_chats, chat.variables = True, self._variables(chat) | chat.variables

@@ -14,7 +14,7 @@ from typing_extensions import Self, dataclass_transform
 from headrace import _engine
 from headrace.errors import InputError, closest
 from headrace.options.config_file import read_config
-from headrace.options.values import Parser, as_choice, as_switch
+from headrace.options.values import Parser, as_choice, as_switch, parse_named
 
 PathLike = str | os.PathLike[str]
 Given = TypeVar("Given")
@@ -158,14 +158,11 @@ class Options:
 
     @classmethod
     def _parse(cls, given: Mapping[str, Any], label: Callable[[str], str]) -> dict[str, Any]:
-        values = {}
-        for name, value in given.items():
-            try:
-                if value is not None:
-                    values[name] = cls.declared[name].parse(value)
-            except InputError as error:
-                raise InputError(f"{label(name)}: {error}") from None
-        return values
+        return {
+            name: parse_named(label(name), cls.declared[name].parse, value)
+            for name, value in given.items()
+            if value is not None
+        }
 
     @classmethod
     def refuse_others(cls, names: Iterable[str]) -> None:

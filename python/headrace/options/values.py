@@ -5,13 +5,14 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from headrace import _engine
 from headrace.errors import InputError
 
 Parser = Callable[[Any], Any]
+Value = TypeVar("Value")
 
 
 def as_number(kind: type, low: float, high: float = 2**40) -> Parser:
@@ -79,10 +80,10 @@ def as_path(value: Any) -> Path:
     return Path(os.path.expanduser(value))  # noqa: PTH111  (Path.expanduser raises on "~nobody")
 
 
-def path_argument(name: str, value: Any) -> Path:
-    """For a path that is no option."""
+def parse_named(name: str, parser: Callable[[Any], Value], value: Any) -> Value:
+    """A refusal begins with the name."""
     try:
-        return as_path(value)
+        return parser(value)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
 

@@ -43,8 +43,8 @@ class Routes:
         app.get("/health")(self.health)
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
-        app.post("/v1/chat/completions")(self.chat)
-        app.post("/v1/completions")(self.complete)
+        app.post("/v1/chat/completions")(self.generate)
+        app.post("/v1/completions")(self.generate)
         app.post("/tokenize")(self.tokenize)
         app.post("/detokenize")(self.detokenize)
         app.get("/cluster/status")(self.status)
@@ -74,8 +74,7 @@ class Routes:
 
     async def describe(self, request: Request) -> Response:
         """For a router: a request's prompts as ids, in the form of a request for a completion."""
-        read = partial(requests.draft_order, self._served, "/chat/" in request.scope["path"])
-        order = (await self._read(request, read))[1]
+        order = (await self._read_order(request))[1]
         prompts, settings = [prompt.ids for prompt in order.prompts], order.settings
         own = {"model": order.name, "prompt": prompts, "cache_salt": settings.cache_salt}
         return JSONResponse(own | {"n": settings.n, "max_tokens": settings.max_tokens or 1})
@@ -101,12 +100,6 @@ class Routes:
         read = partial(requests.detokenize, self._served)
         return JSONResponse((await self._read(request, read))[1])
 
-    async def chat(self, request: Request) -> Response:
-        return await self._generate(request, is_chat=True)
-
-    async def complete(self, request: Request) -> Response:
-        return await self._generate(request, is_chat=False)
-
     async def _read(
         self, request: Request, read: Callable[[bytes], Result]
     ) -> tuple[Exchange, Result]:
@@ -121,9 +114,12 @@ class Routes:
         watcher.add_done_callback(self._watched.pop)
         return exchange, result
 
-    async def _generate(self, request: Request, is_chat: bool) -> Response:
-        read = partial(requests.draft_order, self._served, is_chat)
-        exchange, order = await self._read(request, read)
+    async def _read_order(self, request: Request) -> tuple[Exchange, requests.Order]:
+        is_chat = "/chat/" in request.scope["path"]
+        return await self._read(request, partial(requests.draft_order, self._served, is_chat))
+
+    async def generate(self, request: Request) -> Response:
+        exchange, order = await self._read_order(request)
         if order.prompts[0].make_guide:
             await exchange.compile(order, self._compiler)
         exchange.start(order)

@@ -127,7 +127,7 @@ class Bodies:
 
     def _of_row(self, row: Row) -> tuple[bool, dict[str, Any]]:
         """The prompt is the one that training would build of it."""
-        fields = dict.fromkeys(row.nulls, "") | row.fields
+        fields = row.cells
         body = _settings_in(row.fields) if self._is_json(row) else {}
         given = fields.get("prompt", fields.get("input_ids"))
         if self.template is not None:

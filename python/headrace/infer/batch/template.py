@@ -7,7 +7,7 @@ from typing import Any
 from headrace.data.rows import Row
 from headrace.errors import InputError
 from headrace.files import read_text
-from headrace.options.values import path_argument
+from headrace.options.values import as_path, parse_named
 from headrace.text.messages import show
 
 _FIELD = re.compile(r"""\{\{ *([^\s{}"'][^{}\n]*)\}\}|\{([^\s{}"'][^{}\n]*)\}""")
@@ -27,7 +27,7 @@ class Template:
     def __init__(self, given: str) -> None:
         """`given` is the text, or names a file that holds it."""
         if not _FIELD.search(given):
-            path = path_argument("--prompt-template", given)
+            path = parse_named("--prompt-template", as_path, given)
             given = read_text(path) if len(given) <= 1024 and path.is_file() else ""
             given = given.removesuffix("\n")
         self.text, self.columns = given, list(map(_name_of, _FIELD.finditer(given)))
