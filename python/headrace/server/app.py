@@ -123,7 +123,7 @@ class Routes:
         if order.prompts[0].make_guide:
             await exchange.compile(order, self._compiler)
         exchange.start(order)
-        responses = Responses(order, order.name, order.variant.text.pieces)
+        responses = Responses(order)
         answers = [Completion(index) for index in range(len(order.prompts) * order.settings.n)]
         order.prompts.clear()
         if order.streams:

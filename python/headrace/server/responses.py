@@ -7,7 +7,6 @@ from typing import Any
 
 from headrace.infer.reply import Completion, Scored
 from headrace.server.requests import Order
-from headrace.text.pieces import Pieces
 
 Json = dict[str, Any]
 # JSON has no minus infinity.
@@ -17,16 +16,16 @@ _LEAST_LOGPROB = -9999.0
 class Responses:
     """For one request. It is shown each part of each answer once."""
 
-    def __init__(self, order: Order, model_name: str, pieces: Pieces) -> None:
+    def __init__(self, order: Order) -> None:
         self._is_chat, self._returns_ids = order.is_chat, order.returns_ids
         self._scores, self._n = order.settings.logprobs is not None, order.settings.n
-        self._pieces = pieces
+        self._pieces = order.variant.text.pieces
         kind = "chat.completion.chunk" if order.streams else "chat.completion"
         self._head = {
             "id": ("chatcmpl-" if order.is_chat else "cmpl-") + secrets.token_hex(12),
             "object": kind if order.is_chat else "text_completion",
             "created": int(time.time()),
-            "model": model_name,
+            "model": order.name,
         }
         self._offsets: dict[int, int] = {}  # Of the answers that have begun.
         self._prompt_tokens = self._cached_tokens = self._output_tokens = 0

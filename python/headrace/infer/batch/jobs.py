@@ -54,7 +54,7 @@ class Job:
         return size * own.n + (guide.bytes_for(len(self.prompts) * own.n) if guide else 0)
 
     def body(self, answers: list[Completion]) -> dict[str, Any]:
-        responses = Responses(self.order, self.order.name, self.order.variant.text.pieces)
+        responses = Responses(self.order)
         if self.labels is None:
             return responses.whole(answers)
         shares, first = self.labels.probabilities(answers), answers[0]
