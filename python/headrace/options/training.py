@@ -38,7 +38,7 @@ class Run(Common, Tensorboard, Trace, Seed, Out):
         None,
         as_number(float, 0, 10),
         "RATE",
-        "peak learning rate (default: 2e-5, or 1e-6 for DPO and KTO; ten times that for an adapter)",
+        "peak learning rate (default: 2e-5, or 1e-6 for DPO and KTO; tenfold for an adapter)",
     )
     schedule: Option[str] = choice(["linear", "cosine", "constant"], "the rate after warm-up")
     warmup: Option[int] = option(0, as_number(int, 0), "N", "steps over which the rate rises")

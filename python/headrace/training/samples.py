@@ -93,7 +93,7 @@ class Samples:
     def _draft(self, chat: Chat, prompts: Prompts, trains_chats: bool) -> tuple[Any, Prompt]:
         """With how the file shows it. A lone prompt takes the template if the data does."""
         is_lone = len(chat.messages) == 1 and not chat.tools
-        shown = chat.messages[0]["content"] if is_lone else chat.messages
+        shown: Any = chat.messages[0]["content"] if is_lone else chat.messages
         if is_lone and not trains_chats:
             return shown, prompts.plain(shown, self._settings)
         asked = {"messages": chat.messages, "tools": chat.tools}

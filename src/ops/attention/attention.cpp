@@ -196,6 +196,13 @@ void attention_of_last(const AttentionShape& shape, const Qkv& qkv, const Attend
   Sequence(shape, qkv, 0, qkv.q.size(0)).attend(attended);
 }
 
+// Beside the keys and the values in fp32, a product copies one of them for every head.
+int64_t last_attention_workspace_bytes(int64_t queries, int64_t keys, int64_t heads,
+                                       int64_t kv_heads, int64_t head_dim) {
+  const int64_t scores = heads * keys * std::min(queries, queries_at_once(keys, heads) + 1);
+  return ((keys * (2 * kv_heads + heads) + 5 * queries * heads) * head_dim + 5 * scores) * 4;
+}
+
 int64_t attention_workspace_bytes(int64_t tokens, int64_t heads, int64_t head_dim,
                                   const Method& method) {
   const bool flash = flash_takes(scalar_type(method.precision), head_dim);

@@ -65,6 +65,8 @@ void attention_backward(const AttentionShape& shape, const Sequences& sequences,
 
 // The reference for one sequence, where q has only its last tokens. The lse may be absent.
 void attention_of_last(const AttentionShape& shape, const Qkv& qkv, const Attended& attended);
+int64_t last_attention_workspace_bytes(int64_t queries, int64_t keys, int64_t heads,
+                                       int64_t kv_heads, int64_t head_dim);
 
 int64_t attention_workspace_bytes(int64_t tokens, int64_t heads, int64_t head_dim,
                                   const Method& method);

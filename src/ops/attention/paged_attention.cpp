@@ -245,8 +245,8 @@ int64_t paged_attention_workspace_bytes(int64_t tokens, int64_t keys, const Cach
   const int64_t partials =
       (tokens * shape.heads + kGpuTasks * shape.heads / shape.kv_heads) * (shape.head_dim + 2) * 4;
   return gathered + partials +
-         (reference ? attention_workspace_bytes(keys, shape.heads, shape.head_dim,
-                                                {method.precision, false, true})
+         (reference ? last_attention_workspace_bytes(std::min(tokens, keys), keys, shape.heads,
+                                                     shape.kv_heads, shape.head_dim)
                     : 0);
 }
 

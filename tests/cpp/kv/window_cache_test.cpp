@@ -130,6 +130,19 @@ TEST(Windows, NoWindowPoolTierOrOrderChangesABit) {
   EXPECT_GT(preemptions, 0);
 }
 
+TEST(Windows, TheReferenceAttendsToALongContextWithinThePlansMemory) {
+  const TempFolder folder;
+  const Model model = make_tiny_model(
+      R"({"model_type": "qwen3", "vocab_size": 301, "hidden_size": 16, "intermediate_size": 150,
+          "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 256,
+          "use_sliding_window": true, "sliding_window": 600, "max_window_layers": 1})",
+      folder);
+  const KernelScope references(nullptr);
+  // Behind a device, the temporaries have a budget of their own with nothing to spare.
+  Server server(model, {{DType::kBF16, 1280, 128, 1}}, make_simulated());
+  EXPECT_EQ(server.answer(random_request(0, 1270, 2)).finish, Finish::kLength);
+}
+
 TEST(Windows, ALongerContextCostsOnlyTheFullLayers) {
   const Model model = build_model(Config::parse(
       R"({"model_type": "qwen3", "vocab_size": 1000, "hidden_size": 1024, "intermediate_size": 2048,
