@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -88,12 +89,19 @@ def read_model_config(path: Path) -> dict[str, Any]:
     return inner | stated if isinstance(inner, dict) else config
 
 
-def write_text(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part."""
-    unfinished = path.with_name(f".{path.name}.unfinished")
-    unfinished.write_text(text)
-    unfinished.replace(path)
+    partial = path.with_name(f".writing-{os.getpid()}.partial")
+    partial.unlink(missing_ok=True)  # A killed process may have had this number.
+    try:
+        with partial.open("xb") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_object(path: Path, value: dict[str, Any]) -> None:
-    write_text(path, json.dumps(value) + "\n")
+    write_whole(path, json.dumps(value) + "\n")

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "infer/allocator.h"
 #include "infer/identity.h"
 #include "kv/group_cache.h"
 #include "kv/tiers/disk_tier.h"

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "infer/allocator.h"
 #include "plan/serving/host_share.h"
+#include "runtime/runtime.h"
 
 namespace headrace {
 

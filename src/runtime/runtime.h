@@ -44,6 +44,9 @@ struct Resources {
   Region allocate(Side side, int64_t bytes, std::string_view purpose) const;
 };
 
+// Where memory outside the Store comes from: Resources::allocate, or Runtime::borrow.
+using Allocator = std::function<Region(Side side, int64_t bytes, std::string_view purpose)>;
+
 // Holds the memory and the disk of a plan, and runs actions on them, for training and inference
 // alike. After it has thrown, it can only be destroyed.
 class Runtime {

@@ -4,10 +4,11 @@ import json
 
 from headrace.bench.grid import bench, grid_of
 from headrace.errors import InputError
+from headrace.files import write_whole
 from headrace.options.inference import BenchOptions
 from headrace.report.bench import COLOURS, Layout, tables
 from headrace.report.console import log_line, make_console, print_line
-from headrace.report.page import check_replaceable, fill, write_whole
+from headrace.report.page import check_replaceable, fill
 from headrace.report.plan import describe_model
 
 # How each kind of file begins.

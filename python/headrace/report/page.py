@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from headrace import __version__
 from headrace._engine import format_size
 from headrace.errors import InputError
+from headrace.files import write_whole
 from headrace.report import plan
 from headrace.report.chart import Chart
 from headrace.report.console import format_duration, printable
@@ -51,19 +52,6 @@ def check_replaceable(path: Path, mark: bytes, kind: str, remedy: str) -> None:
         raise InputError(f"{path}: exists and is not {kind}, so it is kept\n  Choose {remedy}.")
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise InputError(f"{path.parent}: not a folder that can be written\n  Choose {remedy}.")
-
-
-def write_whole(path: Path, text: str) -> None:
-    """The file appears whole or not at all."""
-    partial = path.with_name(f".report-{os.getpid()}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_page(run: RunRecord, path: Path) -> None:

@@ -14,7 +14,7 @@ from headrace.data.forms import Chat, prompt_of
 from headrace.data.rows import read_records, rows_of
 from headrace.data.sources import container_of
 from headrace.errors import InputError
-from headrace.files import read_text, write_text
+from headrace.files import read_text, write_whole
 from headrace.hub import ModelSource
 from headrace.infer.prompts import Prompt, Prompts
 from headrace.infer.reply import Reply
@@ -114,6 +114,6 @@ class Samples:
             line["finish_reason"] = answer.finish_reason
             lines.append(line | {key: value for key, value in extras.items() if value})
         try:
-            write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
+            write_whole(path, "".join(json.dumps(line) + "\n" for line in lines))
         except OSError as error:  # They are worth less than the weights.
             self._report.line("warning", f"{path}: {error.strerror}")

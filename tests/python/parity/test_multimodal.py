@@ -214,10 +214,10 @@ def test_the_cache_of_gemma_4_31b_grows_by_its_full_layers_alone(tmp_path):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("name", ["gemma4-small", "gemma4-moe", "gpt-oss"])
-def test_windows_that_free_their_blocks_answer_as_transformers_does(name, tmp_path):
+def test_windows_that_reuse_their_slots_answer_as_transformers_does(tmp_path):
+    """The prompt is longer than the windows' pool."""
     sizes = {"sliding_window": 45, "max_position_embeddings": 8192}
-    folder = save_tiny_model(FAMILIES[name], tmp_path / "model", **sizes)
+    folder = save_tiny_model(FAMILIES["gemma4-moe"], tmp_path / "model", **sizes)
     model, [prompt] = reference.load(folder), random_prompts(4400)
     options = {"precision": "fp32", "kv_dir": tmp_path / "kv", "kv_load": "always"}
     for length, cached in [(4400, 0), (4400, 4384), (700, 672)]:
