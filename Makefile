@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build demo test test-fast sanitize lint format soak fuzz clean \
+.PHONY: build demo test test-fast sanitize sanitizers lint format soak fuzz clean \
         bench bench-training bench-serving bench-budgets bench-kernels bench-overlap bench-data bench-quality \
         bench-batch bench-weights bench-families bench-experts bench-tables bench-graphs bench-cluster bench-merging
 
@@ -66,6 +66,9 @@ test: build .venv/.references
 	$(PYTEST)
 
 test-fast: build .venv/.references
+	scripts/need-packages redis-server
+	cmake --build $(BUILD) --target fast_tests
+	ctest --test-dir $(BUILD) --parallel 2 --output-on-failure --label-regex fast
 	$(PYTEST) tests/python/fast
 
 # The C++ tests under each sanitizer. Kernels take long to compile, so ThreadSanitizer gets one build of
@@ -76,9 +79,14 @@ CPU_HAS = $(shell grep -qw $(1) /proc/cpuinfo && echo '$(2)')
 SETS_thread = $(or $(call CPU_HAS,avx2,avx2),portable)
 SETS_address-undefined = $(SETS_thread)$(call CPU_HAS,avx512bw,;avx512)$(call CPU_HAS,avx512_bf16,;avx512_bf16)
 
-sanitized-%: .venv/.made
+# Clang compiles them in half of GCC's time.
+sanitizers: .venv/.made
+	scripts/need-packages clang-$(LLVM) libclang-rt-$(LLVM)-dev redis-server
+
+sanitized-%: sanitizers
 	cmake -S . -B build/$(subst $(COMMA),-,$*) -G Ninja -DHEADRACE_TESTS=ON -DHEADRACE_SANITIZE=$* \
-	  '-DHEADRACE_INSTRUCTION_SETS=$(SETS_$(subst $(COMMA),-,$*))' -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python >/dev/null
+	  '-DHEADRACE_INSTRUCTION_SETS=$(SETS_$(subst $(COMMA),-,$*))' -DCMAKE_CXX_COMPILER=clang++-$(LLVM) \
+	  -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python >/dev/null
 	cmake --build build/$(subst $(COMMA),-,$*)
 
 sanitize-%: sanitized-%

@@ -20,7 +20,7 @@ function(add_cpu_kernels isa)
   target_compile_options(${target} PRIVATE -fno-strict-aliasing -fwrapv -fno-math-errno ${ARGN})
   if(HEADRACE_SANITIZE)
     # These make the tiles five times slower to compile, and AddressSanitizer still checks their bounds.
-    target_compile_options(${target} PRIVATE -fno-sanitize=null,pointer-overflow,object-size,vptr
+    target_compile_options(${target} PRIVATE -O1 -fno-sanitize=null,pointer-overflow,object-size,vptr
                            -fno-sanitize-address-use-after-scope)
   else()
     target_compile_options(${target} PRIVATE -O3)

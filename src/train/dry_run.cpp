@@ -16,8 +16,10 @@ DryRun::DryRun(TrainingOptions options)
       device_(open_device(options_.device)),
       model_(adapted(build_model(Config::read(options_.model), options_.weights), options_)),
       scratch_folder_(stand_in_for_scratch(options_.out, options_.disk)),
-      train_data_(scratch_folder_, model_.vocabulary, options_.needs(), options_.max_length),
-      eval_data_(scratch_folder_, model_.vocabulary, options_.needs(), options_.max_length) {
+      train_data_(scratch_folder_, model_.vocabulary, options_.needs(),
+                  std::min(options_.max_length, model_.max_positions)),
+      eval_data_(scratch_folder_, model_.vocabulary, options_.needs(),
+                 std::min(options_.max_length, model_.max_positions)) {
   if (options_.out.empty()) options_.out = scratch_folder_;
 }
 

@@ -79,8 +79,10 @@ TrainingRun::TrainingRun(TrainingOptions options)
       device_(open_device(options_.device)),
       model_(adapted(open_model(options_.model, options_.weights), options_)),
       folder_(options_.out, options_.disk, options_.model, RunKind::kLanguage, options_.team.all),
-      train_data_(folder_.scratch(), model_.vocabulary, options_.needs(), options_.max_length),
-      eval_data_(folder_.scratch(), model_.vocabulary, options_.needs(), options_.max_length) {}
+      train_data_(folder_.scratch(), model_.vocabulary, options_.needs(),
+                  std::min(options_.max_length, model_.max_positions)),
+      eval_data_(folder_.scratch(), model_.vocabulary, options_.needs(),
+                 std::min(options_.max_length, model_.max_positions)) {}
 
 void TrainingRun::adapt_tokens(std::vector<int64_t> tokens) {
   HEADRACE_CHECK(!has_started_, "TrainingRun: the adapter is fixed once the run has started");

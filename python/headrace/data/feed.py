@@ -59,7 +59,7 @@ def _imbalance(counts: Counts, options: TrainOptions) -> str | None:
     ratio = good * options.desirable_weight / (bad * options.undesirable_weight or math.nan)
     if 0.75 <= ratio <= 1.5:
         return None
-    text = f"{good:,} answers are marked good and {bad:,} bad"
+    text = f"the answers marked good are {good:,}, and those marked bad {bad:,}"
     if not (good and bad):
         return f"{text}, so KTO has nothing to compare"
     weight = bad * options.undesirable_weight / good

@@ -31,7 +31,8 @@ _VERDICTS = ("kto_tag", "weight", "loss_scale")
 # And only if these are not false. Their other values are data.
 _VETOES = ("label", "train", "training", "learn", "loss")
 _JUDGEMENTS = ("label", "kto_tag")
-_IS_DESIRABLE = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_IS_DESIRABLE = dict.fromkeys(("true", "yes", "1", "1.0"), True)
+_IS_DESIRABLE |= dict.fromkeys(("false", "no", "0", "0.0"), False)
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 # What reaches the chat template, beside the messages and the tools.
 _VARIABLES = ("chat_template_kwargs", "documents")
@@ -126,9 +127,14 @@ def judgement_of(fields: Fields, on_unused: OnUnused) -> Judged | Pair:
         _check_marks(_Row(fields))
         return form
     if not key or str(fields[key]).strip().lower() not in _IS_DESIRABLE:
+        hint = (
+            "It may also be yes or no, 1 or 0."
+            if key
+            else "Map its name with --columns label=NAME."
+        )
         raise InputError(
             f'--objective kto needs a "label" of true or false, but this row has '
-            f"{show(fields[key]) if key else 'none'}\n  Map another name with --columns label=NAME."
+            f"{show(fields[key]) if key else 'none'}\n  {hint}"
         )
     if isinstance(form, Text) and form.text:
         raise InputError('--objective kto needs a prompt and its answer, but this row is "text"')

@@ -21,10 +21,8 @@ class GraphReport(TrainingReport):
 
     def _on_tuned(self, event: dict[str, Any]) -> None:
         self._steps = event["steps"]
-        chosen = (
-            f"--l2 {event['l2']:.3g}, --lr {event['lr']:.3g}, and to stop after step {self._steps}"
-        )
-        self.line("tuned", f"the valid split chose {chosen}")
+        settings = f"--l2 {event['l2']:.3g} and --lr {event['lr']:.3g}"
+        self.line("tuned", f"the valid loss is lowest after step {self._steps}, with {settings}")
 
     def _on_save(self, event: dict[str, Any]) -> None:
         self.line("checkpoint", f"step {event['step']:,}: {format_size(event['bytes'])}")

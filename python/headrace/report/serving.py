@@ -10,7 +10,8 @@ def serving_lines(plan: Plan) -> Lines:
         weights += f", {format_size(plan['streamed_in_place_bytes'])} streamed from its files"
     tiers = {"kv_tokens": "", "kv_ram_tier_tokens": " in RAM", "kv_disk_tokens": " on disk"}
     cache = ", ".join(f"{plan[key]:,} tokens{place}" for key, place in tiers.items() if plan[key])
-    cache += f", at {format_size(plan['kv_token_bytes'])} a token"
+    if plan["kv_token_bytes"]:
+        cache += f", at {format_size(plan['kv_token_bytes'])} a token"
     if (held := plan.get("kv_pool_layers")) and held < plan["kv_layers"]:
         spilled = f"{cache}, with {held} layers at a time on the device"
         cache = spilled if plan["kv_ram_tier_tokens"] else "none: each layer overwrites the last"

@@ -55,7 +55,7 @@ def train_with(options: TrainOptions) -> dict[str, Any]:
         return train_once(options, model, data)
     from headrace.training.supervisor import supervise
 
-    for path in data_files(data, options):
+    for path in filter(None, [*data_files(data, options), options.sample_prompts]):
         if not path.is_file() or path.absolute().is_relative_to("/dev/fd") or path.match("/dev/*"):
             raise InputError(f"{path}: --retries needs a file that can be read again")
     return supervise(train_once, options, model, data)

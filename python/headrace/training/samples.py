@@ -16,6 +16,7 @@ from headrace.data.sources import container_of
 from headrace.errors import InputError
 from headrace.files import read_text, write_whole
 from headrace.hub import ModelSource
+from headrace.infer.fields import SETTINGS
 from headrace.infer.prompts import Prompt, Prompts
 from headrace.infer.reply import Reply
 from headrace.infer.settings import ChatFields, Settings, checked, read_defaults
@@ -26,6 +27,8 @@ from headrace.text.messages import show
 from headrace.text.pieces import Pieces
 
 MAX_PROMPTS = 256
+# As `batch` takes them from a row. Those that are left out are also usual names of data.
+_SETTINGS = SETTINGS - {"n", "seed", "choice", "grammar", "regex", "echo"}
 
 
 def _read_rows(path: Path, options: TrainOptions) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -36,7 +39,10 @@ def _read_rows(path: Path, options: TrainOptions) -> Iterator[tuple[str, dict[st
         )
         return
     file = DataFile(path, str(path), options)
-    yield from ((row.place, row.fields) for row in rows_of(file, read_records(file), set()))
+    yield from (
+        (row.place, dict.fromkeys(row.nulls, "") | row.fields)
+        for row in rows_of(file, read_records(file), set())
+    )
 
 
 class Samples:
@@ -50,6 +56,11 @@ class Samples:
             if len(self._chats) == MAX_PROMPTS:
                 raise InputError(f"{path}: over the limit of {MAX_PROMPTS} sample prompts")
             try:
+                for key in (key for key in fields if key in _SETTINGS and fields[key] != ""):
+                    raise InputError(
+                        f'"{key}" is a setting, but every sample is greedy and has --sample-tokens\n'
+                        "  Remove it from this file."
+                    )
                 chat = prompt_of(fields, self._warn_unused)
                 if chat is None:
                     raise InputError(f'no "prompt" or "messages" is among {show(list(fields))}')

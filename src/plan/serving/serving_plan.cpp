@@ -19,7 +19,9 @@ constexpr int64_t kMaxCacheTokens = int64_t{1} << 22;
 // Page-locked memory is taken at once, and more than this is seldom worth a slow start.
 constexpr int64_t kMaxRamTierBytes = 16 * kGiB;
 
-// The cache grows by sequences of this length, which sets the shares of its groups.
+// The cache first grows to one context of up to this length.
+constexpr int64_t kLongContextTokens = 32768;
+// It then grows by sequences of this length, which sets the shares of its groups.
 constexpr int64_t kUsualBlocks = 2048 / kBlockTokens;
 
 // What a plan is sized by, from the most generous down.
@@ -147,6 +149,11 @@ class ServingPlanner {
     plan_.pool.states =
         1 + (job_.sequences && allowance.states > 1 ? plan_.sequences
                                                     : std::min(plan_.sequences, allowance.states));
+    // A context that is left open gets as much room as the states of the usual sequences.
+    if (plan_.cache.block_bytes() > 0 && !job_.context_tokens && !job_.cache_tokens) {
+      const int64_t others = std::min(plan_.sequences, allowance.states) - 1;
+      plan_.pool.blocks += others * plan_.cache.state_bytes() / plan_.cache.block_bytes();
+    }
     plan_.pool = job_.least_cache.value_or(plan_.pool);
     if (has_device() && !job_.pool_layers) plan_.ram_pool = one;
     depth_ = allowance.depth;
@@ -201,6 +208,9 @@ class ServingPlanner {
     const int64_t kept = 2 * plan_.sequences + 2;
     const int64_t period = plan_.cache.state_period();
     const int64_t asked = job_.cache_tokens ? ceil_div(*job_.cache_tokens, kBlockTokens) : useful;
+    const int64_t one_context =
+        ceil_div(std::min(longest_context(), kLongContextTokens), kBlockTokens);
+    grow(plan_.pool, {std::min(asked, one_context), 0, 0}, 0, INT64_MAX);
     grow(plan_.pool, {asked, blocks_of_windows(kept), kept + asked / period},
          plan_.cache.window_blocks(), INT64_MAX);
     // Every block of a window passes through this tier.

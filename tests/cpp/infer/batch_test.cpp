@@ -149,19 +149,23 @@ TEST_F(PlannedBatch, OneLayerOfCacheIsEnoughForRequestsThatEndInTheirStep) {
   }
 }
 
-TEST_F(PlannedBatch, LayersSpillToRamAndTheCopiesMustWait) {
+ServerOptions spilling(int64_t layers) {
+  return {.job = {DType::kBF16, 320, 400, 12, 2400, layers, true}, .streams = layers == 2};
+}
+
+TEST_F(PlannedBatch, LayersSpillToRam) {
   const std::vector<Request> requests = in_planned_order(branching_requests(1, 12, 6));
   const std::vector<Answer> expected = with_nothing_shared(model_, requests);
-  const auto spilling = [](int64_t layers) {
-    return ServerOptions{.job = {DType::kBF16, 320, 400, 12, 2400, layers, true}};
-  };
   for (const int64_t layers : {1, 2}) {
-    ServerOptions options = spilling(layers);
-    options.streams = layers == 2;
-    Server server(model_, options, make_simulated(layers));
+    Server server(model_, spilling(layers), make_simulated(layers));
     EXPECT_EQ(server.answer_all(requests), expected);
     EXPECT_GT(server.engine.statistics()["kv_spilled_bytes"], 0);
   }
+}
+
+TEST_F(PlannedBatch, TheCopiesOfSpilledLayersMustWait) {
+  const std::vector<Request> requests = in_planned_order(branching_requests(1, 12, 6));
+  const std::vector<Answer> expected = with_nothing_shared(model_, requests);
   for (const Lane lane : {Lane::kUpload, Lane::kDownload}) {
     const SimulatedDevice::Options heedless{.max_delay_seconds = 20e-6, .heedless = lane};
     EXPECT_NE(Server(model_, spilling(1), std::make_unique<SimulatedDevice>(heedless))

@@ -143,6 +143,16 @@ TEST(Windows, TheReferenceAttendsToALongContextWithinThePlansMemory) {
   EXPECT_EQ(server.answer(random_request(0, 1270, 2)).finish, Finish::kLength);
 }
 
+TEST(Windows, TheContextGrowsBeforeTheNumberOfWindows) {
+  const Model model = build_model(Config::parse(
+      R"({"model_type": "mistral", "vocab_size": 1000, "hidden_size": 1024, "intermediate_size": 2048,
+          "num_hidden_layers": 12, "max_position_embeddings": 32768, "sliding_window": 4096})",
+      "config"));
+  const ServingPlan plan = plan_serving(model, {}, {}, {400 * kMiB, 0, 0});
+  EXPECT_EQ(plan.context_tokens, 32768);
+  EXPECT_LT(plan.pool.window_blocks * kBlockTokens, 16384);
+}
+
 TEST(Windows, ALongerContextCostsOnlyTheFullLayers) {
   const Model model = build_model(Config::parse(
       R"({"model_type": "qwen3", "vocab_size": 1000, "hidden_size": 1024, "intermediate_size": 2048,

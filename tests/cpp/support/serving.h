@@ -21,6 +21,16 @@ struct Answer {
   int64_t cached_tokens = 0;
   Finish finish = Finish::kNotYet;
 
+  void add(const Output& output) {
+    EXPECT_EQ(finish, Finish::kNotYet);
+    for (const Token& token : output.tokens) {
+      ids.push_back(token.id);
+      logprobs.push_back(token.logprob);
+    }
+    cached_tokens = output.cached_tokens;
+    finish = output.finish;
+  }
+
   // The bits of the result, however it was come by.
   bool operator==(const Answer& other) const {
     return ids == other.ids && logprobs == other.logprobs && finish == other.finish;
@@ -107,14 +117,7 @@ struct Server {
 
   void step(std::map<RequestId, Answer>& answers) {
     for (const Output& output : engine.step()) {
-      Answer& answer = answers[output.id];
-      EXPECT_EQ(answer.finish, Finish::kNotYet);
-      for (const Token& token : output.tokens) {
-        answer.ids.push_back(token.id);
-        answer.logprobs.push_back(token.logprob);
-      }
-      answer.cached_tokens = output.cached_tokens;
-      answer.finish = output.finish;
+      answers[output.id].add(output);
     }
   }
 

@@ -151,7 +151,7 @@ def test_the_valid_split_chooses_the_penalty_and_the_last_step(width, tmp_path, 
         return {line["step"]: line["eval_loss"] for line in lines if "eval_loss" in line}
 
     summary, chosen = train("tuned")
-    assert "the valid split chose --l2" in capsys.readouterr().err
+    assert "the valid loss is lowest after step" in capsys.readouterr().err
     # It is the start of the whole run with those settings, and ends where that was best.
     train("whole", steps=200, **chosen)
     assert losses("tuned").items() <= losses("whole").items()

@@ -127,7 +127,8 @@ def test_prompts_come_as_people_keep_them(name, text, data, tmp_path):
     [
         ([], "empty"),
         ([{"prompt": "a"}, {"id": 3}], r'prompts.jsonl:2: no "prompt"'),
-        ([{"prompt": ""}], "the prompt is empty"),
+        ([{"prompt": None}], "the prompt is empty"),
+        ([{"prompt": "a", "temperature": 1}], '"temperature" is a setting'),
         ([{"prompt": "ä " * 600}], "prompts.jsonl:1: the maximum context length is 512"),
         ([{"prompt": "a"}] * 257, "limit of 256"),
     ],

@@ -111,6 +111,17 @@ def test_a_shuffled_run_resumes_to_the_same_bits_and_knows_its_labels(tiny, tmp_
         train("whole")
 
 
+def test_a_mismatch_is_cut_to_the_context(tmp_path):
+    model = save_tiny_model(FAMILIES["llama"], tmp_path / "model", max_position_embeddings=64)
+    rows = [
+        {"input_ids": [5] * 60, "labels": [-100] * prompt + [5] * (60 - prompt), "label": good}
+        for prompt, good in [(55, "yes"), (3, "no")]
+    ]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    summary = headrace.train(model, data, out=tmp_path / "run", objective="kto", steps=1)
+    assert summary["loss"] == 0.5
+
+
 def test_rows_are_read_as_trl_and_llama_factory_write_them():
     def read(**row):
         return judgement_of(row, print)
