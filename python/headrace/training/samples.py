@@ -58,7 +58,7 @@ class Samples:
             try:
                 for key in (key for key in fields if key in _SETTINGS and fields[key] != ""):
                     raise InputError(
-                        f'"{key}" is a setting, but every sample is greedy and has --sample-tokens\n'
+                        f'"{key}" is a setting, but samples are greedy, up to --sample-tokens\n'
                         "  Remove it from this file."
                     )
                 chat = prompt_of(fields, self._warn_unused)

@@ -2,8 +2,8 @@
 
 stored/kv-v1.tar.xz is never rewritten. It holds a tiny model with random weights, and its cache of
 the tokens 0 to 69 in each precision. kv-states-v1.tar.xz is the same for a tiny Qwen3.5 in fp32,
-with the tokens 0 to 79, and kv-windows-v1.tar.xz for a tiny Gemma 4, with the tokens 0 to 109. Those
-two have joint blocks.
+with the tokens 0 to 79, and kv-windows-v1.tar.xz for a tiny Gemma 4, with the tokens 0 to 109.
+Those two have joint blocks.
 """
 
 import hashlib
