@@ -167,7 +167,11 @@ TEST(PagerDeathTest, ThatTestFailsIfAnyOneWaitIsLeftOut) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto try_seeds = [](const SimulatedDevice::Options& options) {
     for (uint64_t seed = 0; seed < 80; ++seed) {
-      if (count_wrong_uses(seed, true, options) > 0) std::_Exit(1);
+      try {
+        if (count_wrong_uses(seed, true, options) > 0) std::_Exit(1);
+      } catch (const DiskError&) {
+        std::_Exit(1);  // What was torn on its way to disk fails its checksum.
+      }
     }
   };
   for (const Lane lane : {Lane::kCompute, Lane::kUpload, Lane::kDownload}) {

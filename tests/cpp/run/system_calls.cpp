@@ -46,20 +46,21 @@ SystemCallHook::~SystemCallHook() {
 
 // These take the C library's names, and so its place.
 // NOLINTBEGIN(misc-use-internal-linkage)
-int64_t hooked_read(int descriptor, std::byte* data, int64_t bytes,
-                    int64_t offset) __asm__("pread");
-int64_t hooked_write(int descriptor, std::byte* data, int64_t bytes,
-                     int64_t offset) __asm__("pwrite");
+ssize_t hooked_read(int descriptor, void* data, size_t bytes, off_t offset) __asm__("pread");
+ssize_t hooked_write(int descriptor, const void* data, size_t bytes,
+                     off_t offset) __asm__("pwrite");
 int hooked_reserve(int descriptor, int mode, int64_t offset, int64_t bytes) __asm__("fallocate");
 int hooked_sync(int descriptor) __asm__("fsync");
 // NOLINTEND(misc-use-internal-linkage)
 
-int64_t hooked_read(int descriptor, std::byte* data, int64_t bytes, int64_t offset) {
-  return intercept({Kind::kRead, descriptor, data, bytes, offset});
+ssize_t hooked_read(int descriptor, void* data, size_t bytes, off_t offset) {
+  return intercept({Kind::kRead, descriptor, static_cast<std::byte*>(data),
+                    static_cast<int64_t>(bytes), offset});
 }
 
-int64_t hooked_write(int descriptor, std::byte* data, int64_t bytes, int64_t offset) {
-  return intercept({Kind::kWrite, descriptor, data, bytes, offset});
+ssize_t hooked_write(int descriptor, const void* data, size_t bytes, off_t offset) {
+  auto* const start = static_cast<std::byte*>(const_cast<void*>(data));
+  return intercept({Kind::kWrite, descriptor, start, static_cast<int64_t>(bytes), offset});
 }
 
 int hooked_reserve(int descriptor, int /*mode*/, int64_t offset, int64_t bytes) {
