@@ -51,18 +51,21 @@ std::vector<Tiers> make_tiers(const ServingPlan& plan, const CacheOptions& optio
     const JointLayout layout(runtime.model(), plan.cache);
     const DiskCacheSite site = joint_site(options, layout);
     if (site.max_slots > 0) stores.push_back(std::make_shared<JointStore>(layout, on_disk(site)));
-    if (options.shared.make)
+    if (options.shared.make) {
       stores.push_back(std::make_shared<JointStore>(layout, options.shared.make));
+    }
   }
   for (size_t group = 0; group < pools.size(); ++group) {
     Tiers& own = tiers[group];
-    if (plan.ram_pool)
+    if (plan.ram_pool) {
       own.push_back(
           std::make_unique<RamTier>(runtime.resources().device, pools[group], in_ram[group]));
+    }
     if (!options.sites.empty()) own.push_back(on_disk(options.sites[group])(in_ram[group]));
     if (options.shared.make) own.push_back(options.shared.make(in_ram[group]));
-    for (const std::shared_ptr<JointStore>& store : stores)
+    for (const std::shared_ptr<JointStore>& store : stores) {
       own.push_back(std::make_unique<JointTier>(store, group, in_ram[group]));
+    }
   }
   return tiers;
 }
@@ -80,8 +83,9 @@ int64_t lasting_tiers_bytes(const Model& model, const CacheLayout& layout,
     bytes = 2 * old.joint().layer_bytes;
   }
   for (const DiskCacheSite& site : options.sites) slots += site.max_slots;
-  for (const CacheGroup& group : groups)
+  for (const CacheGroup& group : groups) {
     bytes += options.shared.make ? options.shared.ram_bytes(group) : 0;
+  }
   return bytes + slots * kBlockIndexBytes / 2;
 }
 

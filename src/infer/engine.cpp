@@ -143,7 +143,7 @@ std::vector<Output> Engine::step() {
 std::optional<StepLoad> Engine::load_of(std::span<const Piece> pieces) const {
   StepLoad load;
   for (const Piece& piece : pieces) {
-    if (cache_.is_restoring(piece.sequence->table)) return std::nullopt;
+    if (piece.sequence->table.is_restoring()) return std::nullopt;
     load.add_run(static_cast<double>(piece.sequence->computed), static_cast<double>(piece.tokens));
     load.logit_rows += static_cast<double>(piece.logit_rows);
   }
@@ -195,14 +195,16 @@ StepRows Engine::rows_of(std::span<const Piece> pieces) {
     }
     const auto first = sequence->tokens.begin() + sequence->computed;
     rows.ids.insert(rows.ids.end(), first, first + tokens);
-    for (int64_t token = 0; token < tokens; ++token)
+    for (int64_t token = 0; token < tokens; ++token) {
       rows.positions.push_back(sequence->computed + token);
+    }
     for (size_t group = 0; group < rows.runs.size(); ++group) {
       rows.runs[group].push_back({sequence->table.groups[group].slots, sequence->computed, tokens,
                                   stored, lenders.empty() ? -1 : lenders[group]});
     }
-    if (plan_.cache.has_states())
+    if (plan_.cache.has_states()) {
       rows.routes.push_back(sequence->table.route(sequence->computed, tokens));
+    }
     computed_prompt_tokens_ +=
         std::clamp<int64_t>(sequence->prompt_tokens - sequence->computed, 0, tokens);
     for (int64_t back = logit_rows; back > 0; --back) {

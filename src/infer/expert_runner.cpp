@@ -58,8 +58,9 @@ void ExpertRunner::route(const StageCall& router, int64_t tokens, const Step& st
       }
       step.forward(router, buffers, {step.hidden, edges}, {});
       routes.copy_(edges[kRoutes]);
-      if (plan_.host_rows > 0 && tokens <= plan_.sequences)
+      if (plan_.host_rows > 0 && tokens <= plan_.sequences) {
         host_.rows(tokens).copy_(edges[kExpertInput]);
+      }
     });
   });
   sorted_ = sort_routes(shape, routes);

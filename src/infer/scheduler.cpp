@@ -183,7 +183,7 @@ Scheduler::PartialCopy Scheduler::find_partial_copy(
   PartialCopy best;
   const BlockTable& own = borrower->table;
   const int64_t start = own.full * kBlockTokens;
-  if (!borrower->request.kept_tokens || borrower->computed != start || cache_.is_restoring(own) ||
+  if (!borrower->request.kept_tokens || borrower->computed != start || own.is_restoring() ||
       cache_.layout().has_states()) {
     return best;
   }
@@ -192,7 +192,7 @@ Scheduler::PartialCopy Scheduler::find_partial_copy(
     const BlockTable& theirs = (--other)->table;
     const int64_t end = std::min({other->computed + other->step_tokens, borrower->first_logit_row(),
                                   start + kBlockTokens - 1});
-    if (end <= start || cache_.is_restoring(theirs) || theirs.root != own.root ||
+    if (end <= start || theirs.is_restoring() || theirs.root != own.root ||
         std::ranges::max_element(theirs.groups, {}, &BlockTable::Held::first)->first > own.full ||
         std::ssize(theirs.keys) < own.full ||
         (own.full > 0 && theirs.keys[own.full - 1] != own.keys[own.full - 1])) {
@@ -215,7 +215,7 @@ bool Scheduler::share(std::span<const Piece> pieces) {
   for (const Piece& piece : pieces) {
     Sequence& sequence = *piece.sequence;
     const int64_t end = sequence.computed + piece.tokens;
-    if (end / kBlockTokens <= sequence.table.full || cache_.is_restoring(sequence.table)) continue;
+    if (end / kBlockTokens <= sequence.table.full || sequence.table.is_restoring()) continue;
     cache_.publish(sequence.table, std::span(sequence.tokens).first(end));
     some = true;
   }

@@ -46,6 +46,7 @@ struct BlockTable {
   std::vector<Snapshot> snapshots;  // That its next step takes, in order.
   std::optional<Snapshot> passing;
 
+  bool is_restoring() const { return !loading.empty(); }
   // For its next step, of so many tokens from `position` on.
   StateRoute route(int64_t position, int64_t tokens) const {
     StateRoute route;

@@ -32,8 +32,9 @@ void GroupCache::look_up(std::span<const BlockKey> keys, std::span<const TokenId
     for (const BlockKey& key : keys) own.push_back(own_key(key));
     tiers_[tier]->look_up(own);
     for (int64_t block = 0; block < std::min(std::ssize(own), kept); ++block) {
-      if (level(level_above(tier)).find(own[block]))
+      if (level(level_above(tier)).find(own[block])) {
         writes_[tier].add(own[block], tokens_of_block(tokens, block));
+      }
     }
   }
 }
@@ -111,8 +112,9 @@ std::vector<Slot> GroupCache::claim(const void* owner, std::span<const Hit> hits
 }
 
 void GroupCache::start_layer(const void* owner) {
-  if (const auto found = restores_.find(owner); found != restores_.end())
+  if (const auto found = restores_.find(owner); found != restores_.end()) {
     found->second.start_layer();
+  }
 }
 
 void GroupCache::await(int64_t layer) {
@@ -135,8 +137,9 @@ bool GroupCache::finish_restore(const void* owner, std::span<int64_t> loaded_byt
     for (const BlockMove& move : moves[tier] | std::views::reverse) {
       if (whole) {
         level(level_above(tier)).publish(move.above, move.key);
-        for (const size_t from : {level_above(tier), tier + 1})
+        for (const size_t from : {level_above(tier), tier + 1}) {
           offer_below(from, move.key, move.tokens);
+        }
       }
       if (move.failed) drop_damaged(tier, move.slot);
       level(tier + 1).unpin(move.slot);

@@ -64,8 +64,9 @@ void PrefixCache::keep_usable(const BlockTable& table, const Demand& demand, Mat
   std::vector<bool> passed_over(counters_.size());
   for (size_t tier = 0; tier < counters_.size() && !always_loads_; ++tier) {
     int64_t count = 0;
-    for (const auto& hits : found.hits)
+    for (const auto& hits : found.hits) {
       count += std::ranges::count(hits, tier + 1, &GroupCache::Hit::level);
+    }
     if (count == 0 || choice_.loads_from(tier)) continue;
     passed_over[tier] = true;
     counters_[tier].passed_over += count;
@@ -99,8 +100,9 @@ bool PrefixCache::make_room(const Demand& demand, const Match& found) {
     };
     // Slots that a write holds look like those of a sequence, so they are counted again after the
     // wait.
-    if (!groups_[group].make_room(wanted()) || groups_[group].pool().available() < wanted())
+    if (!groups_[group].make_room(wanted()) || groups_[group].pool().available() < wanted()) {
       return false;
+    }
   }
   return true;
 }
@@ -127,13 +129,14 @@ void PrefixCache::hold(BlockTable& table, const Demand& demand, const Match& fou
   for (int64_t block = table.full; block < table.promised; ++block) ++promises_[table.keys[block]];
   // In the order of the model, so that the first layer can be computed on while the others arrive.
   for (const CachePlace& place : layout_.places) {
-    if (is_restoring(table) && place.group >= 0 && !place.is_borrowed)
+    if (table.is_restoring() && place.group >= 0 && !place.is_borrowed) {
       groups_[place.group].start_layer(&table);
+    }
   }
 }
 
 bool PrefixCache::finish_restore(BlockTable& table) {
-  if (!is_restoring(table)) return true;
+  if (!table.is_restoring()) return true;
   Interval took{INFINITY, 0};
   std::vector<int64_t> bytes(counters_.size());
   bool whole = true;

@@ -154,8 +154,9 @@ void PrefixCache::publish_snapshots(BlockTable& table) {
 // What only one step needs.
 void PrefixCache::drop_snapshots(BlockTable& table) {
   if (table.origin >= 0) states().pool().unpin(std::exchange(table.origin, -1));
-  for (const BlockTable::Snapshot& snapshot : std::exchange(table.snapshots, {}))
+  for (const BlockTable::Snapshot& snapshot : std::exchange(table.snapshots, {})) {
     states().pool().unpin(snapshot.slot);
+  }
 }
 
 bool PrefixCache::truncate(BlockTable& table, int64_t position) {
@@ -167,8 +168,9 @@ bool PrefixCache::truncate(BlockTable& table, int64_t position) {
   }
   for (size_t group = 0; group < paged_groups(); ++group) {
     std::vector<Slot>& slots = table.groups[group].slots;
-    for (; std::ssize(slots) > blocks + 1; slots.pop_back())
+    for (; std::ssize(slots) > blocks + 1; slots.pop_back()) {
       groups_[group].pool().unpin(slots.back());
+    }
   }
   return true;
 }
@@ -176,8 +178,9 @@ bool PrefixCache::truncate(BlockTable& table, int64_t position) {
 void PrefixCache::expire(const BlockTable& table) {
   for (size_t group = 0; group < table.groups.size(); ++group) {
     const auto& [slots, first] = table.groups[group];
-    for (const Slot slot : slots | std::views::drop(std::max(first, table.kept)))
+    for (const Slot slot : slots | std::views::drop(std::max(first, table.kept))) {
       groups_[group].pool().expire(slot);
+    }
   }
 }
 
@@ -190,8 +193,9 @@ void PrefixCache::release(BlockTable& table) {
   }
   for (size_t group = 0; group < table.groups.size(); ++group) {
     const auto& [slots, first] = table.groups[group];
-    for (const Slot slot : slots | std::views::drop(first) | std::views::reverse)
+    for (const Slot slot : slots | std::views::drop(first) | std::views::reverse) {
       groups_[group].pool().unpin(slot);
+    }
   }
   // The earliest are touched last.
   table.resume_points.push_back(table.full);

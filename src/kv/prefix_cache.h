@@ -54,7 +54,6 @@ class PrefixCache {
   void expire(const BlockTable& table);
   void release(BlockTable& table);
 
-  bool is_restoring(const BlockTable& table) const { return !table.loading.empty(); }
   // Waits until this layer of every block table has arrived.
   void await(const CachePlace& place) { groups_[place.group].await(place.layer); }
   // Waits for all of it. Returns false if a slot failed its check, and is gone from the cache: the

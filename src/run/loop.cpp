@@ -41,8 +41,9 @@ Loop::Loop(const Parts& parts, Progress progress)
 void Loop::train() {
   export_reserve_.hold(facts_.export_bytes);
   if (progress_.step == 0 && facts_.eval_every) evaluate_start();
-  if (const std::string card = task_.device().pci_bus_id(); !card.empty())
+  if (const std::string card = task_.device().pci_bus_id(); !card.empty()) {
     kernel_meter_.emplace(card);
+  }
   line_seconds_ = now_seconds();
   totals_ = task_.totals();
   if (!progress_.line.is_null()) finish_step();

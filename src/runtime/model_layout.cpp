@@ -38,10 +38,12 @@ std::vector<Use> ModelLayout::load_uses(ParameterId id, int32_t slice) const {
   const ParameterEntries& own = parameters[id];
   std::vector<Use> uses;
   uses.reserve(3);
-  if (entries[own.source].home == Home::kFile)
+  if (entries[own.source].home == Home::kFile) {
     uses.push_back({own.source, slice, Access::kConsume});
-  if (!is_in_place(id))
+  }
+  if (!is_in_place(id)) {
     uses.push_back({own.weights, 0, slice == 0 ? Access::kWrite : Access::kUpdate});
+  }
   if (!own.starts_blank) uses.push_back({own.state, slice, Access::kWrite});
   for (Use& use : uses) use.side = Side::kHost;
   return uses;

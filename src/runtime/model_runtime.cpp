@@ -58,8 +58,9 @@ void ModelRuntime::load(ParameterId first, ParameterId end, bool may_stop,
     start("load " + model_.parameters[id].label(), groups[index],
           [&, id, slice = slices[index]](const Buffers& buffers) {
             const EntryId source = layout_.parameters[id].source;
-            if (is_wanted(id))
+            if (is_wanted(id)) {
               listener.take(id, slice * layout_.entries[source].part_bytes, buffers[source]);
+            }
             if (!layout_.is_in_place(id)) load_slice(id, slice, buffers);
           });
   });

@@ -79,9 +79,10 @@ class Forecaster {
   bool has_samples() const { return !options_.samples.requests.empty(); }
 
   Job with_samples(int64_t sequences) {
-    sampling_ = options_.samples.job(model_, options_.format.precision, sequences);
+    const ServingJob& sampling =
+        sampling_.emplace(options_.samples.job(model_, options_.format.precision, sequences));
     Job lending = job();
-    lending.lent = memory_to_lend(model_, *sampling_, hardware());
+    lending.lent = memory_to_lend(model_, sampling, hardware());
     return lending;
   }
 

@@ -135,7 +135,7 @@ Json LanguageTask::describe_save(const std::filesystem::path& folder) const {
 
 std::exception_ptr LanguageTask::export_model(const std::filesystem::path& folder,
                                               Json& /*summary*/) {
-  const std::exception_ptr failure = trainer_.export_weights(folder);
+  std::exception_ptr failure = trainer_.export_weights(folder);
   try {
     if (!failure && group().is_leader()) write_side_files(folder, parts_.side_files);
   } catch (const std::exception&) {

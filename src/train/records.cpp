@@ -139,8 +139,9 @@ std::vector<FileRange> records_of(const Checkpoint& checkpoint, const Model& mod
     stored[{compared_name(json.at("name")), json.at("first_row")}] = &json;
   }
   const auto check = [&](bool matches) {
-    if (!matches)
+    if (!matches) {
       refuse("{}: its tensors are not those of the model", checkpoint.folder().string());
+    }
   };
   const int64_t slice = slice_values_of(model);
   check(stored.size() == model.trained().size() &&

@@ -48,8 +48,9 @@ void Trainer::start_from(const Origin& origin, bool may_stop) {
   }
   attach_records(origin.records);
   const Schedule schedule = parameter_schedule(layout_, Kind::kRestore);
-  if (run(schedule, std::bind_front(&Trainer::perform, this), may_stop) < schedule.actions.size())
+  if (run(schedule, std::bind_front(&Trainer::perform, this), may_stop) < schedule.actions.size()) {
     throw Stopped();
+  }
 }
 
 void Trainer::restore(const Origin& origin) {
@@ -101,8 +102,9 @@ double Trainer::mismatched_gain(const Batch& batch) {
     mismatches.push_back(*example.mismatch);
   }
   double sum = 0;
-  for (size_t i = 0; const double own : log_probabilities(mismatches))
+  for (size_t i = 0; const double own : log_probabilities(mismatches)) {
     sum += own - mismatches[i++].reference;
+  }
   return sum / static_cast<double>(mismatches.size());
 }
 
@@ -173,8 +175,9 @@ void Trainer::run_or_stop(const Schedule& schedule, const Body& body) {
   if (done == schedule.actions.size()) return;
   Schedule rest;
   for (size_t i = done; i < schedule.actions.size(); ++i) {
-    if (schedule.actions[i].kind != Kind::kUpdate && schedule.actions[i].kind != Kind::kSave)
+    if (schedule.actions[i].kind != Kind::kUpdate && schedule.actions[i].kind != Kind::kSave) {
       continue;
+    }
     rest.actions.push_back(schedule.actions[i]);
     rest.uses.push_back(schedule.uses[i]);
   }

@@ -96,8 +96,9 @@ std::string TrainingRun::run(const SideFiles& side_files, const EventHandler& on
   const int64_t longest = std::max(train_data_.shape().longest, eval_data_.shape().longest);
   if (train_data_.shape().examples == 0) refuse("there is no example to train on");
   for (const Dataset* data : {&train_data_, &eval_data_}) {
-    if (data->shape().examples % data->group_size() != 0)
+    if (data->shape().examples % data->group_size() != 0) {
       refuse("the last group of examples is not whole");
+    }
   }
   if (options_.rounds && eval_data_.shape().examples == 0) {
     refuse("--keep-if-better needs --eval-data");

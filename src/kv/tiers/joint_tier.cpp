@@ -57,8 +57,9 @@ void JointTier::look_up(std::span<const BlockKey> keys) {
   for (size_t block = keys.size(); block-- > 0;) {
     std::vector<BlockKey> pieces = {firsts[block]};
     if (is_state && are_found(pieces)) {
-      while (std::ssize(pieces) < store_->layout.state_pieces())
+      while (std::ssize(pieces) < store_->layout.state_pieces()) {
         pieces.push_back(shifted(pieces.back(), 1));
+      }
       store_->tier->look_up(pieces);
     }
     are_found(pieces) ? index().touch(keys[block]) : index().drop(keys[block]);

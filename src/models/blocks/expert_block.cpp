@@ -323,8 +323,9 @@ void ExpertBlock::forward(const Call& call, const Weights& weights, const Contex
     forward_run(weights, routed[kExpertInput],
                 {{{call.first_expert, 0, rows.size(0)}}, {.gather = rows}}, output);
   } else if (call.kind == Call::Kind::kExperts) {
-    for (const Run& run : runs_in(call, routed))
+    for (const Run& run : runs_in(call, routed)) {
       forward_run(weights, routed[kExpertInput], run, routed[kExpertSum]);
+    }
   } else if (spec_.shared) {
     if (routed[kOutcome].defined()) routed[kOutcome].copy_(routed[kExpertSum]);
     spec_.shared->forward(weights, activations.input, routed[kExpertSum], output);

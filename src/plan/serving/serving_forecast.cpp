@@ -14,8 +14,9 @@ constexpr int64_t kTypicalKeys = 512;
 bool runs_on_host(const ServingPlan& plan, const Model& model, const StageCall& call,
                   int64_t tokens) {
   if (tokens > plan.sequences) return false;
-  if (call.kind != Call::Kind::kRoute)
+  if (call.kind != Call::Kind::kRoute) {
     return tokens <= plan.host_rows && suits_the_host(plan, model, call);
+  }
   const RouterShape shape = model.stage(call.stage).router().value();
   return tokens * shape.chosen <= plan.host_rows * shape.experts &&
          suits_the_host(plan, model, plan.experts_of(call)[0]);
@@ -80,8 +81,9 @@ StepTime predict_step(const ServingPlan& plan, const Model& model, const Hardwar
   const int32_t last_mixing = model.last_mixing_stage();
   for (const StageCall& call : plan.calls) {
     if (!model.stage(call.stage).has_input()) {
-      for (const Tile& tile : call.tiles)
+      for (const Tile& tile : call.tiles) {
         add_looked_up(plan, model, hardware, tile, tokens, weights);
+      }
       continue;
     }
     if (call.kind == Call::Kind::kExperts) continue;  // Their router stands for them.

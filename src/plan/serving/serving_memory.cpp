@@ -21,8 +21,9 @@ int64_t ServingMemory::block_bytes(const Block& block, int64_t rows, const Metho
   int64_t row_bytes = model_.hidden * (size_of(plan_.precision) + 8);
   if (!block.router()) {
     row_bytes = 0;
-    for (const Edge& edge : block.edges())
+    for (const Edge& edge : block.edges()) {
       row_bytes += edge.width * size_of(edge.dtype(plan_.precision));
+    }
   }
   return block.forward_workspace_bytes(rows, method) + rows * row_bytes;
 }
@@ -61,8 +62,9 @@ int64_t ServingMemory::host_workspace_bytes() const {
   const int64_t rows = std::min(plan_.host_rows, plan_.sequences);
   int64_t peak = 0;
   for (const std::unique_ptr<const Block>& block : model_.blocks) {
-    if (rows > 0 && block->is_row_wise())
+    if (rows > 0 && block->is_row_wise()) {
       peak = std::max(peak, block_bytes(*block, rows, method) + kMiB);
+    }
   }
   return peak;
 }
@@ -72,8 +74,9 @@ int64_t ServingMemory::loading_bytes() const {
   for (ParameterId id = 0; id < std::ssize(plan_.parameters); ++id) {
     const Parameter& parameter = model_.parameters[id];
     const Entry& source = plan_.entries[plan_.parameters[id].source];
-    if (plan_.parameters[id].is_packed && parameter.is_quantised())
+    if (plan_.parameters[id].is_packed && parameter.is_quantised()) {
       most = std::max(most, source.bytes);
+    }
     if (!parameter.is_stored_as_used(plan_.precision)) most = std::max(most, 2 * source.part_bytes);
   }
   return most + kMiB;

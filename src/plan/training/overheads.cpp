@@ -136,8 +136,9 @@ int64_t growth_bytes(const Layout& layout, int threads) {
     const auto all = [&](int64_t each) { return std::llround(std::ceil(call.repeats * each)); };
     uses += all(std::ssize(call.parameters) + (call.kind == Call::Kind::kWhole ? 2 : 6)) * 2 *
             layout.shape.max_micro_batches();
-    if (call.kind != Call::Kind::kWhole)
+    if (call.kind != Call::Kind::kWhole) {
       more_bytes += all(std::ssize(call.parameters)) * kExpertTensorBytes;
+    }
   }
   for (size_t id = 0; id < layout.entries.size(); ++id) {
     more_bytes += int64_t{layout.copies[id] - 1} * layout.entries[id].max_parts *

@@ -44,6 +44,39 @@ std::optional<size_t> most_that_fit(size_t all, const Fits& fits) {
   return low;
 }
 
+using EntryIds = std::vector<std::optional<EntryId>>;
+
+EntryIds edges_of(const Layout::StageEntries& stage, Edge::Life life, int64_t widest = INT64_MAX) {
+  EntryIds ids;
+  for (size_t i = 0; i < stage.edges.size(); ++i) {
+    if (stage.edges[i].life == life && stage.edges[i].width <= widest) ids.push_back(stage.ids[i]);
+  }
+  return ids;
+}
+
+// Those that every tile or block touches.
+EntryIds hot_entries(const Layout& layout) {
+  EntryIds ids = {layout.d_hidden};
+  const auto add_edges = [&](const Layout::StageEntries& stage, Edge::Life life) {
+    std::ranges::copy(edges_of(stage, life), std::back_inserter(ids));
+  };
+  add_edges(layout.stages.back(), Edge::Life::kPassing);
+  for (const StageCall& call : layout.calls) {
+    const int32_t edge = layout.is_head(call.stage) ? EdgeUse::kInput : EdgeUse::kOutput;
+    if (!call.tiles.empty()) ids.push_back(layout.entry_of(call.stage, edge));
+  }
+  for (size_t stage = 0; stage < layout.stages.size(); ++stage) {
+    add_edges(layout.stages[stage], Edge::Life::kPassing);
+    if (!layout.stages[stage].is_rebuilt) continue;
+    ids.push_back(layout.stages[stage + 1].input);
+    add_edges(layout.stages[stage], Edge::Life::kSaved);
+  }
+  for (const Layout::BypassEntries& own : layout.bypasses) {
+    if (own.first_reader != own.last_reader) ids.insert(ids.end(), {own.value, own.gradient});
+  }
+  return ids;
+}
+
 void choose_update_sides(Layout& layout, const Policy& policy) {
   for (ParameterEntries& own : std::span(layout.parameters).subspan(layout.frozen_count)) {
     const bool there = layout.entries[own.weights].home == Home::kDevice ||
@@ -121,7 +154,7 @@ std::vector<Placer::Unit> Placer::saved_units() const {
   return units;
 }
 
-// What every tile or block touches comes first. Weights move three or four times a step, and the
+// What is hot comes first. Weights move three or four times a step, and the
 // rest twice. An adapter is small, and the frozen weights under it take the rank of optimizer
 // state: they too move twice, though they are only read.
 void Placer::rank_units(const Policy& policy) {
@@ -147,39 +180,17 @@ void Placer::rank_units(const Policy& policy) {
     spread_evenly(ids);
     for (const ParameterId id : ids) add(layout.parameters[id].*kind, id);
   };
-  const auto add_edges = [&](const Layout::StageEntries& stage, Edge::Life life,
-                             int64_t widest = INT64_MAX) {
-    for (size_t i = 0; i < stage.edges.size(); ++i) {
-      if (stage.edges[i].life == life && stage.edges[i].width <= widest) add(stage.ids[i]);
-    }
-  };
   const bool adapts = layout.frozen_count > 0;
   const auto trained = [&](ParameterId id) { return id >= layout.frozen_count; };
   const auto looked_up = [&](ParameterId id) -> bool { return is_looked_up_[id]; };
   EntryId Own::* const bulk = adapts ? &Own::weights : &Own::state;
 
-  add(layout.d_hidden);
-  add_edges(layout.stages.back(), Edge::Life::kPassing);
-  for (const StageCall& call : layout.calls) {
-    if (call.tiles.empty()) continue;
-    add(layout.entry_of(call.stage,
-                        layout.is_head(call.stage) ? EdgeUse::kInput : EdgeUse::kOutput));
-  }
-  for (size_t stage = 0; stage < layout.stages.size(); ++stage) {
-    add_edges(layout.stages[stage], Edge::Life::kPassing);
-    if (!layout.stages[stage].is_rebuilt) continue;
-    add(layout.stages[stage + 1].input);
-    add_edges(layout.stages[stage], Edge::Life::kSaved);
-  }
-  for (const Layout::BypassEntries& own : layout.bypasses) {
-    if (own.first_reader == own.last_reader) continue;
-    add(own.value);
-    add(own.gradient);
-  }
+  for (const std::optional<EntryId> id : hot_entries(layout)) add(id);
   for (Unit& unit : units_) unit.is_hot = true;
   // Narrow ones, such as routes.
-  for (const Layout::StageEntries& stage : layout.stages)
-    add_edges(stage, Edge::Life::kKept, model_.hidden - 1);
+  for (const Layout::StageEntries& stage : layout.stages) {
+    for (const auto id : edges_of(stage, Edge::Life::kKept, model_.hidden - 1)) add(id);
+  }
   add_parameters(&Own::weights, trained);
   add_parameters(&Own::gradient,
                  [&](ParameterId id) { return adapts ? trained(id) : looked_up(id); });
@@ -187,7 +198,7 @@ void Placer::rank_units(const Policy& policy) {
   if (policy.priority == Priority::kEmbeddingState) add_parameters(bulk, looked_up);
   for (const Layout::StageEntries& stage : layout.stages | std::views::reverse) {
     add(stage.input);
-    add_edges(stage, Edge::Life::kKept);
+    for (const auto id : edges_of(stage, Edge::Life::kKept)) add(id);
   }
   for (const Layout::BypassEntries& own : layout.bypasses) {
     add(own.value);
@@ -261,8 +272,9 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
   for (size_t i = 0; i < units_.size(); ++i) {
     const Home home = home_of(i);
     int64_t bytes = 0;
-    for (const EntryId id : units_[i].entries)
+    for (const EntryId id : units_[i].entries) {
       bytes += layout.entries[id].extent_bytes() * layout.copies[id];
+    }
     const bool is_remote = home == Home::kDisk && bytes <= remote_bytes;
     if (is_remote) remote_bytes -= bytes;
     for (const EntryId id : units_[i].entries) {

@@ -13,8 +13,9 @@ Json placement_json(const Plan& plan) {
     by_purpose[static_cast<size_t>(plan.layout.purposes[id])].add_entry(plan.layout, id);
   }
   Json json;
-  for (size_t i = 0; i < kPurposes.size(); ++i)
+  for (size_t i = 0; i < kPurposes.size(); ++i) {
     json[kPurposes[i]] = to_json(by_purpose[i], by_purpose[i].remote_bytes);
+  }
   json["buffers"] = to_json(footprint_of({}, plan.slots));
   json["temporaries"] =
       to_json(Footprint{plan.ram_bytes - plan.store.ram_bytes - plan.process_bytes,

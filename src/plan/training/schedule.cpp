@@ -111,8 +111,9 @@ class Builder {
     std::vector<Use> uses = call.uses;
     for (const ParameterId id : call.parameters) {
       const ParameterEntries& own = layout_.parameters[id];
-      if (own.sink && backward && !own.travels)
+      if (own.sink && backward && !own.travels) {
         uses.push_back({*own.sink, 0, continuing(summing_.insert(id).second)});
+      }
     }
     const auto use = [&](EntryId id, Access access, bool is_optional = false) {
       if (layout_.entries[id].home == Home::kNone) return;
@@ -207,8 +208,9 @@ class PendingQueue {
 
   void add_saves_behind(const StageCall& call) {
     if (!call.tiles.empty()) return;
-    for (credit_ += saves_per_action_; credit_ >= 1 && !saves_.empty(); --credit_)
+    for (credit_ += saves_per_action_; credit_ >= 1 && !saves_.empty(); --credit_) {
       add_front(saves_);
+    }
   }
 
   void add_rest() {

@@ -15,8 +15,9 @@ std::vector<std::optional<int32_t>> expert_owners(const Model& model, const Rank
         ranks.splits_experts ? block->router().value_or(RouterShape()).experts : 0;
     for (int32_t expert = 0, rank = 0; expert < experts; ++expert) {
       while (expert >= first_expert_of(rank + 1, ranks, experts)) ++rank;
-      for (const ParameterId id : model.with_adapters(block->expert_parameters(expert)))
+      for (const ParameterId id : model.with_adapters(block->expert_parameters(expert))) {
         owners[id] = rank;
+      }
     }
   }
   return owners;
@@ -93,8 +94,9 @@ void check_ranks(const Model& model, const Ranks& ranks) {
              ranks.count, router->experts);
     }
   }
-  if (ranks.splits_experts && !model.has_experts())
+  if (ranks.splits_experts && !model.has_experts()) {
     refuse("--expert-parallel: this model has no experts");
+  }
 }
 
 }  // namespace headrace

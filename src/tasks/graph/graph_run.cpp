@@ -217,16 +217,16 @@ void GraphRun::load(const Checkpoint* checkpoint) {
   if (checkpoint != nullptr) {
     take_up(checkpoint->manifest().at("recipe"), checkpoint);
     network().initialise(device_->torch_device(), options_.hyperparameters.seed);
-    trainer_->restore(*checkpoint);
+    trainer_.value().restore(*checkpoint);
     return;
   }
   if (is_tuned()) {
     const ScopedWorkspace tuning = begin_phase(plan_);
-    make_recipe(tune(source(), *trainer_, usual_, reporter_.value()), true);
+    make_recipe(tune(source(), trainer_.value(), usual_, reporter_.value()), true);
   } else {
     make_recipe(usual_, false);
   }
-  trainer_->initialise(device_->torch_device());
+  trainer_.value().initialise(device_->torch_device());
 }
 
 std::unique_ptr<Task> GraphRun::make_task() {

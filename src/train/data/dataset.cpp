@@ -94,8 +94,8 @@ int64_t Dataset::partner_of(int64_t index) const {
 }
 
 Example Dataset::read_mismatch(int64_t index) const {
-  Example own = read_tokens(index);
-  const Example other = read_tokens(partner_of(index));
+  Example own = read_stored(index);
+  const Example other = read_stored(partner_of(index));
   const int64_t prompt = prompt_length(own);
   for (const auto part : {&Example::ids, &Example::labels}) {
     std::vector<int32_t>& values = own.*part;
@@ -129,7 +129,10 @@ Dataset::Place Dataset::locate(int64_t index) const {
 }
 
 Example Dataset::read_tokens(int64_t index) const {
-  if (index >= shape_.examples) return read_mismatch(index - shape_.examples);
+  return index < shape_.examples ? read_stored(index) : read_mismatch(index - shape_.examples);
+}
+
+Example Dataset::read_stored(int64_t index) const {
   const Place place = locate(index);
   const int64_t length = place.length;
   Example example{std::vector<int32_t>(length), std::vector<int32_t>(length)};
@@ -142,12 +145,15 @@ Example Dataset::read_tokens(int64_t index) const {
 }
 
 Example Dataset::read(int64_t index) const {
-  Example example = read_tokens(index);
-  if (references_) example.reference = references_->at(index, contents_sum(index));
-  if (index >= shape_.examples) return example;
+  const auto with_reference = [this](int64_t own) {
+    Example example = read_tokens(own);
+    if (references_) example.reference = references_->at(own, contents_sum(own));
+    return example;
+  };
+  Example example = with_reference(index);
   if (needs_.marks) example.mark = marks_.at(index, index);
   if (needs_.mismatches)
-    example.mismatch = std::make_shared<Example>(read(shape_.examples + index));
+    example.mismatch = std::make_shared<Example>(with_reference(shape_.examples + index));
   return example;
 }
 

@@ -76,6 +76,7 @@ class Dataset {
 
   Place locate(int64_t index) const;
   int64_t partner_of(int64_t index) const;
+  Example read_stored(int64_t index) const;
   Example read_mismatch(int64_t index) const;
   uint64_t contents_sum(int64_t index) const;
 

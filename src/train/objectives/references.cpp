@@ -24,8 +24,9 @@ void References::for_each_missing(
     for (; steps > 0 && cursor.taken() < data.groups(); --steps) {
       const std::vector<int64_t> indices = cursor.advance();
       for (const std::vector<int64_t>& batch : {indices, data.mismatch(indices)}) {
-        if (std::ranges::any_of(batch, std::bind_front(&Dataset::lacks_reference, &data)))
+        if (std::ranges::any_of(batch, std::bind_front(&Dataset::lacks_reference, &data))) {
           use(data, batch);
+        }
       }
     }
   };

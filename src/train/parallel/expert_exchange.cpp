@@ -19,8 +19,9 @@ void ExpertExchange::after(std::span<const EdgeUse> uses, std::span<const Edge> 
                            std::span<const Tensor> rows) const {
   Transfers transfers;
   for (const auto [edge, access, is_optional] : uses) {
-    if (edge < 0 || edges[edge].pooling != Edge::Pooling::kSpread || access != Access::kWrite)
+    if (edge < 0 || edges[edge].pooling != Edge::Pooling::kSpread || access != Access::kWrite) {
       continue;
+    }
     for (int32_t rank = 0; rank < group_.size(); ++rank) {
       group_.broadcast(rows_of(rank, rows[edge]), rank, transfers);
     }

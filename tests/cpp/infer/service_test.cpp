@@ -58,8 +58,9 @@ TEST(Service, ThreadsSubmitCancelAndAskWhileItComputes) {
   };
   const std::jthread even(client, 0);
   const std::jthread odd(client, 1);
-  for (const auto& [id, answer] : collect(service, std::ssize(requests)))
+  for (const auto& [id, answer] : collect(service, std::ssize(requests))) {
     EXPECT_EQ(answer, expected[id]);
+  }
 }
 
 // Blocks go from an earlier release's folder to a server that engines share, and come back.
@@ -68,7 +69,7 @@ TEST(Service, JointBlocksAndTheSharedPoolGiveTheAnswerOfComputing) {
     const TempFolder folder;
     const std::string unpack = fmt::format("tar xJf '{}/kv-{}-v1.tar.xz' -C '{}'", HEADRACE_STORED,
                                            kind, folder.path().string());
-    ASSERT_EQ(std::system(unpack.c_str()), 0);
+    ASSERT_EQ(std::system(unpack.c_str()), 0);  // NOLINT(bugprone-command-processor)
     Request request{.prompt = std::vector<TokenId>(length),
                     .max_tokens = 3,
                     .sampling = {.temperature = 0},

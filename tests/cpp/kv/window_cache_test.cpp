@@ -164,7 +164,7 @@ TEST(Windows, ALongerContextCostsOnlyTheFullLayers) {
     const ServingJob job{.context_tokens = tokens, .sequences = 1};
     return plan_serving(model, job, {}, {8 * kGiB, 0, 0}).pool_bytes();
   };
-  EXPECT_EQ(pool_bytes(65536) - pool_bytes(32768), 32768 * 2 * 4 * kKiB);
+  EXPECT_EQ(pool_bytes(65536) - pool_bytes(32768), 4 * kKiB * 2 * 32768);
 }
 
 }  // namespace
