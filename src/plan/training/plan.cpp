@@ -185,7 +185,7 @@ class Search {
     std::optional<Plan> plan = placer_at(point).fit(policy_at(point));
     if (!plan || plan->store.disk_bytes > budgets_.disk_bytes) return false;
     // Many choices make no difference to a given job.
-    std::vector<int64_t> homes;
+    std::vector<int64_t> homes(plan->layout.remote.begin(), plan->layout.remote.end());
     for (const Entry& entry : plan->layout.entries) {
       homes.push_back(static_cast<int64_t>(entry.home));
     }

@@ -87,8 +87,9 @@ TEST_F(CudaInference, RestoresFromRamAndFromWhatTheCpuStored) {
   expect_scores_of_cpu(model, server, {request});
   server.answer(random_request(1, 90, 1));
   expect_scores_of_cpu(model, server, {request});
-  EXPECT_EQ(server.count("disk", "loaded_bytes"), 2 * server.plan.cache.block_bytes());
-  EXPECT_EQ(server.count("ram", "loaded_bytes"), 2 * server.plan.cache.block_bytes());
+  // Two blocks of the full layer, and one of the window.
+  EXPECT_EQ(server.count("disk", "loaded_bytes"), server.plan.cache.bytes({2, 1}));
+  EXPECT_EQ(server.count("ram", "loaded_bytes"), server.plan.cache.bytes({2, 1}));
 }
 
 }  // namespace

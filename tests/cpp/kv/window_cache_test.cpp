@@ -146,7 +146,8 @@ TEST(Windows, TheReferenceAttendsToALongContextWithinThePlansMemory) {
 TEST(Windows, TheContextGrowsBeforeTheNumberOfWindows) {
   const Model model = build_model(Config::parse(
       R"({"model_type": "mistral", "vocab_size": 1000, "hidden_size": 1024, "intermediate_size": 2048,
-          "num_hidden_layers": 12, "max_position_embeddings": 32768, "sliding_window": 4096})",
+          "num_hidden_layers": 12, "num_attention_heads": 8, "num_key_value_heads": 2,
+          "max_position_embeddings": 32768, "sliding_window": 4096})",
       "config"));
   const ServingPlan plan = plan_serving(model, {}, {}, {400 * kMiB, 0, 0});
   EXPECT_EQ(plan.context_tokens, 32768);

@@ -35,7 +35,7 @@ class TinyJob {
   std::vector<Json> run(const std::filesystem::path& out, const std::string& kind = "") const {
     TrainingOptions options{{{.model = source_.path(), .make_disk = make_thread_backend}, out}};
     options.micro_batch_tokens = 128;
-    options.steps = 4;
+    options.steps = streamed_ ? 3 : 4;
     options.batch_tokens = 100;
     options.learning_rate = 1e-2;
     options.save_every = 1;

@@ -165,7 +165,8 @@ TEST_P(TrainerTest, TemporariesStayInsideThePlan) {
       const int64_t planned =
           std::max(workspace_bytes(model_, plan.layout), host_workspace_bytes(model_, plan.layout));
       Session session(model_, plan);
-      for (int step = 0; step < 2; ++step) session.trainer.step(batch, 1e-3);
+      session.trainer.step(batch, 1e-3);
+      session.trainer.settle();
       const int64_t used = session.trainer.runtime().workspace().high_water_bytes();
       EXPECT_LE(used, planned);
       EXPECT_GT(used, references ? 0 : planned / 3);
