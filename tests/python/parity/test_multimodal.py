@@ -210,7 +210,7 @@ def test_the_cache_of_gemma_4_31b_grows_by_its_full_layers_alone(tmp_path):
         assert plan["window_bytes"] == 50 * 2 * 16 * 256 * 2 * (1024 + 32)
         return plan["placement"]["kv cache"]["vram_bytes"]
 
-    assert planned(131072) - planned(65536) == 65536 * 80 * 1024
+    assert planned(65536) - planned(32768) == 32768 * 80 * 1024
 
 
 @pytest.mark.any_device
