@@ -150,7 +150,11 @@ class Forecaster {
   void choose_plan(const DiskNeeds& disk) {
     std::optional<Plan> plan = disk.leaves_room() ? find_preferred_plan() : std::nullopt;
     if (!plan) {
-      const int64_t least = least_scratch_bytes(model_, job(), hardware(), budgets());
+      // The next start may hold a little more, and that can put a whole entry on disk.
+      Budgets next = budgets();
+      const int64_t floor_bytes = smallest_plan(model_, job(), hardware(), next).ram_bytes;
+      next.baseline_bytes += std::clamp<int64_t>(next.ram_bytes - floor_bytes, 0, 2 * kMiB);
+      const int64_t least = least_scratch_bytes(model_, job(), hardware(), next);
       const std::string shortage = disk.describe_shortage(least);
       if (!request_.is_dry_run || options_.disk_bytes.value_or(least) < least) {
         refuse("{}", shortage);
