@@ -22,10 +22,14 @@ extern const Kernels kKernels;
 // NOLINTEND(misc-use-internal-linkage)
 
 #if defined(HEADRACE_BUILT_AVX512) || defined(HEADRACE_BUILT_AVX512_BF16)
-static bool has_avx512() {
+namespace {
+
+bool has_avx512() {
   return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+
+}  // namespace
 #endif
 
 float* thread_scratch() {
