@@ -36,11 +36,10 @@ class StopRequests:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
+        """If the block raises, they stay deferred, so that none takes the place of its error."""
         self._deferring = True
-        try:
-            yield
-        finally:
-            self._deferring = False
+        yield
+        self._deferring = False
 
     def _handle(self, number: int, _: object) -> None:
         if not self._deferring:

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+import time
 from pathlib import Path
 
 import headrace
@@ -223,9 +224,12 @@ def test_a_rank_that_is_killed_again_and_again_is_named_and_changes_no_bit(input
     with torchrun(
         2, "-m", "headrace", *flags_of(job | {"out": run}), "--json", restarts=2
     ) as launcher:
-        for steps in (8, 25):
+        steps = 4
+        for _ in range(2):
             wait_until(lambda steps=steps: steps_done(run) >= steps, launcher)
             os.kill(rank_processes(launcher)[1], signal.SIGKILL)
+            # Rank 0 may yet finish a step, so only the next attempt gets further.
+            steps = steps_done(run) + 3
         output, log = launcher.communicate(timeout=120)
     assert launcher.returncode == 0, log
     assert json.loads(output)["steps"] == 40
@@ -272,6 +276,22 @@ def test_a_frozen_rank_ends_the_run_with_its_name(frozen, cause, inputs, tmp_pat
         status, log = ranks[1 - frozen].finish()
     assert status == 1
     assert f"error: {cause.format(host=socket.gethostname())} not answered for 5 s" in log
+
+
+def test_a_dead_rank_is_named_whenever_torchruns_sigterm_reaches_the_other(inputs, tmp_path):
+    words = flags_of(inputs("llama", {"steps": 10**5, "out": tmp_path}))
+    with forked_commands(words, words) as ranks:
+        wait_until(lambda: steps_done(tmp_path) > 1, ranks[0])
+        ranks[1].send_signal(signal.SIGKILL)
+        ranks[1].finish()
+        # Naming it takes over two seconds of silence.
+        until = time.monotonic() + 1
+        while time.monotonic() < until and ranks[0].poll() is None:
+            ranks[0].send_signal(signal.SIGTERM)
+            time.sleep(0.0002)
+        status, log = ranks[0].finish()
+    assert f"error: rank 1 on {socket.gethostname()} has died" in log
+    assert status == 1
 
 
 def test_a_signal_to_one_rank_saves_and_stops_all(inputs, tmp_path):

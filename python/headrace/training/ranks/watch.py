@@ -136,9 +136,10 @@ class RankWatch:
         except (Error, OSError, MemoryError) as error:
             explained: BaseException = error
             # torchrun answers one rank's end with SIGTERM to the others.
-            with stop.deferred(), suppress(RuntimeError):
-                explained = self._explain(error)
-            raise explained from None
+            with stop.deferred():
+                with suppress(RuntimeError):
+                    explained = self._explain(error)
+                raise explained from None
         finally:
             self._ended.set()
             for thread in threads:
