@@ -16,7 +16,7 @@ class ExpertRunner {
  public:
   struct Step {
     const Tensor& hidden;  // For the device's actions alone. It is updated in place.
-    std::function<void(const StageCall&, const Buffers&, const Activations&, const Tensor& output)>
+    std::function<void(const StageCall&, const Buffers&, Activations, const Tensor& output)>
         forward;
     // Called once the layer's last expert is scheduled, so that the pager can read on.
     std::function<void()> schedule_more;

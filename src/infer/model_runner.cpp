@@ -61,14 +61,13 @@ std::span<float> ModelRunner::run(const StepRows& rows, std::span<const BlockPoo
                                   const std::function<void(const CachePlace&)>& await) {
   Pass pass{rows};
   const int64_t logit_rows = std::ssize(rows.logit_rows);
-  const ExpertRunner::Step step{pass.hidden,
-                                [&](const StageCall& call, const Buffers& buffers,
-                                    const Activations& activations, const Tensor& output) {
-                                  model_.blocks[call.stage]->forward(
-                                      call, weights_of(call, buffers, rows), pass.context.value(),
-                                      activations, output);
-                                },
-                                [&] { schedule_to_router(rows); }};
+  const auto forward = [&](const StageCall& call, const Buffers& buffers, Activations activations,
+                           const Tensor& output) {
+    const Weights weights = weights_of(call, buffers, rows);
+    model_.blocks[call.stage]->forward(
+        {std::move(activations), call, weights, pass.context.value()}, output);
+  };
+  const ExpertRunner::Step step{pass.hidden, forward, [&] { schedule_to_router(rows); }};
   runtime_.finish_after([&] {
     const std::vector<const StageCall*> calls = schedule(rows);
     runtime_.launch("pack", [&] { begin(pass); });
@@ -221,7 +220,7 @@ void ModelRunner::perform(const StageCall& call, const Buffers& buffers, Pass& p
     if (!rows.defined()) rows = new_rows(hidden, model_.bypass_widths[use.id]);
     activations.bypassed.push_back(rows);
   }
-  block.forward(call, weights, pass.context.value(), activations, hidden);
+  block.forward({std::move(activations), call, weights, pass.context.value()}, hidden);
   if (call.stage != last_mixing_stage_) return;
   // From here on, a row matters to no other.
   hidden = hidden.index_select(0, pass.logit_rows);

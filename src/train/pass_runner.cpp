@@ -114,12 +114,12 @@ void PassRunner::run_block(const Action& action, const Buffers& buffers) {
       return all.defined() ? all.slice(0, first, tokens * (chunk + 1) / chunks) : all;
     };
     const Weights weights = weights_of(call, buffers, !forward, micro_batch.first_token + first);
-    const Activations activations = activations_of(call, buffers, edges, part);
+    const Operands in{activations_of(call, buffers, edges, part), call, weights,
+                      *micro_batch.context};
     if (forward || (call.kind == Call::Kind::kWhole && layout_.is_recomputed(call.stage))) {
-      block.forward(call, weights, *micro_batch.context, activations,
-                    forward ? part(result) : Tensor());
+      block.forward(in, forward ? part(result) : Tensor());
     }
-    if (!forward) block.backward(call, weights, *micro_batch.context, activations, part(result));
+    if (!forward) block.backward(in, part(result));
   }
   if (trades) exchange.after(uses, own.edges, whole);
 }

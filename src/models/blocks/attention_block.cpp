@@ -2,7 +2,6 @@
 
 #include "ops/attention/attention_sinks.h"
 #include "ops/attention/rope.h"
-#include "ops/linear/linear.h"
 #include "ops/nn/activation.h"
 
 namespace headrace {
@@ -96,40 +95,38 @@ void AttentionBlock::rotate(const Context& context, const Qkv& qkv, bool backwar
 }
 
 // The saved q and k are rotated already, unless a norm comes first. Its gradient needs them raw.
-Qkv AttentionBlock::attention_inputs(const Weights& weights, const Context& context,
-                                     const Activations& activations) const {
-  Qkv qkv = split(activations.edges[0]);
+Qkv AttentionBlock::attention_inputs(const Operands& in) const {
+  Qkv qkv = split(in.edges[0]);
   if (!has_qk_norm()) return qkv;
-  qkv.q = norm(qkv.q, weights[spec_.q_norm], frame().form);
+  qkv.q = norm(qkv.q, in.weights[spec_.q_norm], frame().form);
   if (borrows()) {
-    const Qkv shared = split_qkv(activations.bypassed[0], 0);
+    const Qkv shared = split_qkv(in.bypassed[0], 0);
     qkv = {qkv.q, shared.k, shared.v};
   } else {
-    qkv.k = norm(qkv.k, weights[spec_.k_norm], frame().form);
+    qkv.k = norm(qkv.k, in.weights[spec_.k_norm], frame().form);
   }
   if (spec_.normalises_values && !borrows()) {
     qkv.v = norm(qkv.v, no_scale(qkv.v, spec_.shape.head_dim), {frame().form.epsilon, 1});
   }
-  rotate(context, qkv, false);
+  rotate(in.context, qkv, false);
   return qkv;
 }
 
 // In place. Where values are keys, both gradients end in the keys'.
-void AttentionBlock::inputs_backward(const Weights& weights, const Context& context,
-                                     const Activations& activations, const Qkv& d_qkv) const {
+void AttentionBlock::inputs_backward(const Operands& in, const Qkv& d_qkv) const {
   if (spec_.shared) {
-    const Qkv d_shared = split_qkv(activations.d_bypassed[0], 0);
+    const Qkv d_shared = split_qkv(in.d_bypassed[0], 0);
     const Qkv& to = borrows() ? d_shared : d_qkv;
     const Qkv& from = borrows() ? d_qkv : d_shared;
     to.k.add_(from.k);
     to.v.add_(from.v);
   }
-  rotate(context, d_qkv, true);
+  rotate(in.context, d_qkv, true);
   if (!has_qk_norm()) return;
-  const Qkv raw = split(activations.edges[0]);
-  norm_backward(raw.q, weights[spec_.q_norm], frame().form, d_qkv.q, d_qkv.q);
+  const Qkv raw = split(in.edges[0]);
+  norm_backward(raw.q, in.weights[spec_.q_norm], frame().form, d_qkv.q, d_qkv.q);
   if (borrows()) return;
-  norm_backward(raw.k, weights[spec_.k_norm], frame().form, d_qkv.k, d_qkv.k);
+  norm_backward(raw.k, in.weights[spec_.k_norm], frame().form, d_qkv.k, d_qkv.k);
   if (spec_.normalises_values) {
     norm_backward(raw.v, no_scale(raw.v, spec_.shape.head_dim), {frame().form.epsilon, 1}, d_qkv.v,
                   d_qkv.v);
@@ -137,38 +134,35 @@ void AttentionBlock::inputs_backward(const Weights& weights, const Context& cont
   if (spec_.values_are_keys) d_qkv.k.add_(d_qkv.v);
 }
 
-void AttentionBlock::forward(const Call& /*call*/, const Weights& weights, const Context& context,
-                             const Activations& activations, const Tensor& output) const {
-  const Tensor& projected = activations.edges[0];
-  const Attended attended{activations.edges[1], activations.edges[2]};
-  frame().project_in(weights, activations.input, projected);
-  if (!has_qk_norm()) rotate(context, split(projected), false);
+void AttentionBlock::forward(const Operands& in, const Tensor& output) const {
+  const Tensor& projected = in.edges[0];
+  const Attended attended{in.edges[1], in.edges[2]};
+  frame().project_in(in);
+  if (!has_qk_norm()) rotate(in.context, split(projected), false);
   {
-    const Qkv qkv = attention_inputs(weights, context, activations);
-    if (spec_.shared && !borrows() && activations.bypassed[0].defined()) {
-      const Qkv shared = split_qkv(activations.bypassed[0], 0);
+    const Qkv qkv = attention_inputs(in);
+    if (spec_.shared && !borrows() && in.bypassed[0].defined()) {
+      const Qkv shared = split_qkv(in.bypassed[0], 0);
       shared.k.copy_(qkv.k);
       shared.v.copy_(qkv.v);
     }
-    context.attend(spec_.shape, qkv, attended);
+    in.context.attend(spec_.shape, qkv, attended);
   }
-  if (has_sinks()) add_sinks(weights[spec_.sinks], attended);
+  if (has_sinks()) add_sinks(in.weights[spec_.sinks], attended);
   if (!frame().needs_out(output)) return;
-  frame().project_out(weights,
+  frame().project_out(in,
                       spec_.is_gated
                           ? apply_curve({Curve::kSigmoid}, {gates_of(projected), attended.out})
                           : attended.out,
-                      activations, output);
+                      output);
 }
 
-void AttentionBlock::backward(const Call& /*call*/, const Weights& weights, const Context& context,
-                              const Activations& activations, const Tensor& d_hidden) const {
-  const Tensor& projected = activations.edges[0];
-  const Attended attended{activations.edges[1], activations.edges[2]};
+void AttentionBlock::backward(const Operands& in, const Tensor& d_hidden) const {
+  const Tensor& projected = in.edges[0];
+  const Attended attended{in.edges[1], in.edges[2]};
   const Tensor d_projected = new_rows(d_hidden, projected_width());
   const Tensor d_attended = new_rows(d_hidden, q_width());
-  const LinearBackward out(frame().join_backward(weights, activations.edges.back(), d_hidden),
-                           weights[frame().out]);
+  const LinearBackward out = frame().project_out_backward(in, d_hidden);
   if (spec_.is_gated) {
     // First the gradient of the gated result, and then that result itself.
     const Tensor gated = new_rows(d_hidden, q_width());
@@ -182,17 +176,16 @@ void AttentionBlock::backward(const Call& /*call*/, const Weights& weights, cons
     out.to_weights(attended.out);
     out.to_input(d_attended);
   }
-  if (has_sinks()) sinks_backward(weights[spec_.sinks], attended, d_attended);
+  if (has_sinks()) sinks_backward(in.weights[spec_.sinks], attended, d_attended);
   Qkv d_qkv = split(d_projected);
   if (borrows()) d_qkv.k = new_rows(d_hidden, kv_width());
   if (borrows() || spec_.values_are_keys) d_qkv.v = new_rows(d_hidden, kv_width());
-  context.attend_backward(spec_.shape, attention_inputs(weights, context, activations), attended,
-                          d_attended, d_qkv);
-  inputs_backward(weights, context, activations, d_qkv);
+  in.context.attend_backward(spec_.shape, attention_inputs(in), attended, d_attended, d_qkv);
+  inputs_backward(in, d_qkv);
   if (spec_.is_gated) {
     half_of_heads(d_projected, 0).copy_(d_qkv.q.unflatten(1, {-1, spec_.shape.head_dim}));
   }
-  frame().project_in_backward(weights, activations.input, d_projected, d_hidden);
+  frame().project_in_backward(in.weights, in.input, d_projected, d_hidden);
 }
 
 }  // namespace headrace

@@ -34,10 +34,8 @@ class AttentionBlock final : public ResidualBlock {
   int64_t window() const override { return spec_.shape.window; }
   bool borrows_cache() const override { return borrows(); }
   BlockWork work(const Rows& rows) const override;
-  void forward(const Call& call, const Weights& weights, const Context& context,
-               const Activations& activations, const Tensor& output) const override;
-  void backward(const Call& call, const Weights& weights, const Context& context,
-                const Activations& activations, const Tensor& d_hidden) const override;
+  void forward(const Operands& in, const Tensor& output) const override;
+  void backward(const Operands& in, const Tensor& d_hidden) const override;
 
  private:
   int64_t q_width() const { return spec_.heads.heads * spec_.shape.head_dim; }
@@ -52,10 +50,8 @@ class AttentionBlock final : public ResidualBlock {
   Tensor half_of_heads(const Tensor& projected, int64_t half) const;
   Tensor gates_of(const Tensor& projected) const;
   void rotate(const Context& context, const Qkv& qkv, bool backward) const;
-  Qkv attention_inputs(const Weights& weights, const Context& context,
-                       const Activations& activations) const;
-  void inputs_backward(const Weights& weights, const Context& context,
-                       const Activations& activations, const Qkv& d_qkv) const;
+  Qkv attention_inputs(const Operands& in) const;
+  void inputs_backward(const Operands& in, const Qkv& d_qkv) const;
 
   Spec spec_;
 };

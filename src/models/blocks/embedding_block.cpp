@@ -41,32 +41,30 @@ BlockWork EmbeddingBlock::work(const Rows& rows) const {
   return {.forward = lookup, .backward = lookup * 2};
 }
 
-void EmbeddingBlock::forward(const Call& /*call*/, const Weights& weights, const Context& context,
-                             const Activations& activations, const Tensor& output) const {
+void EmbeddingBlock::forward(const Operands& in, const Tensor& output) const {
   for (const Table* own : {&spec_.tokens, &spec_.aside}) {
     for (const Tile& tile : own->tiles) {
-      if (!weights.has(tile.id)) continue;
-      embed({weights[tile.id], tile.first_id, own->scale}, context.ids(),
-            own == &spec_.tokens ? output : activations.bypassed[0]);
+      if (!in.weights.has(tile.id)) continue;
+      embed({in.weights[tile.id], tile.first_id, own->scale}, in.context.ids(),
+            own == &spec_.tokens ? output : in.bypassed[0]);
     }
   }
-  if (spec_.positions != kNoParameter && weights.has(table().back().id)) {
-    output.add_(weights[spec_.positions].value.index_select(0, context.positions()));
+  if (spec_.positions != kNoParameter && in.weights.has(table().back().id)) {
+    output.add_(in.weights[spec_.positions].value.index_select(0, in.context.positions()));
   }
 }
 
-void EmbeddingBlock::backward(const Call& /*call*/, const Weights& weights, const Context& context,
-                              const Activations& activations, const Tensor& d_hidden) const {
+void EmbeddingBlock::backward(const Operands& in, const Tensor& d_hidden) const {
   for (const Table* own : {&spec_.tokens, &spec_.aside}) {
     for (const Tile& tile : own->tiles) {
-      if (!weights.has(tile.id)) continue;
-      embed_backward({weights[tile.id], tile.first_id, own->scale}, context.ids(),
-                     own == &spec_.tokens ? d_hidden : activations.d_bypassed[0], spec_.padding_id);
+      if (!in.weights.has(tile.id)) continue;
+      embed_backward({in.weights[tile.id], tile.first_id, own->scale}, in.context.ids(),
+                     own == &spec_.tokens ? d_hidden : in.d_bypassed[0], spec_.padding_id);
     }
   }
-  const std::optional<Lookup>& positions = context.learned_positions();
-  if (positions && weights.has(table().back().id)) {
-    embed_backward({weights[spec_.positions]}, *positions, d_hidden);
+  const std::optional<Lookup>& positions = in.context.learned_positions();
+  if (positions && in.weights.has(table().back().id)) {
+    embed_backward({in.weights[spec_.positions]}, *positions, d_hidden);
   }
 }
 

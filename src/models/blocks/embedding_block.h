@@ -28,10 +28,8 @@ class EmbeddingBlock final : public Block {
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   // Of one tile's call.
   BlockWork work(const Rows& rows) const override;
-  void forward(const Call& call, const Weights& weights, const Context& context,
-               const Activations& activations, const Tensor& output) const override;
-  void backward(const Call& call, const Weights& weights, const Context& context,
-                const Activations& activations, const Tensor& d_hidden) const override;
+  void forward(const Operands& in, const Tensor& output) const override;
+  void backward(const Operands& in, const Tensor& d_hidden) const override;
 
  private:
   Spec spec_;

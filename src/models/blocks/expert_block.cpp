@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
-#include "ops/linear/linear.h"
 #include "ops/nn/norm.h"
 
 namespace headrace {
@@ -314,45 +313,43 @@ void ExpertBlock::backward_run(const Weights& weights, const Routed& routed, con
   }
 }
 
-void ExpertBlock::forward(const Call& call, const Weights& weights, const Context& /*context*/,
-                          const Activations& activations, const Tensor& output) const {
-  const Routed& routed = activations.edges;
-  if (call.kind == Call::Kind::kRoute) {
-    route(weights, activations.input, routed);
-  } else if (const Tensor& rows = activations.routed_rows; rows.defined()) {
-    forward_run(weights, routed[kExpertInput],
-                {{{call.first_expert, 0, rows.size(0)}}, {.gather = rows}}, output);
-  } else if (call.kind == Call::Kind::kExperts) {
-    for (const Run& run : runs_in(call, routed)) {
-      forward_run(weights, routed[kExpertInput], run, routed[kExpertSum]);
+void ExpertBlock::forward(const Operands& in, const Tensor& output) const {
+  const Routed& routed = in.edges;
+  if (in.call.kind == Call::Kind::kRoute) {
+    route(in.weights, in.input, routed);
+  } else if (const Tensor& rows = in.routed_rows; rows.defined()) {
+    forward_run(in.weights, routed[kExpertInput],
+                {{{in.call.first_expert, 0, rows.size(0)}}, {.gather = rows}}, output);
+  } else if (in.call.kind == Call::Kind::kExperts) {
+    for (const Run& run : runs_in(in.call, routed)) {
+      forward_run(in.weights, routed[kExpertInput], run, routed[kExpertSum]);
     }
   } else if (spec_.shared) {
     if (routed[kOutcome].defined()) routed[kOutcome].copy_(routed[kExpertSum]);
-    spec_.shared->forward(weights, activations.input, routed[kExpertSum], output);
+    spec_.shared->forward(in.weights, in.input, routed[kExpertSum], output);
   } else {
     move_rows(routed[kExpertSum], {}, output);
   }
 }
 
-void ExpertBlock::backward(const Call& call, const Weights& weights, const Context& /*context*/,
-                           const Activations& activations, const Tensor& d_hidden) const {
-  const Routed& routed = activations.edges;
+void ExpertBlock::backward(const Operands& in, const Tensor& d_hidden) const {
+  const Routed& routed = in.edges;
   const Tensor& d_output = routed[kExpertGradient];
-  if (call.kind == Call::Kind::kMerge) {
-    norm(activations.input, weights[spec_.norm], spec_.form, routed[kExpertInput]);
+  if (in.call.kind == Call::Kind::kMerge) {
+    norm(in.input, in.weights[spec_.norm], spec_.form, routed[kExpertInput]);
     routed[kExpertSum].zero_();
     routed[kGateGradient].zero_();
     if (spec_.shared) {
-      spec_.shared->backward(weights, activations.input, routed[kOutcome], d_hidden, d_output);
+      spec_.shared->backward(in.weights, in.input, routed[kOutcome], d_hidden, d_output);
     } else if (d_output.defined()) {
       d_output.copy_(d_hidden);
     }
-  } else if (call.kind == Call::Kind::kExperts) {
-    for (const Run& run : runs_in(call, routed)) {
-      backward_run(weights, routed, run, d_output.defined() ? d_output : d_hidden);
+  } else if (in.call.kind == Call::Kind::kExperts) {
+    for (const Run& run : runs_in(in.call, routed)) {
+      backward_run(in.weights, routed, run, d_output.defined() ? d_output : d_hidden);
     }
   } else {
-    route_backward(weights, activations.input, routed, d_hidden);
+    route_backward(in.weights, in.input, routed, d_hidden);
   }
 }
 

@@ -57,10 +57,8 @@ class ExpertBlock final : public Block {
 
   // In training, a call of experts waits for the device, as the routes decide what it launches. The
   // merge's output may be its input.
-  void forward(const Call& call, const Weights& weights, const Context& context,
-               const Activations& activations, const Tensor& output) const override;
-  void backward(const Call& call, const Weights& weights, const Context& context,
-                const Activations& activations, const Tensor& d_hidden) const override;
+  void forward(const Operands& in, const Tensor& output) const override;
+  void backward(const Operands& in, const Tensor& d_hidden) const override;
 
  private:
   using Routed = std::vector<Tensor>;  // A call's edges.

@@ -2,7 +2,6 @@
 
 #include <numbers>
 
-#include "ops/linear/linear.h"
 #include "ops/nn/activation.h"
 
 namespace headrace {
@@ -38,31 +37,27 @@ BlockWork LayerInputsBlock::work(const Rows& rows) const {
   return {product + dealing, product, product * (rows.adapter_rank == 0 ? 2 : 1) + dealing};
 }
 
-void LayerInputsBlock::forward(const Call& /*call*/, const Weights& weights,
-                               const Context& /*context*/, const Activations& activations,
-                               const Tensor& output) const {
-  linear(activations.input, weights[spec_.projection], activations.edges[0]);
-  if (output.defined() && !output.is_same(activations.input)) output.copy_(activations.input);
-  if (!activations.bypassed[1].defined()) return;
-  const Tensor all = norm(activations.edges[0], weights[spec_.norm], scaled_form());
-  all.add_(activations.bypassed[0]).mul_(kMeanOfTwo);
+void LayerInputsBlock::forward(const Operands& in, const Tensor& output) const {
+  linear(in.input, in.weights[spec_.projection], in.edges[0]);
+  if (output.defined() && !output.is_same(in.input)) output.copy_(in.input);
+  if (!in.bypassed[1].defined()) return;
+  const Tensor all = norm(in.edges[0], in.weights[spec_.norm], scaled_form());
+  all.add_(in.bypassed[0]).mul_(kMeanOfTwo);
   for (int64_t layer = 0; layer < std::ssize(spec_.layers); ++layer) {
-    activations.bypassed[1 + layer].copy_(all.narrow(1, layer * spec_.width, spec_.width));
+    in.bypassed[1 + layer].copy_(all.narrow(1, layer * spec_.width, spec_.width));
   }
 }
 
-void LayerInputsBlock::backward(const Call& /*call*/, const Weights& weights,
-                                const Context& /*context*/, const Activations& activations,
-                                const Tensor& d_hidden) const {
+void LayerInputsBlock::backward(const Operands& in, const Tensor& d_hidden) const {
   const Tensor d_all = new_rows(d_hidden, all_width());
   for (int64_t layer = 0; layer < std::ssize(spec_.layers); ++layer) {
-    d_all.narrow(1, layer * spec_.width, spec_.width).copy_(activations.d_bypassed[1 + layer]);
+    d_all.narrow(1, layer * spec_.width, spec_.width).copy_(in.d_bypassed[1 + layer]);
   }
   d_all.mul_(kMeanOfTwo);
-  if (activations.d_bypassed[0].defined()) activations.d_bypassed[0].add_(d_all);
-  norm_backward(activations.edges[0], weights[spec_.norm], scaled_form(), d_all, d_all);
-  const LinearBackward projection(d_all, weights[spec_.projection]);
-  projection.to_weights(activations.input);
+  if (in.d_bypassed[0].defined()) in.d_bypassed[0].add_(d_all);
+  norm_backward(in.edges[0], in.weights[spec_.norm], scaled_form(), d_all, d_all);
+  const LinearBackward projection(d_all, in.weights[spec_.projection]);
+  projection.to_weights(in.input);
   projection.to_input(d_hidden, d_hidden);
 }
 
@@ -71,30 +66,24 @@ int64_t LayerInputGate::workspace_bytes(int64_t tokens, const Method& method) co
          frame().workspace_bytes(tokens, method, projected_width());
 }
 
-void LayerInputGate::forward(const Call& /*call*/, const Weights& weights,
-                             const Context& /*context*/, const Activations& activations,
-                             const Tensor& output) const {
-  const Tensor& gates = activations.edges[0];
-  frame().project_in(weights, activations.input, gates);
+void LayerInputGate::forward(const Operands& in, const Tensor& output) const {
+  const Tensor& gates = in.edges[0];
+  frame().project_in(in);
   if (!frame().needs_out(output)) return;
-  frame().project_out(weights, apply_curve({Curve::kGelu}, {gates, activations.bypassed[0]}),
-                      activations, output);
+  frame().project_out(in, apply_curve({Curve::kGelu}, {gates, in.bypassed[0]}), output);
 }
 
-void LayerInputGate::backward(const Call& /*call*/, const Weights& weights,
-                              const Context& /*context*/, const Activations& activations,
-                              const Tensor& d_hidden) const {
-  const LinearBackward out(frame().join_backward(weights, activations.edges.back(), d_hidden),
-                           weights[frame().out]);
+void LayerInputGate::backward(const Operands& in, const Tensor& d_hidden) const {
+  const LinearBackward out = frame().project_out_backward(in, d_hidden);
   const auto narrow = [&] { return new_rows(d_hidden, projected_width()); };
   // First the gradient of the gated vector, and then that vector itself.
   const Tensor gated = narrow();
   const Gated d_in{narrow(), narrow()};
   out.to_input(gated);
-  curve_backward({Curve::kGelu}, {activations.edges[0], activations.bypassed[0]}, gated, d_in);
+  curve_backward({Curve::kGelu}, {in.edges[0], in.bypassed[0]}, gated, d_in);
   out.to_weights(gated);
-  activations.d_bypassed[0].add_(d_in.factor);
-  frame().project_in_backward(weights, activations.input, d_in.x, d_hidden);
+  in.d_bypassed[0].add_(d_in.factor);
+  frame().project_in_backward(in.weights, in.input, d_in.x, d_hidden);
 }
 
 }  // namespace headrace

@@ -27,10 +27,8 @@ class LayerInputsBlock final : public Block {
   bool is_row_wise() const override { return true; }
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   BlockWork work(const Rows& rows) const override;
-  void forward(const Call& call, const Weights& weights, const Context& context,
-               const Activations& activations, const Tensor& output) const override;
-  void backward(const Call& call, const Weights& weights, const Context& context,
-                const Activations& activations, const Tensor& d_hidden) const override;
+  void forward(const Operands& in, const Tensor& output) const override;
+  void backward(const Operands& in, const Tensor& d_hidden) const override;
 
  private:
   int64_t all_width() const { return spec_.width * std::ssize(spec_.layers); }
@@ -52,10 +50,8 @@ class LayerInputGate final : public ResidualBlock {
   bool is_row_wise() const override { return true; }
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   BlockWork work(const Rows& rows) const override { return frame().work(rows, projected_width()); }
-  void forward(const Call& call, const Weights& weights, const Context& context,
-               const Activations& activations, const Tensor& output) const override;
-  void backward(const Call& call, const Weights& weights, const Context& context,
-                const Activations& activations, const Tensor& d_hidden) const override;
+  void forward(const Operands& in, const Tensor& output) const override;
+  void backward(const Operands& in, const Tensor& d_hidden) const override;
 
  private:
   BypassId input_;

@@ -1,7 +1,5 @@
 #include "models/blocks/mlp_block.h"
 
-#include "ops/linear/linear.h"
-
 namespace headrace {
 
 int64_t MlpBlock::workspace_bytes(int64_t tokens, const Method& method) const {
@@ -22,24 +20,21 @@ BlockWork MlpBlock::work(const Rows& rows) const {
   return work;
 }
 
-void MlpBlock::forward(const Call& /*call*/, const Weights& weights, const Context& /*context*/,
-                       const Activations& activations, const Tensor& output) const {
-  const Tensor& projected = activations.edges[0];
-  frame().project_in(weights, activations.input, projected);
+void MlpBlock::forward(const Operands& in, const Tensor& output) const {
+  const Tensor& projected = in.edges[0];
+  frame().project_in(in);
   if (!frame().needs_out(output)) return;
-  frame().project_out(weights, activate(activation_, projected), activations, output);
+  frame().project_out(in, activate(activation_, projected), output);
 }
 
-void MlpBlock::backward(const Call& /*call*/, const Weights& weights, const Context& /*context*/,
-                        const Activations& activations, const Tensor& d_hidden) const {
-  const LinearBackward out(frame().join_backward(weights, activations.edges.back(), d_hidden),
-                           weights[frame().out]);
+void MlpBlock::backward(const Operands& in, const Tensor& d_hidden) const {
+  const LinearBackward out = frame().project_out_backward(in, d_hidden);
   // First the gradient of the activation's result, and then that result itself.
   const Tensor inner = new_rows(d_hidden, inner_width());
   out.to_input(inner);
-  const Tensor d_projected = activate_backward(activation_, activations.edges[0], inner);
+  const Tensor d_projected = activate_backward(activation_, in.edges[0], inner);
   out.to_weights(inner);
-  frame().project_in_backward(weights, activations.input, d_projected, d_hidden);
+  frame().project_in_backward(in.weights, in.input, d_projected, d_hidden);
 }
 
 }  // namespace headrace

@@ -17,10 +17,8 @@ class MlpBlock final : public ResidualBlock {
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   int64_t forward_workspace_bytes(int64_t tokens, const Method& method) const override;
   BlockWork work(const Rows& rows) const override;
-  void forward(const Call& call, const Weights& weights, const Context& context,
-               const Activations& activations, const Tensor& output) const override;
-  void backward(const Call& call, const Weights& weights, const Context& context,
-                const Activations& activations, const Tensor& d_hidden) const override;
+  void forward(const Operands& in, const Tensor& output) const override;
+  void backward(const Operands& in, const Tensor& d_hidden) const override;
 
  private:
   int64_t inner_width() const { return projected_width() / inputs_per_output(activation_); }

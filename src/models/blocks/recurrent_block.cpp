@@ -4,7 +4,6 @@
 
 #include <cmath>
 
-#include "ops/linear/linear.h"
 #include "ops/nn/activation.h"
 
 namespace headrace {
@@ -118,21 +117,19 @@ RecurrentBlock::Prepared RecurrentBlock::prepare(const Weights& weights, const C
   return own;
 }
 
-void RecurrentBlock::forward(const Call& /*call*/, const Weights& weights, const Context& context,
-                             const Activations& activations, const Tensor& output) const {
-  const Tensor& recalled = activations.edges[1];
-  const Parts parts = split(activations.edges[0]);
-  frame().project_in(weights, activations.input, activations.edges[0]);
+void RecurrentBlock::forward(const Operands& in, const Tensor& output) const {
+  const Tensor& recalled = in.edges[1];
+  const Parts parts = split(in.edges[0]);
+  frame().project_in(in);
   {
     const Tensor exact = new_rows(recalled, recalled.size(1), DType::kF32);
-    delta_rule(spec_.shape, context.scans(), context.state_slots(),
-               prepare(weights, context, parts).in, exact);
+    delta_rule(spec_.shape, in.context.scans(), in.context.state_slots(),
+               prepare(in.weights, in.context, parts).in, exact);
     recalled.copy_(exact);
   }
   if (!frame().needs_out(output)) return;
-  const Tensor normed = norm(recalled, weights[spec_.result_norm], {frame().form.epsilon});
-  frame().project_out(weights, apply_curve({Curve::kSilu}, {parts.gates, normed}), activations,
-                      output);
+  const Tensor normed = norm(recalled, in.weights[spec_.result_norm], {frame().form.epsilon});
+  frame().project_out(in, apply_curve({Curve::kSilu}, {parts.gates, normed}), output);
 }
 
 void RecurrentBlock::scans_backward(const Weights& weights, const Context& context,
@@ -167,27 +164,26 @@ void RecurrentBlock::scans_backward(const Weights& weights, const Context& conte
   add_gradient(taps, d_taps.slice(0, kTaps - taps.value.size(2)).t().unsqueeze(1));
 }
 
-void RecurrentBlock::backward(const Call& /*call*/, const Weights& weights, const Context& context,
-                              const Activations& activations, const Tensor& d_hidden) const {
-  const Tensor& recalled = activations.edges[1];
-  const Parts parts = split(activations.edges[0]);
+void RecurrentBlock::backward(const Operands& in, const Tensor& d_hidden) const {
+  const Tensor& recalled = in.edges[1];
+  const Parts parts = split(in.edges[0]);
   const Tensor d_projected = new_rows(d_hidden, projected_width());
   const Parts d_parts = split(d_projected);
   const Tensor d_recalled = new_rows(d_hidden, recalled.size(1));
   {
     const NormForm form{frame().form.epsilon};
-    const LinearBackward out(frame().join_backward(weights, activations.edges.back(), d_hidden),
-                             weights[frame().out]);
+    const LinearBackward out = frame().project_out_backward(in, d_hidden);
     // First the gradient of the gated result, and then that result itself.
     const Tensor gated = new_rows(d_hidden, recalled.size(1));
     out.to_input(gated);
-    curve_backward({Curve::kSilu}, {parts.gates, norm(recalled, weights[spec_.result_norm], form)},
-                   gated, {d_parts.gates, d_recalled});
+    curve_backward({Curve::kSilu},
+                   {parts.gates, norm(recalled, in.weights[spec_.result_norm], form)}, gated,
+                   {d_parts.gates, d_recalled});
     out.to_weights(gated);
-    norm_backward(recalled, weights[spec_.result_norm], form, d_recalled, d_recalled);
+    norm_backward(recalled, in.weights[spec_.result_norm], form, d_recalled, d_recalled);
   }
-  scans_backward(weights, context, parts, d_recalled, d_parts);
-  frame().project_in_backward(weights, activations.input, d_projected, d_hidden);
+  scans_backward(in.weights, in.context, parts, d_recalled, d_parts);
+  frame().project_in_backward(in.weights, in.input, d_projected, d_hidden);
 }
 
 }  // namespace headrace

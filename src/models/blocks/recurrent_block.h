@@ -24,10 +24,8 @@ class RecurrentBlock final : public ResidualBlock {
   int64_t forward_workspace_bytes(int64_t tokens, const Method& method) const override;
   std::optional<RecurrentShape> state_shape() const override { return spec_.shape; }
   BlockWork work(const Rows& rows) const override;
-  void forward(const Call& call, const Weights& weights, const Context& context,
-               const Activations& activations, const Tensor& output) const override;
-  void backward(const Call& call, const Weights& weights, const Context& context,
-                const Activations& activations, const Tensor& d_hidden) const override;
+  void forward(const Operands& in, const Tensor& output) const override;
+  void backward(const Operands& in, const Tensor& d_hidden) const override;
 
  private:
   struct Parts;

@@ -2,8 +2,6 @@
 
 #include <ATen/ops/add.h>
 
-#include "ops/linear/linear.h"
-
 namespace headrace {
 
 ResidualBlock::ResidualBlock(ResidualFrame frame)
@@ -43,14 +41,14 @@ void ResidualFrame::project_in(const Weights& weights, const Tensor& input,
   }
 }
 
-void ResidualFrame::project_out(const Weights& weights, const Tensor& mixed,
-                                const Activations& activations, const Tensor& output) const {
+void ResidualFrame::project_out(const Operands& own, const Tensor& mixed,
+                                const Tensor& output) const {
   if (!has_post_norm()) {
-    linear(mixed, weights[out], output, activations.input);
+    linear(mixed, own.weights[out], output, own.input);
     return;
   }
-  linear(mixed, weights[out], activations.edges.back());
-  if (output.defined()) join(weights, activations.input, activations.edges.back(), output);
+  linear(mixed, own.weights[out], own.edges.back());
+  if (output.defined()) join(own.weights, own.input, own.edges.back(), output);
 }
 
 void ResidualFrame::join(const Weights& weights, const Tensor& input, const Tensor& branch,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "models/core/stage.h"
+#include "ops/linear/linear.h"
 #include "ops/nn/norm.h"
 
 namespace headrace {
@@ -33,8 +34,9 @@ struct ResidualFrame {
 
   Tensor normalise(const Weights& weights, const Tensor& input) const;
   void project_in(const Weights& weights, const Tensor& input, const Tensor& projected) const;
-  void project_out(const Weights& weights, const Tensor& mixed, const Activations& activations,
-                   const Tensor& output) const;
+  // Into the first edge.
+  void project_in(const Operands& own) const { project_in(own.weights, own.input, own.edges[0]); }
+  void project_out(const Operands& own, const Tensor& mixed, const Tensor& output) const;
   // The part of that which follows `out`, where there is a post_norm.
   void join(const Weights& weights, const Tensor& input, const Tensor& branch,
             const Tensor& output) const;
@@ -42,6 +44,9 @@ struct ResidualFrame {
   // Returns the gradient of the result of `out`. It leaves what flows around the block in
   // `d_hidden`, and may return that too.
   Tensor join_backward(const Weights& weights, const Tensor& branch, const Tensor& d_hidden) const;
+  LinearBackward project_out_backward(const Operands& own, const Tensor& d_hidden) const {
+    return {join_backward(own.weights, own.edges.back(), d_hidden), own.weights[out]};
+  }
   // Adds what flows through the block to `d_hidden`.
   void project_in_backward(const Weights& weights, const Tensor& input, const Tensor& d_projected,
                            const Tensor& d_hidden) const;

@@ -1,7 +1,6 @@
 #include "models/blocks/shared_mlp.h"
 
 #include "base/sizes.h"
-#include "ops/linear/linear.h"
 
 namespace headrace {
 

@@ -103,6 +103,13 @@ struct Activations {
   Tensor routed_rows;
 };
 
+// All that one call of a block is handed.
+struct Operands : Activations {
+  const Call& call;
+  const Weights& weights;
+  const Context& context;
+};
+
 // A stage that yields hidden vectors.
 class Block : public Stage {
  public:
@@ -130,13 +137,11 @@ class Block : public Stage {
 
   // Fills its edges and `output`. Without an output, a whole call stops once the edges are
   // full, which is all that recomputation needs.
-  virtual void forward(const Call& call, const Weights& weights, const Context& context,
-                       const Activations& activations, const Tensor& output) const = 0;
+  virtual void forward(const Operands& in, const Tensor& output) const = 0;
 
   // Turns `d_hidden` from the gradient of the output into that of the input, and adds to the sinks
   // of the weights.
-  virtual void backward(const Call& call, const Weights& weights, const Context& context,
-                        const Activations& activations, const Tensor& d_hidden) const = 0;
+  virtual void backward(const Operands& in, const Tensor& d_hidden) const = 0;
 
  protected:
   using Stage::Stage;
