@@ -62,6 +62,7 @@ class TrainingReport(ProgressReport):
         if not self._is_stopping:
             self._is_stopping = True
             plan = "saving the last finished step" if saves else "--save-every 0 saves nothing"
+            plan = plan if self._step else "there is no finished step to save"
             plan = "finishing the model" if self._is_exporting else plan
             self.line("stopping", f"{plan}. Ctrl-C again stops at once")
 
