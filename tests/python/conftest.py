@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from functools import cache
@@ -15,6 +16,11 @@ pytest.register_assert_rewrite("helpers.greedy", "helpers.rounding", "helpers.st
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=6, help="how many runs the kill test kills")
     parser.addoption("--device", default="cpu", help="for the tests that are marked any_device")
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection of garbage walks all that the references have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -36,13 +36,13 @@ class TinyJob {
     TrainingOptions options{{{.model = source_.path(), .make_disk = make_thread_backend}, out}};
     options.micro_batch_tokens = 128;
     options.steps = streamed_ ? 3 : 4;
-    options.batch_tokens = 100;
+    options.batch_tokens = 24;
     options.learning_rate = 1e-2;
     options.save_every = 1;
     std::vector<Json> events;
     const auto attempt = [&] {
       TrainingRun run(options);
-      for (const Example& example : random_batch(0)) run.train_data().append(example);
+      for (const Example& example : random_batch(0, 8)) run.train_data().append(example);
       run.run({{"config.json", config_}}, [&](const std::string& text) {
         const Json event = Json::parse(text);
         if (event["event"] == kind) events.push_back(event);

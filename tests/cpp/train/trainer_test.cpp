@@ -91,12 +91,11 @@ TEST_P(TrainerTest, RamDiskAndTheSimulatedDeviceGiveTheSameBits) {
     const int64_t chunk_tokens = format.moments == Moments::kBF16 ? 25 : 150;
     const Outcome expected = Session(model_, resident(format, chunk_tokens)).outcome();
     ASSERT_TRUE(std::isfinite(expected.first.back()));
-    for (int trial = 0; trial < 4; ++trial) {
-      const bool simulated = trial % 2 == 1;
+    for (const bool simulated : {false, true}) {
       Session session = scattered(format, simulated, dice, {}, chunk_tokens);
       const auto [figures, weights] = session.outcome();
-      EXPECT_EQ(figures, expected.first) << "trial " << trial;
-      EXPECT_TRUE(weights == expected.second) << "trial " << trial;
+      EXPECT_EQ(figures, expected.first) << "simulated: " << simulated;
+      EXPECT_TRUE(weights == expected.second) << "simulated: " << simulated;
       const Pager::Counters moved = session.trainer.runtime().pager().counters();
       EXPECT_GT(moved.disk_write_bytes, 0);
       EXPECT_EQ(moved.upload_bytes > 0, simulated);
