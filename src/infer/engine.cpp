@@ -23,6 +23,17 @@ Output failure(const Sequence& sequence, std::string cause) {
   return {sequence.id, {}, sequence.cached_tokens.value_or(0), Finish::kFailed, std::move(cause)};
 }
 
+// Nothing for a step that may wait for blocks.
+std::optional<StepLoad> load_of(std::span<const Piece> pieces) {
+  StepLoad load;
+  for (const Piece& piece : pieces) {
+    if (piece.sequence->table.is_restoring()) return std::nullopt;
+    load.add_run(static_cast<double>(piece.sequence->computed), static_cast<double>(piece.tokens));
+    load.logit_rows += static_cast<double>(piece.logit_rows);
+  }
+  return pieces.empty() ? std::nullopt : std::optional(load);
+}
+
 }  // namespace
 
 Engine::Engine(const Model& model, const ServingPlan& plan, const Resources& resources,
@@ -137,17 +148,6 @@ std::vector<Output> Engine::step() {
   }
   cache_.sink(pieces.empty());
   return outputs;
-}
-
-// Nothing for a step that may wait for blocks.
-std::optional<StepLoad> Engine::load_of(std::span<const Piece> pieces) const {
-  StepLoad load;
-  for (const Piece& piece : pieces) {
-    if (piece.sequence->table.is_restoring()) return std::nullopt;
-    load.add_run(static_cast<double>(piece.sequence->computed), static_cast<double>(piece.tokens));
-    load.logit_rows += static_cast<double>(piece.logit_rows);
-  }
-  return pieces.empty() ? std::nullopt : std::optional(load);
 }
 
 void Engine::consult_guide(std::vector<Output>& outputs) {

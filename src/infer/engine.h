@@ -49,7 +49,6 @@ class Engine {
   bool keeps_no_cache() const { return plan_.pool_layers && !plan_.ram_pool; }
   ModelRuntime& load(const Resources& resources);
   StepRows rows_of(std::span<const Piece> pieces);
-  std::optional<StepLoad> load_of(std::span<const Piece> pieces) const;
   void consult_guide(std::vector<Output>& outputs);
   std::span<float> compute(std::span<const Piece> pieces);
   std::vector<RequestId> finish_restores();

@@ -152,8 +152,9 @@ Example Dataset::read(int64_t index) const {
   };
   Example example = with_reference(index);
   if (needs_.marks) example.mark = marks_.at(index, index);
-  if (needs_.mismatches)
+  if (needs_.mismatches) {
     example.mismatch = std::make_shared<Example>(with_reference(shape_.examples + index));
+  }
   return example;
 }
 
