@@ -107,56 +107,22 @@ void bind_batches(py::module_& module) {
       .def("plan", &BatchPlanner::plan);
 }
 
-// The engine's thread takes the GIL to call the guide, so it must not be joined with the GIL held.
-class ServiceHandle {
- public:
-  ServiceHandle(const ServingOptions& options, Guide guide,
-                const std::function<void(double)>& on_progress,
-                const std::optional<Workload>& workload) {
-    const py::gil_scoped_release unlocked;
-    service_ = std::make_unique<Service>(options, std::move(guide), on_progress, workload);
-  }
-  ~ServiceHandle() { close(); }
-  ServiceHandle(const ServiceHandle&) = delete;
-  ServiceHandle& operator=(const ServiceHandle&) = delete;
-
-  void close() noexcept {
-    std::unique_ptr<Service> closing = std::move(service_);
-    PyThreadState* state = PyEval_SaveThread();
-    closing.reset();
-    PyEval_RestoreThread(state);
-  }
-
-  Service* operator->() const {
-    if (!service_) fail("the model is closed");
-    return service_.get();
-  }
-
- private:
-  std::unique_ptr<Service> service_;
-};
-
 }  // namespace
 
 void bind_infer(py::module_& module) {
   bind_requests(module);
   bind_serving_options(module);
   bind_batches(module);
-  using Self = const ServiceHandle&;
-  py::class_<ServiceHandle>(module, "Service")
-      .def(py::init<const ServingOptions&, Guide, const std::function<void(double)>&,
-                    const std::optional<Workload>&>())
-      .def("close", &ServiceHandle::close)
-      .def("plan", [](Self self) { return self->plan_json(); })
-      .def("submit",
-           [](Self self, std::vector<std::pair<RequestId, Request>> requests) {
-             self->submit(std::move(requests));
-           })
-      .def("hold", [](Self self, bool holds) { self->hold(holds); })
-      .def("cancel", [](Self self, RequestId id) { self->cancel(id); })
-      .def("fileno", [](Self self) { return self->descriptor(); })
-      .def("take", [](Self self) { return self->take(); })
-      .def("statistics", [](Self self) { return self->statistics(); });
+  using Self = const Handle<Service>&;
+  bind_handle<Service, ServingOptions, Guide, std::function<void(double)>, std::optional<Workload>>(
+      module, "Service")
+      .def("plan", [](Self self) { return self.get().plan_json(); })
+      .def("submit", of_held(&Service::submit))
+      .def("hold", of_held(&Service::hold))
+      .def("cancel", of_held(&Service::cancel))
+      .def("fileno", [](Self self) { return self.get().descriptor(); })
+      .def("take", of_held(&Service::take))
+      .def("statistics", [](Self self) { return self.get().statistics(); });
   module.def("dry_run_serving", dry_run_serving, WithoutGil());
 }
 
