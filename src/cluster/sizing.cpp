@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/bisect.h"
 #include "base/error.h"
 #include "base/sizes.h"
 
@@ -93,10 +94,10 @@ class Sizer {
       if (high >= kMostWorkers) return nullptr;
       low = high;
     }
-    while (high - low > 1) {
-      const int32_t middle = std::midpoint(low, high);
-      (serves(with(middle), rate) ? high : low) = middle;
-    }
+    const auto is_too_few = [&](int64_t count) {
+      return !serves(with(static_cast<int32_t>(count)), rate);
+    };
+    high = static_cast<int32_t>(bisect(low, high, is_too_few)) + 1;
     return {{"workers", high}, {"prefill_workers", with(high).prefill_workers}};
   }
 

@@ -4,6 +4,7 @@
 #include <list>
 #include <numeric>
 
+#include "base/bisect.h"
 #include "base/checksum.h"
 #include "base/error.h"
 #include "base/sizes.h"
@@ -82,16 +83,9 @@ void BatchPlanner::add(std::span<const std::vector<TokenId>> prompts, std::strin
 
 // Hashes are chained, so once two differ all later ones do.
 int64_t BatchPlanner::shared_blocks(const Entry& a, const Entry& b) const {
-  int64_t low = 0;
-  for (int64_t high = std::min(a.hashes, b.hashes); low < high;) {
-    const int64_t middle = std::midpoint(low, high);
-    if (hashes_[a.first_hash + middle] == hashes_[b.first_hash + middle]) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
+  return largest_where(0, std::min(a.hashes, b.hashes), [&](int64_t blocks) {
+    return blocks == 0 || hashes_[a.first_hash + blocks - 1] == hashes_[b.first_hash + blocks - 1];
+  });
 }
 
 // In the order of a walk through the prefix tree.

@@ -49,8 +49,7 @@ struct BatchSize {
     CacheSize& cache = job.least_cache.emplace(
         CacheSize{std::max(blocks, ceil_div(context_tokens, kBlockTokens))});
     // Two more windows are for the prefixes that later requests go on from.
-    const int64_t in_windows =
-        (running + 2) * layout.window_blocks() + ceil_div(step_tokens, kBlockTokens);
+    const int64_t in_windows = layout.window_slots(running + 2, step_tokens);
     if (kind != PoolKind::kOneLayer) cache.window_blocks = std::min(cache.blocks, in_windows);
     cache.states = running + 1;
     job.cache_tokens = cache.blocks * kBlockTokens;

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "base/sizes.h"
 #include "models/core/model.h"
 
 namespace headrace {
@@ -72,6 +73,10 @@ struct CacheLayout {
   int64_t state_bytes() const { return bytes({0, 0, 1}); }
   // Of the widest window, or 0.
   int64_t window_blocks() const;
+  // Of so many sequences, and of a step's chunk of a prompt.
+  int64_t window_slots(int64_t sequences, int64_t step_tokens) const {
+    return sequences * window_blocks() + ceil_div(step_tokens, kBlockTokens);
+  }
   // States that are so many blocks apart take no more room than those blocks.
   int64_t state_period() const;
 };

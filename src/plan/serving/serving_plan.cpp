@@ -4,6 +4,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "base/bisect.h"
 #include "base/error.h"
 #include "plan/hardware/machine.h"
 #include "plan/serving/expert_cache.h"
@@ -35,16 +36,6 @@ struct Allowance {
 // Within a group, any allowance is better than streaming. Across them, the context comes first.
 const std::array<std::vector<Allowance>, 3> kAllowances = {
     {{{4096, 1, 3, 8}, {4096, 1, 2, 8}, {4096, 4, 2, 2}}, {{2048, 4, 2, 2}}, {{512, 16, 1, 1}}}};
-
-// The largest value from `low` to `high` that passes, where `low` does.
-int64_t largest_where(int64_t low, int64_t high, const std::function<bool(int64_t)>& passes) {
-  if (passes(high)) return high;
-  while (high - low > 1) {
-    const int64_t middle = std::midpoint(low, high);
-    (passes(middle) ? low : high) = middle;
-  }
-  return low;
-}
 
 class ServingPlanner {
  public:
@@ -127,11 +118,6 @@ class ServingPlanner {
     end_of_experts_ = first_expert_ + std::ranges::count(ranking_, 3.0, claim);
   }
 
-  // Of so many sequences, and of a step's chunk of a prompt.
-  int64_t blocks_of_windows(int64_t sequences) const {
-    return sequences * plan_.cache.window_blocks() + ceil_div(plan_.step_tokens, kBlockTokens);
-  }
-
   // A step that streams the weights takes more tokens to pay for them.
   void allow(const Allowance& allowance, bool streams) {
     const int64_t on_cpu = streams ? 1024 : 512;
@@ -142,8 +128,9 @@ class ServingPlanner {
     const int64_t tokens =
         job_.context_tokens.value_or(std::min(allowance.context_tokens, model_.max_positions));
     CacheSize one{ceil_div(std::min(tokens, job_.cache_tokens.value_or(tokens)), kBlockTokens)};
-    one.window_blocks = std::min(
-        one.blocks, std::max(blocks_of_windows(1), allowance.context_tokens / kBlockTokens));
+    one.window_blocks =
+        std::min(one.blocks, std::max(plan_.cache.window_slots(1, plan_.step_tokens),
+                                      allowance.context_tokens / kBlockTokens));
     plan_.pool = one;
     // All but the smallest plan keep a state for each sequence that is asked for.
     plan_.pool.states =
@@ -211,7 +198,8 @@ class ServingPlanner {
     const int64_t one_context =
         ceil_div(std::min(longest_context(), kLongContextTokens), kBlockTokens);
     grow(plan_.pool, {std::min(asked, one_context), 0, 0}, 0, INT64_MAX);
-    grow(plan_.pool, {asked, blocks_of_windows(kept), kept + asked / period},
+    grow(plan_.pool,
+         {asked, plan_.cache.window_slots(kept, plan_.step_tokens), kept + asked / period},
          plan_.cache.window_blocks(), INT64_MAX);
     // Every block of a window passes through this tier.
     if (!plan_.ram_pool || plan_.pool_layers || !job_.grows_ram_tier) return;
@@ -359,8 +347,7 @@ ServingPlan plan_on_trained_weights(const Model& model, const ModelLayout& train
   plan.sequences = job.sequences.value();
   plan.context_tokens = job.context_tokens.value();
   const int64_t blocks = plan.sequences * ceil_div(plan.context_tokens, kBlockTokens);
-  const int64_t in_windows =
-      plan.sequences * plan.cache.window_blocks() + ceil_div(plan.step_tokens, kBlockTokens);
+  const int64_t in_windows = plan.cache.window_slots(plan.sequences, plan.step_tokens);
   plan.pool = {blocks, std::min(blocks, in_windows), plan.sequences + 1};
   plan.workspace_bytes = ServingMemory(plan, model, hardware).workspace_bytes();
   return plan;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <numeric>
 
+#include "base/bisect.h"
 #include "plan/training/overheads.h"
 #include "plan/training/sample.h"
 
@@ -36,12 +36,7 @@ template <class Fits>
 std::optional<size_t> most_that_fit(size_t all, const Fits& fits) {
   if (fits(all)) return all;
   if (!fits(0)) return std::nullopt;
-  size_t low = 0;
-  for (size_t high = all; high - low > 1;) {
-    const size_t middle = std::midpoint(low, high);
-    (fits(middle) ? low : high) = middle;
-  }
-  return low;
+  return bisect(0, static_cast<int64_t>(all), fits);
 }
 
 using EntryIds = std::vector<std::optional<EntryId>>;
