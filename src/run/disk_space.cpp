@@ -11,9 +11,7 @@ std::string describe_excess(int64_t scratch_bytes, int64_t allowed_bytes) {
       format_size(scratch_bytes), format_size(allowed_bytes), advised_mib(scratch_bytes));
 }
 
-void check_scratch(const std::filesystem::path& folder, std::optional<int64_t> allowed_bytes,
-                   int64_t bytes) {
-  if (allowed_bytes && *allowed_bytes < bytes) refuse("{}", describe_excess(bytes, *allowed_bytes));
+void check_scratch(const std::filesystem::path& folder, int64_t bytes) {
   const int64_t free_bytes = volume_of(folder).free_bytes;
   if (free_bytes >= bytes + kSpareDiskBytes) return;
   refuse("too little disk: this run needs {}, but {} has {} free\n  Free some, or choose another.",

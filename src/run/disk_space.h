@@ -11,9 +11,8 @@ inline constexpr int64_t kSpareDiskBytes = 32 * kMiB;
 // Why --disk-size does not allow this much scratch space.
 std::string describe_excess(int64_t scratch_bytes, int64_t allowed_bytes);
 
-// Throws InputError unless `folder` has the room, within --disk-size.
-void check_scratch(const std::filesystem::path& folder, std::optional<int64_t> allowed_bytes,
-                   int64_t bytes);
+// Throws InputError unless `folder` has the room.
+void check_scratch(const std::filesystem::path& folder, int64_t bytes);
 
 // Disk space that a run holds for something that it will write, so that a disk which fills in the
 // meantime cannot cost it its weights. It is a file with no name, which the system frees however

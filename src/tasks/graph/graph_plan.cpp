@@ -113,11 +113,11 @@ void check_disks(const GraphJob& job, const GraphPlan& plan, int64_t written_byt
   const int64_t output = plan.output_bytes + to_save * plan.checkpoint_bytes;
   const bool together = volume_of(job.folder.scratch()).id == volume_of(job.folder.path()).id;
   if (options.disk_bytes && *options.disk_bytes < plan.scratch_bytes) {
-    check_scratch(job.folder.scratch(), options.disk_bytes, plan.scratch_bytes);
+    refuse("{}", describe_excess(plan.scratch_bytes, *options.disk_bytes));
   }
   const int64_t unwritten = plan.scratch_bytes - written_bytes;
-  check_scratch(job.folder.scratch(), std::nullopt, unwritten + (together ? output : 0));
-  check_scratch(job.folder.path(), std::nullopt, output);
+  check_scratch(job.folder.scratch(), unwritten + (together ? output : 0));
+  check_scratch(job.folder.path(), output);
 }
 
 }  // namespace

@@ -105,9 +105,7 @@ std::exception_ptr GraphTask::export_model(const std::filesystem::path& folder, 
   parts_.moments.reset();
   const ScopedWorkspace predicting = begin_phase(parts_.plan);
   write_model(folder);
-  summary.update(
-      Prediction({parts_.source, parts_.network, parts_.plan, parts_.folder, parts_.reporter})
-          .write(std::move(parts_.inputs)));
+  summary.update(predict(parts_));
   return nullptr;
 }
 

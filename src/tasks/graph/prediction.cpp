@@ -5,8 +5,6 @@
 #include <numeric>
 
 #include "io/atomic_folder.h"
-#include "tasks/graph/data/pipeline.h"
-#include "tasks/graph/node_trainer.h"
 
 namespace headrace::graph {
 namespace {
@@ -55,19 +53,17 @@ class Verdicts {
   std::array<NodeScore, kSplitNames.size()> scores_;
 };
 
-}  // namespace
+using Parts = GraphTask::Parts;
 
-Prediction::Prediction(const Parts& parts)
-    : parts_(parts), limits_(parts.network.shape(), parts.source.graph) {}
-
-std::vector<int64_t> Prediction::chunk_starts(int64_t layer) const {
-  const StoredGraph& graph = parts_.source.graph;
+std::vector<int64_t> chunk_starts(const Parts& parts, int64_t layer) {
+  const StoredGraph& graph = parts.source.graph;
+  const ChunkLimits limits(parts.network.shape(), graph);
   std::vector<int64_t> starts{0};
   for (int64_t node = 1; node < graph.nodes(); ++node) {
     const int64_t edges = graph.first_edge(node + 1) - graph.first_edge(starts.back());
     const int64_t nodes = node - starts.back();
-    if (layer < 0 ? nodes == limits_.encoded_nodes
-                  : nodes == limits_.targets || edges > limits_.edges) {
+    if (layer < 0 ? nodes == limits.encoded_nodes
+                  : nodes == limits.targets || edges > limits.edges) {
       starts.push_back(node);
     }
   }
@@ -75,9 +71,11 @@ std::vector<int64_t> Prediction::chunk_starts(int64_t layer) const {
   return starts;
 }
 
-void Prediction::sweep(int64_t layer, Table& inputs, const Take& take) {
-  const Batches::Source& source = parts_.source;
-  const std::vector<int64_t> starts = chunk_starts(layer);
+// Layer -1 is the encoder. `take` gets the rows of the nodes from `first` on.
+void sweep(const Parts& parts, int64_t layer, Table& inputs,
+           const std::function<void(int64_t first, const Tensor& rows)>& take) {
+  const Batches::Source& source = parts.source;
+  const std::vector<int64_t> starts = chunk_starts(parts, layer);
   const auto make = [&](int64_t index) {
     std::vector<int64_t> nodes(starts[index + 1] - starts[index]);
     std::iota(nodes.begin(), nodes.end(), starts[index]);
@@ -91,28 +89,29 @@ void Prediction::sweep(int64_t layer, Table& inputs, const Take& take) {
   };
   const int64_t count = std::ssize(starts) - 1;
   Pipeline<Chunk> chunks(0, count, make, inputs);
-  parts_.reporter.narrow_to(layer + 1, source.options.layers + 1);
+  parts.reporter.narrow_to(layer + 1, source.options.layers + 1);
   for (int64_t index = 0; index < count; ++index) {
-    parts_.reporter.progress_or_stop(static_cast<double>(index) / static_cast<double>(count));
+    parts.reporter.progress_or_stop(static_cast<double>(index) / static_cast<double>(count));
     const auto [chunk, rows] = chunks.next(source.device);
-    take(starts[index], layer < 0 ? parts_.network.encode(as_inputs(rows))
-                                  : parts_.network.apply_layer(layer, rows, chunk->hop));
+    take(starts[index], layer < 0 ? parts.network.encode(as_inputs(rows))
+                                  : parts.network.apply_layer(layer, rows, chunk->hop));
   }
 }
 
 // A table that is written in order needs little cache, so it gets its share only when it is read.
-std::unique_ptr<Table> Prediction::sweep_into_table(int64_t layer, std::unique_ptr<Table> inputs) {
-  const GraphOptions& options = parts_.source.options;
-  const GraphPlan& plan = parts_.plan;
+std::unique_ptr<Table> sweep_into_table(const Parts& parts, int64_t layer,
+                                        std::unique_ptr<Table> inputs) {
+  const GraphOptions& options = parts.source.options;
+  const GraphPlan& plan = parts.plan;
   const int64_t bytes = inputs->size() * options.hidden * 4;
   const bool fits =
       bytes + std::max(inputs->ram_bytes(), plan.written_ram_bytes) <= plan.layer_ram_bytes;
   auto outputs =
       std::make_unique<Table>(Shape{inputs->size(), options.hidden}, at::kFloat,
                               TableOptions{.ram_bytes = fits ? bytes : plan.written_ram_bytes,
-                                           .disk = parts_.folder.scratch(),
+                                           .disk = parts.folder.scratch(),
                                            .make_disk = options.make_disk});
-  sweep(layer, *inputs, [&](int64_t first, const Tensor& rows) {
+  sweep(parts, layer, *inputs, [&](int64_t first, const Tensor& rows) {
     outputs->write(at::arange(first, first + rows.size(0), at::kLong), rows);
   });
   inputs.reset();
@@ -120,22 +119,25 @@ std::unique_ptr<Table> Prediction::sweep_into_table(int64_t layer, std::unique_p
   return outputs;
 }
 
-Json Prediction::write(std::unique_ptr<Table> inputs) {
-  parts_.reporter.begin("predict");
-  const int64_t last = parts_.source.options.layers - 1;
-  for (int64_t layer = parts_.source.data.features() ? -1 : 0; layer < last; ++layer) {
-    inputs = sweep_into_table(layer, std::move(inputs));
+}  // namespace
+
+Json predict(const GraphTask::Parts& parts) {
+  std::unique_ptr<Table> inputs = std::move(parts.inputs);
+  parts.reporter.begin("predict");
+  const int64_t last = parts.source.options.layers - 1;
+  for (int64_t layer = parts.source.data.features() ? -1 : 0; layer < last; ++layer) {
+    inputs = sweep_into_table(parts, layer, std::move(inputs));
   }
   Json scores;
-  const std::filesystem::path path = parts_.folder.path() / RunFolder::kEmbeddingsName;
-  replace_file(parts_.folder.path() / RunFolder::kPredictionsName, [&](const File& predictions) {
-    Verdicts verdicts(parts_.source.data, predictions);
+  const std::filesystem::path path = parts.folder.path() / RunFolder::kEmbeddingsName;
+  replace_file(parts.folder.path() / RunFolder::kPredictionsName, [&](const File& predictions) {
+    Verdicts verdicts(parts.source.data, predictions);
     replace_file(path, [&](const File& embeddings) {
       embeddings.append(array_header(path, inputs->shape_of(inputs->size()), at::kFloat));
-      sweep(last, *inputs, [&](int64_t first, const Tensor& rows) {
+      sweep(parts, last, *inputs, [&](int64_t first, const Tensor& rows) {
         const Tensor on_host = rows.cpu();
         embeddings.append({static_cast<const char*>(on_host.data_ptr()), on_host.nbytes()});
-        verdicts.add(first, parts_.network.classify(rows));
+        verdicts.add(first, parts.network.classify(rows));
       });
     });
     scores = verdicts.scores();

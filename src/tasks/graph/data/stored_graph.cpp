@@ -45,7 +45,7 @@ StoredGraph::StoredGraph(const GraphData& data, const GraphForm& form,
       source_bits_(bits_for(data.nodes())),
       entry_bytes_(std::max<int64_t>(ceil_div(source_bits_ + bits_for(relations_), 8), 1)) {
   const int64_t total = data.edges() * (form.directed ? 1 : 2);
-  check_scratch(folder, std::nullopt, total * entry_bytes_);
+  check_scratch(folder, total * entry_bytes_);
   starts_.resize(data.nodes() + 1);
   for_each_entry(data, [&](int32_t node, uint64_t /*entry*/) { ++starts_[node]; });
   const int64_t most = std::max(ram_bytes / 8, std::ranges::max(starts_));
