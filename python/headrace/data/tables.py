@@ -201,12 +201,16 @@ def _named(
 ) -> Records:
     numbers = [str(i + 1) for i in range(len(start.cells))]
     names = header or (numbers if _wanted(file) else ["prompt", "completion"])
+    is_fenced = False  # As when it was copied out of Markdown.
     for number, cells in rows:
+        if is_fenced and cells == ["```"]:
+            continue
         if header and not start.delimiter:  # In a sheet, a column may have no name.
             cells = (cells + [""] * len(header))[: len(header)]
         if header == _PREDICTIONS:
             cells = [_GUARD.sub("", cell) for cell in cells]
         if number < start.line:
+            is_fenced |= cells[0].startswith("```")
             file.notes.append(f"line {number} is above the table, and is passed over")
         elif _width(cells[len(names) :]):
             cause = f"{len(cells)} cells, but the table has {len(names)} columns\n"

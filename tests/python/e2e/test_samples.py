@@ -9,7 +9,7 @@ from helpers.support import call_json, read_rows, result_of, run_json, smallest_
 from helpers.tiny_models import BPE_VOCABULARY, FAMILIES, TEXTS, save_tiny_model, with_bpe
 
 QUESTIONS = ["the wheel?", "Größere Räder " * 30, "水車 <b>"]
-TRAINING = {"steps": 4, "batch_tokens": 200, "lr": 3e-3}
+TRAINING = {"steps": 4, "batch_tokens": 200, "lr": 1e-2}
 
 
 def chat_model(name, folder):
@@ -67,7 +67,8 @@ def test_sampling_changes_no_bit_and_answers_as_the_export(name, options, data, 
         (step, text) for step in (0, 3, 4) for text in QUESTIONS
     ]
     same = {key: options[key] for key in options.keys() & {"weights", "precision"}}
-    assert texts_at(run, 4) == answers_of(run / "model", **same) != texts_at(run, 0)
+    assert texts_at(run, 4) == answers_of(run / "model", **same)
+    assert not set(texts_at(run, 4)) & set(texts_at(run, 0))
 
 
 def test_the_smallest_budget_holds_while_streamed_weights_answer(data, prompts, tmp_path):
@@ -108,6 +109,7 @@ def test_a_stop_while_sampling_resumes_to_the_same_file_and_the_report_shows_it(
     [
         ("a.txt", "\ufeffthe wheel?\r\n\r\nthe race\r\n"),
         ("a.csv", "Prompt,completion\nthe wheel?,x\nthe race,y\n"),
+        ("a.csv", "```csv\nprompt\nthe wheel?\nthe race\n```\n"),
         (
             "a.json",
             '[{"question": "the wheel?"}, {"messages": [{"role": "user", "content": "the race"}]}]',
