@@ -1,7 +1,6 @@
 #include "infer/scheduler.h"
 
 #include <algorithm>
-#include <bit>
 #include <ranges>
 
 #include "base/error.h"

@@ -1,6 +1,5 @@
 #include "ops/row_copy.h"
 
-#include "base/error.h"
 #include "ops/kernel_choice.h"
 
 namespace headrace {

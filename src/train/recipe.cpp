@@ -1,7 +1,5 @@
 #include "train/recipe.h"
 
-#include <set>
-
 #include "base/checksum.h"
 #include "models/adapters/peft_names.h"
 #include "models/loading/source_reader.h"

@@ -1,4 +1,3 @@
-#include "base/error.h"
 #include "models/blocks/mlp_block.h"
 #include "models/families/families.h"
 

@@ -1,6 +1,5 @@
 #include "ops/attention/attention_sinks.h"
 
-#include "base/error.h"
 #include "ops/kernel_choice.h"
 
 namespace headrace {

@@ -4,7 +4,6 @@
 
 #include <limits>
 
-#include "base/error.h"
 #include "ops/kernel_choice.h"
 
 namespace headrace {

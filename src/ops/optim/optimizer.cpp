@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "base/error.h"
 #include "ops/kernel_choice.h"
 
 namespace headrace {

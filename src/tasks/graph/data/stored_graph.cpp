@@ -1,7 +1,6 @@
 #include "tasks/graph/data/stored_graph.h"
 
 #include <bit>
-#include <numeric>
 
 #include "base/checksum.h"
 #include "base/random.h"
