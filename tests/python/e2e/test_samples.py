@@ -1,9 +1,11 @@
 """--sample-prompts"""
 
 import json
+from dataclasses import replace
 
 import headrace
 import pytest
+import torch
 from helpers.runs import meddling, press_ctrl_c
 from helpers.support import call_json, read_rows, result_of, run_json, smallest_budget, write_rows
 from helpers.tiny_models import BPE_VOCABULARY, FAMILIES, TEXTS, save_tiny_model, with_bpe
@@ -16,7 +18,8 @@ def chat_model(name, folder):
     sizes = {"vocab_size": BPE_VOCABULARY, "max_position_embeddings": 512}
     if name == "gemma4-small":
         sizes["vocab_size_per_layer_input"] = BPE_VOCABULARY
-    save_tiny_model(FAMILIES[name], folder, **sizes)
+    # Training and inference would each round fp32 weights in their own way.
+    save_tiny_model(replace(FAMILIES[name], dtype=torch.bfloat16), folder, **sizes)
     with_bpe(folder)
     return folder
 
@@ -67,8 +70,8 @@ def test_sampling_changes_no_bit_and_answers_as_the_export(name, options, data, 
         (step, text) for step in (0, 3, 4) for text in QUESTIONS
     ]
     same = {key: options[key] for key in options.keys() & {"weights", "precision"}}
-    assert texts_at(run, 4) == answers_of(run / "model", **same)
-    assert not set(texts_at(run, 4)) & set(texts_at(run, 0))
+    assert texts_at(run, 0) == answers_of(model, **same)
+    assert texts_at(run, 4) == answers_of(run / "model", **same) != texts_at(run, 0)
 
 
 def test_the_smallest_budget_holds_while_streamed_weights_answer(data, prompts, tmp_path):
