@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from headrace import _engine
 from headrace.errors import InputError
 from headrace.files import read_object
-from headrace.options.common import Adapted, Source
+from headrace.media.processor import Processor
+from headrace.options.common import Adapted, Images, Source
+from headrace.options.declaring import flag_of
 from headrace.report.console import log_line
 from headrace.text.codec import NAMED_TEMPLATES, Codec
 
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
-# A multimodal model's. Only the template is read here.
+# A multimodal model's.
 PROCESSOR_FILES = [
     "chat_template.json",
     "processor_config.json",
@@ -42,8 +44,19 @@ SIDE_FILES = [
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
+    "normalizer.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
     *PROCESSOR_FILES,
 ]
+# By a model's task: what it does, and where.
+_USES = {
+    "generate": "generates text\n  Use `headrace generate`, `chat`, `batch` or `serve`.",
+    "transcribe": "transcribes speech\n  Use `headrace transcribe`, or `headrace serve`.",
+    "embed": "embeds texts\n  Use `headrace serve`, and its /v1/embeddings.",
+}
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)((?:/\w[\w.-]*)*)(?:@(\S+))?")
 _commits: ContextVar[dict[str, str]] = ContextVar("commits")
 
@@ -82,6 +95,7 @@ class ModelSource:
         """`options` are the command's, if there is one. `check_config` may refuse it first."""
         self.name = self.base_name = os.fspath(name)
         self.adapter: Path | None = None
+        self._images = options if isinstance(options, Images) else Images()
         revision = options.revision if options else None
         if revision and _local(self.name).exists():
             raise InputError(f"--revision is for a Hub id, but {self.name} is on this machine")
@@ -104,6 +118,11 @@ class ModelSource:
         self.shape = _engine.ModelShape(self.config)
         if self.adapter:  # With its weights, now that they are of use.
             self.adapter = _find_adapter(self.name, revision)
+
+    def need(self, *tasks: str) -> None:
+        """Refuses a model whose task is none of these: generate, transcribe or embed."""
+        if self.shape.task not in tasks:
+            raise InputError(f"{self.name}: this model only {_USES[self.shape.task]}")
 
     def _find_base(self) -> None:
         self.adapter = self.folder
@@ -144,7 +163,12 @@ class ModelSource:
         """With that chat template, if it is given."""
         lone = self.file("chat_template.jinja")
         template = template or (None if lone.parent == self.text_folder else lone)
-        return Codec(self.text_folder, template, self.file("chat_template.json"))
+        flags = self._images
+        processor = Processor(self, flags.max_image_pixels, flags.split_images)
+        for name, can in (("max_image_pixels", "takes_any_size"), ("split_images", "splitting")):
+            if flags.flagged(name) and not getattr(processor.family, can):
+                raise InputError(f"{flag_of(name)} has no effect on what this model takes")
+        return Codec(self.text_folder, template, self.file("chat_template.json"), processor)
 
     @property
     def lasting_name(self) -> str:
@@ -169,15 +193,27 @@ class ModelSource:
         return (self.folder if name in (*each_own, "config.json") else self.text_folder) / name
 
     def fetch_weights(self) -> None:
-        _, repository, subfolder, commit = self._found
-        if commit:
-            from huggingface_hub import hf_hub_download
+        _fetch_weights(self.base_name, self._found)
 
-            shards = read_object(self.folder / INDEX).get("weight_map")
-            names = {str(name) for name in shards.values()} if isinstance(shards, dict) else set()
-            for name in sorted(names) or ["model.safetensors"]:
-                with explaining_failures(self.base_name):
-                    hf_hub_download(repository, subfolder + name, revision=commit)
+
+def _fetch_weights(model: str, found: _Found) -> None:
+    if found.commit:
+        from huggingface_hub import hf_hub_download
+
+        shards = read_object(found.folder / INDEX).get("weight_map")
+        names = {str(name) for name in shards.values()} if isinstance(shards, dict) else set()
+        for name in sorted(names) or ["model.safetensors"]:
+            with explaining_failures(model):
+                hf_hub_download(found.repository, found.subfolder + name, revision=found.commit)
+
+
+def find_encoder(name: str | os.PathLike[str]) -> Path:
+    """The folder of a model, with its weights, whether or not the engine can run it alone."""
+    found = _find(name := os.fspath(name))
+    if not (found.folder / "config.json").exists():
+        raise InputError(f"{name}: no config.json, so this is not a Hugging Face model")
+    _fetch_weights(name, found)
+    return found.folder
 
 
 def _local(name: str) -> Path:

@@ -69,6 +69,7 @@ class ModelText:
         self.pieces = Pieces(self.codec)
         self.defaults, end_ids = read_defaults(source, int(serves), options.no_generation_config)
         self.prompts = Prompts(self.codec, self.vocabulary, end_ids, chats.system)
+        self.prompts.folder = None if serves else Path()
         if guides:
             with suppress(Error):  # A request that needs them gets the cause.
                 self.prompts.grammars  # noqa: B018
@@ -207,12 +208,14 @@ class LoadedModel:
             request.max_tokens = next(limit for limit in limits if limit is not None)
             request.logprobs, request.adapter = settings.logprobs, variant.adapter
             request.first_scored = max(prompt.first_echoed, 1) if settings.echo else None
+            if prompt.placed:
+                request.media = prompt.media
             request.cache_salt = settings.cache_salt
             request.watched = list(watched)
             if kept_tokens is not None:
                 is_last = index + 1 == len(prompts) * settings.n
-                after = [] if is_last else prompts[(index + 1) // settings.n].ids
-                pairs = zip(prompt.ids, after, strict=False)
+                after = [] if is_last else prompts[(index + 1) // settings.n].cache_ids
+                pairs = zip(prompt.cache_ids, after, strict=False)
                 common = sum(1 for _ in itertools.takewhile(lambda ids: ids[0] == ids[1], pairs))
                 request.kept_tokens = max(kept_tokens, common)
             request.is_guided = prompt.guide is not None

@@ -1,15 +1,19 @@
 """From text or messages to a prompt's token ids, with what its answer must follow."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from headrace import _engine
 from headrace.errors import InputError, SettingError
 from headrace.infer.settings import AllowedChoice, ChatFields, NamedChoice, Settings
+from headrace.media.files import MediaFile
+from headrace.media.processor import Placed, Processor
 from headrace.text.codec import Codec
 from headrace.text.forms import FORMS, Conventions, Form, form_of
-from headrace.text.messages import show
+from headrace.text.messages import bind_media, clean_messages, media_of, show, with_system
 
 if TYPE_CHECKING:
     from headrace.text.grammar import Grammars, Guide
@@ -27,6 +31,33 @@ class Prompt:
     guide: "Guide | None" = None
     first_echoed: int = 0  # With `echo`, scores start here. The text is echoed only whole.
     make_guide: "Callable[[], Guide] | None" = None  # Until `compile_grammar`.
+    placed: list[Placed] = field(default_factory=list)
+    processor: Processor | None = None
+
+    @cached_property
+    def media(self) -> "list[_engine.Medium]":
+        """With their content, which is decoded at the first use."""
+        return self.processor.fill(self.placed) if self.processor else []
+
+    @property
+    def media_bytes(self) -> int:
+        """What `media` and their files hold."""
+        files = sum(len(each.file.read()) for each in self.placed if not each.part)
+        return files + sum(each.size_bytes for each in self.placed)
+
+    @property
+    def decoding_bytes(self) -> int:
+        """What making `media` takes beside that."""
+        return max((each.peak_bytes for each in self.placed), default=0)
+
+    @property
+    def cache_ids(self) -> list[int]:
+        """For planners: those of two prompts are alike as far as their keys and values are."""
+        ids = list(self.ids) if self.placed else self.ids
+        for each in self.placed:
+            at = each.medium.first_token
+            ids[at : at + each.tokens] = [int.from_bytes(each.digest[:4], "big") >> 1] * each.tokens
+        return ids
 
 
 def compile_grammar(prompts: list[Prompt]) -> list[Prompt]:
@@ -76,6 +107,7 @@ class Prompts:
         self._vocabulary = vocabulary
         self._end_ids = [token for token in end_ids if 0 <= token < vocabulary]
         self.context = 0
+        self.folder: Path | None = None  # Where the paths of media start. With none, none is read.
 
     @cached_property
     def _chat_end_ids(self) -> list[int]:
@@ -106,7 +138,9 @@ class Prompts:
         return compile_grammar(self.draft_plain([prompt], settings))[0]
 
     def chat(self, chat: ChatFields, settings: Settings) -> Prompt:
-        return compile_grammar([self.draft_chat(chat, settings)])[0]
+        [prompt] = compile_grammar([self.draft_chat(chat, settings)])
+        prompt.media  # noqa: B018  (A damaged file shows now.)
+        return prompt
 
     def draft_plain(self, given: Sequence[str | Sequence[int]], settings: Settings) -> list[Prompt]:
         """A draft's grammar is still to be compiled, which may take long."""
@@ -124,7 +158,7 @@ class Prompts:
             raise SettingError(f"{name}: a chat has only those of its template", name)
         offered = _functions_of(chat.tools)
         functions, is_forced = _callable(chat, offered)
-        text, source = self.render(chat)
+        text, source, files = self.render(chat)
         form, content = form_of(source), None if is_forced else settings.constraint
         if lacking := self._lacking(form):
             raise InputError(f"the chat template is {form.name}'s, but {lacking[0]} is not a token")
@@ -136,8 +170,8 @@ class Prompts:
         if is_held and not can_wait:
             reasoning = "none"  # The grammar could not tell where it ends, and applies at once.
         conventions = Conventions(form, reasoning, functions)
-        ids = self._encode(text, False)
-        self._check_room(len(ids), settings)
+        ids, placed = self._codec.encode_media_prompt(text, files, self.context)
+        self._check_room(len(ids := self._whole(ids)), settings, placed)
         several = chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedChoice)
         is_strict = any(function.get("strict") for function in functions.values())
         holds_calls = functions and (is_held or is_strict or not several or functions != offered)
@@ -154,17 +188,22 @@ class Prompts:
 
         is_guided = bool(content or holds_calls)
         ends = self._ends(self._chat_end_ids, settings, is_guided)
-        return Prompt(ids, ends, True, conventions, make_guide=make if is_guided else None)
+        prompt = Prompt(ids, ends, True, conventions, make_guide=make if is_guided else None)
+        prompt.placed, prompt.processor = placed, self._codec.processor if placed else None
+        return prompt
 
-    def render(self, chat: ChatFields) -> tuple[str, str]:
-        """The prompt's text, and the source of the template."""
-        opens = chat.add_generation_prompt
-        return self._codec.render_prompt(
-            chat.messages, list(chat.tools), self._system, opens, chat.template_kwargs
-        )
+    def render(self, chat: ChatFields) -> tuple[str, str, list[MediaFile]]:
+        """The prompt's text, the source of the template, and the files that the text marks."""
+        messages = clean_messages(chat.messages, "messages", is_history=True)
+        messages = with_system(bind_media(messages, self.folder), self._system)
+        opens, variables = chat.add_generation_prompt, chat.template_kwargs
+        text, source = self._codec.render_prompt(messages, list(chat.tools), opens, variables)
+        return text, source, media_of(messages)
 
     def _encode(self, text: str, framed: bool) -> list[int]:
-        ids = self._codec.encode_prompt(text, self.context, framed)
+        return self._whole(self._codec.encode_prompt(text, self.context, framed))
+
+    def _whole(self, ids: list[int] | None) -> list[int]:
         if ids is None:
             raise self._too_long("the prompt has more tokens than that")
         return ids
@@ -173,10 +212,11 @@ class Prompts:
         message = f"the maximum context length is {self.context} tokens, but {cause}"
         return SettingError(message, None, "context_length_exceeded")
 
-    def _check_room(self, tokens: int, settings: Settings) -> None:
+    def _check_room(self, tokens: int, settings: Settings, media: Sequence[Placed] = ()) -> None:
         wanted = 1 if settings.max_tokens is None else settings.max_tokens
         if tokens + wanted > self.context:
-            raise self._too_long(f"the prompt has {tokens} and the answer needs {wanted}")
+            share = f", {sum(each.tokens for each in media)} of them for media," * bool(media)
+            raise self._too_long(f"the prompt has {tokens}{share} and the answer needs {wanted}")
 
     def _ends(self, usual: list[int], settings: Settings, is_guided: bool) -> list[int]:
         """A grammar ends with a chat's end tokens, whatever the settings."""

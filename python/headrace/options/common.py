@@ -119,7 +119,16 @@ class Template(Options):
     )
 
 
-class Chats(Template):
+class Images(Options):
+    max_image_pixels: Option[int | None] = option(
+        None, COUNT, "N", "the most pixels that an image is scaled to (default: the model's)"
+    )
+    split_images: Option[str | None] = choice(
+        ["on", "off"], "show tiles beside the whole image (default: the model's)", has_default=False
+    )
+
+
+class Chats(Images, Template):
     system: Option[str | None] = option(
         None, as_word, "TEXT", "a system message, for chats that have none"
     )

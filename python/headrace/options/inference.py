@@ -138,13 +138,16 @@ class BatchOptions(ChatRows, Prompting, Out, DataArgument, command="batch"):
 
 class EvalOptions(Show, ChatRows, Prompting, Out, DataArgument, command="eval"):
     metrics: Listed[str] = option(
-        None, as_words, "LIST", "of perplexity, choice, exact, bleu, rouge and script"
+        None, as_words, "LIST", "of perplexity, choice, exact, bleu, rouge, script and wer"
     )
     script: Option[str | None] = option(
         None, as_word, "NAME", "the wanted script, such as Hant, Hans, Thai or Latn"
     )
     extract: Option[str | None] = option(
         None, as_word, "PATTERN", "compare only the last match of this, or the last `number`"
+    )
+    language: Option[str | None] = option(
+        None, as_word, "CODE", "for Whisper, what is spoken, such as en (default: detected)"
     )
     limit: Option[int | None] = option(None, COUNT, "N", "score only the first N examples")
 

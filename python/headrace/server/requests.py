@@ -141,13 +141,18 @@ def tokenize(served: Served, body: bytes) -> dict[str, Any]:
     if "messages" in fields:
         # It may be the whole of a chat's request, whose settings do not change the prompt.
         framed = bool(read_settings(fields | {"logprobs": None}, _OF_CHATS).add_special_tokens)
-        text = model.prompts.render(checked(ChatFields, fields))[0]
+        text, _, files = model.prompts.render(checked(ChatFields, fields))
     else:
         screen(fields, {*_OF_TEXTS, *SETTINGS})
         asked = checked(_Tokenize, fields)
-        text, framed = asked.prompt, asked.add_special_tokens
+        text, framed, files = asked.prompt, asked.add_special_tokens, []
     limit = max(LEAST_TOKENIZE_LIMIT, model.prompts.context)
-    ids = model.codec.encode_prompt(text, limit, framed)
+    if files and not framed:
+        ids = model.codec.encode_media_prompt(text, files, limit)[0]
+    elif files:
+        raise SettingError("add_special_tokens: not supported with media", "add_special_tokens")
+    else:
+        ids = model.codec.encode_prompt(text, limit, framed)
     if ids is None:
         raise SettingError(f"the text has more than the limit of {limit} tokens")
     return {"count": len(ids), "max_model_len": model.prompts.context, "tokens": ids}

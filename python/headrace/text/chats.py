@@ -1,5 +1,6 @@
 """A chat through one template, for training and for prompts alike: its text and its turns."""
 
+import itertools
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 from headrace.errors import InputError
 from headrace.text.fitting import ANSWER, QUESTION, turn
 from headrace.text.forms import form_of
-from headrace.text.markers import Guard
+from headrace.text.markers import MEDIUM, Guard
 from headrace.text.template import ChatTemplate, Message
 from headrace.text.turns import RenderedChat, Span, TurnFinder
 
@@ -33,12 +34,15 @@ def _text_of(message: Message, kind: str) -> str:
 
 class Chats:
     def __init__(
-        self, template: ChatTemplate, added: Mapping[str, bool], end_tokens: Collection[str]
+        self, template: ChatTemplate, added: Mapping[str, bool], reserved: Collection[str]
     ) -> None:
-        """`added` says of each of the tokenizer's added tokens whether it is special."""
+        """`added` says of each of the tokenizer's added tokens whether it is special.
+
+        No message may spell the `reserved` ones, even if the template does not write them.
+        """
         self.template, self.form = template, form_of(template.source)
         self._added = {token: special for token, special in added.items() if token.strip()}
-        self._end_tokens = end_tokens
+        self._reserved = reserved
 
     @cached_property
     def finder(self) -> TurnFinder:
@@ -55,21 +59,28 @@ class Chats:
                 frames += self.template.render([*first, QUESTION, ANSWER, QUESTION], prompt=True)
         written = self.template.source + "".join(form.tokens) + "".join(form.more_markers)
         inline = {form.think, form.end_think, *form.inline_markers}
-        markers = {*self._end_tokens}
+        markers = {*self._reserved}
         for token, is_special in self._added.items():
             if token in written + frames if is_special else token in frames and token not in inline:
                 markers.add(token)
         return Guard(markers), Guard(markers - inline)
 
     def _guarded(self, messages: list[Message], *others: Any) -> list[Any]:
-        """So that only the template can begin or end a turn."""
+        """So that only the template can begin or end a turn. The marks of media are numbered."""
         any_text, own_text = self._guards
+        numbers = itertools.count()
         try:
             guarded = []
             for given in messages:
                 guard = own_text if given["role"] in ("assistant", "system") else any_text
-                message = given | {"content": guard(given["content"])}
-                for key in given.keys() - {"role", "content"} if len(given) > 2 else ():
+                if given.get("media"):
+                    pieces = MEDIUM.split(given["content"])
+                    pieces[::2] = map(guard, pieces[::2])
+                    pieces[1::2] = [chr(ord(mark) + next(numbers)) for mark in pieces[1::2]]
+                    message = given | {"content": "".join(pieces), "media": None}
+                else:
+                    message = given | {"content": guard(given["content"])}
+                for key in given.keys() - {"role", "content", "media"} if len(given) > 2 else ():
                     message[key] = (guard if key == "untrained" else any_text)(given[key])
                 guarded.append(message)
             return [guarded, *(other and any_text(other) for other in others)]

@@ -4,7 +4,7 @@ import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.errors import InputError
 from headrace.files import is_unicode, read_model_config, read_object, read_text
+from headrace.media.files import Kind, MediaFile
+from headrace.media.layouts import Siglip
+from headrace.media.processor import Placed, Processor
 from headrace.text.chats import Chats
 from headrace.text.forms import form_of
 from headrace.text.markers import PLAIN, check_unreserved
-from headrace.text.messages import clean_messages, clean_tools, with_system
+from headrace.text.messages import clean_tools, media_of
+from headrace.text.placing import Placing
 from headrace.text.template import DEFAULT_TEMPLATE, ChatTemplate, Message
 from headrace.text.tokenizer_files import TokenizerFiles
 
@@ -38,6 +42,7 @@ class Example:
     labels: list[int]
     left_out: str = ""  # What the chat template did not render.
     mark: bool = False  # For KTO, whether its answer is a good one.
+    media: list[Placed] = field(default_factory=list)
 
 
 def _span(encoding: "Encoding", token: int) -> tuple[int, int]:
@@ -64,10 +69,15 @@ class Codec:
     """A model's tokenizer and chat template. Each loads at first use: token rows need neither."""
 
     def __init__(
-        self, folder: Path, template_file: Path | None = None, processor_file: Path | None = None
+        self,
+        folder: Path,
+        template_file: Path | None = None,
+        processor_file: Path | None = None,
+        processor: Processor | None = None,
     ) -> None:
         """`processor_file` stands in for the folder's chat_template.json."""
         self._folder, self.files = folder, TokenizerFiles(folder)
+        self._processor = processor
         self._processor_file = processor_file or folder / "chat_template.json"
         self._own_template = template_file and (read_text(template_file), str(template_file))
         if self._own_template:
@@ -80,6 +90,16 @@ class Codec:
         self.now = datetime.now()  # What templates date all examples with.
         self.used_end_ids: set[int] = set()
         self.uses_default_template = False
+
+    @property
+    def processor(self) -> Processor:
+        if self._processor is None:
+            raise InputError("this model takes only text")
+        return self._processor
+
+    @property
+    def _images(self) -> type[Siglip]:
+        return self._processor.family if self._processor else Siglip
 
     @property
     def has_tokenizer(self) -> bool:
@@ -176,7 +196,7 @@ class Codec:
         if source not in self._templates:
             known = self.named_tokens | {"strftime_now": lambda form: self.now.strftime(form)}
             template = ChatTemplate(source, origin, known)
-            template.mend = form_of(source).mend
+            template.mend, template.image_text = form_of(source).mend, self._images.written
             self._templates[source] = template
         return self._templates[source]
 
@@ -186,22 +206,20 @@ class Codec:
             ends = [added[i].content for ids in self._end_ids.values() for i in ids if i in added]
             ends += [self.named_tokens.get(name, "") for name in self._end_ids]
             special = {token.content: token.special for token in added.values()}
-            self._chats[template] = Chats(template, special, ends)
+            self._chats[template] = Chats(template, special, [*ends, *self._images.tokens])
         return self._chats[template]
 
     def render_prompt(
         self,
-        messages: list[Any],
+        messages: list[Message],
         tools: list[Any],
-        system: str | None,
         opens_answer: bool,
         variables: Callable[[str], dict[str, Any]],
     ) -> tuple[str, str]:
-        """Of a client's messages and tools: the text, and the source of the template.
+        """Of clean messages and a client's tools: the text, and the source of the template.
 
         `variables` gives the template's own, from its source.
         """
-        messages = with_system(clean_messages(messages, "messages", is_history=True), system)
         chats = self._chats_of(bool(tools))
         source = chats.template.source
         dated = {"strftime_now": datetime.now().strftime} | variables(source)
@@ -249,6 +267,32 @@ class Codec:
             ids = encode(text)
         start = self._framing[0] if framed else []
         return ids if ids[: len(start)] == start else start + ids
+
+    def _placeholder(self, modality: Kind) -> str:
+        """A composed model has none of its own. Any token will do that no text merges with."""
+        own = self._images.tokens if modality == "image" else ()
+        for token in (token for token in own if self.tokenizer.token_to_id(token) is None):
+            raise InputError(f"{self.files.path}: images need the token {token}, which it lacks")
+        named = (self.named_tokens.get(name) for name in ("pad_token", "eos_token"))
+        if (found := next(filter(None, [*own, *named]), None)) is None:
+            raise InputError(f"{self.files.path}: media need a pad_token or an eos_token")
+        return found
+
+    def _placing(self, text: str, files: list[MediaFile], checks: bool) -> Placing:
+        return Placing(
+            text, files, lambda file: self.processor.place(file, checks), self._placeholder
+        )
+
+    def encode_media_prompt(
+        self, text: str, files: list[MediaFile], max_tokens: int
+    ) -> tuple[list[int] | None, list[Placed]]:
+        """As `encode_prompt`, of what `render_prompt` gave. No image is decoded yet."""
+        # Each is read once, so that its digest and its content cannot differ.
+        placing = self._placing(text, [replace(f, content=f.read()) for f in files], False)
+        ids = self.encode_prompt(placing.text, max_tokens, False)
+        if ids is None or not files:
+            return ids, []
+        return ids, placing.lengthen(self._encode(placing.text, len(ids)), ids)
 
     def _text_frame(self) -> tuple[list[int], list[int]]:
         """A start token if the tokenizer adds one, and an end token."""
@@ -312,11 +356,12 @@ class Codec:
         """Labels the turns of the assistant's messages whose indices are in `trained`."""
         self._note_ends(chats := self._chats_of(bool(tools)))
         chat = chats.label(messages, tools, variables or {}, set(trained))
-        encoding = self._encode(chat.text, max_tokens)
+        placing = self._placing(chat.text, media_of(messages), True)
+        encoding = self._encode(placing.text, max_tokens)
         ids, labels = encoding.ids, [IGNORED] * len(encoding)
         for spans, source in ((chat.trained, ids), (chat.untrained, labels.copy())):
-            for start, end in spans:
+            for start, end in (map(placing.moved, span) for span in spans):
                 first = bisect_right(range(len(ids)), start, key=lambda i: _span(encoding, i)[1])
                 last = _token_from(encoding, end)
                 labels[first:last] = source[first:last]
-        return Example(ids, labels, chat.left_out)
+        return Example(ids, labels, chat.left_out, media=placing.lengthen(encoding, ids, labels))

@@ -3,14 +3,22 @@
 import json
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 from headrace.errors import InputError
 
 # Put inside a marker, it hides that from the tokenizer, whose normaliser then drops it.
 PLAIN = "\U0010fff4"
 # This and the other private-use characters that carry marks through a template.
-_RESERVED = "[\U0010fff0-\U0010fff7]"
+_RESERVED = "[\U0010fe00-\U0010fff7]"
+# What stands for a file in a message's content. In a template's text, its number is added.
+MARKS: dict[Literal["image", "audio"], str] = {"image": "\U0010fe00", "audio": "\U0010ff00"}
+MEDIUM = re.compile("([\U0010fe00-\U0010ff7f])")
+IMAGE = re.compile("([\U0010fe00-\U0010fe7f])")
+
+
+def number_of(mark: str) -> int:
+    return ord(mark) % 256
 
 
 class JsonText(str):

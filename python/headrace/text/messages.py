@@ -6,11 +6,15 @@ A key that is not named here reaches the template as it is, as in Transformers.
 import ast
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from headrace.errors import InputError
-from headrace.text.markers import JsonText
+from headrace.media.files import INLINE, MAX_FILES, Kind, MediaFile, from_base64, media_file
+from headrace.text.markers import MARKS, MEDIUM, JsonText, check_unreserved
 from headrace.text.template import Message
 
 MAX_MESSAGES = 2000
@@ -32,6 +36,12 @@ _REFUSED = {"audio", "images", "image", "videos", "prefix", "partial", "reasonin
 _MEDIA = re.compile("image|audio|video")
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal")
 _KEYS_OF_PARTS = {"type", "text", "cache_control", "annotations", *_WEIGHTS}
+_MODALITIES: dict[str, Kind] = {
+    name.format(kind): kind for kind in MARKS for name in ("{}", "{}_url", "input_{}")
+}
+_SOURCES = (*_MODALITIES, "path", "url")
+_HARMLESS_IN_MEDIA = {"type", "index", "uuid", "cache_control", "format", *_WEIGHTS}
+Media = list[MediaFile | None]  # None is for a part that names no file.
 Pieces = list[tuple[str, bool]]  # Of a text, each with whether it is trained.
 
 
@@ -69,22 +79,44 @@ def _one_of(fields: dict[str, Any], keys: tuple[str, ...], is_history: bool) -> 
     return fields[given[0]] if given else None
 
 
-def _parts(value: Any) -> tuple[Pieces, str]:
-    """Also the reasoning that is among them."""
+def _medium(part: dict[str, Any], modality: Kind) -> MediaFile | None:
+    fields = {key: value for key, value in part.items() if value not in (None, "")}
+    for key in ("image_url", "audio_url", "input_audio"):
+        if isinstance(fields.get(key), dict):
+            fields |= {k: v for k, v in fields.pop(key).items() if v is not None}
+    detail = fields.pop("detail", "auto")
+    if detail not in ("auto", "low", "high"):
+        raise InputError(f'"detail" must be auto, low or high, but is {show(detail)}')
+    if isinstance(fields.get("data"), str):
+        fields["audio"] = from_base64(modality, fields.pop("data"))
+    sources = [fields.pop(key) for key in _SOURCES if key in fields]
+    for key in sorted(fields.keys() - _HARMLESS_IN_MEDIA):
+        raise InputError(f"{show(key)} in an {modality} part is not supported")
+    if len(sources) > 1 or not (sources or (part.get("type"), detail) == (modality, "auto")):
+        raise InputError(f"an {modality} part must name one file, but is {show(part)}")
+    return replace(media_file(modality, *sources), is_coarse=detail == "low") if sources else None
+
+
+def _parts(value: Any, media: Media | None = None) -> tuple[Pieces, str]:
+    """Also the reasoning that is among them. Their files are added to `media`."""
     pieces, thought = [], ""
     for item in value if isinstance(value, list) else [None]:
         part = item if isinstance(item, dict) else {}
-        names = [part.get("type"), *filter(part.get, part)]
+        names = [part.get("type"), *(key for key in part if part[key] not in (None, "", []))]
         if medium := _MEDIA.search(" ".join(name for name in names if isinstance(name, str))):
-            raise InputError(
-                f'"content" must be text, but has a part of the type {show(medium[0])}'
-            )
+            modality = _MODALITIES.get(str(part.get("type") or medium[0]))
+            if media is None or modality is None:
+                raise InputError(f'"content" cannot have a part of the type {show(medium[0])} here')
+            media.append(_medium(part, modality))
+            pieces.append((MARKS[modality], True))
+            continue
         keys = ("text", "refusal", "value", "content", "thinking")
         text = next((part[key] for key in keys if part.get(key) is not None), None)
         if part.get("type") in _THOUGHTS and _weight(part) is not False:
             inner = _parts(text)[0] if isinstance(text, list) else [(text, True)]
             thought += "".join(str(piece or "") for piece, _ in inner)
         elif isinstance(text, str) and part.get("type") in _TEXT_PARTS:
+            check_unreserved(text)
             pieces.append((text, _weight(part) is not False))
         else:
             raise InputError(f'"content" must be text, but is {show(value)}')
@@ -162,6 +194,19 @@ def _is_json_result(content: Any) -> bool:
     return not (isinstance(content, str) or is_parts)
 
 
+def _own_media(message: Message) -> Media:
+    """A message that is clean already keeps its files. JSON cannot pass for them."""
+    media, content = message.pop("media", []), message.get("content")
+    is_ours = isinstance(media, list) and all(isinstance(file, MediaFile) for file in media)
+    if media and not (
+        is_ours
+        and isinstance(content, str)
+        and MEDIUM.findall(content) == [MARKS[file.modality] for file in media]
+    ):
+        raise InputError('"media" in a message is not supported')
+    return list(media or ())
+
+
 def _message(raw: Any, is_history: bool) -> Message:
     # Tables write null for every field that only other rows have.
     items = raw.items() if isinstance(raw, dict) else ()
@@ -184,10 +229,14 @@ def _message(raw: Any, is_history: bool) -> Message:
     content = message.get("content") or refusal or message.get("content", "")
     if role == "tool" and _is_json_result(content):
         content = JsonText.of(content)
+    media = _own_media(message)
     pieces, thought_in_parts = (
-        ([(content, True)], "") if isinstance(content, str) else _parts(content)
+        ([(content, True)], "")
+        if isinstance(content, str)
+        else _parts(content, None if role == "assistant" else media)
     )
     message["content"] = content if isinstance(content, str) else "".join(p for p, _ in pieces)
+    message |= {"media": media} if media else {}
     if thought := _one_of(
         {"thinking": thought_in_parts, "reasoning": thought}, _THOUGHTS, is_history
     ):
@@ -227,6 +276,72 @@ def clean_messages(raw: Any, key: str, is_history: bool = False) -> list[Message
     if len(raw) > MAX_MESSAGES:
         raise InputError(f"{len(raw):,} messages are over the limit of {MAX_MESSAGES:,}")
     return [_message(message, is_history) for message in raw]
+
+
+def _put(message: Message, sign: str, modality: Kind, files: list[MediaFile]) -> None:
+    """Each `sign` that has no file yet takes the first of `files`."""
+    known, content = iter(message.get("media", ())), ""
+    media: Media = []
+    for piece in re.split(f"({sign}|[{''.join(MARKS.values())}])", message["content"]):
+        if piece == sign or piece in MARKS.values():
+            file = next(known, None) if piece in MARKS.values() else None
+            media.append(files.pop(0) if piece == sign and file is None else file)
+        content += MARKS[modality] if piece == sign else piece
+    message |= {"content": content, "media": media} if media else {}
+
+
+def _bind(messages: list[Message], modality: Kind, files: list[MediaFile]) -> None:
+    sign, asking = MARKS[modality], [m for m in messages if m["role"] != "assistant"]
+    pairs = (zip(MEDIUM.findall(m["content"]), m.get("media", ()), strict=False) for m in asking)
+    places = sum(pair == (sign, None) for each in pairs for pair in each)
+    if files and not places:
+        if any(sign in m["content"] for m in asking):
+            raise InputError(f"the messages name their own {modality} files, and so does the row")
+        sign = f"<{modality}>"
+        first = next((m for m in asking if m["role"] == "user"), None)
+        if first and not any(sign in m["content"] for m in asking):
+            first["content"] = sign * len(files) + first["content"]
+        places = sum(m["content"].count(sign) for m in asking)
+    if places != len(files):
+        raise InputError(
+            f"{len(files)} {modality} files are given, but the messages have places for {places}"
+        )
+    for message in asking if files else ():
+        _put(message, sign, modality, files)
+
+
+def bind_media(
+    messages: list[Message], folder: Path | None, files: Sequence[MediaFile] = ()
+) -> list[Message]:
+    """Clean messages in which each medium has its file, with paths that start at `folder`.
+
+    Without a folder, paths are refused. `files` go to the parts that name none, or else to LLaVA's
+    tags, or else before the user's first message.
+    """
+    if not files and not any("media" in message for message in messages):
+        return messages
+    messages = [dict(message) for message in messages]
+    if (count := len(media_of(messages)) + len(files)) > MAX_FILES:
+        raise InputError(f"{count:,} images and sounds are over the limit of {MAX_FILES}")
+    for modality in reversed(MARKS):
+        _bind(messages, modality, [file for file in files if file.modality == modality])
+
+    def found(file: MediaFile, number: int) -> MediaFile:
+        if not isinstance(file.content, Path):
+            is_vague = count > 1 and file.name == f"the {file.modality}"
+            return replace(file, name=f"{file.name} of message {number}") if is_vague else file
+        if folder is None:
+            raise InputError(f"a server opens no file that a request names\n  {INLINE}")
+        return replace(file, content=(folder / file.content).absolute())
+
+    return [
+        m | {"media": [found(file, number) for file in m["media"]]} if "media" in m else m
+        for number, m in enumerate(messages, 1)
+    ]
+
+
+def media_of(messages: Sequence[Message]) -> list[MediaFile]:
+    return [file for message in messages for file in message.get("media", ()) if file]
 
 
 def clean_tools(raw: Any) -> list[Any] | None:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -13,9 +14,10 @@ import jinja2.utils
 from jinja2 import nodes
 
 from headrace.errors import InputError
-from headrace.text.markers import PLAIN, JsonText
+from headrace.text.markers import IMAGE, PLAIN, JsonText
 
 Message = dict[str, Any]
+_TEXT_PART = {"type": "text", "text": "TEXT"}
 _ESCAPED_PLAIN = json.dumps(PLAIN)[1:-1]
 
 # Private-use characters that stand for {% generation %} and {% endgeneration %} in the output.
@@ -96,12 +98,21 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options).replace(_ESCAPED_PLAIN, PLAIN)
 
 
+def _in_parts(message: Message) -> Message:
+    parts = [
+        {"type": "image"} if IMAGE.match(piece) else {"type": "text", "text": piece}
+        for piece in list(filter(None, IMAGE.split(message["content"]))) or [""]
+    ]
+    return message | {"content": parts}
+
+
 class ChatTemplate:
     """A template comes with a download, so it runs in Jinja's sandbox."""
 
     def __init__(self, source: str, origin: str, known: Mapping[str, Any]) -> None:
         """The template sees the variables in `known`."""
         self.mend: Callable[[str], str] = str  # Its output passes through this.
+        self.image_text = ""  # What it writes for an image, if it is the model's own.
         self.source = source
         self.origin = origin
         environment = _Sandbox(
@@ -119,6 +130,22 @@ class ChatTemplate:
         # Every rendering copies them, which is slow from Jinja's chain of mappings.
         self._template.globals = dict(self._template.globals)
 
+    def _shows(self, text: str, content: Any) -> bool:
+        try:
+            return text in self._render([{"role": "user", "content": content}], None, False, False)
+        except InputError:
+            return False
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """SmolVLM's shows no content that is a plain string."""
+        return not self._shows("TEXT", "TEXT") and self._shows("TEXT", [_TEXT_PART])
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        """If not, an image's mark passes through it as text."""
+        return bool(self.image_text) and self._shows(self.image_text, [{"type": "image"}])
+
     def render(
         self,
         messages: Sequence[Message],
@@ -129,8 +156,29 @@ class ChatTemplate:
         extra: Mapping[str, Any] | None = None,
     ) -> str:
         """With `prompt`, the text ends where the assistant would begin to write."""
+        marks: list[str] = []
+        if self._needs_parts or self._writes_images:
+            messages = list(messages)
+            for index, message in enumerate(messages):
+                if isinstance(content := message["content"], str):
+                    marks += (own := IMAGE.findall(content))
+                    messages[index] = _in_parts(message) if own or self._needs_parts else message
+        text = self._render(messages, tools, prompt, mark_generation, extra)
+        if marks and self._writes_images and text.count(self.image_text) == len(marks):
+            pieces = zip(text.split(self.image_text), [*marks, ""], strict=True)
+            text = "".join(piece + mark for piece, mark in pieces)
+        return self.mend(text)
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: list[Any] | None,
+        prompt: bool,
+        mark_generation: bool,
+        extra: Mapping[str, Any] | None = None,
+    ) -> str:
         try:
-            text = self._template.render(
+            return self._template.render(
                 {"documents": None, **(extra or {})},
                 messages=messages,
                 tools=tools,
@@ -139,4 +187,3 @@ class ChatTemplate:
             )
         except Exception as error:  # A template can fail in any way that Python can.
             raise InputError(f"the chat template refuses this conversation: {error}") from None
-        return self.mend(text)

@@ -17,6 +17,7 @@ from itertools import islice
 from typing import Any
 
 from headrace.errors import InputError
+from headrace.text.markers import MEDIUM
 from headrace.text.template import GENERATION_CLOSE, GENERATION_OPEN, ChatTemplate, Message
 
 Span = tuple[int, int]
@@ -25,6 +26,7 @@ Render = Callable[..., str]  # ChatTemplate.render, with one chat's tools and va
 _MARK = re.compile("\U0010fff2([0-9]+)\U0010fff3")
 _GENERATION = re.compile(f"{GENERATION_OPEN}(.*?){GENERATION_CLOSE}", re.DOTALL)
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
+_MEDIA = re.compile(rf"(?:{MEDIUM.pattern}(?:\s+(?=\S))?)+")
 _ENDS_OF_A_TURN = 3  # Harmony's has reasoning, a preamble and a call.
 _ADVICE = "\n  Give --chat-template a template that has {% generation %} marks."
 
@@ -42,6 +44,8 @@ def _with_mark(message: Message, index: int, even_blank: bool) -> Message:
         return message
     # Inside any white space, which the template may trim.
     at = len(content) - len(content.lstrip())
+    # And after media, as a template may look at a message's first part.
+    at = media.end() if (media := _MEDIA.match(content, at)) else at
     marked = f"{content[:at]}\U0010fff2{index}\U0010fff3{content[at:]}"
     return message | {"content": type(content)(marked)}
 

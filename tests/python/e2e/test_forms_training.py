@@ -181,7 +181,7 @@ def test_the_official_client_gets_two_calls_and_then_the_answer(tuned):
         assert ask(RIVER[:1], response_format=shape)[0] == ("Pick.", '["<b>"]', [], "stop")
         picture = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         refusal = server.ask("/v1/chat/completions", {"messages": [say("user", picture)]})
-        assert (refusal.status, "must be text" in refusal.text) == (400, True)
+        assert (refusal.status, "in base64" in refusal.text) == (400, True)
 
 
 def test_chat_batch_and_the_library_part_the_answer(tuned, tmp_path, capsys, monkeypatch):

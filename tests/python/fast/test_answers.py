@@ -105,7 +105,7 @@ def test_every_template_shows_the_tools_and_earlier_calls(shared, small_model):
     tools = [{"function": tool["function"] | {"description": "Sky"}} for tool in TOOLS[:1]]
     for path in (shared / "chat_templates").glob("[!t]*.jinja"):
         chat = checked(ChatFields, {"messages": messages, "tools": tools})
-        text, _ = Prompts(Codec(small_model, path), 49152, []).render(chat)
+        text, *_ = Prompts(Codec(small_model, path), 49152, []).render(chat)
         assert all(part in text for part in ("Sky", "Oslo", "31 degrees")), path.name
 
 

@@ -401,7 +401,7 @@ def test_gemma_3_is_told_its_tools_in_plain_turns(talker_of):
             [say("user", [{"type": "text", "text": "A" * 99}, {"type": "image", "text": ""}])],
             "image",
         ),
-        ([say("user", [{"type": "input_audio", "input_audio": {}}])], 'part of the type "audio"'),
+        ([say("user", [{"type": "input_audio", "input_audio": {}}])], "must name one file"),
     ],
 )
 def test_what_gemma_would_not_see_is_refused(talker_of, messages, cause):

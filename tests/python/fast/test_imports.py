@@ -32,9 +32,10 @@ def test_no_module_depends_on_itself_through_others():
     assert order.index("headrace.text.answer") < order.index("headrace.text.codec")
 
 
-def test_text_depends_on_no_other_subpackage():
+def test_text_depends_on_no_other_subpackage_but_media():
     used = {each for name in MODULES if name.startswith("headrace.text") for each in IMPORTS[name]}
-    outside = {name for name in used & MODULES.keys() if not name.startswith("headrace.text")}
+    own = ("headrace.text", "headrace.media")
+    outside = {name for name in used & MODULES.keys() if not name.startswith(own)}
     assert outside == {"headrace.errors", "headrace.files"}
 
 

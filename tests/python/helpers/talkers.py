@@ -44,7 +44,7 @@ def _learn(tokenizer, text, **options):
 
 
 @cache
-def _qwen():
+def qwen_tokenizer():
     """Bytes, and markers of reasoning and calls that are not special."""
     inner = Tokenizer(models.BPE())
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -60,7 +60,7 @@ def _qwen():
 
 
 @cache
-def _gemma():
+def gemma_tokenizer():
     """SentencePiece's marks for spaces, with bytes for the rest, and a start token.
 
     Its added tokens are in the vocabulary too, and include white space and HTML's tags.
@@ -92,7 +92,7 @@ class Talker:
     """The text side alone of a model with one of TRL's templates."""
 
     def __init__(self, name, folder):
-        source, named = _gemma() if "gemma" in name else _qwen()
+        source, named = gemma_tokenizer() if "gemma" in name else qwen_tokenizer()
         self.tokenizer = PreTrainedTokenizerFast(
             tokenizer_object=Tokenizer.from_str(source), chat_template=template_of(name), **named
         )
