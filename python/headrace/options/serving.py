@@ -1,8 +1,9 @@
 """The options of `serve` and `route`."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
+from headrace._engine import ModelShape
 from headrace.errors import InputError
 from headrace.options.common import Chats, Common, ModelArgument
 from headrace.options.declaring import Listed, Option, Options, Size, choice, option
@@ -64,6 +65,22 @@ class Listening(Common):
     )
 
 
+class RequestLimits(NamedTuple):
+    body_bytes: int
+    text_bytes: int  # Of a body, without its media.
+    ram_bytes: int
+
+    def parsing_bytes(self, text_bytes: int) -> tuple[int, int]:
+        """What is set aside for parsing, and what such a body borrows of --request-ram as well."""
+        lendable = min(max(self.ram_bytes - 3 * self.text_bytes, 0), 12 * self.text_bytes)
+        own = 16 * self.text_bytes - lendable
+        return own, max(16 * text_bytes - own, 0)
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self.ram_bytes + self.parsing_bytes(0)[0]
+
+
 class ServeOptions(Listening, Chats, ModelArgument, Engine, command="serve"):
     served_model_name: Option[str | None] = option(
         None, as_word, "NAME", "the model's id (default: MODEL)"
@@ -78,6 +95,9 @@ class ServeOptions(Listening, Chats, ModelArgument, Engine, command="serve"):
         lendable = min(max(self.request_ram - 3 * self.max_body, 0), 12 * self.max_body)
         own = 16 * self.max_body - lendable
         return own, max(16 * body_bytes - own, 0)
+
+    def limits(self, shape: ModelShape) -> RequestLimits:
+        return RequestLimits(self.max_body, self.max_body, self.request_ram)
 
     def check(self) -> None:
         if self.role != "both" and self.kv_pool is None:

@@ -1,0 +1,1 @@
+"""Whisper: its tokens, transcribing with it, and scoring transcripts."""
