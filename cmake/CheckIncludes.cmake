@@ -8,7 +8,7 @@ foreach(file IN LISTS FILES)
       if(index EQUAL -1)
         message(FATAL_ERROR "${file}: ${line}: src/CMakeLists.txt does not declare that dependency")
       endif()
-    elseif((line MATCHES "<torch/" AND NOT (ATEN AND line MATCHES "/c10d/")) OR
+    elseif((line MATCHES "<torch/" AND NOT (ATEN AND line MATCHES "/c10d/|/autograd/")) OR
            (NOT ATEN AND line MATCHES "<(ATen|c10)/" AND NOT line MATCHES "/vec/|c10/cuda/|/Device.h"))
       message(FATAL_ERROR "${file}: ${line}: this library must not include that part of torch")
     endif()

@@ -67,7 +67,39 @@ class StateFormat:
     precision: Precision
     optimizer: Optimizer
 
+class Modality(Enum):
+    image = ...
+    audio = ...
+    text = ...
+
+class Medium:
+    first_token: int
+    mean: list[float]
+    deviation: list[float]
+    content: bytes  # It cannot be read.
+    number: int
+    def __init__(self, modality: Modality, height: int, width: int, digest: bytes) -> None: ...
+    @property
+    def modality(self) -> Modality: ...
+    @property
+    def height(self) -> int: ...
+    @property
+    def width(self) -> int: ...
+    @property
+    def digest(self) -> bytes: ...
+
+class EncoderShape:
+    family: str
+    size: int
+    multiple: int
+    max_samples: int
+    def tokens(self, height: int, width: int) -> int: ...
+
 class ModelShape:
+    family: str
+    task: str
+    encoders: dict[Modality, EncoderShape]
+    media_refusal: str
     vocabulary: int
     max_positions: int
     parameters: int
@@ -79,6 +111,13 @@ class Conversion:
         self, source: Path, out: Path, ram_bytes: int | None, on_progress: Callable[[float], None]
     ) -> None: ...
 
+def compose_model(
+    job: Conversion,
+    encoders: Mapping[Modality, Path],
+    projector_layers: int,
+    seed: int,
+    files: SideFiles,
+) -> str: ...
 def export_checkpoint(job: Conversion, step: int | None) -> str: ...
 def merge_adapter(
     job: Conversion, adapter: Path, precision: Precision, files: SideFiles, threads: int | None
@@ -141,7 +180,16 @@ class RunOptions(MachineOptions):
     save_every: int | None
     keep_checkpoints: int | None
 
+class Treatment(Enum):
+    frozen = ...
+    adapted = ...
+    trained = ...
+
+class Tuning:
+    def __init__(self, encoder: Treatment, projector: Treatment, llm: Treatment) -> None: ...
+
 class TrainingOptions(RunOptions):
+    tuning: Tuning | None
     objective: ObjectiveOptions
     ranks: Ranks
     format: StateFormat
@@ -152,8 +200,12 @@ class TrainingOptions(RunOptions):
     max_length: int
 
 class _Fed:
+    scratch: Path
     def __init__(self, options: TrainingOptions) -> None: ...
-    def append(self, held_out: bool, ids: list[int], labels: list[int], mark: float) -> None: ...
+    def append(
+        self, held_out: bool, ids: list[int], labels: list[int], mark: float, media: list[Medium]
+    ) -> None: ...
+    def load_media(self, load: Callable[[int], bytes], ram_bytes: int) -> None: ...
     def ask(
         self, requests: list[Request], on_answers: Callable[[int, list[Output]], None]
     ) -> None: ...
@@ -173,6 +225,7 @@ class TrainingRun(_Fed):
     def run(self, files: SideFiles, on_event: Callable[[str], bool], inputs: str) -> str: ...
 
 class ServingJob:
+    takes_media: bool | None
     precision: Precision
     context_tokens: int | None
     step_tokens: int | None
@@ -189,7 +242,12 @@ class ServingOptions(MachineOptions):
     writes_through: bool
     front_bytes: int
 
+class Timestamps:
+    def __init__(self, first_id: int, end_id: int, max_initial_index: int | None) -> None: ...
+
 class Sampling:
+    first_suppressed: list[int]
+    timestamps: Timestamps | None
     logit_bias: list[tuple[int, float]]
     repetition_penalty: float
     presence_penalty: float
@@ -201,6 +259,8 @@ class Sampling:
     seed: int
 
 class Request:
+    media: list[Medium]
+    scores_allowed: bool
     prompt: list[int]
     max_tokens: int
     sampling: Sampling
@@ -254,6 +314,19 @@ class BatchOrder:
 class BatchPlanner:
     def add(self, prompts: list[list[int]], scope: str, answers: int, max_tokens: int) -> None: ...
     def plan(self) -> BatchOrder: ...
+
+class Pooling(Enum):
+    mean = ...
+    cls = ...
+    max = ...
+    last = ...
+
+class Embedder:
+    def __init__(self, options: ServingOptions, pooling: Pooling, normalises: bool) -> None: ...
+    def plan(self) -> str: ...
+    def statistics(self) -> str: ...
+    def embed(self, texts: list[list[int]]) -> bytes: ...
+    def close(self) -> None: ...
 
 class Service:
     def __init__(

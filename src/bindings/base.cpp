@@ -54,6 +54,21 @@ void bind_base(py::module_& module) {
   py::class_<Model>(module, "ModelShape")
       .def(py::init(
           [](const std::filesystem::path& config) { return build_model(Config::read(config)); }))
+      .def_readonly("family", &Model::family)
+      .def_readonly("media_refusal", &Model::media_refusal)
+      .def_property_readonly("task",
+                             [](const Model& self) {
+                               if (!self.head) return "embed";
+                               return self.attended_encoder() != nullptr ? "transcribe"
+                                                                         : "generate";
+                             })
+      .def_property_readonly("encoders",
+                             [](const Model& self) {
+                               std::map<Modality, Encoder> encoders;
+                               for (const Encoder& own : self.encoders)
+                                 encoders[own.modality] = own;
+                               return encoders;
+                             })
       .def_readonly("vocabulary", &Model::vocabulary)
       .def_readonly("max_positions", &Model::max_positions)
       .def_property_readonly("parameters", &Model::parameter_count)
@@ -91,6 +106,7 @@ void bind_machine(py::module_& module) {
 PYBIND11_MODULE(_engine, module) {
   headrace::bind_base(module);
   headrace::bind_machine(module);
+  headrace::bind_media(module);
   headrace::bind_convert(module);
   headrace::bind_infer(module);
   headrace::bind_train(module);

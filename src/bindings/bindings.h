@@ -62,6 +62,7 @@ py::class_<Handle<Held>> bind_handle(py::module_& module, const char* name) {
 }
 
 void bind_convert(py::module_& module);
+void bind_media(py::module_& module);
 void bind_infer(py::module_& module);
 void bind_train(py::module_& module);
 void bind_table(py::module_& module);

@@ -45,6 +45,7 @@ void bind_convert(py::module_& module) {
       .def(py::init<Path, Path, std::optional<int64_t>, std::function<void(double)>>());
   module.def("merge_adapter", merge_adapter, WithoutGil());
   module.def("quantise_model", quantise_model, WithoutGil());
+  module.def("compose_model", compose_model, WithoutGil());
   module.def("export_checkpoint", export_checkpoint, WithoutGil());
 
   py::class_<StoredTensor>(module, "StoredTensor")

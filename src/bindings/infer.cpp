@@ -5,7 +5,11 @@ namespace headrace {
 namespace {
 
 void bind_requests(py::module_& module) {
+  py::class_<Timestamps>(module, "Timestamps")
+      .def(py::init<TokenId, TokenId, std::optional<int64_t>>());
   py::class_<Sampling>(module, "Sampling")
+      .def_readwrite("first_suppressed", &Sampling::first_suppressed)
+      .def_readwrite("timestamps", &Sampling::timestamps)
       .def_readwrite("logit_bias", &Sampling::logit_bias)
       .def_readwrite("repetition_penalty", &Sampling::repetition_penalty)
       .def_readwrite("presence_penalty", &Sampling::presence_penalty)
@@ -26,6 +30,8 @@ void bind_requests(py::module_& module) {
       .def_readwrite("watched", &Request::watched)
       .def_readwrite("kept_tokens", &Request::kept_tokens)
       .def_readwrite("adapter", &Request::adapter)
+      .def_readwrite("media", &Request::media)
+      .def_readwrite("scores_allowed", &Request::scores_allowed)
       .def_readwrite("is_guided", &Request::is_guided)
       .def_readwrite("cache_salt", &Request::cache_salt);
   py::class_<Token>(module, "Token")
@@ -56,6 +62,7 @@ void bind_serving_options(py::module_& module) {
       .def_readwrite("context_tokens", &ServingJob::context_tokens)
       .def_readwrite("step_tokens", &ServingJob::step_tokens)
       .def_readwrite("sequences", &ServingJob::sequences)
+      .def_readwrite("takes_media", &ServingJob::takes_media)
       .def_readwrite("cache_tokens", &ServingJob::cache_tokens);
   py::class_<ServingOptions, MachineOptions>(module, "ServingOptions")
       .def(py::init())

@@ -32,6 +32,13 @@ void bind_options(py::module_& module) {
       .def_readwrite("tokens", &LoraOptions::tokens)
       .def_readwrite("base_name", &LoraOptions::base_name)
       .def_readwrite("base_revision", &LoraOptions::base_revision);
+  py::enum_<Treatment>(module, "Treatment")
+      .value("frozen", Treatment::kFrozen)
+      .value("adapted", Treatment::kAdapted)
+      .value("trained", Treatment::kTrained);
+  py::class_<Tuning>(module, "Tuning")
+      .def(py::init<Treatment, Treatment, Treatment>(), py::arg("encoder"), py::arg("projector"),
+           py::arg("llm"));
   py::class_<Rounds>(module, "Rounds").def(py::init<int64_t, double>());
   py::class_<StateFormat>(module, "StateFormat")
       .def_readwrite("precision", &StateFormat::precision)
@@ -72,6 +79,7 @@ void bind_options(py::module_& module) {
       .def_readwrite("overflow", &TrainingOptions::overflow)
       .def_readwrite("batch_tokens", &TrainingOptions::batch_tokens)
       .def_readonly("lora", &TrainingOptions::lora)
+      .def_readwrite("tuning", &TrainingOptions::tuning)
       .def_readonly("ranks", &TrainingOptions::ranks)
       .def_readwrite("max_length", &TrainingOptions::max_length)
       .def_readwrite("objective", &TrainingOptions::objective);
@@ -82,16 +90,33 @@ template <class Held>
 py::class_<Handle<Held>> bind_fed_handle(py::module_& module, const char* name) {
   return bind_handle<Held, TrainingOptions>(module, name)
       .def("append",
-           [](Handle<Held>& self, bool held_out, Ids ids, Ids labels, double mark) {
+           [](Handle<Held>& self, bool held_out, Ids ids, Ids labels, double mark,
+              std::vector<Medium> media) {
              (held_out ? self.get().eval_data() : self.get().train_data())
-                 .append({std::move(ids), std::move(labels), mark});
+                 .append({.ids = std::move(ids),
+                          .labels = std::move(labels),
+                          .mark = mark,
+                          .media = std::move(media)});
            })
       .def("ask",
            [](Handle<Held>& self, std::vector<Request> requests,
               decltype(SamplePrompts::on_answers) on_answers) {
              self.get().samples() = {std::move(requests), std::move(on_answers)};
            })
-      .def("adapt_tokens", of_held(&Held::adapt_tokens));
+      .def_property_readonly("scratch",
+                             [](Handle<Held>& self) { return self.get().scratch_folder(); })
+      .def("load_media",
+           [](Handle<Held>& self, const std::function<std::string(int64_t)>& load,
+              int64_t ram_bytes) {
+             self.get().load_media(
+                 [load](int64_t number) {
+                   return std::make_shared<const std::string>(load(number));
+                 },
+                 ram_bytes);
+           })
+      .def("adapt_tokens", [](Handle<Held>& self, std::vector<int64_t> tokens) {
+        self.get().adapt_tokens(std::move(tokens));
+      });
 }
 
 }  // namespace

@@ -24,6 +24,12 @@ void merge_adapter(const Conversion& job, const std::filesystem::path& adapter, 
 std::string quantise_model(const Conversion& job, WeightFormat format, const SideFiles& side_files,
                            std::optional<int> threads);
 
+// Writes the source with these encoders, each behind a new projector, and returns its sizes as
+// JSON. All tensors that exist already are copied as they are.
+std::string compose_model(const Conversion& job,
+                          const std::map<Modality, std::filesystem::path>& encoders,
+                          int64_t projector_layers, uint64_t seed, SideFiles side_files);
+
 // The source is a checkpoint, or a run: then it takes that of `step`, or else the newest whole one.
 // It takes the memory of one slice, needs neither the source model nor the run's lock, and changes
 // nothing in the run. Returns `model`, `checkpoint`, `step` and `warnings` as JSON.

@@ -62,7 +62,7 @@ struct MergedContents {
 MergedContents contents_of(const Model& model, DType precision) {
   MergedContents contents{.copied = model.unused};
   const bool keeps_type = model.parameters[0].stored_type() == precision;
-  for (ParameterId id = 0; id < model.frozen_count(); ++id) {
+  for (ParameterId id = 0; id < std::ssize(model.own()); ++id) {
     const Parameter& parameter = model.parameters[id];
     if (keeps_type && !parameter.is_quantised() && parameter.stored_type() != precision &&
         parameter.shape == parameter.tensor_shape() && !model.adapters[0].changes.contains(id)) {
@@ -109,7 +109,11 @@ class Merger {
     for (int64_t first = 0; first < parameter.shape[0]; first += kMergedValues / width) {
       const int64_t count = std::min(kMergedValues / width, parameter.shape[0] - first);
       const Tensor rows =
-          reader_.read(parameter, first * width, count * width).view({count, width}).to(at::kFloat);
+          reader_
+              .read(change.whole != kNoParameter ? model_.parameters[change.whole] : parameter,
+                    first * width, count * width)
+              .view({count, width})
+              .to(at::kFloat);
       if (left.defined()) multiply(left.narrow(0, first, count), right, rows, rows);
       for (const RowRun& run : change.runs) {
         const int64_t end = std::min(run.row + run.count, first + count);

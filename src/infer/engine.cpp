@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <fmt/ranges.h>
+
 #include "base/parallel.h"
 #include "base/system.h"
 #include "infer/sampler.h"
@@ -14,7 +16,8 @@ constexpr int64_t kTimedPrefillTokens = 2 * kBlockTokens;
 // A pool in the host's memory is touched as it fills. This much is made ready for the first prompt.
 constexpr int64_t kReadyBlocks = 256;
 
-CacheOptions with_identity(CacheOptions options) {
+CacheOptions with_identity(CacheOptions options, const ServingPlan& plan) {
+  options.identity.covers_encoders = plan.media_rows > 0;
   options.identity.covers_weights |= options.outlasts_process();
   return options;
 }
@@ -42,7 +45,7 @@ Engine::Engine(const Model& model, const ServingPlan& plan, const Resources& res
       plan_(plan),
       guide_(std::move(guide)),
       on_action_(resources.on_action),
-      options_(with_identity(options)),
+      options_(with_identity(options, plan)),
       allocate_(std::bind_front(&Resources::allocate, resources)),
       runtime_(load(resources)) {
   for (const BlockPool& pool : std::span(pools_).first(plan.cache.paged().size())) {
@@ -68,7 +71,7 @@ Engine::Engine(ModelRuntime& weights, const ServingPlan& plan)
 ModelRuntime& Engine::load(const Resources& resources) {
   ModelRuntime& runtime =
       own_weights_.emplace(model_, plan_, plan_.slots, plan_.workspace_bytes, resources);
-  runtime.load(0, static_cast<ParameterId>(model_.parameters.size()), false,
+  runtime.load([](ParameterId) { return true; }, false,
                {std::bind_front(&ModelIdentity::needs, &identity_),
                 std::bind_front(&ModelIdentity::add, &identity_)});
   return runtime;
@@ -87,6 +90,12 @@ void Engine::check(const Request& request) const {
   };
   std::ranges::for_each(request.prompt, check_id);
   std::ranges::for_each(request.watched, check_id);
+  std::ranges::for_each(request.sampling.first_suppressed, check_id);
+  if (const std::optional<Timestamps>& rules = request.sampling.timestamps) {
+    for (const TokenId id : {rules->first_id - 1, rules->first_id, rules->end_id}) check_id(id);
+  }
+  std::vector<Medium> media = request.media;
+  media_.place(media, request);
   std::ranges::for_each(request.sampling.logit_bias | std::views::keys, check_id);
   if (request.max_tokens < 0 || request.logprobs.value_or(0) < 0) refuse("a count is negative");
   if (request.first_scored.value_or(1) < 1) refuse("the first token of a prompt has no score");
@@ -104,6 +113,7 @@ void Engine::check(const Request& request) const {
 
 void Engine::add(RequestId id, Request request) {
   check(request);
+  media_.place(request.media, request);
   Sequence sequence{.id = id, .tokens = std::exchange(request.prompt, {})};
   sequence.prompt_tokens = sequence.length();
   sequence.max_length =
@@ -113,6 +123,15 @@ void Engine::add(RequestId id, Request request) {
     sequence.emitted = std::min(sequence.emitted, request.first_scored.value_or(INT64_MAX));
   }
   sequence.table.root = root_key(identities_[request.adapter.value_or(-1) + 1], request.cache_salt);
+  for (const Medium& own : request.media) {
+    const std::string content =
+        fmt::format("{} {} {} {} {} {}", identity_.of_encoders(), name_of(own.modality), own.height,
+                    own.width, fmt::join(std::array{own.mean, own.deviation}, ""),
+                    std::string_view(own.digest.data(), own.digest.size()));
+    sequence.media_keys.push_back(with_medium(sequence.table.root, content));
+    sequence.table.media.emplace_back(own.first_token / kBlockTokens,
+                                      fmt::format("{} {}", own.first_token, content));
+  }
   if (request.kept_tokens) sequence.table.kept = *request.kept_tokens / kBlockTokens;
   if (keeps_no_cache()) sequence.table.kept = 0;
   sequence.request = std::move(request);
@@ -125,9 +144,11 @@ std::vector<Output> Engine::step() {
   peak_blocks_ = std::max(peak_blocks_, cache_.held_blocks());
   std::ranges::stable_sort(pieces, {},
                            [](const Piece& piece) { return piece.sequence->request.adapter; });
+  StepRows rows = rows_of(pieces);
+  media_.prepare(pieces, scheduler_.running(), rows);
   const double start_seconds = now_seconds();
   const std::optional<StepLoad> load = load_of(pieces);
-  const std::span<float> logits = compute(pieces);
+  const std::span<float> logits = compute(rows);
   std::vector<RequestId> spoiled = finish_restores();
   std::vector<std::optional<Token>> tokens = sample(pieces, logits);
   if (load) costs_.add(*load, now_seconds() - start_seconds);
@@ -179,10 +200,33 @@ void Engine::consult_guide(std::vector<Output>& outputs) {
   }
 }
 
+// Tokens that see each other are a run of their own.
+void Engine::add_runs(const Piece& piece, StepRows& rows) const {
+  const Sequence& sequence = *piece.sequence;
+  const int64_t end = sequence.computed + piece.tokens;
+  int64_t next = sequence.computed;
+  const auto add_up_to = [&](int64_t token, bool is_bidirectional) {
+    if (token <= next) return;
+    for (size_t group = 0; group < plan_.cache.paged().size(); ++group) {
+      rows.runs[group].push_back({sequence.table.groups[group].slots, next, token - next,
+                                  piece.stored, piece.lenders.empty() ? -1 : piece.lenders[group],
+                                  is_bidirectional ? token : 0});
+    }
+    next = token;
+  };
+  for (const Medium& medium : sequence.request.media) {
+    if (!medium.is_bidirectional || medium.first_token >= end) continue;
+    add_up_to(medium.first_token, false);
+    add_up_to(medium.end_token(), true);
+  }
+  add_up_to(end, false);
+}
+
 StepRows Engine::rows_of(std::span<const Piece> pieces) {
   StepRows rows;
   rows.runs.resize(plan_.cache.paged().size());
-  for (const auto& [sequence, tokens, logit_rows, stored, lenders] : pieces) {
+  for (const Piece& piece : pieces) {
+    const auto& [sequence, tokens, logit_rows, stored, lenders] = piece;
     if (const std::optional<int32_t> adapter = sequence->request.adapter) {
       const auto starting = [](int64_t row) { return Reach{row, row}; };
       StepRows::Adapted& own =
@@ -198,10 +242,7 @@ StepRows Engine::rows_of(std::span<const Piece> pieces) {
     for (int64_t token = 0; token < tokens; ++token) {
       rows.positions.push_back(sequence->computed + token);
     }
-    for (size_t group = 0; group < rows.runs.size(); ++group) {
-      rows.runs[group].push_back({sequence->table.groups[group].slots, sequence->computed, tokens,
-                                  stored, lenders.empty() ? -1 : lenders[group]});
-    }
+    add_runs(piece, rows);
     if (plan_.cache.has_states()) {
       rows.routes.push_back(sequence->table.route(sequence->computed, tokens));
     }
@@ -214,9 +255,8 @@ StepRows Engine::rows_of(std::span<const Piece> pieces) {
   return rows;
 }
 
-std::span<float> Engine::compute(std::span<const Piece> pieces) {
-  if (pieces.empty()) return {};
-  const StepRows rows = rows_of(pieces);
+std::span<float> Engine::compute(const StepRows& rows) {
+  if (rows.ids.empty()) return {};
   const double start_seconds = now_seconds();
   for (size_t group = 0; group < spills_.size(); ++group) spills_[group].begin(rows.runs[group]);
   const std::span<float> logits = runner_.run(rows, pools_, [this](const CachePlace& place) {
@@ -263,10 +303,12 @@ std::vector<std::optional<Token>> Engine::sample(std::span<const Piece> pieces,
     if (const std::optional<int64_t> likeliest = sequence->request.logprobs) {
       row.score(*likeliest, sequence->request.watched);
     }
-    const std::optional<TokenId> id = place < sequence->length()
-                                          ? sequence->tokens[place]
-                                          : row.sample(sequence->request.sampling, sequence->tokens,
-                                                       sequence->prompt_tokens, sequence->allowed);
+    const std::optional<TokenId> id =
+        place < sequence->length()
+            ? sequence->tokens[place]
+            : row.sample(sequence->request.sampling, sequence->tokens, sequence->prompt_tokens,
+                         sequence->allowed,
+                         sequence->request.logprobs && sequence->request.scores_allowed);
     if (id) tokens[i] = row.token(*id);
   });
   return tokens;
@@ -327,7 +369,8 @@ Json Engine::statistics() {
                   {"cache", cache_.statistics()},
                   {"computed_prompt_tokens", computed_prompt_tokens_},
                   {"peak_kv_tokens", peak_blocks_ * kBlockTokens},
-                  {"kv_spilled_bytes", spilled_bytes}};
+                  {"kv_spilled_bytes", spilled_bytes},
+                  {"encoded_media", media_.encoded_media()}};
   figures.update(runner_.statistics());
   return figures;
 }

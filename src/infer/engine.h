@@ -1,7 +1,7 @@
 #pragma once
 
 #include "infer/cache_memory.h"
-#include "infer/model_runner.h"
+#include "infer/media_runner.h"
 #include "infer/scheduler.h"
 #include "kv/layer_spill.h"
 #include "plan/serving/step_costs.h"
@@ -44,13 +44,17 @@ class Engine {
   Json statistics();
   // Of the model, and then of it with each adapter.
   const std::vector<std::string>& identities() const { return identities_; }
+  std::vector<std::string> fingerprints() const {
+    return fingerprints_of(identities_, identity_.of_encoders());
+  }
 
  private:
   bool keeps_no_cache() const { return plan_.pool_layers && !plan_.ram_pool; }
   ModelRuntime& load(const Resources& resources);
   StepRows rows_of(std::span<const Piece> pieces);
+  void add_runs(const Piece& piece, StepRows& rows) const;
   void consult_guide(std::vector<Output>& outputs);
-  std::span<float> compute(std::span<const Piece> pieces);
+  std::span<float> compute(const StepRows& rows);
   std::vector<RequestId> finish_restores();
   std::vector<std::optional<Token>> sample(std::span<const Piece> pieces,
                                            std::span<float> logits) const;
@@ -64,10 +68,12 @@ class Engine {
   Allocator allocate_;
   // The pools come first: on a GPU, what is allocated later would free the workspace.
   std::vector<BlockPool> pools_ = make_pools(plan_, Side::kDevice, allocate_);
+  MediaRunner::Memory media_memory_{model_, plan_, allocate_};
   ModelIdentity identity_{model_, plan_.precision, options_.identity};
   std::optional<ModelRuntime> own_weights_;
   ModelRuntime& runtime_;
   ModelRunner runner_{plan_, runtime_, allocate_};
+  MediaRunner media_{plan_, runtime_, std::move(media_memory_)};
   std::vector<std::string> identities_ = identity_.finish();
   std::deque<LayerSpill> spills_;  // By group, or none.
   PrefixCache cache_{plan_.cache, plan_.pool,

@@ -73,7 +73,9 @@ ModelIdentity::ModelIdentity(const Model& model, DType precision, Options option
     : model_(model),
       precision_(precision),
       options_(std::move(options)),
-      parts_(1 + model.adapters.size()) {
+      parts_(2 + model.adapters.size()) {
+  options_.covers_encoders = options_.covers_encoders && model.head && !model.encoders.empty();
+  if (!options_.covers_encoders) parts_.back() = {0, true, std::nullopt};
   if (!options_.covers_weights) {
     for (size_t index = 0; index < parts_.size(); ++index) parts_[index] = {index, true};
     return;
@@ -85,13 +87,15 @@ ModelIdentity::ModelIdentity(const Model& model, DType precision, Options option
     const std::optional<std::string> own = describe_source(model.parameters[id]);
     sources = sources && own ? std::optional(std::move(*sources) + *own) : std::nullopt;
   }
-  for (Part& part : parts_) {
+  for (Share& part : parts_) {
     if (!part.sources) continue;
     if (const std::optional<uint64_t> sum = read_memo(*folder, *part.sources)) part = {*sum, true};
   }
 }
 
 size_t ModelIdentity::part_of(ParameterId id) const {
+  if (id < std::ssize(model_.own()) && model_.parameters[id].part != Part::kLanguageModel)
+    return parts_.size() - 1;
   return std::ranges::count_if(
       model_.adapters, [id](const Adapter& adapter) { return adapter.first_parameter <= id; });
 }
@@ -127,7 +131,7 @@ void ModelIdentity::read_weights(const std::function<void(double)>& on_progress)
 }
 
 std::vector<std::string> ModelIdentity::finish() {
-  for (Part& part : parts_) {
+  for (Share& part : parts_) {
     if (std::exchange(part.is_known, true)) continue;
     if (options_.memo_folder && part.sources) {
       write_memo(*options_.memo_folder, *part.sources, part.sum);
@@ -145,8 +149,13 @@ std::vector<std::string> ModelIdentity::finish() {
   return identities;
 }
 
-std::vector<std::string> fingerprints_of(std::vector<std::string> identities) {
-  for (std::string& identity : identities) identity = to_hex(checksum(identity));
+std::string ModelIdentity::of_encoders() const {
+  return options_.covers_encoders ? "encoders " + to_hex(parts_.back().sum) : "";
+}
+
+std::vector<std::string> fingerprints_of(std::vector<std::string> identities,
+                                         const std::string& of_encoders) {
+  for (std::string& identity : identities) identity = to_hex(checksum(identity + of_encoders));
   return identities;
 }
 

@@ -18,6 +18,7 @@ class ModelIdentity {
     // Without it, the identities tell only this model's adapters apart, and need no weights.
     bool covers_weights = false;
     std::optional<std::filesystem::path> memo_folder;  // Where hashes are remembered.
+    bool covers_encoders = true;                       // Their weights are read.
   };
 
   ModelIdentity(const Model& model, DType precision, Options options);
@@ -32,10 +33,13 @@ class ModelIdentity {
 
   // Once it has all: that of the model, and then of the model with each adapter.
   std::vector<std::string> finish();
+  // After that: what more decides the features of media. Those identities leave it out, so that the
+  // blocks of a text are the same with or without encoders. Empty if it covers none.
+  std::string of_encoders() const;
 
  private:
-  // The model's own parameters, or those of one adapter.
-  struct Part {
+  // The language model's own parameters, those of one adapter, or last those of the encoders.
+  struct Share {
     uint64_t sum = 0;
     bool is_known = false;
     std::optional<std::string> sources = "";  // Where its bytes lie, unless a file has no version.
@@ -46,10 +50,11 @@ class ModelIdentity {
   const Model& model_;
   DType precision_;
   Options options_;
-  std::vector<Part> parts_;
+  std::vector<Share> parts_;
 };
 
 // Short forms of identities, for other processes to compare.
-std::vector<std::string> fingerprints_of(std::vector<std::string> identities);
+std::vector<std::string> fingerprints_of(std::vector<std::string> identities,
+                                         const std::string& of_encoders = "");
 
 }  // namespace headrace

@@ -26,17 +26,18 @@ CachedTokens logit_rows_of(const StepRows& all) {
   CachedTokens rows{.runs = {all.runs.size(), std::vector<TokenRun>()}};
   auto next = all.logit_rows.begin();
   int64_t end = 0;
-  for (size_t sequence = 0; sequence < all.runs[0].size(); ++sequence) {
-    const TokenRun& run = all.runs[0][sequence];
-    end += run.tokens;
+  for (size_t run = 0; run < all.runs[0].size(); ++run) {
+    const TokenRun& own = all.runs[0][run];
+    end += own.tokens;
     int64_t count = 0;
     for (; next != all.logit_rows.end() && *next < end; ++next, ++count) {
       rows.ids.push_back(all.ids[*next]);
       rows.positions.push_back(all.positions[*next]);
     }
-    const int64_t keys = run.position + run.tokens;
+    const int64_t keys = own.position + own.tokens;
     for (size_t group = 0; count > 0 && group < all.runs.size(); ++group) {
-      rows.runs[group].push_back({all.runs[group][sequence].blocks, keys - count, count, keys});
+      rows.runs[group].push_back(
+          {all.runs[group][run].blocks, keys - count, count, keys, -1, own.seen_keys});
     }
   }
   return rows;
@@ -53,7 +54,8 @@ ModelRunner::ModelRunner(const ServingPlan& plan, ModelRuntime& runtime, const A
       host_(plan, model_, allocate),
       views_(model_.parameters.size()) {
   for (const StageCall& call : plan.calls) {
-    if (call.kind != Call::Kind::kExperts) path_.push_back(&call);
+    if (call.kind != Call::Kind::kExperts && call.stage >= model_.first_text_stage())
+      path_.push_back(&call);
   }
 }
 
@@ -83,7 +85,7 @@ std::span<float> ModelRunner::run(const StepRows& rows, std::span<const BlockPoo
         if (place.group >= 0 && !place.is_borrowed) await(place);
         runtime_.start(model_.stage(call->stage).name(), call->uses,
                        [&, call, place](const Buffers& buffers) {
-                         if (place.group >= 0) point_at_cache(place, pools, pass);
+                         if (place.group != -1) point_at_cache(place, pools, pass);
                          perform(*call, buffers, pass, pass.hidden);
                        });
       }
@@ -162,7 +164,7 @@ void ModelRunner::begin(Pass& pass) const {
   if (!rows.logit_rows.empty() && std::ranges::any_of(model_.blocks, &Block::borrows_cache)) {
     pass.of_logit_rows.emplace(logit_rows_of(rows), model_.ropes, device);
   }
-  pass.bypassed.resize(model_.bypass_widths.size());
+  pass.bypassed.resize(model_.bypasses.size());
   pass.hidden = at::empty({std::ssize(rows.ids), model_.hidden},
                           at::dtype(scalar_type(plan_.precision)).device(device));
   pass.logit_rows = to_tensor(rows.logit_rows, device);
@@ -192,15 +194,18 @@ Weights ModelRunner::weights_of(const StageCall& call, const Buffers& buffers,
 
 void ModelRunner::point_at_cache(const CachePlace& place, std::span<const BlockPool> pools,
                                  Pass& pass) const {
-  const BlockPool& pool = pools[place.group];
+  const bool is_encoders = place.group == CachePlace::kEncoderGroup;
+  const BlockPool& pool = is_encoders ? *pass.rows.encoder_pool : pools[place.group];
   const std::span slots(pool.at(place.layer, 0), pool.slots * pool.group.layer_bytes);
   if (pool.group.kind == CacheGroup::Kind::kState) {
     pass.context.value().use_states(
         {reinterpret_cast<float*>(slots.data()), pool.group.layer_bytes / 4});
     return;
   }
-  pass.context.value().use_blocks(place.group, view_bytes(slots, {pool.slots, -1}, plan_.precision,
-                                                          runtime_.device().torch_device()));
+  pass.context.value().use_blocks(
+      is_encoders ? pass.rows.runs.size() - 1 : place.group,
+      view_bytes(slots, {pool.slots * (is_encoders ? plan_.cache.encoder_blocks : 1), -1},
+                 plan_.precision, runtime_.device().torch_device()));
 }
 
 void ModelRunner::perform(const StageCall& call, const Buffers& buffers, Pass& pass,
@@ -216,9 +221,10 @@ void ModelRunner::perform(const StageCall& call, const Buffers& buffers, Pass& p
     activations.edges.push_back(new_rows(hidden, edge.width, edge.dtype(plan_.precision)));
   }
   for (const BypassUse use : block.bypasses()) {
+    const auto [kind, width] = model_.bypasses[use.id];
     Tensor& rows = pass.bypassed[use.id];
-    if (!rows.defined()) rows = new_rows(hidden, model_.bypass_widths[use.id]);
-    activations.bypassed.push_back(rows);
+    if (!rows.defined() && kind == RowKind::kTokens) rows = new_rows(hidden, width);
+    activations.bypassed.push_back(kind == RowKind::kTokens ? rows : pass.rows.features);
   }
   block.forward({std::move(activations), call, weights, pass.context.value()}, hidden);
   if (call.stage != last_mixing_stage_) return;

@@ -18,6 +18,8 @@ struct StepRows : CachedTokens {
 
   std::vector<int64_t> logit_rows;
   std::map<int32_t, Adapted> adapted;
+  Tensor features;  // That the splices take their rows from.
+  const BlockPool* encoder_pool = nullptr;
 };
 
 // Takes rows through a model's stages, on weights that are loaded. The plan and the runtime must

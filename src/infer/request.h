@@ -6,14 +6,23 @@
 #include <vector>
 
 #include "kv/block_key.h"
+#include "models/core/medium.h"
 
 // What goes into the engine and what comes out. Text is the front's business.
 namespace headrace {
 
 using RequestId = int64_t;
 
-// They apply in this order: the bias, the penalties, the grammar, the temperature, top-k, top-p
-// and min-p.
+// Whisper's rules: timestamps come in pairs and never go back, the answer starts with one, and one
+// is forced when together they are likelier than any other token.
+struct Timestamps {
+  TokenId first_id = 0;  // All from here on are timestamps. The one before it turns them off.
+  TokenId end_id = 0;    // Those before it are text.
+  std::optional<int64_t> max_initial_index;
+};
+
+// They apply in this order: the bias, the penalties, the grammar, the timestamps, the temperature,
+// top-k, top-p and min-p.
 struct Sampling {
   std::vector<std::pair<TokenId, float>> logit_bias;
   float repetition_penalty = 1;  // For the tokens of the prompt too, unlike the next two.
@@ -24,6 +33,8 @@ struct Sampling {
   float top_p = 1;
   float min_p = 0;
   uint64_t seed = 0;
+  std::vector<TokenId> first_suppressed;  // They cannot start the answer.
+  std::optional<Timestamps> timestamps;
 };
 
 struct Request {
@@ -44,6 +55,10 @@ struct Request {
   // For the requests of a planned batch, which start strictly in order: no later one needs more of
   // its tokens than these, so its other blocks are freed when it ends.
   std::optional<int64_t> kept_tokens;
+  std::vector<Medium> media;
+  // With `logprobs`: that of a drawn token is among those that the settings before the temperature
+  // leave.
+  bool scores_allowed = false;
 };
 
 // Log-probabilities are the model's own, before any setting of Sampling.

@@ -109,11 +109,15 @@ std::vector<Weighted> LogitRow::top(int64_t count) const {
   return {found.begin(), end};
 }
 
-void LogitRow::score(int64_t likeliest, std::span<const TokenId> watched) {
+void LogitRow::normalise() {
   logprobs_.assign(logits_.begin(), logits_.end());
   const auto log_total = static_cast<float>(std::log(exponentiate(logprobs_, largest_, 1)));
   std::ranges::transform(logits_, logprobs_.begin(),
                          [&](float logit) { return logit - largest_ - log_total; });
+}
+
+void LogitRow::score(int64_t likeliest, std::span<const TokenId> watched) {
+  normalise();
   likeliest_ = top(likeliest);
   for (const TokenId id : watched) likeliest_.emplace_back(id, 0);
   for (auto& [id, value] : likeliest_) value = logprobs_[id];
@@ -148,6 +152,30 @@ void LogitRow::forbid_others(std::string_view allowed) {
   }
 }
 
+void LogitRow::follow(const Timestamps& rules, std::span<const TokenId> answer) {
+  const auto forbid = [&](int64_t begin, int64_t end) {
+    end = std::min(end, std::ssize(logits_));
+    if (begin < end) std::fill(logits_.begin() + begin, logits_.begin() + end, -INFINITY);
+  };
+  const auto is_time = [&](TokenId id) { return id >= rules.first_id; };
+  forbid(rules.first_id - 1, rules.first_id);
+  if (answer.empty()) {
+    forbid(0, rules.first_id);
+    if (rules.max_initial_index) forbid(rules.first_id + *rules.max_initial_index + 1, INT64_MAX);
+    return;
+  }
+  const bool closes = is_time(answer.back()) && answer.size() > 1 && !is_time(answer.end()[-2]);
+  if (is_time(answer.back())) closes ? forbid(0, rules.end_id) : forbid(rules.first_id, INT64_MAX);
+  if (const auto last = std::find_if(answer.rbegin(), answer.rend(), is_time);
+      last != answer.rend()) {
+    forbid(rules.first_id, *last + (closes ? 0 : 1));
+  }
+  const float likeliest = largest_of(logits_.first(rules.first_id));
+  double times = 0;
+  for (const float logit : logits_.subspan(rules.first_id)) times += std::exp(logit - likeliest);
+  if (times > 1) forbid(0, rules.first_id);
+}
+
 // The likeliest token weighs 1.
 std::vector<Weighted> LogitRow::weigh(const Sampling& sampling) {
   std::vector<Weighted> candidates;
@@ -173,14 +201,22 @@ std::vector<Weighted> LogitRow::weigh(const Sampling& sampling) {
 }
 
 std::optional<TokenId> LogitRow::sample(const Sampling& sampling, std::span<const TokenId> tokens,
-                                        int64_t prompt_tokens, std::string_view allowed) {
+                                        int64_t prompt_tokens, std::string_view allowed,
+                                        bool scores) {
   const bool penalises = sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 ||
                          sampling.frequency_penalty != 0;
   for (const auto& [id, bias] : sampling.logit_bias) logits_[id] += bias;
   if (penalises) penalise(sampling, tokens, prompt_tokens);
   if (!allowed.empty()) forbid_others(allowed);
-  if (penalises || !allowed.empty() || !sampling.logit_bias.empty()) find_maxima();
+  const bool suppresses = std::ssize(tokens) == prompt_tokens && !sampling.first_suppressed.empty();
+  for (size_t i = 0; suppresses && i < sampling.first_suppressed.size(); ++i)
+    logits_[sampling.first_suppressed[i]] = -INFINITY;
+  if (sampling.timestamps) follow(*sampling.timestamps, tokens.subspan(prompt_tokens));
+  if (penalises || suppresses || sampling.timestamps || !allowed.empty() ||
+      !sampling.logit_bias.empty())
+    find_maxima();
   if (!is_finite()) return std::nullopt;
+  if (scores) normalise();
   if (sampling.temperature < kGreedyTemperature) return top(1)[0].first;
 
   const std::vector<Weighted> candidates = weigh(sampling);

@@ -18,9 +18,12 @@ class LogitRow {
   Token token(TokenId id) const;
 
   // Draws what follows `tokens`, of which the first are the prompt. The draw is a function of the
-  // seed and the place in the answer. Absent if `allowed` leaves no token.
+  // seed and the place in the answer. Absent if `allowed` leaves no token. With `scores`, token()
+  // then gives log-probabilities as
+  // Request::scores_allowed has them.
   std::optional<TokenId> sample(const Sampling& sampling, std::span<const TokenId> tokens,
-                                int64_t prompt_tokens, std::string_view allowed);
+                                int64_t prompt_tokens, std::string_view allowed,
+                                bool scores = false);
 
  private:
   using Candidate = std::pair<TokenId, float>;
@@ -30,6 +33,8 @@ class LogitRow {
   std::vector<Candidate> top(int64_t count) const;
   void penalise(const Sampling& sampling, std::span<const TokenId> tokens, int64_t prompt_tokens);
   void forbid_others(std::string_view allowed);
+  void follow(const Timestamps& rules, std::span<const TokenId> answer);
+  void normalise();
   std::vector<Candidate> weigh(const Sampling& sampling);
 
   std::span<float> logits_;

@@ -21,6 +21,15 @@ int64_t most_tokens(const Sequence& sequence, int64_t logit_rows) {
   return std::min(sequence.length(), sequence.first_logit_row() + logit_rows) - sequence.computed;
 }
 
+// A run must not end among tokens that see each other.
+int64_t end_outside_media(const Sequence& sequence, int64_t start, int64_t end) {
+  for (const Medium& medium : sequence.request.media) {
+    if (medium.is_bidirectional && medium.first_token < end && end < medium.end_token())
+      return std::max(start, medium.first_token);
+  }
+  return end;
+}
+
 }  // namespace
 
 void Scheduler::remove(RequestId id) {
@@ -69,6 +78,12 @@ std::vector<Piece> Scheduler::next_step(const std::function<void()>& prepare) {
     make_room();
     const bool some_borrow = fill(pieces);
     goes_on = (some_follow && !cache_.layout().has_states() && share(pieces)) || some_borrow;
+  }
+  // Each may hold slots of a window that the others need to get through an image.
+  while (pieces.empty() && running_.size() > 1) {
+    set_back(running_.back().id);
+    ++preemptions_;
+    fill(pieces);
   }
   const bool keeps_all = cache_.layout().groups.back().kind == CacheGroup::Kind::kFull;
   for (const Piece& piece : pieces) {
@@ -160,7 +175,8 @@ bool Scheduler::fill(std::vector<Piece>& pieces) {
       PartialCopy copy = find_partial_copy(place);
       const int64_t start = sequence.computed + copy.tokens;
       const int64_t wanted = std::min(tokens_left, most_tokens(sequence, rows) - copy.tokens);
-      const int64_t tokens = cache_.reach(sequence.table, start + wanted) - start;
+      const int64_t tokens =
+          end_outside_media(sequence, start, cache_.reach(sequence.table, start + wanted)) - start;
       if (tokens == 0) continue;
       some_borrow = some_borrow || copy.tokens > 0;
       sequence.computed += copy.tokens;
@@ -183,7 +199,7 @@ Scheduler::PartialCopy Scheduler::find_partial_copy(
   const BlockTable& own = borrower->table;
   const int64_t start = own.full * kBlockTokens;
   if (!borrower->request.kept_tokens || borrower->computed != start || own.is_restoring() ||
-      cache_.layout().has_states()) {
+      cache_.layout().has_states() || !own.media.empty()) {
     return best;
   }
   auto other = borrower;
@@ -191,7 +207,7 @@ Scheduler::PartialCopy Scheduler::find_partial_copy(
     const BlockTable& theirs = (--other)->table;
     const int64_t end = std::min({other->computed + other->step_tokens, borrower->first_logit_row(),
                                   start + kBlockTokens - 1});
-    if (end <= start || theirs.is_restoring() || theirs.root != own.root ||
+    if (end <= start || theirs.is_restoring() || theirs.root != own.root || !theirs.media.empty() ||
         std::ranges::max_element(theirs.groups, {}, &BlockTable::Held::first)->first > own.full ||
         std::ssize(theirs.keys) < own.full ||
         (own.full > 0 && theirs.keys[own.full - 1] != own.keys[own.full - 1])) {

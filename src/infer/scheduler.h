@@ -19,7 +19,8 @@ struct Sequence {
   std::optional<int64_t> cached_tokens;  // Of the prompt, once its first step has held.
   int64_t guided = 0;                    // Its length when the guide last answered.
   std::string allowed;
-  int64_t step_tokens = 0;  // Of its piece in the step that is being filled.
+  int64_t step_tokens = 0;           // Of its piece in the step that is being filled.
+  std::vector<BlockKey> media_keys;  // Of the features of each of its media.
 
   int64_t length() const { return std::ssize(tokens); }
   // The first row whose logits are needed: to score a known token, or else to sample.

@@ -99,6 +99,7 @@ void Service::run(const ServingOptions& options, Guide guide) {
   const std::unique_ptr<Device> device = open_device(options.device);
   const ServedModel served = open_served_model(options);
   const Model& model = served.model;
+  if (!model.head) refuse("this model embeds texts, and generates none");
   const ComputeScope compute(options.threads);
   ServingSetup setup = workload_ ? set_up_batch(options, *workload_, model, *device)
                                  : set_up_serving(options, model, *device);
@@ -117,7 +118,7 @@ void Service::run(const ServingOptions& options, Guide guide) {
   Engine engine(
       model, setup.plan, {*device, ram, vram, setup.scratch_folder, on_action, options.make_disk},
       {setup.sites, served.identity, options.always_loads, options.shared_tier}, std::move(guide));
-  if (options.takes_fingerprint) setup.json["fingerprints"] = fingerprints_of(engine.identities());
+  if (options.takes_fingerprint) setup.json["fingerprints"] = engine.fingerprints();
   plan_json_ = to_text(setup.json);
   try {
     serve(engine, options.writes_through);

@@ -24,6 +24,10 @@ ServingSetup set_up(const ServingOptions& options, const Model& model, const Har
         "the cache holds {} of the model's {} tokens of context. Give --max-length to make room",
         setup.plan.context_tokens, model.max_positions));
   }
+  if (!model.encoders.empty() && setup.plan.media_rows == 0 && !options.job.takes_media) {
+    remarks.notes.emplace_back(
+        "the budget leaves no room for the model's vision tower, so it takes text alone");
+  }
   setup.json = to_json(setup.plan, model);
   setup.json.update(to_json(setup.budgets, hardware, remarks));
   int64_t disk_bytes = 0;
@@ -49,9 +53,11 @@ std::vector<std::string> take_fingerprints(const ServingOptions& options,
                                            const std::function<void(double)>& on_progress) {
   ServedModel served = open_served_model(options);
   served.identity.covers_weights = true;
+  served.identity.covers_encoders = options.job.takes_media.value_or(true);
   ModelIdentity identity(served.model, options.job.precision, served.identity);
   identity.read_weights(on_progress);
-  return fingerprints_of(identity.finish());
+  std::vector<std::string> identities = identity.finish();
+  return fingerprints_of(std::move(identities), identity.of_encoders());
 }
 
 ServingSetup set_up_serving(const ServingOptions& options, const Model& model,
@@ -70,6 +76,7 @@ std::string dry_run_serving(const ServingOptions& options,
   const std::unique_ptr<Device> device = open_device(options.device);
   Model model = build_model(Config::read(options.model), options.weights);
   for (const std::filesystem::path& folder : options.adapters) add_stored_adapter(model, folder);
+  if (!model.head) refuse("a model that embeds texts has no steps to predict");
   const ComputeScope scope(options.threads);
   const std::filesystem::path scratch = stand_in_for_scratch(cache_folder(), options.disk);
   std::optional<HardwareFile> file;

@@ -73,11 +73,16 @@ struct AttentionArgs {
   int64_t head_dim = 0;
   int64_t window = 0;
   float scale = 1;
+  std::span<const int64_t> key_starts = starts;  // They differ in cross-attention.
+  bool is_causal = true;
+  // Or null. For each query, the last key of its sequence that it sees in place of its own. They
+  // never fall within a sequence.
+  const int64_t* last_keys = nullptr;
 };
 
 struct AttentionGradients {
   Matrix d_out, d_q, d_k, d_v;
-  // fp32 [heads, tokens, 2, padded head_dim]
+  // fp32 [heads, keys, 2, padded head_dim]
   float* scratch = nullptr;
 };
 
@@ -106,11 +111,15 @@ struct NormGradients {
 inline constexpr float kGeluLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
 inline constexpr float kGeluCubic = kGeluLinear * 0.044715F;
 
+inline constexpr float kNormalDensity = 0.3989422804014327F;  // 1 / sqrt(2 pi)
+
 enum class Curve : uint8_t {
   kSilu,
   kGelu,  // The tanh form.
   kSigmoid,
   kCap,  // limit tanh(x / limit)
+  kExactGelu,
+  kRelu,
 };
 
 // out = curve(x) * factor

@@ -11,6 +11,7 @@ struct PagedRow {
   int32_t table = 0;  // Where its sequence's blocks start in the tables.
   int32_t position = 0;
   int32_t block = 0;  // That its key and value go to, or -1.
+  int32_t ahead = 0;  // How many later keys it sees, where attention looks ahead.
 };
 
 // The first tokens of one block are copied to another, which has none yet.
@@ -35,6 +36,7 @@ struct PagedArgs {
   // They follow the rows' own keys and values, in order, so a block can lend what it has borrowed.
   const PartialBlockCopy* copies = nullptr;
   int64_t copy_count = 0;
+  bool looks_ahead = false;
   // On a GPU: among how many tasks a row's keys are shared, and their scratch memory.
   int64_t splits = 1;
   float* partials = nullptr;  // [tokens, heads, splits, head_dim + 2]

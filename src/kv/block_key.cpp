@@ -27,6 +27,10 @@ BlockKey next_key(const BlockKey& previous, std::span<const TokenId> tokens) {
   return digest_of(bytes);
 }
 
+BlockKey with_medium(const BlockKey& previous, std::string_view medium) {
+  return digest_of(fmt::format("medium {} {} {}", previous.high, previous.low, medium));
+}
+
 BlockKey shifted(const BlockKey& key, int64_t shift) {
   const uint64_t step = static_cast<uint64_t>(shift) * 0x9e3779b97f4a7c15;
   return {key.high + step, key.low + step};

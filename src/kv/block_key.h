@@ -30,6 +30,8 @@ BlockKey root_key(std::string_view identity, std::string_view salt);
 
 BlockKey next_key(const BlockKey& previous, std::span<const TokenId> tokens);
 
+// What comes before a block in which a medium starts. `medium` stands for its features and place.
+BlockKey with_medium(const BlockKey& previous, std::string_view medium);
 // Sets apart the keys of what belongs to one block. Shifts add up, and 0 changes nothing.
 BlockKey shifted(const BlockKey& key, int64_t shift);
 

@@ -29,6 +29,8 @@ struct BlockTable {
   };
 
   BlockKey root;
+  // For each of its media, in order: the block that it starts in, and what with_medium takes.
+  std::vector<std::pair<int64_t, std::string>> media;
   std::vector<BlockKey> keys;  // Of its full blocks, as far as they have been needed.
   std::vector<Held> groups;    // Empty unless it is admitted.
   int64_t full = 0;            // The leading blocks that hold all their tokens, or are arriving.

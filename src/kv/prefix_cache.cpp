@@ -13,8 +13,11 @@ constexpr int64_t kMostWritingBytes = 256 * kMiB;
 
 void extend_keys(BlockTable& table, std::span<const TokenId> tokens) {
   for (int64_t block = std::ssize(table.keys); block < std::ssize(tokens) / kBlockTokens; ++block) {
-    table.keys.push_back(
-        next_key(block == 0 ? table.root : table.keys.back(), tokens_of_block(tokens, block)));
+    BlockKey previous = block == 0 ? table.root : table.keys.back();
+    for (const auto& [start, medium] : table.media) {
+      if (start == block) previous = with_medium(previous, medium);
+    }
+    table.keys.push_back(next_key(previous, tokens_of_block(tokens, block)));
   }
 }
 

@@ -5,18 +5,29 @@
 #include <vector>
 
 #include "base/sizes.h"
+#include "models/core/call.h"
 #include "ops/optim/optimizer_state.h"
 
 namespace headrace {
 
+// The rows of one kind in some data.
+struct RowCounts {
+  int64_t total = 0;
+  int64_t distinct = 0;  // Where equal media count once.
+  int64_t longest = 0;   // Of one sequence or medium.
+  double densest = 0;    // The most that any example has for each of its tokens.
+};
+
+// An example's tokens include the rows that it has cross-attention to, as those set its cost.
 struct DataShape {
   int64_t examples = 0;
   int64_t tokens = 0;
   int64_t labels = 0;
   int64_t longest = 0;
   double squared_lengths = 0;
-  double densest = 0;         // The largest share of any example that is labelled.
-  int64_t longest_group = 0;  // Where examples come in groups, which a step takes together.
+  double densest = 0;           // The largest share of any example that is labelled.
+  int64_t longest_group = 0;    // Where examples come in groups, which a step takes together.
+  ByRowKind<RowCounts> rows{};  // Of text alone they may be left out.
 
   // Examples of one length, with every token labelled.
   static DataShape uniform(int64_t examples, int64_t length) {
@@ -79,6 +90,7 @@ struct Job {
   Ranks ranks;
   std::optional<Lockstep> lockstep;
   LentMemory lent;
+  int64_t decoding_bytes = 0;  // What the loader of media takes at most.
 
   int64_t longest_example() const { return std::max(data.longest, held_out.longest); }
   // The most in any step.

@@ -23,6 +23,11 @@ ParameterEntries ModelLayout::add_weights(const Parameter& parameter, int64_t sl
   return {source, add_entry(Purpose::kWeights, weights), parameter.size()};
 }
 
+ParameterEntries ModelLayout::add_absent(const char* name) {
+  const EntryId id = add_entry(Purpose::kFile, {name, Home::kNone, 1, 1});
+  return {.source = id, .weights = id, .copies = 0, .record = id, .state = id, .gradient = id};
+}
+
 void ModelLayout::add_calls(const Model& model, int32_t stage, const Split& split) {
   const size_t first = calls.size();
   for (Call& own : model.stage(stage).calls(split)) {

@@ -62,6 +62,8 @@ struct ModelLayout {
   EntryId add_entry(Purpose purpose, Entry entry);
   // Adds its source and its weights, whose home is RAM.
   ParameterEntries add_weights(const Parameter& parameter, int64_t slice_values);
+  // For a parameter that is not here at all.
+  ParameterEntries add_absent(const char* name);
   // Once every parameter has its entries.
   void add_calls(const Model& model, int32_t stage, const Split& split);
 

@@ -18,7 +18,7 @@ ModelRuntime::ModelRuntime(const Model& model, const ModelLayout& layout, const 
     const Parameter& parameter = model.parameters[id];
     const ParameterEntries& own = layout.parameters[id];
     const StoredTensor& stored = parameter.source;
-    if (stored.file == nullptr) continue;
+    if (stored.file == nullptr || own.values == 0) continue;
     FileRange source{.file = stored.file, .offset = stored.offset, .pieces = stored.pieces};
     if (layout.is_in_place(id)) pager().attach(own.weights, source);
     if (!checksums.empty()) source.checksums = checksums[id];
@@ -39,13 +39,14 @@ void ModelRuntime::attach_shard(ParameterId id, EntryId entry, FileRange whole,
   pager().attach(entry, std::move(whole));
 }
 
-void ModelRuntime::load(ParameterId first, ParameterId end, bool may_stop,
+void ModelRuntime::load(const std::function<bool(ParameterId)>& chosen, bool may_stop,
                         const SourceListener& listener) {
   const auto is_wanted = [&](ParameterId id) { return listener.wants && listener.wants(id); };
   std::vector<ParameterId> subjects;
   std::vector<int32_t> slices;
   std::vector<std::vector<Use>> groups;
-  for (ParameterId id = first; id < end; ++id) {
+  for (ParameterId id = 0; id < std::ssize(layout_.parameters); ++id) {
+    if (!chosen(id)) continue;
     const int32_t count = layout_.is_in_place(id) && !is_wanted(id) ? 0 : layout_.slices_of(id);
     for (int32_t slice = 0; slice < count; ++slice) {
       subjects.push_back(id);
@@ -115,6 +116,14 @@ Weight ModelRuntime::view(ParameterId id, std::span<std::byte> bytes, c10::Devic
       layout_.is_in_place(id) ? WeightLayout::kAsInFile : WeightLayout::kAsUsed;
   return view_weight(model_.parameters[id], bytes, layout_.precision, device,
                      layout_.parameters[id].is_packed ? WeightLayout::kPacked : unpacked);
+}
+
+Weights ModelRuntime::weights_of(const StageCall& call, const Buffers& buffers) const {
+  Weights weights;
+  for (const ParameterId id : call.parameters) {
+    weights.set(id, view(id, buffers[layout_.parameters[id].weights], buffers.device()));
+  }
+  return weights;
 }
 
 }  // namespace headrace

@@ -24,16 +24,20 @@ class ModelRuntime final : public Runtime {
                const SliceChecksums& checksums = {});
 
   const Model& model() const { return model_; }
+  DType precision() const { return layout_.precision; }
 
   // Gives a parameter's source or records this rank's slices of a range, which has all of them.
   void attach_shard(ParameterId id, EntryId entry, FileRange whole, int64_t skipped_bytes);
 
-  // Brings the parameters from `first` up to `end` to their homes, from the model's files. If it
+  // Brings the parameters that are `chosen` to their homes, from the model's files. If it
   // `may_stop`, it throws Stopped when asked to.
-  void load(ParameterId first, ParameterId end, bool may_stop, const SourceListener& listener = {});
+  void load(const std::function<bool(ParameterId)>& chosen, bool may_stop,
+            const SourceListener& listener = {});
 
   // The handle of a parameter whose entry is at these bytes.
   Weight view(ParameterId id, std::span<std::byte> bytes, c10::Device device) const;
+  // Those of a call whose weights are all in its buffers, with no adapter applied.
+  Weights weights_of(const StageCall& call, const Buffers& buffers) const;
 
  private:
   void load_slice(ParameterId id, int32_t slice, const Buffers& buffers) const;

@@ -45,6 +45,10 @@ Runtime::Runtime(const std::vector<Entry>& entries, const Slots& slots, int64_t 
 
 void Runtime::start(std::string name, std::span<const Use> uses,
                     std::function<void(const Buffers&)> body) {
+  if (uses.empty()) {
+    start(std::move(name), Side::kDevice, std::move(body));
+    return;
+  }
   const Lease lease = pager_.next();
   run_on(uses[0].side, std::move(name), {uses, lease, device_of(uses[0].side)}, std::move(body));
 }

@@ -57,6 +57,7 @@ class Runtime {
   // Waits for the pager's next group, which is `uses`, and has `body` called on the side that they
   // name. The host's actions and the device's each keep their order, but may run beside one
   // another.
+  // Without any uses, it is the device's.
   void start(std::string name, std::span<const Use> uses, std::function<void(const Buffers&)> body);
   // The same for an action that uses no entry.
   void start(std::string name, Side side, std::function<void(const Buffers&)> body);

@@ -12,10 +12,10 @@ DiskNeeds::DiskNeeds(const PlanRequest& request, std::optional<int64_t> disk_byt
       out_(disk_bytes ? Volume{0, *disk_bytes} : volume_of(request.options.out)),
       scratch_(disk_bytes ? out_ : volume_of(request.scratch_folder)),
       is_local_(!disk_bytes),
-      unused_bytes_(total_bytes(request.model.unused_in_export())),
+      unused_bytes_(total_bytes(request.model.unused_in_checkpoint())),
       export_bytes_(count_values(request.model.trained()) *
                         size_of(request.options.format.precision) +
-                    unused_bytes_) {
+                    total_bytes(request.model.unused_in_export())) {
   const TrainingOptions& options = request.options;
   const int64_t state_bytes = record_offsets(request.model, options.format).back();
   if (options.rounds) fallback_bytes_ = state_bytes;

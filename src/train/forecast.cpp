@@ -6,6 +6,7 @@
 
 #include "plan/hardware/profile.h"
 #include "run/checkpointer.h"
+#include "runtime/encoder_pass.h"
 #include "train/disk_needs.h"
 #include "train/recipe.h"
 
@@ -14,6 +15,7 @@ namespace {
 
 // The default batch leaves an epoch at least this many updates.
 constexpr int64_t kLeastStepsInAnEpoch = 32;
+constexpr int64_t kLeastClips = 8;  // In a default batch of Whisper's.
 // A run that takes this share of a drive's endurance gets a warning. Without data, a day of it.
 constexpr double kHeavyWear = 0.02;
 
@@ -66,7 +68,7 @@ class Forecaster {
 
   void set_job() {
     job() = {options_.format,
-             options_.batch_tokens.value_or(request_.batch_tokens.value_or(kLeastBatchTokens)),
+             options_.batch_tokens.value_or(request_.batch_tokens.value_or(least_batch_tokens())),
              request_.data != nullptr ? request_.data->shape() : request_.assumed_data,
              request_.held_out,
              options_.micro_batch_tokens,
@@ -74,6 +76,27 @@ class Forecaster {
              true,  // Even with --save-every 0, a run whose export fails saves.
              options_.needs().references,
              options_.ranks};
+    job().decoding_bytes = options_.decoding_bytes;
+  }
+
+  // An example with cross-attention counts its encoder's rows too.
+  int64_t least_batch_tokens() const {
+    const Encoder* attended = model_.attended_encoder();
+    const int64_t rows = attended != nullptr ? attended->geometry.max_rows : 0;
+    return std::max(kLeastBatchTokens,
+                    static_cast<int64_t>(std::bit_ceil<uint64_t>(kLeastClips * rows)));
+  }
+
+  // What frozen encoders take, once.
+  double encoding_seconds(double share_of_data) {
+    const Layout& layout = scenario_.plan.layout;
+    Work work;
+    for (const Encoder& encoder : model_.encoders) {
+      const RowCounts& rows = job().data.rows[encoder.row_kind()];
+      if (const std::optional<int32_t> fed = layout.fed_stage(encoder))
+        work += encoding_work(model_, encoder, *fed + 1, rows.distinct, rows.longest);
+    }
+    return hardware().rates(options_.format.precision).seconds(work) * std::min(share_of_data, 1.0);
   }
 
   bool has_samples() const { return !options_.samples.requests.empty(); }
@@ -216,7 +239,7 @@ class Forecaster {
     const Prediction& step = scenario_.plan.prediction;
     const bool hidden = step.wait_seconds < 0.1 * step.step_seconds;
     const char* reason =
-        job().batch_tokens == kLeastBatchTokens ? "enough here" : "to hide transfers";
+        job().batch_tokens == least_batch_tokens() ? "enough here" : "to hide transfers";
     remarks_.notes.push_back(fmt::format(
         "the plan chose --batch-tokens {} ({}). That choice changes the result: give the flag to "
         "fix it",
@@ -261,11 +284,13 @@ class Forecaster {
       const double referenced =
           needs.references && request_.steps_done == 0 ? std::min(left, std::ceil(per_epoch)) : 0;
       const double scored = (needs.mismatches ? left + 2 * referenced : referenced) / 3;
-      json.update({{"updates", steps},
-                   {"steps_done", request_.steps_done},
-                   {"hours",
-                    (left + scored) * (step.step_seconds - unfilled * step.compute_seconds) / 3600},
-                   {"terabytes_written", written / 1e12}});
+      json.update(
+          {{"updates", steps},
+           {"steps_done", request_.steps_done},
+           {"hours", ((left + scored) * (step.step_seconds - unfilled * step.compute_seconds) +
+                      encoding_seconds(left / per_epoch)) /
+                         3600},
+           {"terabytes_written", written / 1e12}});
     }
     const auto endurance = static_cast<double>(hardware().disk.endurance_bytes);
     if (written > kHeavyWear * endurance) {

@@ -9,7 +9,7 @@ namespace {
 TaskFacts facts_of(const LanguageTask::Parts& parts) {
   const Scenario& scenario = parts.forecast.scenario;
   const Model& model = parts.model;
-  const int64_t side_bytes = total_bytes(parts.side_files) + total_bytes(model.unused_in_export());
+  const int64_t side_bytes = total_bytes(parts.side_files);
   TaskFacts facts{
       .recipe = parts.recipe,
       .plan = parts.forecast.json,
@@ -18,9 +18,9 @@ TaskFacts facts_of(const LanguageTask::Parts& parts) {
       .steps = parts.recipe.at("steps"),
       .held_out = to_hex(parts.eval_data.fingerprint()),
       .checkpoint_bytes = record_offsets(model, parts.options.format).back(),
-      .side_bytes = side_bytes,
-      .export_bytes =
-          count_values(model.trained()) * size_of(parts.options.format.precision) + side_bytes,
+      .side_bytes = side_bytes + total_bytes(model.unused_in_checkpoint()),
+      .export_bytes = count_values(model.trained()) * size_of(parts.options.format.precision) +
+                      side_bytes + total_bytes(model.unused_in_export()),
       .disk_bytes_per_second = scenario.hardware.disk.write_bytes_per_second};
   if (parts.eval_data.groups() > 0 || parts.forecast.sampling) {
     facts.eval_every = parts.options.eval_every.value_or(facts.steps);
@@ -130,6 +130,10 @@ Json LanguageTask::describe_save(const std::filesystem::path& folder) const {
   Json keys = describe_records(folder, parts_.model, parts_.options.format, checksums_.value(),
                                parts_.side_files);
   keys["arithmetic"] = arithmetic_;
+  if (parts_.model.exports_frozen_model()) {
+    if (frozen_.is_null()) frozen_ = describe_frozen(parts_.model);
+    keys[kFrozenKey] = frozen_;
+  }
   return keys;
 }
 

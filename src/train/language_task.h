@@ -54,7 +54,8 @@ class LanguageTask final : public Task {
 
   Parts parts_;
   Trainer& trainer_ = parts_.trainer;
-  Json arithmetic_;  // What decides the rounding.
+  Json arithmetic_;
+  mutable Json frozen_;  // From the first checkpoint on.  // What decides the rounding.
   std::optional<TrainerFallback> fallback_;
   double sample_seconds_ = 0;
 

@@ -13,16 +13,17 @@
 namespace headrace {
 
 PassRunner::PassRunner(const ModelRuntime& runtime, const Layout& layout, const Batch& batch,
-                       const PassOptions& options)
+                       const PassOptions& options, const MediaSource& media)
     : runtime_(runtime),
       layout_(layout),
       group_(runtime.resources().team.all),
       precision_(layout.precision),
       shards_(model_, layout, group_),
-      options_(options) {
+      options_(options),
+      media_(media) {
   const c10::Device device = runtime.device().torch_device();
-  micro_batches_ = pack_micro_batches(batch, layout.shape, model_.ropes, device,
-                                      runtime.resources().team.sequence);
+  micro_batches_ = pack_micro_batches(batch, layout.shape, model_, device,
+                                      runtime.resources().team.sequence, &media.load);
   for (const Example& example : batch) {
     scores_.labels += std::ranges::count_if(example.labels | std::views::drop(1),
                                             [](int32_t label) { return label != kIgnoredLabel; });
@@ -78,8 +79,52 @@ void PassRunner::perform(const Action& action, const Buffers& buffers) {
     start_reduce(call, buffers);
   } else if (layout_.is_head(call.stage)) {
     run_head(action, buffers);
+  } else if (layout_.stages[call.stage].is_fed) {
+    feed(action, buffers);
   } else {
     run_block(action, buffers);
+  }
+}
+
+// A row-wise block takes a long micro-batch in chunks, and an encoder's other blocks take its media
+// in groups. So their temporaries do not grow with it.
+std::vector<PassRunner::Stretch> PassRunner::stretches_of(const StageCall& call,
+                                                          const MicroBatch& micro_batch) const {
+  const RowKind from = model_.input_of(call.stage).rows;
+  const RowKind to = model_.output_of(call.stage).rows;
+  const Encoder* encoder = model_.encoder_of(call.stage);
+  const bool is_row_wise = model_.blocks[call.stage]->is_row_wise();
+  std::vector<Stretch> stretches;
+  if (encoder == nullptr || is_row_wise) {
+    const int64_t rows =
+        call.kind == Call::Kind::kExperts ? micro_batch.pooled_tokens() : micro_batch.rows(from);
+    const int64_t chunks = is_row_wise ? ceil_div(rows, layout_.shape.chunk_tokens) : 1;
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      const Reach reach{rows * chunk / chunks, rows * (chunk + 1) / chunks};
+      stretches.push_back({micro_batch.context.get(), reach, reach});
+    }
+    return stretches;
+  }
+  Stretch last{nullptr, {0, 0}, {0, 0}};
+  for (const BatchMedia::Group& group :
+       micro_batch.media.groups[static_cast<size_t>(encoder->modality)]) {
+    last = {(from == encoder->row_kind() ? group.of_rows : group.of_tokens).get(),
+            {last.input.end, last.input.end + rows_in(group.media, from)},
+            {last.output.end, last.output.end + rows_in(group.media, to)}};
+    stretches.push_back(last);
+  }
+  return stretches;
+}
+
+void PassRunner::feed(const Action& action, const Buffers& buffers) const {
+  const int32_t stage = layout_.calls[action.subject].stage;
+  const Tensor output = rows_of(layout_.stages[stage].output, buffers, precision_);
+  const auto modality = static_cast<size_t>(model_.encoder_of(stage)->modality);
+  int64_t first = 0;
+  for (const Medium& medium : micro_batches_[action.part].media.media[modality]) {
+    const int64_t rows = rows_in(medium, model_.output_of(stage).rows);
+    media_.features.value().get(medium.number,
+                                output.narrow(0, std::exchange(first, first + rows), rows));
   }
 }
 
@@ -105,29 +150,24 @@ void PassRunner::run_block(const Action& action, const Buffers& buffers) {
   }
   if (trades) exchange.before(uses, own.edges, whole);
 
-  // A row-wise block takes a long micro-batch in chunks, so its temporaries do not grow with it.
-  const int64_t tokens = takes_pool ? micro_batch.pooled_tokens() : micro_batch.tokens();
-  const int64_t chunks = block.is_row_wise() ? ceil_div(tokens, layout_.shape.chunk_tokens) : 1;
-  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-    const int64_t first = tokens * chunk / chunks;
-    const auto part = [&](const Tensor& all) {
-      return all.defined() ? all.slice(0, first, tokens * (chunk + 1) / chunks) : all;
-    };
-    const Weights weights = weights_of(call, buffers, !forward, micro_batch.first_token + first);
-    const Operands in{activations_of(call, buffers, edges, part), call, weights,
-                      *micro_batch.context};
+  for (const auto& [context, input, output] : stretches_of(call, micro_batch)) {
+    const int64_t first = micro_batch.first_rows[model_.input_of(call.stage).rows] + input.begin;
+    const Weights weights = weights_of(call, buffers, !forward, first);
+    const Operands in{activations_of(action, buffers, edges, input), call, weights, *context};
+    const Tensor own_result = result.defined() ? output.of(result) : result;
     if (forward || (call.kind == Call::Kind::kWhole && layout_.is_recomputed(call.stage))) {
-      block.forward(in, forward ? part(result) : Tensor());
+      block.forward(in, forward ? own_result : Tensor());
     }
-    if (!forward) block.backward(in, part(result));
+    if (!forward) block.backward(in, own_result);
   }
   if (trades) exchange.after(uses, own.edges, whole);
 }
 
 // An edge that a whole call has no entry for is a temporary.
-Activations PassRunner::activations_of(const StageCall& call, const Buffers& buffers,
-                                       std::vector<Tensor> edges,
-                                       const std::function<Tensor(const Tensor&)>& part) const {
+Activations PassRunner::activations_of(const Action& action, const Buffers& buffers,
+                                       std::vector<Tensor> edges, const Reach& reach) const {
+  const StageCall& call = layout_.calls[action.subject];
+  const auto part = [&](const Tensor& all) { return all.defined() ? reach.of(all) : all; };
   const Layout::StageEntries& own = layout_.stages[call.stage];
   Activations activations{part(rows_of(own.input, buffers, precision_)), std::move(edges)};
   for (size_t i = 0; Tensor& rows : activations.edges) {
@@ -138,11 +178,19 @@ Activations PassRunner::activations_of(const StageCall& call, const Buffers& buf
   }
   for (const auto [id, writes] : own.bypasses) {
     const Layout::BypassEntries& entries = layout_.bypasses[id];
-    activations.bypassed.push_back(part(rows_of(entries.value, buffers, precision_)));
-    const Tensor gradient = part(rows_of(entries.gradient, buffers, precision_));
+    const RowKind kind = model_.bypasses[id].rows;
+    const Reach own_reach =
+        kind == RowKind::kTokens ? reach : Reach{0, micro_batches_[action.part].rows(kind)};
+    const auto rows = [&](std::optional<EntryId> entry) {
+      const Tensor all = rows_of(entry, buffers, precision_);
+      return all.defined() ? own_reach.of(all) : all;
+    };
+    activations.bypassed.push_back(rows(entries.value));
+    const Tensor gradient = rows(entries.gradient);
     if (gradient.defined() && call.stage == entries.last_reader) gradient.zero_();
     activations.d_bypassed.push_back(gradient);
   }
+  activations.d_input = part(rows_of(own.d_input, buffers, precision_));
   return activations;
 }
 
@@ -204,7 +252,7 @@ Weights PassRunner::weights_of(const StageCall& call, const Buffers& buffers, bo
     const ParameterEntries& own = layout_.parameters[id];
     Weight weight = runtime_.view(id, own.travels ? shards_.weights(id) : buffers[own.weights],
                                   buffers.device());
-    if (with_sinks && id >= layout_.frozen_count) weight.gradient = &sink_of(id, buffers);
+    if (with_sinks && layout_.is_trained(id)) weight.gradient = &sink_of(id, buffers);
     weights.set(id, std::move(weight));
   }
   Dropout dropout = options_.dropout;
@@ -229,7 +277,7 @@ GradientSink& PassRunner::sink_of(ParameterId id, const Buffers& buffers) {
 
 Tensor PassRunner::rows_of(std::optional<EntryId> id, const Buffers& buffers, DType dtype) const {
   if (!id || buffers[id].empty()) return {};
-  return buffers.view(id, {-1, layout_.token_bytes(*id) / size_of(dtype)}, dtype);
+  return buffers.view(id, {-1, layout_.row_bytes[*id] / size_of(dtype)}, dtype);
 }
 
 }  // namespace headrace

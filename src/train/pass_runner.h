@@ -3,6 +3,7 @@
 #include <set>
 
 #include "runtime/model_runtime.h"
+#include "train/data/feature_table.h"
 #include "train/data/micro_batch.h"
 #include "train/objectives/objective.h"
 #include "train/parallel/shard_exchange.h"
@@ -16,6 +17,12 @@ struct PassOptions {
   double mismatched_gain = 0;
 };
 
+// Where a pass gets its media from.
+struct MediaSource {
+  MediaLoader load;
+  std::optional<FeatureTable> features;  // If some stage is fed.
+};
+
 // Carries out the calls of one pass over a batch, and finishes its gradients. It turns leased
 // bytes into tensors for the stages. Its sums stay on the device until the pass has ended.
 class PassRunner {
@@ -23,7 +30,7 @@ class PassRunner {
   // It waits for the device. Every rank is given the whole batch, and gets the results of all of
   // it.
   PassRunner(const ModelRuntime& runtime, const Layout& layout, const Batch& batch,
-             const PassOptions& options);
+             const PassOptions& options, const MediaSource& media);
 
   std::span<const MicroBatch> micro_batches() const { return micro_batches_; }
   void perform(const Action& action, const Buffers& buffers);
@@ -36,10 +43,18 @@ class PassRunner {
   const std::vector<double>& log_probabilities() const { return log_probabilities_; }
 
  private:
+  // Some rows of a micro-batch, that a block takes at once.
+  struct Stretch {
+    const Context* context = nullptr;
+    Reach input;
+    Reach output;
+  };
+
+  std::vector<Stretch> stretches_of(const StageCall& call, const MicroBatch& micro_batch) const;
+  void feed(const Action& action, const Buffers& buffers) const;
   void run_block(const Action& action, const Buffers& buffers);
-  Activations activations_of(const StageCall& call, const Buffers& buffers,
-                             std::vector<Tensor> edges,
-                             const std::function<Tensor(const Tensor&)>& part) const;
+  Activations activations_of(const Action& action, const Buffers& buffers,
+                             std::vector<Tensor> edges, const Reach& reach) const;
   void run_head(const Action& action, const Buffers& buffers);
   const Coefficients& coefficients();
   Tensor example_sums() const { return sums_.slice(0, 1 + std::ssize(model_.parameters)); }
@@ -61,6 +76,7 @@ class PassRunner {
   ShardExchange shards_;
   std::vector<MicroBatch> micro_batches_;
   PassOptions options_;
+  const MediaSource& media_;
   Tensor references_;
   Scores scores_;
   std::optional<Coefficients> coefficients_;  // From the head's first backward call on.

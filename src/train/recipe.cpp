@@ -79,6 +79,7 @@ Json make_recipe(const TrainingOptions& options, const Model& model, const Datas
                             {"optimizer", name_of(options.format.moments)}});
   recipe["options"].update(make_objective(options.objective)->recipe());
   if (model.format != WeightFormat::kPlain) recipe["options"]["weights"] = name_of(model.format);
+  if (!model.encoders.empty()) recipe["options"]["tune"] = describe_tuning(model);
   if (options.rounds) {
     recipe["options"].update({{"keep-if-better", true},
                               {"round-examples", options.rounds->examples},
@@ -133,7 +134,8 @@ std::vector<std::string> recipe_changes(const Json& before, const Json& now) {
       return fmt::format("{} examples of {} tokens", shown(of, "examples"), shown(of, "tokens"));
     };
     changes.push_back(fmt::format(
-        "The data file, its --system, its --max-length or its chat template has changed: it gave "
+        "The data file, its media, its --system, its --max-length or its chat template has "
+        "changed: it gave "
         "{}, but now gives {}.",
         size(before["data"]), size(data) == size(before["data"]) ? "other ones" : size(data)));
   }

@@ -31,7 +31,24 @@ Json parameter_json(const Parameter& parameter, int64_t offset) {
                {"first_row", parameter.first_row},
                {"offset", offset}};
   if (parameter.stacked) json["stacked"] = true;
+  if (parameter.file_shape) json["tensor_shape"] = *parameter.file_shape;
   return json;
+}
+
+StoredTensors frozen_tensors(const Json& facts) {
+  const std::string folder = facts.at("folder");
+  std::error_code missing;
+  StoredTensors tensors = std::filesystem::is_directory(folder, missing)
+                              ? read_safetensors_folder(folder)
+                              : StoredTensors();
+  for (const Json& name : facts.at("replaced")) tensors.erase(name.get<std::string>());
+  if (facts.at("checksum") != Json(checksum_of(tensors))) {
+    refuse(
+        "{}: the frozen weights that the run started from are no longer there\n  Put them back, or "
+        "resume the run with MODEL where it is now.",
+        folder);
+  }
+  return tensors;
 }
 
 std::vector<FileRange> writable_ranges(File in, const std::vector<int64_t>& offsets) {
@@ -70,9 +87,9 @@ std::vector<FileRange> join_records(const std::filesystem::path& folder, const M
 
 std::vector<FileRange> claim_own_records(File in, const Model& model, const Layout& layout) {
   const std::vector<int64_t> offsets = record_offsets(model, layout.shape.format);
-  for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
+  for (size_t i = 0; const ParameterId id : layout.trained_ids) {
     const ParameterEntries& own = layout.parameters[id];
-    const int64_t start = offsets[id - layout.frozen_count] + layout.record_offset(id);
+    const int64_t start = offsets[i++] + layout.record_offset(id);
     if (own.values > 0) {
       in.preallocate(start + round_up(layout.entries[own.record].bytes, kDiskPageBytes), start);
     }
@@ -88,17 +105,30 @@ Json describe_records(const std::filesystem::path& folder, const Model& model,
                 {"slice_values", slice_values_of(model)},
                 {"files", Json::object()}};
   const std::vector<int64_t> offsets = record_offsets(model, format);
-  for (size_t id = 0; id < model.trained().size(); ++id) {
-    Json& json = facts["parameters"].emplace_back(parameter_json(model.trained()[id], offsets[id]));
+  const std::vector<Parameter> trained = model.trained();
+  for (size_t id = 0; id < trained.size(); ++id) {
+    Json& json = facts["parameters"].emplace_back(parameter_json(trained[id], offsets[id]));
     for (const uint64_t sum : checksums.at(id)) json["checksums"].push_back(to_hex(sum));
   }
-  if (const StoredTensors unused = model.unused_in_export(); !unused.empty()) {
+  if (const StoredTensors unused = model.unused_in_checkpoint(); !unused.empty()) {
     SafetensorsWriter(folder, {}, INT64_MAX, kUnusedStem, unused).finish();
     facts[kUnusedStem] = checksum_of(unused);
   }
   write_side_files(folder / kSideFolderName, side_files);
   for (const auto& [name, text] : side_files) facts["files"][name] = to_hex(checksum(text));
   return facts;
+}
+
+Json describe_frozen(const Model& model) {
+  const StoredTensors frozen = model.unused_in_export();
+  Json replaced = Json::array();
+  for (const auto& [name, tensor] : model.stored) {
+    if (!frozen.contains(name)) replaced.push_back(name);
+  }
+  const std::filesystem::path file = frozen.begin()->second.file->name();
+  return {{"folder", absolute(file).parent_path().string()},
+          {"replaced", replaced},
+          {"checksum", checksum_of(frozen)}};
 }
 
 StateFormat format_of(const Checkpoint& checkpoint) {
@@ -121,6 +151,7 @@ Model stored_parameters(const Checkpoint& checkpoint) {
     Parameter& parameter = model.parameters[model.add_parameter(json.at("name"), json.at("shape"))];
     parameter.first_row = json.at("first_row");
     parameter.stacked = json.value("stacked", false);
+    if (json.contains("tensor_shape")) parameter.file_shape = json["tensor_shape"].get<Shape>();
     rows[parameter.name] += parameter.shape[0];
   }
   for (Parameter& parameter : model.parameters) parameter.tensor_rows = rows[parameter.name];
@@ -144,7 +175,7 @@ std::vector<FileRange> records_of(const Checkpoint& checkpoint, const Model& mod
     }
   };
   const int64_t slice = slice_values_of(model);
-  check(stored.size() == model.trained().size() &&
+  check(stored.size() == model.trained_ids().size() &&
         checkpoint.manifest().at("slice_values") == slice);
   std::vector<FileRange> ranges;
   for (const Parameter& parameter : model.trained()) {
@@ -174,6 +205,8 @@ SideFiles side_files_of(const Checkpoint& checkpoint) {
 }
 
 StoredTensors unused_tensors(const Checkpoint& checkpoint) {
+  if (checkpoint.manifest().contains(kFrozenKey))
+    return frozen_tensors(checkpoint.manifest().at(kFrozenKey));
   if (!checkpoint.manifest().contains(kUnusedStem)) return {};
   const File file = checkpoint.open(std::string(kUnusedStem) + ".safetensors");
   try {

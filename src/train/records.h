@@ -27,13 +27,18 @@ Json describe_records(const std::filesystem::path& folder, const Model& model,
                       const StateFormat& format, const SliceChecksums& checksums,
                       const SideFiles& side_files);
 
+// A frozen language model stays in its folder, and this key of the manifest says where. It reads it
+// all.
+inline constexpr const char* kFrozenKey = "frozen";
+Json describe_frozen(const Model& model);
+
 StateFormat format_of(const Checkpoint& checkpoint);
 // A model with no stages, that has just the parameters which were saved.
 Model stored_parameters(const Checkpoint& checkpoint);
 // Each trained parameter's range, found by its name, with the checksums that its reader must check.
 std::vector<FileRange> records_of(const Checkpoint& checkpoint, const Model& model);
 SideFiles side_files_of(const Checkpoint& checkpoint);
-// Those of the source that training does not use. It reads them all, to check them.
+// Those of the source that training does not change. It reads them all, to check them.
 StoredTensors unused_tensors(const Checkpoint& checkpoint);
 
 }  // namespace headrace

@@ -11,8 +11,15 @@ ServingJob SamplePrompts::job(const Model& model, DType precision, int64_t seque
     longest = std::max(
         longest, std::ssize(request.prompt) + std::min(request.max_tokens, model.max_positions));
   }
-  return {precision, std::min(longest, model.max_positions), kSampleStepTokens,
-          std::min(sequences, std::ssize(requests))};
+  ServingJob job{precision, std::min(longest, model.max_positions), kSampleStepTokens,
+                 std::min(sequences, std::ssize(requests))};
+  job.media_rows = 0;
+  for (const Request& request : requests) {
+    std::vector<Medium> media = request.media;
+    place_media(model.encoders, media, std::ssize(request.prompt), model.media_refusal);
+    for (const Medium& medium : media) job.media_rows = std::max(*job.media_rows, medium.rows);
+  }
+  return job;
 }
 
 // An engine lasts for one evaluation, so no block outlives the weights that made it.

@@ -8,6 +8,7 @@
 #include "base/random.h"
 #include "base/system.h"
 #include "models/loading/weights_writer.h"
+#include "runtime/encoder_pass.h"
 
 namespace headrace {
 
@@ -15,7 +16,7 @@ using Kind = Action::Kind;
 
 Trainer::Trainer(const Model& model, const Plan& plan, const Resources& resources,
                  const Hyperparameters& hyperparameters, const ObjectiveOptions& objective,
-                 const Origin& origin)
+                 const Origin& origin, MediaLoader load_media)
     : model_(model),
       layout_(plan.layout),
       format_(plan.layout.shape.format),
@@ -23,27 +24,28 @@ Trainer::Trainer(const Model& model, const Plan& plan, const Resources& resource
       objective_(make_objective(objective)),
       team_(resources.team),
       runtime_(model, layout_, plan.slots, plan.workspace_bytes, resources,
-               origin.source_checksums) {
+               origin.source_checksums),
+      media_{std::move(load_media)} {
   HEADRACE_CHECK(plan.store.remote_bytes == 0, "remote memory can only be planned for");
-  for (const ParameterEntries& own : layout_.trained()) {
-    if (own.values > 0) records_.push_back(own.record);
+  for (const ParameterId id : layout_.trained_ids) {
+    if (layout_.parameters[id].values > 0) records_.push_back(layout_.parameters[id].record);
   }
-  runtime_.load(0, layout_.frozen_count, true);
+  if (!layout_.frozen_calls.empty()) media_.features.emplace(resources.scratch_folder);
+  runtime_.load([this](ParameterId id) { return !layout_.is_trained(id); }, true);
   start_from(origin, true);
 }
 
 void Trainer::attach_records(std::span<const FileRange> records) {
-  for (ParameterId id = layout_.frozen_count; const FileRange& range : records) {
+  for (size_t i = 0; const FileRange& range : records) {
+    const ParameterId id = layout_.trained_ids.at(i++);
     runtime_.attach_shard(id, layout_.parameters.at(id).record, range, layout_.record_offset(id));
-    ++id;
   }
 }
 
 void Trainer::start_from(const Origin& origin, bool may_stop) {
   updates_ = origin.updates;
   if (origin.records.empty()) {
-    runtime_.load(layout_.frozen_count, static_cast<ParameterId>(layout_.parameters.size()),
-                  may_stop);
+    runtime_.load(std::bind_front(&Layout::is_trained, &layout_), may_stop);
     return;
   }
   attach_records(origin.records);
@@ -111,10 +113,12 @@ double Trainer::mismatched_gain(const Batch& batch) {
 PassRunner Trainer::run_pass(const Batch& batch, const PassOptions& options) {
   const bool with_backward = options.backward;
   std::unique_ptr<PassRunner> runner;
-  runtime_.run_on_device(
-      "pack", [&] { runner = std::make_unique<PassRunner>(runtime_, layout_, batch, options); });
+  runtime_.run_on_device("pack", [&] {
+    runner = std::make_unique<PassRunner>(runtime_, layout_, batch, options, media_);
+  });
   PassRunner& pass = *runner;
   const auto micro_batches = static_cast<int32_t>(pass.micro_batches().size());
+  encode_new_media(pass.micro_batches());
   divide_activations(pass.micro_batches());
   run_or_stop(pass_schedule(layout_, {micro_batches, with_backward, pending_}),
               [&](const Action& action, const Buffers& buffers) {
@@ -129,13 +133,50 @@ PassRunner Trainer::run_pass(const Batch& batch, const PassOptions& options) {
   return std::move(pass);
 }
 
+void Trainer::encode_new_media(std::span<const MicroBatch> micro_batches) {
+  for (const Encoder& encoder : model_.encoders) {
+    const std::optional<int32_t> fed = layout_.fed_stage(encoder);
+    if (!fed) continue;
+    FeatureTable& table = media_.features.value();
+    std::vector<Medium> fresh;
+    std::set<int64_t> numbers;
+    for (const MicroBatch& part : micro_batches) {
+      std::ranges::copy_if(part.media.media[static_cast<size_t>(encoder.modality)],
+                           std::back_inserter(fresh), [&](const Medium& own) {
+                             return !table.has(own.number) && numbers.insert(own.number).second;
+                           });
+    }
+    const double start_seconds = now_seconds() - runtime_.wait_seconds();
+    for (const std::span<const Medium> media :
+         group_media(encoder, fresh, layout_.shape.group_rows(encoder))) {
+      const auto keep = [&](const Tensor& output) {
+        for (int64_t first = 0; const Medium& own : media) {
+          const int64_t rows = rows_in(own, model_.output_of(*fed).rows);
+          table.put(own.number, output.narrow(0, std::exchange(first, first + rows), rows));
+        }
+      };
+      EncoderPass{.encoder = encoder,
+                  .calls = calls_of(encoder, layout_.frozen_calls),
+                  .media = media,
+                  .adapter = model_.adapters.empty() ? nullptr : model_.adapters.data(),
+                  .load = &media_.load,
+                  .take_output = keep,
+                  .may_stop = true}
+          .run(runtime_);
+    }
+    busy_seconds_["encode"] += now_seconds() - runtime_.wait_seconds() - start_seconds;
+  }
+}
+
 // Each gets one part for each micro-batch.
 void Trainer::divide_activations(std::span<const MicroBatch> micro_batches) {
   std::vector<int64_t> part_bytes(micro_batches.size());
   for (EntryId id = 0; id < std::ssize(layout_.entries); ++id) {
     if (layout_.purposes[id] != Purpose::kActivations) continue;
     std::ranges::transform(micro_batches, part_bytes.begin(), [&](const MicroBatch& part) {
-      return (layout_.pooled[id] ? part.pooled_tokens() : part.tokens()) * layout_.token_bytes(id);
+      const int64_t rows =
+          layout_.pooled[id] ? part.pooled_tokens() : part.rows(layout_.row_kinds[id]);
+      return std::max<int64_t>(rows, 1) * layout_.row_bytes[id];
     });
     runtime_.pager().divide(id, part_bytes);
   }
@@ -152,9 +193,8 @@ size_t Trainer::run(const Schedule& schedule, const Body& body, bool may_stop) {
                     action.is_of_call() ? model_.stage(layout_.calls[action.subject].stage).name()
                                         : model_.parameters[action.subject].label());
     const auto perform = [&body, &action](const Buffers& buffers) { body(action, buffers); };
-    if (schedule.uses[index].empty()) {
-      runtime_.start(std::move(name), action.kind == Kind::kExport ? Side::kHost : Side::kDevice,
-                     perform);
+    if (schedule.uses[index].empty() && action.kind == Kind::kExport) {
+      runtime_.start(std::move(name), Side::kHost, perform);
     } else {
       runtime_.start(std::move(name), schedule.uses[index], perform);
     }
@@ -193,7 +233,8 @@ void Trainer::settle() {
 }
 
 void Trainer::discard_gradients() {
-  for (const auto& entries : layout_.trained()) runtime_.pager().discard(entries.gradient);
+  for (const ParameterId id : layout_.trained_ids)
+    runtime_.pager().discard(layout_.parameters[id].gradient);
 }
 
 void Trainer::begin_save(std::span<const FileRange> records) {
@@ -206,7 +247,7 @@ void Trainer::begin_save(std::span<const FileRange> records) {
 std::optional<SliceChecksums> Trainer::poll_save() {
   if (!runtime_.pager().is_home(records_)) return std::nullopt;
   SliceChecksums checksums;
-  for (ParameterId id = layout_.frozen_count; id < std::ssize(layout_.parameters); ++id) {
+  for (const ParameterId id : layout_.trained_ids) {
     auto& all =
         checksums.emplace_back(ceil_div(model_.parameters[id].size(), layout_.slice_values));
     if (layout_.parameters[id].values == 0) continue;
@@ -242,8 +283,9 @@ std::exception_ptr Trainer::export_weights(const std::filesystem::path& folder) 
     collect_weights(action.subject, buffers, [&](int64_t first, const Tensor& values) {
       attempt([&] {
         if (!writer) return;
-        writer->write(action.subject - layout_.frozen_count, first,
-                      {static_cast<const std::byte*>(values.data_ptr()), values.nbytes()});
+        writer->write(std::ranges::lower_bound(layout_.trained_ids, action.subject) -
+                          layout_.trained_ids.begin(),
+                      first, {static_cast<const std::byte*>(values.data_ptr()), values.nbytes()});
       });
     });
   };

@@ -38,7 +38,7 @@ class Trainer {
  public:
   Trainer(const Model& model, const Plan& plan, const Resources& resources,
           const Hyperparameters& hyperparameters, const ObjectiveOptions& objective = {},
-          const Origin& origin = {});
+          const Origin& origin = {}, MediaLoader load_media = nullptr);
 
   // The batch must be within the plan's shape, and have a label.
   StepResult step(const Batch& batch, double learning_rate);
@@ -77,6 +77,7 @@ class Trainer {
   PassRunner run_pass(const Batch& batch, const PassOptions& options);
   double mismatched_gain(const Batch& batch);
   void start_from(const Origin& origin, bool may_stop);
+  void encode_new_media(std::span<const MicroBatch> micro_batches);
   void divide_activations(std::span<const MicroBatch> micro_batches);
   const char* phase_of(const Action& action, bool with_backward) const;
   void attach_records(std::span<const FileRange> records);
@@ -96,6 +97,7 @@ class Trainer {
   std::unique_ptr<const Objective> objective_;
   Team team_;
   ModelRuntime runtime_;
+  MediaSource media_;
   std::vector<EntryId> records_;
   PendingUpdates pending_;
   AdamWStep adamw_;

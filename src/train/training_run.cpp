@@ -4,7 +4,7 @@
 
 #include "base/checksum.h"
 #include "ops/kernel_choice.h"
-#include "ops/open_device.h"
+
 #include "runtime/compute_scope.h"
 #include "train/objectives/references.h"
 #include "train/recipe.h"
@@ -36,8 +36,8 @@ class TrainingRun::Loader final : public TaskLoader {
         device_(*run.device_),
         model_(run.model_),
         folder_(run.folder_),
-        train_data_(run.train_data_),
-        eval_data_(run.eval_data_),
+        train_data_(run.train_data()),
+        eval_data_(run.eval_data()),
         side_files_(std::move(side_files)),
         inputs_(std::move(inputs)),
         reporter_(reporter) {}
@@ -75,32 +75,26 @@ class TrainingRun::Loader final : public TaskLoader {
 };
 
 TrainingRun::TrainingRun(TrainingOptions options)
-    : options_(std::move(options)),
-      device_(open_device(options_.device)),
-      model_(adapted(open_model(options_.model, options_.weights), options_)),
-      folder_(options_.out, options_.disk, options_.model, RunKind::kLanguage, options_.team.all),
-      train_data_(folder_.scratch(), model_.vocabulary, options_.needs(),
-                  std::min(options_.max_length, model_.max_positions)),
-      eval_data_(folder_.scratch(), model_.vocabulary, options_.needs(),
-                 std::min(options_.max_length, model_.max_positions)) {}
-
-void TrainingRun::adapt_tokens(std::vector<int64_t> tokens) {
-  HEADRACE_CHECK(!has_started_, "TrainingRun: the adapter is fixed once the run has started");
-  options_.lora.tokens = std::move(tokens);
-  model_ = adapted(open_model(options_.model, options_.weights), options_);
+    : RunInputs(std::move(options),
+                [](const TrainingOptions& own, bool encoders) {
+                  return open_model(own.model, own.weights, encoders);
+                }),
+      folder_(options_.out, options_.disk, options_.model, RunKind::kLanguage, options_.team.all) {
+  open_data(folder_.scratch());
 }
 
 std::string TrainingRun::run(const SideFiles& side_files, const EventHandler& on_event,
                              Json inputs) {
   HEADRACE_CHECK(!std::exchange(has_started_, true), "TrainingRun: a run can be started only once");
-  const int64_t longest = std::max(train_data_.shape().longest, eval_data_.shape().longest);
-  if (train_data_.shape().examples == 0) refuse("there is no example to train on");
-  for (const Dataset* data : {&train_data_, &eval_data_}) {
+  settle_model();
+  const int64_t longest = std::max(train_data().longest_text(), eval_data().longest_text());
+  if (train_data().shape().examples == 0) refuse("there is no example to train on");
+  for (const Dataset* data : {&train_data(), &eval_data()}) {
     if (data->shape().examples % data->group_size() != 0) {
       refuse("the last group of examples is not whole");
     }
   }
-  if (options_.rounds && eval_data_.shape().examples == 0) {
+  if (options_.rounds && eval_data().shape().examples == 0) {
     refuse("--keep-if-better needs --eval-data");
   }
   if (longest > model_.max_positions) {
@@ -171,7 +165,7 @@ void TrainingRun::Loader::start_trainer(const Checkpoint* checkpoint) {
                             options_.make_disk,
                             options_.team};
   trainer_.emplace(model_, forecast_.scenario.plan, resources, options_.hyperparameters,
-                   options_.objective, scores ? source : origin);
+                   options_.objective, scores ? source : origin, options_.load_media);
   if (!scores) return;
   references->compute(*trainer_, reporter_);
   if (checkpoint != nullptr) trainer_->restore(origin);
@@ -179,7 +173,8 @@ void TrainingRun::Loader::start_trainer(const Checkpoint* checkpoint) {
 
 std::unique_ptr<Task> TrainingRun::Loader::make_task() {
   // With this copy, checkpoints and the export need nothing of the source, whatever becomes of it.
-  if (group().is_leader() && !model_.unused_in_export().empty()) {
+  if (group().is_leader() && model_.adapters.empty() && !model_.unused.empty() &&
+      !model_.exports_frozen_model()) {
     const std::filesystem::path& copy = unused_copy_.emplace(folder_.unused()).path();
     SafetensorsWriter(copy, {}, SafetensorsWriter::kShardBytes, "model", model_.unused).finish();
     model_.unused = read_safetensors_folder(copy);

@@ -2,22 +2,16 @@
 
 #include "run/run.h"
 #include "train/language_task.h"
+#include "train/run_inputs.h"
 
 namespace headrace {
 
 // One fine-tuning, from a model folder or RUN's last checkpoint to RUN/model. Construct it, fill
 // its data, and run it once.
-class TrainingRun {
+class TrainingRun : public RunInputs {
  public:
   // Checks the device, the model's files and the folders, but reads no weights yet.
   explicit TrainingRun(TrainingOptions options);
-
-  Dataset& train_data() { return train_data_; }
-  Dataset& eval_data() { return eval_data_; }
-  SamplePrompts& samples() { return options_.samples; }
-
-  // Before run(): sets LoraOptions::tokens, which only the data may tell.
-  void adapt_tokens(std::vector<int64_t> tokens);
 
   // Plans, loads, trains and exports. `side_files` go beside the weights, and `inputs`, which says
   // what the data and the model were made from, into the recipe. Returns a summary as JSON; after a
@@ -28,12 +22,7 @@ class TrainingRun {
  private:
   class Loader;
 
-  TrainingOptions options_;
-  std::unique_ptr<Device> device_;
-  Model model_;
   RunFolder folder_;
-  Dataset train_data_;
-  Dataset eval_data_;
   bool has_started_ = false;
 };
 

@@ -12,6 +12,10 @@ void Adapter::apply(std::span<const ParameterId> ids, Weights& weights, const Re
     const auto found = changes.find(id);
     if (found == changes.end()) continue;
     const Change& change = found->second;
+    if (change.whole != kNoParameter) {
+      weights.set(id, weights[change.whole]);
+      continue;
+    }
     weights.adapt(id, {.reach = reach,
                        .up = weights[change.up],
                        .down = weights[change.down],

@@ -15,6 +15,7 @@ struct Adapter {
     // Of a tile. All tiles of a table share the replacements.
     ParameterId replacements = kNoParameter;
     std::vector<RowRun> runs;
+    ParameterId whole = kNoParameter;  // Takes the place of a parameter of an encoder or projector.
   };
 
   std::map<ParameterId, Change> changes;  // By the weight that they change.

@@ -28,7 +28,10 @@ std::vector<ParameterId> projections_of(const Model& model) {
   for (const std::unique_ptr<const Block>& block : model.blocks) {
     if (!block->table().empty()) continue;
     std::ranges::copy_if(block->calls({.end_expert = 0}).back().parameters, std::back_inserter(ids),
-                         [&](ParameterId id) { return model.parameters[id].shape.size() == 2; });
+                         [&](ParameterId id) {
+                           return model.parameters[id].shape.size() == 2 &&
+                                  model.parameters[id].takes_lora;
+                         });
   }
   std::ranges::sort(ids);
   return ids;
@@ -46,6 +49,8 @@ std::string replacements_name(const Model& model, const Tiles& table) {
 }
 
 Adapter& begin_adapter(Model& model) {
+  if (!model.head) refuse("a model that embeds texts takes no adapter\n  Merge it with PEFT.");
+  for (Parameter& parameter : model.parameters) parameter.is_frozen = true;
   Adapter& adapter = model.adapters.emplace_back();
   adapter.first_parameter = static_cast<ParameterId>(model.parameters.size());
   return adapter;
@@ -56,11 +61,47 @@ const Adapter::Change& add_low_rank(Model& model, ParameterId id, int64_t rank, 
   const int64_t out = weight.shape[weight.transposed ? 1 : 0];
   Adapter& adapter = model.adapters.back();
   adapter.rank = std::max(adapter.rank, rank);
-  return adapter.changes[id] = {
-             .down = model.add_parameter(peft_name(weight, "lora_A.weight"),
-                                         {rank, weight.size() / out}),
-             .up = model.add_parameter(peft_name(weight, "lora_B.weight"), {out, rank}),
-             .scale = static_cast<float>(scale)};
+  Adapter::Change& change = adapter.changes[id] = {
+      .down = model.add_parameter(peft_name(weight, "lora_A.weight"), {rank, weight.size() / out}),
+      .up = model.add_parameter(peft_name(weight, "lora_B.weight"), {out, rank}),
+      .scale = static_cast<float>(scale)};
+  model.parameters[change.down].part = model.parameters[change.up].part = weight.part;
+  return change;
+}
+
+// It starts as the model's own.
+void add_copy(Model& model, ParameterId id) {
+  Parameter copy = model.parameters[id];
+  copy.name = peft_name(copy, last_part(copy.name));
+  copy.format = WeightFormat::kPlain;
+  copy.is_frozen = copy.may_be_quantised = copy.is_stored_quantised = false;
+  model.adapters.back().changes[id].whole = static_cast<ParameterId>(model.parameters.size());
+  model.parameters.push_back(std::move(copy));
+}
+
+// Of the parts that are to be trained, unless the adapter has them.
+void add_new_copies(Model& model, const Tuning& tuning, Json& config) {
+  std::set<std::string> modules;
+  for (ParameterId id = 0; id < std::ssize(model.own()); ++id) {
+    const Parameter own = model.parameters[id];
+    const std::map<ParameterId, Adapter::Change>& changes = model.adapters.back().changes;
+    if (tuning.of(own.part) == Treatment::kTrained && !own.is_constant) {
+      if (own.is_stored_quantised)
+        refuse("--tune: the {} is stored quantised, so it can only be adapted", name_of(own.part));
+      if (!changes.contains(id)) add_copy(model, id);
+      if (changes.at(id).whole == kNoParameter)
+        refuse("--tune: the adapter that is continued has LoRA in the {}", name_of(own.part));
+    }
+    if (changes.contains(id) && changes.at(id).whole != kNoParameter)
+      modules.insert(module_of(own));
+  }
+  // PEFT saves a module with all that is inside it.
+  std::vector<std::string> outermost;
+  for (const std::string& module : modules) {
+    if (outermost.empty() || !module.starts_with(outermost.back() + "."))
+      outermost.push_back(module);
+  }
+  if (!outermost.empty()) config[kSavedModulesKey] = outermost;
 }
 
 ParameterId add_replacements(Model& model, const Tiles& table, const std::vector<int64_t>& tokens) {
@@ -126,8 +167,13 @@ void add_new_replacements(Model& model, const std::vector<int64_t>& tokens, Json
 }
 
 std::vector<ParameterId> choose_projections(const Model& model,
-                                            const std::vector<std::string>& modules) {
-  const std::vector<ParameterId> all = projections_of(model);
+                                            const std::vector<std::string>& modules,
+                                            const Tuning& tuning) {
+  std::vector<ParameterId> all = projections_of(model);
+  std::erase_if(all, [&](ParameterId id) {
+    return tuning.of(model.parameters[id].part) != Treatment::kAdapted;
+  });
+  if (all.empty()) refuse("--tune leaves nothing for --lora to adapt");
   std::set<ParameterId> chosen;
   for (const std::string& wanted : modules) {
     std::set<std::string> known;
@@ -147,11 +193,12 @@ std::vector<ParameterId> choose_projections(const Model& model,
   return modules.empty() ? all : std::vector(chosen.begin(), chosen.end());
 }
 
-Json add_new_adapter(Model& model, const LoraOptions& options, uint64_t seed) {
+Json add_new_adapter(Model& model, const LoraOptions& options, uint64_t seed,
+                     const Tuning& tuning) {
   const int64_t rank = options.rank.value_or(0);
   if (rank < 1 || rank > kMaxRank) refuse("--lora: the rank must be from 1 to {}", kMaxRank);
   const double alpha = options.alpha.value_or(2 * rank);
-  const std::vector<ParameterId> ids = choose_projections(model, options.modules);
+  const std::vector<ParameterId> ids = choose_projections(model, options.modules, tuning);
   std::set<std::string> modules(options.modules.begin(), options.modules.end());
   begin_adapter(model);
   for (const ParameterId id : ids) {
@@ -171,18 +218,19 @@ Json add_new_adapter(Model& model, const LoraOptions& options, uint64_t seed) {
     };
   }
   return {{"peft_type", "LORA"},
-          {"task_type", "CAUSAL_LM"},
+          {"task_type", model.attended_encoder() != nullptr ? Json() : Json("CAUSAL_LM")},
           {"r", rank},
           {"lora_alpha", alpha == std::floor(alpha) ? Json(std::llround(alpha)) : Json(alpha)},
           {"lora_dropout", 0.0},
-          {"target_modules", target_modules(model, modules)},
+          {"target_modules", target_modules(model, modules, ids)},
           {"fan_in_fan_out", model.parameters[ids[0]].transposed},
           {"bias", "none"},
           {"inference_mode", true}};
 }
 
 // The flags that shape a new adapter may stay on the command line, if they agree with this one.
-void check_agreement(const Model& model, const LoraOptions& options, const PeftConfig& stored) {
+void check_agreement(const Model& model, const LoraOptions& options, const PeftConfig& stored,
+                     const Tuning& tuning) {
   const auto expect = [&](bool agrees, const char* flag) {
     if (agrees) return;
     refuse(
@@ -194,9 +242,10 @@ void check_agreement(const Model& model, const LoraOptions& options, const PeftC
   expect(options.alpha.value_or(stored.alpha()) == stored.alpha(), "--lora-alpha");
   std::vector<ParameterId> adapted;
   for (const auto& [id, change] : model.adapters.back().changes) {
-    if (change.down != kNoParameter) adapted.push_back(id);
+    if (change.down != kNoParameter && tuning.of(model.parameters[id].part) == Treatment::kAdapted)
+      adapted.push_back(id);
   }
-  expect(options.modules.empty() || choose_projections(model, options.modules) == adapted,
+  expect(options.modules.empty() || choose_projections(model, options.modules, tuning) == adapted,
          "--lora-modules");
   const std::vector<int64_t> tokens = stored.tokens(module_of(model.parameters[0]), true);
   expect(options.tokens.empty() || !stored.has_tokens() ||
@@ -211,7 +260,9 @@ void add_stored_projections(Model& model, const PeftConfig& config, const Stored
     const std::string own = module_of(model.parameters[id]);
     const std::string module = prefix ? respelled(own, *prefix) : own;
     const auto down = tensors.find(peft_name(model.parameters[id], "lora_A.weight"));
-    if (down == tensors.end() && !tensors.empty() && config.surely_targets(module)) {
+    // An adapter for the language model alone has nothing for a tower, whatever its targets match.
+    const bool is_text = model.parameters[id].part == Part::kLanguageModel;
+    if (down == tensors.end() && !tensors.empty() && is_text && config.surely_targets(module)) {
       refuse("{}: this adapter is for another model, or is incomplete\n  It has no tensors for {}.",
              std::filesystem::path(config.source()).parent_path().string(), module);
     }
@@ -222,6 +273,19 @@ void add_stored_projections(Model& model, const PeftConfig& config, const Stored
   }
 }
 
+// The modules that the adapter holds whole.
+void add_stored_copies(Model& model, const PeftConfig& config, StoredTensors& tensors) {
+  for (ParameterId id = 0; id < std::ssize(model.own()); ++id) {
+    const Parameter own = model.parameters[id];
+    if (own.part == Part::kLanguageModel) continue;
+    const auto copy = tensors.find(peft_name(own, last_part(own.name)));
+    if (copy == tensors.end() || !config.saves(module_of(own))) continue;
+    if (model.adapters.back().changes.contains(id))
+      refuse("{}: it both adapts and replaces {}", config.source(), own.name);
+    add_copy(model, id);
+  }
+}
+
 // Returns what the language model's modules start with in its file.
 std::optional<std::string> add_stored(Model& model, const std::filesystem::path& folder,
                                       const PeftConfig& config) {
@@ -229,10 +293,12 @@ std::optional<std::string> add_stored(Model& model, const std::filesystem::path&
   std::optional<std::string> prefix = prefix_in(tensors);
   respell_all(tensors, model.is_multimodal ? kModulePrefix : model.text_prefix,
               std::string(kPeftPrefix));
+  rename_all(tensors, tower_name);
   Adapter& adapter = begin_adapter(model);
   adapter.config = to_text(config.json(), true) + "\n";
   adapter.dropout = static_cast<float>(config.dropout());
   add_stored_projections(model, config, tensors, prefix);
+  add_stored_copies(model, config, tensors);
   for (const Tiles* table : tables_of(model)) {
     const std::vector<int64_t> tokens =
         config.tokens(module_of(model.parameters[table->front().id]), table == tables_of(model)[0]);
@@ -241,11 +307,11 @@ std::optional<std::string> add_stored(Model& model, const std::filesystem::path&
   for (Parameter& parameter : std::span(model.parameters).subspan(adapter.first_parameter)) {
     auto found = tensors.extract(parameter.name);
     if (!found) refuse("{}: tensor \"{}\" is missing", folder.string(), parameter.name);
-    if (found.mapped().shape != parameter.shape) {
+    if (found.mapped().shape != parameter.tensor_shape()) {
       refuse(
           "{}: this adapter is for another model\n  Tensor \"{}\" has shape {}, but this one needs "
           "{}.",
-          folder.string(), parameter.name, found.mapped().shape, parameter.shape);
+          folder.string(), parameter.name, found.mapped().shape, parameter.tensor_shape());
     }
     check_source(parameter, found.mapped());
     parameter.source = std::move(found.mapped());
@@ -255,7 +321,8 @@ std::optional<std::string> add_stored(Model& model, const std::filesystem::path&
   if (!tensors.empty()) {
     refuse(
         "{}: tensor \"{}\" has no place in this model\n  An adapter may hold LoRA for the layers' "
-        "projections, and trainable tokens. If it is for this model, merge it with PEFT.",
+        "projections, trainable tokens, and whole modules of encoders. If it is for this model, "
+        "merge it with PEFT.",
         folder.string(), tensors.begin()->first);
   }
   if (adapter.changes.empty()) refuse("{}: this adapter has no tensors", folder.string());
@@ -276,7 +343,8 @@ void add_stored_adapter(Model& model, const std::filesystem::path& folder) {
   add_stored(model, folder, PeftConfig(folder / kAdapterConfigName));
 }
 
-void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed) {
+void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed,
+                         const Tuning& tuning) {
   Json config;
   bool has_tokens = false;
   std::optional<std::string> prefix;
@@ -287,14 +355,19 @@ void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed
     if (prefix != kAlonePrefix && stored.json().value("alpha_pattern", Json()).empty()) {
       prefix.reset();
     }
-    check_agreement(model, options, stored);
+    check_agreement(model, options, stored, tuning);
     config = stored.json();
     has_tokens = stored.has_tokens();
   } else {
-    config = add_new_adapter(model, options, seed);
+    config = add_new_adapter(model, options, seed, tuning);
     if (is_loaded_alone(model)) prefix = kAlonePrefix;
   }
-  if (!options.tokens.empty() && !has_tokens) add_new_replacements(model, options.tokens, config);
+  add_new_copies(model, tuning, config);
+  if (!options.tokens.empty() && !has_tokens && tuning.llm != Treatment::kFrozen)
+    add_new_replacements(model, options.tokens, config);
+  for (Parameter& parameter : std::span(model.parameters).subspan(model.own().size())) {
+    parameter.is_frozen = parameter.is_constant || tuning.of(parameter.part) == Treatment::kFrozen;
+  }
   if (prefix) respell_adapter(model, *prefix);
   if (model.has_experts()) {
     model.notes.emplace_back("the adapter leaves the experts and their routers as they are");

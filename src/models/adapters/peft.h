@@ -10,6 +10,19 @@ inline constexpr const char* kAdapterWeightsStem = "adapter_model";
 inline constexpr int64_t kMaxRank = 512;
 inline constexpr int64_t kMaxAdaptedTokens = 4096;
 
+enum class Treatment : uint8_t { kFrozen, kAdapted, kTrained };
+
+// Of each part of a model. Whisper's decoder is its language model.
+struct Tuning {
+  Treatment encoder = Treatment::kFrozen;
+  Treatment projector = Treatment::kFrozen;
+  Treatment llm = Treatment::kFrozen;
+
+  Treatment of(Part part) const {
+    return std::array{encoder, projector, llm}[static_cast<size_t>(part)];
+  }
+};
+
 // The adapter that a run trains. It is a new one, or goes on from a stored one.
 struct LoraOptions {
   std::optional<std::filesystem::path> stored;
@@ -28,6 +41,8 @@ struct LoraOptions {
 // not fit the model, or that needs a feature of PEFT which is not implemented.
 void add_stored_adapter(Model& model, const std::filesystem::path& folder);
 // A new adapter changes nothing until it is trained. It starts from the seed as PEFT's would.
-void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed);
+// It holds a copy of each part that is to be trained, as PEFT's modules_to_save.
+void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed,
+                         const Tuning& tuning = {.llm = Treatment::kAdapted});
 
 }  // namespace headrace

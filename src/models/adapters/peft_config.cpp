@@ -19,14 +19,11 @@ constexpr const char* kLayersKey = "layers_to_transform";
 constexpr size_t kMaxPatternBytes = 4096;
 
 // Python finds the model by the last two.
-constexpr std::array kHonouredKeys = {"peft_type",         "r",
-                                      "lora_alpha",        "lora_dropout",
-                                      "rank_pattern",      "alpha_pattern",
-                                      "use_rslora",        kTargetsKey,
-                                      kExcludedKey,        kLayersKey,
-                                      kTokensKey,          "bias",
-                                      "init_lora_weights", "base_model_name_or_path",
-                                      "revision"};
+constexpr std::array kHonouredKeys = {
+    "peft_type",     "r",          "lora_alpha",        "lora_dropout",   "rank_pattern",
+    "alpha_pattern", "use_rslora", kTargetsKey,         kExcludedKey,     kLayersKey,
+    kTokensKey,      "bias",       "init_lora_weights", kSavedModulesKey, "base_model_name_or_path",
+    "revision"};
 
 constexpr std::array kHarmlessKeys = {
     // For PEFT's own loading.
@@ -160,6 +157,12 @@ double PeftConfig::scale(const std::string& module, int64_t rank) const {
   }
   const auto divisor = static_cast<double>(rank);
   return *alphas.begin() / (config_.flag("use_rslora", false) ? std::sqrt(divisor) : divisor);
+}
+
+bool PeftConfig::saves(const std::string& module) const {
+  return std::ranges::any_of(config_.strings(kSavedModulesKey), [&](const std::string& name) {
+    return ("." + module + ".").find("." + name + ".") != std::string::npos;
+  });
 }
 
 bool PeftConfig::has_tokens() const { return is_set(json_.value(kTokensKey, Json())); }

@@ -7,6 +7,8 @@
 
 namespace headrace {
 
+inline constexpr const char* kSavedModulesKey = "modules_to_save";
+
 // Whether a module's name ends with these whole parts.
 bool is_named(const std::string& module, const std::string& ending);
 
@@ -30,6 +32,8 @@ class PeftConfig {
   // Of the low-rank change to a module.
   double scale(const std::string& module, int64_t rank) const;
 
+  // Whether modules_to_save names this module, or one around it.
+  bool saves(const std::string& module) const;
   bool has_tokens() const;
   // Whose rows of that table are replaced, in the order of their replacements.
   std::vector<int64_t> tokens(const std::string& module, bool is_embedding) const;

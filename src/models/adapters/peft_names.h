@@ -22,8 +22,11 @@ std::optional<std::string> prefix_in(const StoredTensors& tensors);
 // Whether AutoModelForCausalLM loads only the language model of this multimodal one.
 bool is_loaded_alone(const Model& model);
 
-// The target_modules for those of the language model whose names have these endings.
-Json target_modules(const Model& model, const std::set<std::string>& endings);
+// The target_modules for these weights. Those of the language model are all with these endings.
+Json target_modules(const Model& model, const std::set<std::string>& endings,
+                    std::span<const ParameterId> weights);
+// A name in Gemma 3's tower, of any spelling, as its modules have it. Others stay as they are.
+std::string tower_name(const std::string& name);
 
 // What a resume compares of a parameter's name and of an adapter's config. Neither depends on the
 // class that the adapter is written for.

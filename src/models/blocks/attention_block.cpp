@@ -51,9 +51,10 @@ int64_t AttentionBlock::forward_workspace_bytes(int64_t tokens, const Method& me
 
 BlockWork AttentionBlock::work(const Rows& rows) const {
   const int64_t window = spec_.shape.window;
-  const int64_t keys = window > 0 && window < rows.example_tokens
-                           ? window - window * window / (2 * rows.example_tokens)
-                           : (rows.example_tokens + 1) / 2;
+  int64_t keys = window > 0 && window < rows.example_tokens
+                     ? window - window * window / (2 * rows.example_tokens)
+                     : (rows.example_tokens + 1) / 2;
+  if (spec_.shape.mask == Mask::kNone) keys = rows.example_tokens;
   const Work attending =
       Work::attention(rows.tokens * spec_.heads.heads, keys, spec_.shape.head_dim);
   const Work rotating = Work::sweep(rows.tokens * projected_width() * (has_qk_norm() ? 4 : 2), 2);

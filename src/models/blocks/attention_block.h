@@ -30,7 +30,9 @@ class AttentionBlock final : public ResidualBlock {
   std::vector<BypassUse> bypasses() const override;
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   int64_t forward_workspace_bytes(int64_t tokens, const Method& method) const override;
-  std::optional<CacheShape> cache_shape() const override { return spec_.heads; }
+  std::optional<CacheShape> cache_shape() const override {
+    return spec_.shape.mask != Mask::kNone ? std::optional(spec_.heads) : std::nullopt;
+  }
   int64_t window() const override { return spec_.shape.window; }
   bool borrows_cache() const override { return borrows(); }
   BlockWork work(const Rows& rows) const override;

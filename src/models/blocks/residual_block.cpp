@@ -2,6 +2,8 @@
 
 #include <ATen/ops/add.h>
 
+#include "ops/linear/product.h"
+
 namespace headrace {
 
 ResidualBlock::ResidualBlock(ResidualFrame frame)
@@ -12,7 +14,7 @@ ResidualBlock::ResidualBlock(ResidualFrame frame)
 std::vector<AffineIds> ResidualFrame::parameters() const {
   std::vector<AffineIds> ids{norm, out};
   for (const Projection& projection : in) ids.push_back(projection.ids);
-  ids.insert(ids.end(), {post_norm, {scale}});
+  ids.insert(ids.end(), {post_norm, {scale}, {branch_scale}});
   return ids;
 }
 
@@ -54,13 +56,23 @@ void ResidualFrame::project_out(const Operands& own, const Tensor& mixed,
 void ResidualFrame::join(const Weights& weights, const Tensor& input, const Tensor& branch,
                          const Tensor& output) const {
   Tensor sum = output;
-  at::add_out(sum, input, headrace::norm(branch, weights[post_norm], form));
+  at::add_out(sum, input,
+              branch_scale != kNoParameter ? branch.mul(weights[branch_scale].value)
+                                           : headrace::norm(branch, weights[post_norm], form));
   if (scale != kNoParameter) sum.mul_(weights[scale].value);
 }
 
 Tensor ResidualFrame::join_backward(const Weights& weights, const Tensor& branch,
                                     const Tensor& d_hidden) const {
   if (!has_post_norm()) return d_hidden;
+  if (branch_scale != kNoParameter) {
+    const Weight factors = weights[branch_scale];
+    if (factors.gradient != nullptr) {
+      const Tensor sum = factors.gradient->for_adding().unsqueeze(0);
+      multiply(branch.new_ones({1, branch.size(0)}), branch.mul(d_hidden), sum, sum);
+    }
+    return d_hidden.mul(factors.value);
+  }
   if (scale != kNoParameter) d_hidden.mul_(weights[scale].value);
   Tensor d_branch = new_rows(d_hidden, hidden);
   norm_backward(branch, weights[post_norm], form, d_hidden, d_branch);

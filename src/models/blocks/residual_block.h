@@ -17,16 +17,19 @@ struct Projection {
 struct ResidualFrame {
   std::string name;
   int64_t hidden = 0;
-  AffineIds norm;  // It may be absent, as may the last two.
+  AffineIds norm;  // It may be absent, as may the last three.
   NormForm form;
   std::vector<Projection> in;  // Their results lie side by side.
   AffineIds out;
   AffineIds post_norm;
-  ParameterId scale = kNoParameter;  // A constant. It comes only with a post_norm.
+  ParameterId scale = kNoParameter;         // A constant. It comes only with a post_norm.
+  ParameterId branch_scale = kNoParameter;  // Of each column, in place of a post_norm.
 
   std::vector<AffineIds> parameters() const;
   int64_t projected_width() const;
-  bool has_post_norm() const { return post_norm.weight != kNoParameter; }
+  bool has_post_norm() const {
+    return post_norm.weight != kNoParameter || branch_scale != kNoParameter;
+  }
   // A block's saved tensors, and after them the result of `out` if a norm follows it.
   std::vector<Edge> with_branch(std::vector<Edge> saved) const;
   // Whether a forward pass must go on to project_out.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -22,7 +23,29 @@ struct Tile {
 };
 using Tiles = std::vector<Tile>;
 
-// An activation of [tokens, width] that passes from one call of a stage to another.
+// What a row of an activation stands for.
+enum class RowKind : uint8_t { kTokens, kPatches, kImageTokens, kFrames, kAudioTokens };
+inline constexpr size_t kRowKindCount = 5;
+
+template <class T>
+struct ByRowKind : std::array<T, kRowKindCount> {
+  T& operator[](RowKind kind) { return this->at(static_cast<size_t>(kind)); }
+  const T& operator[](RowKind kind) const { return this->at(static_cast<size_t>(kind)); }
+};
+
+inline constexpr std::array kAllRowKinds = {RowKind::kTokens, RowKind::kPatches,
+                                            RowKind::kImageTokens, RowKind::kFrames,
+                                            RowKind::kAudioTokens};
+
+// The form of an activation that passes between stages.
+struct Stream {
+  RowKind rows = RowKind::kTokens;
+  int64_t width = 0;
+
+  bool operator==(const Stream&) const = default;
+};
+
+// An activation with the rows of a stage's input, that passes from one call of a stage to another.
 struct Edge {
   enum class Life : uint8_t {
     kSaved,    // From the forward pass to the backward pass, which can compute it again.
@@ -61,7 +84,7 @@ struct EdgeUse {
   bool is_optional = false;  // The call can do without, if nothing reads what it would write.
 };
 
-// An index into Model::bypass_widths. A bypass is an activation that one block hands to some later
+// An index into Model::bypasses. A bypass is an activation that one block hands to some later
 // ones, past those between.
 using BypassId = int32_t;
 

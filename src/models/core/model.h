@@ -18,12 +18,19 @@ struct Model {
   int64_t max_positions = 0;
   Json settings;  // What a Llama-like family made of its config, for the GGUF export.
   std::vector<Rope> ropes;
-  std::vector<int64_t> bypass_widths;
+  std::vector<Stream> bypasses;
   std::vector<Parameter> parameters;
   std::vector<std::unique_ptr<const Block>> blocks;
-  std::unique_ptr<const Head> head;
-  Tiles embedding;                // The table that turns tokens into hidden vectors.
-  std::vector<Adapter> adapters;  // Their parameters follow the model's own.
+  std::unique_ptr<const Head> head;  // A model that only embeds has none.
+  // Their stages come first, and their parameters after the language model's.
+  std::vector<Encoder> encoders;
+  // It is a language model that also has towers, which it can do without.
+  bool has_optional_encoders = false;
+  bool is_composed = false;
+  std::string media_refusal;        // Why it has none, though its config does.
+  std::optional<int32_t> media_id;  // What is looked up for the tokens that features replace.
+  Tiles embedding;                  // The table that turns tokens into hidden vectors.
+  std::vector<Adapter> adapters;    // Their parameters follow the model's own.
 
   // Of the parameters that may be quantised.
   WeightFormat format = WeightFormat::kPlain;
@@ -40,6 +47,8 @@ struct Model {
   // than its own.
   std::vector<std::string> unused_prefixes;
   StoredTensors unused;  // Those tensors. An export has them as they are.
+  // With encoders: all tensors, under the names that its files have.
+  StoredTensors stored;
 
   // Checkpoints of the base model leave this out of their names.
   std::string name_prefix;
@@ -53,17 +62,26 @@ struct Model {
   std::vector<std::string> notes;
 
   // The blocks, and then the head.
-  int32_t stage_count() const { return static_cast<int32_t>(blocks.size()) + 1; }
+  int32_t stage_count() const { return static_cast<int32_t>(blocks.size()) + (head ? 1 : 0); }
   const Stage& stage(int32_t index) const;
+  int32_t first_text_stage() const { return encoders.empty() ? 0 : encoders.back().end_stage; }
+  // Null for a stage of the language model.
+  const Encoder* encoder_of(int32_t stage) const;
+  Stream output_of(int32_t stage) const;
+  // A stage without an input has the rows of its output.
+  Stream input_of(int32_t index) const {
+    return output_of(stage(index).has_input() ? index - 1 : index);
+  }
+  // The encoder that it has cross-attention to, or null.
+  const Encoder* attended_encoder() const;
   // The last that keeps anything of a token for later ones.
   int32_t last_mixing_stage() const;
-  // With adapters, all of the model's own parameters are frozen. Else none is.
-  ParameterId frozen_count() const { return adapters.empty() ? 0 : adapters[0].first_parameter; }
-  std::span<const Parameter> trained() const {
-    return std::span(parameters).subspan(frozen_count());
-  }
+  // Those that are not frozen. An adapter freezes all of the model's own.
+  std::vector<ParameterId> trained_ids() const;
+  std::vector<Parameter> trained() const;
   std::span<const Parameter> own() const {
-    return std::span(parameters).first(adapters.empty() ? parameters.size() : frozen_count());
+    return std::span(parameters)
+        .first(adapters.empty() ? parameters.size() : adapters[0].first_parameter);
   }
   int64_t parameter_count() const { return count_values(own()); }
   // Without the experts that a token does not go to.
@@ -73,8 +91,15 @@ struct Model {
                                [](const auto& block) { return block->router().has_value(); });
   }
   bool has_quantised() const { return std::ranges::any_of(parameters, &Parameter::is_quantised); }
-  // Those that go with the trained parameters. An adapter has none.
-  StoredTensors unused_in_export() const { return adapters.empty() ? unused : StoredTensors(); }
+  // The tensors that an export has beside the trained parameters, as they are.
+  StoredTensors unused_in_export() const;
+  StoredTensors unused_in_checkpoint() const {
+    return exports_frozen_model() ? StoredTensors() : unused_in_export();
+  }
+  // Whether an export has a frozen language model, which is too large for each checkpoint.
+  bool exports_frozen_model() const {
+    return adapters.empty() && parameters.at(0).is_frozen && !stored.empty();
+  }
   // Such as "bf16", "awq" or "awq+int8".
   std::string weights_name(DType precision) const;
   // The largest, or 0 without an adapter.
@@ -95,7 +120,7 @@ struct Model {
   void add_head(const Head::Spec& spec, const Tiles& looked_up, bool tied);
   // Returns its index. Equal ones are kept once.
   size_t add_rope(Rope rope);
-  BypassId add_bypass(int64_t width);
+  BypassId add_bypass(int64_t width, RowKind rows = RowKind::kTokens);
   void note_dropout(const Config& config, const std::vector<std::string>& keys, double fallback);
 };
 
@@ -105,7 +130,9 @@ inline constexpr int64_t kQuantisedVersion = 1;
 
 // `format` is that of its matrices, and by default that of its files. Throws InputError for a
 // family or a setting that is not implemented, or if the files are quantised in another format.
-Model build_model(const Config& config, std::optional<WeightFormat> format = std::nullopt);
+// Without `encoders`, it is the language model alone, if that can be.
+Model build_model(const Config& config, std::optional<WeightFormat> format = std::nullopt,
+                  bool encoders = true);
 
 // Throws InputError unless the tensor has the parameter's shape, and a type that we read.
 void check_source(const Parameter& parameter, const StoredTensor& source);
@@ -114,8 +141,8 @@ void check_source(const Parameter& parameter, const StoredTensor& source);
 // another shape or an unsupported type, or if tensors are left over.
 void attach_weights(Model& model, StoredTensors tensors, const std::string& source);
 
-// Both of the above, for a Hugging Face folder.
+// Both of the above, for a Hugging Face folder. Optional encoders that it lacks are left out.
 Model open_model(const std::filesystem::path& folder,
-                 std::optional<WeightFormat> format = std::nullopt);
+                 std::optional<WeightFormat> format = std::nullopt, bool encoders = true);
 
 }  // namespace headrace

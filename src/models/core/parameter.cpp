@@ -15,6 +15,7 @@ Quantisation form_of(const Parameter& matrix, DType precision) {
 }  // namespace
 
 Shape Parameter::tensor_shape() const {
+  if (file_shape) return *file_shape;
   Shape whole = shape;
   if (storage_of(format) == Storage::kRows) {
     whole = {shape[0], shape[1] / kGroupDepth, kGroupDepth / 2};

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <functional>
+#include <optional>
 
 #include "formats/safetensors.h"
 #include "ops/linear/weight.h"
@@ -9,6 +11,14 @@ namespace headrace {
 
 // Codes, zeros, the inputs' groups and scales.
 inline constexpr int32_t kMaxFilePieces = 4;
+
+// What a recipe freezes, adapts or trains as one.
+enum class Part : uint8_t { kEncoder, kProjector, kLanguageModel };
+inline constexpr std::array kParts = {Part::kEncoder, Part::kProjector, Part::kLanguageModel};
+
+inline const char* name_of(Part part) {
+  return std::array{"encoder", "projector", "llm"}[static_cast<size_t>(part)];
+}
 
 // A tensor of the checkpoint, or one tile of it, or one of the experts that are stacked in it.
 struct Parameter {
@@ -28,6 +38,12 @@ struct Parameter {
   bool is_stored_quantised = false;            // Its file has that format.
   Grouping grouping;                           // In a pre-quantised checkpoint's format.
   bool may_round_in_use = false;               // If it is fp16, bf16 needs no converted copy of it.
+  // Where its tensor has another shape than operations see, such as a convolution's.
+  std::optional<Shape> file_shape;
+  Part part = Part::kLanguageModel;
+  bool is_frozen = false;
+  bool is_constant = false;  // No recipe trains it.
+  bool takes_lora = true;    // If it is a matrix.
 
   // A plan for a config alone takes the usual type.
   DType stored_type() const {

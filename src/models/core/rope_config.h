@@ -12,10 +12,11 @@ struct Rope {
   float factor = 1;                // Multiplies those values of queries and keys.
   int64_t max_positions = 0;       // The context that the scaling is meant for.
   Json settings;                   // Those that the above come from, for the GGUF export.
+  std::vector<int64_t> axes;  // Where positions are on a grid: the one that each frequency takes.
 
   bool operator==(const Rope& other) const {
     return frequencies == other.frequencies && factor == other.factor &&
-           max_positions == other.max_positions;
+           max_positions == other.max_positions && axes == other.axes;
   }
 };
 

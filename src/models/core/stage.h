@@ -98,6 +98,9 @@ struct Activations {
   std::vector<Tensor> bypassed;
   // Their gradients. A block that reads one adds to its gradient, if that is wanted.
   std::vector<Tensor> d_bypassed;
+  // In a backward pass: where the gradient of the input goes, if that is wanted. Unless the block
+  // changes the form of its rows, this is `d_hidden` itself.
+  Tensor d_input;
   // In inference, the rows that were routed to a call's one expert. The output, in fp32, then gets
   // what it makes of them, before their gates.
   Tensor routed_rows;
@@ -123,6 +126,12 @@ class Block : public Stage {
   virtual int64_t window() const { return 0; }
   // Whether its keys and values are those of the block that writes its bypass.
   virtual bool borrows_cache() const { return false; }
+  // What inference keeps of each of an encoder's rows for it, if it has cross-attention.
+  virtual std::optional<CacheShape> encoder_cache_shape() const { return std::nullopt; }
+  // Those keys and values, side by side.
+  virtual Tensor encoder_keys(const Weights& /*weights*/, const Tensor& /*features*/) const {
+    return {};
+  }
   // The shape of its recurrent state, if it has one.
   virtual std::optional<RecurrentShape> state_shape() const { return std::nullopt; }
 
@@ -131,6 +140,10 @@ class Block : public Stage {
   // The same for the forward pass alone, apart from what its context does.
   virtual int64_t forward_workspace_bytes(int64_t tokens, const Method& method) const {
     return workspace_bytes(tokens, method);
+  }
+  // What more it takes for so many of an encoder's rows.
+  virtual int64_t encoder_workspace_bytes(int64_t /*rows*/, const Method& /*method*/) const {
+    return 0;
   }
   virtual BlockWork work(const Rows& rows) const = 0;
   virtual BlockWork work_of(const Call& /*call*/, const Rows& rows) const { return work(rows); }

@@ -56,6 +56,9 @@ struct Rows {
   int64_t tokens = 0;
   int64_t example_tokens = 0;  // The length of the example that a typical token is in.
   int64_t adapter_rank = 0;    // With an adapter, the weights themselves get no gradient.
+  // For cross-attention: the encoder's rows that are projected, and that each token sees.
+  int64_t encoder_rows = 0;
+  int64_t seen_rows = 0;
 };
 
 }  // namespace headrace

@@ -19,6 +19,8 @@ void build_gemma4(const Config& given, Model& model);
 void build_gemma4_unified(const Config& config, Model& model);
 void build_gpt2(const Config& config, Model& model);
 void build_gpt_oss(const Config& config, Model& model);
+void build_smolvlm(const Config& config, Model& model);
+void build_whisper(const Config& config, Model& model);
 
 // How a family departs from Llama, whose layout and names it otherwise has.
 struct LlamaVariant {

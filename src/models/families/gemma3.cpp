@@ -45,7 +45,7 @@ void build_gemma3(const Config& given, Model& model) {
     AttentionBlock::Spec attention{
         heads,
         {heads.head_dim, full[layer] ? 0 : config.count("sliding_window"),
-         config.count("query_pre_attn_scalar", 256)},
+         config.count("query_pre_attn_scalar", 256), Mask::kCausalOutsideMedia},
         model.add_rope(
             read_gemma3_rope(config, full[layer], heads.head_dim, decoder.max_positions()))};
     ResidualFrame frame = decoder.attention(attention, {bias, bias});

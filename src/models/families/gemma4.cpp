@@ -53,7 +53,8 @@ std::vector<AttentionBlock::Spec> read_attentions(const Config& config, const De
     const Config rope = rope_of_layer_type(config, full[layer]);
     specs.push_back(
         {.heads = heads,
-         .shape = {heads.head_dim, full[layer] ? 0 : config.count("sliding_window"), 1},
+         .shape = {heads.head_dim, full[layer] ? 0 : config.count("sliding_window"), 1,
+                   full[layer] ? Mask::kCausal : Mask::kCausalOutsideMedia},
          .rope = model.add_rope(make_rope(config, rope, heads.head_dim, decoder.max_positions(),
                                           {rope.number("rope_theta")})),
          .normalises_values = true,

@@ -55,4 +55,9 @@ void build_llama(const Config& config, Model& model) {
       model);
 }
 
+void build_smolvlm(const Config& config, Model& model) {
+  config.choice("model_type", {"llama"});
+  build_llama(config, model);
+}
+
 }  // namespace headrace

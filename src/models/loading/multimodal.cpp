@@ -25,14 +25,30 @@ std::string respelled(const std::string& name, const std::string& prefix) {
   return name;
 }
 
-void respell_all(StoredTensors& tensors, const std::string& prefix, const std::string& front) {
+void rename_all(StoredTensors& tensors,
+                const std::function<std::string(const std::string&)>& name_for) {
   for (auto& [name, tensor] : std::exchange(tensors, {})) {
-    const std::string own =
-        name.starts_with(front) ? front + respelled(name.substr(front.size()), prefix) : name;
+    const std::string own = name_for(name);
     if (!tensors.try_emplace(own, tensor).second) {
       refuse(R"({}: tensor "{}" is there under two names)", tensor.file->name(), own);
     }
   }
+}
+
+void respell_start(StoredTensors& tensors, const std::vector<std::string>& others,
+                   const std::string& start) {
+  rename_all(tensors, [&](const std::string& name) {
+    for (const std::string& other : others) {
+      if (name.starts_with(other)) return start + name.substr(other.size());
+    }
+    return name;
+  });
+}
+
+void respell_all(StoredTensors& tensors, const std::string& prefix, const std::string& front) {
+  rename_all(tensors, [&](const std::string& name) {
+    return name.starts_with(front) ? front + respelled(name.substr(front.size()), prefix) : name;
+  });
 }
 
 }  // namespace headrace

@@ -51,7 +51,7 @@ void check_room_for_model(const std::filesystem::path& folder, int64_t bytes) {
 WeightsWriter::WeightsWriter(const std::filesystem::path& folder,
                              std::span<const Parameter> parameters, DType dtype, bool is_adapter,
                              const StoredTensors& unused)
-    : parameters_(parameters),
+    : parameters_(parameters.begin(), parameters.end()),
       dtype_(dtype),
       writer_(folder, tensors_of(parameters, dtype),
               is_adapter ? INT64_MAX : SafetensorsWriter::kShardBytes,

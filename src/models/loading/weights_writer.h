@@ -19,7 +19,7 @@ void write_side_files(const std::filesystem::path& folder, const SideFiles& file
 void check_room_for_model(const std::filesystem::path& folder, int64_t bytes);
 
 // Writes the weights of a model or an adapter as safetensors, a piece of a parameter at a time. The
-// parameters must outlive it. The `unused` tensors are copied as they are.
+// `unused` tensors are copied as they are.
 class WeightsWriter {
  public:
   WeightsWriter(const std::filesystem::path& folder, std::span<const Parameter> parameters,
@@ -30,7 +30,7 @@ class WeightsWriter {
   void finish() const { writer_.finish(); }
 
  private:
-  std::span<const Parameter> parameters_;
+  std::vector<Parameter> parameters_;
   DType dtype_;
   std::vector<int64_t> tensors_;  // The index of each parameter's tensor.
   SafetensorsWriter writer_;

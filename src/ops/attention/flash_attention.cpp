@@ -32,14 +32,17 @@ class FlashCall {
     return shape_.window > 0 && shape_.window < longest() ? shape_.window - 1 : -1;
   }
 
+  bool is_causal() const { return shape_.mask != Mask::kNone; }
+  int64_t window_right() const { return is_causal() ? 0 : -1; }
+
   // The result and its logsumexp. The mask puts the last query beside the last key.
   std::pair<Tensor, Tensor> forward(const Tensor& q, const Tensor& q_starts, int64_t longest_q,
                                     const Qkv& qkv) const {
     const auto results = at::_flash_attention_forward(
         q, heads(qkv.k), heads(qkv.v), q_starts, group_.starts, longest_q, longest(),
-        /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false,
+        /*dropout_p=*/0, is_causal(), /*return_debug_mask=*/false,
         std::optional<double>(shape_.scale()), std::optional(window_left()),
-        /*window_size_right=*/std::optional<int64_t>(0));
+        std::optional(window_right()));
     return {std::get<0>(results), std::get<1>(results)};
   }
 
@@ -56,9 +59,10 @@ bool flash_takes(at::ScalarType type, int64_t head_dim) {
 
 void flash_attention(const AttentionShape& shape, const Sequences& sequences, const Qkv& qkv,
                      const Attended& attended) {
-  for (const Sequences::Group& group : sequences.groups()) {
+  for (size_t i = 0; const Sequences::Group& group : sequences.groups()) {
     const FlashCall call(shape, group);
-    const auto [out, lse] = call.forward(call.heads(qkv.q), group.starts, call.longest(), qkv);
+    const FlashCall keys(shape, sequences.key_groups()[i++]);
+    const auto [out, lse] = keys.forward(call.heads(qkv.q), group.starts, call.longest(), qkv);
     call.rows(attended.out).copy_(out.flatten(1));
     call.rows(attended.lse).copy_(lse.t());
   }
@@ -78,16 +82,18 @@ void flash_attention_backward(const AttentionShape& shape, const Sequences& sequ
                               const Qkv& d_qkv) {
   // Without dropout it is not read.
   const Tensor random_state = d_out.new_empty({2}, at::kUInt64);
-  for (const Sequences::Group& group : sequences.groups()) {
+  for (size_t i = 0; const Sequences::Group& group : sequences.groups()) {
+    const Sequences::Group& key_group = sequences.key_groups()[i++];
     const FlashCall call(shape, group);
+    const FlashCall keys(shape, key_group);
     const auto [d_q, d_k, d_v] = at::_flash_attention_backward(
-        call.heads(d_out), call.heads(qkv.q), call.heads(qkv.k), call.heads(qkv.v),
+        call.heads(d_out), call.heads(qkv.q), keys.heads(qkv.k), keys.heads(qkv.v),
         call.heads(attended.out), call.rows(attended.lse).t().contiguous(), group.starts,
-        group.starts, call.longest(), call.longest(), /*dropout_p=*/0, /*is_causal=*/true,
-        random_state, random_state, shape.scale(), call.window_left(), /*window_size_right=*/0);
+        key_group.starts, call.longest(), keys.longest(), /*dropout_p=*/0, call.is_causal(),
+        random_state, random_state, shape.scale(), keys.window_left(), keys.window_right());
     call.rows(d_qkv.q).copy_(d_q.flatten(1));
-    call.rows(d_qkv.k).copy_(d_k.flatten(1));
-    call.rows(d_qkv.v).copy_(d_v.flatten(1));
+    keys.rows(d_qkv.k).copy_(d_k.flatten(1));
+    keys.rows(d_qkv.v).copy_(d_v.flatten(1));
   }
 }
 

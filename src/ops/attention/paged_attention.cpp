@@ -12,6 +12,7 @@ namespace {
 // A GPU's kernel splits the keys until it has about this many tasks, of at least this many keys.
 constexpr int64_t kGpuTasks = 1024;
 constexpr int64_t kGpuTaskKeys = 256;
+constexpr int64_t kRowFields = sizeof(PagedRow) / sizeof(int32_t);
 
 // A copy of some blocks, in which keys and values can be read and written by token.
 class GatheredBlocks {
@@ -88,6 +89,13 @@ class PagedCall {
     expect_rows("paged attention", "lse", lse, tokens, cache_.heads, at::kFloat);
   }
 
+  // Null for the reference.
+  const Kernels* kernels() const {
+    if (!out_.is_cpu() && shape_.head_dim > kGpuPagedHeadDim) return nullptr;
+    return kernels_for(Operation::kPagedAttention,
+                       {qkv_.q, qkv_.k, qkv_.v, out_, lse_, blocks_, rows_.rows()});
+  }
+
   PagedArgs args(int64_t begin, int64_t end) const {
     const auto part = [&](const Tensor& all) {
       if (!all.defined()) return Matrix();
@@ -109,7 +117,8 @@ class PagedCall {
             shape_.scale(),
             part(lse_),
             copies.defined() ? static_cast<const PartialBlockCopy*>(copies.data_ptr()) : nullptr,
-            copies.defined() ? copies.size(0) : 0};
+            copies.defined() ? copies.size(0) : 0,
+            shape_.mask != Mask::kCausal};
   }
 
   void attend_on_gpu(const Kernels& kernels, std::span<const Run> runs) const {
@@ -142,10 +151,12 @@ class PagedCall {
                             .read(run.keys() - run.first_block * kBlockTokens);
     const Qkv qkv{own(qkv_.q, run), k, v};
     const Attended attended{own(out_, run), lse_.defined() ? own(lse_, run) : lse_};
+    AttentionShape shape = shape_;
+    shape.mask = shape_.mask != Mask::kCausal && run.seen_keys > 0 ? Mask::kNone : Mask::kCausal;
     if (takes_flash(run)) {
-      flash_attention_of_last(shape_, run.starts, qkv, attended);
+      flash_attention_of_last(shape, run.starts, qkv, attended);
     } else {
-      attention_of_last(shape_, qkv, attended);
+      attention_of_last(shape, qkv, attended);
     }
   }
 
@@ -179,8 +190,8 @@ PagedRows::PagedRows(std::span<const TokenRun> runs, c10::Device device) {
   std::vector<int32_t> tables;
   std::vector<int32_t> copies;
   for (const TokenRun& given : runs) {
-    Run& run = runs_.emplace_back(
-        Run{std::ssize(rows) / 3, given.position, given.tokens, given.stored, std::ssize(tables)});
+    Run& run = runs_.emplace_back(Run{std::ssize(rows) / kRowFields, given.position, given.tokens,
+                                      given.stored, std::ssize(tables), given.seen_keys});
     const int64_t blocks = ceil_div(run.keys(), kBlockTokens);
     HEADRACE_CHECK(run.tokens > 0 && blocks <= std::ssize(given.blocks),
                    "paged attention: {} blocks cannot hold {} tokens", given.blocks.size(),
@@ -193,17 +204,18 @@ PagedRows::PagedRows(std::span<const TokenRun> runs, c10::Device device) {
       copies.insert(copies.end(), {run.copy->from, run.copy->to, run.copy->tokens});
     }
     const auto keys = static_cast<int32_t>(run.keys());
-    for (auto position = static_cast<int32_t>(run.position); position < keys; ++position) {
-      rows.insert(rows.end(),
-                  {static_cast<int32_t>(run.table), position,
-                   position >= run.stored ? given.blocks[position / kBlockTokens] : -1});
+    for (int64_t token = 0; token < run.tokens; ++token) {
+      const int32_t position = std::min(static_cast<int32_t>(run.position + token), keys - 1);
+      rows.insert(rows.end(), {static_cast<int32_t>(run.table), position,
+                               position >= run.stored ? given.blocks[position / kBlockTokens] : -1,
+                               run.seen_keys > 0 ? keys - 1 - position : 0});
     }
     if (!device.is_cpu() && run.tokens >= kLongRun) {
       const auto held = static_cast<int32_t>(keys - run.first_block * kBlockTokens);
       run.starts = to_int32({0, static_cast<int32_t>(run.tokens), 0, held}, device).view({2, 2});
     }
   }
-  rows_ = to_int32(rows, device).view({-1, 3});
+  rows_ = to_int32(rows, device).view({-1, kRowFields});
   tables_ = to_int32(tables, device);
   if (!copies.empty()) copies_ = to_int32(copies, device).view({-1, 3});
 }
@@ -211,9 +223,8 @@ PagedRows::PagedRows(std::span<const TokenRun> runs, c10::Device device) {
 void paged_attention(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,
                      const Qkv& qkv, const Tensor& out, const Tensor& lse) {
   const PagedCall call(shape, rows, blocks, qkv, out, lse);
-  const Kernels* kernels =
-      kernels_for(Operation::kPagedAttention, {qkv.q, qkv.k, qkv.v, out, lse, blocks, rows.rows()});
-  if (kernels == nullptr || (!out.is_cpu() && shape.head_dim > kGpuPagedHeadDim)) {
+  const Kernels* kernels = call.kernels();
+  if (kernels == nullptr) {
     for (const PagedRows::Run& run : rows.runs()) {
       call.store_gathered(run);
       call.attend_gathered(run);
@@ -234,6 +245,18 @@ void paged_attention(const AttentionShape& shape, const PagedRows& rows, const T
     first = run + 1;
   }
   call.attend_on_gpu(*kernels, {first, rows.runs().end()});
+}
+
+void store_in_blocks(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,
+                     const Tensor& k, const Tensor& v) {
+  const Qkv qkv{k, k, v};
+  const Tensor no_lse;
+  const PagedCall call(shape, rows, blocks, qkv, k, no_lse);
+  if (const Kernels* kernels = call.kernels()) {
+    kernels->paged_store(call.args(0, k.size(0)));
+    return;
+  }
+  for (const PagedRows::Run& run : rows.runs()) call.store_gathered(run);
 }
 
 int64_t paged_attention_workspace_bytes(int64_t tokens, int64_t keys, const CacheShape& shape,

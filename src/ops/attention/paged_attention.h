@@ -2,7 +2,7 @@
 
 #include "ops/attention/attention.h"
 
-// Causal attention of a step's new tokens over keys and values that are kept in blocks.
+// Attention of a step's new tokens over keys and values that are kept in blocks.
 namespace headrace {
 
 // What a layer keeps of each token.
@@ -26,6 +26,9 @@ struct TokenRun {
   // Or -1. The tokens of its first block before `position` are first copied from this block, which
   // may get them from an earlier run.
   int32_t lender = -1;
+  // Or 0. Unless the mask is Mask::kCausal, each of its tokens sees up to so many keys. They are
+  // those up to the end of an image, which is the run, or all of an encoder's, which are stored.
+  int64_t seen_keys = 0;
 };
 
 // The runs of a step, laid end to end, with their tables on the device.
@@ -40,11 +43,12 @@ class PagedRows {
     int64_t tokens = 0;
     int64_t stored = 0;
     int64_t table = 0;
+    int64_t seen_keys = 0;
     int64_t first_block = 0;  // That it still has.
     std::optional<PartialBlockCopy> copy;
     Tensor starts;  // For flash attention: int32 [[0, tokens], [0, keys from that block on]].
 
-    int64_t keys() const { return position + tokens; }
+    int64_t keys() const { return seen_keys > 0 ? seen_keys : position + tokens; }
   };
 
   PagedRows(std::span<const TokenRun> runs, c10::Device device);
@@ -65,6 +69,10 @@ class PagedRows {
 // is as in Attended, and may be absent.
 void paged_attention(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,
                      const Qkv& qkv, const Tensor& out, const Tensor& lse = {});
+
+// The first of those two alone.
+void store_in_blocks(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,
+                     const Tensor& k, const Tensor& v);
 
 // For `tokens` rows, of which none sees more than `keys`.
 int64_t paged_attention_workspace_bytes(int64_t tokens, int64_t keys, const CacheShape& shape,

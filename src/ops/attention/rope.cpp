@@ -8,12 +8,17 @@
 
 namespace headrace {
 
-Tensor rope_table(const Tensor& positions, std::span<const float> frequencies, float factor) {
+Tensor rope_table(const Tensor& positions, std::span<const float> frequencies, float factor,
+                  std::span<const int64_t> axes) {
   const Tensor table = new_rows(positions, 2 * std::ssize(frequencies), DType::kF32);
   const Tensor rates =
       at::tensor(at::ArrayRef<float>(frequencies.data(), frequencies.size()), table.options());
   // The angles are rounded to fp32, as those were with which the models were trained.
-  const Tensor angles = positions.to(at::kFloat).outer(rates);
+  const Tensor angles = positions.dim() == 1
+                            ? positions.to(at::kFloat).outer(rates)
+                            : positions.to(at::kFloat)
+                                  .index_select(1, to_tensor(axes, positions.device()))
+                                  .mul_(rates);
   table.narrow(1, 0, rates.size(0)).copy_(angles.cos());
   table.narrow(1, rates.size(0), rates.size(0)).copy_(angles.sin());
   return table.mul_(factor);

@@ -8,8 +8,9 @@ namespace headrace {
 enum class Rotation : uint8_t { kForward, kBackward };
 
 // fp32 [tokens, 2 * frequencies]: the cosines and then the sines of position x frequency, times
-// `factor`.
-Tensor rope_table(const Tensor& positions, std::span<const float> frequencies, float factor);
+// `factor`. Positions may be [tokens, axes], and `axes` then has the one that each frequency takes.
+Tensor rope_table(const Tensor& positions, std::span<const float> frequencies, float factor,
+                  std::span<const int64_t> axes = {});
 
 // Rotates the first n values of every head of x in place, where the table has n columns. It pairs
 // element i with element i + n / 2.

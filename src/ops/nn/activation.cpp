@@ -41,6 +41,8 @@ std::pair<Tensor, Tensor> on_curve(CurveShape shape, const Tensor& x) {
   const Tensor ones = x.new_ones({}).expand_as(x);
   if (shape.curve == Curve::kSilu) return {at::silu(x), at::silu_backward(ones, x)};
   if (shape.curve == Curve::kGelu) return {at::gelu(x, "tanh"), at::gelu_backward(ones, x, "tanh")};
+  if (shape.curve == Curve::kExactGelu) return {at::gelu(x), at::gelu_backward(ones, x)};
+  if (shape.curve == Curve::kRelu) return {x.relu(), x.gt(0).to(at::kFloat)};
   if (shape.curve == Curve::kSigmoid) {
     const Tensor open = x.sigmoid();
     return {open, ones.sub(open).mul_(open)};
@@ -71,6 +73,12 @@ void run_curve(CurveShape shape, const Gated& in, const Tensor& out, const Tenso
   out.copy_(scaled(value));
 }
 
+Curve curve_of(Activation kind) {
+  if (kind == Activation::kSwiGlu) return Curve::kSilu;
+  if (kind == Activation::kExactGelu) return Curve::kExactGelu;
+  return kind == Activation::kRelu ? Curve::kRelu : Curve::kGelu;
+}
+
 void run(Activation kind, Clamping clamping, const Tensor& x, const Tensor& out,
          const Tensor& d_out, const Tensor& d_x) {
   const int64_t width = out.size(1);
@@ -81,11 +89,10 @@ void run(Activation kind, Clamping clamping, const Tensor& x, const Tensor& out,
     return;
   }
   const auto split = [&](const Tensor& all) {
-    if (!all.defined() || kind == Activation::kGelu) return Gated{all};
+    if (!all.defined() || inputs_per_output(kind) == 1) return Gated{all};
     return Gated{all.narrow(1, 0, width), all.narrow(1, width, width)};
   };
-  run_curve({kind == Activation::kSwiGlu ? Curve::kSilu : Curve::kGelu}, split(x), out, d_out,
-            split(d_x));
+  run_curve({curve_of(kind)}, split(x), out, d_out, split(d_x));
 }
 
 }  // namespace

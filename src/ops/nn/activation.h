@@ -28,15 +28,21 @@ enum class Activation : uint8_t {
   // gate sigmoid(slope gate) (up + 1), where gates and ups alternate in a row of x. A gate is first
   // held below the limit, and an up within it.
   kClampedSwiGlu,
+  kExactGelu,
+  kRelu,
 };
 
-// The constants of the last.
+// The constants of the clamped SwiGLU.
 struct Clamping {
   float slope = 1;
   float limit = 0;
 };
 
-constexpr int64_t inputs_per_output(Activation kind) { return kind == Activation::kGelu ? 1 : 2; }
+constexpr int64_t inputs_per_output(Activation kind) {
+  return kind == Activation::kGelu || kind == Activation::kExactGelu || kind == Activation::kRelu
+             ? 1
+             : 2;
+}
 
 Tensor activate(Activation kind, const Tensor& x, Clamping clamping = {});
 

@@ -1,5 +1,7 @@
 #include "ops/selfcheck/self_check.h"
 
+#include <ATen/ops/cat.h>
+
 #include <array>
 
 #include "base/error.h"
@@ -49,30 +51,49 @@ Results try_linear(Arguments& make) {
   return {y, d_x, sinks[0].sum, sinks[1].sum, both};
 }
 
+Sequences make_sequences(Mask mask, Arguments& make) {
+  std::vector<int64_t> starts{0};
+  std::vector<int64_t> key_starts{0};
+  std::vector<int64_t> last_keys;
+  for (int64_t i = make.between(1, 3); i > 0; --i) {
+    const int64_t length = make.size();
+    starts.push_back(starts.back() + length);
+    key_starts.push_back(key_starts.back() + make.size());
+    for (int64_t token = 0; token < length;) {
+      const int64_t together = make.flip() ? make.between(1, length - token) : 1;
+      token += together;
+      last_keys.insert(last_keys.end(), together, token - 1);
+    }
+  }
+  if (mask == Mask::kNone && make.flip()) return {starts, key_starts, make.device()};
+  return {starts, make.device(), last_keys};
+}
+
 Results try_attention(Arguments& make) {
   AttentionShape shape{.head_dim =
                            make.rounded(make.between(1, std::min<int64_t>(make.size(), 160)))};
   shape.window = make.flip() ? make.size() : 0;
   const int64_t kv_heads = make.between(1, 2);
   const int64_t heads = kv_heads * make.between(1, 3);
-  std::vector<int64_t> starts{0};
-  for (int64_t i = make.between(1, 3); i > 0; --i) starts.push_back(starts.back() + make.size());
+  shape.mask = static_cast<Mask>(make.between(0, 2));
+  if (shape.mask == Mask::kNone) shape.window = 0;
+  const Sequences sequences = make_sequences(shape.mask, make);
+  const std::vector<int64_t>& starts = sequences.starts();
   const auto vectors = [&](int64_t count) {
     return make.matrix(starts.back(), count * shape.head_dim);
   };
-  const Qkv qkv{vectors(heads), vectors(kv_heads), vectors(kv_heads)};
-  const Qkv d_qkv{vectors(heads), vectors(kv_heads), vectors(kv_heads)};
+  const auto keys = [&] {
+    return make.matrix(sequences.key_starts().back(), kv_heads * shape.head_dim);
+  };
+  const Qkv qkv{vectors(heads), keys(), keys()};
+  const Qkv d_qkv{vectors(heads), keys(), keys()};
   const Attended attended{vectors(heads), make.matrix(starts.back(), heads, DType::kF32)};
-  const Sequences sequences(starts, make.device());
+
   attention(shape, sequences, qkv, attended);
   attention_backward(shape, sequences, qkv, attended, vectors(heads), d_qkv);
   // Joined, since a query that sees one key has a gradient of zero, which sets no scale for errors.
-  const Tensor gradients = new_rows(qkv.q, (heads + 2 * kv_heads) * shape.head_dim);
-  const Qkv joined = split_qkv(gradients, heads * shape.head_dim);
-  joined.q.copy_(d_qkv.q);
-  joined.k.copy_(d_qkv.k);
-  joined.v.copy_(d_qkv.v);
-  return {attended.out, attended.lse, gradients};
+  return {attended.out, attended.lse,
+          at::cat({d_qkv.q.flatten(), d_qkv.k.flatten(), d_qkv.v.flatten()})};
 }
 
 Results try_few_rows(Arguments& make) {
@@ -139,6 +160,7 @@ Results try_quantised(Arguments& make) {
 Results try_paged_attention(Arguments& make) {
   AttentionShape shape{make.rounded(make.between(1, std::min<int64_t>(make.size(), 160)))};
   shape.window = make.flip() ? make.size() : 0;
+  shape.mask = make.flip() ? Mask::kCausalOutsideMedia : Mask::kCausal;
   CacheShape cache{0, make.between(1, 2), shape.head_dim};
   cache.heads = cache.kv_heads * (make.between(0, 7) == 0 ? 9 : make.between(1, 3));
   std::vector<TokenRun> runs(make.between(1, 3));
@@ -157,6 +179,7 @@ Results try_paged_attention(Arguments& make) {
     for (size_t i = 0; i < runs.size(); ++i) {
       runs[i].blocks = std::span(tables).subspan(i * each, each);
       if (step == 1) runs[i].position = std::exchange(runs[i].tokens, i == 1 ? more : 1);
+      runs[i].seen_keys = make.flip() ? runs[i].position + runs[i].tokens : 0;
       tokens += runs[i].tokens;
     }
     const auto vectors = [&](int64_t count) { return make.matrix(tokens, count * shape.head_dim); };
@@ -201,7 +224,8 @@ Results try_activation(Arguments& make) {
   const int64_t width = make.width() * make.between(1, 4);
   const auto matrix = [&] { return make.matrix(rows, width); };
   Results results;
-  for (const Curve curve : {Curve::kSilu, Curve::kGelu, Curve::kSigmoid, Curve::kCap}) {
+  for (const Curve curve : {Curve::kSilu, Curve::kGelu, Curve::kSigmoid, Curve::kCap,
+                            Curve::kExactGelu, Curve::kRelu}) {
     const Gated in{matrix().mul_(4), HasFactor ? matrix() : Tensor()};
     const Gated d_in{matrix(), HasFactor ? matrix() : Tensor()};
     apply_curve({curve, 3}, in, results.emplace_back(matrix()));

@@ -57,11 +57,21 @@ CacheLayout CacheLayout::of(const Model& model, DType precision) {
       for (const BypassUse use : block.bypasses()) lent[use.id] = {index, layer, true};
     }
   }
+  for (int32_t stage = 0; stage < std::ssize(model.blocks); ++stage) {
+    const std::optional<CacheShape> shape = model.blocks[stage]->encoder_cache_shape();
+    if (!shape) continue;
+    layout.encoder_blocks = ceil_div(model.attended_encoder()->geometry.max_rows, kBlockTokens);
+    if (!layout.encoder) layout.encoder = CacheGroup{.kind = Kind::kEncoder};
+    layout.encoder->layer_bytes =
+        layout.encoder_blocks * shape->block_values() * size_of(precision);
+    layout.places[stage] = {CachePlace::kEncoderGroup,
+                            static_cast<int32_t>(layout.encoder->layers++)};
+  }
   return layout;
 }
 
 bool CacheLayout::can_take_turns(int64_t pool_layers) const {
-  return !has_states() && std::ranges::none_of(places, &CachePlace::is_borrowed) &&
+  return !has_states() && !encoder && std::ranges::none_of(places, &CachePlace::is_borrowed) &&
          std::ranges::max(groups, {}, &CacheGroup::layers).layers > pool_layers;
 }
 
@@ -72,7 +82,7 @@ int64_t CacheLayout::layers() const {
 }
 
 int64_t CacheLayout::bytes(const CacheSize& size, int64_t pool_layers) const {
-  int64_t sum = 0;
+  int64_t sum = encoder ? size.encodings * encoder->slot_bytes() : 0;
   for (const CacheGroup& group : groups) {
     sum += size.of(group) * std::min(group.layers, pool_layers) * group.layer_bytes;
   }

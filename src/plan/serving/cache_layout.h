@@ -14,7 +14,7 @@ inline constexpr int64_t kBlockIndexBytes = 320;
 // Layers that keep the same kind of thing. A group has its own pool, size of slot, block tables and
 // rule of retention. A slot holds a KV block of all its layers, or their state at a block's end.
 struct CacheGroup {
-  enum class Kind : uint8_t { kFull, kWindow, kState };
+  enum class Kind : uint8_t { kFull, kWindow, kState, kEncoder };
 
   Kind kind = Kind::kFull;
   int64_t window = 0;
@@ -39,12 +39,16 @@ struct CacheSize {
   int64_t window_blocks = blocks;
   int64_t states = 2;  // A sequence has its own, and one that it starts from or leaves behind.
 
+  int64_t encodings = 0;
+
   int64_t of(const CacheGroup& group) const {
-    return std::array{blocks, window_blocks, states}[static_cast<size_t>(group.kind)];
+    return std::array{blocks, window_blocks, states, encodings}[static_cast<size_t>(group.kind)];
   }
 };
 
 struct CachePlace {
+  static constexpr int32_t kEncoderGroup = -2;
+
   int32_t group = -1;  // If the stage keeps nothing.
   int32_t layer = 0;
   bool is_borrowed = false;  // An earlier stage fills it.
@@ -53,10 +57,16 @@ struct CachePlace {
 struct CacheLayout {
   std::vector<CacheGroup> groups;  // In the order of their kinds.
   std::vector<CachePlace> places;  // By stage.
+  // For cross-attention. A slot holds the blocks of all the rows of one medium, and never leaves
+  // the pool: computing it again takes the medium, which its request has.
+  std::optional<CacheGroup> encoder;
+  int64_t encoder_blocks = 0;  // In a layer of such a slot.
 
   static CacheLayout of(const Model& model, DType precision);
 
-  bool has_states() const { return groups.back().kind == CacheGroup::Kind::kState; }
+  bool has_states() const {
+    return !groups.empty() && groups.back().kind == CacheGroup::Kind::kState;
+  }
   // All but that of the states.
   std::span<const CacheGroup> paged() const {
     return std::span(groups).first(groups.size() - (has_states() ? 1 : 0));

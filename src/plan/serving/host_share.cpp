@@ -15,9 +15,9 @@ int64_t rows_worth_the_host(const Hardware& hardware) {
 }
 
 bool suits_the_host(const ServingPlan& plan, const Model& model, const StageCall& call) {
-  if (plan.host_rows == 0 || !call.tiles.empty() || call.kind == Call::Kind::kRoute ||
-      call.kind == Call::Kind::kMerge || !model.blocks[call.stage]->is_row_wise() ||
-      !model.blocks[call.stage]->bypasses().empty()) {
+  if (plan.host_rows == 0 || call.stage < model.first_text_stage() || !call.tiles.empty() ||
+      call.kind == Call::Kind::kRoute || call.kind == Call::Kind::kMerge ||
+      !model.blocks[call.stage]->is_row_wise() || !model.blocks[call.stage]->bypasses().empty()) {
     return false;
   }
   return std::ranges::none_of(call.parameters, [&](ParameterId id) {

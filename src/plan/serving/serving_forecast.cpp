@@ -80,6 +80,7 @@ StepTime predict_step(const ServingPlan& plan, const Model& model, const Hardwar
   int64_t on_host_bytes = 0;
   const int32_t last_mixing = model.last_mixing_stage();
   for (const StageCall& call : plan.calls) {
+    if (call.stage < model.first_text_stage()) continue;
     if (!model.stage(call.stage).has_input()) {
       for (const Tile& tile : call.tiles) {
         add_looked_up(plan, model, hardware, tile, tokens, weights);

@@ -7,6 +7,7 @@ Json to_json(const ServingPlan& plan, const Model& model) {
   Footprint weights;
   int64_t in_place = 0;
   for (const ParameterEntries& own : plan.parameters) {
+    if (own.copies == 0) continue;
     const Entry& entry = plan.entries[own.weights];
     weights.add(entry.home, entry.extent_bytes());
     in_place += entry.home == Home::kFile ? entry.bytes : 0;
@@ -17,7 +18,7 @@ Json to_json(const ServingPlan& plan, const Model& model) {
     return any ? std::min(plan.cached_experts[static_cast<size_t>(side)], count_experts(plan)) : 0;
   };
   Footprint cache{plan.ram_pool_bytes()};
-  cache.add(has_device ? Home::kDevice : Home::kRam, plan.pool_bytes());
+  cache.add(has_device ? Home::kDevice : Home::kRam, plan.pool_bytes() + plan.feature_bytes(model));
   const Footprint buffers = footprint_of({}, plan.slots);
   const Footprint temporaries{
       plan.ram_bytes - weights.ram_bytes - cache.ram_bytes - buffers.ram_bytes - plan.process_bytes,
@@ -37,6 +38,7 @@ Json to_json(const ServingPlan& plan, const Model& model) {
           {"step_tokens", plan.step_tokens},
           {"sequences", plan.most_running()},
           {"context_tokens", plan.context_tokens},
+          {"media_rows", plan.media_rows},
           {"kv_tokens", plan.pool.blocks * kBlockTokens},
           {"kv_ram_tier_tokens", plan.ram_pool ? plan.ram_pool->blocks * kBlockTokens : 0},
           {"kv_token_bytes", plan.cache.bytes({1, 0, 0}) / kBlockTokens},

@@ -2,9 +2,10 @@
 
 #include <numeric>
 
+#include <ranges>
 #include "ops/linear/quantised.h"
 #include "plan/serving/host_share.h"
-#include "plan/training/overheads.h"
+#include "runtime/encoder_pass.h"
 
 namespace headrace {
 
@@ -29,11 +30,26 @@ int64_t ServingMemory::block_bytes(const Block& block, int64_t rows, const Metho
 }
 
 int64_t ServingMemory::workspace_bytes() const {
+  int64_t peak = model_.head ? step_bytes() : 0;
+  for (const Encoder& encoder : model_.encoders) {
+    if (plan_.media_rows == 0) continue;
+    peak = std::max(peak, encoding_workspace_bytes(model_, encoder, encoder.end_stage,
+                                                   plan_.media_rows, method_));
+  }
+  return peak + (model_.prequantised_format != WeightFormat::kPlain ? kRoundedBytes : 0);
+}
+
+int64_t ServingMemory::step_bytes() const {
   const int64_t tokens = plan_.step_tokens;
   int64_t peak = model_.head->workspace_bytes(plan_.sequences,
                                               std::span(model_.head->table()).first(1), method_);
-  for (const std::unique_ptr<const Block>& block : model_.blocks) {
+  for (const std::unique_ptr<const Block>& block :
+       model_.blocks | std::views::drop(model_.first_text_stage())) {
     int64_t bytes = block_bytes(*block, tokens, method_);
+    if (const std::optional<CacheShape> shape = block->encoder_cache_shape()) {
+      bytes += paged_attention_workspace_bytes(tokens, plan_.cache.encoder_blocks * kBlockTokens,
+                                               *shape, method_);
+    }
     if (const std::optional<CacheShape> shape = block->cache_shape()) {
       const int64_t held =
           block->window() > 0 ? block->window() + tokens + 2 * kBlockTokens : INT64_MAX;
@@ -45,15 +61,15 @@ int64_t ServingMemory::workspace_bytes() const {
   if (method_.on_gpu) peak += peak / 8;
   const int64_t tables = std::ssize(plan_.cache.groups) * plan_.sequences *
                          ceil_div(plan_.context_tokens, kBlockTokens) * 4;
-  const int64_t width =
-      std::reduce(model_.bypass_widths.begin(), model_.bypass_widths.end(), model_.hidden);
+  int64_t width = model_.hidden;
+  for (const Stream& bypass : model_.bypasses)
+    width += bypass.rows == RowKind::kTokens ? bypass.width : 0;
   // Layers that borrow their cache have a second context, of the rows that need logits.
   const bool borrows = std::ranges::any_of(model_.blocks, &Block::borrows_cache);
   return peak + (tokens + plan_.sequences) * width * size_of(plan_.precision) +
          tables * (borrows ? 2 : 1) +
-         context_bytes(model_, tokens + (borrows ? plan_.sequences : 0)) +
-         (hardware_.shares_memory() ? 0 : logit_bytes()) + kMiB +
-         (model_.prequantised_format != WeightFormat::kPlain ? kRoundedBytes : 0);
+         context_bytes(model_.ropes, tokens + (borrows ? plan_.sequences : 0)) +
+         (hardware_.shares_memory() ? 0 : logit_bytes()) + kMiB;
 }
 
 int64_t ServingMemory::host_workspace_bytes() const {
@@ -61,7 +77,8 @@ int64_t ServingMemory::host_workspace_bytes() const {
   method.on_gpu = false;
   const int64_t rows = std::min(plan_.host_rows, plan_.sequences);
   int64_t peak = 0;
-  for (const std::unique_ptr<const Block>& block : model_.blocks) {
+  for (const std::unique_ptr<const Block>& block :
+       model_.blocks | std::views::drop(model_.first_text_stage())) {
     if (rows > 0 && block->is_row_wise()) {
       peak = std::max(peak, block_bytes(*block, rows, method) + kMiB);
     }

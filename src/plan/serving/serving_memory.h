@@ -10,7 +10,7 @@ class ServingMemory {
  public:
   ServingMemory(const ServingPlan& plan, const Model& model, const Hardware& hardware);
 
-  // A step's temporaries, where the device computes.
+  // The temporaries of a step or of an encoder's pass, where the device computes.
   int64_t workspace_bytes() const;
   // Those of what the host computes in a device's place.
   int64_t host_workspace_bytes() const;
@@ -21,6 +21,7 @@ class ServingMemory {
 
  private:
   int64_t block_bytes(const Block& block, int64_t rows, const Method& method) const;
+  int64_t step_bytes() const;
   int64_t logit_bytes() const { return plan_.sequences * model_.vocabulary * 4; }
 
   const ServingPlan& plan_;

@@ -25,6 +25,9 @@ constexpr int64_t kLongContextTokens = 32768;
 // It then grows by sequences of this length, which sets the shares of its groups.
 constexpr int64_t kUsualBlocks = 2048 / kBlockTokens;
 
+constexpr int64_t kUsualMediaRows = 2048;
+constexpr int64_t kLeastStepDivisor = 16;
+
 // What a plan is sized by, from the most generous down.
 struct Allowance {
   int64_t context_tokens;
@@ -35,13 +38,16 @@ struct Allowance {
 
 // Within a group, any allowance is better than streaming. Across them, the context comes first.
 const std::array<std::vector<Allowance>, 3> kAllowances = {
-    {{{4096, 1, 3, 8}, {4096, 1, 2, 8}, {4096, 4, 2, 2}}, {{2048, 4, 2, 2}}, {{512, 16, 1, 1}}}};
+    {{{4096, 1, 3, 8}, {4096, 1, 2, 8}, {4096, 4, 2, 2}},
+     {{2048, 4, 2, 2}},
+     {{512, kLeastStepDivisor, 1, 1}}}};
 
 class ServingPlanner {
  public:
   ServingPlanner(const Model& model, const ServingJob& job, const Hardware& hardware,
-                 const Budgets& budgets)
+                 const Budgets& budgets, bool takes_media)
       : model_(model), job_(job), hardware_(hardware), budgets_(budgets) {
+    plan_.media_rows = takes_media ? 1 : 0;
     plan_.precision = job.precision;
     plan_.pool_layers = job.pool_layers;
     if (has_device()) plan_.host_rows = job.host_rows.value_or(rows_worth_the_host(hardware));
@@ -69,6 +75,7 @@ class ServingPlanner {
     for (const std::vector<Allowance>& group : kAllowances) {
       if (std::ranges::any_of(group, fits_whole) || std::ranges::any_of(group, fits_streamed) ||
           std::ranges::any_of(group, fits_at_all)) {
+        grow_media_rows();
         grow_expert_cache();
         grow_cache();
         return std::move(plan_);
@@ -83,6 +90,11 @@ class ServingPlanner {
 
   void lay_out() {
     for (const Parameter& parameter : model_.parameters) {
+      const bool is_own = plan_.parameters.size() < model_.own().size();
+      if (plan_.media_rows == 0 && is_own && parameter.part != Part::kLanguageModel) {
+        plan_.parameters.push_back(plan_.add_absent("an encoder's"));
+        continue;
+      }
       const int64_t panel_values = kPanelColumns * parameter.size() / parameter.shape[0];
       const int64_t slice_values =
           parameter.transposed || parameter.shape.size() == 1
@@ -94,8 +106,8 @@ class ServingPlanner {
   }
 
   // In the order of their claim on fast memory: vectors, adapters, matrices, MLPs that the host can
-  // compute, experts, and tables that are only looked up. Any number of the matrices is spread
-  // evenly over a pass, so that transfers never pause.
+  // compute, experts, tables that are only looked up, and encoders, which a medium passes but once.
+  // Any number of the matrices is spread evenly over a pass, so that transfers never pause.
   void rank_parameters() {
     std::vector<double> claims(ranking_.size());
     for (const StageCall& call : plan_.calls) {
@@ -108,6 +120,7 @@ class ServingPlanner {
       if (plan_.roles[id].is_expert) return 3.0;
       if (model_.parameters[id].shape.size() != 2) return 0.0;
       if (id >= std::ssize(model_.own())) return 0.5;
+      if (model_.head && model_.parameters[id].part != Part::kLanguageModel) return 5.0;
       if (!plan_.roles[id].is_multiplied) return 4.0;
       return std::max(claims[id], 1 + std::fmod(id * std::numbers::phi, 1.0));
     };
@@ -123,8 +136,11 @@ class ServingPlanner {
     const int64_t on_cpu = streams ? 1024 : 512;
     const int64_t usual = hardware_.device.is_gpu ? 4096 : on_cpu;
     plan_.step_tokens = job_.step_tokens.value_or(usual / allowance.step_divisor);
-    const int64_t sequences = (hardware_.device.is_gpu ? 256 : 64) / allowance.step_divisor;
-    plan_.sequences = std::min(job_.sequences.value_or(sequences), plan_.step_tokens);
+    int64_t sequences = (hardware_.device.is_gpu ? 256 : 64) / allowance.step_divisor;
+    if (plan_.cache.encoder) sequences /= 4;  // Each has the keys of all an encoder's rows.
+    plan_.sequences =
+        model_.head ? std::min(job_.sequences.value_or(sequences), plan_.step_tokens) : 1;
+    allow_media(allowance);
     const int64_t tokens =
         job_.context_tokens.value_or(std::min(allowance.context_tokens, model_.max_positions));
     CacheSize one{ceil_div(std::min(tokens, job_.cache_tokens.value_or(tokens)), kBlockTokens)};
@@ -142,8 +158,39 @@ class ServingPlanner {
       plan_.pool.blocks += others * plan_.cache.state_bytes() / plan_.cache.block_bytes();
     }
     plan_.pool = job_.least_cache.value_or(plan_.pool);
+    plan_.pool.encodings = plan_.cache.encoder ? plan_.sequences : 0;
     if (has_device() && !job_.pool_layers) plan_.ram_pool = one;
     depth_ = allowance.depth;
+  }
+
+  // Small media share a pass, and their features are kept.
+  void allow_media(const Allowance& allowance) {
+    if (plan_.media_rows == 0) return;
+    const int64_t usual = kUsualMediaRows / allowance.step_divisor;
+    int64_t rows = model_.attended_encoder() != nullptr ? 1 : usual;
+    for (const Encoder& encoder : model_.encoders) {
+      const Geometry& own = encoder.geometry;
+      rows = std::max(rows, std::min(own.max_rows,
+                                     own.least_rows * kLeastStepDivisor / allowance.step_divisor));
+    }
+    plan_.set_media_rows(model_, job_.media_rows.value_or(rows));
+    if (plan_.feature_rows > 0) plan_.feature_rows = std::max(plan_.feature_rows, usual);
+  }
+
+  // For the largest image that an encoder takes, if the weights leave the room.
+  void grow_media_rows() {
+    if (plan_.media_rows == 0 || job_.media_rows ||
+        std::ranges::any_of(model_.encoders, &Encoder::is_bidirectional))
+      return;
+    int64_t most = plan_.media_rows;
+    for (const Encoder& encoder : model_.encoders) most = std::max(most, encoder.geometry.max_rows);
+    const int64_t kept_rows = plan_.feature_rows;
+    const auto fit = [&](int64_t rows) {
+      plan_.set_media_rows(model_, rows);
+      plan_.feature_rows = std::max(plan_.feature_rows, kept_rows);
+      return fits();
+    };
+    fit(largest_where(plan_.media_rows, most, fit));
   }
 
   // The first parameters go where the device computes, and those up to `in_memory` into RAM.
@@ -229,6 +276,7 @@ class ServingPlanner {
     const ServingMemory memory(plan_, model_, hardware_);
     const Footprint store = footprint_of(plan_.entries, plan_.slots);
     const bool on_gpu = hardware_.device.is_gpu;
+    const int64_t at_hand = plan_.pool_bytes() + plan_.feature_bytes(model_);
     plan_.workspace_bytes = memory.workspace_bytes();
     plan_.process_bytes =
         budgets_.baseline_bytes + memory.engine_bytes() + expert_bookkeeping_bytes(plan_) +
@@ -237,13 +285,12 @@ class ServingPlanner {
                          (on_gpu ? gpu_growth_bytes(model_, plan_.step_tokens) : 0);
     plan_.ram_bytes =
         plan_.process_bytes + store.ram_bytes +
-        (has_device()
-             ? std::max(memory.loading_bytes(), memory.host_workspace_bytes()) +
-                   plan_.ram_pool_bytes()
-             : std::max(memory.loading_bytes(), plan_.workspace_bytes) + plan_.pool_bytes());
-    plan_.vram_bytes = has_device() ? plan_.driver_bytes + store.device_bytes +
-                                          plan_.workspace_bytes + plan_.pool_bytes()
-                                    : 0;
+        (has_device() ? std::max(memory.loading_bytes(), memory.host_workspace_bytes()) +
+                            plan_.ram_pool_bytes()
+                      : std::max(memory.loading_bytes(), plan_.workspace_bytes) + at_hand);
+    plan_.vram_bytes =
+        has_device() ? plan_.driver_bytes + store.device_bytes + plan_.workspace_bytes + at_hand
+                     : 0;
     plan_.disk_bytes = store.disk_bytes;
     return plan_.ram_bytes <= budgets_.ram_bytes && plan_.vram_bytes <= budgets_.vram_bytes;
   }
@@ -266,6 +313,26 @@ class ServingPlanner {
   int64_t depth_ = 1;
 };
 
+ServingPlan plan_for_media(const Model& model, const ServingJob& job, const Hardware& hardware,
+                           const Budgets& budgets) {
+  const auto plan = [&](bool takes_media) {
+    return ServingPlanner(model, job, hardware, budgets, takes_media).run();
+  };
+  if (model.encoders.empty()) return plan(false);
+  if (!model.head || model.attended_encoder() != nullptr) return plan(true);
+  if (job.takes_media || !model.has_optional_encoders) return plan(job.takes_media.value_or(true));
+  ServingPlan for_text = plan(false);
+  try {
+    ServingPlan whole = plan(true);
+    const int64_t usual = std::min(for_text.context_tokens, kAllowances[0][0].context_tokens);
+    return whole.context_tokens >= usual && whole.disk_bytes <= budgets.disk_bytes
+               ? std::move(whole)
+               : std::move(for_text);
+  } catch (const InputError&) {
+    return for_text;
+  }
+}
+
 }  // namespace
 
 std::span<const StageCall> ServingPlan::experts_of(const StageCall& call) const {
@@ -275,7 +342,8 @@ std::span<const StageCall> ServingPlan::experts_of(const StageCall& call) const 
 }
 
 void ServingPlan::lay_out_calls(const Model& model) {
-  for (int32_t stage = 0; stage < model.stage_count(); ++stage) {
+  for (int32_t stage = media_rows > 0 ? 0 : model.first_text_stage(); stage < model.stage_count();
+       ++stage) {
     add_calls(model, stage, {.single_experts = true});
   }
   roles.resize(parameters.size());
@@ -290,6 +358,17 @@ void ServingPlan::lay_out_calls(const Model& model) {
   cache = CacheLayout::of(model, precision);
 }
 
+void ServingPlan::set_media_rows(const Model& model, int64_t rows) {
+  media_rows = rows;
+  feature_rows = 0;
+  for (const Encoder& encoder : model.encoders) {
+    const int64_t tokens = encoder.most_tokens(std::min(rows, encoder.geometry.max_rows));
+    feature_rows = std::max(feature_rows, tokens);
+    if (encoder.is_bidirectional && rows > 0)
+      step_tokens = std::max(step_tokens, tokens + sequences);
+  }
+}
+
 void ServingPlan::place_weights(const Model& model, const Hardware& hardware,
                                 std::span<const Home> homes, int64_t depth) {
   std::vector<SlotSizer::Demand> demands;
@@ -297,6 +376,7 @@ void ServingPlan::place_weights(const Model& model, const Hardware& hardware,
   for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
     const Parameter& parameter = model.parameters[id];
     ParameterEntries& own = parameters[id];
+    if (own.copies == 0) continue;
     Entry& entry = entries[own.weights];
     const bool converts = homes[id] == Home::kFile && !parameter.can_stay_in_file(precision);
     entry.home = converts ? Home::kDisk : homes[id];
@@ -327,7 +407,7 @@ ServingPlan plan_serving(const Model& model, const ServingJob& job, const Hardwa
   if (job.cache_tokens && job.context_tokens > job.cache_tokens) {
     refuse("--kv-tokens must be at least --max-length");
   }
-  ServingPlan plan = ServingPlanner(model, job, hardware, budgets).run();
+  ServingPlan plan = plan_for_media(model, job, hardware, budgets);
   if (plan.disk_bytes > budgets.disk_bytes) {
     refuse(
         "weights that are not stored as {} need {} of scratch space, but there is {}\n  Give more "
@@ -342,13 +422,15 @@ ServingPlan plan_on_trained_weights(const Model& model, const ModelLayout& train
                                     const ServingJob& job, const Hardware& hardware) {
   ServingPlan plan{trained};
   plan.calls.clear();
-  plan.lay_out_calls(model);
   plan.step_tokens = job.step_tokens.value();
   plan.sequences = job.sequences.value();
+  plan.set_media_rows(model, job.media_rows.value_or(0));
+  plan.lay_out_calls(model);
   plan.context_tokens = job.context_tokens.value();
   const int64_t blocks = plan.sequences * ceil_div(plan.context_tokens, kBlockTokens);
   const int64_t in_windows = plan.cache.window_slots(plan.sequences, plan.step_tokens);
-  plan.pool = {blocks, std::min(blocks, in_windows), plan.sequences + 1};
+  plan.pool = {blocks, std::min(blocks, in_windows), plan.sequences + 1,
+               plan.cache.encoder ? plan.sequences : 0};
   plan.workspace_bytes = ServingMemory(plan, model, hardware).workspace_bytes();
   return plan;
 }
@@ -357,7 +439,7 @@ LentMemory memory_to_lend(const Model& model, const ServingJob& job, const Hardw
   const ModelLayout any{.precision = job.precision,
                         .parameters = {model.parameters.size(), ParameterEntries()}};
   const ServingPlan plan = plan_on_trained_weights(model, any, job, hardware);
-  return {plan.workspace_bytes + plan.pool_bytes(),
+  return {plan.workspace_bytes + plan.pool_bytes() + plan.feature_bytes(model),
           ServingMemory(plan, model, hardware).engine_bytes() + expert_bookkeeping_bytes(plan)};
 }
 

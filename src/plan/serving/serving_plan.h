@@ -25,6 +25,9 @@ struct ServingJob {
   // The cache that comes before the weights. By default, that of a short context.
   std::optional<CacheSize> least_cache;
   bool grows_ram_tier = true;
+  // By default it does, unless its towers are optional and would cost it the usual context.
+  std::optional<bool> takes_media;
+  std::optional<int64_t> media_rows;  // As ServingPlan has it.
 };
 
 // Its calls take the experts one by one, and the head tile by tile.
@@ -46,6 +49,8 @@ struct ServingPlan : ModelLayout {
   int64_t step_tokens = 0;
   int64_t sequences = 0;  // And the rows of logits in a step.
   int64_t context_tokens = 0;
+  int64_t media_rows = 0;    // That an encoder takes at once. With none, it has no encoders.
+  int64_t feature_rows = 0;  // Of the media that were encoded last, which are kept.
   CacheLayout cache;
   CacheSize pool;                      // Where the device computes.
   std::optional<int64_t> pool_layers;  // As the job has it.
@@ -59,6 +64,11 @@ struct ServingPlan : ModelLayout {
   int64_t disk_bytes = 0;
 
   int64_t pool_bytes() const { return cache.bytes(pool, pool_layers.value_or(INT64_MAX)); }
+  // Of those that are kept, and of a step's.
+  int64_t feature_bytes(const Model& model) const {
+    const int64_t rows = feature_rows > 0 ? feature_rows + step_tokens : 0;
+    return round_up(rows * model.hidden * size_of(precision), kDiskPageBytes);
+  }
   int64_t ram_pool_bytes() const { return ram_pool ? cache.bytes(*ram_pool) : 0; }
   // Fewer than `sequences`, if the pool lacks room for their recurrent states.
   int64_t most_running() const {
@@ -67,8 +77,11 @@ struct ServingPlan : ModelLayout {
   // The calls of the experts that follow a router's, or none.
   std::span<const StageCall> experts_of(const StageCall& call) const;
 
-  // Once every parameter has its entries: the calls, the roles and the cache's layout.
+  // Once every parameter has its entries, and `media_rows` is 0 or not: the calls, the roles and
+  // the cache's layout.
   void lay_out_calls(const Model& model);
+  // After `sequences`. Where the tokens of a medium see each other, a step must take them all.
+  void set_media_rows(const Model& model, int64_t rows);
   // Sets the homes, by parameter, and the slots for reading `depth` stages ahead. Where a file has
   // another type, Home::kFile stands for a converted copy on disk. The totals are left alone.
   void place_weights(const Model& model, const Hardware& hardware, std::span<const Home> homes,

@@ -7,6 +7,15 @@
 
 namespace headrace {
 
+// The rows of one kind that come with a token.
+struct RowShare {
+  double most = 0;
+  double mean = 0;
+  int64_t longest = 0;  // Of one sequence or medium.
+};
+
+ByRowKind<RowShare> row_shares(const Job& job);
+
 // The bounds that a layout is made for. Tokens are those of one rank.
 struct StepShape {
   StateFormat format;
@@ -24,6 +33,7 @@ struct StepShape {
   // again, which rebuilds its inner activations and the next block's input.
   bool halves_inputs = false;
   Ranks ranks;
+  ByRowKind<RowShare> rows{{RowShare{1, 1, INT32_MAX}}};
   // make_layout takes these from the model.
   int64_t adapter_rank = 0;
   bool has_quantised = false;
@@ -37,6 +47,11 @@ struct StepShape {
   int64_t micro_batch_tokens() const { return std::max(chunk_tokens, longest_example); }
   // The most that split_micro_batches makes of a step.
   int32_t max_micro_batches() const;
+  // The most of that kind. A micro-batch that has none still takes the room of one.
+  int64_t micro_batch_rows(RowKind kind) const;
+  int64_t step_rows(RowKind kind) const;
+  // The most that an encoder takes at once, unless its block is row-wise.
+  int64_t group_rows(const Encoder& encoder) const;
 };
 
 // Loading, updating and saving go through a parameter in slices of this many values. It depends on
@@ -63,6 +78,12 @@ struct Layout : ModelLayout {
   // Each has a part per micro-batch.
   struct StageEntries {
     std::optional<EntryId> input;
+    std::optional<EntryId> output;
+    // If it has a backward pass. The two are one entry, unless it changes the form of its rows.
+    std::optional<EntryId> d_output;
+    std::optional<EntryId> d_input;
+    // It ends the frozen start of an encoder. Its output is read from the table of features.
+    bool is_fed = false;
     std::vector<Edge> edges;
     std::vector<std::optional<EntryId>> ids;  // Of those edges that some call uses.
     std::vector<EntryId> saved;               // At Home::kNone if they are recomputed.
@@ -78,29 +99,30 @@ struct Layout : ModelLayout {
   std::vector<bool> remote;
   std::vector<bool> pooled;  // Such an activation has the rows of every rank.
   std::shared_ptr<const std::vector<ParameterShards>> shards;
-  ParameterId frozen_count = 0;
-  int32_t first_backward_stage = 0;  // Below it, nothing needs a gradient.
+  std::vector<RowKind> row_kinds;  // Of an activation, as is the next.
+  std::vector<int64_t> row_bytes;
+  std::vector<ParameterId> trained_ids;
+  // Of the frozen starts of encoders. They run apart from the passes, once for each medium.
+  std::vector<StageCall> frozen_calls;
   std::vector<StageEntries> stages;
   std::vector<BypassEntries> bypasses;
   EntryId d_hidden = 0;
 
-  std::span<const ParameterEntries> trained() const {
-    return std::span(parameters).subspan(frozen_count);
-  }
+  bool is_trained(ParameterId id) const { return std::ranges::binary_search(trained_ids, id); }
+  // The stage whose output is fed, if the encoder has one.
+  std::optional<int32_t> fed_stage(const Encoder& encoder) const;
   // Absent if the stage has no such activation.
   std::optional<EntryId> entry_of(int32_t stage, int32_t edge) const {
     if (edge >= 0) return stages[stage].ids[edge];
-    if (edge == EdgeUse::kGradient) return d_hidden;
-    return stages[edge == EdgeUse::kInput ? stage : stage + 1].input;
+    if (edge == EdgeUse::kGradient) return stages[stage].d_output;
+    return edge == EdgeUse::kInput ? stages[stage].input : stages[stage].output;
   }
   bool is_recomputed(int32_t stage) const {
     return !stages[stage].saved.empty() && entries[stages[stage].saved[0]].home == Home::kNone;
   }
   bool follows_rebuilt(int32_t stage) const { return stage > 0 && stages[stage - 1].is_rebuilt; }
   bool is_head(int32_t stage) const { return stage + 1 == std::ssize(stages); }
-  int64_t token_bytes(EntryId activation) const {
-    return entries[activation].bytes / shape.step_tokens / ranks_in(activation);
-  }
+
   int32_t ranks_in(EntryId activation) const { return pooled[activation] ? shape.ranks.count : 1; }
   const std::vector<Shard>& shards_of(ParameterId id) const { return (*shards)[id].shards; }
   // Of this rank's first, among a parameter's records.

@@ -7,6 +7,7 @@
 #include "base/sizes.h"
 #include "kernels/cpu/kernels.h"
 #include "plan/training/schedule.h"
+#include "runtime/encoder_pass.h"
 
 namespace headrace {
 namespace {
@@ -28,7 +29,7 @@ constexpr int64_t kCollectiveBytes = 24 * kMiB;
 
 int64_t largest_slice(const Model& model, const Layout& layout) {
   int64_t largest = 0;
-  for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
+  for (const ParameterId id : layout.trained_ids) {
     if (layout.parameters[id].copies > 0) largest = std::max(largest, model.parameters[id].size());
   }
   return std::min(largest, layout.slice_values);
@@ -60,13 +61,39 @@ int64_t exchange_bytes(const Model& model, const Layout& layout) {
   for (const StageCall& call : layout.calls) {
     int64_t bytes = 0;
     for (const ParameterId id : call.parameters) {
-      if (id < layout.frozen_count) continue;
+      if (!layout.is_trained(id)) continue;
       bytes += model.parameters[id].size() * 4;
       largest = std::max(largest, model.parameters[id].size() * 4);
     }
     two_calls = std::max(two_calls, bytes + std::exchange(last_call, bytes));
   }
   return gather_buffer_bytes(layout) + two_calls + largest;
+}
+
+int64_t rows_at_once(const Model& model, const StepShape& shape, int32_t stage) {
+  const RowKind kind = model.input_of(stage).rows;
+  const Encoder* encoder = model.encoder_of(stage);
+  if (model.blocks[stage]->is_row_wise())
+    return std::min(shape.chunk_tokens, shape.micro_batch_rows(kind));
+  if (encoder == nullptr) return shape.micro_batch_rows(kind);
+  const int64_t rows = shape.group_rows(*encoder);
+  return kind == encoder->row_kind() ? rows : encoder->most_tokens(rows);
+}
+
+// Of the features of one medium, on their way to or from the table.
+int64_t medium_bytes(const Model& model, const Layout& layout, int32_t stage) {
+  const Stream stream = model.output_of(stage);
+  return layout.shape.rows[stream.rows].longest * stream.width * size_of(layout.precision);
+}
+
+// Of all the contexts of a step.
+int64_t step_context_bytes(const Model& model, const StepShape& shape) {
+  int64_t bytes = context_bytes(model.ropes, shape.step_tokens);
+  for (const Encoder& encoder : model.encoders) {
+    bytes += context_bytes(encoder.ropes, shape.step_rows(encoder.row_kind())) +
+             2 * context_bytes({}, shape.step_rows(encoder.token_kind()));
+  }
+  return bytes;
 }
 
 int64_t call_workspace_bytes(const Model& model, const Layout& layout, const StageCall& call) {
@@ -78,8 +105,13 @@ int64_t call_workspace_bytes(const Model& model, const Layout& layout, const Sta
         shape.method());
   }
   const Block& block = *model.blocks[call.stage];
-  const int64_t rows = block.is_row_wise() ? shape.chunk_tokens : shape.micro_batch_tokens();
+  if (layout.stages[call.stage].is_fed) return medium_bytes(model, layout, call.stage);
+  const int64_t rows = rows_at_once(model, shape, call.stage);
   int64_t bytes = block.workspace_bytes(rows, shape.method());
+  if (const Encoder* attended = model.attended_encoder()) {
+    bytes +=
+        block.encoder_workspace_bytes(shape.micro_batch_rows(attended->row_kind()), shape.method());
+  }
   if (const std::optional<CacheShape> heads = block.cache_shape();
       heads && shape.ranks.sequence > 1) {
     bytes += split_attention_bytes(*heads, shape);
@@ -87,7 +119,7 @@ int64_t call_workspace_bytes(const Model& model, const Layout& layout, const Sta
   // Evaluation holds these as temporaries too, but in the room that it does not need for backward.
   if (layout.is_recomputed(call.stage) && call.kind == Call::Kind::kWhole) {
     for (const EntryId id : layout.stages[call.stage].saved) {
-      bytes += rows * layout.token_bytes(id);
+      bytes += rows * layout.row_bytes[id];
     }
   }
   return bytes;
@@ -99,7 +131,7 @@ int64_t workspace_bytes(const Model& model, const Layout& layout) {
   const bool is_alone = layout.shape.ranks.count == 1;
   std::vector<bool> has_sink(model.parameters.size());
   const auto own_sink_bytes = [&](ParameterId id) {
-    const bool is_own = id >= layout.frozen_count && !layout.parameters[id].sink && is_alone;
+    const bool is_own = layout.is_trained(id) && !layout.parameters[id].sink && is_alone;
     return is_own ? model.parameters[id].size() * 4 : 0;
   };
   int64_t sink_bytes = 0;
@@ -115,7 +147,14 @@ int64_t workspace_bytes(const Model& model, const Layout& layout) {
   if (!is_alone) peak += exchange_bytes(model, layout);
   // torch's allocator takes the best fit and not the lowest, which leaves more gaps.
   if (layout.shape.on_gpu) peak += peak / 8;
-  return peak + context_bytes(model, layout.shape.step_tokens) + kMiB;
+  for (const Encoder& encoder : model.encoders) {
+    if (const std::optional<int32_t> fed = layout.fed_stage(encoder)) {
+      peak = std::max(
+          peak, encoding_workspace_bytes(model, encoder, *fed + 1, layout.shape.group_rows(encoder),
+                                         layout.shape.method()));
+    }
+  }
+  return peak + step_context_bytes(model, layout.shape) + kMiB;
 }
 
 int64_t host_workspace_bytes(const Model& model, const Layout& layout) {
@@ -125,6 +164,10 @@ int64_t host_workspace_bytes(const Model& model, const Layout& layout) {
     // Making up a slice while loading, splitting it into halves, or taking it from another rank.
     const int64_t values = std::min(model.parameters[id].size(), layout.slice_values);
     peak = std::max(peak, values * (layout.parameters[id].starts_blank ? 4 : 20));
+  }
+  for (const StageCall& call : layout.frozen_calls) {
+    if (layout.stages[call.stage].is_fed)
+      peak = std::max(peak, medium_bytes(model, layout, call.stage));
   }
   return peak + kMiB;
 }
@@ -159,13 +202,19 @@ int64_t growth_bytes(std::span<const Entry> entries, int64_t uses, int threads, 
 }
 
 int64_t gpu_growth_bytes(const Model& model, int64_t tokens) {
-  return kSmallTensorBytes + context_bytes(model, tokens);
+  return kSmallTensorBytes + context_bytes(model.ropes, tokens);
 }
 
-int64_t context_bytes(const Model& model, int64_t tokens) {
-  int64_t frequencies = 0;
-  for (const Rope& rope : model.ropes) frequencies += std::ssize(rope.frequencies);
-  return tokens * (112 + 16 * frequencies);
+int64_t feature_bytes(const Model& model, const Layout& layout, const Job& job) {
+  int64_t bytes = 0;
+  for (const Encoder& encoder : model.encoders) {
+    const std::optional<int32_t> fed = layout.fed_stage(encoder);
+    if (!fed) continue;
+    const auto [kind, width] = model.output_of(*fed);
+    bytes += (job.data.rows[kind].distinct + job.held_out.rows[kind].distinct) * width *
+             size_of(layout.precision);
+  }
+  return bytes;
 }
 
 }  // namespace headrace

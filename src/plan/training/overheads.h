@@ -16,7 +16,7 @@ int64_t growth_bytes(const Layout& layout, int threads);
 int64_t growth_bytes(std::span<const Entry> entries, int64_t uses, int threads, bool on_gpu);
 int64_t gpu_growth_bytes(const Model& model, int64_t tokens);
 
-// A step's ids, positions, targets and rope table, with the gaps that making them leaves.
-int64_t context_bytes(const Model& model, int64_t tokens);
+// On disk: what frozen encoders make of all the data.
+int64_t feature_bytes(const Model& model, const Layout& layout, const Job& job);
 
 }  // namespace headrace

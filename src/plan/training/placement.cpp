@@ -61,6 +61,7 @@ EntryIds hot_entries(const Layout& layout) {
     if (!call.tiles.empty()) ids.push_back(layout.entry_of(call.stage, edge));
   }
   for (size_t stage = 0; stage < layout.stages.size(); ++stage) {
+    ids.push_back(layout.stages[stage].d_output);
     add_edges(layout.stages[stage], Edge::Life::kPassing);
     if (!layout.stages[stage].is_rebuilt) continue;
     ids.push_back(layout.stages[stage + 1].input);
@@ -73,7 +74,8 @@ EntryIds hot_entries(const Layout& layout) {
 }
 
 void choose_update_sides(Layout& layout, const Policy& policy) {
-  for (ParameterEntries& own : std::span(layout.parameters).subspan(layout.frozen_count)) {
+  for (const ParameterId id : layout.trained_ids) {
+    ParameterEntries& own = layout.parameters[id];
     const bool there = layout.entries[own.weights].home == Home::kDevice ||
                        layout.entries[own.state].home == Home::kDevice;
     own.update_side = there || policy.updates_all_on_device ? Side::kDevice : Side::kHost;
@@ -133,7 +135,7 @@ Placer::Unit Placer::unit_of(std::vector<EntryId> entries) const {
 // The last block's come first, as they are wanted again soonest.
 std::vector<Placer::Unit> Placer::saved_units() const {
   const Layout& layout = plan_.layout;
-  const Rows rows{layout.shape.step_tokens, job_.data.example_tokens(), layout.shape.adapter_rank};
+
   std::vector<Unit> units;
   for (auto stage = std::ssize(model_.blocks) - 1; stage >= 0; --stage) {
     if (layout.stages[stage].saved.empty() || layout.stages[stage].is_rebuilt) continue;
@@ -141,6 +143,8 @@ std::vector<Placer::Unit> Placer::saved_units() const {
     if (job_.lockstep && !job_.lockstep->recomputed.empty()) {
       unit.is_recomputed = job_.lockstep->recomputed[stage];
     }
+    const Rows rows =
+        typical_rows(model_, layout, job_, static_cast<int32_t>(stage), layout.shape.step_tokens);
     const Work work = model_.blocks[stage]->work(rows).recompute;
     unit.recompute_seconds =
         hardware_.rates(job_.format.precision).seconds(work) / static_cast<double>(unit.bytes);
@@ -175,8 +179,16 @@ void Placer::rank_units(const Policy& policy) {
     spread_evenly(ids);
     for (const ParameterId id : ids) add(layout.parameters[id].*kind, id);
   };
-  const bool adapts = layout.frozen_count > 0;
-  const auto trained = [&](ParameterId id) { return id >= layout.frozen_count; };
+  const bool adapts = model_.parameters[0].is_frozen;
+  const auto trained = [&](ParameterId id) { return layout.is_trained(id); };
+  // The frozen start of an encoder is used only until every medium has been through it.
+  std::vector<bool> is_idle(layout.parameters.size());
+  for (const StageCall& call : layout.frozen_calls) {
+    for (const ParameterId id : call.parameters) is_idle[id] = true;
+  }
+  const auto in_bulk = [&](ParameterId id) {
+    return !is_looked_up_[id] && !is_idle[id] && (adapts || trained(id));
+  };
   const auto looked_up = [&](ParameterId id) -> bool { return is_looked_up_[id]; };
   EntryId Own::* const bulk = adapts ? &Own::weights : &Own::state;
 
@@ -187,6 +199,7 @@ void Placer::rank_units(const Policy& policy) {
     for (const auto id : edges_of(stage, Edge::Life::kKept, model_.hidden - 1)) add(id);
   }
   add_parameters(&Own::weights, trained);
+  if (!adapts) add_parameters(&Own::weights, [&](ParameterId id) { return !is_idle[id]; });
   add_parameters(&Own::gradient,
                  [&](ParameterId id) { return adapts ? trained(id) : looked_up(id); });
   if (adapts) add_parameters(&Own::state, trained);
@@ -207,8 +220,9 @@ void Placer::rank_units(const Policy& policy) {
   }
   if (policy.priority != Priority::kState) add_all(saved);
   if (policy.priority != Priority::kEmbeddingState) add_parameters(bulk, looked_up);
-  add_parameters(bulk, std::not_fn(looked_up));
+  add_parameters(bulk, in_bulk);
   if (policy.priority == Priority::kState) add_all(saved);
+  add_parameters(&Own::weights, [&](ParameterId id) -> bool { return is_idle[id]; });
   const auto rest = std::ranges::stable_partition(units_, [&](const Unit& unit) {
     return unit.bytes < kSmallEntryBytes && unit.parameter != kNoParameter;
   });
@@ -258,7 +272,7 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
       spill_bytes -= static_cast<double>(unit.bytes);
     }
     if (index < in_ram) return Home::kRam;
-    if (unit.parameter != kNoParameter && unit.parameter < layout.frozen_count &&
+    if (unit.parameter != kNoParameter && !layout.is_trained(unit.parameter) &&
         model_.parameters[unit.parameter].can_stay_in_file(job_.format.precision)) {
       return Home::kFile;
     }
@@ -286,9 +300,11 @@ const Plan& Placer::place(const Policy& policy, size_t on_device, size_t in_ram)
 
 void Placer::count_bytes() {
   plan_.store = whole_footprint(plan_.layout, plan_.slots);
+  plan_.feature_bytes = feature_bytes(model_, plan_.layout, job_);
+  plan_.store.disk_bytes += plan_.feature_bytes;
   plan_.workspace_bytes =
       std::max(workspace_bytes(model_, plan_.layout), job_.lent.workspace_bytes);
-  plan_.process_bytes = budgets_.baseline_bytes + job_.lent.process_bytes +
+  plan_.process_bytes = budgets_.baseline_bytes + job_.lent.process_bytes + job_.decoding_bytes +
                         growth_bytes(plan_.layout, hardware_.host.threads);
   plan_.driver_bytes =
       hardware_.device.reserved_bytes +

@@ -169,7 +169,8 @@ class Search {
         hardware_.device.is_gpu,
         hardware_.device.runs_references,
         job_.lockstep ? job_.lockstep->halves_inputs : point[kInputs] == 1,
-        ranks};
+        ranks,
+        row_shares(job_)};
     // Each micro-batch may be split unevenly, or be no more than a token without a label.
     if (ranks.count > 1) shape.step_tokens += shape.max_micro_batches();
     return placers_

@@ -23,7 +23,8 @@ struct Plan {
   Depths depths;
   Slots slots;
 
-  PlannedBytes store;           // Of the entries and the slots.
+  PlannedBytes store;           // Of the entries, the slots and the features.
+  int64_t feature_bytes = 0;    // On disk: the outputs of frozen encoders.
   int64_t workspace_bytes = 0;  // Temporaries, where the device computes.
   int64_t process_bytes = 0;    // The interpreter, libraries, stacks and tables.
   int64_t driver_bytes = 0;     // A GPU's context and libraries, and small tensors.

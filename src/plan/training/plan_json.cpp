@@ -1,5 +1,6 @@
 #include <array>
 
+#include "models/adapters/tuning.h"
 #include "plan/training/plan.h"
 
 namespace headrace {
@@ -16,6 +17,8 @@ Json placement_json(const Plan& plan) {
   for (size_t i = 0; i < kPurposes.size(); ++i) {
     json[kPurposes[i]] = to_json(by_purpose[i], by_purpose[i].remote_bytes);
   }
+  if (plan.feature_bytes > 0)
+    json["features"] = to_json(Footprint{.disk_bytes = plan.feature_bytes});
   json["buffers"] = to_json(footprint_of({}, plan.slots));
   json["temporaries"] =
       to_json(Footprint{plan.ram_bytes - plan.store.ram_bytes - plan.process_bytes,
@@ -45,58 +48,61 @@ Json to_json(const Plan& plan, const Model& model) {
                               : kFates[static_cast<size_t>(home)]);
   }
   int64_t updated_on_device = 0;
-  for (size_t id = layout.frozen_count; id < layout.parameters.size(); ++id) {
+  for (const ParameterId id : layout.trained_ids) {
     if (layout.parameters[id].update_side == Side::kDevice) {
       updated_on_device += model.parameters[id].size();
     }
   }
   int64_t in_place = 0;
-  for (ParameterId id = 0; id < layout.frozen_count; ++id) {
+  for (ParameterId id = 0; id < std::ssize(layout.parameters); ++id) {
     in_place += layout.is_in_place(id) ? layout.entries[layout.parameters[id].weights].bytes : 0;
   }
   const Prediction& step = plan.prediction;
-  return {{"version", 1},
-          {"family", model.family},
-          {"parameters", model.parameter_count()},
-          {"active_parameters", model.active_parameter_count()},
-          {"trained_parameters", count_values(model.trained())},
-          {"streamed_in_place_bytes", in_place},
-          {"parameters_updated_on_device", updated_on_device},
-          {"precision", name_of(layout.shape.format.precision)},
-          {"weights", model.weights_name(layout.shape.format.precision)},
-          {"optimizer", name_of(layout.shape.format.moments)},
-          {"ranks", layout.shape.ranks.count},
-          {"sequence_parallel", layout.shape.ranks.sequence},
-          {"expert_parallel", layout.shape.ranks.splits_experts},
-          {"step_tokens", layout.shape.step_tokens},
-          {"micro_batch_tokens", layout.shape.chunk_tokens},
-          {"vocabulary_tiles", model.head->table().size()},
-          {"head_passes", layout.shape.whole_head ? 1 : 2},
-          {"inputs_kept_per_layer", layout.shape.halves_inputs ? 1 : 2},
-          {"read_ahead", {{"tasks", plan.depths.actions}, {"slices", plan.depths.slices}}},
-          {"blocks", activations.size()},
-          {"recomputed_blocks", std::count(activations.begin(), activations.end(), "recomputed")},
-          {"block_activations", activations},
-          {"placement", placement_json(plan)},
-          {"ram_bytes", plan.ram_bytes},
-          {"vram_bytes", plan.vram_bytes},
-          {"disk_bytes", plan.store.disk_bytes},
-          {"remote_bytes", plan.store.remote_bytes},
-          {"typical_step_tokens", step.tokens},
-          {"step_seconds", step.step_seconds},
-          {"tokens_per_second", 1 / step.seconds_per_token()},
-          {"limited_by", step.limited_by()},
-          {"wait_seconds", step.wait_seconds},
-          {"recompute_seconds", step.recompute_seconds},
-          {"busy_seconds",
-           {{"compute", step.compute_seconds},
-            {"update", step.update_seconds},
-            {"link", step.link_seconds},
-            {"disk", step.disk_seconds},
-            {"remote", step.remote_seconds},
-            {"network", step.network_seconds}}},
-          {"step_read_bytes", step.disk_read_bytes},
-          {"step_written_bytes", step.disk_write_bytes}};
+  Json json = {
+      {"version", 1},
+      {"family", model.family},
+      {"parameters", model.parameter_count()},
+      {"active_parameters", model.active_parameter_count()},
+      {"trained_parameters", count_values(model.trained())},
+      {"streamed_in_place_bytes", in_place},
+      {"parameters_updated_on_device", updated_on_device},
+      {"precision", name_of(layout.shape.format.precision)},
+      {"weights", model.weights_name(layout.shape.format.precision)},
+      {"optimizer", name_of(layout.shape.format.moments)},
+      {"ranks", layout.shape.ranks.count},
+      {"sequence_parallel", layout.shape.ranks.sequence},
+      {"expert_parallel", layout.shape.ranks.splits_experts},
+      {"step_tokens", layout.shape.step_tokens},
+      {"micro_batch_tokens", layout.shape.chunk_tokens},
+      {"vocabulary_tiles", model.head->table().size()},
+      {"head_passes", layout.shape.whole_head ? 1 : 2},
+      {"inputs_kept_per_layer", layout.shape.halves_inputs ? 1 : 2},
+      {"read_ahead", {{"tasks", plan.depths.actions}, {"slices", plan.depths.slices}}},
+      {"blocks", activations.size()},
+      {"recomputed_blocks", std::count(activations.begin(), activations.end(), "recomputed")},
+      {"block_activations", activations},
+      {"placement", placement_json(plan)},
+      {"ram_bytes", plan.ram_bytes},
+      {"vram_bytes", plan.vram_bytes},
+      {"disk_bytes", plan.store.disk_bytes},
+      {"remote_bytes", plan.store.remote_bytes},
+      {"typical_step_tokens", step.tokens},
+      {"step_seconds", step.step_seconds},
+      {"tokens_per_second", 1 / step.seconds_per_token()},
+      {"limited_by", step.limited_by()},
+      {"wait_seconds", step.wait_seconds},
+      {"recompute_seconds", step.recompute_seconds},
+      {"busy_seconds",
+       {{"compute", step.compute_seconds},
+        {"update", step.update_seconds},
+        {"link", step.link_seconds},
+        {"disk", step.disk_seconds},
+        {"remote", step.remote_seconds},
+        {"network", step.network_seconds}}},
+      {"step_read_bytes", step.disk_read_bytes},
+      {"step_written_bytes", step.disk_write_bytes}};
+  if (!model.encoders.empty()) json["tuning"] = describe_tuning(model);
+  return json;
 }
 
 }  // namespace headrace

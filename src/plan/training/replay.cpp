@@ -50,6 +50,10 @@ std::vector<int64_t> typical_micro_batches(const Job& job, const StepShape& shap
   return sizes;
 }
 
+int64_t mean_rows(const StepShape& shape, RowKind kind, int64_t tokens) {
+  return std::max<int64_t>(std::llround(shape.rows[kind].mean * static_cast<double>(tokens)), 1);
+}
+
 // The transfers of a step, and the clock.
 class Timelines {
  public:
@@ -155,8 +159,9 @@ class Replay {
       if (layout.purposes[id] == Purpose::kActivations) table_.reset(id, micro_batches_.size());
     }
     for (const ParameterEntries& own : layout.parameters) table_.fill(own.weights);
-    for (const ParameterEntries& own : layout.trained()) {
-      for (const EntryId id : {own.gradient, own.state}) table_.fill(id);
+    for (const ParameterId id : layout.trained_ids) {
+      table_.fill(layout.parameters[id].gradient);
+      table_.fill(layout.parameters[id].state);
     }
   }
 
@@ -286,9 +291,12 @@ class Replay {
       return model_.head->work(targets, call.tiles, head_pass(layout_, action, true));
     }
     const Block& block = *model_.blocks[call.stage];
-    const int64_t chunks = block.is_row_wise() ? ceil_div(tokens, layout_.shape.chunk_tokens) : 1;
-    const Rows rows{tokens / chunks, std::min(job_.data.example_tokens(), tokens * ranks.sequence),
-                    layout_.shape.adapter_rank};
+    Rows rows = typical_rows(model_, layout_, job_, call.stage, tokens);
+    if (layout_.stages[call.stage].is_fed)
+      return Work::sweep(4 * rows.tokens * model_.output_of(call.stage).width);
+    const int64_t chunks =
+        block.is_row_wise() ? ceil_div(rows.tokens, layout_.shape.chunk_tokens) : 1;
+    rows.tokens /= chunks;
     const BlockWork each = block.work_of(call, rows);
     const auto all = [&](const Work& work) { return work * static_cast<double>(chunks); };
     if (forward) return all(each.forward);
@@ -303,8 +311,8 @@ class Replay {
 
   int64_t bytes_of(const PageTable::Part& part) const {
     if (layout_.purposes[part.entry] == Purpose::kActivations) {
-      return layout_.token_bytes(part.entry) * layout_.ranks_in(part.entry) *
-             micro_batches_[part.index];
+      return layout_.row_bytes[part.entry] * layout_.ranks_in(part.entry) *
+             mean_rows(layout_.shape, layout_.row_kinds[part.entry], micro_batches_[part.index]);
     }
     const Entry& entry = layout_.entries[part.entry];
     return std::min(entry.part_bytes, entry.bytes - part.index * entry.part_bytes);
@@ -363,6 +371,27 @@ class Replay {
 };
 
 }  // namespace
+
+Rows typical_rows(const Model& model, const Layout& layout, const Job& job, int32_t stage,
+                  int64_t tokens) {
+  const StepShape& shape = layout.shape;
+  const RowKind kind =
+      (layout.stages[stage].is_fed ? model.output_of(stage) : model.input_of(stage)).rows;
+  Rows rows{mean_rows(shape, kind, tokens), std::max<int64_t>(shape.rows[kind].longest, 1),
+            shape.adapter_rank};
+  if (kind == RowKind::kTokens) {
+    rows.example_tokens =
+        std::min({rows.example_tokens, job.data.example_tokens(), tokens * shape.ranks.sequence});
+  }
+  // Frozen weights cost about what they do under the narrowest adapter.
+  const std::vector<ParameterId>& own = model.stage(stage).parameters();
+  if (rows.adapter_rank == 0 && !own.empty() && !layout.is_trained(own[0])) rows.adapter_rank = 1;
+  if (const Encoder* attended = model.attended_encoder()) {
+    rows.encoder_rows = mean_rows(shape, attended->row_kind(), tokens);
+    rows.seen_rows = attended->geometry.max_rows;
+  }
+  return rows;
+}
 
 const char* Prediction::limited_by() const {
   constexpr double kTolerableWait = 0.1;

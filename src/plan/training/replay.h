@@ -32,4 +32,8 @@ struct Prediction {
 Prediction replay_step(const Model& model, const Layout& layout, const Slots& slots, const Job& job,
                        const Hardware& hardware);
 
+// What a stage usually gets of a micro-batch of so many tokens.
+Rows typical_rows(const Model& model, const Layout& layout, const Job& job, int32_t stage,
+                  int64_t tokens);
+
 }  // namespace headrace

@@ -123,7 +123,10 @@ class Builder {
     for (const auto [edge, access, is_optional] : forward ? call.forward : call.backward) {
       use(layout_.entry_of(call.stage, edge).value(), access, is_optional);
     }
-    for (const auto [id, writes] : layout_.stages[call.stage].bypasses) {
+    const Layout::StageEntries& stage = layout_.stages[call.stage];
+    if (!forward && stage.d_input && stage.d_input != stage.d_output)
+      use(*stage.d_input, Access::kWrite);
+    for (const auto [id, writes] : stage.bypasses) {
       const Layout::BypassEntries& own = layout_.bypasses[id];
       if (!writes) use(own.value, Access::kRead);
       if (writes && action.kind == Kind::kForward) use(own.value, continuing(call.is_first));
@@ -178,14 +181,15 @@ class PendingQueue {
       : layout_(layout), builder_(builder) {
     constexpr double kShareOfPass = 0.75;
     int64_t slices = 0;
-    for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
+    for (const ParameterId id : layout.trained_ids) {
       slices += is_resident(id) ? layout.slices_of(id) : 0;
     }
     const auto expert_calls = std::ranges::count_if(layout.calls, [](const StageCall& call) {
       return call.kind == Call::Kind::kExperts || call.kind == Call::Kind::kMerge;
     });
     const auto actions =
-        (std::ssize(layout.stages) + expert_calls) * pass.micro_batches * (pass.backward ? 2 : 1);
+        (std::ranges::count_if(layout.calls, &StageCall::is_first) + expert_calls) *
+        pass.micro_batches * (pass.backward ? 2 : 1);
     saves_per_action_ = static_cast<double>(slices) / (kShareOfPass * static_cast<double>(actions));
   }
 
@@ -250,9 +254,9 @@ std::vector<Round> list_rounds(const Layout& layout, bool backward) {
   for (int32_t index = 0; index < calls; ++index) rounds[index].call = index;
   if (!backward) return rounds;
   rounds.back().ends_gradients = layout.shape.whole_head;
-  for (int32_t index = calls - (layout.shape.whole_head ? 2 : 1);
-       index >= 0 && layout.calls[index].stage >= layout.first_backward_stage; --index) {
+  for (int32_t index = calls - (layout.shape.whole_head ? 2 : 1); index >= 0; --index) {
     const int32_t stage = layout.calls[index].stage;
+    if (!layout.stages[stage].d_output) continue;
     if (layout.follows_rebuilt(stage) && layout.calls[index + 1].stage != stage) {
       int32_t rebuilt = index;
       while (layout.calls[rebuilt].stage == stage) --rebuilt;
@@ -279,7 +283,7 @@ HeadPass head_pass(const Layout& layout, const Action& action, bool backward) {
   const bool forward = action.kind == Kind::kForward;
   return {.score = forward,
           .backward = !forward || (backward && layout.shape.whole_head),
-          .is_frozen = layout.frozen_count > 0,
+          .is_frozen = !layout.is_trained(layout.calls[action.subject].tiles.at(0).id),
           .chunk_rows = layout.shape.head_chunk_rows()};
 }
 
@@ -313,7 +317,7 @@ Schedule pass_schedule(const Layout& layout, const Pass& pass) {
 Schedule settle_schedule(const Layout& layout, const PendingUpdates& pending) {
   Builder builder(layout, {.pending = pending});
   std::deque<Action> actions;
-  for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
+  for (const ParameterId id : layout.trained_ids) {
     builder.list_pending(id, actions, actions);
   }
   for (const Action& action : actions) builder.add(action);
@@ -322,7 +326,7 @@ Schedule settle_schedule(const Layout& layout, const PendingUpdates& pending) {
 
 Schedule parameter_schedule(const Layout& layout, Kind kind) {
   Builder builder(layout, {});
-  for (ParameterId id = layout.frozen_count; id < std::ssize(layout.parameters); ++id) {
+  for (const ParameterId id : layout.trained_ids) {
     const int32_t parts = kind == Kind::kExport ? 1 : layout.slices_of(id);
     for (int32_t part = 0; part < parts; ++part) builder.add({kind, id, part});
   }

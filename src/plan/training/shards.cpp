@@ -57,7 +57,7 @@ std::vector<ParameterShards> deal_shards(const Model& model, const Ranks& ranks,
   std::vector<int64_t> held(ranks.count);
   for (ParameterId id = 0; id < std::ssize(dealt); ++id) {
     const int64_t size = model.parameters[id].size();
-    if (owners[id] || id < model.frozen_count()) {
+    if (owners[id] || model.parameters[id].is_frozen) {
       dealt[id] = {{{owners[id].value_or(ranks.own), 0, size}}};
     } else {
       dealt[id] = {deal_slices(size, slice_values, held), ranks.count > 1};

@@ -35,6 +35,7 @@ SlotSizer::SlotSizer(const Layout& layout, bool shared_memory)
   for (ParameterId id = 0; id < std::ssize(layout.parameters); ++id) {
     if (layout.slices_of(id) > 0) demands_.push_back({layout.load_uses(id, 0)});
   }
+  for (const StageCall& call : layout.frozen_calls) demands_.push_back({call.uses});
   // Every other schedule's groups are parts of these.
   Schedule schedule =
       pass_schedule(layout, {.backward = true, .pending = {.update = true, .save = true}});

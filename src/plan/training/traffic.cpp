@@ -25,7 +25,7 @@ Traffic traffic_of(const Model& model, const Layout& layout, const Action& actio
     return of_parameters(model, layout, call.parameters, value_bytes);
   }
   if (action.kind == Action::Kind::kReduce) return of_parameters(model, layout, call.reduced, 4);
-  if (layout.is_head(call.stage)) return {};
+  if (layout.is_head(call.stage) || call.stage < model.first_text_stage()) return {};
   const bool forward = action.kind != Action::Kind::kBackward;
   if (ranks.splits_experts &&
       (call.kind == Call::Kind::kRoute || call.kind == Call::Kind::kMerge)) {

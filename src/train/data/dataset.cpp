@@ -11,7 +11,12 @@ namespace {
 
 uint64_t checksum_of(const Example& example) {
   const int64_t bytes = 4 * std::ssize(example.ids);
-  return checksum(example.labels.data(), bytes, checksum(example.ids.data(), bytes));
+  uint64_t sum = checksum(example.labels.data(), bytes, checksum(example.ids.data(), bytes));
+  for (const Medium& own : example.media) {
+    const std::array facts = {own.first_token, own.height, own.width, own.rows, own.tokens};
+    sum = checksum(facts.data(), sizeof facts, checksum(own.digest.data(), sizeof own.digest, sum));
+  }
+  return sum;
 }
 
 // All that comes before its first label.
@@ -27,13 +32,60 @@ Dataset::Dataset(const std::filesystem::path& scratch_folder, int64_t vocabulary
                  const Objective::Needs& needs, int64_t max_length)
     : records_(File::scratch(scratch_folder)),
       places_(File::scratch(scratch_folder)),
+      media_(File::scratch(scratch_folder)),
+      media_ranges_(File::scratch(scratch_folder)),
       marks_(File::scratch(scratch_folder), 0),
       partners_(File::scratch(scratch_folder), 0),
       vocabulary_(vocabulary),
       needs_(needs),
       max_length_(max_length) {}
 
-void Dataset::append(const Example& example) {
+void Dataset::take_media(std::vector<Encoder> encoders, std::string refusal) {
+  encoders_ = std::move(encoders);
+  refusal_ = std::move(refusal);
+  if (!encoders_.empty() && encoders_[0].is_attended())
+    attended_rows_ = encoders_[0].geometry.max_rows;
+}
+
+void Dataset::append_media(const Example& example) {
+  if (encoders_.empty()) return;
+  const std::array<int64_t, 2> range = {media_count_, media_count_ + std::ssize(example.media)};
+  media_ranges_.write(shape_.examples * int64_t{sizeof range}, range.data(), sizeof range);
+  for (const MediumFacts& own : example.media) {
+    media_.write(media_count_++ * int64_t{sizeof own}, &own, sizeof own);
+    const bool is_new = own.number >= next_number_;
+    next_number_ = std::max(next_number_, own.number + 1);
+    for (const RowKind kind : std::span(kAllRowKinds).subspan(1)) {
+      RowCounts& counts = shape_.rows[kind];
+      counts.longest = std::max(counts.longest, rows_in(own, kind));
+      counts.distinct += is_new ? rows_in(own, kind) : 0;
+    }
+  }
+  for (const RowKind kind : kAllRowKinds) {
+    const bool is_text = kind == RowKind::kTokens;
+    if (is_text && attended_rows_ == 0) continue;
+    RowCounts& counts = shape_.rows[kind];
+    const int64_t rows = is_text ? std::ssize(example.ids) : rows_in(example.media, kind);
+    counts.total += rows;
+    counts.densest =
+        std::max(counts.densest, static_cast<double>(rows) / static_cast<double>(example.tokens()));
+    if (is_text) counts.longest = std::max(counts.longest, rows);
+  }
+}
+
+std::vector<Medium> Dataset::read_media(int64_t index) const {
+  std::array<int64_t, 2> range{};
+  if (has_media()) media_ranges_.read(index * int64_t{sizeof range}, range.data(), sizeof range);
+  if (range[0] < 0 || range[0] > range[1] || range[1] > media_count_) {
+    throw DiskError(media_ranges_,
+                    fmt::format("the media of example {} are not where they were", index));
+  }
+  std::vector<Medium> media(range[1] - range[0]);
+  for (MediumFacts& own : media) media_.read(range[0]++ * int64_t{sizeof own}, &own, sizeof own);
+  return media;
+}
+
+void Dataset::append(Example example) {
   const int64_t index = shape_.examples;
   const int64_t length = std::ssize(example.ids);
   const auto is_token = [this](int32_t id) { return id >= 0 && id < vocabulary_; };
@@ -48,7 +100,18 @@ void Dataset::append(const Example& example) {
   if (length < 2 || std::none_of(example.labels.begin() + 1, example.labels.end(), is_token)) {
     refuse("example {}: no trainable token", index);
   }
-  Place place{shape_.tokens, length, checksum_of(example)};
+  place_media(encoders_, example.media, length, refusal_);
+  for (const Medium& own : example.media) {
+    if (needs_.mismatches)
+      refuse("this objective pairs prompts with other answers, and takes no media");
+    if (std::ranges::any_of(std::span(example.labels).subspan(own.first_token, own.tokens),
+                            is_token)) {
+      refuse("example {}: the tokens of an {} input have labels", index, name_of(own.modality));
+    }
+  }
+
+  append_media(example);
+  Place place{std::exchange(stored_tokens_, stored_tokens_ + length), length, checksum_of(example)};
   place.own_sum = checksum(&place, offsetof(Place, own_sum), index);
   records_.write(8 * place.first_token, example.ids.data(), 4 * length);
   records_.write(8 * place.first_token + 4 * length, example.labels.data(), 4 * length);
@@ -59,14 +122,15 @@ void Dataset::append(const Example& example) {
     fingerprint_ = checksum(&example.mark, sizeof example.mark, fingerprint_);
   }
   ++shape_.examples;
-  shape_.tokens += length;
+  const int64_t tokens = example.tokens();
+  shape_.tokens += tokens;
   const int64_t labels = std::count_if(example.labels.begin() + 1, example.labels.end(), is_token);
   shape_.labels += labels;
   shape_.densest =
-      std::max(shape_.densest, static_cast<double>(labels) / static_cast<double>(length));
-  shape_.longest = std::max(shape_.longest, length);
-  shape_.squared_lengths += static_cast<double>(length * length);
-  group_tokens_ = (index % group_size() == 0 ? 0 : group_tokens_) + length;
+      std::max(shape_.densest, static_cast<double>(labels) / static_cast<double>(tokens));
+  shape_.longest = std::max(shape_.longest, tokens);
+  shape_.squared_lengths += static_cast<double>(tokens * tokens);
+  group_tokens_ = (index % group_size() == 0 ? 0 : group_tokens_) + tokens;
   shape_.longest_group = std::max(shape_.longest_group, group_tokens_);
   if (!needs_.mismatches) return;
   // Any prompt may meet any answer.
@@ -138,6 +202,7 @@ Example Dataset::read_stored(int64_t index) const {
   Example example{std::vector<int32_t>(length), std::vector<int32_t>(length)};
   records_.read(8 * place.first_token, example.ids.data(), 4 * length);
   records_.read(8 * place.first_token + 4 * length, example.labels.data(), 4 * length);
+  example.media = read_media(index);
   if (checksum_of(example) != place.contents_sum) {
     throw DiskError(records_, fmt::format("example {} does not match its checksum", index));
   }

@@ -20,6 +20,12 @@ struct Example {
   double mark = 0;
   double reference = 0;
   std::shared_ptr<const Example> mismatch;
+  std::vector<Medium> media;
+
+  // As DataShape counts them.
+  int64_t tokens() const {
+    return std::ssize(ids) + (media.size() == 1 && media[0].tokens == 0 ? media[0].rows : 0);
+  }
 };
 
 inline constexpr int32_t kIgnoredLabel = -100;
@@ -28,7 +34,7 @@ using Batch = std::vector<Example>;
 
 inline int64_t tokens_in(const Batch& batch) {
   int64_t tokens = 0;
-  for (const Example& example : batch) tokens += std::ssize(example.ids);
+  for (const Example& example : batch) tokens += example.tokens();
   return tokens;
 }
 
@@ -40,14 +46,19 @@ class Dataset {
   Dataset(const std::filesystem::path& scratch_folder, int64_t vocabulary,
           const Objective::Needs& needs = {}, int64_t max_length = INT64_MAX);
 
+  // From now on, examples may have media for these. `refusal` is as for place_media.
+  void take_media(std::vector<Encoder> encoders, std::string refusal = "");
   // Throws InputError if an id or label is outside the vocabulary, or nothing is to be predicted.
-  void append(const Example& example);
+  // Of media it keeps all but the content.
+  void append(Example example);
 
   const DataShape& shape() const { return shape_; }
+  bool has_media() const { return media_count_ > 0; }
+  int64_t longest_text() const { return shape_.longest - attended_rows_; }
   int64_t group_size() const { return needs_.group_size; }
   // Examples, or groups of them.
   int64_t groups() const { return shape_.examples / group_size(); }
-  // Of all ids, labels and marks, in order.
+  // Of all ids, labels, marks and media, in order.
   uint64_t fingerprint() const { return fingerprint_; }
 
   // If the objective needs mismatches: each of these examples gets the answer of the one before it.
@@ -62,7 +73,7 @@ class Dataset {
   void set_reference(int64_t index, double value);
 
   // These throw DiskError if the files give back something else than was written.
-  int64_t length(int64_t index) const { return locate(index).length; }
+  int64_t length(int64_t index) const { return locate(index).length + attended_rows_; }
   Example read_tokens(int64_t index) const;
   Example read(int64_t index) const;
 
@@ -74,6 +85,8 @@ class Dataset {
     uint64_t own_sum = 0;  // Of the fields above, and the example's index.
   };
 
+  void append_media(const Example& example);
+  std::vector<Medium> read_media(int64_t index) const;
   Place locate(int64_t index) const;
   int64_t partner_of(int64_t index) const;
   Example read_stored(int64_t index) const;
@@ -82,12 +95,20 @@ class Dataset {
 
   File records_;  // For each example its ids, then its labels.
   File places_;
+  File media_;
+  File media_ranges_;  // For each example, its first in media_ and its last's successor.
   NumberFile marks_;
   NumberFile partners_;  // The example whose answer its mismatch has.
   std::optional<NumberFile> references_;
   int64_t vocabulary_;
   Objective::Needs needs_;
   int64_t max_length_;
+  std::vector<Encoder> encoders_;
+  std::string refusal_;
+  int64_t attended_rows_ = 0;  // Of each example.
+  int64_t media_count_ = 0;
+  int64_t next_number_ = 0;
+  int64_t stored_tokens_ = 0;
   int64_t longest_prompt_ = 0;
   int64_t longest_answer_ = 0;
   int64_t group_tokens_ = 0;

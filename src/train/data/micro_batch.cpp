@@ -37,8 +37,19 @@ std::vector<std::vector<Members>> cut_batch(std::span<const int64_t> lengths,
   return cuts;
 }
 
-MicroBatch pack(const Batch& batch, const Members& members, int64_t tokens,
-                std::span<const Rope> ropes, c10::Device device, const Group& sequence) {
+// What all micro-batches of a step are packed with.
+struct Packer {
+  const Batch& batch;
+  const StepShape& shape;
+  const Model& model;
+  c10::Device device;
+  const Group& sequence;
+  const MediaLoader* load;
+
+  MicroBatch pack(const Members& members, int64_t tokens) const;
+};
+
+MicroBatch Packer::pack(const Members& members, int64_t tokens) const {
   const int64_t begin = SplitContext::first_token_of(sequence.rank(), sequence.size(), tokens);
   const int64_t end = SplitContext::first_token_of(sequence.rank() + 1, sequence.size(), tokens);
   std::vector<int64_t> ids;
@@ -46,6 +57,7 @@ MicroBatch pack(const Batch& batch, const Members& members, int64_t tokens,
   std::vector<int64_t> rows;
   std::vector<int64_t> targets;
   std::vector<int64_t> owners;
+  BatchMedia media;
   for (const int64_t index : members) {
     const Example& example = batch[index];
     for (int64_t i = 1; i < std::ssize(example.labels); ++i) {
@@ -56,19 +68,33 @@ MicroBatch pack(const Batch& batch, const Members& members, int64_t tokens,
     }
     owners.resize(rows.size(), index);
     ids.insert(ids.end(), example.ids.begin(), example.ids.end());
+    media.add(model, example.media, starts.back(), std::ssize(example.ids), begin, end);
+    for (const Medium& own : example.media) {
+      if (model.media_id)
+        std::fill_n(ids.begin() + starts.back() + own.first_token, own.tokens, *model.media_id);
+    }
     starts.push_back(std::ssize(ids));
   }
-  if (starts.back() < tokens) starts.push_back(tokens);
+  if (starts.back() < tokens) {
+    media.add(model, {}, starts.back(), tokens - starts.back(), begin, end);
+    starts.push_back(tokens);
+  }
   ids.resize(tokens);
+  media.finish(model, shape, device, load);
+  const MediaTokens marks = std::exchange(media.tokens, {});
+  std::vector<int64_t> last_keys = std::exchange(media.last_keys, {});
   std::unique_ptr<const Context> context;
   if (sequence.is_alone()) {
-    context = std::make_unique<PackedContext>(ids, std::move(starts), ropes, device);
+    context = std::make_unique<PackedContext>(ids, std::move(starts), model.ropes, device, marks,
+                                              std::move(last_keys));
   } else {
-    context = std::make_unique<SplitContext>(ids, std::move(starts), ropes, device, sequence);
+    context = std::make_unique<SplitContext>(ids, std::move(starts), model.ropes, device, sequence,
+                                             marks, std::move(last_keys));
   }
   return {std::move(context),
           {to_tensor(rows, device), to_tensor(targets, device)},
-          to_tensor(owners, device)};
+          to_tensor(owners, device),
+          std::move(media)};
 }
 
 }  // namespace
@@ -89,19 +115,25 @@ std::vector<std::vector<int64_t>> deal_examples(std::span<const int64_t> lengths
 }
 
 std::vector<MicroBatch> pack_micro_batches(const Batch& batch, const StepShape& shape,
-                                           std::span<const Rope> ropes, c10::Device device,
-                                           const Group& sequence) {
+                                           const Model& model, c10::Device device,
+                                           const Group& sequence, const MediaLoader* load) {
   const Ranks& ranks = shape.ranks;
   std::vector<int64_t> lengths;
-  for (const Example& example : batch) lengths.push_back(std::ssize(example.ids));
-  const std::vector<std::vector<Members>> cuts = cut_batch(lengths, shape);
+  std::vector<int64_t> sizes;
+  for (const Example& example : batch) {
+    lengths.push_back(std::ssize(example.ids));
+    sizes.push_back(example.tokens());
+  }
+  const std::vector<std::vector<Members>> cuts = cut_batch(sizes, shape);
+  const Packer packer{batch, shape, model, device, sequence, load};
   std::vector<MicroBatch> packed;
-  int64_t tokens = 0;
+  ByRowKind<int64_t> rows{};
   for (const Members& members : cuts[ranks.own / ranks.sequence]) {
     const size_t index = packed.size();
-    MicroBatch& part = packed.emplace_back(
-        pack(batch, members, tokens_of(members, lengths, ranks), ropes, device, sequence));
-    part.first_token = std::exchange(tokens, tokens + part.tokens());
+    MicroBatch& part =
+        packed.emplace_back(packer.pack(members, tokens_of(members, lengths, ranks)));
+    part.first_rows = rows;
+    for (const RowKind kind : kAllRowKinds) rows[kind] += part.rows(kind);
     if (!ranks.splits_experts) continue;
     part.pool_starts = {0};
     for (const std::vector<Members>& replica : cuts) {

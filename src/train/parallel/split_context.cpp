@@ -103,10 +103,11 @@ class Trade {
 }  // namespace
 
 SplitContext::SplitContext(std::span<const int64_t> ids, std::vector<int64_t> starts,
-                           std::span<const Rope> ropes, c10::Device device, Group group)
+                           std::span<const Rope> ropes, c10::Device device, Group group,
+                           const MediaTokens& media, std::vector<int64_t> last_keys)
     : Context(own_tokens(ids, group), own_tokens(restarting_positions(starts), group), ropes,
-              device),
-      sequences_(std::move(starts), device),
+              device, media),
+      sequences_(std::move(starts), device, std::move(last_keys)),
       group_(std::move(group)) {}
 
 const Scans& SplitContext::scans() const { fail("a recurrent layer cannot be split"); }

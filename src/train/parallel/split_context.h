@@ -9,9 +9,10 @@ namespace headrace {
 // trade, so that each has every token of some heads (Ulysses: Jacobs et al., 2023).
 class SplitContext final : public Context {
  public:
-  // `ids` and `starts` are as for a PackedContext, and of all ranks together.
+  // All is as for a PackedContext, and but for `media` of all ranks together.
   SplitContext(std::span<const int64_t> ids, std::vector<int64_t> starts,
-               std::span<const Rope> ropes, c10::Device device, Group group);
+               std::span<const Rope> ropes, c10::Device device, Group group,
+               const MediaTokens& media = {}, std::vector<int64_t> last_keys = {});
 
   // The first of so many tokens that a rank has.
   static int64_t first_token_of(int32_t rank, int32_t ranks, int64_t tokens) {

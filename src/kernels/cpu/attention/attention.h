@@ -6,7 +6,7 @@
 #include "kernels/cpu/matmul/tile.h"
 #include "kernels/cpu/scratch.h"
 
-// Causal attention over packed sequences, block by block with a running softmax.
+// Attention over packed sequences, block by block with a running softmax.
 //
 // Scores are held transposed, with a row per key and a lane per query. The softmax then needs no
 // reduction across lanes, and keys are read in place as the left operand.
@@ -57,6 +57,8 @@ struct Head {
       : args(arguments),
         start(args.starts[sequence]),
         length(args.starts[sequence + 1] - start),
+        key_start(args.key_starts[sequence]),
+        key_length(args.key_starts[sequence + 1] - key_start),
         index(head),
         kv_index(head / (args.q.cols / args.k.cols)),
         dim(args.head_dim),
@@ -67,7 +69,7 @@ struct Head {
     return row_of<T>(matrix, start + token) + index * dim;
   }
   T* key_row(const Matrix& matrix, int64_t token) const {
-    return row_of<T>(matrix, start + token) + kv_index * dim;
+    return row_of<T>(matrix, key_start + token) + kv_index * dim;
   }
   float& lse(int64_t token) const { return row_of<float>(args.lse, start + token)[index]; }
 
@@ -75,6 +77,21 @@ struct Head {
   int64_t first_key(int64_t query) const {
     if (args.window == 0) return 0;
     return round_down(std::max<int64_t>(query - args.window + 1, 0), kAttentionPadding);
+  }
+
+  // One past the last key that it sees.
+  int64_t end_key(int64_t query) const {
+    if (!args.is_causal) return key_length;
+    const int64_t last = std::min(query + kQueryBlock, length) - 1;
+    return (args.last_keys != nullptr ? args.last_keys[start + last] : last) + 1;
+  }
+
+  // The first of its lanes that has come far enough to see this key.
+  int64_t first_lane(int64_t key, int64_t query) const {
+    if (!args.is_causal) return key < key_length ? 0 : kQueryBlock;
+    if (args.last_keys == nullptr) return key - query;
+    const int64_t* own = args.last_keys + start + query;
+    return std::lower_bound(own, own + std::min(kQueryBlock, length - query), key) - own;
   }
 
   // A block of queries as the right operand, to[step][kQueryBlock].
@@ -93,9 +110,12 @@ struct Head {
   // Sets to minus infinity the scores that a query must not see. Those of padding are among them.
   void mask(float* scores, int64_t key, int64_t keys, int64_t query) const {
     constexpr float kHidden = -std::numeric_limits<float>::infinity();
-    for (int64_t row = 0; row < round_up(keys, kTileRows); ++row) {
-      const int64_t first_seeing = key + row - query;
-      const int64_t last_seeing = args.window == 0 ? kQueryBlock : first_seeing + args.window - 1;
+    const int64_t rows = round_up(keys, kTileRows);
+    if (args.window == 0 && first_lane(key + rows - 1, query) <= 0) return;
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t first_seeing = first_lane(key + row, query);
+      const int64_t last_seeing =
+          args.window == 0 ? kQueryBlock : key + row - query + args.window - 1;
       if (first_seeing <= 0 && last_seeing >= kQueryBlock - 1) continue;
       const Vec low(static_cast<float>(first_seeing));
       const Vec high(static_cast<float>(last_seeing));
@@ -119,7 +139,7 @@ struct Head {
   int64_t key_buffer_words() const { return kKeyBlock * (padded_dim + 48); }
 
   const AttentionArgs& args;
-  int64_t start, length, index, kv_index, dim, padded_dim, dim_steps;
+  int64_t start, length, key_start, key_length, index, kv_index, dim, padded_dim, dim_steps;
 };
 
 template <class T>
@@ -147,8 +167,9 @@ void attend_block(const Head<T>& head, int64_t query) {
   head.pack_queries(args.q, query, queries, packed_q);
 
   const Vec scale(args.scale);
-  for (int64_t key = head.first_key(query); key < query + queries; key += kKeyBlock) {
-    const int64_t keys = std::min(kKeyBlock, query + queries - key);
+  const int64_t end = head.end_key(query);
+  for (int64_t key = head.first_key(query); key < end; key += kKeyBlock) {
+    const int64_t keys = std::min(kKeyBlock, end - key);
     const int64_t rows = round_up(keys, kTileRows);
     head.dot_products(args.k, key, keys, packed_q, buffer, scores);
     head.mask(scores, key, keys, query);
@@ -184,8 +205,8 @@ void attend_block(const Head<T>& head, int64_t query) {
     head.add_weighted_rows(scores, args.v, key, keys, queries, buffer, out);
   }
   for (int64_t i = 0; i < queries; ++i) {
-    scale_row(out + i * head.padded_dim, 1 / totals[i], head.query_row(args.out, query + i),
-              head.dim);
+    scale_row(out + i * head.padded_dim, end > 0 ? 1 / totals[i] : 0,
+              head.query_row(args.out, query + i), head.dim);
     head.lse(query + i) = maxima[i] + std::log(totals[i]);
   }
 }

@@ -10,7 +10,7 @@ namespace headrace::cpu::HEADRACE_ISA {
 // The key gradient and then the value gradient that one head gives one token.
 inline float* head_share(const AttentionArgs& args, const AttentionGradients& gradients,
                          int64_t head, int64_t token) {
-  const int64_t row = head * args.q.rows + token;
+  const int64_t row = head * args.k.rows + token;
   return gradients.scratch + row * 2 * round_up(args.head_dim, kAttentionPadding);
 }
 
@@ -58,8 +58,9 @@ void attend_block_backward(const Head<T>& head, const AttentionGradients& gradie
   }
 
   const Vec scale(args.scale);
-  for (int64_t key = head.first_key(query); key < query + queries; key += kKeyBlock) {
-    const int64_t keys = std::min(kKeyBlock, query + queries - key);
+  const int64_t end = head.end_key(query);
+  for (int64_t key = head.first_key(query); key < end; key += kKeyBlock) {
+    const int64_t keys = std::min(kKeyBlock, end - key);
     const int64_t rows = round_up(keys, kTileRows);
     head.dot_products(args.k, key, keys, q_by_dim, buffer, scores);
     head.dot_products(args.v, key, keys, d_out_by_dim, buffer, d_weights);
@@ -117,13 +118,13 @@ inline void attention_backward(const AttentionArgs& args, const AttentionGradien
   with_type(args.q.dtype, [&]<class T>(T) {
     parallel_for(args.lse.cols * sequences, [&](int64_t task) {
       const Head<T> head(args, task % sequences, task / sequences);
-      float* shares = head_share(args, gradients, head.index, head.start);
-      std::fill_n(shares, head.length * 2 * head.padded_dim, 0.0F);
+      float* shares = head_share(args, gradients, head.index, head.key_start);
+      std::fill_n(shares, head.key_length * 2 * head.padded_dim, 0.0F);
       for (int64_t query = 0; query < head.length; query += kQueryBlock) {
         attend_block_backward(head, gradients, query, shares);
       }
     });
-    parallel_ranges(args.q.rows, rows_per_task(args.q.cols), [&](int64_t begin, int64_t end) {
+    parallel_ranges(args.k.rows, rows_per_task(args.q.cols), [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) sum_head_shares<T>(args, gradients, token);
     });
   });

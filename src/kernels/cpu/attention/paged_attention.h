@@ -79,11 +79,13 @@ class QueryRowTile {
     std::fill_n(out_, range.count * padded_, 0.0F);
     for (int64_t i = 0; i < range.count; ++i) {
       put_in_row_tile(vector_of(args.q, i), args.head_dim, i, range.count, queries_);
-      positions_[i] = args.rows[(range.first + i) / group_].position;
+      const PagedRow& row = args.rows[(range.first + i) / group_];
+      positions_[i] = row.position;
+      last_keys_[i] = row.position + (args.looks_ahead ? row.ahead : 0);
       maxima_[i] = std::numeric_limits<float>::lowest();
       totals_[i] = Vec(0);
       first_key_ = std::min(first_key_, first_key_of(i));
-      end_key_ = std::max(end_key_, std::min(positions_[i] + 1, end_key));
+      end_key_ = std::max(end_key_, std::min(last_keys_[i] + 1, end_key));
     }
   }
 
@@ -163,9 +165,9 @@ class QueryRowTile {
   void weigh(int64_t i, int64_t begin, int64_t keys, float* scores, RowTileElement<T>* weights) {
     const int64_t rows = range_.count;
     const Vec hidden(-std::numeric_limits<float>::infinity());
-    if (first_key_of(i) > begin || positions_[i] < begin + keys - 1) {
+    if (first_key_of(i) > begin || last_keys_[i] < begin + keys - 1) {
       const Vec low(static_cast<float>(first_key_of(i) - begin));
-      const Vec high(static_cast<float>(positions_[i] - begin));
+      const Vec high(static_cast<float>(last_keys_[i] - begin));
       for_each_in_row_tile(keys, i, rows, [&](int64_t at, int64_t offset) {
         const Vec key = Vec::arange(static_cast<float>(at), 1.0F);
         store(scores + offset,
@@ -205,6 +207,7 @@ class QueryRowTile {
   int64_t first_key_ = INT64_MAX;
   int64_t end_key_ = 0;
   int64_t positions_[kRowTileHeight];
+  int64_t last_keys_[kRowTileHeight];
   float maxima_[kRowTileHeight];  // Of the scaled scores so far.
   Vec totals_[kRowTileHeight];
 };

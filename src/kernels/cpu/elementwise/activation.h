@@ -21,8 +21,27 @@ void for_each_activation_row(const ActivationArgs& args, const Body& body) {
   });
 }
 
+// The normal distribution's tail is its density times a polynomial, to 1e-7 (Abramowitz and
+// Stegun, 26.2.17).
+HEADRACE_INLINE std::pair<Vec, Vec> on_exact_gelu(Vec x) {
+  const Vec density = exp(x * x * Vec(-0.5F)) * Vec(kNormalDensity);
+  const Vec t = Vec(1) / fmadd(x.abs(), Vec(0.2316419F), Vec(1));
+  Vec sum(1.330274429F);
+  for (const float term : {-1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F}) {
+    sum = fmadd(sum, t, Vec(term));
+  }
+  const Vec tail = density * sum * t;
+  const Vec below = Vec::blendv(tail, Vec(1) - tail, x > Vec(0));
+  return {x * below, fmadd(x, density, below)};
+}
+
 // A curve's values and slopes. tanh(z) is written as 2 sigmoid(2z) - 1.
 HEADRACE_INLINE std::pair<Vec, Vec> on_curve(Curve curve, float limit, Vec x) {
+  if (curve == Curve::kExactGelu) return on_exact_gelu(x);
+  if (curve == Curve::kRelu) {
+    const Vec open = Vec::blendv(Vec(0), Vec(1), x > Vec(0));
+    return {x * open, open};
+  }
   if (curve == Curve::kGelu) {
     const Vec square = x * x;
     const Vec open = sigmoid(x * fmadd(square, Vec(kGeluCubic), Vec(kGeluLinear)));

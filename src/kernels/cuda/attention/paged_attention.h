@@ -95,7 +95,7 @@ __device__ __forceinline__ KeyShare key_share_of(const PagedArgs& args, int64_t 
           group - in_group < kWarps ? group - in_group : kWarps,
           block % args.splits,
           args.window > 0 && end > args.window ? end - args.window : 0,
-          end,
+          end + (args.looks_ahead ? args.rows[row].ahead : 0),
           args.tables + args.rows[row].table};
 }
 

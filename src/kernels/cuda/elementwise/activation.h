@@ -16,6 +16,11 @@ struct OnCurve {
 
 // tanh(z) is written as 2 sigmoid(2z) - 1.
 __device__ __forceinline__ OnCurve on_curve(Curve curve, float limit, float x) {
+  if (curve == Curve::kExactGelu) {
+    const float below = erfcf(-0.70710678F * x) / 2;
+    return {x * below, below + x * kNormalDensity * expf(-x * x / 2)};
+  }
+  if (curve == Curve::kRelu) return {x < 0 ? 0 : x, x > 0 ? 1.0F : 0.0F};
   if (curve == Curve::kGelu) {
     const float open = sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
     return {x * open, x * open * (1 - open) * (kGeluLinear + 3 * kGeluCubic * x * x) + open};
