@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from headrace import _libtorch  # noqa: F401  (loads what the engine links against)
+from headrace.convert.composing import compose
 from headrace.convert.exporting import export
 from headrace.convert.merging import merge
 from headrace.convert.quantising import quantize
@@ -13,21 +14,25 @@ from headrace.training.running import train
 
 if TYPE_CHECKING:
     from headrace import graph
+    from headrace.embedding.embedder import Embedder
     from headrace.evaluation.running import evaluate
     from headrace.infer.batch.running import batch
     from headrace.infer.llm import LLM
     from headrace.row_adam import RowAdam
+    from headrace.speech.running import transcribe
     from headrace.table import Table
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "Embedder",
     "Error",
     "InputError",
     "RowAdam",
     "Table",
     "TransientError",
     "batch",
+    "compose",
     "evaluate",
     "export",
     "graph",
@@ -35,13 +40,16 @@ __all__ = [
     "plan",
     "quantize",
     "train",
+    "transcribe",
 ]
 _LATE = {
+    "Embedder": "headrace.embedding.embedder",
     "LLM": "headrace.infer.llm",
     "RowAdam": "headrace.row_adam",
     "Table": "headrace.table",
     "batch": "headrace.infer.batch.running",
     "evaluate": "headrace.evaluation.running",
+    "transcribe": "headrace.speech.running",
 }
 
 

@@ -16,7 +16,8 @@ from headrace.options.declaring import call_with
 from headrace.report.console import Log, printable
 
 # The functions that are the whole of their commands.
-_FUNCTIONS = {"export": "export", "merge": "merge", "quantize": "quantize", "graph": "graph.train"}
+_FUNCTIONS = {name: name for name in ("compose", "export", "merge", "quantize")}
+_FUNCTIONS["graph"] = "graph.train"
 
 
 def _run(words: Sequence[str]) -> None:

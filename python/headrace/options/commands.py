@@ -1,7 +1,12 @@
 """The options of every command, by its name."""
 
 from headrace.options.common import Common, Out
-from headrace.options.converting import ExportOptions, MergeOptions, QuantizeOptions
+from headrace.options.converting import (
+    ComposeOptions,
+    ExportOptions,
+    MergeOptions,
+    QuantizeOptions,
+)
 from headrace.options.declaring import COMMANDS, File, Options, option
 from headrace.options.inference import (
     BatchOptions,
@@ -12,6 +17,7 @@ from headrace.options.inference import (
 )
 from headrace.options.planning import PlanOptions
 from headrace.options.serving import RouteOptions, ServeOptions
+from headrace.options.speech import TranscribeOptions
 from headrace.options.training import DataOptions, GraphOptions, Tensorboard, TrainOptions
 from headrace.options.values import as_path
 
@@ -40,6 +46,7 @@ USES: dict[type[Options], tuple[str, str]] = {
     BenchOptions: ("MODEL", "measure latency, throughput, memory and energy"),
     GenerateOptions: ("MODEL PROMPT", "print a model's answer to one prompt"),
     BatchOptions: ("MODEL DATA --out OUT.jsonl", "answer a file of prompts, or resume"),
+    TranscribeOptions: ("MODEL AUDIO...", "write down what is said, with Whisper"),
     PlanOptions: ("MODEL [DATA...]", "predict a run, a server, or a cluster of servers"),
     ExportOptions: (
         "RUN|MODEL [--gguf] --out PATH",
@@ -47,6 +54,10 @@ USES: dict[type[Options], tuple[str, str]] = {
     ),
     MergeOptions: ("MODEL ADAPTER --out DIR", "write a model with its adapter merged in"),
     QuantizeOptions: ("MODEL --weights fp6 --out DIR", "write a model in int8 or FP6"),
+    ComposeOptions: (
+        "--llm MODEL --audio-encoder MODEL --out DIR",
+        "join encoders of speech or images to a language model",
+    ),
     ReportOptions: ("RUN", "write a run's charts and figures as one HTML page"),
     GraphOptions: ("DIR", "classify the nodes of a graph, or resume"),
     RouteOptions: ("--worker URL...", "put many servers behind one OpenAI endpoint"),

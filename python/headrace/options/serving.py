@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from headrace._engine import ModelShape
 from headrace.errors import InputError
+from headrace.media.processor import KEPT_BYTES
 from headrace.options.common import Chats, Common, ModelArgument
 from headrace.options.declaring import Listed, Option, Options, Size, choice, option
 from headrace.options.inference import Engine
@@ -20,6 +21,7 @@ from headrace.options.values import (
 )
 
 _HOST = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]"
+_BODY_BYTES = 4 * 2**20
 
 
 def _as_names(value: Any, pattern: str, example: str) -> list[str]:
@@ -59,7 +61,6 @@ class Listening(Common):
     max_queue: Option[int] = option(
         512, as_number(int, 0, 2**20), "N", "answers that may wait for a server"
     )
-    max_body: Size[int] = option(4 * 2**20, as_size, "SIZE", "cap on a request's body")
     drain_seconds: Option[int] = option(
         60, as_number(int, 0), "N", "how long answers may go on after SIGTERM"
     )
@@ -69,6 +70,7 @@ class RequestLimits(NamedTuple):
     body_bytes: int
     text_bytes: int  # Of a body, without its media.
     ram_bytes: int
+    takes_media: bool
 
     def parsing_bytes(self, text_bytes: int) -> tuple[int, int]:
         """What is set aside for parsing, and what such a body borrows of --request-ram as well."""
@@ -78,26 +80,33 @@ class RequestLimits(NamedTuple):
 
     @property
     def reserved_bytes(self) -> int:
-        return self.ram_bytes + self.parsing_bytes(0)[0]
+        return self.ram_bytes + self.parsing_bytes(0)[0] + KEPT_BYTES * self.takes_media
 
 
 class ServeOptions(Listening, Chats, ModelArgument, Engine, command="serve"):
     served_model_name: Option[str | None] = option(
         None, as_word, "NAME", "the model's id (default: MODEL)"
     )
-    request_ram: Size[int] = option(
-        64 * 2**20, as_size, "SIZE", "of --ram, what connections and open requests may hold"
+    max_body: Size[int | None] = option(
+        None, as_size, "SIZE", "cap on a request's body (default: 4MiB, or 32MiB with media)"
+    )
+    request_ram: Size[int | None] = option(
+        None,
+        as_size,
+        "SIZE",
+        "of --ram, what connections and open requests may hold (default: 64MiB; more with media)",
     )
     role: Option[str] = choice(["both", "prefill", "decode"], "what `route` sends it")
 
-    def parsing_bytes(self, body_bytes: int) -> tuple[int, int]:
-        """What is set aside for parsing, and what such a body borrows of --request-ram as well."""
-        lendable = min(max(self.request_ram - 3 * self.max_body, 0), 12 * self.max_body)
-        own = 16 * self.max_body - lendable
-        return own, max(16 * body_bytes - own, 0)
-
-    def limits(self, shape: ModelShape) -> RequestLimits:
-        return RequestLimits(self.max_body, self.max_body, self.request_ram)
+    def limits(self, shape: ModelShape, is_tight: bool = False) -> RequestLimits:
+        """With `is_tight`, the defaults are those of text, whatever the model takes."""
+        takes_media = bool(shape.encoders) and shape.task != "embed"
+        is_whisper = shape.task == "transcribe"  # It parses no JSON, and decodes in pieces.
+        body, ram = (32, 128 if is_whisper else 384) if takes_media and not is_tight else (4, 64)
+        text_bytes = 0 if is_whisper else self.max_body or _BODY_BYTES
+        return RequestLimits(
+            self.max_body or body << 20, text_bytes, self.request_ram or ram << 20, takes_media
+        )
 
     def check(self) -> None:
         if self.role != "both" and self.kv_pool is None:
@@ -130,4 +139,8 @@ class Routing(Options):
 
 
 class RouteOptions(Routing, Listening, command="route"):
+    max_body: Size[int] = option(_BODY_BYTES, as_size, "SIZE", "cap on a request's body")
+
+
+class EmbedderOptions(Engine, ModelArgument, command="Embedder"):
     pass

@@ -1,8 +1,8 @@
-"""The routes."""
+"""The routes of a model that generates text."""
 
 import asyncio
+import re
 import secrets
-import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,40 +11,35 @@ from typing import Any, TypeVar
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
+from headrace._engine import format_size
 from headrace.infer.loaded import LoadedModel
 from headrace.infer.reply import Completion
-from headrace.options.serving import ServeOptions
 from headrace.server import requests
 from headrace.server.application import event, read_body
 from headrace.server.errors import ApiError
 from headrace.server.exchange import Exchange
-from headrace.server.metrics import Metrics
 from headrace.server.responses import Responses
+from headrace.server.routes import ModelRoutes
 
 Result = TypeVar("Result")
+# The end of a string that holds a file. Parsing takes far less for it than JSON may.
+_BASE64 = re.compile(rb'[",][A-Za-z0-9+/=\\]{1024,}"')
+_BASE64_COPIES = 3
 
 
-class Routes:
-    def __init__(self, model: LoadedModel, served: requests.Served, options: ServeOptions) -> None:
-        self._model = model
-        self._served = served
-        self._most_answers = model.plan["sequences"] + options.max_queue
-        self._options = options
-        self._flags = {"role": options.role, "drain_seconds": options.drain_seconds}
+class Routes(ModelRoutes[LoadedModel]):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._flags = {"role": self._options.role, "drain_seconds": self._options.drain_seconds}
+        self._flags["max_body_bytes"] = self._limits.body_bytes
         self._instance = secrets.token_hex(8)
-        self._created = int(time.time())
-        self.metrics = Metrics(model)
         # One at a time, so that one request's worth of memory covers tokenizing.
         self._reader, self._reading = ThreadPoolExecutor(1), asyncio.Lock()
         self._compiler = ThreadPoolExecutor(1)  # A slow grammar holds up only other grammars.
         self._watched: dict[asyncio.Task[None], Exchange] = {}
 
     def add_to(self, app: FastAPI) -> None:
-        app.get("/health")(self.health)
-        app.get("/v1/models")(self.models)
-        app.get("/v1/models/{name:path}")(self.model)
-        app.post("/v1/chat/completions")(self.generate)
-        app.post("/v1/completions")(self.generate)
+        super().add_to(app)
         app.post("/tokenize")(self.tokenize)
         app.post("/detokenize")(self.detokenize)
         app.get("/cluster/status")(self.status)
@@ -54,9 +49,6 @@ class Routes:
     def close_all(self, error: ApiError) -> None:
         for exchange in self._watched.values():
             exchange.close(error)
-
-    async def health(self) -> Response:
-        return JSONResponse({"status": "ok"})
 
     async def status(self) -> Response:
         """For a router: the plan, with the costs that have been measured."""
@@ -74,23 +66,7 @@ class Routes:
 
     async def describe(self, request: Request) -> Response:
         """For a router: a request's prompts as ids, in the form of a request for a completion."""
-        order = (await self._read_order(request))[1]
-        prompts, settings = [prompt.ids for prompt in order.prompts], order.settings
-        own = {"model": order.name, "prompt": prompts, "cache_salt": settings.cache_salt}
-        return JSONResponse(own | {"n": settings.n, "max_tokens": settings.max_tokens or 1})
-
-    def _names(self) -> list[str]:
-        return list(dict.fromkeys(name for name, _ in self._served.values()))
-
-    def _card(self, name: str) -> dict[str, Any]:
-        card = {"id": name, "object": "model", "created": self._created}
-        return card | {"owned_by": "headrace", "max_model_len": self._model.plan["context_tokens"]}
-
-    async def models(self) -> Response:
-        return JSONResponse({"object": "list", "data": list(map(self._card, self._names()))})
-
-    async def model(self, name: str) -> Response:
-        return JSONResponse(self._card(requests.find_model(self._served, name)[0]))
+        return JSONResponse((await self._read_order(request))[1].described())
 
     async def tokenize(self, request: Request) -> Response:
         read = partial(requests.tokenize, self._served)
@@ -100,14 +76,24 @@ class Routes:
         read = partial(requests.detokenize, self._served)
         return JSONResponse((await self._read(request, read))[1])
 
+    def _sizes_of(self, body: bytes) -> tuple[int, int]:
+        """Its bytes that are not media, and what parsing it borrows."""
+        limits, media_bytes = self._limits, 0
+        if limits.takes_media and len(body) > 2**20:
+            media_bytes = sum(found.end() - found.start() for found in _BASE64.finditer(body))
+        if (text_bytes := len(body) - media_bytes) > limits.text_bytes:
+            limit = format_size(limits.text_bytes)
+            raise ApiError(413, f"without its media, the body is over the limit of {limit}")
+        return text_bytes, limits.parsing_bytes(text_bytes)[1] + _BASE64_COPIES * media_bytes
+
     async def _read(
         self, request: Request, read: Callable[[bytes], Result]
     ) -> tuple[Exchange, Result]:
         claim = request.scope["claim"]
         exchange = Exchange(self._model, claim, self._most_answers, self.metrics)
-        body = await read_body(request, self._options.max_body)
-        exchange.body_bytes = len(body)
-        async with self._reading, claim.borrowing(self._options.parsing_bytes(len(body))[1]):
+        body = await read_body(request, self._limits.body_bytes)
+        exchange.body_bytes, lent_bytes = self._sizes_of(body)
+        async with self._reading, claim.borrowing(lent_bytes):
             result = await asyncio.wrap_future(self._reader.submit(read, body))
         watcher = asyncio.create_task(exchange.close_with(request))
         self._watched[watcher] = exchange
@@ -118,10 +104,13 @@ class Routes:
         is_chat = "/chat/" in request.scope["path"]
         return await self._read(request, partial(requests.draft_order, self._served, is_chat))
 
-    async def generate(self, request: Request) -> Response:
+    async def answer(self, request: Request) -> Response:
         exchange, order = await self._read_order(request)
         if order.prompts[0].make_guide:
             await exchange.compile(order, self._compiler)
+        if order.prompts[0].placed:
+            async with self._reading:
+                await exchange.decode(order, self._reader)
         exchange.start(order)
         responses = Responses(order)
         answers = [Completion(index) for index in range(len(order.prompts) * order.settings.n)]

@@ -1,10 +1,10 @@
 """The server's Prometheus metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from headrace.infer.loaded import LoadedModel
 from headrace.server.application import FrontMetrics
 
 # From the engine's statistics: the name of each, and what it means.
@@ -34,19 +34,20 @@ _TIER_COUNTERS = {
 
 
 class Metrics(FrontMetrics):
-    def __init__(self, model: LoadedModel) -> None:
-        self._model = model
+    def __init__(self, statistics: Callable[[], dict[str, Any]]) -> None:
+        self._statistics = statistics
         super().__init__()
         self.between_tokens = self.histogram("inter_token_latency", "Between steps of an answer.")
 
     def collect(self) -> Iterator[Metric]:
-        figures = self._model.statistics()
-        cache = figures["cache"]
-        figures["usage"] = cache["blocks_in_use"] / cache["blocks"]
-        for key, (name, text) in _GAUGES.items():
-            yield GaugeMetricFamily(f"headrace_{name}", text, figures[key])
-        for key, (name, text) in _COUNTERS.items():
-            yield CounterMetricFamily(f"headrace_{name}", text, figures[key])
+        """A model that embeds has no cache, and only some of the figures."""
+        figures = self._statistics()
+        if cache := figures.get("cache"):
+            figures["usage"] = cache["blocks_in_use"] / cache["blocks"]
+        for kind, listed in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for key, (name, text) in listed.items():
+                if key in figures:
+                    yield kind(f"headrace_{name}", text, figures[key])
         families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
             key: CounterMetricFamily(f"headrace_kv_{key}", text, labels=["tier"])
             for key, text in _TIER_COUNTERS.items()
@@ -55,6 +56,6 @@ class Metrics(FrontMetrics):
             "headrace_kv_blocks", "Blocks held.", labels=["tier"]
         )
         for key, family in families.items():
-            for tier, own in cache["tiers"].items():
+            for tier, own in cache["tiers"].items() if cache else ():
                 family.add_metric([tier], own[key])
             yield family

@@ -196,7 +196,8 @@ BAD = [
     (TEXT, {"prompt": "a", "suffix": "b"}, 400, "not supported"),
     (TEXT, {"prompt": "a" * 2**22}, 413, "limit of 4"),
     ("/detokenize", {"tokens": [-1]}, 400, "tokens"),
-    ("/v1/embeddings", {}, 404, "Not Found"),
+    ("/v1/embeddings", {}, 400, "does not serve /v1/embeddings, but /v1/chat/completions"),
+    ("/v1/images/edits", {}, 404, "Not Found"),
     (TEXT, None, 405, "Not Allowed"),
 ]
 
@@ -251,8 +252,10 @@ def test_parsing_borrows_only_what_open_requests_can_spare():
     capacity = Capacity(64 * 2**20, "--request-ram")
     large, other = Claim(capacity), Claim(capacity)
     large.hold(4 * 2**20)
-    assert ServeOptions().parsing_bytes(4 * 2**20) == (16 * 2**20, 48 * 2**20)
-    assert ServeOptions(request_ram="8MiB").parsing_bytes(4 * 2**20) == (64 * 2**20, 0)
+    shape = SimpleNamespace(task="generate", encoders={})
+    usual, small = (ServeOptions(request_ram=ram).limits(shape) for ram in (None, "8MiB"))
+    assert usual.parsing_bytes(4 * 2**20) == (16 * 2**20, 48 * 2**20)
+    assert small.parsing_bytes(4 * 2**20) == (64 * 2**20, 0)
 
     async def parse():
         async with large.borrowing(48 * 2**20):

@@ -1,0 +1,1 @@
+"""Sentence embeddings, from BERT-style models in the folders of sentence-transformers."""
