@@ -5,10 +5,11 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from helpers.support import ROOT, SMALL_MODEL, random_rows, write_rows
+from helpers.support import ROOT, SMALL_MODEL, download, random_rows, write_rows
 from helpers.talkers import Talker
 from helpers.tiny_models import FAMILIES, save_tiny_model
-from huggingface_hub import constants, snapshot_download
+from helpers.vision import save_vision_model
+from huggingface_hub import constants
 
 pytest.register_assert_rewrite("helpers.greedy", "helpers.rounding", "helpers.steps")
 
@@ -70,27 +71,31 @@ def shared():
     return folder
 
 
-def _download(name):
-    try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
-    except Exception as error:
-        pytest.skip(f"needs {name} from the Hugging Face Hub: {error}")
+@pytest.fixture(scope="session")
+def small_model():
+    return download(SMALL_MODEL)
 
 
 @pytest.fixture(scope="session")
-def small_model():
-    return _download(SMALL_MODEL)
+def smolvlm():
+    return download("HuggingFaceTB/SmolVLM-256M-Instruct")
 
 
 @pytest.fixture(scope="session")
 def gpt2():
-    return _download("openai-community/gpt2")
+    return download("openai-community/gpt2")
 
 
 @pytest.fixture(scope="session")
 def talker_of(tmp_path_factory):
     """By the name of one of TRL's templates."""
     return cache(lambda name: Talker(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """By a name of helpers.vision.VISION. Tests share it, so none may change it."""
+    return cache(lambda name: save_vision_model(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture

@@ -92,7 +92,8 @@ def _measure(
 def bench(name: str, options: BenchOptions) -> Json:
     shape, grid = source_of(name, options).shape, grid_of(options)
     options = _sized(options, grid[-1], shape.max_positions)
-    with closing(LoadedModel(name, options, guides=False)) as model:
+    with closing(LoadedModel(name, options, guides=False, loads=False)) as model:
+        model.load_with_media(0)
         plan, points, notes = model.plan, [], []
         meters = Meters(card_index(options.device, plan))
         loading_bytes = model.statistics()["peak_ram_bytes"]

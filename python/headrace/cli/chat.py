@@ -5,12 +5,23 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
-from headrace.cli.generate import answer, chat_prompt, load
+from headrace.cli.generate import (
+    answer,
+    attached,
+    chat_prompt,
+    open_model,
+    question,
+    read_media,
+    room_for,
+)
 from headrace.errors import InputError
 from headrace.files import as_text
 from headrace.infer.flags import settings_of
+from headrace.infer.loaded import USUAL_MEDIA_BYTES
 from headrace.options.inference import ChatOptions
+from headrace.options.values import as_path
 from headrace.report.console import log_line
+from headrace.text.markers import MARKS
 from headrace.text.template import Message
 
 
@@ -33,17 +44,27 @@ def run(options: ChatOptions) -> None:
     settings = settings_of(options, {})
     interactive = sys.stdin.isatty()
     messages: list[Message] = []
-    with closing(load(options.need("model"), options, settings)) as loaded:
+    files = attached(options)  # For the next question.
+    with closing(open_model(options.need("model"), options, settings)) as loaded:
+        usual = room_for(files, loaded) + USUAL_MEDIA_BYTES if files else None
+        loaded.load_with_media(usual if options.media_ram is None else options.media_ram)
         if interactive:
             log_line("chat", "/clear forgets, Ctrl-C stops an answer, Ctrl-D leaves")
+            if loaded.source.shape.encoders:
+                log_line("media", "/image FILE or /audio FILE adds a file to the next question")
         for line in filter(None, _lines(interactive)):
             if line in ("/exit", "/quit"):
                 break
             if line == "/clear":
-                messages = []
+                messages, files = [], []
                 continue
-            asked = [*messages, {"role": "user", "content": line}]
             try:
+                if kind := next((kind for kind in MARKS if line.startswith(f"/{kind} ")), None):
+                    file = read_media(kind, as_path(line.split(maxsplit=1)[1].strip("'\"")))
+                    room_for([file], loaded)
+                    files.append(file)
+                    continue
+                asked, files = [*messages, question(line, files)], []
                 prompt = chat_prompt(loaded, asked, options, settings)
                 text = answer(loaded, prompt, settings, options.json).text
                 messages = [*asked, {"role": "assistant", "content": text}]

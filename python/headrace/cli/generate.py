@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 
 from headrace.adapters import check_one_adapter
 from headrace.errors import InputError
@@ -16,23 +17,48 @@ from headrace.infer.loaded import LoadedModel
 from headrace.infer.prompts import Prompt
 from headrace.infer.reply import Completion, gather
 from headrace.infer.settings import Settings
-from headrace.options.inference import Asking, GenerateOptions
+from headrace.media.files import Kind, MediaFile
+from headrace.media.processor import memory_of
+from headrace.options.inference import Asking, Attached, GenerateOptions
 from headrace.report.console import Log, log_line, printable
 from headrace.signals import StopRequests
+from headrace.text.markers import MARKS
 from headrace.text.template import Message
 
 
-def load(model: str, options: Asking, settings: Settings) -> LoadedModel:
-    """For one answer at a time."""
+def open_model(model: str, options: Asking, settings: Settings) -> LoadedModel:
+    """For one answer at a time. It is still to be loaded."""
     check_one_adapter(options)
     options = options.but(max_sequences=options.max_sequences or 1)
-    return LoadedModel(model, options, guides=settings.constraint is not None)
+    return LoadedModel(model, options, guides=settings.constraint is not None, loads=False)
+
+
+def read_media(modality: Kind, path: Path) -> MediaFile:
+    return MediaFile(modality, str(path), MediaFile(modality, str(path), path).read())
+
+
+def attached(options: Attached) -> list[MediaFile]:
+    return [read_media(kind, path) for kind in MARKS for path in getattr(options, kind) or ()]
+
+
+def room_for(files: list[MediaFile], model: LoadedModel) -> int:
+    """It refuses those that the model cannot take, before that loads."""
+    processor = model.variant().text.codec.processor
+    return sum(memory_of([each for file in files for each in processor.place(file, False)[1]]))
+
+
+def question(text: str, files: list[MediaFile]) -> Message:
+    """Its files come first. A tag such as <image> in the text stays text."""
+    parts = [{"type": f.modality, f.modality: {"bytes": f.read(), "path": f.name}} for f in files]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if files else text}
 
 
 def chat_prompt(
     model: LoadedModel, messages: list[Message], options: Asking, settings: Settings
 ) -> Prompt:
-    return model.variant().text.prompts.chat(chat_of(options, messages, {}), settings)
+    prompt = model.variant().text.prompts.chat(chat_of(options, messages, {}), settings)
+    model.check_room(prompt)
+    return prompt
 
 
 def answer(model: LoadedModel, prompt: Prompt, settings: Settings, as_json: bool) -> Completion:
@@ -77,12 +103,13 @@ def run(options: GenerateOptions) -> None:
     model, prompt, settings = options.need("model"), options.prompt, settings_of(options, {})
     if prompt == "-":
         prompt = read_standard_input()
-    if not prompt:
+    if not (files := attached(options)) and not prompt:
         raise InputError("PROMPT is required" if prompt is None else "the prompt is empty")
-    with StopRequests(), closing(load(model, options, settings)) as loaded:
+    with StopRequests(), closing(open_model(model, options, settings)) as loaded:
+        loaded.load_with_media(room_for(files, loaded))
         text = loaded.variant().text
-        if options.raw or not (text.codec.has_template or options.system):
-            own = text.prompts.plain(prompt, settings)
+        if options.raw or not (text.codec.has_template or options.system or files):
+            own = text.prompts.plain(prompt or "", settings)
         else:
-            own = chat_prompt(loaded, [{"role": "user", "content": prompt}], options, settings)
+            own = chat_prompt(loaded, [question(prompt or "", files)], options, settings)
         answer(loaded, own, settings, options.json)

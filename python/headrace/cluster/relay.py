@@ -25,6 +25,8 @@ Result = TypeVar("Result")
 GENERATING = ("/v1/chat/completions", "/v1/completions")
 _OUTPUT_TOKENS = re.compile(rb'"completion_tokens":(\d+)')
 _LAST_EVENTS = (b"data: [DONE]", b'data: {"error"')
+# Ends a request's JSON in place of its last brace. Of two fields with one name, the later counts.
+_ONE_TOKEN = b',"max_completion_tokens":1,"n":1,"best_of":null,"stream":false}'
 # What the HTTP client buffers of a worker's answer, and a prompt's ids for each byte of their JSON.
 _CALL_BYTES = 32_768
 _STREAM_BYTES = 384 * 1024
@@ -128,8 +130,11 @@ class Relay(Response):
         dispatcher = self._workers.dispatcher
         if route.prefill is not None:
             # Whatever it does not hand over, the next worker computes.
-            body = json.dumps(order | {"max_tokens": 1}).encode()
-            await self._call(self._workers.all[route.prefill], "/v1/completions", body, self._read)
+            path, body = "/v1/completions", json.dumps(order | {"max_tokens": 1}).encode()
+            if order.get("has_media"):  # Ids cannot stand for them.
+                path, body = self._path, bytes(self.body).rstrip()[:-1] + _ONE_TOKEN
+                self._claim.hold(len(body))
+            await self._call(self._workers.all[route.prefill], path, body, self._read)
             dispatcher.note_handed_over(time.monotonic(), route.ticket)
 
         async def pass_on(answer: aiohttp.ClientResponse) -> Response:

@@ -67,7 +67,10 @@ class Router:
         return JSONResponse(self._card(worker))
 
     async def relay(self, request: Request) -> Response:
-        body = await read_body(request, self._options.max_body)
+        limits = [self._options.max_body]
+        if limits == [RouteOptions.declared["max_body"].default]:  # Workers with media take more.
+            limits += [(each.status or {}).get("max_body_bytes", 0) for each in self._workers.all]
+        body = await read_body(request, max(limits))
         if len(self._relays) >= max(self._options.max_queue, 1) * max(len(self._workers.up()), 1):
             self.metrics.rejections.labels("queue_full").inc()
             raise ApiError.busy("the queue is full")

@@ -3,8 +3,9 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from headrace.errors import Error, InputError
@@ -63,7 +64,8 @@ class LLM:
     @method_takes(LlmOptions)
     def __init__(self, options: LlmOptions) -> None:
         self._options = options
-        self._model = LoadedModel(options.need("model"), options, guides=True)
+        self._model = LoadedModel(options.need("model"), options, guides=True, loads=False)
+        self._model.load_with_media(options.media_ram)
         self._turn = threading.Lock()
         # Also at exit, so that the lasting cache gets its last blocks.
         self._close = weakref.finalize(self, self._model.close)
@@ -111,9 +113,25 @@ class LLM:
         own = settings_of(self._options, settings, is_chat=True)
         chats = [chat_of(self._options, each, settings) for each in conversations]
         variant = self._model.variant(adapter)
-        return self._complete(
-            variant, [variant.text.prompts.chat(chat, own) for chat in chats], own
-        )
+        answers: list[Completion] = []
+        for prompts in self._groups(variant.text.prompts.chat(chat, own) for chat in chats):
+            answers += self._complete(variant, prompts, own)
+            prompts.clear()
+        return [replace(answer, index=index) for index, answer in enumerate(answers)]
+
+    def _groups(self, prompts: Iterable[Prompt]) -> Iterator[list[Prompt]]:
+        """As many at a time as there is room for the media of."""
+        group: list[Prompt] = []
+        held_bytes = decoding_bytes = 0
+        for prompt in prompts:
+            self._model.check_room(prompt)
+            held_bytes += prompt.media_bytes
+            decoding_bytes = max(decoding_bytes, prompt.decoding_bytes)
+            if held_bytes + decoding_bytes > self._model.media_room_bytes:
+                yield group
+                group, held_bytes, decoding_bytes = [], prompt.media_bytes, prompt.decoding_bytes
+            group.append(prompt)
+        yield group
 
     def _complete(
         self, variant: Variant, prompts: Sequence[Prompt], settings: Settings

@@ -19,6 +19,7 @@ from headrace.hub import SIDE_FILES, ModelSource
 from headrace.infer.prompts import Prompt, Prompts
 from headrace.infer.reply import Completion, Reply
 from headrace.infer.settings import Settings, read_defaults
+from headrace.media.processor import KEPT_BYTES
 from headrace.options.common import Chats
 from headrace.options.declaring import PathLike
 from headrace.options.inference import Engine
@@ -31,6 +32,7 @@ from headrace.text.pieces import Pieces
 if TYPE_CHECKING:
     from headrace.text.grammar import Guide
 
+USUAL_MEDIA_BYTES = 256 * 2**20
 Listener = Callable[[Completion], None]
 
 
@@ -108,11 +110,14 @@ def load_texts(
 class LoadedModel:
     """For one thread, but for its variants."""
 
+    task = "generate"
+
     def __init__(
         self, model: PathLike, options: Engine, *, guides: bool, loads: bool = True
     ) -> None:
         """Without `loads`, only its text can be used until `load`."""
         self.source = source = ModelSource(model, options)
+        source.need(self.task)
         self.name, self.max_positions = source.name, source.shape.max_positions
         server = options if isinstance(options, ServeOptions) else None
         self.engine_options, serves = serving_options(options, source.shape, server), bool(server)
@@ -122,6 +127,7 @@ class LoadedModel:
         self._open: dict[int, tuple[Reply, Listener]] = {}
         self._guides: dict[int, Guide] = {}
         self.plan: dict[str, Any] = {}
+        self.media_room_bytes = 0
         source.fetch_weights()
         if loads:
             self.load()
@@ -141,8 +147,37 @@ class LoadedModel:
             for warning in [*self.plan["warnings"], *self.troubles().values()]:
                 report.line("warning", warning)
 
-    def take_fingerprint(self) -> str:
+    def load_with_media(self, size_bytes: int | None) -> None:
+        """With room for the encoders, and for media that take this much. With 0, for neither.
+
+        None is for media that may come, which get room if the budget has it.
+        """
+        options, before = self.engine_options, self.engine_options.front_bytes
+        is_usual = size_bytes is None and bool(self.source.shape.encoders)
+        size_bytes = USUAL_MEDIA_BYTES if is_usual else size_bytes or 0
+        options.job.takes_media = None if is_usual else size_bytes > 0
+        options.front_bytes += size_bytes and size_bytes + KEPT_BYTES
+        try:
+            self.load()
+        except InputError as error:
+            if not (is_usual and "smallest budget" in str(error)):
+                raise
+            options.front_bytes = before
+            return self.load_with_media(0)
+        self.media_room_bytes = size_bytes
+        return self.set_context(self.plan["context_tokens"])
+
+    def check_room(self, prompt: Prompt) -> None:
+        """Refuses media for which `load_with_media` has made no room."""
+        if (size_bytes := prompt.media_bytes + prompt.decoding_bytes) > self.media_room_bytes:
+            raise InputError(
+                "the plan has no room for the media of this chat\n"
+                f"  Give --media-ram {(size_bytes >> 20) + 1}MiB, or more."
+            )
+
+    def take_fingerprint(self, takes_media: bool | None = None) -> str:
         """What the plan will have, before `load`."""
+        self.engine_options.job.takes_media = takes_media
         self.engine_options.takes_fingerprint = True
         with ProgressReport() as report:
             show = partial(report.show, "hashing the weights")

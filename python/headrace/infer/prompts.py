@@ -10,7 +10,7 @@ from headrace import _engine
 from headrace.errors import InputError, SettingError
 from headrace.infer.settings import AllowedChoice, ChatFields, NamedChoice, Settings
 from headrace.media.files import MediaFile
-from headrace.media.processor import Placed, Processor
+from headrace.media.processor import Placed, Processor, memory_of
 from headrace.text.codec import Codec
 from headrace.text.forms import FORMS, Conventions, Form, form_of
 from headrace.text.messages import bind_media, clean_messages, media_of, show, with_system
@@ -34,29 +34,28 @@ class Prompt:
     placed: list[Placed] = field(default_factory=list)
     processor: Processor | None = None
 
-    @cached_property
-    def media(self) -> "list[_engine.Medium]":
+    @property
+    def media(self) -> list[_engine.Medium]:
         """With their content, which is decoded at the first use."""
         return self.processor.fill(self.placed) if self.processor else []
 
     @property
     def media_bytes(self) -> int:
         """What `media` and their files hold."""
-        files = sum(len(each.file.read()) for each in self.placed if not each.part)
-        return files + sum(each.size_bytes for each in self.placed)
+        return memory_of(self.placed)[0]
 
     @property
     def decoding_bytes(self) -> int:
         """What making `media` takes beside that."""
-        return max((each.peak_bytes for each in self.placed), default=0)
+        return memory_of(self.placed)[1]
 
     @property
     def cache_ids(self) -> list[int]:
         """For planners: those of two prompts are alike as far as their keys and values are."""
         ids = list(self.ids) if self.placed else self.ids
         for each in self.placed:
-            at = each.medium.first_token
-            ids[at : at + each.tokens] = [int.from_bytes(each.digest[:4], "big") >> 1] * each.tokens
+            at, own = each.medium.first_token, int.from_bytes(each.digest[:4], "big") >> 1
+            ids[at : at + each.tokens] = [own] * each.tokens
         return ids
 
 
@@ -138,9 +137,8 @@ class Prompts:
         return compile_grammar(self.draft_plain([prompt], settings))[0]
 
     def chat(self, chat: ChatFields, settings: Settings) -> Prompt:
-        [prompt] = compile_grammar([self.draft_chat(chat, settings)])
-        prompt.media  # noqa: B018  (A damaged file shows now.)
-        return prompt
+        """Its images are not decoded yet, so damage shows only at the use of its `media`."""
+        return compile_grammar([self.draft_chat(chat, settings)])[0]
 
     def draft_plain(self, given: Sequence[str | Sequence[int]], settings: Settings) -> list[Prompt]:
         """A draft's grammar is still to be compiled, which may take long."""

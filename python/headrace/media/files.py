@@ -1,6 +1,7 @@
 """An image or a sound as it was given: by its path, or as its bytes."""
 
 import binascii
+import io
 import os
 import re
 from collections.abc import Iterator
@@ -72,9 +73,9 @@ def media_file(modality: Kind, value: Any) -> MediaFile:
     if isinstance(value, str) and (header := _DATA_URL.match(value)):
         value = from_base64(modality, value[header.end() :])
     elif modality == "image" and hasattr(value, "getbands"):
-        from headrace.media.images import as_png
-
-        value = as_png(value)
+        is_kept, file = value.has_transparency_data or value.mode == "I;16", io.BytesIO()
+        (value if is_kept else value.convert("RGB")).save(file, "PNG", compress_level=0)
+        value = file.getvalue()
     if isinstance(value, bytes):
         return MediaFile(modality, name, value)
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else ""

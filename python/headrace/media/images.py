@@ -3,7 +3,7 @@
 import io
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from headrace.errors import InputError
@@ -16,7 +16,7 @@ with needs_extra("vision"):
 MAX_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 200
 # By a file's first bytes. `Image.open` would try every format that Pillow knows.
-_READERS = {
+_READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     rb"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
     rb"\x89PNG": PngImagePlugin.PngImageFile,
     rb"(?s)RIFF....WEBP": WebPImagePlugin.WebPImageFile,
@@ -36,13 +36,6 @@ def _naming_damage(name: str) -> Iterator[None]:
         raise InputError(f"{name}: this image is damaged or cut short: {error}") from None
 
 
-def as_png(image: Image.Image) -> bytes:
-    with _naming_damage("the image"), io.BytesIO() as file:
-        is_kept = image.has_transparency_data or image.mode == "I;16"
-        (image if is_kept else image.convert("RGB")).save(file, "PNG", compress_level=0)
-        return file.getvalue()
-
-
 class Picture:
     """A file's header, within the limits. It is decoded at most once."""
 
@@ -51,7 +44,7 @@ class Picture:
         if reader is None:
             raise InputError(f"{name}: not a JPEG, PNG or WebP image")
         with _naming_damage(name):
-            image: Image.Image = reader(io.BytesIO(content))
+            image = reader(io.BytesIO(content))
             if image.format == "PNG" and (late := _PNG_EXIF.search(content)):
                 # It may follow the pixels, which PNG's own `getexif` decodes to get there.
                 image.info.setdefault("exif", content[late.end() : late.end() + 2**16])
@@ -71,8 +64,9 @@ class Picture:
         is_plain = self._image.format == "JPEG" and "progressive" not in self._image.info
         sizes = [*layout.steps, *(size for _, size in layout.cuts)]
         rows = max(w for w, _ in sizes) * max(h for _, h in [self.size, *sizes])
-        copies = 2 if is_plain else 5
-        return 4 * (copies * math.prod(self.size) + rows + 2 * sum(map(math.prod, sizes)))
+        copies = 2 if is_plain else 4
+        pixels = math.prod(self.size)
+        return 4 * max(copies * pixels, pixels + rows + sum(map(math.prod, sizes)))
 
     def decode(self) -> Image.Image:
         """Upright and in RGB. What is transparent lies on white."""

@@ -10,7 +10,7 @@ from headrace import _engine
 from headrace.errors import InputError
 
 Size = tuple[int, int]
-Box = tuple[int, int, int, int]  # Left, top, right and bottom.
+Cut = tuple[tuple[int, int, int, int] | None, Size]  # Left, top, right and bottom, and a new size.
 RUN = "\0"  # In a layout's text, the placeholder tokens of one cut.
 _COARSE_PIXELS = 512 * 512
 _BILINEAR, _BICUBIC, _LANCZOS = 2, 3, 1
@@ -33,7 +33,7 @@ _HARMLESS = frozenset(
 class Layout(NamedTuple):
     text: str
     steps: list[Size]  # The whole image is resized to each in turn.
-    cuts: list[tuple[Box | None, Size]]  # Then each of these is cropped from it, and resized.
+    cuts: list[Cut]  # Then each of these is cropped from it, and resized.
 
 
 class Siglip:
@@ -46,7 +46,7 @@ class Siglip:
     splitting = ""  # The key that --split-images sets.
     takes_any_size = False
 
-    def __init__(self, stated: dict[str, Any], encoder: "_engine.EncoderShape") -> None:
+    def __init__(self, stated: dict[str, Any], encoder: _engine.EncoderShape) -> None:
         """`stated` is the image processor's config."""
         stated = {key: value for key, value in stated.items() if value is not None}
         kind = str(stated.get("image_processor_type", self.processors[0]))
@@ -57,7 +57,8 @@ class Siglip:
         for key, value in stated.items():
             if value != fixed.get(key, value) or not (key in known | fixed or key in _HARMLESS):
                 raise InputError(f"{key}: {value!r} is not supported")
-        self.settings, self.multiple = known | stated, encoder.multiple
+        self.settings: dict[str, Any] = known | stated
+        self.multiple = encoder.multiple
         self.resample = range(6).index(self.settings["resample"])
         # The engine divides by 255.
         scale = 255 * (self.settings["rescale_factor"] if self.settings["do_rescale"] else 1)
@@ -116,7 +117,8 @@ class Idefics3(Siglip):
         first = oriented(edge, short + short % 2, width / height)
         ratio, count = first[0] / first[1], math.ceil(edge / tile)
         columns, rows = oriented(count, math.ceil(short_side(count * tile, ratio) / tile), ratio)
-        text, cuts = f"{fence}<global-img>{RUN}{fence}", Layout("", [], [(None, (tile, tile))]).cuts
+        text = f"{fence}<global-img>{RUN}{fence}"
+        cuts: list[Cut] = [(None, (tile, tile))]
         if is_coarse or not self.settings[self.splitting] or count == 1:
             return Layout(text, [first], cuts)
         lines = [

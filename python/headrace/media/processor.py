@@ -17,7 +17,6 @@ from headrace.media.layouts import FAMILIES, RUN, Layout, Siglip
 
 MAX_AUDIO_SECONDS = 1800  # Of a file in a chat.
 KEPT_BYTES = 16 * 2**20  # The most that `fill` leaves behind, for the next question on a file.
-_WINDOW_SAMPLES = 480_000
 _LIBRARY_BYTES = 8 * 2**20  # A decoder's code and buffers.
 
 
@@ -30,15 +29,26 @@ class Model(Protocol):
 
 @dataclass
 class Placed:
-    """One input of an encoder, without its content."""
+    """One input of an encoder."""
 
     medium: "_engine.Medium"
     tokens: int
     file: MediaFile
     part: int  # Which tile or window of the file.
-    digest: bytes  # The medium's.
     size_bytes: int  # Of its content.
     peak_bytes: int  # Of decoding its file.
+    has_content: bool = False
+
+    @property
+    def digest(self) -> bytes:
+        return self.medium.digest
+
+
+def memory_of(placed: Sequence[Placed]) -> tuple[int, int]:
+    """What their files and their contents hold, and what decoding takes beside that."""
+    files = sum(len(each.file.read()) for each in placed if not each.part)
+    decoding = max((each.peak_bytes for each in placed), default=0)
+    return files + sum(each.size_bytes for each in placed), decoding
 
 
 class Processor:
@@ -59,7 +69,7 @@ class Processor:
             str((composed["encoder"] if composed else config).get("model_type")), Siglip
         )
 
-    def encoder(self, modality: Kind) -> "_engine.EncoderShape":
+    def encoder(self, modality: Kind) -> _engine.EncoderShape:
         """Raises InputError if the model has none."""
         shape = self._source.shape
         if (found := shape.encoders.get(getattr(_engine.Modality, modality))) is not None:
@@ -124,8 +134,8 @@ class Processor:
 
             pieces = stream_audio(MediaFile("audio", file.name, content), MAX_AUDIO_SECONDS)
             count = sum(map(len, pieces))
-            starts = range(0, count, _WINDOW_SAMPLES)
-            sizes = [(min(count - start, _WINDOW_SAMPLES), 1) for start in starts]
+            window = encoder.max_samples
+            sizes = [(min(count - start, window), 1) for start in range(0, count, window)]
             text, peak_bytes, value_bytes = RUN * len(sizes), 12 * count, 4
         peak_bytes += len(content) + _LIBRARY_BYTES
         self.peak_bytes = max(self.peak_bytes, peak_bytes)
@@ -139,7 +149,7 @@ class Processor:
                 with self._naming_config():
                     medium.mean, medium.deviation = self._resizer.mean, self._resizer.deviation
             tokens, size_bytes = encoder.tokens(height, width), value_bytes * width * height
-            placed.append(Placed(medium, tokens, file, part, digest, size_bytes, peak_bytes))
+            placed.append(Placed(medium, tokens, file, part, size_bytes, peak_bytes))
         return text, placed
 
     def _decode(self, file: MediaFile) -> list[bytes]:
@@ -150,9 +160,8 @@ class Processor:
             return picture.cut(self._lay_out(picture.size, file), self._resizer.resample)
         from headrace.media.audio import read_audio
 
-        samples = read_audio(file, MAX_AUDIO_SECONDS)
-        starts = range(0, len(samples), _WINDOW_SAMPLES)
-        return [samples[start : start + _WINDOW_SAMPLES].tobytes() for start in starts]
+        samples, window = read_audio(file, MAX_AUDIO_SECONDS), self.encoder("audio").max_samples
+        return [samples[at : at + window].tobytes() for at in range(0, len(samples), window)]
 
     def content(self, file: MediaFile, part: int) -> bytes:
         """It remembers the last file."""
@@ -164,10 +173,10 @@ class Processor:
                 raise InputError(f"{file.name}: it has changed since it was first read")
             return self._last[1][part]
 
-    def fill(self, placed: Sequence[Placed]) -> "list[_engine.Medium]":
+    def fill(self, placed: Sequence[Placed]) -> list[_engine.Medium]:
         """With their content."""
-        for each in placed:
-            each.medium.content = self.content(each.file, each.part)
+        for each in (each for each in placed if not each.has_content):
+            each.medium.content, each.has_content = self.content(each.file, each.part), True
         with self._decoding:
             file, parts = self._last
             if file and sum(map(len, parts)) + len(file.read()) > KEPT_BYTES:

@@ -30,6 +30,7 @@ from headrace.options.values import (
 )
 
 COUNT = as_number(int, 1)
+Paths = Parsed[PathLike | Sequence[PathLike] | None, list[Path] | None]
 Adapters = Parsed[
     PathLike | Sequence[PathLike] | Mapping[str, PathLike] | None, dict[str, str] | None
 ]
@@ -72,7 +73,7 @@ class ModelArgument(Options, kw_only=False):
 
 
 class DataArgument(ModelArgument, kw_only=False):
-    data: Parsed[PathLike | Sequence[PathLike] | None, list[Path] | None] = option(
+    data: Paths = option(
         None,
         as_paths,
         "DATA",

@@ -12,16 +12,29 @@ from headrace.options.common import (
     DataArgument,
     ModelArgument,
     Out,
+    Paths,
     Seed,
     Show,
 )
-from headrace.options.declaring import File, Listed, Option, Size, choice, flag_of, option, switch
+from headrace.options.declaring import (
+    File,
+    Listed,
+    Option,
+    Options,
+    Size,
+    choice,
+    flag_of,
+    option,
+    switch,
+)
 from headrace.options.values import (
     as_counts,
     as_key,
     as_number,
     as_path,
+    as_paths,
     as_size,
+    as_size_or_zero,
     as_texts,
     as_word,
     as_words,
@@ -95,16 +108,32 @@ class Prompting(Asking):
     raw: Option[bool] = switch("continue the prompt, with no chat template")
 
     def check(self) -> None:
-        for name in ("system", "chat_template", "no_think", "reasoning_effort"):
-            if self.raw and self.flagged(name):
+        for name in ("system", "chat_template", "no_think", "reasoning_effort", "image", "audio"):
+            if self.raw and name in self.declared and self.flagged(name):
                 raise InputError(f"{flag_of(name)} needs the chat template, which --raw leaves out")
 
 
-class ChatOptions(Asking, ModelArgument, command="chat"):
+class Attached(Options):
+    image: Paths = option(None, as_paths, "FILE", "an image to ask about", repeats=True)
+    audio: Paths = option(None, as_paths, "FILE", "a sound to ask about", repeats=True)
+
+
+class Conversing(Asking):
+    """For chats whose media are not known before the model loads."""
+
+    media_ram: Size[int | None] = option(
+        None,
+        as_size_or_zero,
+        "SIZE",
+        "of --ram, what media may take, or 0 for text only (default: 256MiB, if it fits)",
+    )
+
+
+class ChatOptions(Attached, Conversing, ModelArgument, command="chat"):
     pass
 
 
-class LlmOptions(Asking, ModelArgument, command="LLM"):
+class LlmOptions(Conversing, ModelArgument, command="LLM"):
     pass
 
 
@@ -112,7 +141,7 @@ class PromptArgument(ModelArgument, kw_only=False):
     prompt: Option[str | None] = option(None, str, "PROMPT", "the text, or - for standard input")
 
 
-class GenerateOptions(Prompting, PromptArgument, command="generate"):
+class GenerateOptions(Attached, Prompting, PromptArgument, command="generate"):
     pass
 
 

@@ -54,6 +54,15 @@ class Exchange:
         )
         self._hold(-size_bytes)
 
+    async def decode(self, order: Order, decoder: Executor) -> None:
+        """A chat's media count until it ends, and decoding them for as long as it takes."""
+        [prompt] = order.prompts
+        self._hold(prompt.media_bytes + prompt.decoding_bytes)
+        try:
+            await asyncio.wrap_future(decoder.submit(lambda: self._error or prompt.media))
+        finally:
+            self._hold(-prompt.decoding_bytes)
+
     def start(self, order: Order) -> None:
         if self._error:
             raise self._error

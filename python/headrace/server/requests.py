@@ -84,6 +84,13 @@ class Order:
     streams_usage: bool
     returns_ids: bool
 
+    def described(self) -> dict[str, Any]:
+        """For a router. Unless it has media, this is a request for the same prompts, as ids."""
+        own = {"model": self.name, "prompt": [prompt.cache_ids for prompt in self.prompts]}
+        limits = {"n": self.settings.n, "max_tokens": self.settings.max_tokens or 1}
+        media = {"has_media": True} if self.prompts[0].placed else {}
+        return own | {"cache_salt": self.settings.cache_salt} | limits | media
+
 
 def _parse(body: bytes) -> dict[str, Any]:
     return parse(body.removeprefix(b"\xef\xbb\xbf"))

@@ -278,9 +278,13 @@ class Codec:
             raise InputError(f"{self.files.path}: media need a pad_token or an eos_token")
         return found
 
-    def _placing(self, text: str, files: list[MediaFile], checks: bool) -> Placing:
+    def _placing(self, text: str, files: list[MediaFile], checks: bool, max_tokens: int) -> Placing:
         return Placing(
-            text, files, lambda file: self.processor.place(file, checks), self._placeholder
+            text,
+            files,
+            lambda file: self.processor.place(file, checks),
+            self._placeholder,
+            max_tokens,
         )
 
     def encode_media_prompt(
@@ -288,7 +292,9 @@ class Codec:
     ) -> tuple[list[int] | None, list[Placed]]:
         """As `encode_prompt`, of what `render_prompt` gave. No image is decoded yet."""
         # Each is read once, so that its digest and its content cannot differ.
-        placing = self._placing(text, [replace(f, content=f.read()) for f in files], False)
+        placing = self._placing(
+            text, [replace(f, content=f.read()) for f in files], False, max_tokens
+        )
         ids = self.encode_prompt(placing.text, max_tokens, False)
         if ids is None or not files:
             return ids, []
@@ -356,7 +362,7 @@ class Codec:
         """Labels the turns of the assistant's messages whose indices are in `trained`."""
         self._note_ends(chats := self._chats_of(bool(tools)))
         chat = chats.label(messages, tools, variables or {}, set(trained))
-        placing = self._placing(chat.text, media_of(messages), True)
+        placing = self._placing(chat.text, media_of(messages), True, max_tokens)
         encoding = self._encode(placing.text, max_tokens)
         ids, labels = encoding.ids, [IGNORED] * len(encoding)
         for spans, source in ((chat.trained, ids), (chat.untrained, labels.copy())):

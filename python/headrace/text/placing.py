@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from headrace.errors import InputError
+from headrace.errors import InputError, SettingError
 from headrace.media.files import Kind, MediaFile
 from headrace.media.layouts import RUN
 from headrace.media.processor import Placed
@@ -11,6 +11,8 @@ from headrace.text.markers import MEDIUM, number_of
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
+
+_SLACK_TOKENS = 2**16
 
 
 class Placing:
@@ -22,18 +24,24 @@ class Placing:
         files: Sequence[MediaFile],
         place: Callable[[MediaFile], tuple[str, list[Placed]]],
         placeholder: Callable[[Kind], str],
+        max_tokens: int,
     ) -> None:
+        """It stops at media that are far past `max_tokens`. Nearer that, the caller says more."""
         marks = list(MEDIUM.finditer(text)) if files else []
         if sorted(number_of(mark[0]) for mark in marks) != list(range(len(files))):
             raise InputError(
                 "the chat template leaves out an image or a sound\n"
                 "  Put it into a message of the user."
             )
-        self.text, done = "", 0
+        self.text, done, tokens = "", 0, 0
         self._runs: list[tuple[int, Placed]] = []  # Each with the character of its token.
         self._growth: list[tuple[int, int]] = []
         for mark in marks:
             own, placed = place(file := files[number_of(mark[0])])
+            tokens += sum(each.tokens for each in placed)
+            if tokens > max_tokens + _SLACK_TOKENS:
+                cause = f"the media take far more than the context of {max_tokens:,} tokens"
+                raise SettingError(cause, None, "context_length_exceeded")
             first, *rest = own.split(RUN)
             self.text += text[done : mark.start()] + first
             for each, after in zip(placed, rest, strict=True):

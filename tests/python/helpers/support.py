@@ -12,7 +12,9 @@ import time
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
+import pytest
 from headrace import cli
+from huggingface_hub import snapshot_download
 
 ROOT = Path(__file__).parents[3]
 STORED = ROOT / "tests/python/stored"
@@ -47,6 +49,13 @@ def random_pairs(count, seed=0):
         sides = {"chosen": words(chosen), "rejected": words(answers - chosen)}
         rows.append({"prompt": words(prompt), **sides})
     return rows
+
+
+def download(name):
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
+    except Exception as error:
+        pytest.skip(f"needs {name} from the Hugging Face Hub: {error}")
 
 
 def write_rows(path, rows):

@@ -20,7 +20,7 @@ _GEMMA4 = _TOWER | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_di
 _GEMMA4 |= {"patch_size": 2, "position_embedding_size": 256}
 _HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _GEMMA4_KIND = {
-    "template": "gemma4_v10",
+    "template": "gemma4_v5",
     "tokens": {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
     | {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"},
     "ids": {"image_token_id": "<|image|>", "boi_token_id": "<|image>", "eoi_token_id": "<image|>"},
@@ -142,14 +142,18 @@ def processor_of(name, **changes):
     return getattr(transformers, f"{own}Processor")(**parts, **more)
 
 
-def save_vision_model(name, folder, **overrides):
-    """One of VISION, in fp32, with a context of 1,024. `overrides` are to its text_config."""
+def save_vision_model(name, folder, tower=None, **overrides):
+    """One of VISION, in fp32, with a context of 1,024. `overrides` are to its text_config.
+
+    Those in `tower` are to its vision_config.
+    """
     kind, processor = VISION[name], processor_of(name)
     id_of, family = processor.tokenizer.convert_tokens_to_ids, kind["family"]
     ids = {key: id_of(token) for key, token in kind["ids"].items()}
     sizes = {"vocab_size": 1100, "max_position_embeddings": 1024}
     sizes["eos_token_id"] = processor.tokenizer.eos_token_id
-    family = Family(family.model_type, family.config, towers=family.towers | ids)
+    towers = family.towers | {"vision_config": family.towers["vision_config"] | (tower or {})}
+    family = Family(family.model_type, family.config, towers=towers | ids)
     save_tiny_model(family, folder, **sizes | overrides)
     processor.save_pretrained(folder)
     # Buffers start at values that would hide them if they were left out.
@@ -180,9 +184,11 @@ def encoded(image, kind="PNG", **options):
         return file.getvalue()
 
 
-def image_url(image, **more):
+def image_url(image, padding_bytes=0, **more):
     """As a part of a message in OpenAI's form."""
-    url = "data:image/png;base64," + base64.b64encode(encoded(image)).decode()
+    url = (
+        "data:image/png;base64," + base64.b64encode(encoded(image) + bytes(padding_bytes)).decode()
+    )
     return {"type": "image_url", "image_url": {"url": url, **more}}
 
 
@@ -195,9 +201,10 @@ def asking(*parts):
 
 def inputs_of(processor, messages, prompt=True):
     """What Transformers' model takes for one chat."""
+    needs_parts = isinstance(processor, transformers.Idefics3Processor)
     listed = [
         m | {"content": [{"type": "text", "text": m["content"]}]}
-        if isinstance(m["content"], str)
+        if needs_parts and isinstance(m["content"], str)
         else m
         for m in messages
     ]

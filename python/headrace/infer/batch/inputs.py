@@ -1,9 +1,11 @@
 """From the rows of IN, whatever their form, to the bodies of requests."""
 
+import base64
 import json
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from headrace.data.data_file import DataFile
@@ -12,13 +14,16 @@ from headrace.data.lines import read_json_lines, read_lines, spans_lines
 from headrace.data.rows import Row, read_records, rows_of
 from headrace.data.sources import container_of
 from headrace.errors import InputError, closest
+from headrace.infer.batch.results import digest
 from headrace.infer.batch.template import Template, as_text
 from headrace.infer.fields import SETTINGS
 from headrace.infer.flags import chat_of, settings_of
+from headrace.media.files import MediaFile
 from headrace.options.inference import BatchOptions
 from headrace.server.requests import KNOWN_FIELDS
-from headrace.text.markers import JsonText
-from headrace.text.messages import show
+from headrace.text.markers import MEDIUM, JsonText
+from headrace.text.messages import bind_media, clean_messages, media_of, show
+from headrace.text.template import Message
 
 _IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
 _ASKED = ("messages", "prompt", "input_ids", "text", "question")
@@ -57,6 +62,11 @@ def _is_raw(prompt: Any, has_answer: bool) -> bool:
     return not (has_answer and all(isinstance(item, str) for item in prompt))
 
 
+def _has_parts(messages: Any) -> bool:
+    listed = messages if isinstance(messages, list) else []
+    return any(isinstance(each, dict) and isinstance(each.get("content"), list) for each in listed)
+
+
 def _settings_in(fields: dict[str, Any]) -> dict[str, Any]:
     """Of a row of data, whose other keys are no fault, unless one is a setting with a slip."""
     for key in fields.keys() - KNOWN_FIELDS:
@@ -70,6 +80,32 @@ def _settings_in(fields: dict[str, Any]) -> dict[str, Any]:
 @lru_cache(maxsize=256)
 def _setting_near(key: str) -> str | None:
     return closest(key, [name for name in SETTINGS if len(name) > 6], 0.9)
+
+
+def _part_of(file: MediaFile) -> dict[str, Any]:
+    """A file on disk stays there, and a hash stands for its content."""
+    part = {"type": file.modality, "detail": "low" if file.is_coarse else "auto"}
+    if isinstance(file.content, Path):
+        return part | {"path": str(file.content), "uuid": digest(file.read())}
+    return part | {"url": "data:;base64," + base64.b64encode(file.content).decode()}
+
+
+def _as_json(message: Message) -> Message:
+    """Of a clean message: one that is cleaned to the same."""
+    content, files = message["content"], iter(message.get("media", ()))
+    if isinstance(content, JsonText):
+        content = json.loads(content)
+    elif "media" in message:
+        content = [
+            _part_of(next(files)) if MEDIUM.match(piece) else {"type": "text", "text": piece}
+            for piece in filter(None, MEDIUM.split(content))
+        ]
+    return {key: value for key, value in message.items() if key != "media"} | {"content": content}
+
+
+def without_paths(body: bytes) -> bytes:
+    """A resume may find the same files in another folder."""
+    return re.sub(rb'"path": "(?:[^"\\]|\\.)*", "uuid"', b'"uuid"', body)
 
 
 class Bodies:
@@ -90,9 +126,15 @@ class Bodies:
         """Such a row may carry its own settings. A table's other columns are only data."""
         return self.template is None and "json" in container_of(row.file.name)
 
-    def read(self, row: Row, is_request: bool) -> tuple[bool, bytes]:
-        """Whether it is a chat, and the body."""
+    def read(self, row: Row, is_request: bool) -> tuple[bool, bytes, bool]:
+        """Whether it is a chat, the body, and whether that has media."""
         is_chat, body = self._of_request(row.fields) if is_request else self._of_row(row)
+        messages = body["messages"] if is_chat and not is_request else []
+        if is_request and is_chat and _has_parts(body.get("messages")):
+            messages = clean_messages(body["messages"], "messages", is_history=True)
+            messages = bind_media(messages, row.file.folder)
+        if (has_media := bool(media_of(messages))) or (is_chat and not is_request):
+            body = body | {"messages": list(map(_as_json, messages))}
         usual = (
             self.usual | {"reasoning_effort": self._options.reasoning_effort}
             if is_chat
@@ -108,7 +150,7 @@ class Bodies:
         # A file that was written for another model names that one. Only adapters are told apart.
         if len(self._options.adapter or {}) < 2:
             body.pop("model", None)
-        return is_chat, json.dumps(body | {"stream": False}).encode()
+        return is_chat, json.dumps(body | {"stream": False}).encode(), has_media
 
     @staticmethod
     def _of_request(fields: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
@@ -141,7 +183,7 @@ class Bodies:
             if len(row.file.notes) < 5 and text not in row.file.notes:
                 row.file.notes.append(text)
 
-        if (chat := prompt_of(fields, note)) is None:
+        if (chat := prompt_of(fields, note, row.file.folder)) is None:
             names = show(list(fields))
             raise InputError(
                 f'no "prompt" or "messages" is among {names}\n  Give --prompt-template.'
@@ -149,10 +191,10 @@ class Bodies:
         is_lone = len(chat.messages) == 1 and not (chat.tools or "messages" in fields)
         if is_lone and not chat.messages[0]["content"]:
             raise InputError("the prompt is empty")
-        if (self._options.raw and "messages" not in fields) or (is_lone and not self._chats):
+        is_raw, has_media = self._options.raw and "messages" not in fields, media_of(chat.messages)
+        if is_raw and has_media:
+            raise InputError("media need the chat template, which --raw leaves out")
+        if is_raw or (is_lone and not (self._chats or has_media)):
             return False, body | {"prompt": "\n\n".join(m["content"] for m in chat.messages)}
-        for message in chat.messages:
-            if isinstance(message["content"], JsonText):
-                message["content"] = json.loads(message["content"])
         asked = {"messages": chat.messages, "tools": chat.tools}
         return True, body | asked | {"chat_template_kwargs": chat.variables or None}

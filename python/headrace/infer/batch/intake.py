@@ -9,7 +9,7 @@ from headrace import _engine
 from headrace.data.data_file import DataFile
 from headrace.data.rows import Row
 from headrace.errors import InputError
-from headrace.infer.batch.inputs import Bodies, custom_id_of, read_file
+from headrace.infer.batch.inputs import Bodies, custom_id_of, read_file, without_paths
 from headrace.infer.batch.jobs import Jobs, Line, describe
 from headrace.infer.batch.results import Results, digest
 from headrace.report.progress import ProgressReport
@@ -39,6 +39,7 @@ class Intake:
         self._plain_fault: str | None = None
         self._readable = self.scored_tokens = 0
         self.requests = self.all_bytes = self.largest_bytes = self.parsing_bytes = 0
+        self.decoding_bytes = 0  # Without media, none.
         self.longest = (0, "")  # The most tokens that a request may reach, and its place.
 
     def read(self, files: list[DataFile], report: ProgressReport) -> None:
@@ -85,15 +86,15 @@ class Intake:
                 raise ApiError(400, cause, code="duplicate_custom_id")
             self._seen.add(name)
             try:
-                is_chat, body = self._bodies.read(row, is_request)
+                is_chat, body, has_media = self._bodies.read(row, is_request)
             except InputError as error:
                 if not is_request:
                     self._plain_fault = self._plain_fault or f"{row.place}: {error}"
                 raise
             self._readable += 1
-            line = Line(
-                digest(custom_id, is_chat, body), custom_id, row.place, is_request, is_chat, body
-            )
+            content = (without_paths(body), self._jobs.media_fingerprint) if has_media else (body,)
+            key = digest(custom_id, is_chat, *content)
+            line = Line(key, custom_id, row.place, is_request, is_chat, body)
             if not self._results.claim(line.key):
                 self._plan(line)
             self.requests += 1
@@ -102,7 +103,7 @@ class Intake:
 
     def _plan(self, line: Line) -> None:
         job = self._jobs.of(line)
-        prompts, own = [prompt.ids for prompt in job.prompts], job.settings
+        prompts, own = [prompt.cache_ids for prompt in job.prompts], job.settings
         scope = ascii((job.order.variant.adapter, own.cache_salt))
         self._planner.add(prompts, scope, own.n, own.max_tokens or 0)
         self._keep(self._offsets, tuple(line))
@@ -110,9 +111,11 @@ class Intake:
             self.longest = tokens, line.place
         if own.echo and own.logprobs is not None and job.labels is None:
             self.scored_tokens += own.n * sum(map(len, prompts))
+        self.decoding_bytes = max(self.decoding_bytes, job.prompts[0].decoding_bytes)
         size = job.size_bytes
         self.all_bytes, self.largest_bytes = self.all_bytes + size, max(self.largest_bytes, size)
-        self.parsing_bytes = max(self.parsing_bytes, 16 * len(line.body) + 512 * len(prompts[0]))
+        parsing = (4 if job.prompts[0].placed else 16) * len(line.body)
+        self.parsing_bytes = max(self.parsing_bytes, parsing + 512 * len(prompts[0]))
 
     def plan(self) -> _engine.BatchOrder:
         """It ends the reading, and frees what that took."""

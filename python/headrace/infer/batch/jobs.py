@@ -1,6 +1,7 @@
 """One line of the input, as the engine is asked for it and as OUT answers it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from headrace.errors import InputError
@@ -51,7 +52,8 @@ class Job:
             size += 8192 + 6 * len(prompt.ids)
             size += ((own.max_tokens or 0) + echoed) * (64 + scores) + 48 * biases
         guide = self.prompts[0].guide
-        return size * own.n + (guide.bytes_for(len(self.prompts) * own.n) if guide else 0)
+        grammar = guide.bytes_for(len(self.prompts) * own.n) if guide else 0
+        return size * own.n + grammar + self.prompts[0].media_bytes
 
     def body(self, answers: list[Completion]) -> dict[str, Any]:
         responses = Responses(self.order)
@@ -68,6 +70,7 @@ class Job:
 
 class Jobs:
     def __init__(self, model: LoadedModel, options: BatchOptions) -> None:
+        self._model = model
         name = model.name.encode(errors="replace").decode()
         self._served: Served = {name: (name, model.variant())}
         self._served |= {own: (own, model.variant(own)) for own in options.adapter or {}}
@@ -78,6 +81,11 @@ class Jobs:
             if options.choices
         }
         self.label_rows = max((labels.rows for labels in self._labels.values()), default=0)
+
+    @cached_property
+    def media_fingerprint(self) -> str:
+        """Of the model with its encoders, on which only the lines with media depend."""
+        return self._model.take_fingerprint(takes_media=True)
 
     def of(self, line: Line) -> Job:
         """Raises InputError or ApiError."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from headrace.errors import InputError
 from headrace.infer.loaded import ModelText
@@ -41,7 +42,9 @@ class Labels:
         self.rows = len(self._stems[0]) + 1
 
     def prompts(self, prompt: Prompt) -> list[Prompt]:
-        return [Prompt(prompt.ids + stem, [], first_echoed=len(prompt.ids)) for stem in self._stems]
+        own = Prompt([], [], placed=prompt.placed, processor=prompt.processor)
+        own.first_echoed = len(prompt.ids)
+        return [replace(own, ids=prompt.ids + stem) for stem in self._stems]
 
     def probabilities(self, scored: Sequence[Completion]) -> dict[str, float]:
         """They add up to 1. "1" does not count what goes on to "10", if that is a label too."""

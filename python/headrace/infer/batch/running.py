@@ -18,6 +18,7 @@ from headrace.infer.batch.jobs import Jobs, Line, describe
 from headrace.infer.batch.results import Results, digest
 from headrace.infer.loaded import LoadedModel, text_files
 from headrace.infer.reply import Completion
+from headrace.media.processor import KEPT_BYTES
 from headrace.options.common import Rows
 from headrace.options.declaring import takes
 from headrace.options.inference import BatchOptions
@@ -127,6 +128,8 @@ def _load(model: LoadedModel, work: _engine.Workload, intake: Intake) -> None:
     work.scored_tokens = intake.scored_tokens
     work.sequence_bytes = _AHEAD * intake.all_bytes // (work.sequences + work.scored_tokens)
     model.engine_options.front_bytes = 2**23 + intake.parsing_bytes + intake.largest_bytes
+    model.engine_options.job.takes_media = intake.decoding_bytes > 0
+    model.engine_options.front_bytes += intake.decoding_bytes and intake.decoding_bytes + KEPT_BYTES
     try:
         model.load(work)
     except InputError as error:
@@ -160,7 +163,7 @@ def batch(options: BatchOptions) -> dict[str, Any]:
         bodies = Bodies(options, model.variant().text.codec.has_template)
         jobs = Jobs(model, options)
         results = stack.enter_context(closing(Results(out)))
-        fingerprint = model.take_fingerprint()
+        fingerprint = model.take_fingerprint(takes_media=False)
         results.read(_settings_digest(model, fingerprint, options, bodies))
         # Beside OUT, since the usual temporary folder may be in RAM.
         folder = options.disk if options.disk and options.disk.is_dir() else out.resolve().parent
@@ -188,6 +191,7 @@ def batch(options: BatchOptions) -> dict[str, Any]:
             work = order.workload
             work.label_rows = jobs.label_rows
             _load(model, work, intake)
+            fingerprint = jobs.media_fingerprint if intake.decoding_bytes else fingerprint
             if model.plan["fingerprint"] != fingerprint:
                 raise Error(f"{name}: its files have changed since the start\n  Start again.")
             for label, text in serving_lines(model.plan):
