@@ -1,4 +1,4 @@
-"""The options of `export`, `merge` and `quantize`."""
+"""The options of `export`, `merge`, `quantize` and `compose`."""
 
 from typing import ClassVar
 
@@ -9,16 +9,19 @@ from headrace.options.common import (
     Adapters,
     ModelArgument,
     Out,
+    Seed,
     Source,
     Template,
     Weights,
 )
 from headrace.options.declaring import Option, Options, Parsed, PathLike, choice, option, switch
-from headrace.options.values import as_adapters, as_model
+from headrace.options.values import as_adapters, as_model, as_number
+
+Model = Parsed[PathLike | None, str | None]
 
 
 class RunArgument(Options, kw_only=False):
-    run: Parsed[PathLike | None, str | None] = option(
+    run: Model = option(
         None,
         as_model,
         "RUN|MODEL",
@@ -75,3 +78,21 @@ class MergeOptions(Merging, Out, AdapterArgument, Adapted, command="merge"):
 
 class QuantizeOptions(Template, Weights, Source, Out, ModelArgument, command="quantize"):
     helps: ClassVar[dict[str, str]] = {"out": "the folder for the model", "weights": "int8 or fp6"}
+
+
+class ComposeOptions(Template, Seed, Source, Out, command="compose"):
+    helps: ClassVar[dict[str, str]] = {
+        "out": "the folder for the model",
+        "seed": "of the projectors' first weights (default: 0)",
+        "revision": "the branch, tag or commit of --llm on the Hub (default: main)",
+    }
+
+    llm: Model = option(None, as_model, "MODEL", "the language model: a folder or a Hub id")
+    audio_encoder: Model = option(None, as_model, "MODEL", "a Whisper model, for its encoder")
+    image_encoder: Model = option(None, as_model, "MODEL", "a SigLIP or DINOv2 model")
+    projector_layers: Option[int] = option(
+        4, as_number(int, 0, 64), "N", "Transformer layers of the audio projector"
+    )
+
+    def check(self) -> None:
+        self.only_with(self.audio_encoder, "--audio-encoder", "projector_layers")

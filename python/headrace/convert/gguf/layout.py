@@ -65,6 +65,11 @@ def check_family(path: Path) -> None:
             f"{path}: --gguf does not write the model_type {family}\n"
             f"  It writes {', '.join(_FAMILIES)}.\n  {CONVERTER}"
         )
+    if config.get("headrace_encoders"):
+        raise InputError(
+            f"{path}: this model is composed, and a GGUF has no place for its encoders\n"
+            "  Run it with `headrace serve`, and shrink it with `headrace quantize`."
+        )
     if config.get("quantization_config") or config.get("headrace_weights"):
         raise InputError(
             f"{path}: this model is quantised, and --gguf reads only bf16, fp16 and fp32 weights\n"
