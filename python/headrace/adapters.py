@@ -66,6 +66,21 @@ def _token_ids(words: list[str], codec: Codec) -> list[int]:
     return sorted(ids)
 
 
+def _treatments(options: TrainOptions, adapts: bool) -> dict[str, _engine.Treatment]:
+    """Of the parts that --tune lists."""
+    kinds = {"full": _engine.Treatment.trained, "lora": _engine.Treatment.adapted}
+    ways = {}
+    for part, _, way in (word.partition(":") for word in options.tune or []):
+        if way == "lora" and not adapts:
+            raise InputError(f"--tune {part}:lora needs --lora")
+        if (part, way, adapts) == ("llm", "full", True):
+            raise InputError("--tune llm:full makes a whole model, so it takes no adapter")
+        ways[part] = way or ("lora" if adapts and part != "projector" else "full")
+    if ways and options.lora and "lora" not in ways.values():
+        raise InputError("--lora has nothing to adapt\n  Add llm or encoder to --tune.")
+    return {part: kinds[way] for part, way in ways.items()}
+
+
 def run_options(
     source: ModelSource, options: TrainOptions, codec: Codec
 ) -> _engine.TrainingOptions:
@@ -73,6 +88,10 @@ def run_options(
     adapts = bool(options.lora or source.adapter)
     options.only_with(adapts, "--lora", "lora_alpha lora_dropout lora_modules lora_tokens")
     run = training_options(options, adapts)
+    if listed := _treatments(options, adapts):
+        options.only_with("llm" in listed, "llm in --tune", "lora_tokens")
+        parts = ("encoder", "projector", "llm")
+        run.tuning = _engine.Tuning(*(listed.get(p, _engine.Treatment.frozen) for p in parts))
     lora = run.lora
     lora.stored = source.adapter
     lora.base_name, lora.base_revision = source.lasting_name, source.commit
@@ -94,7 +113,8 @@ def teach_turn_ends(
     A base model has never written its template's end token, and an adapter on the layers alone
     may be unable to teach it that.
     """
-    if options.lora_tokens or not (options.lora or source.adapter):
+    is_frozen = options.tune and not any(word.startswith("llm") for word in options.tune)
+    if options.lora_tokens or is_frozen or not (options.lora or source.adapter):
         return
     has_tokens = source.adapter and read_object(source.adapter / ADAPTER_CONFIG).get(TOKENS_KEY)
     if has_tokens or not (ends := new_end_ids(source, codec)):

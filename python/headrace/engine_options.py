@@ -55,7 +55,7 @@ def serving_options(
     # Tokenizing one prompt, and for a server parsing one body.
     serving.front_bytes = 8 * 2**20 + 512 * (options.max_length or shape.max_positions)
     if server:
-        serving.front_bytes += server.request_ram + server.parsing_bytes(0)[0]
+        serving.front_bytes += server.limits(shape).reserved_bytes
     return serving
 
 

@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_left
 from itertools import accumulate
+from typing import Any
 
 from rich.table import Table
 from rich.text import Text
@@ -12,10 +13,10 @@ from headrace.adapters import source_of
 from headrace.data.counts import Counts
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import marked_pieces
+from headrace.data.row_encoder import ROW_BYTES
 from headrace.options.training import DataOptions
 from headrace.report.console import describe_counts, make_console, make_table, printable
 
-_ROW_BYTES = 32 * 2**20  # For an ordinary row, on its way to tokens.
 _SHARES = {"least": 0, "25%": 0.25, "median": 0.5, "75%": 0.75, "95%": 0.95, "99%": 0.99, "most": 1}
 
 
@@ -32,12 +33,15 @@ def _distribution(counts: Counts) -> Table:
 def run(options: DataOptions) -> None:
     model, data = options.need("model"), options.need("data")
     reader = ExampleReader(source_of(model, options), options)
-    _engine.check_ram(_ROW_BYTES, options.ram)
+    _engine.check_ram(ROW_BYTES, options.ram)
     console = make_console(stderr=options.json)
     for index, example in enumerate(reader.read(data)):
         if options.json:
-            label = {"label": example.mark} if options.objective == "kto" else {}
-            print(json.dumps({"input_ids": example.ids, "labels": example.labels, **label}))
+            line: dict[str, Any] = {"input_ids": example.ids, "labels": example.labels}
+            line |= {"label": example.mark} if options.objective == "kto" else {}
+            for file in (each.file for each in example.media if each.part == 0):
+                line.setdefault(f"{file.modality}s", []).append(file.name)
+            print(json.dumps(line))
         elif index < options.show:
             sides = {
                 "dpo": (" (chosen)", " (rejected)")[index % 2],

@@ -15,7 +15,7 @@ from headrace.training.planning import plan as predict
 
 _WIDTH = 9
 _TIERS = {"vram_bytes": "VRAM", "ram_bytes": "RAM", "remote_bytes": "remote", "disk_bytes": "disk"}
-_PURPOSES = "weights gradients optimizer activations buffers temporaries process".split()  # noqa: SIM905
+_PURPOSES = "weights gradients optimizer activations features buffers temporaries process".split()  # noqa: SIM905
 
 
 def _size(size_bytes: int) -> str:
@@ -26,7 +26,7 @@ def _placement(plan: Plan) -> Table:
     tiers = [key for key in _TIERS if plan[key] or key in ("ram_bytes", "disk_bytes")]
     table = make_table("", [_TIERS[key] for key in tiers], _WIDTH)
     totals = {key: plan[key] for key in tiers}
-    for purpose in _PURPOSES:
+    for purpose in filter(plan["placement"].get, _PURPOSES):
         table.add_row(purpose, *(_size(plan["placement"][purpose][key]) for key in tiers))
     for purpose, size in (
         ("checkpoints", plan["checkpoint_bytes"] * plan["checkpoints_on_disk"]),

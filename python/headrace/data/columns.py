@@ -5,7 +5,7 @@ from string import ascii_lowercase
 from typing import Any, NoReturn
 
 from headrace.data.data_file import DataFile
-from headrace.data.forms import KNOWN_COLUMNS, MARKING_COLUMNS
+from headrace.data.forms import KNOWN_COLUMNS, MARKING_COLUMNS, MEDIA_COLUMNS
 from headrace.errors import InputError, closest
 from headrace.text.messages import show
 
@@ -13,6 +13,7 @@ from headrace.text.messages import show
 USED_COLUMNS = KNOWN_COLUMNS.union(
     MARKING_COLUMNS,
     ("id", "custom_id", "choices", "endings", "options", "answerkey", "gold", "subject"),
+    ("language",),
     ("ctx", "ctx_a", "ctx_b", "activity_label", *ascii_lowercase),
 )
 _MOST_SHOWN = 30
@@ -28,6 +29,11 @@ def is_named(file: DataFile, name: str) -> bool:
 def is_used(file: DataFile, name: str) -> bool:
     name = name.strip().lower()
     return is_named(file, name) or (name in USED_COLUMNS and file.columns.get(name) != "")
+
+
+def is_medium(file: DataFile, name: str) -> bool:
+    name = name.strip().lower()
+    return any(file.columns.get(ours, ours).partition(".")[0] == name for ours in MEDIA_COLUMNS)
 
 
 def paths_in(fields: Mapping[str, Any], depth: int = 8) -> dict[str, Any]:

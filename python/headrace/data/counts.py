@@ -14,6 +14,7 @@ class Counts:
     tokens: int = 0
     labels: int = 0
     desirable: int = 0  # Of the examples, for KTO.
+    media: Counter[str] = field(default_factory=Counter)  # Files, by their modality.
     # How many examples have so many tokens, and so many labels.
     lengths: Counter[int] = field(default_factory=Counter)
     label_counts: Counter[int] = field(default_factory=Counter)

@@ -56,6 +56,12 @@ class DataFile:
         return (self.options.columns if isinstance(self.options, Rows) else None) or {}
 
     @cached_property
+    def folder(self) -> Path:
+        """Where the paths of its media start. For a pipe, that is the working folder."""
+        is_piped = self.path.absolute().is_relative_to("/dev/fd") or self.path.match("/dev/*")
+        return Path() if is_piped else self.path.parent
+
+    @cached_property
     def ram_bytes(self) -> int:
         """--ram, or its default."""
         return self.options.ram or resident_bytes() + check_ram(0, None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from headrace.data.counts import Counts
-from headrace.data.forms import KNOWN_COLUMNS, Chat, Pair, Text, judgement_of
+from headrace.data.forms import KNOWN_COLUMNS, Chat, Pair, Speech, Text, judgement_of
 from headrace.data.row_encoder import Located, RowEncoder
 from headrace.data.rows import Row, read_rows
 from headrace.errors import InputError
@@ -22,9 +22,21 @@ def _count_labels(example: Example) -> int:
     return len(labels) - labels.count(IGNORED)
 
 
+def _cut(example: Example, most_tokens: int) -> None:
+    """A file's tokens are kept or cut as one."""
+    for at, each in enumerate(example.media):
+        if each.medium.first_token + each.tokens > most_tokens:
+            most_tokens = min(most_tokens, example.media[at - each.part].medium.first_token)
+            del example.media[at - each.part :]
+            break
+    del example.ids[most_tokens:], example.labels[most_tokens:]
+
+
 class ExampleReader(RowEncoder):
     def __init__(self, source: ModelSource, options: Examples) -> None:
         super().__init__(source, options)
+        for_text = "objective split_turns"
+        options.only_with(not self.transcribes, "a model that chats", for_text, is_shared=True)
         self._options = options.but(max_length=self._max_length)
 
     def read(self, data: Sequence[Path], usual_split: str = "train") -> Iterator[Example]:
@@ -65,6 +77,9 @@ class ExampleReader(RowEncoder):
 
     def _encode(self, row: Row, rows: Iterator[Row]) -> Iterator[list[Example]]:
         """Groups of examples, each of which is kept or dropped as one."""
+        if self.transcribes:
+            yield [self._encode_speech(self._speech(row))]
+            return
         if self._options.objective == "kto":
             yield from ([example] for example in self._encode_judged(row))
             return
@@ -96,6 +111,22 @@ class ExampleReader(RowEncoder):
         else:
             yield [self._encode_one(form)]
 
+    def _encode_speech(self, speech: Speech) -> Example:
+        from headrace.speech.tokens import WINDOW_SECONDS, transcript_example
+
+        if speech.language is None:
+            self.counts.record(
+                'this row is taken to be in English\n  Give --language, or a "language" column.'
+            )
+        example = transcript_example(self._speech_tokens, speech.texts[0], speech.language)
+        example.media = self.codec.processor.place(speech.audio)[1]
+        if len(example.media) > 1:
+            raise InputError(
+                f"{speech.audio.name}: longer than the {WINDOW_SECONDS} seconds that Whisper "
+                "hears at once\n  Cut it into clips, each with its own text."
+            )
+        return example
+
     def _encode_judged(self, row: Row) -> list[Example]:
         """A pair is a good answer and a bad one."""
         form = judgement_of(row.cells, self._record_unused)
@@ -112,7 +143,7 @@ class ExampleReader(RowEncoder):
         was_cut = any(len(example.ids) > self._max_length for example in group)
         for example in group:
             self._check_ids(example)
-            del example.ids[self._max_length :], example.labels[self._max_length :]
+            _cut(example, self._max_length)
         labels = [_count_labels(example) for example in group]
         if not all(labels):
             within = f" in its first {self._max_length:,}" if was_cut else ""
@@ -128,6 +159,7 @@ class ExampleReader(RowEncoder):
             )
         for example, count in zip(group, labels, strict=True):
             self.counts.add(len(example.ids), count)
+            self.counts.media.update(each.file.modality for each in example.media if not each.part)
             self.counts.desirable += example.mark
         return group
 

@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from headrace import _engine
 from headrace.data.counts import Counts
 from headrace.data.examples import ExampleReader
+from headrace.data.media_store import MediaStore
 from headrace.data.sources import local_files
 from headrace.errors import InputError
 from headrace.options.training import TrainOptions
@@ -33,16 +35,27 @@ def data_files(data: Sequence[Path], options: TrainOptions) -> list[Path]:
 
 
 def marked_pieces(example: Example, codec: Codec) -> Pieces:
-    """The example's text in pieces, each with whether it is trained."""
+    """The example's text in pieces, each with whether it is trained. A file shows by its name."""
     trained = [False] + [label != IGNORED for label in example.labels[1:]]
-    pieces = []
-    for flag, run in itertools.groupby(zip(trained, example.ids, strict=True), lambda two: two[0]):
-        ids = [token for _, token in run]
-        if codec.has_tokenizer:
-            pieces.append((codec.tokenizer.decode(ids, skip_special_tokens=False), flag))
-        else:
-            pieces.append((f" {' '.join(map(str, ids))} ", flag))
-    return pieces
+
+    def text(start: int, end: int) -> Iterator[tuple[str, bool]]:
+        for flag, run in itertools.groupby(range(start, end), trained.__getitem__):
+            ids = [example.ids[at] for at in run]
+            if codec.has_tokenizer:
+                yield codec.tokenizer.decode(ids, skip_special_tokens=False), flag
+            else:
+                yield f" {' '.join(map(str, ids))} ", flag
+
+    pieces: Pieces = []
+    done = 0
+    for last, after in zip(example.media, [*example.media[1:], None], strict=False):
+        if last.part == 0:
+            pieces += text(done, start := last.medium.first_token)
+        if after is None or after.part == 0:
+            done = last.medium.first_token + last.tokens
+            size = f", {done - start:,} tokens" if last.tokens else ""
+            pieces.append((f"[{last.file.modality}: {last.file.name}{size}]", False))
+    return [*pieces, *text(done, len(example.ids))]
 
 
 def _shortened(pieces: Pieces) -> Pieces:
@@ -67,8 +80,9 @@ def _imbalance(counts: Counts, options: TrainOptions) -> str | None:
 
 
 def feed(
-    append: Callable[[bool, list[int], list[int], float], None],
+    run: _engine.TrainingRun | _engine.DryRun,
     reader: ExampleReader,
+    store: MediaStore,
     data: Sequence[Path],
     options: TrainOptions,
     report: ProgressReport,
@@ -76,7 +90,11 @@ def feed(
     def read(paths: Sequence[Path], is_held_out: bool) -> list[Example]:
         first: list[Example] = []
         for example in reader.read(paths, "test" if is_held_out else "train"):
-            append(is_held_out, example.ids, example.labels, example.mark)
+            media = store.number(example.media, reader.counts.place)
+            try:
+                run.append(is_held_out, example.ids, example.labels, example.mark, media)
+            except InputError as error:
+                raise InputError(f"{reader.counts.place}: {error}") from None
             if len(first) < _SAMPLES:
                 first.append(example)
             report.figures = f"{reader.counts.examples:,} examples"
@@ -96,6 +114,7 @@ def feed(
         warnings.append(imbalance)
     if options.eval_data is not None:
         read([options.eval_data], True)
+    store.hand_to(run)
     return {
         "version": 1,
         "files": counts.files,

@@ -1,14 +1,24 @@
-"""Tells from a row's keys what it is: token ids, a text, a chat or a preference pair."""
+"""Tells from a row's keys what it is: token ids, a text, a chat, a pair or a recording."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 from headrace.errors import InputError
+from headrace.media.files import Kind, MediaFile, media_file
 from headrace.text.codec import IGNORED
-from headrace.text.messages import clean_messages, clean_tools, parse_cell, show
+from headrace.text.markers import MEDIUM
+from headrace.text.messages import (
+    bind_media,
+    clean_messages,
+    clean_tools,
+    media_of,
+    parse_cell,
+    show,
+)
 from headrace.text.template import Message
 from headrace.text.turns import shared_length
 
@@ -33,7 +43,13 @@ _VETOES = ("label", "train", "training", "learn", "loss")
 _JUDGEMENTS = ("label", "kto_tag")
 _IS_DESIRABLE = dict.fromkeys(("true", "yes", "1", "1.0"), True)
 _IS_DESIRABLE |= dict.fromkeys(("false", "no", "0", "0.0"), False)
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+MEDIA_COLUMNS: dict[str, Kind] = {
+    "image": "image",
+    "images": "image",
+    "audio": "audio",
+    "audios": "audio",
+}
+VIDEO_COLUMNS = ("video", "videos")
 # What reaches the chat template, beside the messages and the tools.
 _VARIABLES = ("chat_template_kwargs", "documents")
 _CONTENT = frozenset(
@@ -42,10 +58,10 @@ _CONTENT = frozenset(
 KNOWN_COLUMNS = _CONTENT | {*_MASKS, *_TOKEN_PAIR, "input_ids", "labels", "attention_mask"}
 ANSWER_COLUMNS = frozenset(_ANSWERS)
 # What surrounds a prompt, whatever that is made of.
-SETTING_COLUMNS = frozenset((*_SYSTEM, *_TOOLS, *_VARIABLES, "history"))
-KNOWN_COLUMNS |= {"text", "source", *_VARIABLES}
+SETTING_COLUMNS = frozenset((*_SYSTEM, *_TOOLS, *_VARIABLES, *MEDIA_COLUMNS, "history"))
+KNOWN_COLUMNS |= {"text", "source", *_VARIABLES, *MEDIA_COLUMNS}
 # Those that say nothing of a file's header, and that `understand` looks at all the same.
-MARKING_COLUMNS = frozenset((*_VERDICTS, *_VETOES, *_MEDIA, "position_ids", "seq_lengths"))
+MARKING_COLUMNS = frozenset((*_VERDICTS, *_VETOES, *VIDEO_COLUMNS, "position_ids", "seq_lengths"))
 
 
 class _Row(Fields):
@@ -101,21 +117,59 @@ class Judged:
     is_desirable: bool
 
 
+@dataclass
+class Speech:
+    """What Whisper learns from, and is scored on."""
+
+    audio: MediaFile
+    texts: list[str]  # Every acceptable transcript.
+    language: str | None
+
+
 OnUnused = Callable[[list[str]], None]
 
 
-def understand(fields: Fields, on_unused: OnUnused | None = None) -> Tokens | Text | Chat | Pair:
-    """A row whose answer or text is blank gives an empty Text.
+def understand(
+    fields: Fields, on_unused: OnUnused | None = None, folder: Path = Path()
+) -> Tokens | Text | Chat | Pair:
+    """A row whose answer or text is blank gives an empty Text. Paths start at `folder`.
 
     `on_unused` hears of the columns with a meaning whose content is nowhere in the result.
     """
     row = _Row(fields)
     _check_marks(row)
-    form = _form_of(row, fields)
-    side = form.chosen if isinstance(form, Pair) else form
+    files = _files_of(row)
+    form = _form_of(row, fields, bool(files))
+    for side in (form.rejected, form.chosen) if isinstance(form, Pair) else (form,):
+        if isinstance(side, Chat):
+            side.messages = bind_media(side.messages, folder, files)
+        elif files and isinstance(side, Tokens):
+            raise InputError("token ids do not say where their media go\n  Give this row as text.")
     if on_unused and len(row) > 1 and not isinstance(side, Tokens) and side != Text(""):
         _report_unused(row, side, on_unused)
     return form
+
+
+def speech_of(fields: Fields, on_unused: OnUnused, folder: Path) -> Speech:
+    """A blank transcript is that of a recording in which nothing is said."""
+    is_blank = all(fields.get(key) in ("", None) for key in ("text", *_ANSWERS))
+    is_silent = is_blank and not fields.keys().isdisjoint(("text", *_ANSWERS))
+    chat = understand(fields | {"text": "."} if is_silent else fields, on_unused, folder)
+    if not isinstance(chat, Chat) or [f.modality for f in media_of(chat.messages)] != ["audio"]:
+        raise InputError(
+            'a row for Whisper has one "audio", and its transcript as "text"\n'
+            "  Map other names, as in --columns audio=NAME,text=NAME."
+        )
+    if (
+        chat.trained != [1]
+        or len(chat.messages) > 2
+        or len(chat.messages[0]["content"].strip()) > 1
+    ):
+        raise InputError(
+            "Whisper takes no prompt or other turn\n  Leave that out, as in --columns prompt=."
+        )
+    language = _text(fields.get("language", ""), "language").strip() or None
+    return Speech(media_of(chat.messages)[0], [""] if is_silent else chat.references, language)
 
 
 def judgement_of(fields: Fields, on_unused: OnUnused) -> Judged | Pair:
@@ -123,6 +177,9 @@ def judgement_of(fields: Fields, on_unused: OnUnused) -> Judged | Pair:
     key = _key(_Row(fields), _JUDGEMENTS)
     rest = {name: value for name, value in fields.items() if name not in _JUDGEMENTS}
     form = understand(rest, on_unused)
+    chat = form.chosen if isinstance(form, Pair) else form
+    if isinstance(chat, Chat) and media_of(chat.messages):
+        raise InputError("--objective kto takes no media\n  Use --objective dpo, with pairs.")
     if isinstance(form, Pair):
         _check_marks(_Row(fields))
         return form
@@ -146,14 +203,18 @@ def judgement_of(fields: Fields, on_unused: OnUnused) -> Judged | Pair:
     return Judged(form, _IS_DESIRABLE[str(fields[key]).strip().lower()])
 
 
-def prompt_of(fields: Fields, on_unused: OnUnused) -> Chat | None:
-    """What a row asks, as it would be trained. It need have no answer, and `text` then asks."""
+def prompt_of(fields: Fields, on_unused: OnUnused, folder: Path = Path()) -> Chat | None:
+    """What a row asks, as it would be trained. It need have no answer.
+
+    Without a prompt `text` asks, unless it is the caption of the row's media.
+    """
     row = _Row(fields)
-    _check_media(row)
+    _check_videos(row)
+    files = _files_of(row)
     row.read |= {*_ANSWERS, *_CHOSEN, *_REJECTED}
     is_answered = not fields.keys().isdisjoint(_ANSWERS)
     asking = {*_CHATS, *_PROMPTS, *(_INPUTS if is_answered or "text" not in fields else ())}
-    if fields.keys().isdisjoint(asking):
+    if fields.keys().isdisjoint(asking) and not files:
         names = ("source", "text") if "target" in fields else ("text", "source")
         if key := next((name for name in names if name in fields), None):
             row["prompt"] = fields[key]
@@ -167,8 +228,21 @@ def prompt_of(fields: Fields, on_unused: OnUnused) -> Chat | None:
         chat = _chat(row, messages[: len(messages) - has_answer], [])
     else:
         chat = _chat(row, _context(row), [])
+    chat.messages = bind_media(chat.messages, folder, files)
     _report_unused(row, chat, on_unused)
     return chat
+
+
+def named_media(messages: list[Message]) -> list[Message]:
+    """For showing: each file is its name in the text."""
+    names = (f"[{file.modality}: {file.name}]" for file in media_of(messages))
+    return [
+        {key: value for key, value in m.items() if key != "media"}
+        | {"content": MEDIUM.sub(lambda _: next(names), m["content"])}
+        if "media" in m
+        else m
+        for m in messages
+    ]
 
 
 def _report_unused(row: _Row, form: Text | Chat, on_unused: OnUnused) -> None:
@@ -187,11 +261,21 @@ def _is_repeat(value: Any, text: str) -> bool:
     return all(isinstance(part, str) and part.strip() in text for part in parts)
 
 
-def _check_media(row: Fields) -> None:
-    for key in _MEDIA:
+def _files_of(row: Fields) -> list[MediaFile]:
+    files = []
+    for key in filter(row.get, MEDIA_COLUMNS):
+        value = row[key]
+        value = parse_cell(value) if isinstance(value, str) and value[0] == "[" else value
+        items = value if isinstance(value, list) else [value]
+        files += [media_file(MEDIA_COLUMNS[key], item) for item in items]
+    return files
+
+
+def _check_videos(row: Fields) -> None:
+    for key in VIDEO_COLUMNS:
         if row.get(key) not in (None, []):
             raise InputError(
-                f'this row has "{key}", but only text is supported\n'
+                f'this row has "{key}", but videos are not supported\n'
                 f"  To leave that out, use --columns {key}=."
             )
 
@@ -199,7 +283,7 @@ def _check_media(row: Fields) -> None:
 def _check_marks(row: Fields) -> None:
     if MARKING_COLUMNS.isdisjoint(row):
         return
-    _check_media(row)
+    _check_videos(row)
     for key in row.keys() & {*_VERDICTS, *_VETOES}:
         value = str(row[key]).lower()
         # Beside anything but a completion, a label of 0 is a class. So is a loss of 0 a figure.
@@ -214,14 +298,14 @@ def _check_marks(row: Fields) -> None:
         raise InputError(f"{cause}\n  Remove the row, or use --columns {key}=.{offer}")
 
 
-def _form_of(row: Fields, fields: Fields) -> Tokens | Text | Chat | Pair:
+def _form_of(row: Fields, fields: Fields, has_media: bool) -> Tokens | Text | Chat | Pair:
     if "input_ids" in row:
         return _tokens(row)
     if "chosen_ids" in row and "rejected_ids" in row:
         prompt, *sides = (_numbers(row, key) if key in row else [] for key in _TOKEN_PAIR)
         return Pair(*(Tokens(prompt + ids, [IGNORED] * len(prompt) + ids) for ids in sides))
     if (chosen := _key(row, _CHOSEN)) and (rejected := _key(row, _REJECTED)):
-        return _pair(row, fields, chosen, rejected)
+        return _pair(row, fields, has_media, chosen, rejected)
     if key := _key(row, _CHATS):
         messages = clean_messages(parse_cell(row[key]), key)
         is_open = bool(messages) and messages[-1]["role"] != "assistant"
@@ -235,6 +319,8 @@ def _form_of(row: Fields, fields: Fields) -> Tokens | Text | Chat | Pair:
     if answer == "target" and "source" in fields:
         row["prompt"] = fields["source"]
         return _answered(row, answer)
+    if has_media and bool(answer) != ("text" in row):  # A caption or a transcript.
+        return _answered(row, answer or "text")
     if "text" in row:
         if answer:
             raise InputError(
@@ -343,10 +429,10 @@ def _is_standard(columns: Fields, answers: list[Any]) -> bool:
     return asked <= {"prompt"} and _is_texts([columns.get("prompt", ""), *answers])
 
 
-def _pair(row: Fields, columns: Fields, *keys: str) -> Pair:
+def _pair(row: Fields, columns: Fields, has_media: bool, *keys: str) -> Pair:
     """Blank columns count too, so that all rows of a table are read alike."""
     values = [row[key] for key in keys]
-    if _is_standard(columns, values):
+    if _is_standard(columns, values) and not has_media:
         prompt = row.get("prompt", "")
         texts = [prompt + value for value in values]
         prompt = prompt or texts[0][: shared_length(*texts)].removesuffix(" ")

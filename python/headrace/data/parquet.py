@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,29 +12,31 @@ from thrift.Thrift import TType  # type: ignore[import-untyped]
 from thrift.transport.TTransport import TFileObjectTransport  # type: ignore[import-untyped]
 
 from headrace._engine import resident_bytes
-from headrace.data.columns import is_named, is_used
+from headrace.data.columns import is_medium, is_named, is_used
 from headrace.data.data_file import DataFile, Records
+from headrace.data.forms import MEDIA_COLUMNS, VIDEO_COLUMNS
 from headrace.errors import InputError
 from headrace.text.messages import show
 
 _BATCH_BYTES = 2**18
 _MOST_BYTES = 2**26  # Of a batch whose rows all turn out as large as they can be.
 _DICTIONARY_PAGE = 2
-_MEDIA = re.compile("(image|video|audio)s?", re.IGNORECASE)
+_BINARY_KEYS = {"bytes", *MEDIA_COLUMNS}
 
 
-def _plain(value: Any, kind: Any) -> Any:
+def _plain(value: Any, kind: Any, is_binary: bool) -> Any:
     """A struct has the fields of all rows, which would show as nulls in a tool's schema."""
     if isinstance(value, dict) and isinstance(kind, pyarrow.StructType):
-        return {k: _plain(v, kind.field(k).type) for k, v in value.items() if v is not None}
+        own = ((key, item) for key, item in value.items() if item is not None)
+        return {k: _plain(v, kind.field(k).type, is_binary or k in _BINARY_KEYS) for k, v in own}
     if isinstance(value, list) and value and isinstance(value[0], dict | str):
-        return [_plain(item, kind.value_type) for item in value]
+        return [_plain(item, kind.value_type, is_binary) for item in value]
     if isinstance(value, str):
         return json.loads(value) if isinstance(kind, pyarrow.JsonType) else value
     if isinstance(value, float) and kind == pyarrow.float32():
         return float(pyarrow.scalar(value, kind).cast(pyarrow.string()).as_py())  # 0.1 stays 0.1.
     if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
+        return value if is_binary else value.decode(errors="surrogateescape")
     return value if isinstance(value, int | float | list | dict | None) else str(value)
 
 
@@ -83,27 +84,29 @@ def _read(file: DataFile, raw: Any) -> Records:
     kinds = {column.name: column.type for column in table.schema_arrow}
     used = [name for name in kinds if is_used(file, name)]
     owners = {at: path[0] for at, path in enumerate(table.reader.column_paths) if path[0] in used}
-    media = [
-        at for at, name in owners.items() if _MEDIA.fullmatch(name) and not is_named(file, name)
+    videos = [
+        at for at, n in owners.items() if n.lower() in VIDEO_COLUMNS and not is_named(file, n)
     ]
+    media = [name for name in used if is_medium(file, name)]
     unread = [name for name in kinds if name not in used and name.lower() not in file.columns]
     if unread := [name for name in unread if "string" in str(kinds[name])]:
         file.notes.append(f"columns that are not used: {show(unread)}")
     for index in range(table.num_row_groups):
         if not (group := table.metadata.row_group(index)).num_rows:
             continue
-        # A row with media is refused, so all that matters of much of it is that it is there.
+        # A row with a video is refused, so all that matters of much of it is that it is there.
         heavy = {
-            owners[at]: True for at in media if group.column(at).total_uncompressed_size > 2**20
+            owners[at]: True for at in videos if group.column(at).total_uncompressed_size > 2**20
         }
         leaves = [at for at, name in owners.items() if name not in heavy]
         size = _batch_rows(file, raw, group.num_rows, list(map(group.column, leaves)))
         for batch in table.reader.iter_batches(size, [index], leaves, use_threads=False):
             step = len(batch) if batch.nbytes < 4 * _BATCH_BYTES else 1
             for part in (batch.slice(at, step) for at in range(0, len(batch), step)):
-                file.weigh(file.line, part.nbytes // step)
+                media_bytes = sum(part[name].nbytes for name in media)  # Weighed with its pages.
+                file.weigh(file.line, (part.nbytes - media_bytes) // step)
                 for row in part.to_pylist(maps_as_pydicts="strict"):
-                    fields = {name: _plain(row.get(name), kind) for name, kind in kinds.items()}
+                    fields = {n: _plain(row.get(n), kind, n in media) for n, kind in kinds.items()}
                     yield file.line, fields | heavy
                     file.line += 1
 

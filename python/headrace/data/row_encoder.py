@@ -1,17 +1,25 @@
 """What training and evaluating share of turning a row into token ids and labels."""
 
 from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from headrace.data.counts import Counts
-from headrace.data.forms import Chat, Pair, Text, Tokens, understand
+from headrace.data.forms import Chat, Pair, Speech, Text, Tokens, speech_of, understand
 from headrace.data.rows import Row
 from headrace.errors import InputError
 from headrace.hub import ModelSource
-from headrace.options.common import ChatRows
+from headrace.media.files import MediaFile
 from headrace.text.codec import IGNORED, Example
-from headrace.text.messages import show, with_system
+from headrace.text.messages import media_of, show, with_system
 from headrace.text.turns import shared_length
 
+if TYPE_CHECKING:
+    from headrace.options.inference import EvalOptions
+    from headrace.options.training import Examples
+    from headrace.speech.tokens import SpeechTokens
+
+ROW_BYTES = 32 * 2**20  # For an ordinary row, on its way to tokens.
 # Plain text fills any window, and a whole context of 128k tokens is seldom what is wanted.
 _USUAL_WINDOW = 2048
 
@@ -21,7 +29,13 @@ class Located(InputError):
 
 
 class RowEncoder:
-    def __init__(self, source: ModelSource, options: ChatRows) -> None:
+    def __init__(self, source: ModelSource, options: "Examples | EvalOptions") -> None:
+        source.need("generate", "transcribe")
+        self.transcribes = source.shape.task == "transcribe"
+        options.only_with(self.transcribes, "a Whisper model", "language", is_shared=True)
+        chatting = "system chat_template"
+        options.only_with(not self.transcribes, "a model that chats", chatting, is_shared=True)
+        self._source, self._language = source, options.language
         self.codec = source.codec(options.chat_template)
         self.counts = Counts()
         self._vocabulary = source.shape.vocabulary
@@ -35,7 +49,33 @@ class RowEncoder:
         self.counts.record(f"columns that this row does not use: {show(keys)}")
 
     def _understand(self, row: Row) -> Tokens | Text | Chat | Pair:
-        return understand(row.cells, self._record_unused)
+        form = understand(row.cells, self._record_unused, row.file.folder)
+        chat = form.chosen if isinstance(form, Pair) else form
+        for file in media_of(chat.messages) if isinstance(chat, Chat) else ():
+            if file.modality == "image":  # Sound is decoded as a stream.
+                self._weigh(file, row)
+        return form
+
+    def _weigh(self, image: MediaFile, row: Row) -> None:
+        """By its header, before it is decoded."""
+        peak_bytes = self.codec.processor.place(image, checks=False)[1][0].peak_bytes
+        try:
+            if peak_bytes > ROW_BYTES:
+                row.file.check_room(row.line, peak_bytes, image.name, "Shrink it")
+        except InputError as error:
+            raise Located(str(error)) from None
+
+    @cached_property
+    def _speech_tokens(self) -> "SpeechTokens":
+        from headrace.speech.tokens import SpeechTokens
+
+        return SpeechTokens(self._source, self.codec)
+
+    def _speech(self, row: Row) -> Speech:
+        """Its language is a code: the row's, or else that of --language or of the model."""
+        speech = speech_of(row.cells, self._record_unused, row.file.folder)
+        speech.language = self._speech_tokens.language(speech.language or self._language)
+        return speech
 
     def _check_chat_flags(self) -> None:
         """After the last row."""

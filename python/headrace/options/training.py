@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from headrace.errors import InputError
 from headrace.options.common import (
     COUNT,
     Adapted,
@@ -77,9 +78,23 @@ class Examples(ChatRows, Adapted):
     objective: Option[str] = choice(
         ["sft", "dpo", "kto"], "learn answers, preferences in pairs, or answers marked good and bad"
     )
+    language: Option[str | None] = option(
+        None, as_word, "CODE", "for Whisper, what is spoken in rows that do not say, such as en"
+    )
 
     def check(self) -> None:
         self.only_with(self.objective == "sft", "--objective sft", "split_turns", is_shared=True)
+
+
+def _as_parts(value: object) -> list[str]:
+    words = as_words(value)
+    parts = [word.removesuffix(":full").removesuffix(":lora") for word in words]
+    if len(parts) != len({"projector", "encoder", "llm"}.intersection(parts)):
+        raise InputError(
+            "expected projector, encoder or llm, each once, and with :full or :lora if need be, "
+            f"got {','.join(words)!r}"
+        )
+    return words
 
 
 class Lora(Options):
@@ -117,6 +132,13 @@ class Ranks(Options):
 class TrainOptions(Ranks, Lora, Run, Examples, DataArgument, Computing, command="train"):
     helps: ClassVar[dict[str, str]] = {"out": "the folder for the run and its trained model"}
 
+    tune: Listed[str] = option(
+        None,
+        _as_parts,
+        "LIST",
+        "the parts that learn, of projector, encoder and llm. With an adapter, PART:full trains "
+        "one in full and PART:lora adapts it",
+    )
     batch_tokens: Option[int | None] = option(
         None,
         as_number(int, 1, 2**26),

@@ -83,5 +83,6 @@ def describe_counts(counts: Counts) -> str:
     return (
         f"{counts.examples:,} examples, {counts.tokens:,} tokens, {counts.labels:,} with a label, "
         f"longest {counts.longest:,}"
+        + "".join(f", {count:,} {kind} files" for kind, count in sorted(counts.media.items()))
         + (f", from {len(counts.files):,} files" if len(counts.files) > 1 else "")
     )

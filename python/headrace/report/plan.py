@@ -42,7 +42,12 @@ def _count(count: int) -> str:
 def describe_model(name: str, plan: Plan) -> str:
     size = f"{_count(plan['parameters'])} parameters"
     if (trained := int(plan.get("trained_parameters") or plan["parameters"])) != plan["parameters"]:
-        size += f" frozen and {_count(trained)} in the adapter"
+        is_by_parts = "tuning" in plan
+        size += (
+            f", {_count(trained)} trained"
+            if is_by_parts
+            else f" frozen and {_count(trained)} in the adapter"
+        )
     keys = ("weights", "precision", "optimizer")
     types = ", ".join(dict.fromkeys(plan[key] for key in keys if key in plan))
     return f"{name} ({plan['family']}, {size}, {types})"
@@ -72,7 +77,9 @@ def memory_lines(plan: Plan) -> Lines:
 
 
 def placement_lines(plan: Plan, scratch: str) -> Lines:
-    purposes = ("weights", "gradients", "optimizer", "activations")
+    purposes = filter(
+        plan["placement"].get, ("weights", "gradients", "optimizer", "activations", "features")
+    )
     lines = [(purpose, describe_homes(plan["placement"][purpose])) for purpose in purposes]
     if plan["recomputed_blocks"] or plan["head_passes"] > 1:
         lines.append(("blocks", describe_blocks(plan)))
@@ -117,6 +124,8 @@ def prediction_lines(plan: Plan) -> Lines:
     )
     advice = plan["advice"]
     lines = [("step", step), ("faster", f"{advice['change']} would give {advice['speed_up']:.2f}x")]
+    if tuning := plan.get("tuning"):
+        lines.insert(0, ("parts", ", ".join(f"{part} {way}" for part, way in tuning.items())))
     if plan.get("ranks", 1) > 1:
         lines.insert(0, ("ranks", _describe_ranks(plan)))
     if plan["vram_bytes"]:

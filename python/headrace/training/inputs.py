@@ -13,7 +13,8 @@ from headrace.report.console import printable
 
 # As the templates of Llama 3, gpt-oss and Mistral, SmolLM3, and Granite write a day.
 _DAY_FORMS = ("%d %b %Y", "%Y-%m-%d", "%d %B %Y", "%B %d, %Y")
-_SHAPING = "revision system chat_template columns max_length split_turns encoding"
+_SHAPING = """revision system chat_template columns max_length split_turns encoding language
+    max_image_pixels split_images"""
 
 
 @dataclass

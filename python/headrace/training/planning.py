@@ -11,6 +11,7 @@ from headrace import _engine
 from headrace.adapters import run_options, source_of, teach_turn_ends
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import data_files, feed
+from headrace.data.media_store import MediaStore
 from headrace.engine_options import serving_options, spread
 from headrace.errors import InputError
 from headrace.hub import ModelSource
@@ -50,7 +51,8 @@ def plan(options: PlanOptions) -> dict[str, Any]:
         samples = samples_of(options, report)
         if data:
             data_files(data, options)
-            feed(dry_run.append, reader, data, options, report)
+            with closing(MediaStore(reader.codec.processor, dry_run.scratch)) as store:
+                feed(dry_run, reader, store, data, options, report)
             teach_turn_ends(dry_run, source, options, reader.codec, report)
         if samples:
             samples.ask(dry_run, source, reader)

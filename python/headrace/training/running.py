@@ -12,6 +12,7 @@ from headrace.adapters import TOKENS_KEY, run_options, source_of, teach_turn_end
 from headrace.convert.side_files import side_files
 from headrace.data.examples import ExampleReader
 from headrace.data.feed import data_files, feed
+from headrace.data.media_store import MediaStore
 from headrace.engine_options import spread
 from headrace.errors import InputError
 from headrace.files import write_object
@@ -93,7 +94,8 @@ def train_once(
                 report.line("warning", describe_repeats(seat, count))
         events = stack.enter_context(RunEvents(options, out, report, stop))
         samples = samples_of(options, report)
-        account = feed(run.append, reader, data, options, report)
+        store = stack.enter_context(closing(MediaStore(reader.codec.processor, run.scratch)))
+        account = feed(run, reader, store, data, options, report)
         account["model"] = source.name
         account_path = out / "data.json"
         adapts = bool(options.lora or source.adapter)

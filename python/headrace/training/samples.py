@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from headrace import _engine
 from headrace.convert.side_files import new_end_ids
 from headrace.data.data_file import DataFile
 from headrace.data.examples import ExampleReader
-from headrace.data.forms import Chat, prompt_of
+from headrace.data.forms import Chat, named_media, prompt_of
 from headrace.data.rows import read_records, rows_of
 from headrace.data.sources import container_of
 from headrace.errors import InputError
@@ -23,7 +24,7 @@ from headrace.infer.settings import ChatFields, Settings, checked, read_defaults
 from headrace.options.training import TrainOptions
 from headrace.report.progress import ProgressReport
 from headrace.report.run_record import SAMPLES_NAME, read_samples
-from headrace.text.messages import show
+from headrace.text.messages import media_of, show
 from headrace.text.pieces import Pieces
 
 MAX_PROMPTS = 256
@@ -31,14 +32,13 @@ MAX_PROMPTS = 256
 _SETTINGS = SETTINGS - {"n", "seed", "choice", "grammar", "regex", "echo"}
 
 
-def _read_rows(path: Path, options: TrainOptions) -> Iterator[tuple[str, dict[str, Any]]]:
-    if container_of(path.name) == "txt":
+def _read_rows(file: DataFile) -> Iterator[tuple[str, dict[str, Any]]]:
+    if container_of((path := file.path).name) == "txt":
         lines = enumerate(read_text(path).replace("\ufeff", "").split("\n"), 1)
         yield from (
             (f"{path}:{at}", {"prompt": line.strip()}) for at, line in lines if line.strip()
         )
         return
-    file = DataFile(path, str(path), options)
     yield from (
         (row.place, dict.fromkeys(row.nulls, "") | row.fields)
         for row in rows_of(file, read_records(file), set())
@@ -52,7 +52,8 @@ class Samples:
         self._options, self._report = options, report
         self.has_answered = False
         self._chats: list[tuple[str, Chat]] = []
-        for place, fields in _read_rows(path, options):
+        file = DataFile(path, str(path), options)
+        for place, fields in _read_rows(file):
             if len(self._chats) == MAX_PROMPTS:
                 raise InputError(f"{path}: over the limit of {MAX_PROMPTS} sample prompts")
             try:
@@ -61,7 +62,7 @@ class Samples:
                         f'"{key}" is a setting, but samples are greedy, up to --sample-tokens\n'
                         "  Remove it from this file."
                     )
-                chat = prompt_of(fields, self._warn_unused)
+                chat = prompt_of(fields, self._warn_unused, file.folder)
                 if chat is None:
                     raise InputError(f'no "prompt" or "messages" is among {show(list(fields))}')
                 if not any(message["content"] for message in chat.messages):
@@ -79,6 +80,8 @@ class Samples:
         self, run: _engine.TrainingRun | _engine.DryRun, source: ModelSource, reader: ExampleReader
     ) -> None:
         """After the data is read, which decides the template and the end tokens."""
+        if reader.transcribes:
+            raise InputError("--sample-prompts needs a model that chats\n  Give --eval-data.")
         codec = reader.codec
         defaults, end_ids = read_defaults(source, 0)
         defaults.faults = {}  # Each names a way of decoding other than the greedy one.
@@ -86,15 +89,17 @@ class Samples:
         self._pieces = Pieces(codec)
         end_ids += new_end_ids(source, codec)
         prompts = Prompts(codec, source.shape.vocabulary, end_ids, self._options.system)
-        prompts.context = source.shape.max_positions
+        prompts.context, prompts.folder = source.shape.max_positions, Path()
         self._prompts: list[tuple[Any, Prompt]] = []
         requests = []
         for place, chat in self._chats:
+            request = _engine.Request()
             try:
-                self._prompts.append(self._draft(chat, prompts, reader.has_chats))
+                shown, prompt = self._draft(chat, prompts, reader.has_chats)
+                request.media = prompt.media
             except InputError as error:
                 raise InputError(f"{place}: {error}") from None
-            request, prompt = _engine.Request(), self._prompts[-1][1]
+            self._prompts.append((shown, replace(prompt, placed=[])))  # The request has a copy.
             request.prompt, request.end_ids = prompt.ids, prompt.end_ids
             request.max_tokens = self._options.sample_tokens
             self._settings.fill(request.sampling, defaults, 0)
@@ -104,8 +109,9 @@ class Samples:
     def _draft(self, chat: Chat, prompts: Prompts, trains_chats: bool) -> tuple[Any, Prompt]:
         """With how the file shows it. A lone prompt takes the template if the data does."""
         is_lone = len(chat.messages) == 1 and not chat.tools
-        shown: Any = chat.messages[0]["content"] if is_lone else chat.messages
-        if is_lone and not trains_chats:
+        named = named_media(chat.messages)
+        shown: Any = named[0]["content"] if is_lone else named
+        if is_lone and not (trains_chats or media_of(chat.messages)):
             return shown, prompts.plain(shown, self._settings)
         asked = {"messages": chat.messages, "tools": chat.tools}
         fields = checked(ChatFields, asked | {"chat_template_kwargs": chat.variables})

@@ -128,12 +128,12 @@ def test_parquet_never_decodes_a_column_that_is_not_used(read):
         read("d.parquet", content, columns="context=scan")
 
 
-def test_parquet_tells_that_a_row_has_media_without_decoding_it(read):
-    rows = [{"text": "a", "image": None}, {"text": "b", "image": {"bytes": b"x" * 2**23}}]
+def test_parquet_tells_that_a_row_has_a_video_without_decoding_it(read):
+    rows = [{"text": "a", "video": None}, {"text": "b", "video": {"bytes": b"x" * 2**23}}]
     content = parquet(rows, row_group_size=1)
     bare, pictured = read("d.parquet", content, ram=resident_bytes() + 2**24)
     assert bare == {"text": "a"}
-    with pytest.raises(InputError, match='this row has "image"'):
+    with pytest.raises(InputError, match='this row has "video"'):
         understand(pictured)
 
 

@@ -52,8 +52,8 @@ SHAREGPT_TOOLS = {
 
 
 def reader_for(folder, **options):
-    shape = SimpleNamespace(vocabulary=10**6, max_positions=10**5)
-    source = SimpleNamespace(codec=partial(Codec, folder), shape=shape)
+    shape = SimpleNamespace(vocabulary=10**6, max_positions=10**5, task="generate")
+    source = SimpleNamespace(codec=partial(Codec, folder), shape=shape, need=lambda *_: None)
     return ExampleReader(source, TrainOptions(**options))
 
 
@@ -112,7 +112,7 @@ def test_every_form_of_a_pair_is_the_same_pair(row):
         ({"prompt": "Q", "completion": "A", "label": "False"}, "must not be learned"),
         ({"text": "Q", "answer": "A"}, '"text" may be plain text, or the prompt'),
         ({"chosen": [Q, A], "rejected": [say("user", "R"), B]}, "the same prompt"),
-        ({"messages": [say("user", [{"type": "image_url"}]), A]}, "must be text"),
+        ({"messages": [say("user", [{"type": "image_url"}]), A]}, "must name one file"),
         ({"prompt": "Q", "completion": float("nan")}, "must be text"),
     ],
 )
@@ -157,7 +157,7 @@ def test_tool_turns_are_trained_as_they_are_served(name, shared, tmp_path):
     assert "Drizzle" not in call + answer
     chat = understand(SHAREGPT_TOOLS)
     request = ChatFields(messages=chat.messages, tools=TOOLS, add_generation_prompt=False)
-    served, _ = Prompts(codec.Codec(tmp_path), 300, []).render(request)
+    served, *_ = Prompts(codec.Codec(tmp_path), 300, []).render(request)
     assert tokenizer.decode(example.ids) == served
 
 

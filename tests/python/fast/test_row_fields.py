@@ -82,7 +82,7 @@ def test_arguments_are_found_under_each_of_their_names(key, is_flat, qwen):
         (answered() | {"train": False}, '"train" is false'),
         (answered([{"type": "tool_call", "value": "{}"}]), "must be text"),
         (answered() | {"weight": 0.5}, '"weight" is 0.5'),
-        (answered() | {"images": ["a.png"]}, 'this row has "images"'),
+        (answered() | {"videos": ["a.mp4"]}, 'this row has "videos"'),
         (answered(audio={"id": "a"}), '"audio" in a message'),
         (answered(loss_scale=2), '"loss_scale" must be 0 or 1'),
         (answered(train_detail=ranges((0, 9, True), (5, 12, False))), "do not overlap"),
@@ -141,7 +141,7 @@ def test_a_batch_asks_what_training_would_answer(row, qwen):
     example, _ = qwen.read_row(row)
     path, options = qwen.folder / "rows.jsonl", BatchOptions()
     [read] = read_file(DataFile(path, path.name, options))
-    is_chat, body = Bodies(options, has_chat_template=True).read(read, is_request=False)
+    is_chat, body, *_ = Bodies(options, has_chat_template=True).read(read, is_request=False)
     body = json.loads(body)
     asked = qwen.ask(body["messages"], tools=body.get("tools")).ids
     assert is_chat
