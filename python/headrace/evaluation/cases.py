@@ -1,12 +1,14 @@
 """From rows to what is asked of the model."""
 
+import copyreg
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from headrace.data.forms import Chat, Pair, Text, Tokens, understand
+from headrace._engine import Medium
+from headrace.data.forms import MEDIA_COLUMNS, Chat, Pair, Text, Tokens, understand
 from headrace.data.row_encoder import RowEncoder
 from headrace.data.rows import Row, read_rows
 from headrace.data.sources import container_of
@@ -14,10 +16,13 @@ from headrace.errors import InputError
 from headrace.evaluation.choices import Choice, as_choice
 from headrace.hub import ModelSource
 from headrace.infer.flags import chat_of
+from headrace.media.files import MediaFile
+from headrace.media.processor import memory_of
 from headrace.options.inference import EvalOptions
 from headrace.text.codec import IGNORED, Example
+from headrace.text.messages import media_of
 
-GENERATED = {"exact", "bleu", "rouge", "script"}
+GENERATED = {"exact", "bleu", "rouge", "script", "wer"}
 TOO_LONG = "row skipped, as it is too long for {:,} tokens\n  Raise --max-length."
 
 
@@ -29,6 +34,18 @@ class Case:
     texts: list[str] = field(default_factory=list)  # The references, or the choices.
     answer: int = 0
     place: str = ""
+    media_bytes: int = 0  # What its requests hold of media.
+    audio: MediaFile | None = None  # For Whisper.
+    language: str | None = None
+
+
+def _pickled(medium: Medium) -> tuple[Any, ...]:
+    """Cases wait in a file. Their media have no content yet."""
+    rest = {name: getattr(medium, name) for name in ("first_token", "mean", "deviation")}
+    return Medium, (medium.modality, medium.height, medium.width, medium.digest), (None, rest)
+
+
+copyreg.pickle(Medium, _pickled)
 
 
 class CaseReader(RowEncoder):
@@ -53,7 +70,7 @@ class CaseReader(RowEncoder):
                     if any(len(each.ids) > self._max_length for each in case.examples):
                         counts.record(TOO_LONG.format(self._max_length))
                     elif case.metrics and all(map(self._has_label, case.examples)):
-                        yield case
+                        yield self._weighed(case)
                     else:
                         counts.record("row skipped, as it has nothing that the metrics can score")
             except InputError as error:
@@ -61,17 +78,39 @@ class CaseReader(RowEncoder):
                 raise InputError(f"{place}{error}") from None
         self._check_chat_flags()
 
+    def _weighed(self, case: Case) -> Case:
+        """Each file is decoded by now, so that damage shows before the model loads."""
+        asked = [example.media for example in case.examples]
+        if case.metrics & GENERATED and isinstance(case.prompt, Chat):
+            files = media_of(case.prompt.messages)
+            asked += asked or [self.codec.processor.place(file)[1] for file in files]
+        case.media_bytes = sum(memory_of(placed)[0] for placed in asked)
+        return case
+
     def _has_label(self, example: Example) -> bool:
         self._check_ids(example)
         if any(b not in (a, IGNORED) for a, b in zip(example.ids, example.labels, strict=True)):
             raise InputError("each label must be its own token, or -100")
+        if example.media and {*example.labels[: example.media[-1].medium.first_token]} - {IGNORED}:
+            raise InputError(
+                "an answer cannot be scored before the chat's last image or sound\n"
+                '  Give earlier answers a "weight" of 0, or name --metrics without perplexity.'
+            )
         return any(label != IGNORED for label in example.labels[1:])
 
     def _cases_of(self, row: Row, rows: Iterator[Row], wanted: set[str]) -> Iterator[Case]:
+        if self.transcribes:
+            speech = self._speech(row)
+            self.codec.processor.place(speech.audio)
+            name = f"[audio: {speech.audio.name}]"
+            yield Case(
+                GENERATED, [], name, speech.texts, audio=speech.audio, language=speech.language
+            )
+            return
         form: Choice | Tokens | Text | Chat | Pair | None = None
         if wanted == {"script"}:
             with suppress(InputError):  # A prompt alone will do.
-                form = understand({"target": " ?"} | row.fields)
+                form = understand({"target": " ?"} | row.fields, None, row.file.folder)
                 if isinstance(form, Chat) and form.references == [" ?"]:
                     form.references = []
         form = form or as_choice(row.cells) or self._understand(row)
@@ -79,6 +118,11 @@ class CaseReader(RowEncoder):
             if isinstance(chat, Chat):
                 self.has_chats, chat.variables = True, self._variables(chat) | chat.variables
         if isinstance(form, Choice):
+            for key in filter(row.fields.get, MEDIA_COLUMNS):
+                raise InputError(
+                    f'choices are scored as plain text, which has no place for "{key}"\n'
+                    "  Put them into the prompt, and use --metrics exact."
+                )
             endings = [self._continuation(form.context, text) for text in form.endings]
             yield Case({"choice"}, endings, form.context, form.endings, form.answer)
         elif isinstance(form, Pair):
@@ -134,6 +178,8 @@ def _split(form: Tokens | Text | Chat, raw: bool = False) -> tuple[Chat | str, l
         return plain.prompt, [plain.text[len(plain.prompt) :]]
     is_answered = [message["role"] for message in form.messages[-1:]] == ["assistant"]
     asked = form.messages[: len(form.messages) - is_answered]
+    if raw and media_of(asked):
+        raise InputError("media need the chat template, which --raw leaves out")
     prompt = (
         "\n\n".join(m["content"] for m in asked)
         if raw

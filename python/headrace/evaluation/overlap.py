@@ -8,13 +8,10 @@ from typing import Any
 import regex
 
 from headrace.errors import InputError
+from headrace.speech.errors import UNSPACED
 
 _NUMBER = r"(?:(?<![\d)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?"
-# Scripts that put no spaces between words.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-_WORD = regex.compile(
-    rf"(?V1)(?=\p{{L}})[{_UNSPACED}]\p{{M}}*|[\p{{L}}\p{{M}}\p{{N}}--{_UNSPACED}]+"
-)
+_WORD = regex.compile(rf"(?V1)(?=\p{{L}})[{UNSPACED}]\p{{M}}*|[\p{{L}}\p{{M}}\p{{N}}--{UNSPACED}]+")
 
 
 class ExactMatch:
@@ -50,8 +47,8 @@ class Bleu:
             own = regex.compile(f"[{scripts}]")
             return sum(n for c, n in letters.items() if own.match(c)) / max(letters.total(), 1)
 
-        is_chinese = share(r"\p{Han}") > 0.9 * share(_UNSPACED)
-        tokenize = "13a" if share(_UNSPACED) < 0.2 else "zh" if is_chinese else "char"
+        is_chinese = share(r"\p{Han}") > 0.9 * share(UNSPACED)
+        tokenize = "13a" if share(UNSPACED) < 0.2 else "zh" if is_chinese else "char"
         self._bleu = BLEU(tokenize=tokenize)
         self._sums = [0] * 10
         self._reference_counts: set[int] = set()

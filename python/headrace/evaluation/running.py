@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.adapters import source_of
 from headrace.data.counts import Counts
@@ -18,14 +18,18 @@ from headrace.evaluation.cases import Case, CaseReader
 from headrace.evaluation.overlap import Bleu, ExactMatch, Rouge
 from headrace.evaluation.scripts import LETTER, ScriptShare
 from headrace.evaluation.tally import Tally
-from headrace.evaluation.window import Window
+from headrace.evaluation.window import MediaSizes, Window
 from headrace.files import read_object, write_object
-from headrace.options.declaring import takes
+from headrace.options.declaring import PathLike, takes
 from headrace.options.inference import EvalOptions
 from headrace.report.progress import ProgressReport
 from headrace.signals import StopRequests
+from headrace.speech.errors import WordErrorRate
 
-_METRICS = ("perplexity", "choice", "exact", "bleu", "rouge", "script")
+if TYPE_CHECKING:
+    from headrace.evaluation.listening import Listening
+
+_METRICS = ("perplexity", "choice", "exact", "bleu", "rouge", "script", "wer")
 # It is fixed, so that no score depends on the memory at hand.
 _USUAL_CONTEXT = 4096
 
@@ -71,7 +75,17 @@ def _check_some_are_left(count: int, counts: Counts) -> None:
         raise InputError(f"{cause}\n  No row is left to score.")
 
 
-def _score(window: Window, cases: Iterator[Case], total: int, tally: Tally) -> None:
+def _open(
+    model: PathLike, options: EvalOptions, transcribes: bool, counts: Counts, media: MediaSizes
+) -> "Window | Listening":
+    if not transcribes:
+        return Window(model, options, counts, media)
+    from headrace.evaluation.listening import Listening
+
+    return Listening(model, options)
+
+
+def _score(window: "Window | Listening", cases: Iterator[Case], total: int, tally: Tally) -> None:
     with ProgressReport() as report:
         for whole in window.steps(cases):
             for case, outcomes in whole:
@@ -101,21 +115,26 @@ def evaluate_with(
     """`show` gets the result even if it cannot be stored."""
     model, data = options.need("model"), options.need("data")
     named, out = _named_metrics(options), options.out and _result_file(options.out, data)
-    judges: dict[str, Any] = {"exact": ExactMatch(options.extract)}
+    judges: dict[str, Any] = {"exact": ExactMatch(options.extract), "wer": WordErrorRate()}
     judges |= {"script": ScriptShare(options.script)} if options.script else {}
     source = source_of(model, options)
     context = min(options.max_length or _USUAL_CONTEXT, source.shape.max_positions)
     reader = CaseReader(source, options, context)
     total, served, letters, counts = 0, set[str](), Counter[str](), reader.counts
+    transcribes, media = reader.transcribes, MediaSizes()
     # Every row is checked before the model loads, and DATA may be a pipe.
     with StopRequests(), tempfile.TemporaryFile() as spool:
-        cases = reader.cases(data, named or set(_METRICS) - {"script"})
+        usual = {"wer"} if transcribes else set(_METRICS) - {"script", "wer"}
+        cases = reader.cases(data, named or usual)
         with ProgressReport() as report:
             for total, case in enumerate(itertools.islice(cases, options.limit), 1):
                 pickle.dump(case, spool)
                 served |= case.metrics
+                media.all_bytes += case.media_bytes
+                media.largest_bytes = max(media.largest_bytes, case.media_bytes)
                 letters.update(LETTER.findall("".join(case.texts) * ("bleu" in case.metrics)))
                 report.show(f"reading {total:,} examples", 0)
+        media.decoding_bytes = reader.codec.processor.peak_bytes
         del reader, cases  # The tokenizer's memory is better spent on tensors.
         _check_some_are_left(total, counts)
         if unserved := sorted(named - served):
@@ -123,7 +142,8 @@ def evaluate_with(
         judges |= {"bleu": Bleu(letters)} if "bleu" in served else {}
         judges |= {"rouge": Rouge()} if "rouge" in served else {}
         tally = Tally(judges, options.show)
-        with closing(Window(model, options.but(max_length=context), counts)) as window:
+        options = options.but(max_length=context)
+        with closing(_open(model, options, transcribes, counts, media)) as window:
             started = time.monotonic()
             spool.seek(0)
             _score(window, (pickle.load(spool) for _ in range(total)), total, tally)

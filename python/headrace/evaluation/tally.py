@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from typing import Any
 
+from headrace.data.forms import named_media
 from headrace.evaluation.cases import GENERATED, Case
 from headrace.evaluation.window import Outcome
 
@@ -37,7 +38,7 @@ class Tally:
             for name in case.metrics & GENERATED:
                 self._judges[name].add(outcomes[-1].text, case.texts)
         if sample and len(self.samples) < self._show:
-            turns = [] if isinstance(case.prompt, str) else case.prompt.messages
+            turns = [] if isinstance(case.prompt, str) else named_media(case.prompt.messages)
             prompt = turns[-1]["content"] if turns else str(case.prompt)
             self.samples.append(
                 {"prompt": prompt, "reference": (case.texts or [""])[case.answer]} | sample

@@ -18,6 +18,7 @@ from headrace.text.codec import IGNORED
 
 # Prompt tokens, with 32 more for each request. Cases that wait for earlier ones count too.
 _HELD = 32768
+_HELD_MEDIA_BYTES = 128 * 2**20
 _SCORING = Settings(echo=True, logprobs=0, max_tokens=0)
 _USUAL = {"max_tokens": 512, "seed": 0}
 
@@ -41,14 +42,27 @@ class Outcome:
         self.text, self.finish_reason = self.text + delta.text, delta.finish_reason
 
 
+@dataclass
+class MediaSizes:
+    """Of all cases."""
+
+    all_bytes: int = 0
+    largest_bytes: int = 0
+    decoding_bytes: int = 0
+
+
 class Window:
-    def __init__(self, model: PathLike, options: EvalOptions, counts: Counts) -> None:
+    def __init__(
+        self, model: PathLike, options: EvalOptions, counts: Counts, media: MediaSizes
+    ) -> None:
         usual = {name: getattr(options, name) or value for name, value in _USUAL.items()}
         self._settings, self._options, self._counts = settings_of(options, usual), options, counts
         if self._settings.temperature is None and not self._settings.asks_for_a_draw:
             self._settings.temperature = 0
         guides = self._settings.constraint is not None
-        self.model = LoadedModel(model, options, guides=guides)
+        self.model = LoadedModel(model, options, guides=guides, loads=False)
+        held_bytes = min(media.all_bytes, _HELD_MEDIA_BYTES + media.largest_bytes)
+        self.model.load_with_media(held_bytes + media.decoding_bytes)
         self.close = self.model.close
         self._variant = self.model.variant()
         self._prompts = self._variant.text.prompts
@@ -71,20 +85,24 @@ class Window:
         for index, example in enumerate(case.examples):
             first = next(i for i, label in enumerate(example.labels) if i and label != IGNORED)
             outcomes.insert(index, Outcome(iter(example.labels[first:]), len(example.ids)))
-            scored = Prompt(example.ids, [], first_echoed=first)
+            scored = Prompt(example.ids, [], first_echoed=first, placed=example.media)
+            scored.processor = self._variant.text.codec.processor
             model.start(self._variant, [scored], _SCORING, 0, outcomes[index].add)
         return outcomes
 
     def steps(self, cases: Iterator[Case]) -> Iterator[list[tuple[Case, list[Outcome]]]]:
         """After each step, the cases that are whole. They keep their order, and so do all sums."""
         waiting: deque[tuple[Case, list[Outcome]]] = deque()
-        held, most = 0, 2 * self.model.plan["sequences"]
+        held, held_media, most = 0, 0, 2 * self.model.plan["sequences"]
         while True:
-            while self.model.open_count < most and held < _HELD and (case := next(cases, None)):
+            while self.model.open_count < most and held < _HELD:
+                if held_media > _HELD_MEDIA_BYTES or not (case := next(cases, None)):
+                    break
                 self._counts.place = case.place
                 try:
                     waiting.append((case, self._start(case)))
                     held += sum(outcome.prompt_tokens + 32 for outcome in waiting[-1][1])
+                    held_media += case.media_bytes
                 except InputError as error:
                     if getattr(error, "code", None) != "context_length_exceeded":
                         raise InputError(f"{case.place}: {error}") from None
@@ -96,6 +114,7 @@ class Window:
             while waiting and all(outcome.finish_reason for outcome in waiting[0][1]):
                 whole.append(waiting.popleft())
                 held -= sum(outcome.prompt_tokens + 32 for outcome in whole[-1][1])
+                held_media -= whole[-1][0].media_bytes
                 if whole[-1][0].metrics & GENERATED and whole[-1][1][-1].finish_reason == "length":
                     self._counts.place = whole[-1][0].place
                     self._counts.record("output cut by --max-tokens or --max-length")
