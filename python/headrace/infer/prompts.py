@@ -12,6 +12,7 @@ from headrace.infer.settings import AllowedChoice, ChatFields, NamedChoice, Sett
 from headrace.media.files import MediaFile
 from headrace.media.processor import Placed, Processor, memory_of
 from headrace.text.codec import Codec
+from headrace.text.fitting import abilities_of
 from headrace.text.forms import FORMS, Conventions, Form, form_of
 from headrace.text.messages import bind_media, clean_messages, media_of, show, with_system
 
@@ -31,6 +32,7 @@ class Prompt:
     guide: "Guide | None" = None
     first_echoed: int = 0  # With `echo`, scores start here. The text is echoed only whole.
     make_guide: "Callable[[], Guide] | None" = None  # Until `compile_grammar`.
+    skips_space: bool = False  # The answer's first space is the template's, and not its own.
     placed: list[Placed] = field(default_factory=list)
     processor: Processor | None = None
 
@@ -188,6 +190,8 @@ class Prompts:
         ends = self._ends(self._chat_end_ids, settings, is_guided)
         prompt = Prompt(ids, ends, True, conventions, make_guide=make if is_guided else None)
         prompt.placed, prompt.processor = placed, self._codec.processor if placed else None
+        can = abilities_of(self._codec.template(bool(chat.tools)))
+        prompt.skips_space = can.spaces_answers and chat.add_generation_prompt and not content
         return prompt
 
     def render(self, chat: ChatFields) -> tuple[str, str, list[MediaFile]]:

@@ -80,6 +80,7 @@ class Reply:
         kept = {name: name for name in (*shown, *markers)}
         kept |= markers if isinstance(markers, Mapping) else {}
         self._stream = TextStream(pieces, kept, prompt.is_chat)
+        self._skipped = " " * prompt.skips_space
         self._held = ""  # It might grow into a stop string.
         self._is_stopped = False
         first = prompt.first_echoed
@@ -119,6 +120,8 @@ class Reply:
         return delta
 
     def _split(self, text: str, final: bool, delta: Completion) -> None:
+        if text:
+            text, self._skipped = text.removeprefix(self._skipped), ""
         parts = self._splitter.add(text, final)
         content, stop, self._held = split_at(self._held + parts.content, self._stops)
         self._is_stopped = stop is not None

@@ -67,6 +67,15 @@ class Abilities:
         return self._shows("CALLED_ONE CALLED_TWO", QUESTION, both, tools=self._tools)
 
     @cached_property
+    def spaces_answers(self) -> bool:
+        """Whether it puts a space before each answer, which its prompt leaves to the model."""
+        try:
+            prompt = self._template.render([QUESTION], prompt=True)
+            return self._template.render([QUESTION, ANSWER]).startswith(f"{prompt} ANSWER")
+        except InputError:
+            return False
+
+    @cached_property
     def wants_thought_as_part(self) -> bool:
         beside = ANSWER | {"reasoning_content": "THOUGHT", "thinking": "THOUGHT"}
         within = with_thought_as_part(beside)

@@ -1,5 +1,6 @@
 """Images through `generate`, `chat`, `batch`, `LLM`, the server and the router."""
 
+import base64
 import json
 import re
 import shutil
@@ -8,11 +9,13 @@ import headrace
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import reference
+from helpers import reference, speech
+from helpers.media_training import Composed, save_composed
 from helpers.pool import kv_pool
 from helpers.serving import Server, serving
 from helpers.support import call_cli, call_json, read_rows, running, write_rows
 from helpers.vision import asking, encoded, image_url, inputs_of, picture, processor_of
+from tokenizers import Tokenizer
 
 CHAT = "/v1/chat/completions"
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
@@ -180,3 +183,25 @@ def test_a_router_hands_an_image_from_prefill_to_decode(model, expected, tmp_pat
             assert texts == [each.text for each in expected]
             assert prefill.metric("generation_tokens") == 3
             assert decode.metric("prefix_cache_hits") == 3 * (expected[0].prompt_tokens // 32 * 32)
+
+
+def test_a_composed_model_sees_and_hears_a_long_sound_in_windows(tmp_path):
+    model = save_composed(tmp_path, max_position_embeddings=512)
+    samples = speech.sound(30.5)
+    (tmp_path / "sound").write_bytes(speech.encoded(samples))
+    (tmp_path / "image").write_bytes(encoded(picture()))
+    files = ["--image", tmp_path / "image", "--audio", tmp_path / "sound"]
+    said = call_json("generate", model, "the", *files, *FLAGS, "--precision", "fp32")
+    data = base64.b64encode((tmp_path / "sound").read_bytes()).decode()
+    heard = {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
+    chat = [{"role": "user", "content": [image_url(picture()), heard, {"text": "the"}]}]
+    with serving(model, "--precision", "fp32") as server:
+        answer = server.post(CHAT, messages=chat, logprobs=True, **GREEDY)["choices"][0]
+
+    texts = ("<|im_start|>user\n", "the<|im_end|>\n<|im_start|>assistant\n")
+    start, end = (Tokenizer.from_file(str(model / "tokenizer.json")).encode(t).ids for t in texts)
+    pieces = [start, picture(), samples[:480_000], samples[480_000:], end + said["token_ids"]]
+    best = Composed(model)(pieces, False).logits[0, -7:-1].log_softmax(-1).max(-1)
+    assert said["token_ids"] == best.indices.tolist()
+    served = [token["logprob"] for token in answer["logprobs"]["content"]]
+    assert served == pytest.approx(best.values.tolist(), abs=2e-4)

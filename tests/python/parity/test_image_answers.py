@@ -68,7 +68,6 @@ def test_only_questions_on_the_same_image_share_its_blocks(name, vision_model):
 
 @pytest.mark.parametrize("name", ["smolvlm", "gemma3", "gemma4-small", "qwen3.5"])
 def test_the_smallest_budget_answers_as_transformers_does(name, tmp_path):
-    """The towers are too large for the few MiB that it has to spare."""
     folder = save_vision_model(name, tmp_path / "model", tower={"intermediate_size": 12001})
     picture().save(tmp_path / "image.png")
     words = ["generate", folder, "What is it?", "--image", tmp_path / "image.png", "--ignore-eos"]
@@ -89,3 +88,5 @@ def test_smolvlm_with_its_own_weights_answers_as_transformers_does(smolvlm):
     with headrace.LLM(smolvlm, precision="fp32", split_images="off", max_length=128) as llm:
         answer = llm.chat(chat, max_tokens=4, **GREEDY)
     assert_greedy(reference.load(smolvlm), processor, chat, answer, tolerance=1e-3)
+    # Its template writes the first space again, when the answer comes back in a chat.
+    assert f" {answer.text}" == processor.decode(answer.token_ids, skip_special_tokens=True)
