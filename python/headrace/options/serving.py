@@ -9,6 +9,7 @@ from headrace.media.processor import KEPT_BYTES
 from headrace.options.common import Chats, Common, ModelArgument
 from headrace.options.declaring import Listed, Option, Options, Size, choice, option
 from headrace.options.inference import Engine
+from headrace.options.speech import FILE_BYTES, USUAL_FILES
 from headrace.options.values import (
     as_key,
     as_number,
@@ -21,7 +22,7 @@ from headrace.options.values import (
 )
 
 _HOST = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]"
-_BODY_BYTES = 4 * 2**20
+_BODY_BYTES, _MEDIA_BODY_BYTES = 4 * 2**20, 32 * 2**20
 
 
 def _as_names(value: Any, pattern: str, example: str) -> list[str]:
@@ -69,18 +70,18 @@ class Listening(Common):
 class RequestLimits(NamedTuple):
     body_bytes: int
     text_bytes: int  # Of a body, without its media.
-    ram_bytes: int
-    takes_media: bool
+    request_ram: int
+    decoding_bytes: int  # For media, beside that. A model that takes none has 0.
 
     def parsing_bytes(self, text_bytes: int) -> tuple[int, int]:
         """What is set aside for parsing, and what such a body borrows of --request-ram as well."""
-        lendable = min(max(self.ram_bytes - 3 * self.text_bytes, 0), 12 * self.text_bytes)
+        lendable = min(max(self.request_ram - 3 * self.text_bytes, 0), 12 * self.text_bytes)
         own = 16 * self.text_bytes - lendable
         return own, max(16 * text_bytes - own, 0)
 
     @property
     def reserved_bytes(self) -> int:
-        return self.ram_bytes + self.parsing_bytes(0)[0] + KEPT_BYTES * self.takes_media
+        return self.request_ram + self.parsing_bytes(0)[0] + self.decoding_bytes
 
 
 class ServeOptions(Listening, Chats, ModelArgument, Engine, command="serve"):
@@ -99,13 +100,18 @@ class ServeOptions(Listening, Chats, ModelArgument, Engine, command="serve"):
     role: Option[str] = choice(["both", "prefill", "decode"], "what `route` sends it")
 
     def limits(self, shape: ModelShape, is_tight: bool = False) -> RequestLimits:
-        """With `is_tight`, the defaults are those of text, whatever the model takes."""
-        takes_media = bool(shape.encoders) and shape.task != "embed"
-        is_whisper = shape.task == "transcribe"  # It parses no JSON, and decodes in pieces.
-        body, ram = (32, 128 if is_whisper else 384) if takes_media and not is_tight else (4, 64)
-        text_bytes = 0 if is_whisper else self.max_body or _BODY_BYTES
+        """With `is_tight`, chats with media get the defaults of those without."""
+        text_bytes = body_bytes = self.max_body or _BODY_BYTES
+        ram_bytes, decoding_bytes = 64 * 2**20, 0
+        if shape.task == "transcribe":  # It parses no JSON, and decodes in pieces.
+            text_bytes, body_bytes, ram_bytes = 0, _MEDIA_BODY_BYTES, 256 * 2**20
+            decoding_bytes = (self.max_sequences or USUAL_FILES) * FILE_BYTES
+        elif shape.task == "generate" and shape.encoders:
+            decoding_bytes = KEPT_BYTES
+            if not is_tight:
+                body_bytes, ram_bytes = _MEDIA_BODY_BYTES, 384 * 2**20
         return RequestLimits(
-            self.max_body or body << 20, text_bytes, self.request_ram or ram << 20, takes_media
+            self.max_body or body_bytes, text_bytes, self.request_ram or ram_bytes, decoding_bytes
         )
 
     def check(self) -> None:

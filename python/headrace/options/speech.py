@@ -10,6 +10,10 @@ from headrace.options.declaring import Option, Parsed, PathLike, choice, option,
 from headrace.options.inference import Engine
 from headrace.options.values import as_number, as_paths, as_word
 
+USUAL_FILES = 16  # That are under way at once.
+# What each holds: its decoder, the samples read ahead, and a window's copies.
+FILE_BYTES = 12 * 2**20
+
 
 class Hearing(Seed):
     """How one file is transcribed."""

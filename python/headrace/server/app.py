@@ -33,8 +33,6 @@ class Routes(ModelRoutes[LoadedModel]):
         self._flags = {"role": self._options.role, "drain_seconds": self._options.drain_seconds}
         self._flags["max_body_bytes"] = self._limits.body_bytes
         self._instance = secrets.token_hex(8)
-        # One at a time, so that one request's worth of memory covers tokenizing.
-        self._reader, self._reading = ThreadPoolExecutor(1), asyncio.Lock()
         self._compiler = ThreadPoolExecutor(1)  # A slow grammar holds up only other grammars.
         self._watched: dict[asyncio.Task[None], Exchange] = {}
 
@@ -79,7 +77,7 @@ class Routes(ModelRoutes[LoadedModel]):
     def _sizes_of(self, body: bytes) -> tuple[int, int]:
         """Its bytes that are not media, and what parsing it borrows."""
         limits, media_bytes = self._limits, 0
-        if limits.takes_media and len(body) > 2**20:
+        if limits.decoding_bytes and len(body) > 2**20:
             media_bytes = sum(found.end() - found.start() for found in _BASE64.finditer(body))
         if (text_bytes := len(body) - media_bytes) > limits.text_bytes:
             limit = format_size(limits.text_bytes)

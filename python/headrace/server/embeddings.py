@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import json
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 from fastapi import Request
@@ -41,7 +40,6 @@ def _item(index: int, vector: Vectors, form: str) -> bytes:
 class EmbeddingRoutes(ModelRoutes[EmbeddingModel]):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._reader, self._reading = ThreadPoolExecutor(1), asyncio.Lock()
         self._waiting: dict[asyncio.Future[Vectors], list[list[int]]] = {}
         self._working: asyncio.Task[None] | None = None
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, Protocol, TypeVar
 
 from fastapi import FastAPI, Request
@@ -40,6 +41,8 @@ class ModelRoutes(Generic[Model]):
         self._most_answers = model.plan.get("sequences", 1) + options.max_queue
         self._created = int(time.time())
         self.metrics = Metrics(model.statistics)
+        # One at a time, so that one request's worth of memory covers parsing and tokenizing.
+        self._reader, self._reading = ThreadPoolExecutor(1), asyncio.Lock()
         self._ends: set[asyncio.Future[ApiError]] = set()  # Of the requests in `_while_wanted`.
 
     def add_to(self, app: FastAPI) -> None:

@@ -107,7 +107,7 @@ def serve(options: ServeOptions, name: str) -> None:
             variant: Any = model.variant() if decodes else None
             served: Served = dict.fromkeys(names, (names[0], variant))
             served |= {own: (own, model.variant(own)) for own in options.adapter or {}}
-            capacity = Capacity(limits.ram_bytes, "--request-ram")
+            capacity = Capacity(limits.request_ram, "--request-ram")
             front = routes(model, served, options, limits)
             server = DrainingServer(front, options, listener, capacity)
             lines = [("model", describe_model(model.name, model.plan))]

@@ -1,5 +1,6 @@
 """/v1/audio/transcriptions and /v1/audio/translations"""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any, Literal
 
@@ -37,7 +38,7 @@ class _Form(Fields):
     no_timestamps: bool = False
 
 
-async def _read_form(request: Request, limit: int) -> tuple[MediaFile, _Form]:
+async def _read_form(request: Request, limit: int, turn: asyncio.Lock) -> tuple[MediaFile, _Form]:
     """The file stays in memory, where it counts in the request's claim."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise SettingError("the body must be multipart/form-data, with the audio as `file`")
@@ -48,7 +49,7 @@ async def _read_form(request: Request, limit: int) -> tuple[MediaFile, _Form]:
 
     parser = MultiPartParser(request.headers, whole(), max_files=1, max_fields=_MAX_FIELDS)
     parser.spool_max_size = limit
-    async with request.scope["claim"].borrowing(2 * len(body) * (len(body) > 2**20)):
+    async with turn, request.scope["claim"].borrowing(2 * len(body) * (len(body) > 2**20)):
         try:
             form = await parser.parse()
         except (MultiPartException, ValueError) as error:
@@ -71,7 +72,7 @@ async def _read_form(request: Request, limit: int) -> tuple[MediaFile, _Form]:
 
 class SpeechRoutes(ModelRoutes[Transcriber]):
     async def answer(self, request: Request) -> Response:
-        file, form = await _read_form(request, self._limits.body_bytes)
+        file, form = await _read_form(request, self._limits.body_bytes, self._reading)
         translates = request.scope["path"].endswith("translations")
         return await self._while_wanted(request, self._transcribe(file, form, translates))
 

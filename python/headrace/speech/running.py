@@ -15,11 +15,11 @@ from headrace.errors import Error, InputError
 from headrace.files import write_whole
 from headrace.media.files import MediaFile
 from headrace.options.declaring import takes
-from headrace.options.speech import Hearing, TranscribeOptions
+from headrace.options.speech import USUAL_FILES, Hearing, TranscribeOptions
 from headrace.report.console import format_duration
 from headrace.report.progress import ProgressReport
 from headrace.signals import StopRequests
-from headrace.speech.transcriber import USUAL_FILES, Transcriber
+from headrace.speech.transcriber import Transcriber
 from headrace.speech.transcript import Transcript
 
 MAX_SECONDS = 24 * 3600

@@ -11,15 +11,13 @@ from headrace.media.audio import SAMPLE_RATE, Samples
 from headrace.media.files import MediaFile, needs_extra
 from headrace.options.declaring import PathLike
 from headrace.options.inference import Engine
-from headrace.options.speech import Hearing
+from headrace.options.serving import ServeOptions
+from headrace.options.speech import FILE_BYTES, USUAL_FILES, Hearing
 from headrace.speech.decoding import Decoding
 from headrace.speech.tokens import SpeechTokens
 from headrace.speech.transcript import Transcript
 from headrace.speech.windows import WINDOW_SAMPLES, Reader, up_to_pause
 
-USUAL_FILES = 16
-# What a file that is under way holds: its decoder, the samples read ahead, and a window's copies.
-_FILE_BYTES = 12 * 2**20
 _LEAST_REST_SAMPLES = SAMPLE_RATE // 10  # No word fits into less.
 
 
@@ -40,7 +38,8 @@ class Transcriber(LoadedModel):
         self._has_rules = not options.no_generation_config
         self._decoding(self.variant(), hearing)
         most_files = options.max_sequences or most_files
-        self.engine_options.front_bytes += most_files * _FILE_BYTES
+        if not isinstance(options, ServeOptions):  # A server's limits count them.
+            self.engine_options.front_bytes += most_files * FILE_BYTES
         self.load()
         self.set_context(self.plan["context_tokens"])
         self.files_at_once: int = min(most_files, self.plan["sequences"])

@@ -1,4 +1,4 @@
-"""Servers of Whisper and of an embedding model, through OpenAI's client."""
+"""Servers of Whisper and of an embedding model, through OpenAI's client, and their limits."""
 
 import json
 import signal
@@ -12,7 +12,8 @@ import torch
 from helpers.sentences import TEXTS, expected, save_tiny_bert
 from helpers.serving import serving, validate
 from helpers.speech import encoded, save_tiny_whisper, sound
-from helpers.support import call_cli, edit_json, wait_until
+from helpers.support import call_cli, edit_json, smallest_budget, wait_until
+from helpers.vision import VISION
 from transformers import AutoTokenizer
 
 CLIP = ("clip.wav", encoded(sound(6)))
@@ -49,6 +50,7 @@ def test_each_format_is_what_the_command_prints(listener, whisper):
     assert {(answer.text, answer.usage.seconds) for answer in answers} == {(text, 6)}
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # The client's word on translations.
 def test_the_fields_of_a_form_are_honoured(listener, whisper):
     fields = {"prompt": "Größe", "temperature": 0.7, "response_format": "verbose_json"}
     own = {"prompt": "Größe", "temperature": 0.7}
@@ -116,6 +118,15 @@ def test_a_full_queue_is_429_a_client_that_leaves_frees_it_and_a_drain_ends_with
         server.process.send_signal(signal.SIGTERM)
         assert client.getresponse().status == 503
         assert (server.process.wait(), "Traceback" in server.process.stderr.read()) == (0, False)
+
+
+def test_a_budget_with_no_room_for_large_media_still_serves_text(vision_model):
+    model = vision_model(next(iter(VISION)))
+    budget = smallest_budget("serve", model, "--port", 0)
+    assert budget < 384 + 128
+    with serving(model, "--ram", f"{budget}MiB") as server:
+        assert server.post("/v1/completions", prompt=[5, 6], max_tokens=1)["choices"]
+        assert json.loads(server.ask("/cluster/status").text)["max_body_bytes"] == 4 * 2**20
 
 
 @pytest.fixture(scope="module")

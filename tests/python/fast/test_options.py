@@ -25,6 +25,8 @@ FLAGS = {
 FUNCTIONS = {
     "train": lambda: headrace.train,
     "plan": lambda: headrace.plan,
+    "transcribe": lambda: headrace.transcribe,
+    "compose": lambda: headrace.compose,
     "eval": lambda: headrace.evaluate,
     "batch": lambda: headrace.batch,
     "export": lambda: headrace.export,
