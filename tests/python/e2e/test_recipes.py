@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+import subprocess
+import sys
 
 import headrace
 import pytest
@@ -10,8 +12,9 @@ import torch
 import yaml
 from helpers import reference
 from helpers.adapters import WEIGHTS, load_adapter, our_scores, scores_of
+from helpers.speech import save_tiny_whisper, write_sound
 from helpers.steps import column
-from helpers.support import ROOT, call_cli, read_rows
+from helpers.support import ROOT, call_cli, read_rows, write_rows
 from helpers.tiny_models import FAMILIES, save_tiny_model
 from safetensors.torch import load_file
 
@@ -23,6 +26,7 @@ RECIPES = {
     "language/2-sft": 64,
     "language/3-dpo": 64,
 }
+SPEECH = ["speech/compose", "speech/1-tagged", "speech/2-requests", "speech/3-free-form"]
 STEPS = 3
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -57,7 +61,7 @@ def run_of(folder, name):
 
 
 def test_every_recipe_is_run_here():
-    assert set((ROOT / "examples").rglob("*.yaml")) == set(map(path_of, RECIPES))
+    assert set((ROOT / "examples").rglob("*.yaml")) == set(map(path_of, [*RECIPES, *SPEECH]))
 
 
 def test_each_recipe_trains_as_it_says_and_its_adapter_answers_as_in_peft(folder):
@@ -108,3 +112,25 @@ def test_the_chat_recipe_lowers_the_held_out_loss_that_transformers_finds(folder
     assert after < before
     gain = summary["eval_loss_before"] - summary["eval_loss"]
     assert gain == pytest.approx(before - after, rel=0.1)
+
+
+def test_the_speech_recipe_trains_a_projector_then_an_adapter_then_both(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    clips = [{"audio": write_sound(folder / "a.wav", 1).name, "text": "YES", "sex": "female"}] * 9
+    script = ROOT / "examples" / "speech" / "prepare.py"
+    subprocess.run([sys.executable, script, write_rows(folder / "clips.jsonl", clips)], check=True)
+    parts = {"llm": "model", "audio_encoder": save_tiny_whisper(folder / "whisper")}
+    headrace.compose(config=path_of(SPEECH[0]), **parts)
+    for name in SPEECH[1:]:
+        headrace.train(config=path_of(name), steps=2, batch_tokens=100)
+    start, *stages = (
+        load_file(next(run_of(folder, name).rglob("*model.safetensors"))) for name in SPEECH
+    )
+    moved = [key for key in start if not torch.equal(stages[0][key].float(), start[key])]
+    assert {key.split(".")[0] for key in moved} == {"audio_projector"}
+    assert all("lora_" in key or "tokens" in key for key in stages[1])
+    assert all("audio_projector" in key for key in stages[2].keys() - stages[1].keys())
+    assert stages[2].keys() > stages[1].keys()
+    wordings = json.loads(script.with_name("requests.json").read_text()).values()
+    taught = "".join((folder / stated_in(name)["data"]).read_text() for name in SPEECH[1:])
+    assert not any(text in taught for task in wordings for text in task["held_out"])
