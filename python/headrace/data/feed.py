@@ -109,6 +109,9 @@ def feed(
     warnings: list[str] = []
     samples = read(data, False)
     counts = reader.counts
+    for part in (word.partition(":")[0] for word in options.tune or []):
+        if part != "llm" and not counts.media:
+            raise InputError(f"--tune: the {part} learns from media, and the data has none")
     if options.objective == "kto" and (imbalance := _imbalance(counts, options)):
         report.line("warning", imbalance)
         warnings.append(imbalance)

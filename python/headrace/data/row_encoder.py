@@ -52,6 +52,11 @@ class RowEncoder:
         form = understand(row.cells, self._record_unused, row.file.folder)
         chat = form.chosen if isinstance(form, Pair) else form
         for file in media_of(chat.messages) if isinstance(chat, Chat) else ():
+            try:
+                self.codec.processor.encoder(file.modality)
+            except InputError as error:
+                hint = f"To leave a column out, use --columns {file.modality}=."
+                raise InputError(f"{error}\n  {hint}") from None
             if file.modality == "image":  # Sound is decoded as a stream.
                 self._weigh(file, row)
         return form

@@ -129,7 +129,7 @@ def prediction_lines(plan: Plan) -> Lines:
     if plan.get("ranks", 1) > 1:
         lines.insert(0, ("ranks", _describe_ranks(plan)))
     if plan["vram_bytes"]:
-        share = plan["parameters_updated_on_device"] / plan["parameters"]
+        share = plan["parameters_updated_on_device"] / plan["trained_parameters"]
         lines.insert(0, ("update", f"{share:.0%} on the device, {1 - share:.0%} on the host"))
     if plan["checkpoints_on_disk"]:
         text = (
