@@ -82,12 +82,22 @@ def _plan_serving(
     importlib.import_module("headrace.server.running")
     from headrace.infer.loaded import load_texts
 
+    source.need("generate", "transcribe")
     serving = serving_options(options, source.shape, options)
     _held, serving.adapters = load_texts(source, options, serves=True, guides=True)
     serving.model = source.config
     with ProgressReport() as report:
         once = functools.cache(lambda: report.line("probing", "this machine, once"))
-        answer: dict[str, Any] = json.loads(_engine.dry_run_serving(serving, hardware, once))
+        try:
+            text = _engine.dry_run_serving(serving, hardware, once)
+        except InputError as error:  # A server then makes room only for small media.
+            usual, tight = (options.limits(source.shape, is_tight) for is_tight in (False, True))
+            if usual == tight or "smallest budget" not in str(error):
+                raise
+            serving.front_bytes -= usual.reserved_bytes - tight.reserved_bytes
+            text = _engine.dry_run_serving(serving, hardware, once)
+            report.line("note", "--ram leaves room only for small media in requests")
+    answer: dict[str, Any] = json.loads(text)
     return answer
 
 
