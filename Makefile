@@ -9,6 +9,8 @@ SMALL_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CHATS ?= $(firstword $(wildcard ../shared/data/finetune/openai_messages_train.jsonl) examples/tickets.jsonl)
 EDGES ?= ../shared/data/graphs/fb15k237/edges.csv
 TRACE ?= ../shared/data/traces/conversation_trace.jsonl
+SPEECH ?= ../shared/data/speech
+PHOTO ?= ../shared/data/images/chelsea.png
 DEMO_QUESTION := "The page said 49 dollars, but you took 490 from my card." \
                  --system "Triage the ticket." --max-tokens 60
 LLVM ?= 22
@@ -25,7 +27,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .NOTPARALLEL:
 .PHONY: build demo test test-fast sanitize sanitizers lint format soak fuzz clean \
         bench bench-training bench-serving bench-budgets bench-kernels bench-overlap bench-data bench-quality \
-        bench-batch bench-weights bench-families bench-experts bench-tables bench-graphs bench-cluster bench-merging
+        bench-batch bench-weights bench-families bench-experts bench-tables bench-graphs bench-cluster bench-merging \
+        bench-whisper bench-vlm bench-osum
 
 .venv/.made:
 	scripts/need-packages $(BUILD_PACKAGES)
@@ -151,6 +154,15 @@ bench-cluster: build .venv/.references
 
 bench-graphs: build .venv/.references
 	$(BIN)/python benchmarks/graphs.py $(EDGES) $(BENCH_FLAGS)
+
+bench-whisper: build .venv/.references
+	$(BIN)/python benchmarks/media/whisper.py $(SPEECH) $(BENCH_FLAGS)
+
+bench-vlm: build .venv/.references
+	$(BIN)/python benchmarks/media/vlm.py $(PHOTO) $(BENCH_FLAGS)
+
+bench-osum: build .venv/.references
+	$(BIN)/python benchmarks/media/osum.py $(SPEECH)/an4.tar.xz runs/osum $(BENCH_FLAGS)
 
 bench-kernels: build
 	cmake --build $(BUILD) --target kernels_bench

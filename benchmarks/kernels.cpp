@@ -41,7 +41,7 @@ class Bench {
          [&] { kernels_.gemm({transposed(y), x, sink, sink, {}, sink}); });
   }
 
-  void attention(int64_t length) {
+  void attention(int64_t length, bool is_causal = true) {
     constexpr int64_t kHeads = kHidden / kHeadDim;
     const auto queries = [&] { return random(kTokens, kHidden, dtype_); };
     const auto keys = [&] { return random(kTokens, kHidden / 3, dtype_); };
@@ -49,15 +49,18 @@ class Bench {
     for (int64_t start = 0; start <= kTokens; start += length) starts.push_back(start);
     const AttentionArgs args{
         queries(), keys(),   keys(), queries(), random(kTokens, kHeads, DType::kF32),
-        starts,    kHeadDim, 0,      0.125F};
+        starts,    kHeadDim, 0,      0.125F,    starts,
+        is_causal};
     const AttentionGradients gradients{
         queries(), queries(), keys(), keys(),
         static_cast<float*>(random(kTokens, 2 * kHidden, DType::kF32).data)};
-    // Of one product over the causal half. The forward pass has two, and the backward pass five.
-    const auto operations = static_cast<double>(kTokens * length * kHidden);
-    time(fmt::format("attention {} forward", length), 2 * operations,
+    // Of one product, if it is causal over half. The forward pass has two, and the backward pass
+    // five.
+    const auto operations = static_cast<double>(kTokens * length * kHidden * (is_causal ? 1 : 2));
+    const char* kind = is_causal ? "attention" : "unmasked";
+    time(fmt::format("{} {} forward", kind, length), 2 * operations,
          [&] { kernels_.attention(args); });
-    time(fmt::format("attention {} backward", length), 5 * operations,
+    time(fmt::format("{} {} backward", kind, length), 5 * operations,
          [&] { kernels_.attention_backward(args, gradients); });
   }
 
@@ -121,6 +124,7 @@ void run(std::span<char*> arguments) {
   bench.projection("head", 512, kHidden, 49152);
   bench.attention(128);
   bench.attention(512);
+  bench.attention(1024, false);
 }
 
 }  // namespace

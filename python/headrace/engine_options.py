@@ -56,6 +56,7 @@ def serving_options(
     serving.front_bytes = 8 * 2**20 + 512 * (options.max_length or shape.max_positions)
     if server:
         serving.front_bytes += server.limits(shape).reserved_bytes
+        serving.job.takes_media = False if server.text_only else None
     return serving
 
 

@@ -20,7 +20,7 @@ PACKAGES = [
     "googletest",
 ]
 # What inference needs beyond host.txt, and the Pythons that it is packed for.
-WHEELS = ["pydantic>=2.12,<3", "llguidance>=1.9,<2"]
+WHEELS = ["pydantic>=2.12,<3", "llguidance>=1.9,<2", "pillow>=11"]
 # The references go in the versions that the tests were written for, with what of theirs host.txt
 # does not bring. An older Transformers computes some families otherwise.
 REFERENCES = ["transformers", "peft", "tomlkit"]

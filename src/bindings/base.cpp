@@ -65,8 +65,9 @@ void bind_base(py::module_& module) {
       .def_property_readonly("encoders",
                              [](const Model& self) {
                                std::map<Modality, Encoder> encoders;
-                               for (const Encoder& own : self.encoders)
+                               for (const Encoder& own : self.encoders) {
                                  encoders[own.modality] = own;
+                               }
                                return encoders;
                              })
       .def_readonly("vocabulary", &Model::vocabulary)

@@ -47,8 +47,9 @@ void take_encoder(const Model& model, Modality modality, const std::filesystem::
     const std::string own = parameter.name.substr(prefix.size());
     const auto* const start = std::ranges::find_if(
         kEncoderStarts, [&](const char* text) { return tensors.contains(text + own); });
-    if (start == kEncoderStarts.end())
+    if (start == kEncoderStarts.end()) {
       refuse("{}: tensor \"{}\" is missing, though config.json implies it", folder.string(), own);
+    }
     check_source(parameter, copies[parameter.name] = tensors.at(*start + own));
   }
 }
@@ -74,18 +75,21 @@ std::string compose_model(const Conversion& job,
   check_vacant(job.out);
   const Model source = open_model(job.source, std::nullopt, false);
   if (!source.encoders.empty()) refuse("{}: this is not a language model", job.source.string());
-  if (source.is_stored_quantised)
+  if (source.is_stored_quantised) {
     refuse("{} is quantised\n  Compose the model that it was made from, and quantise the result.",
            job.source.string());
+  }
   Json config = Json::parse(side_files.at("config.json"));
   Json& added = config[kComposedKey];
   added["version"] = kComposedVersion;
   for (const auto& [modality, folder] : encoders) {
-    if (added.contains(name_of(modality)))
+    if (added.contains(name_of(modality))) {
       refuse("{}: it has an {} encoder already", job.source.string(), name_of(modality));
+    }
     added[name_of(modality)]["encoder"] = config_of_encoder(folder, modality);
-    if (modality == Modality::kAudio)
+    if (modality == Modality::kAudio) {
       added[name_of(modality)]["projector_layers"] = projector_layers;
+    }
   }
   side_files["config.json"] = config.dump(2) + "\n";
   const Model model =

@@ -45,8 +45,9 @@ Medium Embedder::medium_of(const std::vector<TokenId>& text) const {
     refuse("a text has {} tokens, but the model takes {}", text.size(), setup_.plan.context_tokens);
   }
   for (const TokenId id : text) {
-    if (id < 0 || id >= model_.vocabulary)
+    if (id < 0 || id >= model_.vocabulary) {
       refuse("token {} is outside the model's vocabulary of {}", id, model_.vocabulary);
+    }
   }
   Medium medium{{Modality::kText, 1, std::ssize(text)},
                 std::make_shared<std::string>(reinterpret_cast<const char*>(text.data()),

@@ -94,8 +94,9 @@ ModelIdentity::ModelIdentity(const Model& model, DType precision, Options option
 }
 
 size_t ModelIdentity::part_of(ParameterId id) const {
-  if (id < std::ssize(model_.own()) && model_.parameters[id].part != Part::kLanguageModel)
+  if (id < std::ssize(model_.own()) && model_.parameters[id].part != Part::kLanguageModel) {
     return parts_.size() - 1;
+  }
   return std::ranges::count_if(
       model_.adapters, [id](const Adapter& adapter) { return adapter.first_parameter <= id; });
 }

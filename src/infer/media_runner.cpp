@@ -9,8 +9,9 @@ namespace headrace {
 
 MediaRunner::Memory::Memory(const Model& model, const ServingPlan& plan,
                             const Allocator& allocate) {
-  if (plan.feature_rows > 0)
+  if (plan.feature_rows > 0) {
     features = allocate(Side::kDevice, plan.feature_bytes(model), "the features of media");
+  }
   if (const std::optional<CacheGroup>& group = plan.cache.encoder) {
     const int64_t bytes = round_up(plan.pool.encodings * group->slot_bytes(), kDiskPageBytes);
     encodings = {*group, plan.pool.encodings, allocate(Side::kDevice, bytes, "the KV cache"),
@@ -42,11 +43,12 @@ void MediaRunner::place(std::vector<Medium>& media, const Request& request) cons
   for (const Medium& medium : media) {
     const char* name = name_of(medium.modality);
     if (!medium.content) refuse("an {} input has no content", name);
-    if (plan_.media_rows == 0)
+    if (plan_.media_rows == 0) {
       refuse(
           "the model was loaded without its {} encoder, for lack of memory\n  Give more --ram or "
           "--vram.",
           name);
+    }
     if (medium.rows > plan_.media_rows) {
       refuse(
           "an {} input makes {} rows, but the budget leaves room for {}\n  Give more --ram or "
@@ -123,9 +125,10 @@ void MediaRunner::splice(std::span<const Piece> pieces, StepRows& rows) {
   for (const Piece& piece : pieces) {
     const Sequence& sequence = *piece.sequence;
     const int64_t begin = sequence.computed;
-    if (has_grids)
+    if (has_grids) {
       append_grid_positions(sequence.request.media, begin, begin + piece.tokens,
                             rows.media.grid_positions);
+    }
     for (size_t index = 0; const Medium& medium : sequence.request.media) {
       const BlockKey& key = sequence.media_keys[index++];
       const int64_t from = std::max(begin, medium.first_token);
@@ -172,8 +175,9 @@ void MediaRunner::attend(std::span<const Piece> pieces, const std::list<Sequence
                          StepRows& rows) {
   std::vector<Slot> pinned;
   for (const Sequence& sequence : running) {
-    if (const std::optional<Slot> slot = slots_.find(sequence.media_keys[0]))
+    if (const std::optional<Slot> slot = slots_.find(sequence.media_keys[0])) {
       slots_.pin(pinned.emplace_back(*slot));
+    }
   }
   std::vector<Need> needs;
   std::vector<TokenRun>& runs = rows.runs.emplace_back();
@@ -194,8 +198,9 @@ void MediaRunner::attend(std::span<const Piece> pieces, const std::list<Sequence
 
   encode(needs, [&](EncoderPass& pass, std::span<const Need> own) {
     for (const StageCall& call : plan_.calls) {
-      if (plan_.cache.places[call.stage].group == CachePlace::kEncoderGroup)
+      if (plan_.cache.places[call.stage].group == CachePlace::kEncoderGroup) {
         pass.calls.push_back(&call);
+      }
     }
     pass.take_keys = [&, own](int32_t stage, const Tensor& joined) {
       std::vector<TokenRun> stored;

@@ -54,8 +54,9 @@ ModelRunner::ModelRunner(const ServingPlan& plan, ModelRuntime& runtime, const A
       host_(plan, model_, allocate),
       views_(model_.parameters.size()) {
   for (const StageCall& call : plan.calls) {
-    if (call.kind != Call::Kind::kExperts && call.stage >= model_.first_text_stage())
+    if (call.kind != Call::Kind::kExperts && call.stage >= model_.first_text_stage()) {
       path_.push_back(&call);
+    }
   }
 }
 

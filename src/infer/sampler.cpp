@@ -209,12 +209,14 @@ std::optional<TokenId> LogitRow::sample(const Sampling& sampling, std::span<cons
   if (penalises) penalise(sampling, tokens, prompt_tokens);
   if (!allowed.empty()) forbid_others(allowed);
   const bool suppresses = std::ssize(tokens) == prompt_tokens && !sampling.first_suppressed.empty();
-  for (size_t i = 0; suppresses && i < sampling.first_suppressed.size(); ++i)
+  for (size_t i = 0; suppresses && i < sampling.first_suppressed.size(); ++i) {
     logits_[sampling.first_suppressed[i]] = -INFINITY;
+  }
   if (sampling.timestamps) follow(*sampling.timestamps, tokens.subspan(prompt_tokens));
   if (penalises || suppresses || sampling.timestamps || !allowed.empty() ||
-      !sampling.logit_bias.empty())
+      !sampling.logit_bias.empty()) {
     find_maxima();
+  }
   if (!is_finite()) return std::nullopt;
   if (scores) normalise();
   if (sampling.temperature < kGreedyTemperature) return top(1)[0].first;

@@ -24,8 +24,9 @@ int64_t most_tokens(const Sequence& sequence, int64_t logit_rows) {
 // A run must not end among tokens that see each other.
 int64_t end_outside_media(const Sequence& sequence, int64_t start, int64_t end) {
   for (const Medium& medium : sequence.request.media) {
-    if (medium.is_bidirectional && medium.first_token < end && end < medium.end_token())
+    if (medium.is_bidirectional && medium.first_token < end && end < medium.end_token()) {
       return std::max(start, medium.first_token);
+    }
   }
   return end;
 }

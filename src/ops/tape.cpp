@@ -106,8 +106,9 @@ Tensor rope_by_halves(const Tensor& x, std::span<const Tensor, 2> tables, int64_
                                                                          Rotation rotation) {
     const Tensor halves =
         all.unflatten(1, {-1, 2, head_dim / 2}).movedim(2, 0).clone(at::MemoryFormat::Contiguous);
-    for (const int64_t half : {0, 1})
+    for (const int64_t half : {0, 1}) {
       rope(halves[half].flatten(1), own[half], head_dim / 2, rotation);
+    }
     return halves.movedim(0, 2).flatten(1);
   };
   return recorded(turned(rows_of(x), Rotation::kForward), {x}, [turned](const Tensor& d_out) {

@@ -11,7 +11,7 @@
 namespace headrace {
 namespace {
 
-constexpr int64_t kCheckpointVersion = 2;
+constexpr int64_t kCheckpointVersion = 3;
 constexpr std::string_view kStepPrefix = "step-";
 constexpr const char* kManifestName = "checkpoint.json";
 constexpr const char* kManifestSumName = "checkpoint.sum";
@@ -77,7 +77,7 @@ Checkpoint::Checkpoint(std::filesystem::path folder, RunKind kind) : folder_(std
   manifest_ = parse_json_object(read(kManifestName, read_part(folder_ / kManifestSumName)),
                                 folder_ / kManifestName);
   if (const Json version = manifest_.value("version", Json());
-      version != kCheckpointVersion && version != 1) {
+      !version.is_number_integer() || version < 1 || version > kCheckpointVersion) {
     refuse(
         "{}: this checkpoint has format version {}, but this Headrace reads up to {}\n  Upgrade "
         "Headrace.",

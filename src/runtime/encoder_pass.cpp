@@ -23,8 +23,8 @@ class Encoding {
       pass_.take_keys(call.stage, block.encoder_keys(weights, hidden_));
       return;
     }
-    const Stream from = model_.input_of(call.stage);
-    const Stream to = model_.output_of(call.stage);
+    const RowForm from = model_.input_of(call.stage);
+    const RowForm to = model_.output_of(call.stage);
     if (!context_ || std::exchange(kind_, from.rows) != from.rows) {
       context_.emplace(pass_.encoder, pass_.media, kind_ = from.rows, buffers.device(), pass_.load);
     }
@@ -90,12 +90,13 @@ int64_t encoding_workspace_bytes(const Model& model, const Encoder& encoder, int
   int64_t widest = 0;
   for (int32_t stage = encoder.first_stage; stage < end_stage; ++stage) {
     const Block& block = *model.blocks[stage];
-    const Stream output = model.output_of(stage);
+    const RowForm output = model.output_of(stage);
     int64_t own = rows_of_kind(encoder, model.input_of(stage).rows, rows);
     if (block.is_row_wise()) own = std::min(own, EncoderPass::kChunkRows);
     int64_t bytes = block.forward_workspace_bytes(own, method);
-    for (const Edge& edge : block.edges())
+    for (const Edge& edge : block.edges()) {
       bytes += own * edge.width * size_of(edge.dtype(method.precision));
+    }
     if (!block.is_row_wise() && !block.edges().empty() && (method.on_gpu || method.references)) {
       bytes += block.workspace_bytes(own, method);  // Attention's own are among these.
     }
@@ -124,8 +125,9 @@ Work encoding_work(const Model& model, const Encoder& encoder, int32_t end_stage
 
 int64_t context_bytes(std::span<const Rope> ropes, int64_t rows) {
   int64_t frequencies = 0;
-  for (const Rope& rope : ropes)
+  for (const Rope& rope : ropes) {
     frequencies += std::ssize(rope.frequencies) + (rope.axes.empty() ? 0 : 4);
+  }
   return rows * (112 + 16 * frequencies);
 }
 

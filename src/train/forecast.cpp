@@ -93,8 +93,9 @@ class Forecaster {
     Work work;
     for (const Encoder& encoder : model_.encoders) {
       const RowCounts& rows = job().data.rows[encoder.row_kind()];
-      if (const std::optional<int32_t> fed = layout.fed_stage(encoder))
+      if (const std::optional<int32_t> fed = layout.fed_stage(encoder)) {
         work += encoding_work(model_, encoder, *fed + 1, rows.distinct, rows.longest);
+      }
     }
     return hardware().rates(options_.format.precision).seconds(work) * std::min(share_of_data, 1.0);
   }

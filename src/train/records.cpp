@@ -205,8 +205,9 @@ SideFiles side_files_of(const Checkpoint& checkpoint) {
 }
 
 StoredTensors unused_tensors(const Checkpoint& checkpoint) {
-  if (checkpoint.manifest().contains(kFrozenKey))
+  if (checkpoint.manifest().contains(kFrozenKey)) {
     return frozen_tensors(checkpoint.manifest().at(kFrozenKey));
+  }
   if (!checkpoint.manifest().contains(kUnusedStem)) return {};
   const File file = checkpoint.open(std::string(kUnusedStem) + ".safetensors");
   try {

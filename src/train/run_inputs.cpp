@@ -24,17 +24,20 @@ Model RunInputs::tuned_model(bool with_media) const {
     Model model = open_(options_, encoders);
     if (!model.head) refuse("a model that embeds texts cannot be trained");
     std::optional<Tuning> tuning = options_.tuning;
-    if (!tuning && with_media && !model.encoders.empty())
+    if (!tuning && with_media && !model.encoders.empty()) {
       tuning = usual_tuning(open_(options_, true), options_.lora);
+    }
     apply_tuning(model, tuning, options_.lora, options_.hyperparameters.seed);
     // As in TRL: noise would set the model apart from its own reference.
-    if (!model.adapters.empty() && options_.needs().references && !options_.lora.dropout)
+    if (!model.adapters.empty() && options_.needs().references && !options_.lora.dropout) {
       model.adapters[0].dropout = 0;
+    }
     return model;
   };
   const Tuning asked = options_.tuning.value_or(Tuning());
-  if (with_media || asked.encoder != Treatment::kFrozen || asked.projector != Treatment::kFrozen)
+  if (with_media || asked.encoder != Treatment::kFrozen || asked.projector != Treatment::kFrozen) {
     return make(true);
+  }
   try {
     return make(false);
   } catch (const InputError&) {
@@ -56,8 +59,9 @@ void RunInputs::load_media(MediaLoader load, int64_t ram_bytes) {
 
 void RunInputs::settle_model() {
   if (std::exchange(is_settled_, true) || model_.encoders.empty() ||
-      model_.attended_encoder() != nullptr)
+      model_.attended_encoder() != nullptr) {
     return;
+  }
   if (train_data().has_media()) return;
   // Media that are only scored or shown change nothing about what is trained.
   const bool sees_media =

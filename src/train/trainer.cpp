@@ -233,8 +233,9 @@ void Trainer::settle() {
 }
 
 void Trainer::discard_gradients() {
-  for (const ParameterId id : layout_.trained_ids)
+  for (const ParameterId id : layout_.trained_ids) {
     runtime_.pager().discard(layout_.parameters[id].gradient);
+  }
 }
 
 void Trainer::begin_save(std::span<const FileRange> records) {

@@ -68,6 +68,7 @@ class ModelText:
         chats = options if isinstance(options, Chats) else Chats()
         self.source, self.vocabulary = source, source.shape.vocabulary
         self.codec = source.codec(chats.chat_template)
+        self.codec.processor.is_text_only = isinstance(options, ServeOptions) and options.text_only
         self.pieces = Pieces(self.codec)
         self.defaults, end_ids = read_defaults(source, int(serves), options.no_generation_config)
         self.prompts = Prompts(self.codec, self.vocabulary, end_ids, chats.system)

@@ -60,6 +60,7 @@ class Processor:
         self._decoding = threading.Lock()
         self._last: tuple[MediaFile | None, list[bytes]] = (None, [])
         self.peak_bytes = 0  # The most that decoding any file so far takes.
+        self.is_text_only = False
 
     @cached_property
     def family(self) -> type[Siglip]:
@@ -72,9 +73,13 @@ class Processor:
     def encoder(self, modality: Kind) -> _engine.EncoderShape:
         """Raises InputError if the model has none."""
         shape = self._source.shape
-        if (found := shape.encoders.get(getattr(_engine.Modality, modality))) is not None:
+        found = shape.encoders.get(getattr(_engine.Modality, modality))
+        if found is None:
+            cause = shape.media_refusal or f"`headrace compose` can add an {modality} encoder."
+        elif self.is_text_only:
+            cause = "It is served with --text-only."
+        else:
             return found
-        cause = shape.media_refusal or f"`headrace compose` can add an {modality} encoder to it."
         raise InputError(
             f"this model takes no {'images' if modality == 'image' else modality}\n  {cause}"
         )

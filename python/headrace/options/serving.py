@@ -7,7 +7,7 @@ from headrace._engine import ModelShape
 from headrace.errors import InputError
 from headrace.media.processor import KEPT_BYTES
 from headrace.options.common import Chats, Common, ModelArgument
-from headrace.options.declaring import Listed, Option, Options, Size, choice, option
+from headrace.options.declaring import Listed, Option, Options, Size, choice, option, switch
 from headrace.options.inference import Engine
 from headrace.options.speech import FILE_BYTES, USUAL_FILES
 from headrace.options.values import (
@@ -98,6 +98,7 @@ class ServeOptions(Listening, Chats, ModelArgument, Engine, command="serve"):
         "of --ram, what connections and open requests may hold (default: 64MiB; more with media)",
     )
     role: Option[str] = choice(["both", "prefill", "decode"], "what `route` sends it")
+    text_only: Option[bool] = switch("leave the model's encoders out, and refuse media")
 
     def limits(self, shape: ModelShape, is_tight: bool = False) -> RequestLimits:
         """With `is_tight`, chats with media get the defaults of those without."""
@@ -106,7 +107,7 @@ class ServeOptions(Listening, Chats, ModelArgument, Engine, command="serve"):
         if shape.task == "transcribe":  # It parses no JSON, and decodes in pieces.
             text_bytes, body_bytes, ram_bytes = 0, _MEDIA_BODY_BYTES, 256 * 2**20
             decoding_bytes = (self.max_sequences or USUAL_FILES) * FILE_BYTES
-        elif shape.task == "generate" and shape.encoders:
+        elif shape.task == "generate" and shape.encoders and not self.text_only:
             decoding_bytes = KEPT_BYTES
             if not is_tight:
                 body_bytes, ram_bytes = _MEDIA_BODY_BYTES, 384 * 2**20

@@ -13,7 +13,7 @@ SAMPLES_NAME = "samples.jsonl"
 
 def _read(path: Path, *keys: str) -> Row:
     content = read_object(path)
-    latest = 2 if path.name == "checkpoint.json" else 1
+    latest = 3 if path.name == "checkpoint.json" else 1
     if (version := content.get("version", 1)) not in range(1, latest + 1):
         raise InputError(f"{path}: this release reads version {latest}, not {version!r}")
     if content and (missing := [key for key in keys if key not in content]):

@@ -77,7 +77,7 @@ def _load(name: str, options: ServeOptions) -> tuple[Any, RequestLimits, type[Mo
     """Each task imports its own libraries."""
     shape = ModelSource(name, options).shape
     task = shape.task
-    names = "system chat_template max_image_pixels split_images role"
+    names = "system chat_template max_image_pixels split_images role text_only"
     options.only_with(task == "generate", "a model that generates text", names, is_shared=True)
     if task == "embed":
         from headrace.embedding.embedder import EmbeddingModel

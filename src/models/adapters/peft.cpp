@@ -86,20 +86,24 @@ void add_new_copies(Model& model, const Tuning& tuning, Json& config) {
     const Parameter own = model.parameters[id];
     const std::map<ParameterId, Adapter::Change>& changes = model.adapters.back().changes;
     if (tuning.of(own.part) == Treatment::kTrained && !own.is_constant) {
-      if (own.is_stored_quantised)
+      if (own.is_stored_quantised) {
         refuse("--tune: the {} is stored quantised, so it can only be adapted", name_of(own.part));
+      }
       if (!changes.contains(id)) add_copy(model, id);
-      if (changes.at(id).whole == kNoParameter)
+      if (changes.at(id).whole == kNoParameter) {
         refuse("--tune: the adapter that is continued has LoRA in the {}", name_of(own.part));
+      }
     }
-    if (changes.contains(id) && changes.at(id).whole != kNoParameter)
+    if (changes.contains(id) && changes.at(id).whole != kNoParameter) {
       modules.insert(module_of(own));
+    }
   }
   // PEFT saves a module with all that is inside it.
   std::vector<std::string> outermost;
   for (const std::string& module : modules) {
-    if (outermost.empty() || !module.starts_with(outermost.back() + "."))
+    if (outermost.empty() || !module.starts_with(outermost.back() + ".")) {
       outermost.push_back(module);
+    }
   }
   if (!outermost.empty()) config[kSavedModulesKey] = outermost;
 }
@@ -242,8 +246,10 @@ void check_agreement(const Model& model, const LoraOptions& options, const PeftC
   expect(options.alpha.value_or(stored.alpha()) == stored.alpha(), "--lora-alpha");
   std::vector<ParameterId> adapted;
   for (const auto& [id, change] : model.adapters.back().changes) {
-    if (change.down != kNoParameter && tuning.of(model.parameters[id].part) == Treatment::kAdapted)
+    if (change.down != kNoParameter &&
+        tuning.of(model.parameters[id].part) == Treatment::kAdapted) {
       adapted.push_back(id);
+    }
   }
   expect(options.modules.empty() || choose_projections(model, options.modules, tuning) == adapted,
          "--lora-modules");
@@ -275,13 +281,22 @@ void add_stored_projections(Model& model, const PeftConfig& config, const Stored
 
 // The modules that the adapter holds whole.
 void add_stored_copies(Model& model, const PeftConfig& config, StoredTensors& tensors) {
+  for (const std::string& name : config.saved_modules()) {
+    std::set<Part> parts;
+    for (const Parameter& own : model.own()) {
+      if (is_inside(module_of(own), name)) parts.insert(own.part);
+    }
+    if (parts.empty() || parts.contains(Part::kLanguageModel)) {
+      config.reject(kSavedModulesKey, "It may name the modules of encoders and projectors alone.");
+    }
+  }
   for (ParameterId id = 0; id < std::ssize(model.own()); ++id) {
     const Parameter own = model.parameters[id];
-    if (own.part == Part::kLanguageModel) continue;
-    const auto copy = tensors.find(peft_name(own, last_part(own.name)));
-    if (copy == tensors.end() || !config.saves(module_of(own))) continue;
-    if (model.adapters.back().changes.contains(id))
+    if (!config.saves(module_of(own))) continue;
+    if (own.is_constant && !tensors.contains(peft_name(own, last_part(own.name)))) continue;
+    if (model.adapters.back().changes.contains(id)) {
       refuse("{}: it both adapts and replaces {}", config.source(), own.name);
+    }
     add_copy(model, id);
   }
 }
@@ -363,8 +378,9 @@ void add_trained_adapter(Model& model, const LoraOptions& options, uint64_t seed
     if (is_loaded_alone(model)) prefix = kAlonePrefix;
   }
   add_new_copies(model, tuning, config);
-  if (!options.tokens.empty() && !has_tokens && tuning.llm != Treatment::kFrozen)
+  if (!options.tokens.empty() && !has_tokens && tuning.llm != Treatment::kFrozen) {
     add_new_replacements(model, options.tokens, config);
+  }
   for (Parameter& parameter : std::span(model.parameters).subspan(model.own().size())) {
     parameter.is_frozen = parameter.is_constant || tuning.of(parameter.part) == Treatment::kFrozen;
   }

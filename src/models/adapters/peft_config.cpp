@@ -48,6 +48,10 @@ std::set<double> values_for(const auto& patterns, const std::string& module, dou
 
 }  // namespace
 
+bool is_inside(const std::string& module, const std::string& name) {
+  return ("." + module + ".").find("." + name + ".") != std::string::npos;
+}
+
 bool is_named(const std::string& module, const std::string& ending) {
   return ("." + module).ends_with("." + ending);
 }
@@ -160,9 +164,8 @@ double PeftConfig::scale(const std::string& module, int64_t rank) const {
 }
 
 bool PeftConfig::saves(const std::string& module) const {
-  return std::ranges::any_of(config_.strings(kSavedModulesKey), [&](const std::string& name) {
-    return ("." + module + ".").find("." + name + ".") != std::string::npos;
-  });
+  return std::ranges::any_of(saved_modules(),
+                             [&](const std::string& name) { return is_inside(module, name); });
 }
 
 bool PeftConfig::has_tokens() const { return is_set(json_.value(kTokensKey, Json())); }

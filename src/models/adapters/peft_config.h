@@ -11,6 +11,8 @@ inline constexpr const char* kSavedModulesKey = "modules_to_save";
 
 // Whether a module's name ends with these whole parts.
 bool is_named(const std::string& module, const std::string& ending);
+// Whether it has these whole parts anywhere.
+bool is_inside(const std::string& module, const std::string& name);
 
 // An adapter_config.json. Every fault throws InputError with the file and the key, as does any
 // setting that is neither implemented nor known to be harmless. A module, such as
@@ -24,6 +26,9 @@ class PeftConfig {
   int64_t rank() const { return config_.count("r", 8); }
   double alpha() const { return config_.number("lora_alpha", 8); }
   double dropout() const;
+  [[noreturn]] void reject(const std::string& key, const std::string& reason) const {
+    config_.reject(key, reason);
+  }
   // False where only a pattern or a choice of layers could tell.
   bool surely_targets(const std::string& module) const;
   // For a module that the file adapts at this rank. PEFT would not load it unless the config
@@ -32,6 +37,7 @@ class PeftConfig {
   // Of the low-rank change to a module.
   double scale(const std::string& module, int64_t rank) const;
 
+  std::vector<std::string> saved_modules() const { return config_.strings(kSavedModulesKey); }
   // Whether modules_to_save names this module, or one around it.
   bool saves(const std::string& module) const;
   bool has_tokens() const;

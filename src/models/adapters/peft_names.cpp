@@ -19,8 +19,9 @@ std::string tower_name(const std::string& name) {
   const std::string_view rest = std::string_view(name).substr(front.size());
   for (const std::string_view other :
        {"vision_tower.vision_model.", "model.vision_tower.vision_model."}) {
-    if (rest.starts_with(other))
+    if (rest.starts_with(other)) {
       return fmt::format("{}model.vision_tower.{}", front, rest.substr(other.size()));
+    }
   }
   return rest.starts_with("multi_modal_projector.") ? fmt::format("{}model.{}", front, rest) : name;
 }

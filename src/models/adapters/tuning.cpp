@@ -46,8 +46,9 @@ Treatment treatment_of(const Model& model, Part part) {
   if (std::ranges::none_of(model.parameters, changes)) return Treatment::kFrozen;
   for (const Adapter& adapter : model.adapters) {
     for (const auto& [id, change] : adapter.changes) {
-      if (model.parameters[id].part == part && change.whole == kNoParameter)
+      if (model.parameters[id].part == part && change.whole == kNoParameter) {
         return Treatment::kAdapted;
+      }
     }
   }
   return Treatment::kTrained;
@@ -57,8 +58,9 @@ Json describe_tuning(const Model& model) {
   constexpr std::array kNames = {"frozen", "adapted", "trained"};
   Json json;
   for (const Part part : kParts) {
-    if (has_part(model, part))
+    if (has_part(model, part)) {
       json[name_of(part)] = kNames[static_cast<size_t>(treatment_of(model, part))];
+    }
   }
   return json;
 }
@@ -72,12 +74,14 @@ void apply_tuning(Model& model, const std::optional<Tuning>& tuning, const LoraO
       refuse("--tune: this model has no {}{}", name_of(part),
              model.media_refusal.empty() ? "" : ": " + model.media_refusal);
     }
-    if (own.of(part) == Treatment::kAdapted && !lora.is_wanted())
+    if (own.of(part) == Treatment::kAdapted && !lora.is_wanted()) {
       refuse("--tune: to adapt the {}, give --lora RANK", name_of(part));
+    }
   }
   if (lora.is_wanted()) {
-    if (own.llm == Treatment::kTrained)
+    if (own.llm == Treatment::kTrained) {
       refuse("--tune: beside an adapter, the llm cannot be trained in full");
+    }
     add_trained_adapter(model, lora, seed, own);
   } else {
     train_parts(model, own);

@@ -35,9 +35,10 @@ BlockWork AutogradBlock::work(const Rows& rows) const {
   Work forward = Work::sweep(8 * rows.tokens * cost.values,
                              kCalls * static_cast<int>(ceil_div(rows.tokens, rows.example_tokens)));
   forward.product_flops = 2 * static_cast<double>(rows.tokens * cost.products);
-  if (cost.heads)
+  if (cost.heads) {
     forward +=
         Work::attention(rows.tokens * cost.heads->heads, rows.example_tokens, cost.heads->head_dim);
+  }
   return {.forward = forward, .backward = forward * 3};
 }
 
@@ -48,8 +49,9 @@ void AutogradBlock::for_each_medium(const Operands& in, const Use& use) const {
   for (const Medium& medium : in.context.media()) {
     const int64_t rows = rows_in(medium, from_);
     Input own{in.input.narrow(0, first, rows), medium, in.weights};
-    for (const Tensor& table : in.context.rope_tables())
+    for (const Tensor& table : in.context.rope_tables()) {
       own.rope_tables.push_back(table.narrow(0, first, rows));
+    }
     use(own, first, first_out);
     first += rows;
     first_out += rows_in(medium, to_);

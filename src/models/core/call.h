@@ -38,11 +38,11 @@ inline constexpr std::array kAllRowKinds = {RowKind::kTokens, RowKind::kPatches,
                                             RowKind::kAudioTokens};
 
 // The form of an activation that passes between stages.
-struct Stream {
+struct RowForm {
   RowKind rows = RowKind::kTokens;
   int64_t width = 0;
 
-  bool operator==(const Stream&) const = default;
+  bool operator==(const RowForm&) const = default;
 };
 
 // An activation with the rows of a stage's input, that passes from one call of a stage to another.

@@ -21,8 +21,9 @@ std::vector<int64_t> ids_of_media(std::span<const Medium> media, RowKind kind) {
   std::vector<int64_t> ids;
   for (const Medium& medium : media) {
     std::vector<int32_t> own(rows_in(medium, kind));
-    if (medium.modality == Modality::kText)
+    if (medium.modality == Modality::kText) {
       std::memcpy(own.data(), medium.content->data(), medium.content_bytes());
+    }
     ids.insert(ids.end(), own.begin(), own.end());
   }
   return ids;
@@ -65,8 +66,9 @@ Context::Context(std::span<const int64_t> ids, std::span<const int64_t> position
   }
   for (size_t modality = 0; modality < kModalityCount; ++modality) {
     const auto& [tokens, features] = media.splices[modality];
-    if (!tokens.empty())
+    if (!tokens.empty()) {
       splices_[modality] = {to_tensor(tokens, device), to_tensor(features, device)};
+    }
   }
   if (!media.starts.empty()) across_.emplace(media.starts, media.key_starts, device);
 }

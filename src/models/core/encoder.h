@@ -35,8 +35,8 @@ struct Encoder {
   int32_t first_stage = 0;
   int32_t projector_stage = 0;
   int32_t end_stage = 0;
-  std::vector<Stream> outputs;  // Of each.
-  BypassId features = 0;        // The last one's output.
+  std::vector<RowForm> outputs;  // Of each.
+  BypassId features = 0;         // The last one's output.
 
   bool has_stage(int32_t stage) const { return stage >= first_stage && stage < end_stage; }
   // The language model has cross-attention to its rows.

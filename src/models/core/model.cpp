@@ -28,10 +28,10 @@ const Encoder* Model::encoder_of(int32_t stage) const {
   return found != encoders.end() ? &*found : nullptr;
 }
 
-Stream Model::output_of(int32_t stage) const {
+RowForm Model::output_of(int32_t stage) const {
   const Encoder* encoder = encoder_of(stage);
   return encoder != nullptr ? encoder->outputs[stage - encoder->first_stage]
-                            : Stream{RowKind::kTokens, hidden};
+                            : RowForm{RowKind::kTokens, hidden};
 }
 
 const Encoder* Model::attended_encoder() const {

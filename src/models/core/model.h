@@ -18,7 +18,7 @@ struct Model {
   int64_t max_positions = 0;
   Json settings;  // What a Llama-like family made of its config, for the GGUF export.
   std::vector<Rope> ropes;
-  std::vector<Stream> bypasses;
+  std::vector<RowForm> bypasses;
   std::vector<Parameter> parameters;
   std::vector<std::unique_ptr<const Block>> blocks;
   std::unique_ptr<const Head> head;  // A model that only embeds has none.
@@ -67,9 +67,9 @@ struct Model {
   int32_t first_text_stage() const { return encoders.empty() ? 0 : encoders.back().end_stage; }
   // Null for a stage of the language model.
   const Encoder* encoder_of(int32_t stage) const;
-  Stream output_of(int32_t stage) const;
+  RowForm output_of(int32_t stage) const;
   // A stage without an input has the rows of its output.
-  Stream input_of(int32_t index) const {
+  RowForm input_of(int32_t index) const {
     return output_of(stage(index).has_input() ? index - 1 : index);
   }
   // The encoder that it has cross-attention to, or null.

@@ -108,8 +108,9 @@ ResidualFrame EncoderBuilder::frame(const EncoderLayers& layers, int64_t layer, 
       .name = stage_name(fmt::format("layer {} {}", layer, attends ? "attention" : "mlp")),
       .hidden = width(),
       .form = {layers.epsilon}};
-  if (!layers.has_norms_after)
+  if (!layers.has_norms_after) {
     frame.norm = layer_norm(own + (attends ? layers.attention_norm : layers.mlp_norm), width());
+  }
   if (attends) {
     const int64_t each = 3 * width() / std::ssize(layers.qkv);
     for (const std::string& name : layers.qkv) {
@@ -122,8 +123,9 @@ ResidualFrame EncoderBuilder::frame(const EncoderLayers& layers, int64_t layer, 
   }
   frame.out = linear(own + (attends ? layers.attention_out : layers.mlp_out), width(),
                      attends ? width() : layers.inner);
-  if (const char* scale = layers.scales[attends ? 0 : 1])
+  if (const char* scale = layers.scales[attends ? 0 : 1]) {
     frame.branch_scale = parameter(own + scale, {width()});
+  }
   return frame;
 }
 

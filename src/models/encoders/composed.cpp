@@ -27,8 +27,9 @@ Tensor sinusoids(const Tensor& like) {
 void add_audio_projector(const Config& config, EncoderBuilder& builder, int64_t hidden) {
   const int64_t width = builder.width();
   const float epsilon = EncoderLayers().epsilon;
-  if (width % 4 != 0 || width / 4 > kMaxHeadDim)
+  if (width % 4 != 0 || width / 4 > kMaxHeadDim) {
     config.reject("encoder", "Its width does not make four heads.");
+  }
   const std::array convolutions = {builder.convolution("conv1", {width, width, 3}),
                                    builder.convolution("conv2", {width, width, 3}),
                                    builder.convolution("conv3", {width, width, 3})};
@@ -98,8 +99,9 @@ void add_composed_encoders(const Config& config, bool wanted, Model& model) {
   if (!config.has(kComposedKey)) return;
   model.is_composed = true;
   const Config all = config.object(kComposedKey);
-  if (all.count("version") > kComposedVersion)
+  if (all.count("version") > kComposedVersion) {
     all.reject("version", "A later Headrace wrote this model. Upgrade to read it.");
+  }
   if (!model.encoders.empty()) config.reject(kComposedKey, "Only a language model takes encoders.");
   for (const Modality modality : {Modality::kImage, Modality::kAudio}) {
     if (!all.has(name_of(modality))) continue;

@@ -66,8 +66,9 @@ void add_gemma_attention(const Config& config, int64_t layer, NormForm form,
   const int64_t dim = config.count("head_dim", 64, kMaxHeadDim);
   const int64_t heads = config.count("num_attention_heads", 12, kMaxLayers);
   const int64_t kv_heads = config.count("num_key_value_heads", 12, heads);
-  if (heads % kv_heads != 0)
+  if (heads % kv_heads != 0) {
     config.reject("num_key_value_heads", "Expected a divisor of the heads.");
+  }
   GemmaBranch own(config, layer, builder);
   const AffineIds before = own.norm("input_layernorm", width);
   const Clipped q = own.project("self_attn.q_proj", heads * dim, width);
@@ -179,8 +180,9 @@ void add_gemma4_tower(const Config& config, Model& model) {
   const int64_t width = builder.width();
   const int64_t hidden = model.hidden;
   AffineIds standard;
-  if (tower.flag("standardize", false))
+  if (tower.flag("standardize", false)) {
     standard = {builder.constant("std_scale", {width}), builder.constant("std_bias", {width})};
+  }
   builder.begin_projector("model.embed_vision.", merge);
   const AffineIds out = builder.linear("embedding_projection", hidden, width, false);
   builder.add_stage(
@@ -194,8 +196,9 @@ void add_gemma4_tower(const Config& config, Model& model) {
                         .mean(1)
                         .to(at::kFloat)
                         .mul(std::sqrt(width));
-         if (standard.weight != kNoParameter)
+         if (standard.weight != kNoParameter) {
            x = x.sub(in.weights[standard.bias].value).mul(in.weights[standard.weight].value);
+         }
          return tape::linear(plain_norm(x.to(in.x.scalar_type()), width, form), in.weights[out],
                              hidden);
        }},

@@ -70,8 +70,9 @@ void build_whisper(const Config& config, Model& model) {
       {model.add_table("model.decoder.embed_tokens.weight", config.count("decoder_ffn_dim", 1536)),
        hidden},
       model.add_parameter("model.decoder.embed_positions.weight", {model.max_positions, hidden})};
-  if (config.has("pad_token_id"))
+  if (config.has("pad_token_id")) {
     embedding.padding_id = config.integer("pad_token_id", {}, 0, model.vocabulary - 1);
+  }
   model.blocks.push_back(std::make_unique<EmbeddingBlock>(embedding));
   const BypassId features = begin_whisper(config, "model.encoder.", true, model).finish();
   for (int64_t layer = 0; layer < config.count("decoder_layers", 4, kMaxLayers); ++layer) {

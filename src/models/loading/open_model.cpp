@@ -124,7 +124,8 @@ StoredTensor take_by_label(const Parameter& parameter, StoredTensors& tensors,
   const StoredTensor& tensor = found.mapped();
   const bool fits = parameter.is_quantised()
                         ? tensor.type_name == "U8" && tensor.bytes == parameter.stored_bytes()
-                        : tensor.dtype && tensor.shape == parameter.shape;
+                        : tensor.dtype && (tensor.shape == parameter.shape ||
+                                           tensor.shape == parameter.file_shape);
   if (!fits) {
     refuse("{}: tensor \"{}\" is {} {}, but config.json implies {} in {}", tensor.file->name(),
            parameter.label(), tensor.type_name, tensor.shape, parameter.shape,

@@ -1,5 +1,7 @@
 #include "ops/attention/attention.h"
 
+#include <ATen/ops/arange.h>
+
 #include <algorithm>
 
 #include "base/error.h"
@@ -111,7 +113,7 @@ class Sequence {
       if (shape_.mask == Mask::kNone) end = k_.size(2);
       Tensor seen = q_.new_ones({count, end}, at::kBool);
       if (!last_keys_.empty()) {
-        const Tensor keys = seen[0].cumsum(0).sub_(1);
+        const Tensor keys = at::arange(end, q.options().dtype(at::kLong));
         seen = keys.le(to_tensor(last_keys_.subspan(first, count), q.device()).unsqueeze(1));
       } else if (shape_.mask != Mask::kNone) {
         seen.tril_(earlier + first);

@@ -72,7 +72,9 @@ void flash_attention_of_last(const AttentionShape& shape, const Tensor& starts, 
                              const Attended& attended) {
   const Sequences::Group keys{0, qkv.k.size(0), qkv.k.size(0), starts[1]};
   const FlashCall call(shape, keys);
-  const auto [out, lse] = call.forward(call.heads(qkv.q), starts[0], qkv.q.size(0), qkv);
+  const Sequences::Group queries{0, qkv.q.size(0), qkv.q.size(0), starts[0]};
+  const auto [out, lse] =
+      call.forward(FlashCall(shape, queries).heads(qkv.q), queries.starts, queries.longest, qkv);
   attended.out.copy_(out.flatten(1));
   if (attended.lse.defined()) attended.lse.copy_(lse.t());
 }

@@ -140,7 +140,7 @@ class PagedCall {
     const auto fresh = [&](const Tensor& all) {
       return own(all, run).slice(0, first - run.position);
     };
-    const Tensor table = table_of(run).slice(0, first / kBlockTokens).to(at::kLong);
+    const Tensor table = table_of(run).slice(0, first / kBlockTokens);
     GatheredBlocks gathered(blocks_, table, cache_);
     blocks_.narrow(1, 0, cache_.block_values())
         .index_copy_(0, table, gathered.write(first % kBlockTokens, fresh(qkv_.k), fresh(qkv_.v)));
@@ -169,8 +169,9 @@ class PagedCall {
   static Tensor own(const Tensor& all, const Run& run) {
     return all.narrow(0, run.first_row, run.tokens);
   }
+  // ATen's gather on a CPU, which the fake CUDA runs, misreads an expanded index of int32.
   Tensor table_of(const Run& run) const {
-    return rows_.tables().narrow(0, run.table, ceil_div(run.keys(), kBlockTokens));
+    return rows_.tables().narrow(0, run.table, ceil_div(run.keys(), kBlockTokens)).to(at::kLong);
   }
 
   const AttentionShape& shape_;

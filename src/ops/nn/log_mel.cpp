@@ -1,13 +1,12 @@
 #include "ops/nn/log_mel.h"
 
-#include <ATen/ops/fft_rfft.h>
-#include <ATen/ops/hann_window.h>
 #include <ATen/ops/reflection_pad1d.h>
-#include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <numbers>
 
 #include "base/error.h"
 #include "ops/linear/product.h"
@@ -51,6 +50,26 @@ Tensor mel_filters(int64_t bins) {
   return filters;
 }
 
+// fp32 [window, 2 * spectrum]: cosines, and then sines, under a Hann window. At this length the
+// product costs about as much as an FFT, whose plan would take a GPU's memory outside the budget.
+Tensor fourier_basis() {
+  std::array<double, kWindowSamples> cosines{};
+  for (int64_t at = 0; at < kWindowSamples; ++at) {
+    cosines[at] = std::cos(2 * std::numbers::pi * static_cast<double>(at) / kWindowSamples);
+  }
+  const Tensor basis = at::zeros({kWindowSamples, 2 * kSpectrum}, at::kFloat);
+  auto* to = basis.data_ptr<float>();
+  for (int64_t at = 0; at < kWindowSamples; ++at) {
+    for (const int64_t phase : {int64_t{0}, kWindowSamples / 4}) {
+      for (int64_t line = 0; line < kSpectrum; ++line) {
+        *to++ = static_cast<float>((1 - cosines[at]) / 2 *
+                                   cosines[(at * line + phase) % kWindowSamples]);
+      }
+    }
+  }
+  return basis;
+}
+
 }  // namespace
 
 Tensor log_mel(const Tensor& samples, int64_t frames, int64_t bins) {
@@ -62,9 +81,9 @@ Tensor log_mel(const Tensor& samples, int64_t frames, int64_t bins) {
   // The others hear only the padding.
   const int64_t heard = std::min(frames, (samples.numel() + kWindowSamples) / kFrameSamples + 1);
   const Tensor windows = padded.unfold(0, kWindowSamples, kFrameSamples).narrow(0, 0, heard);
-  const Tensor parts = at::view_as_real(
-      at::fft_rfft(windows.mul(at::hann_window(kWindowSamples, samples.options()))));
-  const Tensor power = parts.square_().select(2, 0).add(parts.select(2, 1)).contiguous();
+  const Tensor parts = samples.new_empty({heard, 2 * kSpectrum});
+  multiply(windows.contiguous(), fourier_basis().to(samples.device()), parts);
+  const Tensor power = parts.square_().slice(1, 0, kSpectrum).add(parts.slice(1, kSpectrum));
   const Tensor mel = samples.new_zeros({frames, bins});
   multiply(power, mel_filters(bins).to(samples.device()), mel.narrow(0, 0, heard));
   mel.clamp_min_(1e-10).log10_();
@@ -72,8 +91,8 @@ Tensor log_mel(const Tensor& samples, int64_t frames, int64_t bins) {
 }
 
 int64_t log_mel_workspace_bytes(int64_t frames, int64_t bins) {
-  return ((frames + 4) * (3 * kFrameSamples + 2 * kWindowSamples + 6 * kSpectrum + 2 * bins) +
-          2 * kSpectrum * bins) *
+  return ((frames + 4) * (3 * kFrameSamples + kWindowSamples + 5 * kSpectrum + 2 * bins) +
+          2 * kSpectrum * (bins + 2 * kWindowSamples)) *
          4;
 }
 

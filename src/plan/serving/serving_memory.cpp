@@ -62,8 +62,9 @@ int64_t ServingMemory::step_bytes() const {
   const int64_t tables = std::ssize(plan_.cache.groups) * plan_.sequences *
                          ceil_div(plan_.context_tokens, kBlockTokens) * 4;
   int64_t width = model_.hidden;
-  for (const Stream& bypass : model_.bypasses)
+  for (const RowForm& bypass : model_.bypasses) {
     width += bypass.rows == RowKind::kTokens ? bypass.width : 0;
+  }
   // Layers that borrow their cache have a second context, of the rows that need logits.
   const bool borrows = std::ranges::any_of(model_.blocks, &Block::borrows_cache);
   return peak + (tokens + plan_.sequences) * width * size_of(plan_.precision) +

@@ -180,8 +180,9 @@ class ServingPlanner {
   // For the largest image that an encoder takes, if the weights leave the room.
   void grow_media_rows() {
     if (plan_.media_rows == 0 || job_.media_rows ||
-        std::ranges::any_of(model_.encoders, &Encoder::is_bidirectional))
+        std::ranges::any_of(model_.encoders, &Encoder::is_bidirectional)) {
       return;
+    }
     int64_t most = plan_.media_rows;
     for (const Encoder& encoder : model_.encoders) most = std::max(most, encoder.geometry.max_rows);
     const int64_t kept_rows = plan_.feature_rows;
@@ -364,8 +365,9 @@ void ServingPlan::set_media_rows(const Model& model, int64_t rows) {
   for (const Encoder& encoder : model.encoders) {
     const int64_t tokens = encoder.most_tokens(std::min(rows, encoder.geometry.max_rows));
     feature_rows = std::max(feature_rows, tokens);
-    if (encoder.is_bidirectional && rows > 0)
+    if (encoder.is_bidirectional && rows > 0) {
       step_tokens = std::max(step_tokens, tokens + sequences);
+    }
   }
 }
 

@@ -16,8 +16,9 @@ int32_t end_of_frozen_start(const Model& model, const Encoder& encoder) {
   int32_t stage = encoder.first_stage;
   const auto is_frozen = [&](ParameterId id) { return model.parameters[id].is_frozen; };
   while (stage < encoder.end_stage &&
-         std::ranges::all_of(model.with_adapters(model.stage(stage).parameters()), is_frozen))
+         std::ranges::all_of(model.with_adapters(model.stage(stage).parameters()), is_frozen)) {
     ++stage;
+  }
   if (stage == encoder.end_stage) return stage;
   return stage >= encoder.projector_stage ? encoder.projector_stage : encoder.first_stage;
 }
@@ -25,8 +26,9 @@ int32_t end_of_frozen_start(const Model& model, const Encoder& encoder) {
 void add_frozen_starts(Layout& layout, const Model& model) {
   for (const Encoder& encoder : model.encoders) {
     const int32_t end = end_of_frozen_start(model, encoder);
-    for (int32_t stage = encoder.first_stage; stage < end; ++stage)
+    for (int32_t stage = encoder.first_stage; stage < end; ++stage) {
       layout.add_calls(model, stage, {});
+    }
     if (end > encoder.first_stage) layout.stages[end - 1].is_fed = true;
   }
   layout.frozen_calls = std::exchange(layout.calls, {});
@@ -142,21 +144,21 @@ void add_parameters(Layout& layout, const Model& model, bool saves, int32_t samp
   }
 }
 
-EntryId add_activation(Layout& layout, const std::string& name, Stream stream, DType dtype,
+EntryId add_activation(Layout& layout, const std::string& name, RowForm form, DType dtype,
                        bool is_pooled = false) {
   const StepShape& shape = layout.shape;
-  const int64_t row_bytes = stream.width * size_of(dtype);
+  const int64_t row_bytes = form.width * size_of(dtype);
   const int64_t bytes = row_bytes * (is_pooled ? shape.ranks.count : 1);
   const auto note = [&](auto& list, auto value) {
     list.resize(layout.entries.size());
     list.push_back(value);
   };
   note(layout.pooled, is_pooled);
-  note(layout.row_kinds, stream.rows);
+  note(layout.row_kinds, form.rows);
   note(layout.row_bytes, row_bytes);
   return layout.add_entry(Purpose::kActivations,
-                          {name, Home::kRam, shape.step_rows(stream.rows) * bytes,
-                           shape.micro_batch_rows(stream.rows) * bytes, shape.max_micro_batches()});
+                          {name, Home::kRam, shape.step_rows(form.rows) * bytes,
+                           shape.micro_batch_rows(form.rows) * bytes, shape.max_micro_batches()});
 }
 
 bool may_be_rebuilt(const Model& model, const StageCall& call) {
@@ -226,9 +228,10 @@ void add_bypasses(Layout& layout, const Model& model, const std::vector<bool>& g
     Layout::BypassEntries& own = layout.bypasses[id];
     const std::string name = fmt::format("{} bypass {}", model.stage(stage).name(), id);
     own.value = add_activation(layout, name, model.bypasses[id], layout.precision);
-    if (goes_backward[stage])
+    if (goes_backward[stage]) {
       own.gradient =
           add_activation(layout, name + " gradient", model.bypasses[id], layout.precision);
+    }
   };
   for (const Encoder& encoder : model.encoders) {
     add(encoder.end_stage - 1, encoder.features);
@@ -253,13 +256,14 @@ void add_gradients(Layout& layout, const Model& model, const std::vector<bool>& 
       add_activation(layout, "hidden gradient", {RowKind::kTokens, model.hidden}, layout.precision);
   for (int32_t stage = model.stage_count() - 1; stage >= 0; --stage) {
     const Encoder* encoder = model.encoder_of(stage);
-    if (encoder != nullptr && stage + 1 == encoder->end_stage)
+    if (encoder != nullptr && stage + 1 == encoder->end_stage) {
       gradient = layout.bypasses[encoder->features].gradient;
+    }
     if (!goes_backward[stage]) continue;
     Layout::StageEntries& own = layout.stages[stage];
     own.d_output = gradient;
     if (!own.input || !goes_backward[stage - 1]) continue;
-    if (const Stream input = model.input_of(stage); input != model.output_of(stage)) {
+    if (const RowForm input = model.input_of(stage); input != model.output_of(stage)) {
       gradient =
           add_activation(layout, model.stage(stage).name() + " gradient", input, layout.precision);
     }
@@ -285,15 +289,18 @@ ByRowKind<RowShare> row_shares(const Job& job) {
 // Of ranks that split the text of a micro-batch, any one may get all its media.
 int64_t StepShape::micro_batch_rows(RowKind kind) const {
   const double own = std::ceil(rows[kind].most * static_cast<double>(micro_batch_tokens()));
-  if (kind == RowKind::kTokens)
+  if (kind == RowKind::kTokens) {
     return std::min<int64_t>(std::llround(own) + 1, micro_batch_tokens());
+  }
   return std::max<int64_t>(std::llround(own) * ranks.sequence, 1);
 }
 
 int64_t StepShape::step_rows(RowKind kind) const {
   const int64_t own = std::llround(std::ceil(rows[kind].most * static_cast<double>(step_tokens)));
-  if (kind == RowKind::kTokens) return std::min(own + max_micro_batches(), step_tokens);
-  return own * ranks.sequence + max_micro_batches();
+  const int64_t parts = max_micro_batches();
+  const int64_t all =
+      kind == RowKind::kTokens ? std::min(own + parts, step_tokens) : own * ranks.sequence + parts;
+  return std::min(all, parts * micro_batch_rows(kind));
 }
 
 int64_t StepShape::group_rows(const Encoder& encoder) const {
@@ -316,8 +323,9 @@ int32_t StepShape::max_micro_batches() const {
 // Large enough that a step has few actions, and a small part of the largest stage.
 int64_t slice_values_of(const Model& model) {
   int64_t largest = 0;
-  for (const ParameterId id : model.trained_ids())
+  for (const ParameterId id : model.trained_ids()) {
     largest = std::max(largest, model.parameters[id].size());
+  }
   const auto share = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(largest / 16)));
   return std::clamp(share, int64_t{1} << 20, int64_t{1} << 24);
 }

@@ -73,8 +73,9 @@ int64_t exchange_bytes(const Model& model, const Layout& layout) {
 int64_t rows_at_once(const Model& model, const StepShape& shape, int32_t stage) {
   const RowKind kind = model.input_of(stage).rows;
   const Encoder* encoder = model.encoder_of(stage);
-  if (model.blocks[stage]->is_row_wise())
+  if (model.blocks[stage]->is_row_wise()) {
     return std::min(shape.chunk_tokens, shape.micro_batch_rows(kind));
+  }
   if (encoder == nullptr) return shape.micro_batch_rows(kind);
   const int64_t rows = shape.group_rows(*encoder);
   return kind == encoder->row_kind() ? rows : encoder->most_tokens(rows);
@@ -82,8 +83,8 @@ int64_t rows_at_once(const Model& model, const StepShape& shape, int32_t stage) 
 
 // Of the features of one medium, on their way to or from the table.
 int64_t medium_bytes(const Model& model, const Layout& layout, int32_t stage) {
-  const Stream stream = model.output_of(stage);
-  return layout.shape.rows[stream.rows].longest * stream.width * size_of(layout.precision);
+  const RowForm form = model.output_of(stage);
+  return layout.shape.rows[form.rows].longest * form.width * size_of(layout.precision);
 }
 
 // Of all the contexts of a step.
@@ -166,8 +167,9 @@ int64_t host_workspace_bytes(const Model& model, const Layout& layout) {
     peak = std::max(peak, values * (layout.parameters[id].starts_blank ? 4 : 20));
   }
   for (const StageCall& call : layout.frozen_calls) {
-    if (layout.stages[call.stage].is_fed)
+    if (layout.stages[call.stage].is_fed) {
       peak = std::max(peak, medium_bytes(model, layout, call.stage));
+    }
   }
   return peak + kMiB;
 }

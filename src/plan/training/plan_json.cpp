@@ -17,8 +17,9 @@ Json placement_json(const Plan& plan) {
   for (size_t i = 0; i < kPurposes.size(); ++i) {
     json[kPurposes[i]] = to_json(by_purpose[i], by_purpose[i].remote_bytes);
   }
-  if (plan.feature_bytes > 0)
+  if (plan.feature_bytes > 0) {
     json["features"] = to_json(Footprint{.disk_bytes = plan.feature_bytes});
+  }
   json["buffers"] = to_json(footprint_of({}, plan.slots));
   json["temporaries"] =
       to_json(Footprint{plan.ram_bytes - plan.store.ram_bytes - plan.process_bytes,

@@ -292,8 +292,9 @@ class Replay {
     }
     const Block& block = *model_.blocks[call.stage];
     Rows rows = typical_rows(model_, layout_, job_, call.stage, tokens);
-    if (layout_.stages[call.stage].is_fed)
+    if (layout_.stages[call.stage].is_fed) {
       return Work::sweep(4 * rows.tokens * model_.output_of(call.stage).width);
+    }
     const int64_t chunks =
         block.is_row_wise() ? ceil_div(rows.tokens, layout_.shape.chunk_tokens) : 1;
     rows.tokens /= chunks;

@@ -124,8 +124,9 @@ class Builder {
       use(layout_.entry_of(call.stage, edge).value(), access, is_optional);
     }
     const Layout::StageEntries& stage = layout_.stages[call.stage];
-    if (!forward && stage.d_input && stage.d_input != stage.d_output)
+    if (!forward && stage.d_input && stage.d_input != stage.d_output) {
       use(*stage.d_input, Access::kWrite);
+    }
     for (const auto [id, writes] : stage.bypasses) {
       const Layout::BypassEntries& own = layout_.bypasses[id];
       if (!writes) use(own.value, Access::kRead);

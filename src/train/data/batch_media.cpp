@@ -10,15 +10,17 @@ void BatchMedia::add(const Model& model, std::span<const Medium> own, int64_t st
   if (model.encoders.empty()) return;
   const int64_t first = std::clamp<int64_t>(begin - start, 0, length);
   const int64_t last = std::clamp<int64_t>(end - start, 0, length);
-  if (!model.ropes.empty() && !model.ropes[0].axes.empty())
+  if (!model.ropes.empty() && !model.ropes[0].axes.empty()) {
     append_grid_positions(own, first, last, tokens.grid_positions);
+  }
   last_keys.resize(start + length);
   std::iota(last_keys.begin() + start, last_keys.end(), 0);
 
   for (const Medium& medium : own) {
-    if (medium.is_bidirectional)
+    if (medium.is_bidirectional) {
       std::fill_n(last_keys.begin() + start + medium.first_token, medium.tokens,
                   medium.end_token() - 1);
+    }
     const int64_t from = std::max(first, medium.first_token);
     const int64_t to = std::min(last, medium.end_token());
     if (medium.tokens > 0 ? from >= to : first == last) continue;

@@ -43,8 +43,9 @@ Dataset::Dataset(const std::filesystem::path& scratch_folder, int64_t vocabulary
 void Dataset::take_media(std::vector<Encoder> encoders, std::string refusal) {
   encoders_ = std::move(encoders);
   refusal_ = std::move(refusal);
-  if (!encoders_.empty() && encoders_[0].is_attended())
+  if (!encoders_.empty() && encoders_[0].is_attended()) {
     attended_rows_ = encoders_[0].geometry.max_rows;
+  }
 }
 
 void Dataset::append_media(const Example& example) {
@@ -102,8 +103,9 @@ void Dataset::append(Example example) {
   }
   place_media(encoders_, example.media, length, refusal_);
   for (const Medium& own : example.media) {
-    if (needs_.mismatches)
+    if (needs_.mismatches) {
       refuse("this objective pairs prompts with other answers, and takes no media");
+    }
     if (std::ranges::any_of(std::span(example.labels).subspan(own.first_token, own.tokens),
                             is_token)) {
       refuse("example {}: the tokens of an {} input have labels", index, name_of(own.modality));

@@ -25,8 +25,9 @@ void FeatureTable::get(int64_t number, const Tensor& rows) const {
   uint64_t sum = 0;
   records_.read(offset, &sum, sizeof sum);
   records_.read(offset + int64_t{sizeof sum}, own.data_ptr(), bytes);
-  if (sum != checksum(own.data_ptr(), bytes, number))
+  if (sum != checksum(own.data_ptr(), bytes, number)) {
     throw checksum_mismatch(records_, offset, "an encoder's features");
+  }
   if (!rows.is_cpu()) rows.copy_(own);
 }
 

@@ -70,8 +70,9 @@ MicroBatch Packer::pack(const Members& members, int64_t tokens) const {
     ids.insert(ids.end(), example.ids.begin(), example.ids.end());
     media.add(model, example.media, starts.back(), std::ssize(example.ids), begin, end);
     for (const Medium& own : example.media) {
-      if (model.media_id)
+      if (model.media_id) {
         std::fill_n(ids.begin() + starts.back() + own.first_token, own.tokens, *model.media_id);
+      }
     }
     starts.push_back(std::ssize(ids));
   }

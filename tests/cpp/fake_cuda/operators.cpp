@@ -29,12 +29,16 @@ c10::IValue on_cpu(const c10::IValue& value) {
   return tensors;
 }
 
-// One sequence of a call to flash attention, which rounds what it multiplies to bf16.
+// Rows of one sequence of a call to flash attention, which rounds what it multiplies to bf16.
 class FlashSequence {
  public:
-  // The queries are the last of the tokens. Only a call's one sequence may have fewer of them.
-  FlashSequence(int64_t begin, int64_t end, int64_t queries, int64_t heads)
-      : begin_(begin), end_(end), queries_(queries), heads_(heads) {}
+  // Its queries, or its keys.
+  FlashSequence(const Tensor& starts, int64_t index, int64_t heads)
+      : begin_(starts[index].item<int64_t>()),
+        end_(starts[index + 1].item<int64_t>()),
+        heads_(heads) {}
+
+  int64_t length() const { return end_ - begin_; }
 
   // [tokens, heads, width] as [heads, length, width], which can be written.
   Tensor own(const c10::IValue& all) const {
@@ -51,18 +55,12 @@ class FlashSequence {
     TORCH_CHECK(all.toTensor().is_contiguous() && all.toTensor().size(0) == heads_, "a wrong lse");
     return all.toTensor().slice(1, begin_, end_).unsqueeze(2);
   }
-  Tensor scores(const c10::IValue& q, const c10::IValue& k, double scale, int64_t left) const {
-    const int64_t earlier = end_ - begin_ - queries_;
-    const Tensor seen = q.toTensor().new_ones({queries_, end_ - begin_}, at::kBool).tril_(earlier);
-    if (left >= 0) seen.triu_(earlier - left);
-    return read(q).bmm(read(k).mT()).mul_(scale).masked_fill_(seen.logical_not(), -INFINITY);
-  }
   static Tensor rounded(const Tensor& values) { return values.to(at::kBFloat16).to(at::kFloat); }
 
  private:
   int64_t begin_;
   int64_t end_;
-  int64_t queries_;
+
   int64_t heads_;
 };
 
@@ -74,16 +72,25 @@ void compute_flash(const c10::FunctionSchema& schema, const Stack& arguments,
   const Tensor starts = get("cum_seq_k").toTensor();
   const Tensor q_starts = get("cum_seq_q").toTensor();
   const double scale = get("scale").toDouble();
-  TORCH_CHECK(get("is_causal").toBool() && (starts.numel() == 2 || starts.equal(q_starts)));
-  for (int64_t i = 1; i < starts.numel(); ++i) {
-    const auto begin = starts[i - 1].item<int64_t>();
-    const auto end = starts[i].item<int64_t>();
-    const int64_t queries = q_starts[i].item<int64_t>() - begin;
-    TORCH_CHECK(queries <= get("max_q").toInt() && end - begin <= get("max_k").toInt());
-    const FlashSequence sequence(begin, end, queries, get("query").toTensor().size(1));
-    const Tensor scores =
-        sequence.scores(get("query"), get("key"), scale, get("window_size_left").toInt());
-    const Tensor v = sequence.read(get("value"));
+  const int64_t heads = get("query").toTensor().size(1);
+  const int64_t left = get("window_size_left").toInt();
+  const bool is_causal = get("is_causal").toBool();
+  TORCH_CHECK(starts.numel() == q_starts.numel() &&
+              get("window_size_right").toInt() == (is_causal ? 0 : -1));
+  for (int64_t i = 0; i + 1 < starts.numel(); ++i) {
+    const FlashSequence sequence(q_starts, i, heads);
+    const FlashSequence keys(starts, i, heads);
+    TORCH_CHECK(sequence.length() <= get("max_q").toInt() && keys.length() <= get("max_k").toInt());
+    // The last query stands beside the last key.
+    const int64_t earlier = keys.length() - sequence.length();
+    const Tensor seen = starts.new_ones({sequence.length(), keys.length()}, at::kBool);
+    if (is_causal) seen.tril_(earlier);
+    if (left >= 0) seen.triu_(earlier - left);
+    const Tensor scores = sequence.read(get("query"))
+                              .bmm(keys.read(get("key")).mT())
+                              .mul_(scale)
+                              .masked_fill_(seen.logical_not(), -INFINITY);
+    const Tensor v = keys.read(get("value"));
     if (schema.name().ends_with("forward")) {
       sequence.own(results[0]).copy_(FlashSequence::rounded(scores.softmax(2)).bmm(v));
       sequence.lse(results[1]).copy_(scores.logsumexp(2, true));
@@ -93,13 +100,12 @@ void compute_flash(const c10::FunctionSchema& schema, const Stack& arguments,
     const Tensor d_out = sequence.read(get("grad_out"));
     const Tensor d_scores = FlashSequence::rounded(
         d_out.bmm(v.mT()).sub_(d_out.mul(sequence.read(get("out"))).sum(2, true)).mul_(weights));
-    const auto write = [&](const c10::IValue& result, const Tensor& values) {
-      const Tensor own = sequence.own(result);
+    const auto write = [&](const Tensor& own, const Tensor& values) {
       own.copy_(FlashSequence::rounded(values).unflatten(0, {own.size(0), -1}).sum(1));
     };
-    write(results[0], d_scores.bmm(sequence.read(get("key"))).mul_(scale));
-    write(results[1], d_scores.mT().bmm(sequence.read(get("query"))).mul_(scale));
-    write(results[2], FlashSequence::rounded(weights).mT().bmm(d_out));
+    write(sequence.own(results[0]), d_scores.bmm(keys.read(get("key"))).mul_(scale));
+    write(keys.own(results[1]), d_scores.mT().bmm(sequence.read(get("query"))).mul_(scale));
+    write(keys.own(results[2]), FlashSequence::rounded(weights).mT().bmm(d_out));
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/ops/cat.h>
+
 #include "base/sizes.h"
 #include "support/tiny_model.h"
 #include "train/records.h"
@@ -24,7 +26,8 @@ struct Session {
                    if (on_action) on_action(done);
                    return --actions_to_stop == 0;
                  }},
-                {.weight_decay = 0.1, .clip = 1}, {objective}, origin) {}
+                {.weight_decay = 0.1, .clip = 1}, {objective}, origin,
+                [this](int64_t number) { return load_media(number); }) {}
 
   // Three steps, with an evaluation after the second.
   std::vector<double> advance(uint64_t stage) {
@@ -50,7 +53,7 @@ struct Session {
     }
     actions_to_stop = 0;
     EXPECT_EQ(trainer.export_weights(folder.path()), nullptr);
-    const bool whole = plan.layout.frozen_count == 0;
+    const bool whole = trainer.runtime().model().adapters.empty();
     return {figures, contents_of(folder.path() /
                                  (whole ? "model.safetensors" : "adapter_model.safetensors"))};
   }
@@ -73,16 +76,29 @@ struct Session {
     return view_bytes(pager.next()[0], {-1}, plan.layout.shape.format.precision).clone();
   }
 
+  // Those of all trained parameters, end to end.
+  Tensor gradients() {
+    std::vector<Tensor> all;
+    all.reserve(plan.layout.trained_ids.size());
+    for (const ParameterId id : plan.layout.trained_ids) all.push_back(gradient_of(id));
+    return at::cat(all);
+  }
+
   TempFolder folder;
   Plan plan;
   std::unique_ptr<Device> device;
   Budget ram{"RAM", 64 * kGiB};
   Budget vram{"VRAM", plan.vram_bytes > 0 ? plan.vram_bytes : 4 * kGiB, device->reserved_bytes()};
   std::function<void(double)> on_action;
+  MediaLoader load_media;
   int64_t actions_to_stop = 0;
   int stops = 0;
   Trainer trainer;
 };
+
+inline double relative_error(const Tensor& actual, const Tensor& expected) {
+  return actual.sub(expected).abs().max().item<double>() / expected.abs().max().item<double>();
+}
 
 inline Plan resident_plan(const Model& model, const StepShape& shape) {
   Plan plan{make_layout(model, shape, true)};
@@ -106,8 +122,9 @@ inline Plan scatter(const Model& model, StepShape shape, bool with_device, Dice&
       entry.home = static_cast<Home>(dice.between(with_device ? 0 : 1, 2));
     }
   }
-  for (ParameterId id = 0; id < model.frozen_count(); ++id) {
-    if (model.parameters[id].can_stay_in_file(shape.format.precision) && dice.flip()) {
+  for (ParameterId id = 0; id < std::ssize(model.own()); ++id) {
+    if (model.parameters[id].is_frozen &&
+        model.parameters[id].can_stay_in_file(shape.format.precision) && dice.flip()) {
       plan.layout.entries[plan.layout.parameters[id].weights].home = Home::kFile;
     }
   }

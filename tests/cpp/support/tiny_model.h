@@ -54,7 +54,8 @@ inline Model make_tiny_model(const std::string& config, const TempFolder& folder
       writer.write(index, 0, std::as_bytes(std::span(bytes)));
       continue;
     }
-    const float centre = tensors[index].shape.size() == 1 ? 0.5F : 0;
+    float centre = tensors[index].shape.size() == 1 ? 0.5F : 0;
+    if (tensors[index].shape.empty()) centre = tensors[index].name.ends_with("_min") ? -1 : 1;
     std::vector<float> values(element_count(tensors[index].shape));
     for (float& value : values) {
       value = centre + static_cast<float>(dice.between(-1000, 1000)) * 2e-4F;
@@ -73,7 +74,7 @@ inline LoraOptions tiny_lora(int64_t rank = 5) {
 inline Model with_adapter(Model model, const LoraOptions& options = tiny_lora(),
                           uint64_t seed = 0) {
   add_trained_adapter(model, options, seed);
-  for (Parameter& parameter : std::span(model.parameters).subspan(model.frozen_count())) {
+  for (Parameter& parameter : std::span(model.parameters).subspan(model.own().size())) {
     parameter.initialise = [key = seed = random_bits(seed, 0)](int64_t at, std::span<float> out) {
       for (float& value : out) {
         value = static_cast<float>(random_bits(key, at++) % 2001) * 1e-4F - 0.1F;
@@ -87,10 +88,11 @@ inline Model with_adapter(Model model, const LoraOptions& options = tiny_lora(),
 inline void save_tiny_adapter(const TempFolder& model_folder, const TempFolder& folder,
                               const LoraOptions& options, uint64_t seed) {
   const Model model = with_adapter(open_model(model_folder.path()), options, seed);
-  WeightsWriter writer(folder.path(), model.trained(), DType::kF32, true);
-  for (size_t i = 0; i < model.trained().size(); ++i) {
-    std::vector<float> values(model.trained()[i].size());
-    model.trained()[i].initialise(0, values);
+  const std::vector<Parameter> trained = model.trained();
+  WeightsWriter writer(folder.path(), trained, DType::kF32, true);
+  for (size_t i = 0; i < trained.size(); ++i) {
+    std::vector<float> values(trained[i].size());
+    trained[i].initialise(0, values);
     writer.write(i, 0, std::as_bytes(std::span(values)));
   }
   folder.write(kAdapterConfigName, model.adapters[0].config);

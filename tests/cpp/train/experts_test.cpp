@@ -166,7 +166,7 @@ struct OneByOne {
         }()),
         runtime(model, plan, plan.slots, plan.workspace_bytes, {*device, ram, ram, "."}),
         runner(plan, runtime, std::bind_front(&Resources::allocate, runtime.resources())) {
-    runtime.load(0, static_cast<ParameterId>(model.parameters.size()), false);
+    runtime.load([](ParameterId) { return true; }, false);
   }
 
   std::vector<float> step(int64_t id) {

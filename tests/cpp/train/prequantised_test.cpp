@@ -38,7 +38,7 @@ TEST(Prequantised, AnAdapterTrainsToTheSameBitsWhereverTheyLie) {
     const TempFolder folder;
     const Model model = with_adapter(make_tiny_prequantised(settings, folder));
     Plan in_place = resident_plan(model, shape);
-    for (ParameterId id = 0; id < model.frozen_count(); ++id) {
+    for (ParameterId id = 0; id < std::ssize(model.own()); ++id) {
       if (!model.parameters[id].can_stay_in_file(DType::kBF16)) continue;
       in_place.layout.entries[in_place.layout.parameters[id].weights].home = Home::kFile;
     }

@@ -67,8 +67,7 @@ TEST(MicroBatches, OfAnyBatchFitEachRanksPlanAndPoolAlike) {
     std::vector<std::vector<int64_t>> pools;
     for (int32_t& rank = job.ranks.own; rank < job.ranks.count; ++rank) {
       const StepShape shape = smallest_plan(model, job, {}, {}).layout.shape;
-      const std::vector<MicroBatch> parts =
-          pack_micro_batches(batch, shape, model.ropes, c10::kCPU);
+      const std::vector<MicroBatch> parts = pack_micro_batches(batch, shape, model, c10::kCPU);
       ASSERT_LE(std::ssize(parts), shape.max_micro_batches());
       int64_t tokens = 0;
       for (size_t index = 0; const MicroBatch& part : parts) {

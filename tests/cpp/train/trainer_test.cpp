@@ -32,13 +32,7 @@ class TrainerTest : public testing::TestWithParam<std::tuple<const char*, bool>>
   Tensor gradient_of(const Batch& batch, int64_t chunk_tokens) const {
     Session session(model_, resident({DType::kF32}, chunk_tokens));
     session.trainer.step(batch, 0);
-    Tensor all = at::empty({count_values(model_.trained())});
-    int64_t at = 0;
-    for (ParameterId id = model_.frozen_count(); id < std::ssize(model_.parameters); ++id) {
-      const Tensor gradient = session.gradient_of(id);
-      all.narrow(0, std::exchange(at, at + gradient.numel()), gradient.numel()).copy_(gradient);
-    }
-    return all;
+    return session.gradients();
   }
 
   TempFolder folder_;
@@ -54,10 +48,6 @@ INSTANTIATE_TEST_SUITE_P(
       return build_model(Config::parse(std::get<0>(config.param), "config")).family +
              (std::get<1>(config.param) ? "_lora" : "");
     });
-
-double relative_error(const Tensor& actual, const Tensor& expected) {
-  return actual.sub(expected).abs().max().item<double>() / expected.abs().max().item<double>();
-}
 
 TEST_P(TrainerTest, AnyMicroBatchSplitGivesTheSameGradient) {
   // In one micro-batch, the head takes these in two chunks. Below their length, the MLP splits

@@ -108,8 +108,10 @@ LINES = {
     "eval": "MODEL rows.jsonl",
     "serve": "MODEL --port 0",
     "generate": "MODEL Hello",
+    "transcribe": "MODEL speech.wav",
     "batch": "MODEL rows.jsonl --out out.jsonl",
     "export": "MODEL --gguf --out out.gguf",
+    "compose": "--llm MODEL --audio-encoder org/encoder --out composed",
     "merge": "MODEL --out merged",
     "quantize": "MODEL --weights int8 --out small",
 }

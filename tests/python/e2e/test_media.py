@@ -167,6 +167,16 @@ def test_the_server_takes_media_inline_and_opens_nothing(model, expected, folder
         assert 'status="200"} 4.0' in server.ask("/metrics").text
 
 
+def test_a_server_for_text_alone_holds_no_encoder_and_refuses_media(model):
+    plans = [headrace.plan(model, task="serve", text_only=own) for own in (False, True)]
+    assert plans[1]["media_rows"] == 0 < plans[0]["media_rows"]
+    with serving(model, "--text-only") as server:
+        answer = server.post(CHAT, messages=[{"role": "user", "content": "the"}], **GREEDY)
+        assert answer["usage"]["completion_tokens"] == 6
+        refusal = server.ask(CHAT, {"messages": openai_chat(0)})
+        assert (refusal.status, "--text-only" in refusal.text) == (400, True)
+
+
 def test_a_router_hands_an_image_from_prefill_to_decode(model, expected, tmp_path):
     with kv_pool(tmp_path) as pool:
         words = ["serve", model, "--port", 0, "--json", "--kv-pool", pool.url, "--role"]

@@ -2,7 +2,8 @@
 
 The archives in stored/ are never rewritten. Each holds a tiny model with random weights, random
 token rows, and a finished run of four steps for each format, with its checkpoint of step 3.
-That of version 2 has one run instead, of DPO in rounds with an adapter.
+That of version 2 has one run instead, of DPO in rounds with an adapter. That of version 3 has one
+of an image encoder and its projector, in front of a frozen model.
 """
 
 import json
@@ -53,16 +54,23 @@ def test_the_documented_state_is_that_of_torchs_adamw(
 
 ROUNDS = {"lora": 3, "lora_tokens": [5], "objective": "dpo", "eval_data": "data.jsonl"}
 ROUNDS |= {"keep_if_better": True, "round_examples": 1, "min_gain": -1}
+SEEING = {"tune": "projector,encoder"}
 FIRST = [(1, "-".join(pair), {"precision": pair[0], "optimizer": pair[1]}) for pair in FORMATS]
 
 
-@pytest.mark.parametrize(("version", "name", "options"), [*FIRST, (2, "run", ROUNDS)])
+@pytest.mark.parametrize(
+    ("version", "name", "options"), [*FIRST, (2, "run", ROUNDS), (3, "run", SEEING)]
+)
 def test_a_stored_run_exports_and_resumes(version, name, options, tmp_path, monkeypatch):
     stored = tmp_path
     archive = STORED / f"runs-v{version}.tar.xz"
     shutil.unpack_archive(archive, stored, filter="data")
     monkeypatch.chdir(stored)
     run = stored / name
+    if version == 3:  # It names the frozen model's folder, which was then elsewhere.
+        manifest = run / "checkpoints/step-00000003/checkpoint.json"
+        manifest.write_text(manifest.read_text().replace("/srv/stored", str(stored)))
+        manifest.with_suffix(".sum").write_text(xxh3_64_hexdigest(manifest.read_bytes()))
     job = RECIPE | {"out": run} | options
     references = {path: path.read_bytes() for path in run.glob("references*")}
     summary = headrace.train(stored / "source", stored / "data.jsonl", **job)

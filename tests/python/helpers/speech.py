@@ -2,8 +2,8 @@
 
 import io
 
-import av
 import numpy as np
+import pytest
 import torch
 from tokenizers import pre_tokenizers
 from transformers import (
@@ -81,6 +81,7 @@ def sound(seconds, seed=0):
 
 def encoded(samples, container="wav", codec="pcm_s16le", rate=RATE):
     """The bytes of a file. `samples` is [time] or [channels, time]."""
+    av = pytest.importorskip("av")  # It is too large for the pack of a GPU's host.
     planes = np.ascontiguousarray(np.atleast_2d(samples), np.float32)
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(planes)]
     with av.open(file := io.BytesIO(), "w", container) as output:

@@ -13,7 +13,7 @@ from helpers.steps import RECIPE, assert_same_steps, column, train_both
 from helpers.support import VOCABULARY, call_cli, random_rows, write_rows
 from helpers.tiny_models import FAMILIES, save_tiny_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -178,5 +178,7 @@ def test_real_configs_give_the_parameter_count_of_transformers(name, shared):
     path = shared / "configs" / f"{name}.json"
     with torch.device("meta"):
         config = AutoConfig.for_model(**json.loads(path.read_text()))
-        model = AutoModelForCausalLM.from_config(config.get_text_config())
+        has_tower = hasattr(config, "vision_config")
+        kind = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+        model = kind.from_config(config)
     assert headrace._engine.ModelShape(path).parameters == model.num_parameters()

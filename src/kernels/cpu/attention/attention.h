@@ -13,6 +13,9 @@
 namespace headrace::cpu::HEADRACE_ISA {
 
 inline constexpr int64_t kQueryBlock = 32;
+// Without a mask no scores are wasted at a diagonal, so the forward pass takes more queries for
+// each time that it packs the keys. A query's bits are the same.
+inline constexpr int64_t kWideBlock = 3 * kQueryBlock;
 inline constexpr int64_t kKeyBlock = 128;
 
 // Hands out the calling thread's scratch memory.
@@ -82,29 +85,29 @@ struct Head {
   // One past the last key that it sees.
   int64_t end_key(int64_t query) const {
     if (!args.is_causal) return key_length;
-    const int64_t last = std::min(query + kQueryBlock, length) - 1;
+    const int64_t last = std::min(query + block, length) - 1;
     return (args.last_keys != nullptr ? args.last_keys[start + last] : last) + 1;
   }
 
   // The first of its lanes that has come far enough to see this key.
   int64_t first_lane(int64_t key, int64_t query) const {
-    if (!args.is_causal) return key < key_length ? 0 : kQueryBlock;
+    if (!args.is_causal) return key < key_length ? 0 : block;
     if (args.last_keys == nullptr) return key - query;
     const int64_t* own = args.last_keys + start + query;
-    return std::lower_bound(own, own + std::min(kQueryBlock, length - query), key) - own;
+    return std::lower_bound(own, own + std::min(block, length - query), key) - own;
   }
 
-  // A block of queries as the right operand, to[step][kQueryBlock].
+  // A block of queries as the right operand, to[step][block].
   void pack_queries(const Matrix& matrix, int64_t query, int64_t queries, float* to) const {
-    if (queries < kQueryBlock) std::fill_n(to, dim_steps * kQueryBlock, 0.0F);
-    pack_transposed(query_row(matrix, query), matrix.row_stride, queries, dim, to, kQueryBlock);
+    if (queries < block) std::fill_n(to, dim_steps * block, 0.0F);
+    pack_transposed(query_row(matrix, query), matrix.row_stride, queries, dim, to, block);
   }
 
   // out[key][query] = the dot products of `keys` rows of `matrix` with packed queries.
   void dot_products(const Matrix& matrix, int64_t key, int64_t keys, const float* queries,
                     float* buffer, float* out) const {
     const Left left = left_from_rows(key_row(matrix, key), matrix.row_stride, keys, dim, buffer);
-    multiply_block<Dot, false>(left, queries, dim_steps, out, kQueryBlock, keys, kQueryBlock);
+    multiply_block<Dot, false>(left, queries, dim_steps, out, block, keys, block);
   }
 
   // Sets to minus infinity the scores that a query must not see. Those of padding are among them.
@@ -114,14 +117,13 @@ struct Head {
     if (args.window == 0 && first_lane(key + rows - 1, query) <= 0) return;
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t first_seeing = first_lane(key + row, query);
-      const int64_t last_seeing =
-          args.window == 0 ? kQueryBlock : key + row - query + args.window - 1;
-      if (first_seeing <= 0 && last_seeing >= kQueryBlock - 1) continue;
+      const int64_t last_seeing = args.window == 0 ? block : key + row - query + args.window - 1;
+      if (first_seeing <= 0 && last_seeing >= block - 1) continue;
       const Vec low(static_cast<float>(first_seeing));
       const Vec high(static_cast<float>(last_seeing));
-      for (int64_t at = 0; at < kQueryBlock; at += kLanes) {
+      for (int64_t at = 0; at < block; at += kLanes) {
         const Vec lane = Vec::arange(static_cast<float>(at), 1.0F);
-        float* values = scores + row * kQueryBlock + at;
+        float* values = scores + row * block + at;
         store(values, Vec::blendv(load(values), Vec(kHidden), (lane < low) | (lane > high)));
       }
     }
@@ -131,7 +133,7 @@ struct Head {
   void add_weighted_rows(const float* weights, const Matrix& matrix, int64_t key, int64_t keys,
                          int64_t queries, float* buffer, float* out) const {
     pack_interleaved(key_row(matrix, key), matrix.row_stride, dim, keys, buffer, padded_dim);
-    multiply_block<Dot, true>({weights, 1, kQueryBlock}, buffer, ceil_div(keys, Dot::kPerWord), out,
+    multiply_block<Dot, true>({weights, 1, block}, buffer, ceil_div(keys, Dot::kPerWord), out,
                               padded_dim, queries, padded_dim);
   }
 
@@ -140,6 +142,7 @@ struct Head {
 
   const AttentionArgs& args;
   int64_t start, length, key_start, key_length, index, kv_index, dim, padded_dim, dim_steps;
+  int64_t block = kQueryBlock;  // The lanes of a block of queries.
 };
 
 template <class T>
@@ -153,17 +156,18 @@ template <class T>
 void attend_block(const Head<T>& head, int64_t query) {
   using Dot = DotFor<T>;
   const AttentionArgs& args = head.args;
-  const int64_t queries = std::min(kQueryBlock, head.length - query);
+  const int64_t block = head.block;
+  const int64_t queries = std::min(block, head.length - query);
   ScratchCursor scratch;
-  float* packed_q = scratch.take(head.dim_steps * kQueryBlock);
-  float* scores = scratch.take(kKeyBlock * kQueryBlock);
+  float* packed_q = scratch.take(head.dim_steps * block);
+  float* scores = scratch.take(kKeyBlock * block);
   float* buffer = scratch.take(head.key_buffer_words());
-  float* out = scratch.take(kQueryBlock * head.padded_dim);
-  alignas(64) float maxima[kQueryBlock];  // Of the scaled scores so far.
-  alignas(64) float totals[kQueryBlock] = {};
-  alignas(64) float rescale[kQueryBlock];
-  std::fill_n(maxima, kQueryBlock, std::numeric_limits<float>::lowest());
-  std::fill_n(out, kQueryBlock * head.padded_dim, 0.0F);
+  float* out = scratch.take(block * head.padded_dim);
+  alignas(64) float maxima[kWideBlock];  // Of the scaled scores so far.
+  alignas(64) float totals[kWideBlock] = {};
+  alignas(64) float rescale[kWideBlock];
+  std::fill_n(maxima, block, std::numeric_limits<float>::lowest());
+  std::fill_n(out, block * head.padded_dim, 0.0F);
   head.pack_queries(args.q, query, queries, packed_q);
 
   const Vec scale(args.scale);
@@ -173,13 +177,13 @@ void attend_block(const Head<T>& head, int64_t query) {
     const int64_t rows = round_up(keys, kTileRows);
     head.dot_products(args.k, key, keys, packed_q, buffer, scores);
     head.mask(scores, key, keys, query);
-    for (int64_t at = 0; at < kQueryBlock; at += kLanes) {
+    for (int64_t at = 0; at < block; at += kLanes) {
       float* column = scores + at;
       Vec even = load(column);
-      Vec odd = load(column + kQueryBlock);
+      Vec odd = load(column + block);
       for (int64_t row = 2; row < rows; row += 2) {
-        even = larger(even, load(column + row * kQueryBlock));
-        odd = larger(odd, load(column + (row + 1) * kQueryBlock));
+        even = larger(even, load(column + row * block));
+        odd = larger(odd, load(column + (row + 1) * block));
       }
       const Vec maximum = larger(larger(even, odd) * scale, load(maxima + at));
       const Vec factor = exp(load(maxima + at) - maximum);
@@ -188,11 +192,11 @@ void attend_block(const Head<T>& head, int64_t query) {
       for (int64_t step = 0; step < rows / Dot::kPerWord; ++step) {
         Vec weights[Dot::kPerWord];
         for (int64_t i = 0; i < Dot::kPerWord; ++i) {
-          weights[i] = exp(at::vec::fmsub(load(column + (step * Dot::kPerWord + i) * kQueryBlock),
-                                          scale, maximum));
+          weights[i] = exp(
+              at::vec::fmsub(load(column + (step * Dot::kPerWord + i) * block), scale, maximum));
           total = total + weights[i];
         }
-        store(column + step * kQueryBlock, Dot::join(weights));
+        store(column + step * block, Dot::join(weights));
       }
       store(maxima + at, maximum);
       store(totals + at, total);
@@ -213,15 +217,17 @@ void attend_block(const Head<T>& head, int64_t query) {
 
 inline void attention(const AttentionArgs& args) {
   // A task is a run of tokens under one head. It takes the query blocks that start within it.
-  const int64_t runs = ceil_div(args.q.rows, kQueryBlock);
+  const int64_t most = args.is_causal ? kQueryBlock : kWideBlock;
+  const int64_t runs = ceil_div(args.q.rows, most);
   with_type(args.q.dtype, [&]<class T>(T) {
     parallel_for(args.lse.cols * runs, [&](int64_t task) {
-      const int64_t begin = task % runs * kQueryBlock;
-      const int64_t end = std::min(begin + kQueryBlock, args.q.rows);
+      const int64_t begin = task % runs * most;
+      const int64_t end = std::min(begin + most, args.q.rows);
       int64_t sequence = std::ranges::upper_bound(args.starts, begin) - args.starts.begin() - 1;
       for (; args.starts[sequence] < end; ++sequence) {
-        const Head<T> head(args, sequence, task / runs);
-        const int64_t query = round_up(std::max<int64_t>(begin - head.start, 0), kQueryBlock);
+        Head<T> head(args, sequence, task / runs);
+        const int64_t query = round_up(std::max<int64_t>(begin - head.start, 0), most);
+        head.block = std::min(most, round_up(head.length - query, kQueryBlock));
         if (query < head.length && head.start + query < end) attend_block(head, query);
       }
     });
