@@ -1,9 +1,9 @@
 """Runs the recipe of examples/speech on AN4 within a given time, and scores it on unseen speakers.
 
-    python benchmarks/media/osum.py an4.tar.xz WORK --minutes 60
+    python benchmarks/media/osum.py an4.tar.xz WORK --minutes 25
 
 The time is that of the three `train` commands, from start to export. Scoring comes on top.
-`--set 1:tune=projector,llm --set 1:lora=16` changes flags of a stage, here to adapt from the start.
+`--set 1:lr=1e-3` changes a flag of a stage.
 """
 
 import argparse
@@ -152,8 +152,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("an4", type=Path, help="an archive with train.jsonl and test.jsonl")
     parser.add_argument("work", type=Path, help="a new folder, which keeps the runs")
-    parser.add_argument("--minutes", type=float, default=60)
-    parser.add_argument("--first-share", type=float, default=0.55, help="of those, for stage 1")
+    parser.add_argument("--minutes", type=float, default=25)
+    parser.add_argument("--first-share", type=float, default=0.6, help="of those, for stage 1")
     parser.add_argument("--projector-layers", type=int)
     parser.add_argument("--set", action="append", default=[], metavar="STAGE:FLAG=VALUE")
     parser.add_argument("--steps", type=int, help="of each stage, for a rehearsal")

@@ -7,8 +7,9 @@ their read sentences, shuffled and joined again and again. The short ones are th
 utterances, and no two are alike. All are 16 kHz WAV files.
 
 Every side decodes greedily with its own fallback, is told the language, and is timed as a whole
-process. A peer's settings are those that were quickest on two short files. The peers and their
-models stay in build/whisper-peers.
+process. The peers' settings are those that were quickest on a few short files, and without
+--every-peer only the quickest peer takes the rest of those. The peers and their models stay in
+build/whisper-peers.
 """
 
 import argparse
@@ -38,6 +39,7 @@ from compare import THREADS, Side, verdict
 BUILD = Path(__file__).parents[2] / "build"
 # Of Headrace, faster-whisper and whisper.cpp.
 PRECISIONS = {"float": ("bf16", "float32", "f16"), "8-bit": ("int8", "int8", "q8_0")}
+TRIAL_FILES = 6
 PAUSE = np.zeros(SAMPLE_RATE // 3, np.float32)
 
 
@@ -95,6 +97,7 @@ def quickest(commands, files):
     sides = {name: Side() for name in commands}
     for name, command_of in commands.items():
         run(sides[name], command_of, files)
+        print(f"  A trial of {len(files)} files: {name}, {sides[name].time:.1f} s")
     name = min(sides, key=lambda name: sides[name].time)
     return {name: commands[name]}
 
@@ -123,25 +126,25 @@ class Bench:
     def commands(self, work, precision):
         """By the side's name, what makes its command of some files."""
         weights, compute_type, ggml_type = PRECISIONS[precision]
-        trial = list(self.works["short"])[:2]
+        trial = list(self.works["short"])[::-1][:TRIAL_FILES]
         faster = partial(
             self.faster.command, self.faster_model, threads=THREADS, precision=compute_type
         )
         cpp = partial(self.cpp.command, self.cpp_models[ggml_type], threads=THREADS)
         sides = {f"Headrace, {weights}": partial(self.headrace, weights=weights)}
-        sequential = {f"faster-whisper, {compute_type}": faster}
+        peers = {f"faster-whisper, {compute_type}": faster}
+        peers[f"faster-whisper, {compute_type}, batched"] = partial(faster, batch=8)
+        attentions = {", flash attention": True, "": False}
+        cpps = {
+            f"whisper.cpp, {ggml_type}{k}": partial(cpp, flash=v) for k, v in attentions.items()
+        }
         if work == "long":
             split = partial(self.headrace, weights=weights, flags=["--split"])
             sides[f"Headrace, {weights}, --split"] = split
-        else:
-            name = f"faster-whisper, {compute_type}, {THREADS} workers"
-            sequential = quickest(sequential | {name: partial(faster, workers=THREADS)}, trial)
-        sides |= sequential | {f"faster-whisper, {compute_type}, batched": partial(faster, batch=8)}
-        attentions = {", flash attention": True, "": False}
-        named = {
-            f"whisper.cpp, {ggml_type}{k}": partial(cpp, flash=v) for k, v in attentions.items()
-        }
-        return sides | quickest(named, trial)
+            return sides | peers | quickest(cpps, trial[:1])
+        name = f"faster-whisper, {compute_type}, {THREADS} workers"
+        peers |= {name: partial(faster, workers=THREADS)} | cpps
+        return sides | (peers if self.options.every_peer else quickest(peers, trial))
 
     def compare(self, work, precision):
         references, commands = self.works[work], self.commands(work, precision)
@@ -170,6 +173,7 @@ def main():
     parser.add_argument("--model", default="openai/whisper-small")
     parser.add_argument("--minutes", type=float, default=10, help="of the long file")
     parser.add_argument("--files", type=int, default=100, help="short ones")
+    parser.add_argument("--every-peer", action="store_true", help="on all the short files")
     parser.add_argument("--rounds", type=int, default=1, help="turns that each side gets")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)

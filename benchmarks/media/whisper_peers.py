@@ -60,7 +60,7 @@ class WhisperCpp:
             flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DWHISPER_BUILD_TESTS=OFF"]
             flags.append("-DGGML_LLAMAFILE=ON")  # The tiled products, which llama.cpp has on.
             _run("cmake", "-G", "Ninja", "-S", self.source, "-B", folder / "build", *flags)
-            _run("nice", "cmake", "--build", folder / "build", "-j1", "--target", *PROGRAMS)
+            _run("cmake", "--build", folder / "build", "--target", *PROGRAMS)
 
     def convert(self, model, out):
         """Returns its files by their types. The converter reads OpenAI's file of mel filters."""

@@ -1,5 +1,5 @@
 # Stage 3 of 3: a recording and a request give the tags, and then the answer.
-# The adapter of stage 2 trains on, with the projector.
+# The adapter trains on, with the projector. So does the encoder, whose output says little of a voice.
 # headrace train --config examples/speech/3-free-form.yaml
 # headrace generate runs/speech/3/model "What did they say?" --audio FILE --system Listen.
 model: runs/speech/2/model
@@ -7,10 +7,10 @@ data: runs/speech/data/3-free-form.jsonl
 out: runs/speech/3
 
 system: Listen.
-tune: projector,llm
-lr: 5e-4
+tune: encoder:full,projector,llm
+lr: 1.5e-4
 warmup: 10
 weight-decay: 0.01
 clip: 5
-epochs: 4
+epochs: 6
 batch-tokens: 512

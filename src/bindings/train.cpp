@@ -92,11 +92,11 @@ py::class_<Handle<Held>> bind_fed_handle(py::module_& module, const char* name) 
       .def("append",
            [](Handle<Held>& self, bool held_out, Ids ids, Ids labels, double mark,
               std::vector<Medium> media) {
-             (held_out ? self.get().eval_data() : self.get().train_data())
-                 .append({.ids = std::move(ids),
-                          .labels = std::move(labels),
-                          .mark = mark,
-                          .media = std::move(media)});
+             Dataset& data = held_out ? self.get().eval_data() : self.get().train_data();
+             data.append(Example{.ids = std::move(ids),
+                                 .labels = std::move(labels),
+                                 .mark = mark,
+                                 .media = std::move(media)});
            })
       .def("ask",
            [](Handle<Held>& self, std::vector<Request> requests,

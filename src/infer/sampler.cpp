@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <ranges>
 
 #include "base/random.h"
 #include "base/sizes.h"
@@ -166,8 +167,8 @@ void LogitRow::follow(const Timestamps& rules, std::span<const TokenId> answer) 
   }
   const bool closes = is_time(answer.back()) && answer.size() > 1 && !is_time(answer.end()[-2]);
   if (is_time(answer.back())) closes ? forbid(0, rules.end_id) : forbid(rules.first_id, INT64_MAX);
-  if (const auto last = std::find_if(answer.rbegin(), answer.rend(), is_time);
-      last != answer.rend()) {
+  const auto backwards = answer | std::views::reverse;
+  if (const auto last = std::ranges::find_if(backwards, is_time); last != backwards.end()) {
     forbid(rules.first_id, *last + (closes ? 0 : 1));
   }
   const float likeliest = largest_of(logits_.first(rules.first_id));

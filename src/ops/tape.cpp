@@ -25,11 +25,13 @@ class Step final : public torch::autograd::Node {
   Step(Backward backward, torch::autograd::edge_list&& inputs)
       : Node(std::move(inputs)), backward_(std::move(backward)) {}
 
+  void release_variables() override { backward_ = nullptr; }
+
+ protected:
   variable_list apply(variable_list&& gradients) override {
     const Unrecorded unrecorded;
     return backward_(gradients[0].contiguous());
   }
-  void release_variables() override { backward_ = nullptr; }
 
  private:
   Backward backward_;

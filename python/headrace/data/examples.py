@@ -78,7 +78,8 @@ class ExampleReader(RowEncoder):
     def _encode(self, row: Row, rows: Iterator[Row]) -> Iterator[list[Example]]:
         """Groups of examples, each of which is kept or dropped as one."""
         if self.transcribes:
-            yield [self._encode_speech(self._speech(row))]
+            speech = self._speech(row)
+            yield [self._encode_speech(speech) if speech else Example([], [])]
             return
         if self._options.objective == "kto":
             yield from ([example] for example in self._encode_judged(row))

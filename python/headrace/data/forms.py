@@ -58,7 +58,7 @@ _CONTENT = frozenset(
 KNOWN_COLUMNS = _CONTENT | {*_MASKS, *_TOKEN_PAIR, "input_ids", "labels", "attention_mask"}
 ANSWER_COLUMNS = frozenset(_ANSWERS)
 # What surrounds a prompt, whatever that is made of.
-SETTING_COLUMNS = frozenset((*_SYSTEM, *_TOOLS, *_VARIABLES, *MEDIA_COLUMNS, "history"))
+SETTING_COLUMNS = frozenset((*_SYSTEM, *_TOOLS, *_VARIABLES, "history"))
 KNOWN_COLUMNS |= {"text", "source", *_VARIABLES, *MEDIA_COLUMNS}
 # Those that say nothing of a file's header, and that `understand` looks at all the same.
 MARKING_COLUMNS = frozenset((*_VERDICTS, *_VETOES, *VIDEO_COLUMNS, "position_ids", "seq_lengths"))
@@ -138,7 +138,7 @@ def understand(
     """
     row = _Row(fields)
     _check_marks(row)
-    files = _files_of(row)
+    files = files_of(row)
     form = _form_of(row, fields, bool(files))
     for side in (form.rejected, form.chosen) if isinstance(form, Pair) else (form,):
         if isinstance(side, Chat):
@@ -152,7 +152,7 @@ def understand(
 
 def speech_of(fields: Fields, on_unused: OnUnused, folder: Path) -> Speech:
     """A blank transcript is that of a recording in which nothing is said."""
-    is_blank = all(fields.get(key) in ("", None) for key in ("text", *_ANSWERS))
+    is_blank = not any(str(fields.get(key, "")).strip() for key in ("text", *_ANSWERS))
     is_silent = is_blank and not fields.keys().isdisjoint(("text", *_ANSWERS))
     chat = understand(fields | {"text": "."} if is_silent else fields, on_unused, folder)
     if not isinstance(chat, Chat) or [f.modality for f in media_of(chat.messages)] != ["audio"]:
@@ -210,7 +210,7 @@ def prompt_of(fields: Fields, on_unused: OnUnused, folder: Path = Path()) -> Cha
     """
     row = _Row(fields)
     _check_videos(row)
-    files = _files_of(row)
+    files = files_of(row)
     row.read |= {*_ANSWERS, *_CHOSEN, *_REJECTED}
     is_answered = not fields.keys().isdisjoint(_ANSWERS)
     asking = {*_CHATS, *_PROMPTS, *(_INPUTS if is_answered or "text" not in fields else ())}
@@ -222,6 +222,8 @@ def prompt_of(fields: Fields, on_unused: OnUnused, folder: Path = Path()) -> Cha
             row["messages"] = whole
         else:
             return None
+    elif fields.keys().isdisjoint(asking) and "text" in row:
+        on_unused(["text"])
     if key := _key(row, _CHATS):
         messages = clean_messages(parse_cell(row[key]), key, is_history=True)
         has_answer = len(messages) > 1 and messages[-1]["role"] == "assistant"
@@ -261,7 +263,7 @@ def _is_repeat(value: Any, text: str) -> bool:
     return all(isinstance(part, str) and part.strip() in text for part in parts)
 
 
-def _files_of(row: Fields) -> list[MediaFile]:
+def files_of(row: Fields) -> list[MediaFile]:
     files = []
     for key in filter(row.get, MEDIA_COLUMNS):
         value = row[key]

@@ -5,11 +5,22 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from headrace.data.counts import Counts
-from headrace.data.forms import Chat, Pair, Speech, Text, Tokens, speech_of, understand
+from headrace.data.forms import (
+    ANSWER_COLUMNS,
+    KNOWN_COLUMNS,
+    Chat,
+    Pair,
+    Speech,
+    Text,
+    Tokens,
+    speech_of,
+    understand,
+)
 from headrace.data.rows import Row
+from headrace.data.sources import container_of
 from headrace.errors import InputError
 from headrace.hub import ModelSource
-from headrace.media.files import MediaFile
+from headrace.media.files import MediaFile, modality_named
 from headrace.text.codec import IGNORED, Example
 from headrace.text.messages import media_of, show, with_system
 from headrace.text.turns import shared_length
@@ -51,7 +62,10 @@ class RowEncoder:
     def _understand(self, row: Row) -> Tokens | Text | Chat | Pair:
         form = understand(row.cells, self._record_unused, row.file.folder)
         chat = form.chosen if isinstance(form, Pair) else form
-        for file in media_of(chat.messages) if isinstance(chat, Chat) else ():
+        files = media_of(chat.messages) if isinstance(chat, Chat) else []
+        if self.codec.processor.modalities and not files:
+            self._check_no_file_is_named(row)
+        for file in files:
             try:
                 self.codec.processor.encoder(file.modality)
             except InputError as error:
@@ -60,6 +74,15 @@ class RowEncoder:
             if file.modality == "image":  # Sound is decoded as a stream.
                 self._weigh(file, row)
         return form
+
+    def _check_no_file_is_named(self, row: Row) -> None:
+        """Such a row would be trained on its text alone."""
+        for key in sorted(row.fields.keys() - KNOWN_COLUMNS):
+            if (kind := modality_named(row.fields[key])) in self.codec.processor.modalities:
+                raise InputError(
+                    f'"{key}" names an {kind} file, which would not be used\n'
+                    f"  Give --columns {kind}={key}, or leave it out with --columns {key}=."
+                )
 
     def _weigh(self, image: MediaFile, row: Row) -> None:
         """By its header, before it is decoded."""
@@ -76,9 +99,17 @@ class RowEncoder:
 
         return SpeechTokens(self._source, self.codec)
 
-    def _speech(self, row: Row) -> Speech:
-        """Its language is a code: the row's, or else that of --language or of the model."""
+    def _speech(self, row: Row) -> Speech | None:
+        """Its language is a code: the row's, or else that of --language or of the model.
+
+        None if it has no transcript: a null, or an empty cell of a table that knows no nulls.
+        """
         speech = speech_of(row.cells, self._record_unused, row.file.folder)
+        if speech.texts == [""]:
+            is_stated = not row.fields.keys().isdisjoint({"text", *ANSWER_COLUMNS})
+            if not is_stated or container_of(row.file.name) in ("csv", "tsv", "xlsx"):
+                return None
+            self.counts.record("the transcript of this row is empty, which stands for silence")
         speech.language = self._speech_tokens.language(speech.language or self._language)
         return speech
 

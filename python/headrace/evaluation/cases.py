@@ -100,7 +100,9 @@ class CaseReader(RowEncoder):
 
     def _cases_of(self, row: Row, rows: Iterator[Row], wanted: set[str]) -> Iterator[Case]:
         if self.transcribes:
-            speech = self._speech(row)
+            if (speech := self._speech(row)) is None:
+                yield Case(set())
+                return
             self.codec.processor.place(speech.audio)
             name = f"[audio: {speech.audio.name}]"
             yield Case(

@@ -5,7 +5,7 @@ import io
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +17,9 @@ MAX_FILE_BYTES = 256 * 2**20
 MAX_FILES = 128  # Of one chat.
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _URL = re.compile(r"\s*(data:|[a-z][a-z0-9+.-]{0,20}://)", re.IGNORECASE)
+_NOT_BASE64 = re.compile(r"[^A-Za-z0-9+/=\s]")
+_NOT_A_PATH = re.compile(r"[\0-\x1f\x7f\ud800-\udfff]")
+_ENDING = re.compile(r"\.(?:(?P<image>jpe?g|png|webp)|(?P<audio>wav|flac|mp3|ogg|opus|m4a))$", re.I)
 INLINE = "Give its content in base64, as in data:image/png;base64,iVBOR..."
 
 
@@ -56,10 +59,16 @@ class MediaFile:
 
 
 def from_base64(modality: Kind, text: str) -> bytes:
-    try:
-        return binascii.a2b_base64(text)
-    except ValueError:
-        raise InputError(f"the data of an {modality} part is not base64") from None
+    if not _NOT_BASE64.search(text):  # The decoder would pass over such characters.
+        with suppress(ValueError):
+            return binascii.a2b_base64(text)
+    raise InputError(f"the data of an {modality} part is not base64")
+
+
+def modality_named(value: Any) -> str | None:
+    """If it looks like the name of an image or of a sound file."""
+    found = isinstance(value, str) and _ENDING.search(value[-8:])
+    return found.lastgroup if found else None
 
 
 def media_file(modality: Kind, value: Any) -> MediaFile:
@@ -81,6 +90,6 @@ def media_file(modality: Kind, value: Any) -> MediaFile:
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
     if _URL.match(path):
         raise InputError(f"{name} is given by a URL, and none is ever fetched\n  {INLINE}")
-    if not 0 < len(path) < 4096 or not path.isprintable():
+    if not 0 < len(path) < 4096 or _NOT_A_PATH.search(path):
         raise InputError(f"{name} must be a path or a data URL\n  {INLINE}")
     return MediaFile(modality, path, Path(path))

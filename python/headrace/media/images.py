@@ -3,8 +3,9 @@
 import io
 import math
 import re
+import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from headrace.errors import InputError
 from headrace.media.files import needs_extra
@@ -48,7 +49,9 @@ class Picture:
             if image.format == "PNG" and (late := _PNG_EXIF.search(content)):
                 # It may follow the pixels, which PNG's own `getexif` decodes to get there.
                 image.info.setdefault("exif", content[late.end() : late.end() + 2**16])
-            orientation = Image.Image.getexif(image).get(_ORIENTATION, 1)
+            orientation = 1
+            with suppress(SyntaxError, struct.error):  # Viewers pass over broken EXIF too.
+                orientation = Image.Image.getexif(image).get(_ORIENTATION, 1)
             self._name, self._image, self._turn = name, image, _TURNS.get(orientation)
         width, height = self.size = image.size[::-1] if orientation in range(5, 9) else image.size
         shown = f"{name}: {width} x {height} pixels"

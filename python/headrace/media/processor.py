@@ -70,6 +70,11 @@ class Processor:
             str((composed["encoder"] if composed else config).get("model_type")), Siglip
         )
 
+    @cached_property
+    def modalities(self) -> set[str]:
+        """That the model has an encoder for."""
+        return {modality.name for modality in self._source.shape.encoders}
+
     def encoder(self, modality: Kind) -> _engine.EncoderShape:
         """Raises InputError if the model has none."""
         shape = self._source.shape

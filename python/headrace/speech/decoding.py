@@ -20,6 +20,7 @@ Ask = Callable[[_engine.Request], Awaitable[list[_engine.Token]]]
 
 _TEMPERATURE_STEP = 0.2
 _HOTTEST_CONTEXT = 0.5  # Text that was drawn hotter than this guides no later window.
+_WITHOUT_SPACES = ("zh", "yue", "ja", "th", "lo", "my", "km", "bo")
 
 
 class _Rules(Fields):
@@ -48,6 +49,7 @@ class Decoding:
             raise InputError(f"{tokens.path}: {error}") from None
         self.language = tokens.language(hearing.language)
         self.segments: list[Segment] = []
+        self.cut_seconds: list[float] = []  # The starts of windows whose text had no room to end.
         prompt = (hearing.prompt or "").strip()
         self.prompt = tokens.encode(f" {prompt}"[-16384:]) if prompt else []
         self._attempt_request([], 0)
@@ -87,6 +89,10 @@ class Decoding:
             latest = rules.max_initial_timestamp_index
             sampling.timestamps = _engine.Timestamps(tokens.first_timestamp, tokens.end, latest)
         return request
+
+    def _room_tokens(self, before: list[int]) -> int:
+        request = self._attempt_request(before, 0)
+        return min(request.max_tokens, self._variant.text.prompts.context - len(request.prompt))
 
     async def _attempt(
         self, medium: _engine.Medium, before: list[int], temperature: float
@@ -131,8 +137,13 @@ class Decoding:
         spans, taken = [(0, len(window), heard.tokens)], len(window)
         if not self._hearing.no_timestamps:
             spans, taken = spans_of(heard.tokens, self._tokens.first_timestamp, len(window))
+        if self._room_tokens(before) <= len(heard.tokens) and taken == len(window):
+            self.cut_seconds.append(first / SAMPLE_RATE)
         for start, end, ids in spans:
             if (text := self._tokens.decode(ids)).strip():
+                # A tuned model starts as its transcripts did, with no space.
+                if first and ids is spans[0][2] and self.language not in _WITHOUT_SPACES:
+                    text = " " + text.removeprefix(" ")
                 segment = replace(heard, seek=first * 100 // SAMPLE_RATE, text=text, tokens=ids)
                 segment.start, segment.end = ((first + at) / SAMPLE_RATE for at in (start, end))
                 self.segments.append(segment)

@@ -13,6 +13,7 @@ from headrace.options.declaring import PathLike
 from headrace.options.inference import Engine
 from headrace.options.serving import ServeOptions
 from headrace.options.speech import FILE_BYTES, USUAL_FILES, Hearing
+from headrace.report.console import log_line
 from headrace.speech.decoding import Decoding
 from headrace.speech.tokens import SpeechTokens
 from headrace.speech.transcript import Transcript
@@ -126,4 +127,10 @@ class Transcriber(LoadedModel):
                     await self._at_once(job, reader)
                 else:
                     await self._in_order(job, reader, not hearing.no_timestamps)
+        if job.cut_seconds:
+            log_line(
+                "warning",
+                f"{file.name}: the context had no room for all the text of {len(job.cut_seconds)} "
+                f"windows, the first from {min(job.cut_seconds):.0f} s on. --split leaves more",
+            )
         return Transcript(str(job.language), reader.position / SAMPLE_RATE, job.segments)

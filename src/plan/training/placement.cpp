@@ -82,6 +82,15 @@ void choose_update_sides(Layout& layout, const Policy& policy) {
   }
 }
 
+// The frozen start of an encoder is used only until every medium has been through it.
+std::vector<bool> idle_parameters(const Layout& layout) {
+  std::vector<bool> is_idle(layout.parameters.size());
+  for (const StageCall& call : layout.frozen_calls) {
+    for (const ParameterId id : call.parameters) is_idle[id] = true;
+  }
+  return is_idle;
+}
+
 }  // namespace
 
 Placer::Placer(const Model& model, const Job& job, const Hardware& hardware, const Budgets& budgets,
@@ -181,11 +190,7 @@ void Placer::rank_units(const Policy& policy) {
   };
   const bool adapts = model_.parameters[0].is_frozen;
   const auto trained = [&](ParameterId id) { return layout.is_trained(id); };
-  // The frozen start of an encoder is used only until every medium has been through it.
-  std::vector<bool> is_idle(layout.parameters.size());
-  for (const StageCall& call : layout.frozen_calls) {
-    for (const ParameterId id : call.parameters) is_idle[id] = true;
-  }
+  const std::vector<bool> is_idle = idle_parameters(layout);
   const auto in_bulk = [&](ParameterId id) {
     return !is_looked_up_[id] && !is_idle[id] && (adapts || trained(id));
   };

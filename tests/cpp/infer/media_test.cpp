@@ -16,10 +16,9 @@ ServerOptions small_steps(int64_t step_tokens, int64_t sequences, bool streams =
 }
 
 TEST_P(MediaServing, NeitherStepsNorNeighboursNorPlacementChangeABit) {
-  std::vector<Request> requests;
-  for (uint64_t seed = 0; seed < 7; ++seed) {
-    requests.push_back(
-        random_media_request(model_, seed % 5, 60 + 20 * static_cast<int64_t>(seed)));
+  std::vector<Request> requests(7);
+  for (uint64_t seed = 0; seed < requests.size(); ++seed) {
+    requests[seed] = random_media_request(model_, seed % 5, 60 + 20 * static_cast<int64_t>(seed));
   }
   const std::vector<Answer> expected = each_alone(model_, DType::kBF16, requests);
   EXPECT_EQ(Server(model_, {}).answer_all(requests), expected);

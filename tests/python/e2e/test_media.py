@@ -143,6 +143,25 @@ def test_a_batch_labels_the_images_of_a_table(model, tmp_path):
     assert shares == pytest.approx(wanted, abs=1e-4)
 
 
+def test_a_template_places_a_rows_image_or_needs_no_field(model, tiny_chat, folder, tmp_path):
+    (data := folder / "in.csv").write_text("image,tag\n0.png,tag\n")
+
+    def answer(name, template, model=model):
+        headrace.batch(model, data, out=tmp_path / name, prompt_template=template, **GREEDY)
+        return read_rows(tmp_path / name)[0]["response"]["body"]
+
+    with headrace.LLM(model) as llm:
+        first = asking(picture(0), "Is it a tag?")
+        last = first | {"content": first["content"][::-1]}
+        wanted = [llm.chat([each], **GREEDY).text for each in (first, last)]
+    bodies = [answer("first", "Is it a tag?"), answer("last", "Is it a {tag}?{image}")]
+    assert [body["choices"][0]["message"]["content"] for body in bodies] == wanted
+    assert wanted[0] != wanted[1]
+    assert answer("text", "Is it a {tag}?", tiny_chat)["usage"]["completion_tokens"] == 6
+    with pytest.raises(headrace.InputError, match="nor a file"):
+        answer("slip", "promt.txt")
+
+
 def test_the_server_takes_media_inline_and_opens_nothing(model, expected, folder):
     with serving(model, "--request-ram", "64MiB") as server:
         for seed, wanted in enumerate(expected):

@@ -1,5 +1,6 @@
 """The recipes of examples/ run as they stand, but for the size of the model."""
 
+import itertools
 import json
 import math
 import shutil
@@ -114,7 +115,7 @@ def test_the_chat_recipe_lowers_the_held_out_loss_that_transformers_finds(folder
     assert gain == pytest.approx(before - after, rel=0.1)
 
 
-def test_the_speech_recipe_trains_a_projector_then_an_adapter_then_both(folder, monkeypatch):
+def test_the_speech_recipe_leaves_the_projector_alone_only_on_text(folder, monkeypatch):
     monkeypatch.chdir(folder)
     clips = [{"audio": write_sound(folder / "a.wav", 1).name, "text": "YES", "sex": "female"}] * 9
     script = ROOT / "examples" / "speech" / "prepare.py"
@@ -123,14 +124,16 @@ def test_the_speech_recipe_trains_a_projector_then_an_adapter_then_both(folder, 
     headrace.compose(config=path_of(SPEECH[0]), **parts)
     for name in SPEECH[1:]:
         headrace.train(config=path_of(name), steps=2, batch_tokens=100)
-    start, *stages = (
-        load_file(next(run_of(folder, name).rglob("*model.safetensors"))) for name in SPEECH
-    )
-    moved = [key for key in start if not torch.equal(stages[0][key].float(), start[key])]
-    assert {key.split(".")[0] for key in moved} == {"audio_projector"}
-    assert all("lora_" in key or "tokens" in key for key in stages[1])
-    assert all("audio_projector" in key for key in stages[2].keys() - stages[1].keys())
-    assert stages[2].keys() > stages[1].keys()
+    stages = [
+        load_file(next(run_of(folder, name).rglob("*model.safetensors"))) for name in SPEECH[1:]
+    ]
+    assert stages[0].keys() == stages[1].keys() == stages[2].keys()
+    assert not any("audio_encoder" in key for key in stages[0])
+    moved = [
+        {"audio_projector" in key for key in old if not torch.equal(old[key], new[key])}
+        for old, new in itertools.pairwise(stages)
+    ]
+    assert moved == [{False}, {False, True}]
     wordings = json.loads(script.with_name("requests.json").read_text()).values()
     taught = "".join((folder / stated_in(name)["data"]).read_text() for name in SPEECH[1:])
     assert not any(text in taught for task in wordings for text in task["held_out"])

@@ -66,6 +66,20 @@ def test_data_shows_a_caption_as_the_answer_to_its_file(folder):
     assert token_rows(folder / "composed", data)[0]["images"] == ["a.png"]
 
 
+def test_a_name_with_unusual_spaces_is_a_path(folder):
+    picture().save(folder / (name := "9.41\u202fAM\xa0copy.png"))
+    data = write_rows(folder / "rows.jsonl", [{"image": name, "text": "It turns"}])
+    assert token_rows(folder / "composed", data)[0]["images"] == [name]
+
+
+def test_only_an_empty_string_teaches_silence_and_a_missing_transcript_drops_its_row(folder):
+    rows = [{"audio": "a.wav", "text": text} for text in ("ab", None, "", " ")]
+    (table := folder / "rows.csv").write_text("audio,text\na.wav,ab\na.wav,\n")
+    for data, lengths in ((write_rows(folder / "rows.jsonl", rows), [7, 5, 5]), (table, [7])):
+        assert [len(row["input_ids"]) for row in token_rows(folder / "whisper", data)] == lengths
+        assert headrace.evaluate(folder / "whisper", data)["examples"] == len(lengths)
+
+
 def test_max_length_cuts_before_a_file_and_never_through_it(folder):
     turns = [{"role": "user", "content": [{"type": "image"}]}, ANSWER]
     data = write_rows(folder / "rows.jsonl", [{"messages": turns * 2, "images": ["a.png"] * 2}])
@@ -88,6 +102,9 @@ def test_max_length_cuts_before_a_file_and_never_through_it(folder):
         ("composed", ASKED | {"audio": {"array": [0.5]}}, "the audio must be a path"),
         ("composed", ASKED | {"video": "a.mp4"}, ".*videos are not supported"),
         ("composed", {"input_ids": [5, 6], "image": "a.png"}, "token ids do not say"),
+        ("composed", {"file_name": "a.PNG", "text": "a"}, '"file_name" names an image file'),
+        ("composed", ASKED | {"path": "a.wav"}, '"path" names an audio file'),
+        ("composed", ASKED | {"image": "data:;base64,iVBO-_-_"}, ".* is not base64"),
         ("llm", ASKED | {"image": "a.png"}, "this model takes no images"),
         ("whisper", {"audio": "long.wav", "text": "a"}, "long.wav: longer than the 30 seconds"),
         ("whisper", {"audio": "a.wav", "text": "a", "language": "xx"}, 'language: "xx"'),

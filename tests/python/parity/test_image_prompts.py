@@ -194,6 +194,13 @@ def test_files_decode_upright_and_on_white(mode, kind, options, tmp_path):
     np.testing.assert_array_equal(header.decode(), expected)
 
 
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"Exif\0\0nonsense", b"Exif\0\0II*\0"])
+def test_broken_exif_leaves_an_image_as_it_lies(kind, exif):
+    content = encoded(picture(), kind, exif=exif, lossless=True)
+    np.testing.assert_array_equal(Picture("", content).decode(), picture())
+
+
 def test_sixteen_bits_of_grey_keep_their_range():
     grey = np.asarray(picture(mode="L"))
     decoded = Picture("", encoded(Image.fromarray(grey.astype(np.uint16) * 257))).decode()

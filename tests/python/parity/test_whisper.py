@@ -144,6 +144,14 @@ def test_a_window_starts_after_the_last_segment_and_is_told_what_came_before(
         assert own[0]["start"] >= seek / 100
 
 
+def test_windows_are_joined_by_a_space_and_one_that_is_cut_is_named(whisper, tmp_path, capsys):
+    path, options = write_sound(tmp_path / "long.wav", 31, 3), EXACT | {"no_timestamps": True}
+    for language, has_space in (("de", True), ("zh", False)):
+        [result] = headrace.transcribe(whisper, path, language=language, max_length=12, **options)
+        assert result["segments"][1]["text"].startswith(" ") == has_space
+        assert "of 2 windows, the first from 0 s on" in capsys.readouterr().err
+
+
 def test_an_english_only_model_gets_no_language_and_no_task(tmp_path, clips, asked):
     folder = save_tiny_whisper(tmp_path, multilingual=False)
     [result] = headrace.transcribe(folder, clips[0], **EXACT)

@@ -3,13 +3,19 @@
 import base64
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from headrace.data.data_file import DataFile
-from headrace.data.forms import ANSWER_COLUMNS, KNOWN_COLUMNS, SETTING_COLUMNS, prompt_of
+from headrace.data.forms import (
+    ANSWER_COLUMNS,
+    KNOWN_COLUMNS,
+    MEDIA_COLUMNS,
+    SETTING_COLUMNS,
+    prompt_of,
+)
 from headrace.data.lines import read_json_lines, read_lines, spans_lines
 from headrace.data.rows import Row, read_records, rows_of
 from headrace.data.sources import container_of
@@ -111,10 +117,14 @@ def without_paths(body: bytes) -> bytes:
 class Bodies:
     """The flags are defaults for each."""
 
-    def __init__(self, options: BatchOptions, has_chat_template: bool) -> None:
+    def __init__(
+        self, options: BatchOptions, has_chat_template: bool, modalities: Collection[str] = ()
+    ) -> None:
+        """The model takes media of these `modalities`."""
         self._options = options
         given = options.prompt_template
-        self.template = None if given is None else Template(given)
+        media_columns = {name for name, kind in MEDIA_COLUMNS.items() if kind in modalities}
+        self.template = None if given is None else Template(given, media_columns)
         self.usual = settings_of(options, {}).model_dump(exclude_unset=True, exclude_defaults=True)
         self._chats = not options.raw and (has_chat_template or bool(options.system))
 
@@ -173,7 +183,8 @@ class Bodies:
         body = _settings_in(row.fields) if self._is_json(row) else {}
         given = fields.get("prompt", fields.get("input_ids"))
         if self.template is not None:
-            around = fields.keys() & SETTING_COLUMNS - set(self.template.columns)
+            settings = SETTING_COLUMNS - set(self.template.columns)
+            around = fields.keys() & settings.union(self.template.media_columns)
             fields = {key: fields[key] for key in around} | {"prompt": self.template.fill(row)}
         elif _is_raw(given, has_answer=not ANSWER_COLUMNS.isdisjoint(fields)):
             return False, body | {"prompt": given}

@@ -160,7 +160,8 @@ def batch(options: BatchOptions) -> dict[str, Any]:
         context = min(filter(None, (options.max_length, options.kv_tokens, model.max_positions)))
         model.engine_options.job.context_tokens = context
         model.set_context(context)
-        bodies = Bodies(options, model.variant().text.codec.has_template)
+        codec = model.variant().text.codec
+        bodies = Bodies(options, codec.has_template, codec.processor.modalities)
         jobs = Jobs(model, options)
         results = stack.enter_context(closing(Results(out)))
         fingerprint = model.take_fingerprint(takes_media=False)

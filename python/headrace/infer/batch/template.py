@@ -1,9 +1,12 @@
 """`--prompt-template`: a row's prompt from its columns."""
 
 import json
+import os
 import re
+from collections.abc import Collection
 from typing import Any
 
+from headrace.data.forms import files_of
 from headrace.data.rows import Row
 from headrace.errors import InputError
 from headrace.files import read_text
@@ -24,20 +27,35 @@ def _name_of(field: re.Match[str]) -> str:
 
 
 class Template:
-    def __init__(self, given: str) -> None:
-        """`given` is the text, or names a file that holds it."""
+    def __init__(self, given: str, media_columns: Collection[str] = ()) -> None:
+        """`given` is the text, or names a file that holds it.
+
+        A field of the `media_columns` says where its files go. Beside those, it needs no field.
+        """
         if not _FIELD.search(given):
             path = parse_named("--prompt-template", as_path, given)
-            given = read_text(path) if len(given) <= 1024 and path.is_file() else ""
-            given = given.removesuffix("\n")
+            if os.path.isfile(path):  # noqa: PTH113  (Path's own raises for a long sentence)
+                given = read_text(path).removesuffix("\n")
+            elif " " not in given:  # It was meant for a file's name.
+                given = ""
         self.text, self.columns = given, list(map(_name_of, _FIELD.finditer(given)))
-        if not self.columns:
+        self.media_columns = media_columns
+        if not (self.columns or (media_columns and given)):
             raise InputError(
                 "--prompt-template: it names no column, as in {text}, nor a file that does"
             )
 
     def fill(self, row: Row) -> str:
-        cells = row.fields | dict.fromkeys(row.nulls, "")
+        cells = row.cells
+        places = {
+            key: "".join(f"<{file.modality}>" for file in files_of({key: cells[key]}))
+            for key in cells.keys() & self.media_columns
+        }
+        if not self.columns:
+            if not any(places.values()):
+                raise InputError("--prompt-template: it names no column, and this row has no media")
+            return self.text
+        cells |= places
         absent = [name for name in self.columns if name not in cells]
         lacking = absent if absent == self.columns else list(filter(_PLAIN.fullmatch, absent))
         if lacking:

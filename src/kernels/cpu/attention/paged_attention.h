@@ -23,7 +23,8 @@ inline constexpr int64_t kMaxTaskQueries = 4 * int64_t{kRowTileHeight};
 template <class T>
 void store_in_blocks(const PagedArgs& args, int64_t kv_head) {
   const int64_t padded = padded_for_panels(args.head_dim);
-  const DType dtype = args.k.dtype;
+  constexpr DType kType = std::is_same_v<T, float> ? DType::kF32 : DType::kBF16;
+  constexpr int64_t kPerWord = kValuesPerWord<T>;
   const auto head_in = [&](int64_t block) {
     return row_of<T>(args.blocks, block) + keys_in_block(kv_head, padded);
   };
@@ -39,9 +40,19 @@ void store_in_blocks(const PagedArgs& args, int64_t kv_head) {
     if (token == 0) clear(keys);
     const T* k = row_of<T>(args.k, row) + kv_head * args.head_dim;
     const T* v = row_of<T>(args.v, row) + kv_head * args.head_dim;
-    for (int64_t at = 0; at < args.head_dim; ++at) {
-      keys[index_in_panels(token, at, padded, dtype)] = k[at];
-      values[index_in_panels(at, token, kBlockTokens, dtype)] = v[at];
+    for (int64_t first = 0; first < args.head_dim; first += kPanelColumns) {
+      __builtin_prefetch(k + first + kBlockTokens * args.k.row_stride);
+      __builtin_prefetch(v + first + kBlockTokens * args.v.row_stride);
+      T* key = keys + index_in_panels(token, first, padded, kType);
+      T* value = values + index_in_panels(first, token, kBlockTokens, kType);
+      for_each_vector<kPanelColumns>(std::min(kPanelColumns, args.head_dim - first),
+                                     [&](int64_t, int64_t count) {
+#pragma GCC unroll 16
+                                       for (int64_t at = 0; at < count; ++at) {
+                                         key[index_in_panels(0, at, 0, kType)] = k[first + at];
+                                         value[at * kPerWord] = v[first + at];
+                                       }
+                                     });
     }
   }
   for (const PartialBlockCopy& copy : copies) {
@@ -49,9 +60,9 @@ void store_in_blocks(const PagedArgs& args, int64_t kv_head) {
     T* to = head_in(copy.to);
     for (int64_t token = 0; token < copy.tokens; ++token) {
       for (int64_t at = 0; at < args.head_dim; ++at) {
-        const int64_t key = index_in_panels(token, at, padded, dtype);
+        const int64_t key = index_in_panels(token, at, padded, kType);
         const int64_t value =
-            kBlockTokens * padded + index_in_panels(at, token, kBlockTokens, dtype);
+            kBlockTokens * padded + index_in_panels(at, token, kBlockTokens, kType);
         to[key] = from[key];
         to[value] = from[value];
       }

@@ -8,7 +8,7 @@
 namespace headrace::cpu::HEADRACE_ISA {
 
 #ifdef CPU_CAPABILITY_AVX512
-inline constexpr int kByteTileRows = 6;
+inline constexpr int kByteTileRows = 4;
 inline constexpr int kByteTilePanels = 3;
 #elif defined(CPU_CAPABILITY_AVX2)
 inline constexpr int kByteTileRows = 4;
@@ -136,17 +136,54 @@ struct ByteProduct {
   int64_t ahead_step;
 };
 
+// A tile's totals, by row and then by vector. They stay in registers from group to group if the
+// tile needs few others, which it does unless it decodes or adds pairs.
+template <int Rows, int Vectors, bool NeedsFewRegisters>
+class ByteTotals {
+ public:
+  HEADRACE_INLINE explicit ByteTotals(float* memory) : memory_(memory) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kHeld; ++i) held_[i] = Vec::loadu(place_of(i));
+  }
+
+  HEADRACE_INLINE void add(int i, Vec sum, Vec scale) {
+    if constexpr (kHeld > 0) {
+      held_[i] = fmadd(sum, scale, held_[i]);
+    } else {
+      fmadd(sum, scale, Vec::loadu(place_of(i))).store(place_of(i));
+    }
+  }
+
+  HEADRACE_INLINE void finish() const {
+#pragma GCC unroll 32
+    for (int i = 0; i < kHeld; ++i) held_[i].store(place_of(i));
+  }
+
+ private:
+  static constexpr int kHeld =
+      NeedsFewRegisters && 2 * Rows * Vectors <= kMaxSums ? Rows * Vectors : 0;
+
+  HEADRACE_INLINE float* place_of(int i) const {
+    const int v = i % Vectors;
+    return memory_ + (v / kPanelVectors * Rows + i / Vectors) * kPanelColumns +
+           v % kPanelVectors * kLanes;
+  }
+
+  float* __restrict memory_;
+  Vec held_[Rows * Vectors];
+};
+
 template <WeightFormat Format, ByteSum Sum, int Rows, int Panels>
 [[gnu::noinline]] void multiply_byte_tile(const ByteProduct& product) {
   constexpr int kVectors = Panels * kPanelVectors;
   const RoundedGroup* left = product.left;
   const uint8_t* slab = product.panels;
   const uint8_t* ahead = product.ahead;
-  float* __restrict totals = product.totals;
   const int64_t stride = product.panel_stride;
   const auto words_of = [&](int v) {
     return slab + v / kPanelVectors * stride + v % kPanelVectors * kLanes * 4;
   };
+  ByteTotals<Rows, kVectors, Sum == ByteSum::kFours && is_wide(Format)> totals(product.totals);
   const auto add_group = [&](int group) __attribute__((always_inline)) {
     Words sums[Rows][kVectors];
     for (int64_t line = 0; line < product.ahead_lines; ++line) {
@@ -188,10 +225,7 @@ template <WeightFormat Format, ByteSum Sum, int Rows, int Panels>
       const Vec shift(left[r].shift);
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
-        float* total =
-            totals + (v / kPanelVectors * Rows + r) * kPanelColumns + v % kPanelVectors * kLanes;
-        const Vec sum = fmadd(same_bits<Vec>(sums[r][v]), scale, shift);
-        fmadd(sum, scales[v], Vec::loadu(total)).store(total);
+        totals.add(r * kVectors + v, fmadd(same_bits<Vec>(sums[r][v]), scale, shift), scales[v]);
       }
     }
     left += Rows;
@@ -206,15 +240,16 @@ template <WeightFormat Format, ByteSum Sum, int Rows, int Panels>
     }
     slab += slab_bytes(Format);
   }
+  totals.finish();
 }
 
 template <WeightFormat Format, ByteSum Sum, int Rows>
-void multiply_byte_panels_of(ByteProduct product, int64_t panels) {
+void multiply_byte_panels_of(const ByteProduct& whole, int64_t panels) {
   if (panels == kByteTilePanels) {
-    multiply_byte_tile<Format, Sum, Rows, kByteTilePanels>(product);
+    multiply_byte_tile<Format, Sum, Rows, kByteTilePanels>(whole);
     return;
   }
-  for (; panels > 0; --panels) {
+  for (ByteProduct product = whole; panels > 0; --panels) {
     multiply_byte_tile<Format, Sum, Rows, 1>(product);
     product.panels += product.panel_stride;
     product.ahead += product.ahead_stride;

@@ -68,13 +68,27 @@ struct Run {
     return totals + place_of(row_tile) * panels * kPanelColumns;
   }
 
+  // Asks for the lines that a row tile's epilogue touches. Another core may have had them last.
+  void prefetch(int64_t row_tile) const {
+    const int64_t first_row = grid.first_row + grid.tiles.first_row(row_tile);
+    const int64_t end_row = first_row + rows_of(row_tile);
+    for (const Matrix* own : {&grid.epilogue.out, &grid.epilogue.addend}) {
+      for (int64_t row = first_row; own->data != nullptr && row < end_row; ++row) {
+        for (int64_t panel = 0; panel < panels; ++panel) {
+          const int64_t at = row * own->row_stride + column_of(panel);
+          __builtin_prefetch(static_cast<char*>(own->data) + at * size_of(own->dtype), 1);
+        }
+      }
+    }
+  }
+
   // For when a row tile's totals include this run.
   void finish(int64_t row_tile) const {
     if (adds_terms || is_last) apply_epilogue(row_tile);
   }
 
  private:
-  [[gnu::noinline]] void apply_epilogue(int64_t row_tile) const {
+  [[gnu::flatten, gnu::noinline]] void apply_epilogue(int64_t row_tile) const {
     const Epilogue own = grid.epilogue;
     Corner corner{grid.first_row + grid.tiles.first_row(row_tile), rows_of(row_tile)};
     float* total = totals_of(row_tile);
@@ -114,13 +128,7 @@ inline void run_task(const Multiplier& multiplier, const Grid& grid, const Taski
   run.panel_step = tasking.is_spread ? ceil_div(grid.panels, tasking.width) : 1;
   run.first_panel = task * run.task_step;
   run.panels = std::min(tasking.width, ceil_div(grid.panels - run.first_panel, run.panel_step));
-  for (const Matrix* row : {&grid.epilogue.out, &grid.epilogue.addend, &grid.epilogue.bias}) {
-    // Another core has had these lines last.
-    for (int64_t panel = 0; grid.rows == 1 && row->data != nullptr && panel < run.panels; ++panel) {
-      const int64_t offset = run.column_of(panel) * size_of(row->dtype);
-      __builtin_prefetch(static_cast<char*>(row->data) + offset, 1);
-    }
-  }
+  if (grid.rows == 1) run.prefetch(0);
   if (!tasking.has_passes) std::fill(totals, run.totals_of(run.end), 0.0F);
   for (; !run.is_last; run.first += run.depth) {
     run.depth = std::min(tasking.run_depth, tasking.depth - run.first);

@@ -64,6 +64,7 @@ class ByteMultiplier final : public Multiplier {
       product.left = run.grid.prepared<RoundedGroup>(row_tile) + 2 * run.first * rows;
       product.totals = run.totals_of(row_tile);
       product.ahead = next + run.depth * slab_bytes_ * (shares - (run.end - row_tile)) / shares;
+      if (run.is_last && run.grid.rows > 1) run.prefetch(row_tile);
       tile_(product, rows, run.panels);
       run.finish(row_tile);
     }
