@@ -55,7 +55,7 @@ class Bench:
         return [own.model, self.data, "--precision", precision, "--split-images", own.split_images]
 
     def lora(self):
-        for precision in PEER_PRECISIONS:
+        for precision in self.options.precisions:
             job, out = [*self.job(precision), "--epochs", self.options.epochs], self.folder / "run"
             sides = {"Headrace": (ours := Side())}
             for _ in range(self.options.rounds):
@@ -82,7 +82,7 @@ class Bench:
             lines = run_process(Side(), [PEER, side, *self.job(precision)], environment)
             return [median(each) for each in zip(*json.loads(lines[-1])[1:], strict=True)]
 
-        for precision in PEER_PRECISIONS:
+        for precision in self.options.precisions:
             first, second = seconds("ask_headrace", precision)
             peer = min(seconds("ask_transformers", precision, own)[0] for own in MALLOCS.values())
             print(f"\nFirst token in {precision}: {first:.2f} s, Transformers {peer:.2f} s")
@@ -119,6 +119,9 @@ def main():
     parser.add_argument("photo", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument(
+        "--precisions", nargs="+", choices=["fp32", "bf16"], default=PEER_PRECISIONS
+    )
     parser.add_argument("--images", type=int, default=6)
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=1)

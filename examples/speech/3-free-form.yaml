@@ -1,5 +1,5 @@
 # Stage 3 of 3: a recording and a request give the tags, and then the answer.
-# The adapter trains on, with the projector. So does the encoder, whose output says little of a voice.
+# The adapter trains on, with the projector and the encoder.
 # headrace train --config examples/speech/3-free-form.yaml
 # headrace generate runs/speech/3/model "What did they say?" --audio FILE --system Listen.
 model: runs/speech/2/model

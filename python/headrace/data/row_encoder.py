@@ -63,7 +63,7 @@ class RowEncoder:
         form = understand(row.cells, self._record_unused, row.file.folder)
         chat = form.chosen if isinstance(form, Pair) else form
         files = media_of(chat.messages) if isinstance(chat, Chat) else []
-        if self.codec.processor.modalities and not files:
+        if self.codec.modalities and not files:
             self._check_no_file_is_named(row)
         for file in files:
             try:
@@ -78,7 +78,7 @@ class RowEncoder:
     def _check_no_file_is_named(self, row: Row) -> None:
         """Such a row would be trained on its text alone."""
         for key in sorted(row.fields.keys() - KNOWN_COLUMNS):
-            if (kind := modality_named(row.fields[key])) in self.codec.processor.modalities:
+            if (kind := modality_named(row.fields[key])) in self.codec.modalities:
                 raise InputError(
                     f'"{key}" names an {kind} file, which would not be used\n'
                     f"  Give --columns {kind}={key}, or leave it out with --columns {key}=."

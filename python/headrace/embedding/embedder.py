@@ -4,7 +4,7 @@ import json
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
@@ -114,7 +114,7 @@ class Embedder:
 
     def embed(
         self,
-        texts: str | Sequence[str] | Sequence[Sequence[int]],
+        texts: str | Iterable[str] | Iterable[Sequence[int]],
         *,
         dimensions: int | None = None,
         prompt_name: str | None = None,
@@ -122,7 +122,10 @@ class Embedder:
     ) -> Vectors:
         """A row for each text. The keywords are the fields of docs/media/embeddings.md."""
         fields = {"dimensions": dimensions, "prompt_name": prompt_name, "truncate": truncate}
-        ids = self._model.ids_of(inputs := checked(Inputs, fields | {"input": texts}))
+        given = (
+            texts if isinstance(texts, str) else list(texts)
+        )  # Checking would use an iterator up.
+        ids = self._model.ids_of(inputs := checked(Inputs, fields | {"input": given}))
         with self._turn:
             return self._model.shortened(self._model.embed(ids), inputs.dimensions)
 

@@ -67,7 +67,8 @@ def from_base64(modality: Kind, text: str) -> bytes:
 
 def modality_named(value: Any) -> str | None:
     """If it looks like the name of an image or of a sound file."""
-    found = isinstance(value, str) and _ENDING.search(value[-8:])
+    name = value.get("path") if isinstance(value, dict) else value
+    found = isinstance(name, str) and _ENDING.search(name[-8:])
     return found.lastgroup if found else None
 
 

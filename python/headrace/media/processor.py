@@ -72,7 +72,6 @@ class Processor:
 
     @cached_property
     def modalities(self) -> set[str]:
-        """That the model has an encoder for."""
         return {modality.name for modality in self._source.shape.encoders}
 
     def encoder(self, modality: Kind) -> _engine.EncoderShape:

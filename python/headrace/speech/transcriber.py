@@ -130,7 +130,7 @@ class Transcriber(LoadedModel):
         if job.cut_seconds:
             log_line(
                 "warning",
-                f"{file.name}: the context had no room for all the text of {len(job.cut_seconds)} "
-                f"windows, the first from {min(job.cut_seconds):.0f} s on. --split leaves more",
+                f"{file.name}: text is missing where it outgrew the context, first in the window "
+                f"from {min(job.cut_seconds):.0f} s on. --split leaves it more room",
             )
         return Transcript(str(job.language), reader.position / SAMPLE_RATE, job.segments)

@@ -92,6 +92,11 @@ class Codec:
         self.uses_default_template = False
 
     @property
+    def modalities(self) -> set[str]:
+        """That the model has an encoder for."""
+        return self._processor.modalities if self._processor else set()
+
+    @property
     def processor(self) -> Processor:
         if self._processor is None:
             raise InputError("this model takes only text")

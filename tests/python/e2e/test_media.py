@@ -14,6 +14,7 @@ from helpers.media_training import Composed, save_composed
 from helpers.pool import kv_pool
 from helpers.serving import Server, serving
 from helpers.support import call_cli, call_json, read_rows, running, write_rows
+from helpers.tiny_models import BPE_VOCABULARY, FAMILIES, save_tiny_model, with_bpe
 from helpers.vision import asking, encoded, image_url, inputs_of, picture, processor_of
 from tokenizers import Tokenizer
 
@@ -143,7 +144,7 @@ def test_a_batch_labels_the_images_of_a_table(model, tmp_path):
     assert shares == pytest.approx(wanted, abs=1e-4)
 
 
-def test_a_template_places_a_rows_image_or_needs_no_field(model, tiny_chat, folder, tmp_path):
+def test_a_template_places_a_rows_image_or_needs_no_field(model, folder, tmp_path):
     (data := folder / "in.csv").write_text("image,tag\n0.png,tag\n")
 
     def answer(name, template, model=model):
@@ -157,7 +158,10 @@ def test_a_template_places_a_rows_image_or_needs_no_field(model, tiny_chat, fold
     bodies = [answer("first", "Is it a tag?"), answer("last", "Is it a {tag}?{image}")]
     assert [body["choices"][0]["message"]["content"] for body in bodies] == wanted
     assert wanted[0] != wanted[1]
-    assert answer("text", "Is it a {tag}?", tiny_chat)["usage"]["completion_tokens"] == 6
+    plain = with_bpe(
+        save_tiny_model(FAMILIES["llama"], tmp_path / "llm", vocab_size=BPE_VOCABULARY)
+    )
+    assert answer("text", "Is it a {tag}?", plain)["usage"]["completion_tokens"] == 6
     with pytest.raises(headrace.InputError, match="nor a file"):
         answer("slip", "promt.txt")
 

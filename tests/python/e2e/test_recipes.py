@@ -127,8 +127,8 @@ def test_the_speech_recipe_leaves_the_projector_alone_only_on_text(folder, monke
     stages = [
         load_file(next(run_of(folder, name).rglob("*model.safetensors"))) for name in SPEECH[1:]
     ]
-    assert stages[0].keys() == stages[1].keys() == stages[2].keys()
-    assert not any("audio_encoder" in key for key in stages[0])
+    assert stages[0].keys() == stages[1].keys()
+    assert stages[2].keys() - stages[1].keys() == {k for k in stages[2] if "audio_encoder" in k}
     moved = [
         {"audio_projector" in key for key in old if not torch.equal(old[key], new[key])}
         for old, new in itertools.pairwise(stages)

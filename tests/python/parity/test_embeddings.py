@@ -24,6 +24,7 @@ def own(bert, tmp_path):
 
 def assert_embeds(folder, wanted, texts=TEXTS, **fields):
     with headrace.Embedder(folder, precision="fp32") as embedder:
+        assert len(embedder.embed(iter(["a", "b"]))) == 2
         vectors = torch.from_numpy(embedder.embed(texts, **fields))
     torch.testing.assert_close(vectors, wanted, atol=2e-5, rtol=0)
 

@@ -149,7 +149,7 @@ def test_windows_are_joined_by_a_space_and_one_that_is_cut_is_named(whisper, tmp
     for language, has_space in (("de", True), ("zh", False)):
         [result] = headrace.transcribe(whisper, path, language=language, max_length=12, **options)
         assert result["segments"][1]["text"].startswith(" ") == has_space
-        assert "of 2 windows, the first from 0 s on" in capsys.readouterr().err
+        assert "outgrew the context, first in the window from 0 s on" in capsys.readouterr().err
 
 
 def test_an_english_only_model_gets_no_language_and_no_task(tmp_path, clips, asked):

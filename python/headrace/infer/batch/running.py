@@ -161,7 +161,7 @@ def batch(options: BatchOptions) -> dict[str, Any]:
         model.engine_options.job.context_tokens = context
         model.set_context(context)
         codec = model.variant().text.codec
-        bodies = Bodies(options, codec.has_template, codec.processor.modalities)
+        bodies = Bodies(options, codec.has_template, codec.modalities)
         jobs = Jobs(model, options)
         results = stack.enter_context(closing(Results(out)))
         fingerprint = model.take_fingerprint(takes_media=False)
