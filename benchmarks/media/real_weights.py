@@ -56,7 +56,8 @@ def whisper(data):
 
 def compare(job, options, folder):
     name, load, rows, inputs, flags = job(options.data.absolute())
-    recipe = RECIPE | {"lr": 2e-5, "steps": options.steps, "batch_tokens": flags["batch_tokens"]}
+    recipe = RECIPE | {"lr": options.lr, "steps": options.steps}
+    recipe["batch_tokens"] = flags["batch_tokens"]
     data, config, run = write_rows(folder / "rows.jsonl", rows), folder / "run.yaml", folder / "run"
     config.write_text(json.dumps(recipe | flags | {"precision": "fp32", "save_every": 0}))
     words = ["train", name, data, "--config", config, "--out", run, "--no-shuffle"]
@@ -89,6 +90,8 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=jobs, default=list(jobs))
     parser.add_argument("--steps", type=int, default=10)
+    # At ten times that, the rows are learned by heart, and rounding shows in what gradient is left.
+    parser.add_argument("--lr", type=float, default=2e-6)
     parser.add_argument("--smallest-ram", action="store_true")
     options = parser.parse_args()
     for name in options.only:

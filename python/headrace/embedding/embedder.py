@@ -122,9 +122,7 @@ class Embedder:
     ) -> Vectors:
         """A row for each text. The keywords are the fields of docs/media/embeddings.md."""
         fields = {"dimensions": dimensions, "prompt_name": prompt_name, "truncate": truncate}
-        given = (
-            texts if isinstance(texts, str) else list(texts)
-        )  # Checking would use an iterator up.
+        given = texts if isinstance(texts, str) else list(texts)  # Checking uses an iterator up.
         ids = self._model.ids_of(inputs := checked(Inputs, fields | {"input": given}))
         with self._turn:
             return self._model.shortened(self._model.embed(ids), inputs.dimensions)

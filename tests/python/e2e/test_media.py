@@ -158,9 +158,8 @@ def test_a_template_places_a_rows_image_or_needs_no_field(model, folder, tmp_pat
     bodies = [answer("first", "Is it a tag?"), answer("last", "Is it a {tag}?{image}")]
     assert [body["choices"][0]["message"]["content"] for body in bodies] == wanted
     assert wanted[0] != wanted[1]
-    plain = with_bpe(
-        save_tiny_model(FAMILIES["llama"], tmp_path / "llm", vocab_size=BPE_VOCABULARY)
-    )
+    plain = save_tiny_model(FAMILIES["llama"], tmp_path / "llm", vocab_size=BPE_VOCABULARY)
+    with_bpe(plain)
     assert answer("text", "Is it a {tag}?", plain)["usage"]["completion_tokens"] == 6
     with pytest.raises(headrace.InputError, match="nor a file"):
         answer("slip", "promt.txt")
