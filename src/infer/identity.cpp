@@ -156,8 +156,9 @@ std::string ModelIdentity::of_encoders() const {
 
 std::vector<std::string> fingerprints_of(std::vector<std::string> identities,
                                          const std::string& of_encoders) {
-  for (std::string& identity : identities)
+  for (std::string& identity : identities) {
     identity = to_hex(checksum(identity.append(of_encoders)));
+  }
   return identities;
 }
 
