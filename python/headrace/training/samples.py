@@ -39,10 +39,7 @@ def _read_rows(file: DataFile) -> Iterator[tuple[str, dict[str, Any]]]:
             (f"{path}:{at}", {"prompt": line.strip()}) for at, line in lines if line.strip()
         )
         return
-    yield from (
-        (row.place, dict.fromkeys(row.nulls, "") | row.fields)
-        for row in rows_of(file, read_records(file), set())
-    )
+    yield from ((row.place, row.cells) for row in rows_of(file, read_records(file), set()))
 
 
 class Samples:
