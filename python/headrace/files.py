@@ -2,10 +2,10 @@
 
 import io
 import json
-import os
 from pathlib import Path
 from typing import Any, TextIO
 
+from headrace._engine import replace_file
 from headrace.errors import InputError
 
 MAX_TEXT_CHARACTERS = 16 * 2**20
@@ -91,16 +91,7 @@ def read_model_config(path: Path) -> dict[str, Any]:
 
 def write_whole(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part."""
-    partial = path.with_name(f".writing-{os.getpid()}.partial")
-    partial.unlink(missing_ok=True)  # A killed process may have had this number.
-    try:
-        with partial.open("xb") as file:
-            file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    replace_file(path, text.encode())
 
 
 def write_object(path: Path, value: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@
 #include "base/sizes.h"
 #include "base/system.h"
 #include "bindings/bindings.h"
+#include "io/atomic_folder.h"
 #include "models/core/model.h"
 #include "plan/hardware/machine.h"
 #include "plan/hardware/probe.h"
@@ -51,6 +52,9 @@ void bind_base(py::module_& module) {
   }
   module.def("parse_size", parse_size);
   module.def("format_size", format_size);
+  module.def("replace_file",
+             py::overload_cast<const std::filesystem::path&, std::string_view>(replace_file),
+             WithoutGil());
   py::class_<Model>(module, "ModelShape")
       .def(py::init(
           [](const std::filesystem::path& config) { return build_model(Config::read(config)); }))

@@ -1,4 +1,5 @@
 #include "bindings/bindings.h"
+#include "run/checkpoint.h"
 #include "train/dry_run.h"
 #include "train/training_run.h"
 
@@ -132,6 +133,7 @@ void bind_train(py::module_& module) {
           },
           WithoutGil());
   bind_fed_handle<DryRun>(module, "DryRun").def("answer", of_held(&DryRun::answer), WithoutGil());
+  module.attr("CHECKPOINT_VERSION") = kCheckpointVersion;
   module.def("run_doctor", run_doctor, WithoutGil());
 }
 

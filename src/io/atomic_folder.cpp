@@ -1,5 +1,7 @@
 #include "io/atomic_folder.h"
 
+#include <climits>
+
 #include "io/file.h"
 
 namespace headrace {
@@ -8,7 +10,8 @@ namespace {
 constexpr std::string_view kUnfinished = ".partial";
 
 std::filesystem::path unfinished_name(const std::filesystem::path& path) {
-  return path.parent_path() / fmt::format(".{}{}", path.filename().string(), kUnfinished);
+  const std::string name = path.filename().string().substr(0, NAME_MAX - 1 - kUnfinished.size());
+  return path.parent_path() / fmt::format(".{}{}", name, kUnfinished);
 }
 
 }  // namespace
@@ -70,14 +73,15 @@ void replace_file(const std::filesystem::path& path, std::string_view text) {
 
 void replace_file(const std::filesystem::path& path, const std::function<void(const File&)>& fill) {
   const std::filesystem::path staging = unfinished_name(path);
-  const File file = File::reopen(staging);
+  std::error_code ignored;
+  if (is_symlink(staging, ignored)) remove(staging, ignored);
+  const File file = File::reopen_exclusive(staging, path);
   try {
     file.truncate(0);
     fill(file);
     file.sync();
     if (std::rename(staging.c_str(), path.c_str()) != 0) fail_on_disk(path, "replace", errno);
   } catch (...) {
-    std::error_code ignored;
     remove(staging, ignored);
     throw;
   }

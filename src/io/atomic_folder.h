@@ -42,7 +42,7 @@ void check_vacant(const std::filesystem::path& folder);
 void remove_atomically(const std::filesystem::path& folder);
 
 // Replaces a file, so that it is always either the old one or the new one, whole. `fill` is given
-// an empty one.
+// an empty one. Processes that replace one file take turns, and each takes over what a kill left.
 void replace_file(const std::filesystem::path& path, const std::function<void(const File&)>& fill);
 void replace_file(const std::filesystem::path& path, std::string_view text);
 

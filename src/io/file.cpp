@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -100,6 +101,22 @@ File File::reopen_private(const std::filesystem::path& path, Caching caching) {
   File file(::open(path.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600), path, caching);
   fchmod(file.descriptor_, 0600);
   return file;
+}
+
+File File::reopen_exclusive(const std::filesystem::path& path, const std::string& name) {
+  while (true) {
+    File file(::open(path.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666), name,
+              Caching::kBuffered);
+    if (flock(file.descriptor_, LOCK_EX) != 0) {
+      if (errno == EINTR) continue;
+      return file;  // The file system has no locks.
+    }
+    struct stat held{};
+    struct stat named{};
+    if (fstat(file.descriptor_, &held) != 0) fail_on_disk(name, "open", errno);
+    // Otherwise the one that it waited for has renamed this file.
+    if (lstat(path.c_str(), &named) == 0 && named.st_ino == held.st_ino) return file;
+  }
 }
 
 File File::scratch(const std::filesystem::path& folder, Caching caching) {

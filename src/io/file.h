@@ -31,6 +31,9 @@ class File {
   static File reopen(const std::filesystem::path& path);
   // The same for a file that its owner alone may use. It must not be a link.
   static File reopen_private(const std::filesystem::path& path, Caching caching);
+  // The same for a file that processes take turns to write and rename: it waits until no other has
+  // it from here. It must not be a link. Errors call it `name`.
+  static File reopen_exclusive(const std::filesystem::path& path, const std::string& name);
   // A file in `folder` that has no name. No other process can open it, and the system frees it
   // when this one ends, however it ends.
   static File scratch(const std::filesystem::path& folder, Caching caching = Caching::kBuffered);

@@ -11,7 +11,6 @@
 namespace headrace {
 namespace {
 
-constexpr int64_t kCheckpointVersion = 3;
 constexpr std::string_view kStepPrefix = "step-";
 constexpr const char* kManifestName = "checkpoint.json";
 constexpr const char* kManifestSumName = "checkpoint.sum";

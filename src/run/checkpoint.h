@@ -8,6 +8,8 @@
 // throws a DiskError that names a file inside it.
 namespace headrace {
 
+inline constexpr int64_t kCheckpointVersion = 3;
+
 std::filesystem::path checkpoint_path(const std::filesystem::path& checkpoints, int64_t step);
 
 // The finished checkpoints in a folder, newest first.

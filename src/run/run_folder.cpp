@@ -53,7 +53,7 @@ void RunFolder::take_over() {
   remove_unfinished(path_, [&](std::string_view name) {
     return name == kModelName || name == kPredictionsName || name == kEmbeddingsName ||
            name == plan().filename() || name == result_path().filename() ||
-           name == unused().filename();
+           name == unused().filename() || name == kDataName || name == kSamplesName;
   });
   remove_unfinished(checkpoints(), [](std::string_view name) { return name.starts_with("step-"); });
 }

@@ -24,6 +24,9 @@ class RunFolder {
  public:
   static constexpr const char* kModelName = "model";
   static constexpr const char* kCheckpointsName = "checkpoints";
+  // The front writes these two.
+  static constexpr const char* kDataName = "data.json";
+  static constexpr const char* kSamplesName = "samples.jsonl";
   static constexpr const char* kPredictionsName = "predictions.csv";
   static constexpr const char* kEmbeddingsName = "embeddings.npy";
 

@@ -104,9 +104,9 @@ def _store(result: dict[str, Any], out: Path, report: ProgressReport) -> None:
             kept = out.rename(next(name for name in names if not name.exists()))
             report.line("note", f"the earlier {out.name} is now {kept}")
         new.replace(out)
-    except OSError as error:
+    except (Error, OSError) as error:
         scores = json.dumps(result["metrics"])
-        raise Error(f"{out}: {error.strerror}\n  The scores are {scores}.") from None
+        raise Error(f"{out} is not stored: {error}\n  The scores are {scores}.") from None
 
 
 def evaluate_with(

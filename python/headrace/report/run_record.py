@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from headrace._engine import CHECKPOINT_VERSION
 from headrace.errors import InputError
 from headrace.files import as_text, open_bytes, parse_object, read_object
 from headrace.report.history import History, Row, speed_of, split_time, unit_in
@@ -13,7 +14,7 @@ SAMPLES_NAME = "samples.jsonl"
 
 def _read(path: Path, *keys: str) -> Row:
     content = read_object(path)
-    latest = 3 if path.name == "checkpoint.json" else 1
+    latest = CHECKPOINT_VERSION if path.name == "checkpoint.json" else 1
     if (version := content.get("version", 1)) not in range(1, latest + 1):
         raise InputError(f"{path}: this release reads version {latest}, not {version!r}")
     if content and (missing := [key for key in keys if key not in content]):

@@ -14,7 +14,7 @@ from headrace.data.examples import ExampleReader
 from headrace.data.forms import Chat, named_media, prompt_of
 from headrace.data.rows import read_records, rows_of
 from headrace.data.sources import container_of
-from headrace.errors import InputError
+from headrace.errors import Error, InputError
 from headrace.files import read_text, write_whole
 from headrace.hub import ModelSource
 from headrace.infer.fields import SETTINGS
@@ -129,5 +129,5 @@ class Samples:
             lines.append(line | {key: value for key, value in extras.items() if value})
         try:
             write_whole(path, "".join(json.dumps(line) + "\n" for line in lines))
-        except OSError as error:  # They are worth less than the weights.
-            self._report.line("warning", f"{path}: {error.strerror}")
+        except Error as error:  # They are worth less than the weights.
+            self._report.line("warning", str(error))

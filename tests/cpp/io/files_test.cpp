@@ -1,3 +1,8 @@
+#include <unistd.h>
+
+#include <array>
+#include <thread>
+
 #include "formats/safetensors_writer.h"
 #include "io/atomic_folder.h"
 #include "io/checked_file.h"
@@ -132,6 +137,59 @@ TEST(AtomicFolder, ASecondWriterIsRefusedAndHarmsNothing) {
   EXPECT_THAT([&] { const AtomicFolder second(folder.path() / "out"); }, throws("another process"));
   first.commit();
   EXPECT_EQ(contents_of(folder.path() / "out" / "a"), "text");
+}
+
+std::vector<std::string> names_in(const TempFolder& folder) {
+  std::vector<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator(folder.path())) {
+    names.push_back(entry.path().filename());
+  }
+  return names;
+}
+
+TEST(ReplaceFile, TakesOverWhatAKillLeftWhateverTheLengthOfTheName) {
+  for (const size_t length : {1, 246, 247, 255}) {
+    const TempFolder folder;
+    const std::string name(length, 'n');
+    const auto die = [](const File& file) {
+      file.append("the start of a longer text");
+      _exit(3);
+    };
+    EXPECT_EXIT(replace_file(folder.path() / name, die), testing::ExitedWithCode(3), "");
+    EXPECT_THAT(names_in(folder), testing::ElementsAre(testing::EndsWith(".partial")));
+    replace_file(folder.path() / name, "text");
+    EXPECT_EQ(contents_of(folder.path() / name), "text");
+    EXPECT_THAT(names_in(folder), testing::ElementsAre(name));
+  }
+}
+
+TEST(ReplaceFile, WritesThroughNoLink) {
+  const TempFolder folder;
+  const auto other = folder.write("other", "kept");
+  for (const char* name : {"file", ".file.partial"}) {
+    std::filesystem::create_symlink("other", folder.path() / name);
+  }
+  replace_file(folder.path() / "file", "text");
+  EXPECT_EQ(contents_of(other), "kept");
+  EXPECT_EQ(contents_of(folder.path() / "file"), "text");
+}
+
+TEST(ReplaceFile, WritersOfOneFileTakeTurns) {
+  const TempFolder folder;
+  const auto path = folder.path() / "file";
+  const auto write = [&](char letter) {
+    for (int turn = 0; turn < 20; ++turn) {
+      replace_file(path, [&](const File& file) {
+        for (int part = 0; part < 3; ++part) file.append({&letter, 1});
+      });
+      EXPECT_THAT(contents_of(path), testing::AnyOf("aaa", "bbb", "ccc"));
+    }
+  };
+  {
+    const std::array writers{std::jthread(write, 'a'), std::jthread(write, 'b')};
+    write('c');
+  }
+  EXPECT_THAT(names_in(folder), testing::ElementsAre("file"));
 }
 
 TEST(File, ScratchHasNoNameAndRefusesMoreThanTheDiskHas) {

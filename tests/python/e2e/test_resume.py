@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import headrace
@@ -100,6 +101,24 @@ def test_kills_at_random_moments_resume_to_the_same_bits(job, finished, tight, t
         assert not is_saving()
     print(f"{kills} kills, {during_saves} of them during saves")
     assert during_saves > 0
+
+
+def test_a_resume_removes_what_kills_left_of_the_fronts_files(job, finished, broken):
+    """A limit on the size of files kills each writer after two bytes."""
+    program = (
+        "import pathlib, resource, signal, sys; from headrace.files import write_whole;"
+        "signal.signal(signal.SIGXFSZ, signal.SIG_DFL);"
+        "resource.setrlimit(resource.RLIMIT_CORE, (0, 0));"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (2, 2));"
+        "write_whole(pathlib.Path(sys.argv[1]), 'text')"
+    )
+    before = names_in(broken)
+    for name in ("data.json", "samples.jsonl"):
+        writer = subprocess.run([sys.executable, "-c", program, broken / name], check=False)
+        assert writer.returncode == -signal.SIGXFSZ
+    assert len(names_in(broken)) == len(before) + 2
+    call_json(*job, "--out", broken)
+    assert names_in(broken) == names_in(finished)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])

@@ -1,6 +1,5 @@
 """`headrace eval` against Transformers and the metrics' own libraries, and lm-eval's requests."""
 
-import errno
 import json
 import math
 from collections import Counter
@@ -326,14 +325,14 @@ def test_a_folders_test_split_is_the_held_out_one(tiny, tmp_path):
 
 def test_scores_that_cannot_be_stored_are_printed(tiny, token_rows, tmp_path, monkeypatch, capsys):
     def fill_disk(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+        raise headrace.Error("No space left on device")
 
     earlier = headrace.evaluate(tiny, token_rows, out=tmp_path)
     monkeypatch.setattr("headrace.evaluation.running.write_object", fill_disk)
     assert main(["eval", str(tiny), str(token_rows), "--out", str(tmp_path), "--json"]) == 1
     printed = capsys.readouterr()
     assert json.loads(printed.out)["metrics"] == earlier["metrics"]
-    assert "eval.json: No space left on device" in printed.err
+    assert "eval.json is not stored: No space left on device" in printed.err
     assert json.loads((tmp_path / "eval.json").read_text()) == earlier
 
 
