@@ -65,7 +65,7 @@ class NibbleMultiplier final : public GroupedMultiplier {
  public:
   explicit NibbleMultiplier(const QuantisedMatrix& weights)
       : GroupedMultiplier(
-            weights, kNibbleTileRows,
+            weights, kByteTileRows,
             round_up(weights.cols, kMaxPackedDepth) / kGroupDepth * int64_t{sizeof(NibbleGroup)}) {
     with_byte_sum(false, [&]<ByteSum Sum>() { tile_ = multiply_nibble_panels<Sum>; });
   }

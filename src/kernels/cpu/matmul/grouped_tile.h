@@ -149,14 +149,12 @@ void multiply_nibbles_of(const SlabRun& run, int64_t panels, const NibbleGroup* 
   }
 }
 
-inline constexpr int kNibbleTileRows = std::min(kByteTileRows, 4);
-
 template <ByteSum Sum>
 void multiply_nibble_panels(const SlabRun& run, int64_t rows, int64_t panels,
                             const NibbleGroup* left, float* totals) {
   static constexpr auto kByRows = []<int... Index>(std::integer_sequence<int, Index...>) {
     return std::array{multiply_nibbles_of<Sum, Index + 1>...};
-  }(std::make_integer_sequence<int, kNibbleTileRows>());
+  }(std::make_integer_sequence<int, kByteTileRows>());
   kByRows[rows - 1](run, panels, left, totals);
 }
 

@@ -6,16 +6,14 @@
 // multiplied as bytes. A run stays in the first level of the cache while the next is fetched.
 namespace headrace::cpu::HEADRACE_ISA {
 
-// So few rows decode narrow codes in registers, where more share a copy in bytes.
-inline constexpr int kDecodingRows = std::min(4, kByteTileRows);
-
 class ByteMultiplier final : public Multiplier {
  public:
   explicit ByteMultiplier(const QuantisedProductArgs& args)
       : Multiplier(kByteTileRows, 2 * slabs_in(args.a.cols) * int64_t{sizeof(RoundedGroup)}),
         weights_(args.weights) {
     with_format<Storage::kSlabs, Storage::kRows>(weights_.format, [&]<WeightFormat Format>() {
-      const bool decodes = kDecodes<Format> && args.a.rows <= kDecodingRows;
+      // One row tile decodes narrow codes in registers, where more share a copy in bytes.
+      const bool decodes = kDecodes<Format> && args.a.rows <= kByteTileRows;
       with_byte_sum(decodes, [&]<ByteSum Sum>() { choose_tile<Format, Sum>(decodes); });
     });
   }
@@ -87,7 +85,7 @@ class ByteMultiplier final : public Multiplier {
       tile_ = multiply_byte_panels<kExpandedFormat, Sum, kByteTileRows>;
       expand_ = expand<Format>;
     } else if constexpr (kDecodes<Format>) {
-      tile_ = multiply_byte_panels<Format, Sum, kDecodingRows>;
+      tile_ = multiply_byte_panels<Format, Sum, kByteTileRows>;
     }
   }
 
