@@ -90,19 +90,15 @@ class Decoding:
             sampling.timestamps = _engine.Timestamps(tokens.first_timestamp, tokens.end, latest)
         return request
 
-    def _room_tokens(self, before: list[int]) -> int:
-        request = self._attempt_request(before, 0)
-        return min(request.max_tokens, self._variant.text.prompts.context - len(request.prompt))
-
     async def _attempt(
         self, medium: _engine.Medium, before: list[int], temperature: float
     ) -> Segment:
-        """The whole window, as one segment that has no times or text yet."""
+        """The whole window, as one segment that has no times or text yet. It has the end token."""
         request = self._attempt_request(before, temperature)
         request.media, prompt_tokens = [medium], len(request.prompt)
         scored = await self._ask(request)
         answer = scored[prompt_tokens - (request.first_scored or prompt_tokens) :]
-        ids = [token.id for token in answer if token.id != self._tokens.end]
+        ids = [token.id for token in answer]
         text = self._tokens.decode(ids).strip().encode()
         mean = sum(token.logprob for token in answer) / len(answer)
         ratio, silence = len(text) / len(zlib.compress(text)), math.exp(scored[0].likeliest[0][1])
@@ -134,10 +130,11 @@ class Decoding:
         del before[: max(len(before) - (self._variant.text.prompts.context // 2 - 1), 0)]
         if (heard := await self._hear(window, before)) is None:
             return len(window)
-        spans, taken = [(0, len(window), heard.tokens)], len(window)
+        said = [token for token in heard.tokens if token != self._tokens.end]
+        spans, taken = [(0, len(window), said)], len(window)
         if not self._hearing.no_timestamps:
-            spans, taken = spans_of(heard.tokens, self._tokens.first_timestamp, len(window))
-        if self._room_tokens(before) <= len(heard.tokens) and taken == len(window):
+            spans, taken = spans_of(said, self._tokens.first_timestamp, len(window))
+        if said == heard.tokens and taken == len(window):
             self.cut_seconds.append(first / SAMPLE_RATE)
         for start, end, ids in spans:
             if (text := self._tokens.decode(ids)).strip():
