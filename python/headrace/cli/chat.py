@@ -18,6 +18,7 @@ from headrace.errors import InputError
 from headrace.files import as_text
 from headrace.infer.flags import settings_of
 from headrace.infer.loaded import USUAL_MEDIA_BYTES
+from headrace.media.files import MediaFile
 from headrace.options.inference import ChatOptions
 from headrace.options.values import as_path
 from headrace.report.console import log_line
@@ -58,13 +59,15 @@ def run(options: ChatOptions) -> None:
             if line == "/clear":
                 messages, files = [], []
                 continue
+            sent: list[MediaFile] = []
             try:
                 if kind := next((kind for kind in MARKS if line.startswith(f"/{kind} ")), None):
                     file = read_media(kind, as_path(line.split(maxsplit=1)[1].strip("'\"")))
                     room_for([file], loaded)
                     files.append(file)
                     continue
-                asked, files = [*messages, question(line, files)], []
+                sent, files = files, []
+                asked = [*messages, question(line, sent)]
                 prompt = chat_prompt(loaded, asked, options, settings)
                 text = answer(loaded, prompt, settings, options.json).text
                 messages = [*asked, {"role": "assistant", "content": text}]
@@ -73,3 +76,5 @@ def run(options: ChatOptions) -> None:
                     raise
                 print()
                 log_line("dropped", str(error) or "that question and its answer")
+                for file in sent:
+                    log_line("dropped", f"{file.name}, which the next question will not have")

@@ -66,6 +66,15 @@ def test_generate_and_chat_take_files(model, expected, folder, monkeypatch):
     ]
 
 
+def test_chat_names_the_files_that_go_with_a_refused_question(model, expected, folder, monkeypatch):
+    lines = [f"/image {folder / 'cut.jpg'}", QUESTION, f"/image {folder / '2.png'}", QUESTION]
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    monkeypatch.setattr("builtins.input", lambda _: lines.pop(0) if lines else "/exit")
+    chat = call_cli("chat", model, "--json", *FLAGS)
+    assert "cut.jpg, which the next question will not have" in " ".join(chat.stderr.split())
+    assert json.loads(chat.stdout)["text"] == expected[2].text
+
+
 def test_generate_refuses_what_it_cannot_show(model, folder, tiny):
     for words, cause in [
         ([model, "--image", folder / "cut.jpg"], "cut.jpg: this image is damaged"),
