@@ -1,6 +1,6 @@
-"""Runs the recipe of examples/speech on AN4 within a given time, and scores it on unseen speakers.
+"""Runs the recipe of examples/speech on AN4, and scores it on unseen speakers.
 
-    python benchmarks/media/osum.py an4.tar.xz WORK --minutes 25
+    python benchmarks/media/osum.py an4.tar.xz WORK
 
 The time is that of the three `train` commands, from start to export. Scoring comes on top.
 `--set 1:lr=1e-3` changes a flag of a stage.
@@ -9,13 +9,12 @@ The time is that of the three `train` commands, from start to export. Scoring co
 import argparse
 import json
 import random
-import shutil
 import sys
 import tarfile
 import time
 from collections import Counter
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 
 import headrace
 import yaml
@@ -28,7 +27,6 @@ from budgets import at_most, percent  # noqa: E402
 from compare import verdict  # noqa: E402
 
 TEXT, SEX = ("text",), ("sex",)
-PROBE_ROWS, PROBE_STEPS = 100, 4
 SYSTEM = yaml.safe_load((RECIPE / "1-tagged.yaml").read_text())["system"]
 
 
@@ -64,15 +62,12 @@ class Bench:
             prepare.write_rows(manifest, self.trained[: 4 * options.clips])
         self.data = prepare.prepare(manifest, self.work / "data")
 
-    def train(self, name, model, seconds=None):
-        """For about so many seconds, or else as long as the recipe says."""
+    def train(self, name, model):
         given = (word.partition(":") for word in self.options.set)
         own = dict(pair.split("=", 1) for stage, _, pair in given if stage == name[0])
         job = {"model": model, "config": RECIPE / f"{name}.yaml", "save_every": 0} | own
         if self.options.steps:
             job |= {"steps": self.options.steps}
-        elif seconds:
-            job |= {"steps": self.steps_in(seconds, name, job), "epochs": 10**4}
         out, start = self.work / name, time.monotonic()
         headrace.train(data=self.data[name], out=out, **job)
         taken, steps = time.monotonic() - start, lines_of(out / "metrics.jsonl")
@@ -85,15 +80,6 @@ class Bench:
             flush=True,
         )
         return out / "model"
-
-    def steps_in(self, seconds, name, job):
-        """By a short run, which is thrown away. Its steps also pay for the frozen encoder."""
-        rows = lines_of(self.data[name])[:PROBE_ROWS]
-        data, out = prepare.write_rows(self.work / "probe.jsonl", rows), self.work / "probe"
-        headrace.train(data=data, out=out, **job | {"steps": PROBE_STEPS})
-        each = median(line["seconds"] for line in lines_of(out / "metrics.jsonl")[1:])
-        shutil.rmtree(out)
-        return max(int(0.95 * seconds / each), 1)
 
     def answers(self, model, rows):
         data = prepare.write_rows(self.work / "asked.jsonl", rows)
@@ -133,27 +119,25 @@ class Bench:
         print(f"  always {prepare.tags(usual)}: {percent(count / len(tasks))}")
 
     def run(self):
-        seconds, model, draw = 60 * self.options.minutes, self.work / "composed", random.Random(0)
+        model, draw = self.work / "composed", random.Random(0)
         layers = self.options.projector_layers
         headrace.compose(config=RECIPE / "compose.yaml", out=model, projector_layers=layers)
         speakers = len({clip["speaker"] for clip in self.unseen})
         print(f"Scores are of {len(self.unseen)} recordings by {speakers} unseen speakers.")
-        model = self.train("1-tagged", model, self.options.first_share * seconds)
+        model = self.train("1-tagged", model)
         self.score(model, prepare.tagged)
         model = self.train("2-requests", model)
-        model = self.train("3-free-form", model, max(seconds - self.spent_seconds, 1))
+        model = self.train("3-free-form", model)
         print("  Asked in held-out wordings:")
         self.score(model, lambda clip, task: prepare.free_form(clip, task, draw, "held_out"))
         self.score_requests(model)
-        at_most("minutes of training", self.spent_seconds / 60, seconds / 60, "{:.1f}".format)
+        at_most("minutes of training", self.spent_seconds / 60, 60, "{:.1f}".format)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("an4", type=Path, help="an archive with train.jsonl and test.jsonl")
     parser.add_argument("work", type=Path, help="a new folder, which keeps the runs")
-    parser.add_argument("--minutes", type=float, default=25)
-    parser.add_argument("--first-share", type=float, default=0.6, help="of those, for stage 1")
     parser.add_argument("--projector-layers", type=int)
     parser.add_argument("--set", action="append", default=[], metavar="STAGE:FLAG=VALUE")
     parser.add_argument("--steps", type=int, help="of each stage, for a rehearsal")

@@ -8,9 +8,11 @@ out: runs/speech/3
 
 system: Listen.
 tune: encoder:full,projector,llm
-lr: 1.5e-4
-warmup: 10
+# The answer's form is new, so the first gradients are large. At a full rate they would move the
+# encoder's output away from all that the projector has learned.
+lr: 5e-5
+warmup: 200
 weight-decay: 0.01
 clip: 5
-epochs: 6
+epochs: 3
 batch-tokens: 512

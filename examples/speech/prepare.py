@@ -10,6 +10,9 @@ from pathlib import Path
 
 REQUESTS = json.loads(Path(__file__).with_name("requests.json").read_text())
 TEXT_REQUESTS = 600
+# For each clip, the rows of stage 3 that ask for an attribute alone. Whisper's encoder keeps little
+# of the voice, and with fewer the transcripts' gradient drowns the one that brings it out.
+ATTRIBUTE_ROWS = 3
 
 
 def read_clips(manifest):
@@ -52,17 +55,20 @@ def write_rows(path, rows):
 def prepare(manifest, out):
     clips, draw = read_clips(manifest), random.Random(0)
     # Transcribing is the hard part, so each clip teaches it. Some also teach an attribute alone.
-    jobs = []
+    first, last = [], []
     for clip in clips:
-        tasks = tasks_of(clip)
-        jobs.append((clip, draw.choice([task for task in tasks if "text" in task])))
-        if len(tasks) > 1 and draw.random() < 1 / 3:
-            jobs.append((clip, draw.choice([task for task in tasks if "text" not in task])))
+        spoken = [(clip, task) for task in tasks_of(clip) if "text" in task]
+        alone = [(clip, task) for task in tasks_of(clip) if "text" not in task]
+        first.append(draw.choice(spoken))
+        last.append(first[-1])
+        if alone:
+            first += draw.choices(alone, k=int(draw.random() < 1 / 3))
+            last += draw.choices(alone, k=ATTRIBUTE_ROWS)
     asked = draw.choices([task for clip in clips for task in tasks_of(clip)], k=TEXT_REQUESTS)
     stages = {
-        "1-tagged": [tagged(*job) for job in jobs],
+        "1-tagged": [tagged(*job) for job in first],
         "2-requests": [{"prompt": request(task, draw), "completion": tags(task)} for task in asked],
-        "3-free-form": [free_form(*job, draw) for job in jobs],
+        "3-free-form": [free_form(*job, draw) for job in last],
     }
     out.mkdir(parents=True, exist_ok=True)
     return {name: write_rows(out / f"{name}.jsonl", rows) for name, rows in stages.items()}
