@@ -80,10 +80,11 @@ class Decoding:
         settings = Settings(
             temperature=temperature,
             seed=(hearing.seed or 0) + round(100 * temperature),
-            suppress_tokens=[each for each in rules.suppress_tokens if each < text.vocabulary],
             neutral=["begin_suppress_tokens"],
         )
-        settings.over(text.defaults).fill(sampling := request.sampling, text.defaults, 0)
+        suppressed = [each for each in rules.suppress_tokens if each < text.vocabulary]
+        defaults = text.defaults.model_copy(update={"suppress_tokens": suppressed})
+        settings.over(defaults).fill(sampling := request.sampling, defaults, 0)
         sampling.first_suppressed = [t for t in rules.begin_suppress_tokens if t < text.vocabulary]
         if not hearing.no_timestamps:
             latest = rules.max_initial_timestamp_index

@@ -152,6 +152,15 @@ def test_windows_are_joined_by_a_space_and_one_that_is_cut_is_named(whisper, tmp
         assert "outgrew the context, first in the window from 0 s on" in capsys.readouterr().err
 
 
+def test_a_window_that_ends_is_not_named_as_cut(whisper, clips, tmp_path, capsys):
+    folder = shutil.copytree(whisper, tmp_path / "model")
+    size = json.loads((folder / "config.json").read_text())["vocab_size"]
+    others = [token for token in range(size) if token != IDS["endoftext"]]
+    edit_json(folder / "generation_config.json", suppress_tokens=others, begin_suppress_tokens=[])
+    [result] = headrace.transcribe(folder, clips[0], no_timestamps=True, **EXACT)
+    assert (result["text"], "outgrew" in capsys.readouterr().err) == ("", False)
+
+
 def test_an_english_only_model_gets_no_language_and_no_task(tmp_path, clips, asked):
     folder = save_tiny_whisper(tmp_path, multilingual=False)
     [result] = headrace.transcribe(folder, clips[0], **EXACT)
