@@ -9,12 +9,12 @@ namespace {
 
 constexpr std::string_view kUnfinished = ".partial";
 
+}  // namespace
+
 std::filesystem::path unfinished_name(const std::filesystem::path& path) {
   const std::string name = path.filename().string().substr(0, NAME_MAX - 1 - kUnfinished.size());
   return path.parent_path() / fmt::format(".{}{}", name, kUnfinished);
 }
-
-}  // namespace
 
 AtomicFolder::AtomicFolder(std::filesystem::path destination)
     : destination_(std::move(destination)), staging_(unfinished_name(destination_)) {

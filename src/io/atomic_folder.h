@@ -10,6 +10,9 @@
 
 namespace headrace {
 
+// The hidden neighbour that `path` is written as until it is whole.
+std::filesystem::path unfinished_name(const std::filesystem::path& path);
+
 // A folder that appears whole or not at all. Its files are written under a neighbouring name, and
 // commit() flushes and renames them. Without a commit, the destructor removes them; what a kill
 // leaves behind is removed by the next AtomicFolder for the same destination.

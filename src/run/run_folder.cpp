@@ -16,6 +16,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kResultVersion = 1;
+// Of the file by which ranks tell that they share the folder.
+constexpr std::string_view kMarkPrefix = "ranks-";
 
 // Returns whether the folder is new.
 bool make_folder(const fs::path& path) {
@@ -53,14 +55,15 @@ void RunFolder::take_over() {
   remove_unfinished(path_, [&](std::string_view name) {
     return name == kModelName || name == kPredictionsName || name == kEmbeddingsName ||
            name == plan().filename() || name == result_path().filename() ||
-           name == unused().filename() || name == kDataName || name == kSamplesName;
+           name == unused().filename() || name == kDataName || name == kSamplesName ||
+           name.starts_with(kMarkPrefix);
   });
   remove_unfinished(checkpoints(), [](std::string_view name) { return name.starts_with("step-"); });
 }
 
 void RunFolder::check_is_shared() const {
-  const std::string name =
-      group_.leaders("mark", fmt::format(".ranks-{:x}", std::random_device()()));
+  const std::string mark = fmt::format("{}{:x}", kMarkPrefix, std::random_device()());
+  const std::string name = group_.leaders("mark", unfinished_name(mark).string());
   std::error_code ignored;
   const auto tidy = c10::make_scope_exit([&] { remove(path_ / name, ignored); });
   group_.leader_first("marked", [&] {

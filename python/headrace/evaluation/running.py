@@ -64,7 +64,7 @@ def _result_file(out: Path, data: list[Path]) -> Path:
         raise InputError(f"--out: {out} is the data, which is never written")
     if not out.parent.is_dir():
         raise InputError(f"--out: {out.parent}: no such folder")
-    if out.is_file() and out.stat().st_size and not _is_result(out):
+    if out.is_dir() or (out.is_file() and out.stat().st_size and not _is_result(out)):
         raise InputError(f"--out: {out} exists and is not a result of `eval`, so it is kept")
     return out
 

@@ -80,7 +80,8 @@ def test_kills_at_random_moments_resume_to_the_same_bits(job, finished, tight, t
     seconds = time.monotonic() - start
     assert json.loads((run / "plan.json").read_text())["disk_bytes"] > 0
     draw, kills, during_saves = random.Random(0), 0, 0
-    while kills < request.config.getoption("--kills"):
+    # A save may end between the sight of it and the kill.
+    while kills < request.config.getoption("--kills") or not during_saves:
         shutil.rmtree(run)
         with running(*words, *tight) as process:
             if kills % 3 == 0:
@@ -89,6 +90,7 @@ def test_kills_at_random_moments_resume_to_the_same_bits(job, finished, tight, t
             else:
                 time.sleep(draw.uniform(0, seconds))
         if process.returncode != -signal.SIGKILL:
+            assert process.returncode == 0
             continue
         kills, during_saves = kills + 1, during_saves + is_saving()
         assert names_in(scratch) == []
@@ -100,10 +102,9 @@ def test_kills_at_random_moments_resume_to_the_same_bits(job, finished, tight, t
         assert names_in(run) == names_in(finished)
         assert not is_saving()
     print(f"{kills} kills, {during_saves} of them during saves")
-    assert during_saves > 0
 
 
-def test_a_resume_removes_what_kills_left_of_the_fronts_files(job, finished, broken):
+def test_a_resume_removes_the_files_that_kills_left_unfinished(job, finished, broken):
     """A limit on the size of files kills each writer after two bytes."""
     program = (
         "import pathlib, resource, signal, sys; from headrace.files import write_whole;"
@@ -117,6 +118,7 @@ def test_a_resume_removes_what_kills_left_of_the_fronts_files(job, finished, bro
         writer = subprocess.run([sys.executable, "-c", program, broken / name], check=False)
         assert writer.returncode == -signal.SIGXFSZ
     assert len(names_in(broken)) == len(before) + 2
+    (broken / ".ranks-1f.partial").touch()
     call_json(*job, "--out", broken)
     assert names_in(broken) == names_in(finished)
 

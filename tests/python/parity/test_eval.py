@@ -341,5 +341,7 @@ def test_out_keeps_earlier_results_and_other_files(tiny, token_rows, tmp_path):
         headrace.evaluate(tiny, token_rows, out=tmp_path, limit=limit)
     stored = {p.stem: json.loads(p.read_text())["examples"] for p in tmp_path.glob("*eval*")}
     assert stored == {"eval-1": 1, "eval-2": 2, "eval": 3}
-    with pytest.raises(headrace.InputError, match="is not a result"):
-        headrace.evaluate(tiny, token_rows, out=tiny / "config.json")
+    (tmp_path / "taken" / "eval.json").mkdir(parents=True)
+    for out in (tiny / "config.json", tmp_path / "taken"):
+        with pytest.raises(headrace.InputError, match="is not a result"):
+            headrace.evaluate(tiny, token_rows, out=out)

@@ -288,6 +288,14 @@ def test_a_damaged_model_is_named_and_nothing_is_written(damage, message, model,
     assert list(tmp_path.iterdir()) == [model]
 
 
+def test_no_copy_of_the_model_is_left_when_the_file_is_in_place(model, tmp_path):
+    with (to := Destination(tmp_path / "tiny.gguf")).claimed():
+        shutil.copytree(model, to.scratch / "merged")
+        to.unfinished.write_text("weights")
+        to.commit("FROM tiny.gguf")
+        assert (to.model.read_text(), list(to.scratch.iterdir())) == ("weights", [])
+
+
 def test_nothing_is_overwritten_but_what_a_killed_export_left(model, tmp_path, monkeypatch):
     out = tmp_path / "tiny.gguf"
     with Destination(out).claimed(), pytest.raises(headrace.InputError, match="another process"):

@@ -53,8 +53,7 @@ class Destination:
                 stack.callback(os.close, lock)
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
-                for left in self.scratch.iterdir():
-                    shutil.rmtree(left) if left.is_dir() else left.unlink()
+                self._clear_scratch()
             except BlockingIOError:
                 raise InputError(f"{self.model}: another process is writing this file") from None
             except OSError as error:
@@ -63,6 +62,10 @@ class Destination:
                 yield
             except OSError as error:
                 raise Error(f"{self.model}: cannot be written: {error.strerror}") from None
+
+    def _clear_scratch(self, kept: Path | None = None) -> None:
+        for left in set(self.scratch.iterdir()) - {kept}:
+            shutil.rmtree(left) if left.is_dir() else left.unlink()
 
     def check(self, modelfile: str, more_bytes: int) -> None:
         """The same Modelfile may be there, as a kill between the two renames leaves it."""
@@ -78,6 +81,8 @@ class Destination:
             )
 
     def commit(self, modelfile: str) -> None:
+        # Once the model is in place, no later export comes to clear what a kill leaves.
+        self._clear_scratch(kept=self.unfinished)
         (text := self.scratch / "text").write_text(modelfile, "utf-8")
         for staged, final in ((text, self.modelfile), (self.unfinished, self.model)):
             _sync(staged)
