@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import resource
 import subprocess
 import sys
 from contextlib import closing
@@ -13,7 +14,7 @@ import headrace
 import pytest
 from headrace.cli import main
 from headrace.report.tensorboard import TensorBoardLog
-from helpers.support import edit_json, read_rows, write_rows
+from helpers.support import edit_json, read_rows, run_cli, write_rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 MARKUP = "</script></style></svg><img src=x onerror=\"alert('1')\"><!-- &amp; {{ 7 * 7 }}"
@@ -259,12 +260,14 @@ def test_only_a_report_is_replaced_and_only_by_a_whole_one(tmp_path, report, ref
     report(run, "--out", out)
     assert "step 2" in report(write_steps(run, [step(1), step(2)]), "--out", out)[1].text
 
-    def full(_):
-        raise OSError("No space left on device")
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
     before = out.read_bytes()
-    monkeypatch.setattr(os, "fsync", full)
-    assert main(["report", str(write_steps(run, [step(1)])), "--out", str(out)]) == 1
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # The limit would cut it off.
+    stopped = run_cli("report", write_steps(run, [step(1)]), "--out", out, preexec_fn=limit_files)
+    assert stopped.returncode == 1
+    assert stopped.stderr.endswith("page.html: cannot write at byte 1000: File too large\n")
     assert out.read_bytes() == before
     assert sorted(tmp_path.iterdir()) == [out, run]
 
