@@ -17,7 +17,7 @@ from headrace.data.forms import (
     understand,
 )
 from headrace.data.rows import Row
-from headrace.data.sources import container_of
+from headrace.data.sources import TABLES, container_of
 from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.media.files import MediaFile, modality_named
@@ -107,7 +107,7 @@ class RowEncoder:
         speech = speech_of(row.cells, self._record_unused, row.file.folder)
         if speech.texts == [""]:
             is_stated = not row.fields.keys().isdisjoint({"text", *ANSWER_COLUMNS})
-            if not is_stated or container_of(row.file.name) in ("csv", "tsv", "xlsx"):
+            if not is_stated or container_of(row.file.name) in TABLES:
                 return None
             self.counts.record("the transcript of this row is empty, which stands for silence")
         speech.language = self._speech_tokens.language(speech.language or self._language)

@@ -13,7 +13,7 @@ from headrace.data.columns import check_names, mapped, paths_in
 from headrace.data.data_file import BLOCK_CHARACTERS, DataFile, Records
 from headrace.data.forms import KNOWN_COLUMNS
 from headrace.data.json_rows import read_json
-from headrace.data.sources import container_of, find_files
+from headrace.data.sources import TABLES, container_of, find_files
 from headrace.data.tables import read_table
 from headrace.errors import InputError
 from headrace.options.common import Rows
@@ -74,7 +74,7 @@ def read_records(file: DataFile) -> Records:
         from headrace.data.parquet import read_parquet
 
         return read_parquet(file)
-    return read_table(file) if container in ("csv", "tsv", "xlsx") else read_json(file)
+    return read_table(file) if container in TABLES else read_json(file)
 
 
 def _names_in(files: Sequence[DataFile], wanted: set[str]) -> dict[str, None]:

@@ -26,6 +26,9 @@ _SPLIT = re.compile(
 _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}")
 
 
+TABLES = ("csv", "tsv", "xlsx")  # The containers whose cells are text, and never null.
+
+
 def container_of(name: str) -> str:
     """A pipe has no telling name, and is taken for JSON."""
     found = _ENDING.search(named[1] if (named := _SHEET.fullmatch(name)) else name)
