@@ -52,6 +52,7 @@ void bind_base(py::module_& module) {
   }
   module.def("parse_size", parse_size);
   module.def("format_size", format_size);
+  module.def("unfinished_name", unfinished_name);
   module.def("replace_file",
              py::overload_cast<const std::filesystem::path&, std::string_view>(replace_file),
              WithoutGil());

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from headrace._engine import format_size
+from headrace._engine import format_size, unfinished_name
 from headrace.errors import Error, InputError
 
 _TAKEN = "something is already there, and is never overwritten\n  Choose another --out."
@@ -37,8 +37,7 @@ class Destination:
             raise InputError(f"--out: a Modelfile cannot name {self.model.name!r}")
         if os.path.lexists(self.model):
             raise InputError(f"{self.model}: {_TAKEN}")
-        # The engine's name for what is unfinished. It also holds a merged or exported model.
-        self.scratch = self.model.with_name(f".{self.model.name}.partial")
+        self.scratch = unfinished_name(self.model)  # It also holds a merged or exported model.
         self.unfinished = self.scratch / "unfinished"
 
     @contextmanager
