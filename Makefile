@@ -28,7 +28,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: build demo test test-fast sanitize sanitizers lint format soak fuzz clean \
         bench bench-training bench-serving bench-budgets bench-kernels bench-overlap bench-data bench-quality \
         bench-batch bench-weights bench-families bench-experts bench-tables bench-graphs bench-cluster bench-merging \
-        bench-whisper bench-vlm bench-osum
+        bench-speculation bench-whisper bench-vlm bench-osum
 
 .venv/.made:
 	scripts/need-packages $(BUILD_PACKAGES)
@@ -119,6 +119,11 @@ bench-training: build .venv/.references
 bench-serving: build .venv/.references
 	cmake --build $(BUILD) --target bandwidth_bench
 	$(BIN)/python benchmarks/serving.py $(BENCH_FLAGS)
+	$(if $(BENCH_FLAGS),,$(BIN)/python benchmarks/speculation.py)
+
+bench-speculation: build .venv/.references
+	cmake --build $(BUILD) --target bandwidth_bench
+	$(BIN)/python benchmarks/speculation.py $(BENCH_FLAGS)
 
 soak: build
 	$(BIN)/python benchmarks/soak.py $(BENCH_FLAGS)

@@ -138,7 +138,7 @@ def main():
         print(f"checkpoint: {format_size(write_model(Path(folder)))}")
         start = time.perf_counter()
         more = {"weights": options.weights} if options.weights else {}
-        with headrace.LLM(folder, device="cpu", ram=options.ram, **more) as llm:
+        with headrace.LLM(folder, device="cpu", speculate="off", ram=options.ram, **more) as llm:
             print(
                 f"loaded in {time.perf_counter() - start:.1f} s, with room for "
                 f"{llm.plan['experts_cached_in_ram']} of {llm.plan['experts']} experts"

@@ -46,7 +46,7 @@ def server(command_for):
             process.terminate()
 
 
-async def post(port, path, body):
+async def post(port, path, body, on_arrival=None):
     """Returns the status and all that follows it. Cancelling it drops the connection."""
     data = json.dumps(body).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -55,7 +55,12 @@ async def post(port, path, body):
         head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
         writer.write(head.encode() + data)
         status = int((await reader.readline()).split()[1])
-        return status, (await reader.read()).decode(errors="replace")
+        pieces = []
+        while piece := await reader.read(2**20):
+            pieces.append(piece)
+            if on_arrival:
+                on_arrival((time.perf_counter(), piece))
+        return status, b"".join(pieces).decode(errors="replace")
     finally:
         writer.close()
 

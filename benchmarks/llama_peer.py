@@ -11,7 +11,7 @@ import headrace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VERSION = "0.3.38"
-PROGRAMS = ["llama-bench", "llama-quantize", "llama-server"]
+PROGRAMS = ["llama-bench", "llama-perplexity", "llama-quantize", "llama-server"]
 TYPES = ["bf16", "f16"]
 
 

@@ -1,4 +1,7 @@
-"""Inference in bf16 beside llama.cpp, at the shapes of Qwen2.5 with random weights."""
+"""Inference in bf16 beside llama.cpp, at the shapes of Qwen2.5 with random weights.
+
+Their answers repeat themselves, so speculation is off.
+"""
 
 import argparse
 import itertools
@@ -24,8 +27,8 @@ MIB = 2**20
 DRAW = random.Random(0)
 
 
-def prompt_of(length):
-    return DRAW.choices(range(1000, 100_000), k=length)
+def prompt_of(length, vocabulary=100_000):
+    return DRAW.choices(range(1000, vocabulary), k=length)
 
 
 def report(work, figures, ratio, target, unit="x"):
@@ -95,21 +98,21 @@ class Bench:
         text = f"{own:.1f} tokens/s against {other:.1f} ({file.stem}, flash attention {flash})"
         return own, text, own / other
 
-    def in_process(self, llm, prompt, output):
+    def in_process(self, llm, prompt, output, vocabulary=100_000):
         def seconds():
             start = time.perf_counter()
-            llm.generate(prompt_of(prompt), max_tokens=output, ignore_eos=True)
+            llm.generate(prompt_of(prompt, vocabulary), max_tokens=output, ignore_eos=True)
             return time.perf_counter() - start
 
         return 2 * max(prompt, output) / (seconds() + seconds())
 
     def prefill(self):
-        with headrace.LLM(self.model, device="cpu") as llm:
+        with headrace.LLM(self.model, device="cpu", speculate="off") as llm:
             theirs = partial(self.peer.tokens_per_second, threads=self.threads, prompt=512)
             _, text, ratio = self.side_by_side(partial(self.in_process, llm, 512, 1), theirs)
         report("Prefill of 512 tokens", text, ratio, 1.2)
 
-    def beside_memory(self, llm):
+    def beside_memory(self, llm, tokens=6):
         """Tokens a second, and the memory's bytes a second. Turns are short, as both drift."""
         program = self.options.build / "benchmarks" / "bandwidth_bench"
         with subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
@@ -119,13 +122,13 @@ class Bench:
                 return float(reader.stdout.readline())
 
             turns = [
-                (ceiling(), self.in_process(llm, 1, 6)) for _ in range(16 * self.options.rounds)
+                (ceiling(), self.in_process(llm, 1, tokens)) for _ in range(16 * self.options.rounds)
             ]
         ceiling, speed = map(harmonic_mean, zip(*turns, strict=True))
         return speed, ceiling
 
     def decode(self):
-        with headrace.LLM(self.model, device="cpu") as llm:
+        with headrace.LLM(self.model, device="cpu", speculate="off") as llm:
             theirs = partial(self.peer.tokens_per_second, threads=self.threads, output=48)
             _, text, ratio = self.side_by_side(partial(self.in_process, llm, 1, 48), theirs)
             speed, ceiling = self.beside_memory(llm)
@@ -145,13 +148,13 @@ class Bench:
         def theirs(file, flash):
             return speed(partial(self.peer.server_command, file, flash, self.threads, STREAMS))
 
-        ours = partial(speed, headrace_command(self.model, "--device", "cpu"))
+        ours = partial(speed, headrace_command(self.model, "--device", "cpu", "--speculate", "off"))
         report(f"{STREAMS} streams over HTTP", *self.side_by_side(ours, theirs)[1:], 1.3)
 
     def restore(self):
         prefix, trace, turns = prompt_of(4096), self.folder / "trace.json", []
         with tempfile.TemporaryDirectory(dir=self.folder) as cache:
-            flags = ["--device", "cpu", "--kv-dir", cache, "--trace", trace]
+            flags = ["--device", "cpu", "--speculate", "off", "--kv-dir", cache, "--trace", trace]
 
             def first_token():
                 forget_pages(Path(cache))
@@ -176,7 +179,7 @@ class Bench:
         if not model.exists():
             write_model("Qwen2.5-7B", model)
         forget_pages(model)
-        with server(headrace_command(model, "--device", "cpu", "--ram", "3GiB")) as port:
+        with server(headrace_command(model, "--device", "cpu", "--speculate", "off", "--ram", "3GiB")) as port:
             for _ in range(self.options.rounds):
                 before = metric(port, "weight_read_bytes_total")
                 seconds, tokens = complete_all(port, [prompt_of(4)], 3)

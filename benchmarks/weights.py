@@ -29,7 +29,7 @@ class FormatBench(Bench):
         ours, theirs, sizes = {}, {}, {}
         with ExitStack() as stack:
             for name in ("bf16", *PEERS):
-                llm = headrace.LLM(self.model, weights=name, device="cpu", max_length=1024)
+                llm = headrace.LLM(self.model, weights=name, device="cpu", speculate="off", max_length=1024)
                 ours[name] = partial(self.in_process, stack.enter_context(llm))
                 sizes[name] = llm.plan["placement"]["weights"]["ram_bytes"] / llm.plan["parameters"]
             for name in PEERS.values():
@@ -58,7 +58,7 @@ class FormatBench(Bench):
             if not folder.exists():
                 write_prequantised(self.options.shape, folder, QUANTISATIONS[name])
                 os.sync()
-            with headrace.LLM(folder, device="cpu", max_length=1024) as llm:
+            with headrace.LLM(folder, device="cpu", speculate="off", max_length=1024) as llm:
                 speed, ceiling = self.beside_memory(llm)
                 prefill = self.in_process(llm, 256, 1)
             rate = speed * bytes_of_a_token(folder)

@@ -235,8 +235,23 @@ class ServingJob:
     step_tokens: int | None
     sequences: int | None
     cache_tokens: int | None
+    has_int8_cache: bool
+
+class Speculation(Enum):
+    """It also has the other values of --speculate."""
+
+    model = ...
+
+class DraftHooks:
+    is_eager: bool
+    listener: Callable[..., None] | None
 
 class ServingOptions(MachineOptions):
+    speculation: Speculation | None
+    draft: Path | None
+    answers_are_short: bool
+    advises: bool
+    draft_hooks: DraftHooks
     job: ServingJob
     adapters: list[Path]
     kv_dir: Path | None
@@ -292,6 +307,8 @@ class Output:
     id: int
     tokens: list[Token]
     cached_tokens: int
+    draft_tokens: int
+    accepted_tokens: int
     finish: Finish
     error: str
 

@@ -45,6 +45,11 @@ def serving_options(
     serving.job.step_tokens = options.micro_batch_tokens
     serving.job.sequences = options.max_sequences
     serving.job.cache_tokens = options.kv_tokens
+    serving.job.has_int8_cache = options.kv_type == "int8"
+    if options.draft and options.speculate in ("auto", "mtp"):
+        serving.speculation = _engine.Speculation.model
+    elif options.speculate != "auto":
+        serving.speculation = getattr(_engine.Speculation, options.speculate)
     serving.kv_dir = options.kv_dir
     serving.kv_bytes = options.kv_size
     role = server.role if server else "both"

@@ -207,12 +207,13 @@ def _fetch_weights(model: str, found: _Found) -> None:
                 hf_hub_download(found.repository, found.subfolder + name, revision=found.commit)
 
 
-def find_encoder(name: str | os.PathLike[str]) -> Path:
-    """The folder of a model, with its weights, whether or not the engine can run it alone."""
+def find_folder(name: str | os.PathLike[str], with_weights: bool = True) -> Path:
+    """Of a model, whether or not the engine can run it alone."""
     found = _find(name := os.fspath(name))
     if not (found.folder / "config.json").exists():
         raise InputError(f"{name}: no config.json, so this is not a Hugging Face model")
-    _fetch_weights(name, found)
+    if with_weights:
+        _fetch_weights(name, found)
     return found.folder
 
 

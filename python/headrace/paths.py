@@ -1,16 +1,23 @@
 """What a command writes must stay clear of what it reads."""
 
+from pathlib import Path
+
 from headrace.errors import InputError
 from headrace.hub import ModelSource
 from headrace.options.declaring import Options
 
 
 def check_written_paths(source: ModelSource, options: Options) -> None:
-    for flag, path in options.written_paths().items():
-        for kind, folder in (("model", source.folder), ("adapter", source.adapter)):
-            if folder and path.resolve().is_relative_to(folder.resolve()):
-                raise InputError(f"{flag}: {path} is in the source {kind}, which is never written")
+    for kind, folder in (("model", source.folder), ("adapter", source.adapter)):
+        if folder:
+            check_is_not_written(f"the source {kind}", folder, options)
     check_trace(options)
+
+
+def check_is_not_written(name: str, folder: Path, options: Options) -> None:
+    for flag, path in options.written_paths().items():
+        if path.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{flag}: {path} is in {name}, which is never written")
 
 
 def check_trace(options: Options) -> None:

@@ -1,6 +1,7 @@
 #include "base/region.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <bit>
 
@@ -53,6 +54,16 @@ Region claim_host_memory(int64_t bytes) {
     for (int64_t at = begin; at < end; at += kDiskPageBytes) region.get()[at] = std::byte{0};
   });
   return region;
+}
+
+void release_host_pages(std::byte* start, int64_t bytes) {
+  const auto address = std::bit_cast<int64_t>(start);
+  const int64_t page_bytes = sysconf(_SC_PAGESIZE);
+  const int64_t first = round_up(address, page_bytes);
+  const int64_t end = round_down(address + bytes, page_bytes);
+  if (first >= end) return;
+  madvise(start + (first - address), end - first, MADV_NOHUGEPAGE);
+  madvise(start + (first - address), end - first, MADV_DONTNEED);
 }
 
 GrowingRegion::GrowingRegion(int64_t most_bytes)

@@ -48,7 +48,9 @@ void bind_requests(py::module_& module) {
       .def_readonly("tokens", &Output::tokens)
       .def_readonly("cached_tokens", &Output::cached_tokens)
       .def_readonly("finish", &Output::finish)
-      .def_readonly("error", &Output::error);
+      .def_readonly("error", &Output::error)
+      .def_readonly("draft_tokens", &Output::draft_tokens)
+      .def_readonly("accepted_tokens", &Output::accepted_tokens);
   py::class_<GuideQuery>(module, "GuideQuery")
       .def_readonly("id", &GuideQuery::id)
       .def_readonly("sampled", &GuideQuery::sampled);
@@ -63,7 +65,15 @@ void bind_serving_options(py::module_& module) {
       .def_readwrite("step_tokens", &ServingJob::step_tokens)
       .def_readwrite("sequences", &ServingJob::sequences)
       .def_readwrite("takes_media", &ServingJob::takes_media)
+      .def_readwrite("has_int8_cache", &ServingJob::has_int8_cache)
       .def_readwrite("cache_tokens", &ServingJob::cache_tokens);
+  py::enum_<Speculation> speculation(module, "Speculation");
+  for (const Speculation kind : {Speculation::kOff, Speculation::kNgram, Speculation::kMtp, Speculation::kSelf, Speculation::kModel}) {
+    speculation.value(name_of(kind), kind);
+  }
+  py::class_<DraftHooks>(module, "DraftHooks")
+      .def_readwrite("is_eager", &DraftHooks::is_eager)
+      .def_readwrite("listener", &DraftHooks::listener);
   py::class_<ServingOptions, MachineOptions>(module, "ServingOptions")
       .def(py::init())
       .def_readonly("job", &ServingOptions::job)
@@ -73,6 +83,11 @@ void bind_serving_options(py::module_& module) {
       .def_readwrite("always_loads", &ServingOptions::always_loads)
       .def_readwrite("takes_fingerprint", &ServingOptions::takes_fingerprint)
       .def_readwrite("writes_through", &ServingOptions::writes_through)
+      .def_readwrite("speculation", &ServingOptions::speculation)
+      .def_readwrite("draft", &ServingOptions::draft)
+      .def_readwrite("answers_are_short", &ServingOptions::answers_are_short)
+      .def_readwrite("advises", &ServingOptions::advises)
+      .def_readonly("draft_hooks", &ServingOptions::draft_hooks)
       .def_readwrite("front_bytes", &ServingOptions::front_bytes);
 }
 

@@ -12,10 +12,10 @@
 //   line 0          the bf16 scales of its two groups
 //   line 1 + i      a byte for each of the codes 4i to 4i + 3
 //
-// An integer code is its value plus half its range, and an FP6 code is OCP's E2M3. Narrow codes lie
-// in the low bits of their bytes, and the last lines are stored in the top bits of the others. FP6
-// stores 12: the codes of line 12 + j lie in lines j, 4 + j and 8 + j, from low to high. Outputs
-// and depth are padded with zeros.
+// An int8 code is its value plus 128, an FP6 code is OCP's E2M3, and an int4 code picks one of its
+// descriptor's levels. Narrow codes lie in the low bits of their bytes, and the last lines are
+// stored in the top bits of the others. FP6 stores 12: the codes of line 12 + j lie in lines j,
+// 4 + j and 8 + j, from low to high. Outputs and depth are padded as if with zeros.
 //
 // Storage::kRows is MXFP4 as its checkpoints have it: rows of E2M1 codes, low nibble first, and
 // apart from them a byte for each group, which stands for 2^(byte - 127).
@@ -65,15 +65,20 @@ HEADRACE_ANYWHERE constexpr int units_of_float(int code, int fraction_bits) {
 
 HEADRACE_ANYWHERE constexpr int units_of(WeightFormat format, int code) {
   const FormatDescriptor own = describe(format);
+  if (own.has_levels()) return own.levels[code & 15];
   if (own.fraction_bits > 0) return units_of_float(code, own.fraction_bits);
   return (code & ((1 << own.code_bits) - 1)) - (1 << (own.code_bits - 1));
 }
 
-// Of a code that has the same size with either sign.
+// These two bound what values are rounded to.
 HEADRACE_ANYWHERE constexpr float largest_value(WeightFormat format) {
   const FormatDescriptor own = describe(format);
   const int code = (1 << (own.code_bits - (own.fraction_bits > 0 ? 1 : 0))) - 1;
   return static_cast<float>(units_of(format, code)) * unit_of(format);
+}
+
+HEADRACE_ANYWHERE constexpr float lowest_value(WeightFormat format) {
+  return describe(format).has_levels() ? describe(format).levels[0] : -largest_value(format);
 }
 
 // The bf16 of an MXFP4 scale. The least is subnormal, and the greatest stands for NaN.

@@ -14,6 +14,7 @@ enum class WeightFormat : uint8_t {
   kPlain,
   kInt8,
   kFp6,
+  kInt4,
   kMxfp4,
   kMxfp4Scales,  // The tensor that goes with one of MXFP4.
   kFp8,
@@ -40,7 +41,12 @@ struct FormatDescriptor {
   const char* name;  // In options, messages and stored files.
   Storage storage = Storage::kValues;
   int code_bits = 0;
-  int fraction_bits = 0;  // Of a code that is a float, and 0 for an integer.
+  int fraction_bits = 0;   // Of a code that is a float, and 0 for an integer.
+  int8_t levels[16] = {};  // Or what each code stands for, in rising order.
+  // That the tensors which suffer most are kept in instead, unless it is plain.
+  WeightFormat finer = WeightFormat::kPlain;
+
+  HEADRACE_ANYWHERE constexpr bool has_levels() const { return levels[0] != 0; }
 };
 
 HEADRACE_ANYWHERE constexpr FormatDescriptor describe(WeightFormat format) {
@@ -49,6 +55,9 @@ HEADRACE_ANYWHERE constexpr FormatDescriptor describe(WeightFormat format) {
     case WeightFormat::kPlain:       break;
     case WeightFormat::kInt8:        return {"int8",         Storage::kSlabs,     8};
     case WeightFormat::kFp6:         return {"fp6",          Storage::kSlabs,     6, 3};
+    // Lloyd's levels for groups of trained weights, whose scale may have either sign.
+    case WeightFormat::kInt4:        return {"int4",         Storage::kSlabs,     4, 0,
+        {-64, -47, -36, -28, -21, -14, -8, -3, 2, 8, 14, 20, 27, 35, 45, 56}, WeightFormat::kFp6};
     case WeightFormat::kMxfp4:       return {"mxfp4",        Storage::kRows,      4, 1};
     case WeightFormat::kMxfp4Scales: return {"mxfp4 scales", Storage::kRowScales, 8};
     case WeightFormat::kFp8:         return {"fp8",          Storage::kBlocks,    8, 3};

@@ -15,6 +15,7 @@ struct CacheOptions {
   ModelIdentity::Options identity;   // A lasting cache has it cover the weights in any case.
   bool always_loads = false;
   SharedTier shared;
+  std::optional<std::filesystem::path> heat_file;  // Of the experts' cache.
 
   bool outlasts_process() const { return !sites.empty() || shared.make; }
 };

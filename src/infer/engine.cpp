@@ -4,9 +4,7 @@
 
 #include <fmt/ranges.h>
 
-#include "base/parallel.h"
 #include "base/system.h"
-#include "infer/sampler.h"
 
 namespace headrace {
 namespace {
@@ -18,12 +16,15 @@ constexpr int64_t kReadyBlocks = 256;
 
 CacheOptions with_identity(CacheOptions options, const ServingPlan& plan) {
   options.identity.covers_encoders = plan.media_rows > 0;
+  options.identity.has_int8_cache = plan.cache.is_int8();
   options.identity.covers_weights |= options.outlasts_process();
   return options;
 }
 
-Output failure(const Sequence& sequence, std::string cause) {
-  return {sequence.id, {}, sequence.cached_tokens.value_or(0), Finish::kFailed, std::move(cause)};
+std::unique_ptr<DraftModel> load_draft(const ServingPlan& plan, const Resources& resources) {
+  if (!plan.draft) return nullptr;
+  resources.ram.charge(plan.draft->ram_bytes - plan.lent_bytes(), "the draft");
+  return std::make_unique<DraftModel>(*plan.draft, resources);
 }
 
 // Nothing for a step that may wait for blocks.
@@ -31,8 +32,8 @@ std::optional<StepLoad> load_of(std::span<const Piece> pieces) {
   StepLoad load;
   for (const Piece& piece : pieces) {
     if (piece.sequence->table.is_restoring()) return std::nullopt;
-    load.add_run(static_cast<double>(piece.sequence->computed), static_cast<double>(piece.tokens));
-    load.logit_rows += static_cast<double>(piece.logit_rows);
+    load.add_run(static_cast<double>(piece.sequence->computed), static_cast<double>(piece.tokens + piece.draft_rows));
+    load.logit_rows += static_cast<double>(piece.logit_rows + piece.draft_rows);
   }
   return pieces.empty() ? std::nullopt : std::optional(load);
 }
@@ -40,17 +41,20 @@ std::optional<StepLoad> load_of(std::span<const Piece> pieces) {
 }  // namespace
 
 Engine::Engine(const Model& model, const ServingPlan& plan, const Resources& resources,
-               const CacheOptions& options, Guide guide)
+               const CacheOptions& options, Guide guide, DraftHooks hooks)
     : model_(model),
       plan_(plan),
-      guide_(std::move(guide)),
       on_action_(resources.on_action),
       options_(with_identity(options, plan)),
       allocate_(std::bind_front(&Resources::allocate, resources)),
-      runtime_(load(resources)) {
+      draft_(load_draft(plan, resources)),
+      runtime_(load(resources)),
+      speculator_(model, plan, cache_, pools_, std::move(draft_), std::move(hooks)),
+      verifier_(model.vocabulary, cache_, scheduler_, std::move(guide)) {
+  const int64_t ready = std::min(kReadyBlocks, plan.blocks_beside_draft.value_or(INT64_MAX));
   for (const BlockPool& pool : std::span(pools_).first(plan.cache.paged().size())) {
     for (int64_t layer = 0; resources.device.shares_host_memory() && layer < pool.layers; ++layer) {
-      std::fill_n(pool.at(layer, 0), std::min(kReadyBlocks, pool.slots) * pool.group.layer_bytes,
+      std::fill_n(pool.at(layer, 0), std::min(ready, pool.slots) * pool.group.layer_bytes,
                   std::byte{0});
     }
   }
@@ -102,7 +106,7 @@ void Engine::check(const Request& request) const {
   if (request.adapter && (request.adapter < 0 || request.adapter >= std::ssize(model_.adapters))) {
     refuse("there is no adapter {}", *request.adapter);
   }
-  if (request.is_guided && !guide_) refuse("a request is guided, but the engine has no guide");
+  if (request.is_guided && !verifier_.has_guide()) refuse("a request is guided, but the engine has no guide");
   if (request.kept_tokens.value_or(0) < 0) refuse("a count is negative");
   const int64_t rows = length - std::min(request.first_scored.value_or(length), length) + 1;
   if (keeps_no_cache() && (request.max_tokens > 1 || request.is_guided ||
@@ -140,64 +144,40 @@ void Engine::add(RequestId id, Request request) {
 
 std::vector<Output> Engine::step() {
   std::vector<Output> outputs;
-  std::vector<Piece> pieces = scheduler_.next_step([&] { consult_guide(outputs); });
+  speculator_.share_memory(scheduler_);
+  std::vector<Piece> pieces = scheduler_.next_step([&] { verifier_.consult_guide(outputs); });
   peak_blocks_ = std::max(peak_blocks_, cache_.held_blocks());
   std::ranges::stable_sort(pieces, {},
                            [](const Piece& piece) { return piece.sequence->request.adapter; });
+  Drafts drafts;
+  speculator_.draft(pieces, drafts);
   StepRows rows = rows_of(pieces);
   media_.prepare(pieces, scheduler_.running(), rows);
   const double start_seconds = now_seconds();
   const std::optional<StepLoad> load = load_of(pieces);
   const std::span<float> logits = compute(rows);
-  std::vector<RequestId> spoiled = finish_restores();
-  std::vector<std::optional<Token>> tokens = sample(pieces, logits);
+  const double pass_seconds = now_seconds() - start_seconds;
+  const std::vector<RequestId> spoiled = finish_restores();
+  verifier_.answer(pieces, logits, spoiled, outputs);
   if (load) costs_.add(*load, now_seconds() - start_seconds);
+  speculator_.end_step(pieces, rows, runner_.states(), pass_seconds);
+  drafts.clear();
 
-  std::span<std::optional<Token>> rest = tokens;
-  for (const Piece& piece : pieces) {
-    const auto own = std::exchange(rest, rest.subspan(piece.logit_rows)).first(piece.logit_rows);
-    if (std::ranges::count(spoiled, piece.sequence->id) == 0) {
-      outputs.push_back(advance(piece, own));
-    }
-  }
   for (const RequestId id : spoiled) scheduler_.set_back(id);
   std::erase_if(outputs, [](const Output& output) {
     return output.tokens.empty() && output.finish == Finish::kNotYet;
   });
   for (const Output& output : outputs) {
-    if (output.finish != Finish::kNotYet) scheduler_.remove(output.id);
+    if (output.finish != Finish::kNotYet) cancel(output.id);
   }
   cache_.sink(pieces.empty());
   return outputs;
 }
 
-void Engine::consult_guide(std::vector<Output>& outputs) {
-  std::vector<Sequence*> asking;
-  std::vector<GuideQuery> queries;
-  for (Sequence& sequence : scheduler_.running()) {
-    if (!sequence.request.is_guided || sequence.guided == sequence.length()) continue;
-    asking.push_back(&sequence);
-    queries.push_back(
-        {sequence.id, sequence.guided > 0 ? std::optional(sequence.tokens.back()) : std::nullopt});
-  }
-  if (queries.empty()) return;
-  std::vector<GuideAnswer> answers = guide_(queries);
-  for (size_t i = 0; i < asking.size(); ++i) {
-    Sequence& sequence = *asking[i];
-    GuideAnswer& answer = answers.at(i);
-    const auto is_unknown = [&](TokenId id) { return id < 0 || id >= model_.vocabulary; };
-    if (std::ranges::any_of(answer.forced, is_unknown)) answer.error = "it forces an unknown token";
-    if (!answer.error.empty()) {
-      outputs.push_back(failure(sequence, std::move(answer.error)));
-      scheduler_.remove(sequence.id);
-      continue;
-    }
-    answer.forced.resize(
-        std::min<size_t>(answer.forced.size(), sequence.max_length - sequence.length()));
-    std::ranges::copy(answer.forced, std::back_inserter(sequence.tokens));
-    sequence.guided = sequence.length();
-    sequence.allowed = std::move(answer.allowed);
-  }
+void Engine::cancel(RequestId id) {
+  const auto found = std::ranges::find(scheduler_.running(), id, &Sequence::id);
+  if (found != scheduler_.running().end()) speculator_.remember(*found);
+  scheduler_.remove(id);
 }
 
 // Tokens that see each other are a run of their own.
@@ -223,34 +203,27 @@ void Engine::add_runs(const Piece& piece, StepRows& rows) const {
 }
 
 StepRows Engine::rows_of(std::span<const Piece> pieces) {
-  StepRows rows;
-  rows.runs.resize(plan_.cache.paged().size());
+  StepRows rows(plan_.cache);
+  rows.states = speculator_.needed_states(scheduler_.running_count());
   for (const Piece& piece : pieces) {
-    const auto& [sequence, tokens, logit_rows, stored, lenders] = piece;
-    if (const std::optional<int32_t> adapter = sequence->request.adapter) {
-      const auto starting = [](int64_t row) { return Reach{row, row}; };
-      StepRows::Adapted& own =
-          rows.adapted
-              .try_emplace(*adapter, StepRows::Adapted{starting(std::ssize(rows.ids)),
-                                                       starting(std::ssize(rows.logit_rows))})
-              .first->second;
-      own.tokens.end += tokens;
-      own.logit_rows.end += logit_rows;
-    }
-    const auto first = sequence->tokens.begin() + sequence->computed;
-    rows.ids.insert(rows.ids.end(), first, first + tokens);
-    for (int64_t token = 0; token < tokens; ++token) {
-      rows.positions.push_back(sequence->computed + token);
+    const Sequence& sequence = *piece.sequence;
+    const int64_t end = sequence.computed + piece.tokens;
+    for (int64_t position = sequence.computed; position < end; ++position) {
+      rows.add_token(sequence.tokens[position], position, position >= end - piece.logit_rows,
+                     sequence.request.adapter);
     }
     add_runs(piece, rows);
     if (plan_.cache.has_states()) {
-      rows.routes.push_back(sequence->table.route(sequence->computed, tokens));
+      rows.routes.push_back(sequence.table.route(sequence.computed, piece.tokens));
     }
     computed_prompt_tokens_ +=
-        std::clamp<int64_t>(sequence->prompt_tokens - sequence->computed, 0, tokens);
-    for (int64_t back = logit_rows; back > 0; --back) {
-      rows.logit_rows.push_back(std::ssize(rows.ids) - back);
+        std::clamp<int64_t>(sequence.prompt_tokens - sequence.computed, 0, piece.tokens);
+    if (piece.draft_rows == 0) continue;
+    const Draft& draft = *piece.draft;
+    for (const int32_t node : draft.verified) {
+      rows.add_token(draft.nodes[node].token, draft.position_of(node), true, sequence.request.adapter);
     }
+    draft.branches.value().append(draft.verified, true, rows);
   }
   return rows;
 }
@@ -286,67 +259,6 @@ std::vector<RequestId> Engine::finish_restores() {
   return spoiled;
 }
 
-// For each row, the token that follows it: a known one, or else a drawn one.
-std::vector<std::optional<Token>> Engine::sample(std::span<const Piece> pieces,
-                                                 std::span<float> logits) const {
-  std::vector<std::pair<const Sequence*, int64_t>> places;
-  for (const auto& [sequence, tokens, logit_rows, stored, lenders] : pieces) {
-    for (int64_t back = logit_rows; back > 0; --back) {
-      places.emplace_back(sequence, sequence->computed + tokens - back + 1);
-    }
-  }
-  std::vector<std::optional<Token>> tokens(places.size());
-  parallel_for(std::ssize(places), [&](int64_t i) {
-    const auto& [sequence, place] = places[i];
-    LogitRow row(logits.subspan(i * model_.vocabulary, model_.vocabulary));
-    if (!row.is_finite()) return;
-    if (const std::optional<int64_t> likeliest = sequence->request.logprobs) {
-      row.score(*likeliest, sequence->request.watched);
-    }
-    const std::optional<TokenId> id =
-        place < sequence->length()
-            ? sequence->tokens[place]
-            : row.sample(sequence->request.sampling, sequence->tokens, sequence->prompt_tokens,
-                         sequence->allowed,
-                         sequence->request.logprobs && sequence->request.scores_allowed);
-    if (id) tokens[i] = row.token(*id);
-  });
-  return tokens;
-}
-
-Output Engine::advance(const Piece& piece, std::span<std::optional<Token>> tokens) {
-  Sequence& sequence = *piece.sequence;
-  Output output{sequence.id, {}, sequence.cached_tokens.value_or(0)};
-  const int64_t answered = std::max(sequence.emitted, sequence.prompt_tokens);
-  sequence.computed += piece.tokens;
-  // Forced tokens that need no score have no row of their own.
-  for (; !sequence.request.logprobs && sequence.emitted < sequence.length(); ++sequence.emitted) {
-    output.tokens.push_back({sequence.tokens[sequence.emitted]});
-  }
-  for (std::optional<Token>& token : tokens) {
-    if (sequence.emitted == sequence.max_length) break;
-    if (!token) {
-      return failure(sequence,
-                     "no token can follow: the logits are not finite, or none is allowed");
-    }
-    if (sequence.emitted++ == sequence.length()) {
-      sequence.tokens.push_back(token->id);
-      if (std::ranges::count(sequence.request.end_ids, token->id) > 0) {
-        output.finish = Finish::kEndToken;
-      }
-    }
-    output.tokens.push_back(std::move(*token));
-  }
-  cache_.end_step(sequence.table, std::span(sequence.tokens).first(sequence.computed));
-  output_tokens_ += std::max<int64_t>(sequence.emitted - answered, 0);
-  // A request for no tokens still has its prompt computed, which fills the cache.
-  if (output.finish == Finish::kNotYet && sequence.emitted == sequence.max_length &&
-      !tokens.empty()) {
-    output.finish = Finish::kLength;
-  }
-  return output;
-}
-
 bool Engine::write_behind(bool wait) {
   cache_.sink(wait);
   return cache_.is_sinking();
@@ -363,7 +275,7 @@ Json Engine::statistics() {
                   {"step_costs", costs_.costs()},
                   {"prompt_tokens", prompt_tokens_},
                   {"cached_tokens", cached_tokens_},
-                  {"output_tokens", output_tokens_},
+                  {"output_tokens", verifier_.output_tokens()},
                   {"weight_read_bytes", pager.disk_read_bytes},
                   {"weight_wait_seconds", pager.wait_seconds},
                   {"cache", cache_.statistics()},
@@ -372,6 +284,7 @@ Json Engine::statistics() {
                   {"kv_spilled_bytes", spilled_bytes},
                   {"encoded_media", media_.encoded_media()}};
   figures.update(runner_.statistics());
+  figures.update(speculator_.statistics());
   return figures;
 }
 

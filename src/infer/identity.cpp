@@ -142,6 +142,7 @@ std::vector<std::string> ModelIdentity::finish() {
       model_.format == WeightFormat::kPlain ? 0 : checksum(name_of(model_.format));
   std::vector<std::string> identities = {fmt::format("{} {} {}", to_hex(format + parts_[0].sum),
                                                      name_of(precision_), options_.config)};
+  if (options_.has_int8_cache) identities[0] += " int8 cache";
   for (size_t index = 0; index < model_.adapters.size(); ++index) {
     identities.push_back(fmt::format("{} adapter {} {}", identities[0],
                                      to_hex(parts_[index + 1].sum),

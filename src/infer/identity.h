@@ -5,7 +5,7 @@
 namespace headrace {
 
 // Tells a model from every other by all that decides its logits: each byte of its weights, their
-// format, its config, the precision, and an adapter's bytes and scales. KV blocks, a batch's
+// format, its config, the precision, the cache's type, and an adapter's bytes and scales. KV blocks, a batch's
 // results and the router all go by it. Stored caches depend on it, so it never changes.
 //
 // It is given the weights by whoever reads them anyway. Their hashes are remembered by the versions
@@ -19,6 +19,7 @@ class ModelIdentity {
     bool covers_weights = false;
     std::optional<std::filesystem::path> memo_folder;  // Where hashes are remembered.
     bool covers_encoders = true;                       // Their weights are read.
+    bool has_int8_cache = false;
   };
 
   ModelIdentity(const Model& model, DType precision, Options options);

@@ -128,6 +128,9 @@ void MediaRunner::splice(std::span<const Piece> pieces, StepRows& rows) {
     if (has_grids) {
       append_grid_positions(sequence.request.media, begin, begin + piece.tokens,
                             rows.media.grid_positions);
+      for (const int64_t drafted : std::span(rows.positions).subspan(row + piece.tokens, piece.draft_rows)) {
+        append_grid_positions(sequence.request.media, drafted, drafted + 1, rows.media.grid_positions);
+      }
     }
     for (size_t index = 0; const Medium& medium : sequence.request.media) {
       const BlockKey& key = sequence.media_keys[index++];
@@ -146,7 +149,7 @@ void MediaRunner::splice(std::span<const Piece> pieces, StepRows& rows) {
         if (model_.media_id) rows.ids[place] = *model_.media_id;
       }
     }
-    row += piece.tokens;
+    row += piece.tokens + piece.draft_rows;
   }
   rows.features = step_features_;
   if (needs.empty()) return;
@@ -189,8 +192,7 @@ void MediaRunner::attend(std::span<const Piece> pieces, const std::list<Sequence
       slots_.publish(pinned.emplace_back(slots_.take(1).at(0)), key);
       needs.push_back({&medium, key, sequence.request.adapter, {}, pinned.back()});
     }
-    runs.push_back(
-        {tables_[slots_.find(key).value()], 0, piece.tokens, medium.rows, -1, medium.rows});
+    runs.push_back({tables_[slots_.find(key).value()], 0, piece.tokens + piece.draft_rows, medium.rows, -1, medium.rows});
   }
   for (const Slot slot : pinned) slots_.unpin(slot);
   const BlockPool& pool = memory_.encodings.value();

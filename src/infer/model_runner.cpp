@@ -11,12 +11,27 @@ namespace headrace {
 // What lasts from one action of a step to the next, on the device's side.
 struct ModelRunner::Pass {
   const StepRows& rows;
+  int32_t last_wide_stage;  // After it only the rows that need logits go on.
   std::optional<CachedContext> context;
-  std::optional<CachedContext> of_logit_rows;  // If a stage after the last mixing one needs it.
+  std::optional<CachedContext> of_logit_rows;  // If a stage after that one needs it.
   Tensor hidden;
   std::vector<Tensor> bypassed;
   Tensor logit_rows;
   Tensor logits;
+
+  bool has_all_rows(const StageCall& call) const { return call.stage <= last_wide_stage; }
+  int64_t tokens_at(const StageCall& call) const {
+    return std::ssize(has_all_rows(call) ? rows.ids : rows.logit_rows);
+  }
+
+  void keep_logit_rows() {
+    if (logit_rows.size(0) == hidden.size(0)) return;
+    hidden = hidden.index_select(0, logit_rows);
+    for (Tensor& own : bypassed) {
+      if (own.defined()) own = own.index_select(0, logit_rows);
+    }
+    if (of_logit_rows) std::swap(context, of_logit_rows);
+  }
 };
 
 namespace {
@@ -45,50 +60,78 @@ CachedTokens logit_rows_of(const StepRows& all) {
 
 }  // namespace
 
-ModelRunner::ModelRunner(const ServingPlan& plan, ModelRuntime& runtime, const Allocator& allocate)
+ModelRunner::ModelRunner(const ServingPlan& plan, ModelRuntime& runtime, const Allocator& allocate,
+                         std::optional<std::filesystem::path> heat_file)
     : model_(runtime.model()),
       plan_(plan),
       runtime_(runtime),
-      logits_(allocate(Side::kHost,
-                       round_up(plan.sequences * model_.vocabulary * 4, kDiskPageBytes), "logits")),
+      logits_(allocate(Side::kHost, round_up(plan.logit_rows() * model_.vocabulary * 4, kDiskPageBytes), "logits")),
+      states_(plan.state_width == 0 ? nullptr
+                                    : allocate(Side::kHost, round_up(plan.step_tokens * plan.state_width * 4, kDiskPageBytes), "states")),
       host_(plan, model_, allocate),
-      views_(model_.parameters.size()) {
-  for (const StageCall& call : plan.calls) {
-    if (call.kind != Call::Kind::kExperts && call.stage >= model_.first_text_stage()) {
-      path_.push_back(&call);
+      experts_(model_, plan, runtime, weights_, host_, std::move(heat_file)) {
+  for (const std::unique_ptr<const Block>& block : model_.blocks) edges_.push_back(block->edges());
+}
+
+std::optional<StageCall> ModelRunner::join_head() const {
+  const Home nearest = runtime_.device().shares_host_memory() ? Home::kRam : Home::kDevice;
+  StageCall whole{.stage = model_.stage_count() - 1, .is_first = true};
+  for (const StageCall& call : plan_.calls) {
+    if (call.stage != whole.stage) continue;
+    whole.tiles.push_back(call.tiles.at(0));
+    for (const ParameterId id : call.parameters) {
+      const EntryId entry = plan_.parameters[id].weights;
+      if (plan_.entries[entry].home != nearest) return std::nullopt;
+      if (std::ranges::count(whole.parameters, id) > 0) continue;
+      whole.parameters.push_back(id);
+      whole.uses.push_back({entry});
     }
   }
+  return whole;
+}
+
+std::vector<const StageCall*> ModelRunner::lay_path() const {
+  std::vector<const StageCall*> path;
+  for (const StageCall& call : plan_.calls) {
+    if (call.kind != Call::Kind::kExperts && call.stage >= model_.first_text_stage() &&
+        (!whole_head_ || call.stage != whole_head_->stage)) {
+      path.push_back(&call);
+    }
+  }
+  if (whole_head_) path.push_back(&*whole_head_);
+  return path;
 }
 
 std::span<float> ModelRunner::run(const StepRows& rows, std::span<const BlockPool> pools,
                                   const std::function<void(const CachePlace&)>& await) {
-  Pass pass{rows};
+  const bool stays_wide = rows.states == StepRows::States::kOfAll;
+  Pass pass{rows, stays_wide ? model_.stage_count() - 1 : last_mixing_stage_};
   const int64_t logit_rows = std::ssize(rows.logit_rows);
   const auto forward = [&](const StageCall& call, const Buffers& buffers, Activations activations,
                            const Tensor& output) {
-    const Weights weights = weights_of(call, buffers, rows);
+    Weights room;
+    const Weights& weights = weights_.of(call, buffers, rows, pass.has_all_rows(call), room);
     model_.blocks[call.stage]->forward(
         {std::move(activations), call, weights, pass.context.value()}, output);
   };
-  const ExpertRunner::Step step{pass.hidden, forward, [&] { schedule_to_router(rows); }};
+  const ExpertRunner::Step step{pass.hidden, forward, [&] { schedule_to_router(pass); }};
   runtime_.finish_after([&] {
-    const std::vector<const StageCall*> calls = schedule(rows);
+    const std::vector<const StageCall*> calls = schedule(pass);
     runtime_.launch("pack", [&] { begin(pass); });
-    for (const StageCall* call : calls) {
+    for (bool is_wide = true; const StageCall* call : calls) {
+      if (std::exchange(is_wide, pass.has_all_rows(*call)) && !is_wide) {
+        runtime_.launch("keep logit rows", [&] { pass.keep_logit_rows(); });
+      }
       if (call->kind == Call::Kind::kRoute) {
-        experts_.run(*call, tokens_at(*call, rows), step);
+        experts_.run(*call, pass.tokens_at(*call), step);
       } else if (call->kind == Call::Kind::kMerge) {
         experts_.merge(*call, step);
-      } else if (is_for_host(*call, rows)) {
+      } else if (is_for_host(*call, pass)) {
         perform_on_host(*call, pass);
       } else {
         const CachePlace place = plan_.cache.places[call->stage];
         if (place.group >= 0 && !place.is_borrowed) await(place);
-        runtime_.start(model_.stage(call->stage).name(), call->uses,
-                       [&, call, place](const Buffers& buffers) {
-                         if (place.group != -1) point_at_cache(place, pools, pass);
-                         perform(*call, buffers, pass, pass.hidden);
-                       });
+        start(*call, pools, pass);
       }
     }
     if (runtime_.device().shares_host_memory() || logit_rows == 0) return;
@@ -99,10 +142,17 @@ std::span<float> ModelRunner::run(const StepRows& rows, std::span<const BlockPoo
           static_cast<size_t>(logit_rows * model_.vocabulary)};
 }
 
-std::vector<const StageCall*> ModelRunner::schedule(const StepRows& rows) {
+std::span<const float> ModelRunner::states() const {
+  return {reinterpret_cast<float*>(states_.get()),
+          static_cast<size_t>(plan_.step_tokens * plan_.state_width)};
+}
+
+std::vector<const StageCall*> ModelRunner::schedule(const Pass& pass) {
+  const StepRows& rows = pass.rows;
   const auto is_needed = [&](const StageCall& call) {
     const Stage& stage = model_.stage(call.stage);
-    if (stage.has_input()) return call.stage <= last_mixing_stage_ || !rows.logit_rows.empty();
+    if (&stage == model_.head.get() && !call.is_first) return !rows.logit_rows.empty();
+    if (stage.has_input()) return pass.tokens_at(call) > 0;
     const Tile& tile = call.tiles.at(0);
     const int64_t end = tile.first_id + tile.rows;
     // Learned positions are added with the last tile.
@@ -111,36 +161,35 @@ std::vector<const StageCall*> ModelRunner::schedule(const StepRows& rows) {
                                [&](int64_t id) { return id >= tile.first_id && id < end; });
   };
   std::vector<const StageCall*> calls;
+  calls.reserve(path_.size());
   for (const StageCall* call : path_) {
     if (is_needed(*call)) calls.push_back(call);
   }
   unscheduled_.assign(calls.begin(), calls.end());
-  // The next step's layers are known already, so the pager reads on while this one is sampled.
+  // The next step's layers are known already, so the pager reads on while this one is sampled and
+  // the next is drafted.
   for (const StageCall* call : path_) {
     if (plan_.streams && call->tiles.empty()) unscheduled_.push_back(call);
   }
   runtime_.pager().cancel();
-  schedule_to_router(rows);
+  schedule_to_router(pass);
   return calls;
 }
 
 // What follows a router is known only once it has run.
-void ModelRunner::schedule_to_router(const StepRows& rows) {
+void ModelRunner::schedule_to_router(const Pass& pass) {
   std::vector<std::vector<Use>> groups;
   for (bool routes = false; !routes && !unscheduled_.empty(); unscheduled_.pop_front()) {
     const StageCall& call = *unscheduled_.front();
-    groups.push_back(is_for_host(call, rows) ? on_the_host(call.uses) : call.uses);
     routes = call.kind == Call::Kind::kRoute;
+    if (weights_.is_resident(call)) continue;
+    groups.push_back(is_for_host(call, pass) ? on_the_host(call.uses) : call.uses);
   }
   runtime_.pager().schedule(groups);
 }
 
-int64_t ModelRunner::tokens_at(const StageCall& call, const StepRows& rows) const {
-  return std::ssize(call.stage <= last_mixing_stage_ ? rows.ids : rows.logit_rows);
-}
-
-bool ModelRunner::is_for_host(const StageCall& call, const StepRows& rows) const {
-  return tokens_at(call, rows) <= std::min(plan_.host_rows, plan_.sequences) &&
+bool ModelRunner::is_for_host(const StageCall& call, const Pass& pass) const {
+  return pass.tokens_at(call) <= std::min(plan_.host_rows, plan_.sequences) &&
          suits_the_host(plan_, model_, call);
 }
 
@@ -148,6 +197,8 @@ Json ModelRunner::statistics() const {
   const ExpertRunner::Counters& experts = experts_.counters();
   return {{"expert_reads", experts.reads},
           {"expert_hits", experts.hits},
+          {"experts_read_ahead", experts.read_ahead},
+          {"experts_foreseen", experts.foreseen},
           {"expert_uploads", experts.uploads},
           {"experts_on_host", experts.on_host},
           {"layers_on_host", layers_on_host_}};
@@ -162,63 +213,65 @@ void ModelRunner::begin(Pass& pass) const {
   const StepRows& rows = pass.rows;
   const c10::Device device = runtime_.device().torch_device();
   pass.context.emplace(rows, model_.ropes, device);
-  if (!rows.logit_rows.empty() && std::ranges::any_of(model_.blocks, &Block::borrows_cache)) {
+  if (!rows.logit_rows.empty() && rows.logit_rows.size() < rows.ids.size() &&
+      std::ranges::any_of(model_.blocks, &Block::borrows_cache)) {
     pass.of_logit_rows.emplace(logit_rows_of(rows), model_.ropes, device);
   }
   pass.bypassed.resize(model_.bypasses.size());
   pass.hidden = at::empty({std::ssize(rows.ids), model_.hidden},
                           at::dtype(scalar_type(plan_.precision)).device(device));
+  if (model_.mtp) {
+    const std::span states(const_cast<float*>(rows.states_in.data()), rows.states_in.size());
+    pass.bypassed[model_.mtp->state] =
+        view_bytes(std::as_writable_bytes(states), {std::ssize(rows.ids), -1}, DType::kF32)
+            .to(pass.hidden.options());
+  }
   pass.logit_rows = to_tensor(rows.logit_rows, device);
   pass.logits = runtime_.device().shares_host_memory()
                     ? host_logits(std::ssize(rows.logit_rows))
                     : new_rows(pass.logit_rows, model_.vocabulary, DType::kF32);
 }
 
-Weights ModelRunner::weights_of(const StageCall& call, const Buffers& buffers,
-                                const StepRows& rows) {
-  Weights weights;
-  const auto own_count = std::ssize(model_.own());
-  for (const ParameterId id : call.parameters) {
-    if (id >= own_count && rows.adapted.empty()) continue;
-    const std::span<std::byte> bytes = buffers[plan_.parameters[id].weights];
-    if (!views_[id].value.defined() || views_[id].value.data_ptr() != bytes.data()) {
-      views_[id] = runtime_.view(id, bytes, buffers.device());
-    }
-    weights.set(id, views_[id]);
-  }
-  for (const auto& [index, own] : rows.adapted) {
-    const Reach reach = call.stage <= last_mixing_stage_ ? own.tokens : own.logit_rows;
-    if (reach.end > reach.begin) model_.adapters[index].apply(call.parameters, weights, reach);
-  }
-  return weights;
+void ModelRunner::start(const StageCall& call, std::span<const BlockPool> pools, Pass& pass) {
+  runtime_.start(model_.stage(call.stage).name(), weights_.uses_of(call),
+                 [this, &call, pools, &pass](const Buffers& buffers) {
+                   const CachePlace& place = plan_.cache.places[call.stage];
+                   if (place.group != -1) point_at_cache(place, pools, pass);
+                   perform(call, buffers, pass, pass.hidden);
+                 });
 }
 
 void ModelRunner::point_at_cache(const CachePlace& place, std::span<const BlockPool> pools,
                                  Pass& pass) const {
   const bool is_encoders = place.group == CachePlace::kEncoderGroup;
   const BlockPool& pool = is_encoders ? *pass.rows.encoder_pool : pools[place.group];
-  const std::span slots(pool.at(place.layer, 0), pool.slots * pool.group.layer_bytes);
+  std::byte* slots = pool.at(place.layer, 0);
   if (pool.group.kind == CacheGroup::Kind::kState) {
-    pass.context.value().use_states(
-        {reinterpret_cast<float*>(slots.data()), pool.group.layer_bytes / 4});
+    pass.context.value().use_states({reinterpret_cast<float*>(slots), pool.group.layer_bytes / 4});
     return;
   }
+  const at::ScalarType type = pool.group.is_int8 ? at::kByte : scalar_type(plan_.precision);
+  const int64_t values = pool.slots * pool.group.layer_bytes / static_cast<int64_t>(c10::elementSize(type));
   pass.context.value().use_blocks(
       is_encoders ? pass.rows.runs.size() - 1 : place.group,
-      view_bytes(slots, {pool.slots * (is_encoders ? plan_.cache.encoder_blocks : 1), -1},
-                 plan_.precision, runtime_.device().torch_device()));
+      view_memory(slots, values, type, runtime_.device().torch_device())
+          .view({pool.slots * (is_encoders ? plan_.cache.encoder_blocks : 1), -1}));
 }
 
 void ModelRunner::perform(const StageCall& call, const Buffers& buffers, Pass& pass,
-                          Tensor& hidden) {
-  const Weights weights = weights_of(call, buffers, pass.rows);
-  if (call.stage == std::ssize(model_.blocks)) {
-    model_.head->logits(weights, hidden, pass.logits);
+                          const Tensor& hidden) {
+  const bool is_head = call.stage == std::ssize(model_.blocks);
+  Weights room;
+  const Weights& weights =
+      weights_.of(call, buffers, pass.rows, !is_head && pass.has_all_rows(call), room);
+  if (is_head) {
+    perform_head(call, weights, pass);
     return;
   }
   const Block& block = *model_.blocks[call.stage];
   Activations activations{hidden};
-  for (const Edge& edge : block.edges()) {
+  activations.edges.reserve(edges_[call.stage].size());
+  for (const Edge& edge : edges_[call.stage]) {
     activations.edges.push_back(new_rows(hidden, edge.width, edge.dtype(plan_.precision)));
   }
   for (const BypassUse use : block.bypasses()) {
@@ -228,17 +281,19 @@ void ModelRunner::perform(const StageCall& call, const Buffers& buffers, Pass& p
     activations.bypassed.push_back(kind == RowKind::kTokens ? rows : pass.rows.features);
   }
   block.forward({std::move(activations), call, weights, pass.context.value()}, hidden);
-  if (call.stage != last_mixing_stage_) return;
-  // From here on, a row matters to no other.
-  hidden = hidden.index_select(0, pass.logit_rows);
-  for (Tensor& rows : pass.bypassed) {
-    if (rows.defined()) rows = rows.index_select(0, pass.logit_rows);
+}
+
+void ModelRunner::perform_head(const StageCall& call, const Weights& weights, Pass& pass) const {
+  if (call.is_first && pass.rows.states != StepRows::States::kNone) {
+    const Tensor states = model_.head->state(weights, pass.hidden);
+    view_memory(states_.get(), states.numel(), at::kFloat, c10::kCPU).view(states.sizes()).copy_(states);
+    pass.keep_logit_rows();
   }
-  if (pass.of_logit_rows) std::swap(pass.context, pass.of_logit_rows);
+  if (!pass.rows.logit_rows.empty()) model_.head->logits(weights, pass.hidden, pass.logits);
 }
 
 void ModelRunner::perform_on_host(const StageCall& call, Pass& pass) {
-  Tensor hidden = host_.rows(tokens_at(call, pass.rows));
+  Tensor hidden = host_.rows(pass.tokens_at(call));
   runtime_.finish_after([&] { runtime_.launch("rows down", [&] { hidden.copy_(pass.hidden); }); });
   runtime_.start(model_.stage(call.stage).name(), on_the_host(call.uses),
                  [&](const Buffers& buffers) { perform(call, buffers, pass, hidden); });

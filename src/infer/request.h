@@ -77,6 +77,8 @@ struct Output {
   int64_t cached_tokens = 0;
   Finish finish = Finish::kNotYet;
   std::string error;
+  int64_t draft_tokens = 0;  // That the step verified.
+  int64_t accepted_tokens = 0;
 };
 
 struct GuideQuery {
@@ -91,7 +93,7 @@ struct GuideAnswer {
   std::string error;  // It fails this request alone.
 };
 
-// Called once a step, for the guided requests that have a new token.
+// Called for the guided requests that have a new token, before the next is drawn.
 using Guide = std::function<std::vector<GuideAnswer>(const std::vector<GuideQuery>&)>;
 
 }  // namespace headrace

@@ -16,6 +16,13 @@ constexpr int64_t kLogitRun = 256;
 // Colder than this, dividing by the temperature could overflow.
 constexpr float kGreedyTemperature = 1e-5F;
 
+constexpr int64_t kHeats = 256;
+constexpr int64_t kGreedyGuesses = 8;
+constexpr int64_t kDrawnGuesses = 32;
+// About how far a drafter's logits are from its target's.
+constexpr float kDraftersError = 0.7F;
+constexpr double kLeastBelief = 4e-3;
+
 using Weighted = std::pair<TokenId, float>;
 
 bool ranks_higher(const Weighted& a, const Weighted& b) {
@@ -73,6 +80,34 @@ void keep_nucleus(std::vector<Weighted>& candidates, double wanted) {
   }
   candidates.erase(end, candidates.end());
 }
+
+// Each runner takes an exponential time over its weight, and so wins with the chance that a draw
+// gives it. Unlike a draw by running sums, two races with nearly the same weights then have the same
+// winner, which is what lets a drafter foresee a draw. Tokens first run in heats, as most weigh too
+// little to be worth a time of their own.
+class Race {
+ public:
+  Race(const Sampling& sampling, int64_t place) : key_(random_bits(sampling.seed, place)) {}
+
+  double time_of(int64_t runner) const {
+    return -std::log((static_cast<double>(random_bits(key_, runner) >> 12) + 0.5) * 0x1p-52);
+  }
+
+  TokenId winner(std::span<const Weighted> candidates) const {
+    std::array<double, kHeats> heats{};
+    for (const auto& [id, weight] : candidates) heats[id % kHeats] += weight;
+    for (int64_t heat = 0; heat < kHeats; ++heat) heats[heat] /= time_of(heat);
+    const int64_t heat = std::ranges::max_element(heats) - heats.begin();
+    std::pair<double, TokenId> best{0, candidates[0].first};
+    for (const auto& [id, weight] : candidates) {
+      if (id % kHeats == heat) best = std::max(best, {weight / time_of(kHeats + id), id});
+    }
+    return best.second;
+  }
+
+ private:
+  uint64_t key_;
+};
 
 }  // namespace
 
@@ -132,13 +167,14 @@ void LogitRow::penalise(const Sampling& sampling, std::span<const TokenId> token
                         int64_t prompt_tokens) {
   std::vector<bool> seen(logits_.size());
   for (const TokenId id : sampling.repetition_penalty != 1 ? tokens : tokens.first(0)) {
-    if (seen[id]) continue;
+    if (id >= std::ssize(seen) || seen[id]) continue;
     seen[id] = true;
     float& logit = logits_[id];
     logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
   }
   seen.assign(logits_.size(), false);
   for (const TokenId id : tokens.subspan(prompt_tokens)) {
+    if (id >= std::ssize(seen)) continue;
     logits_[id] -= sampling.frequency_penalty + (seen[id] ? 0 : sampling.presence_penalty);
     seen[id] = true;
   }
@@ -201,12 +237,13 @@ std::vector<Weighted> LogitRow::weigh(const Sampling& sampling) {
   return candidates;
 }
 
-std::optional<TokenId> LogitRow::sample(const Sampling& sampling, std::span<const TokenId> tokens,
-                                        int64_t prompt_tokens, std::string_view allowed,
-                                        bool scores) {
+void LogitRow::restrict(const Sampling& sampling, std::span<const TokenId> tokens,
+                        int64_t prompt_tokens, std::string_view allowed) {
   const bool penalises = sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 ||
                          sampling.frequency_penalty != 0;
-  for (const auto& [id, bias] : sampling.logit_bias) logits_[id] += bias;
+  for (const auto& [id, bias] : sampling.logit_bias) {
+    if (id < std::ssize(logits_)) logits_[id] += bias;
+  }
   if (penalises) penalise(sampling, tokens, prompt_tokens);
   if (!allowed.empty()) forbid_others(allowed);
   const bool suppresses = std::ssize(tokens) == prompt_tokens && !sampling.first_suppressed.empty();
@@ -218,19 +255,50 @@ std::optional<TokenId> LogitRow::sample(const Sampling& sampling, std::span<cons
       !sampling.logit_bias.empty()) {
     find_maxima();
   }
+}
+
+std::optional<TokenId> LogitRow::sample(const Sampling& sampling, std::span<const TokenId> tokens,
+                                        int64_t prompt_tokens, std::string_view allowed,
+                                        bool scores) {
+  restrict(sampling, tokens, prompt_tokens, allowed);
   if (!is_finite()) return std::nullopt;
   if (scores) normalise();
   if (sampling.temperature < kGreedyTemperature) return top(1)[0].first;
-
   const std::vector<Weighted> candidates = weigh(sampling);
   if (candidates.empty()) return std::nullopt;
-  const uint64_t bits = random_bits(sampling.seed, tokens.size() - prompt_tokens);
-  double left = static_cast<double>(bits >> 11) * 0x1p-53 * total_weight(candidates);
-  for (const auto& [id, weight] : candidates) {
-    left -= weight;
-    if (left < 0) return id;
+  return Race(sampling, std::ssize(tokens) - prompt_tokens).winner(candidates);
+}
+
+std::vector<Guess> LogitRow::guess(const Sampling& sampling, std::span<const TokenId> tokens,
+                                   int64_t prompt_tokens, std::string_view allowed) {
+  restrict(sampling, tokens, prompt_tokens, allowed);
+  if (!is_finite()) return {};
+  const bool draws = sampling.temperature >= kGreedyTemperature;
+  const int64_t most = draws && sampling.top_k > 0 ? sampling.top_k + 1 : INT64_MAX;
+  std::vector<Weighted> scores = top(std::min(draws ? kDrawnGuesses : kGreedyGuesses, most));
+  const Race race(sampling, std::ssize(tokens) - prompt_tokens);
+  double heavier = 0;
+  for (const auto& [id, logit] : scores) heavier += draws ? std::exp((logit - largest_) / sampling.temperature) : 0;
+  const double nucleus = std::exchange(heavier, 0) * sampling.top_p;
+  for (auto& [id, score] : scores) {
+    score -= largest_;
+    if (!draws) continue;
+    // What the settings leave out here has no luck, but the target may like it better.
+    const double weight = std::exp(score / sampling.temperature);
+    const auto luck = static_cast<float>(-std::log(race.time_of(id % kHeats)));
+    const bool is_in = heavier <= nucleus && weight >= sampling.min_p;
+    score += sampling.temperature * (is_in ? luck : std::min(luck, 0.0F));
+    heavier += weight;
   }
-  return candidates[0].first;
+  std::ranges::sort(scores, ranks_higher);
+  const float best = scores.empty() ? 0 : scores[0].second;
+  for (auto& [id, score] : scores) score = std::exp((score - best) / kDraftersError);
+  const double total = total_weight(scores);
+  std::vector<Guess> guesses;
+  for (const auto& [id, weight] : scores | std::views::take(kGreedyGuesses)) {
+    if (weight > kLeastBelief * total) guesses.push_back({id, static_cast<float>(weight / total)});
+  }
+  return guesses;
 }
 
 }  // namespace headrace

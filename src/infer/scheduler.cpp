@@ -13,8 +13,6 @@ constexpr int64_t kRecentAnswers = 64;
 // In a planned order, those that share most with a sequence are just before it.
 constexpr int64_t kLendersTried = 8;
 constexpr int64_t kForksSought = 64;  // Among the next that wait.
-// A chat's next prompt may lack the end of this one, such as an opened thought.
-constexpr int64_t kTokensThatMayChange = 8;
 
 // That a step with room for this many rows of logits can take of a sequence.
 int64_t most_tokens(const Sequence& sequence, int64_t logit_rows) {
@@ -52,6 +50,7 @@ void Scheduler::set_back(RequestId id) {
   if (found == running_.end()) return;
   cache_.release(found->table);
   found->step_tokens = 0;
+  found->draft_state.reset();
   waiting_.splice(waiting_.begin(), running_, found);
 }
 
@@ -63,6 +62,7 @@ void Scheduler::truncate(RequestId id, int64_t length) {
                    "Scheduler: neither a prompt nor a guided answer can be truncated");
     sequence->tokens.resize(length);
     sequence->emitted = length;
+    sequence->draft_state.reset();
     sequence->computed = std::min(sequence->computed, length - 1);
     if (!cache_.truncate(sequence->table, length - 1)) set_back(id);
   }
@@ -86,11 +86,22 @@ std::vector<Piece> Scheduler::next_step(const std::function<void()>& prepare) {
     ++preemptions_;
     fill(pieces);
   }
-  const bool keeps_all = cache_.layout().groups.back().kind == CacheGroup::Kind::kFull;
   for (const Piece& piece : pieces) {
-    if (!keeps_all) add_resume_points(piece);
+    Sequence& sequence = *piece.sequence;
+    add_resume_points(sequence, sequence.computed, sequence.computed + piece.tokens);
   }
   return pieces;
+}
+
+int64_t Scheduler::wanted_blocks() const {
+  int64_t blocks = 0;
+  int64_t count = 0;
+  for (const std::list<Sequence>* list : {&running_, &waiting_}) {
+    for (auto next = list->begin(); next != list->end() && count < sequences_; ++next, ++count) {
+      blocks += next->length() / kBlockTokens + 1;
+    }
+  }
+  return blocks;
 }
 
 // Starts waiting sequences, for as long as the step has use for them. Returns whether one waits for
@@ -240,12 +251,10 @@ bool Scheduler::share(std::span<const Piece> pieces) {
 
 // Where another sequence is likely to go on from. The likeliest come first, as the pool may not
 // hold them all.
-void Scheduler::add_resume_points(const Piece& piece) {
-  Sequence& sequence = *piece.sequence;
-  const int64_t first = sequence.computed / kBlockTokens + 1;
-  const int64_t last =
-      std::min((sequence.computed + piece.tokens) / kBlockTokens, sequence.table.kept);
-  if (first > last) return;
+void Scheduler::add_resume_points(Sequence& sequence, int64_t position, int64_t end) {
+  const int64_t first = position / kBlockTokens + 1;
+  const int64_t last = std::min(end / kBlockTokens, sequence.table.kept);
+  if (first > last || cache_.layout().groups.back().kind == CacheGroup::Kind::kFull) return;
   const auto add = [&](int64_t blocks, ResumePoint kind = ResumePoint::kLikely) {
     if (blocks < first || blocks > last) return;
     cache_.add_resume_point(sequence.table, sequence.tokens, blocks, kind);

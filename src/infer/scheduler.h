@@ -2,9 +2,20 @@
 
 #include "infer/batch/batch_planner.h"
 #include "infer/request.h"
+#include "infer/speculate/linear_filter.h"
 #include "kv/prefix_cache.h"
 
 namespace headrace {
+
+// A chat's next prompt may lack the end of this one, such as an opened thought.
+inline constexpr int64_t kTokensThatMayChange = 8;
+
+struct Draft;
+
+// What a drafter keeps of a sequence while it runs.
+struct DraftState {
+  virtual ~DraftState() = default;
+};
 
 // A request in the engine.
 struct Sequence {
@@ -21,6 +32,9 @@ struct Sequence {
   std::string allowed;
   int64_t step_tokens = 0;           // Of its piece in the step that is being filled.
   std::vector<BlockKey> media_keys;  // Of the features of each of its media.
+  std::unique_ptr<DraftState> draft_state;
+  // How much easier to guess it is than others: by n-grams, and by a model.
+  LinearFilter<2> draft_bias{{}, {0.5, 0.5}};
 
   int64_t length() const { return std::ssize(tokens); }
   // The first row whose logits are needed: to score a known token, or else to sample.
@@ -34,6 +48,9 @@ struct Piece {
   int64_t logit_rows = 0;     // The last of them.
   int64_t stored = 0;         // These two are as in TokenRun.
   std::vector<Slot> lenders;  // By group, or none.
+  Draft* draft = nullptr;
+  int64_t draft_rows = 0;    // They follow its tokens, and all have logits.
+  bool is_answered = false;  // The step has given it what it was for.
 };
 
 // Decides which tokens a step computes. Requests start in the order that they came, each with room
@@ -61,6 +78,11 @@ class Scheduler {
   // add tokens to those that have no piece yet, or remove them.
   std::vector<Piece> next_step(const std::function<void()>& prepare);
 
+  // For tokens from `position` up to `end`, in the step that computes them.
+  void add_resume_points(Sequence& sequence, int64_t position, int64_t end);
+
+  // Of full attention, for all that run or are next to, with one more token.
+  int64_t wanted_blocks() const;
   std::list<Sequence>& running() { return running_; }
   int64_t running_count() const { return std::ssize(running_); }
   int64_t waiting_count() const { return std::ssize(waiting_); }
@@ -78,7 +100,6 @@ class Scheduler {
   bool fill(std::vector<Piece>& pieces);
   PartialCopy find_partial_copy(std::list<Sequence>::const_iterator borrower) const;
   bool share(std::span<const Piece> pieces);
-  void add_resume_points(const Piece& piece);
 
   PrefixCache& cache_;
   int64_t step_tokens_;

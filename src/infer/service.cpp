@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "base/system.h"
 #include "base/trace.h"
 #include "ops/open_device.h"
 #include "runtime/compute_scope.h"
@@ -117,7 +118,7 @@ void Service::run(const ServingOptions& options, Guide guide) {
   };
   Engine engine(
       model, setup.plan, {*device, ram, vram, setup.scratch_folder, on_action, options.make_disk},
-      {setup.sites, served.identity, options.always_loads, options.shared_tier}, std::move(guide));
+      {setup.sites, served.identity, options.always_loads, options.shared_tier, served.heat_file}, std::move(guide), options.draft_hooks);
   if (options.takes_fingerprint) setup.json["fingerprints"] = engine.fingerprints();
   plan_json_ = to_text(setup.json);
   try {
@@ -130,12 +131,19 @@ void Service::run(const ServingOptions& options, Guide guide) {
 }
 
 void Service::serve(Engine& engine, bool writes_through) {
+  constexpr double kHeatSavingSeconds = 60;
+  double saved_seconds = now_seconds();
   std::vector<Output> outputs;
   for (bool goes_on = true; goes_on;) {
     if (engine.has_requests()) outputs = engine.step();
     while (writes_through && !outputs.empty() && engine.write_behind(true)) {
     }
-    const bool is_writing = !engine.has_requests() && engine.write_behind(false);
+    bool has_chores = !engine.has_requests() && engine.write_behind(false);
+    has_chores |= !engine.has_requests() && engine.expert_heat().warm_up();
+    if (!engine.has_requests() && now_seconds() > saved_seconds + kHeatSavingSeconds) {
+      engine.expert_heat().save();
+      saved_seconds = now_seconds();
+    }
     Json statistics = engine.statistics();
     {
       const std::scoped_lock lock(mutex_);
@@ -144,18 +152,19 @@ void Service::serve(Engine& engine, bool writes_through) {
       if (!outputs.empty()) eventfd_write(signal_.descriptor, 1);
       std::ranges::move(std::exchange(outputs, {}), std::back_inserter(outputs_));
     }
-    goes_on = take_orders(engine, is_writing);
+    goes_on = take_orders(engine, has_chores);
   }
+  engine.expert_heat().save();
   while (engine.write_behind(true)) {
   }
 }
 
-bool Service::take_orders(Engine& engine, bool is_writing) {
+bool Service::take_orders(Engine& engine, bool has_chores) {
   std::unique_lock lock(mutex_);
   const auto has_orders = [this] {
     return stopping_ || (!submitted_.empty() && !holds_) || !cancelled_.empty();
   };
-  if (is_writing) {
+  if (has_chores) {
     changed_.wait_for(lock, 1ms, has_orders);
   } else if (!engine.has_requests()) {
     // A tier's trouble may end meanwhile, and the statistics must then say so.

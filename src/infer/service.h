@@ -51,7 +51,7 @@ class Service {
 
   void run(const ServingOptions& options, Guide guide);
   void serve(Engine& engine, bool writes_through);
-  bool take_orders(Engine& engine, bool is_writing);
+  bool take_orders(Engine& engine, bool has_chores);
   void stop();
 
   Signal signal_;

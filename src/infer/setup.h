@@ -2,7 +2,9 @@
 
 #include "device/device.h"
 #include "infer/cache_memory.h"
+#include "infer/speculate/speculator.h"
 #include "plan/hardware/machine.h"
+#include "plan/serving/speculation_plan.h"
 
 // From options to a plan for inference on this machine.
 namespace headrace {
@@ -17,6 +19,12 @@ struct ServingOptions : MachineOptions {
   bool takes_fingerprint = false;  // The plan then has those of its identities.
   bool writes_through = false;     // A request ends only once its blocks are in every tier.
   int64_t front_bytes = 0;  // Of the RAM, what the caller will come to need for text and requests.
+
+  std::optional<Speculation> speculation;      // By default it is planned.
+  std::optional<std::filesystem::path> draft;  // For Speculation::kModel. It is of the kind that `model` is.
+  bool answers_are_short = false;              // No drafter is worth loading for them.
+  bool advises = false;                        // The plan says what would stream less.
+  DraftHooks draft_hooks;
 };
 
 struct ServingSetup {
@@ -30,9 +38,13 @@ struct ServingSetup {
 struct ServedModel {
   Model model;  // With its adapters.
   ModelIdentity::Options identity;
+  std::filesystem::path heat_file;
 };
 
 ServedModel open_served_model(const ServingOptions& options);
+
+// Those that the options allow. Both must outlive them.
+Drafters drafters_for(const ServingOptions& options, const Model& model);
 
 // The "fingerprints" that a service's plan would have. It reads the weights, unless it remembers
 // their hashes.

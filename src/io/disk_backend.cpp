@@ -8,6 +8,8 @@
 #include <mutex>
 #include <thread>
 
+#include "base/error.h"
+#include "base/sizes.h"
 #include "base/worker.h"
 
 namespace headrace {
@@ -25,6 +27,30 @@ class ThreadBackend final : public DiskBackend {
 
  private:
   Workers workers_{kMaxInFlight / 2};
+};
+
+// Each call starts when a disk of that rate would have ended it.
+class PacedBackend final : public DiskBackend {
+ public:
+  PacedBackend(std::unique_ptr<DiskBackend> paced, int64_t bytes_per_second)
+      : paced_(std::move(paced)), bytes_per_second_(static_cast<double>(bytes_per_second)) {}
+
+  void start(DiskCall call) override {
+    pacer_.post([this, asked = Clock::now(), call = std::move(call)] {
+      const std::chrono::duration<double> taken(static_cast<double>(call.bytes) / bytes_per_second_);
+      free_at_ = std::max(free_at_, asked) + std::chrono::ceil<Clock::duration>(taken);
+      std::this_thread::sleep_until(free_at_);
+      paced_->start(call);
+    });
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  std::unique_ptr<DiskBackend> paced_;
+  double bytes_per_second_;
+  Clock::time_point free_at_;
+  Workers pacer_{1};
 };
 
 // Small reads need a deep queue, and leave no time for a system call and a wake-up each. So their
@@ -174,9 +200,21 @@ std::unique_ptr<DiskBackend> make_uring_backend() {
 
 std::unique_ptr<DiskBackend> make_thread_backend() { return std::make_unique<ThreadBackend>(); }
 
+std::unique_ptr<DiskBackend> make_paced_backend(std::unique_ptr<DiskBackend> paced,
+                                                int64_t bytes_per_second) {
+  return std::make_unique<PacedBackend>(std::move(paced), bytes_per_second);
+}
+
 std::unique_ptr<DiskBackend> make_disk_backend() {
   std::unique_ptr<DiskBackend> backend = make_uring_backend();
-  return backend ? std::move(backend) : make_thread_backend();
+  if (!backend) backend = make_thread_backend();
+  const char* rate = std::getenv("HEADRACE_DISK_RATE");  // NOLINT(concurrency-mt-unsafe)
+  if (rate == nullptr || *rate == '\0') return backend;
+  try {
+    return make_paced_backend(std::move(backend), std::max<int64_t>(parse_size(rate), 1));
+  } catch (const InputError& error) {
+    refuse("HEADRACE_DISK_RATE: {}", error.what());
+  }
 }
 
 }  // namespace headrace

@@ -52,7 +52,10 @@ using DiskFactory = std::function<std::unique_ptr<DiskBackend>()>;
 std::unique_ptr<DiskBackend> make_uring_backend();
 // pread and pwrite on a pool of threads.
 std::unique_ptr<DiskBackend> make_thread_backend();
-// The first of the two that works.
+// It moves no more than so many bytes a second.
+std::unique_ptr<DiskBackend> make_paced_backend(std::unique_ptr<DiskBackend> paced,
+                                                int64_t bytes_per_second);
+// The first of the two that works, paced if HEADRACE_DISK_RATE is set.
 std::unique_ptr<DiskBackend> make_disk_backend();
 
 }  // namespace headrace

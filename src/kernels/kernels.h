@@ -198,7 +198,10 @@ struct Kernels {
   void (*gemm)(const GemmArgs&);
   void (*multiply_quantised)(const QuantisedProductArgs&);
   void (*widen)(const WidenArgs&);
-  // CUDA has no use for the first three of these five, and leaves the others to flash attention.
+  // CUDA has no use for the first four of these six, and leaves the others to flash attention.
+  // The first takes products that do not depend on each other as one job. A plain one has up to
+  // kFewRows contiguous rows, and weights in panels.
+  void (*multiply_together)(std::span<const GemmArgs>, std::span<const QuantisedProductArgs>);
   void (*pack_groups)(const QuantisedMatrix& weights, uint8_t* packed);
   void (*quantise)(const Matrix& b, const QuantisedMatrix& weights);
   void (*pack_panels)(const Matrix& b, void* panels);

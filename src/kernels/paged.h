@@ -14,7 +14,7 @@ struct PagedRow {
   int32_t ahead = 0;  // How many later keys it sees, where attention looks ahead.
 };
 
-// The first tokens of one block are copied to another, which has none yet.
+// The first tokens of one block are copied to another, which has none yet. Later ones may come too.
 struct PartialBlockCopy {
   int32_t from = 0;
   int32_t to = 0;
@@ -33,10 +33,12 @@ struct PagedArgs {
   int64_t window = 0;
   float scale = 1;
   Matrix lse = {};  // As for attention, or absent.
-  // They follow the rows' own keys and values, in order, so a block can lend what it has borrowed.
+  // In the order of the rows that go on from them. A block lends what earlier rows have stored or
+  // borrowed.
   const PartialBlockCopy* copies = nullptr;
   int64_t copy_count = 0;
   bool looks_ahead = false;
+  bool is_int8 = false;  // The blocks are of ByteHeads, whatever their type says.
   // On a GPU: among how many tasks a row's keys are shared, and their scratch memory.
   int64_t splits = 1;
   float* partials = nullptr;  // [tokens, heads, splits, head_dim + 2]

@@ -1,6 +1,7 @@
 #include "kv/block_index.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/error.h"
 
@@ -14,6 +15,19 @@ std::optional<Slot> BlockIndex::find(const BlockKey& key) const {
 void BlockIndex::grow(int64_t slots) {
   for (auto slot = static_cast<Slot>(states_.size()); slot < slots; ++slot) free_.push(slot);
   states_.resize(std::max<size_t>(slots, states_.size()));
+}
+
+bool BlockIndex::shrink(int64_t slots) {
+  const auto rest = states_ | std::views::drop(slots);
+  if (std::ranges::any_of(rest, &State::pins)) return false;
+  for (const State& state : rest) {
+    if (state.key) drop(BlockKey(*state.key));
+  }
+  states_.resize(std::min<size_t>(slots, states_.size()));
+  for (auto all = std::exchange(free_, {}); !all.empty() && all.top() < slots; all.pop()) {
+    free_.push(all.top());
+  }
+  return true;
 }
 
 std::vector<Slot> BlockIndex::take(int64_t count) {

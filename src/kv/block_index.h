@@ -30,6 +30,8 @@ class BlockIndex {
   std::optional<Slot> find(const BlockKey& key) const;
 
   void grow(int64_t slots);
+  // Drops what the slots from here on hold. Returns false, and does nothing, if one is pinned.
+  bool shrink(int64_t slots);
   // Pinned slots with no key, in ascending order, so that neighbours can move as one.
   std::vector<Slot> take(int64_t count);
   // For an index whose slots are only names: has the key in the idle slot that was used last.

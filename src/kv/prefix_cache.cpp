@@ -35,6 +35,12 @@ PrefixCache::PrefixCache(const CacheLayout& layout, const CacheSize& size, std::
     groups_.emplace_back(group, size.of(group), std::move(tiers[index]),
                          std::max(ceil_div(kMostWritingBytes, group.slot_bytes()), filled));
   }
+  if (layout.has_states()) draft_states_ = states().pool().take(size.draft_states);
+}
+
+bool PrefixCache::use_blocks(int64_t slots) {
+  groups_[0].pool().grow(slots);
+  return groups_[0].pool().shrink(slots);
 }
 
 // Growing.
@@ -244,13 +250,15 @@ Json PrefixCache::statistics() const {
       if (figures["trouble"].get_ref<std::string&>().empty()) figures["trouble"] = own.trouble();
     }
   }
-  const auto available_share = [](const GroupCache& group) {
-    return static_cast<double>(group.pool().available()) /
-           static_cast<double>(group.pool().slots());
+  const auto slots_of = [&](const GroupCache& group) {
+    return group.pool().slots() - (&group == &groups_.back() ? std::ssize(draft_states_) : 0);
   };
-  const BlockIndex& pool = std::ranges::min_element(groups_, {}, available_share)->pool();
-  return {{"blocks", pool.slots()},
-          {"blocks_in_use", pool.slots() - pool.available()},
+  const auto available_share = [&](const GroupCache& group) {
+    return static_cast<double>(group.pool().available()) / static_cast<double>(slots_of(group));
+  };
+  const GroupCache& fullest = *std::ranges::min_element(groups_, {}, available_share);
+  return {{"blocks", slots_of(fullest)},
+          {"blocks_in_use", slots_of(fullest) - fullest.pool().available()},
           {"is_writing", is_sinking()},
           {"tiers", tiers}};
 }

@@ -60,6 +60,9 @@ class PrefixCache {
   // block table must then be released, and whatever was computed from it dropped.
   bool finish_restore(BlockTable& table);
 
+  // Has the first group use so many slots of its pool. Returns false if a later one is in use.
+  bool use_blocks(int64_t slots);
+
   // Takes the next writes in hand. It is called when no restore is under way.
   void sink(bool wait);
   bool is_sinking() const { return std::ranges::any_of(groups_, &GroupCache::is_sinking); }
@@ -69,6 +72,8 @@ class PrefixCache {
   Json statistics() const;
 
  private:
+  friend class Branches;
+
   // The longest prefix that can be shared, with each group's hits up to its end.
   struct Match {
     int64_t blocks = 0;
@@ -98,6 +103,7 @@ class PrefixCache {
   CacheLayout layout_;
   bool always_loads_;
   std::deque<GroupCache> groups_;
+  std::vector<Slot> draft_states_;  // Pinned, for Branches to borrow.
   std::vector<TierCounters> counters_;
   RestoreChoice choice_;
   double timed_until_ = 0;

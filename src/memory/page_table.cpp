@@ -190,6 +190,19 @@ void PageTable::set_heat(EntryId id, double heat) {
   for (Part& part : parts_.at(id)) part.heat = heat;
 }
 
+bool PageTable::read_ahead(EntryId id) {
+  Part& part = parts_.at(id).at(0);
+  const Booking booking{.part = &part, .position = end_, .group_end = end_ + 1};
+  if (is_memory(part.home) || !part.file_current || part.frame(Side::kHost).slot != kNoSlot ||
+      part.moving || halted_ || !find_slot(booking, Side::kHost)) {
+    return false;
+  }
+  part.moving = true;
+  part.route = Route::kRead;
+  start_(part);
+  return true;
+}
+
 // The background's side.
 
 void PageTable::finish(Part& part, bool succeeded) {

@@ -110,6 +110,9 @@ class PageTable {
   // Whether all of it is in that side's memory.
   bool is_in(EntryId id, Side side) const;
   void set_heat(EntryId id, double heat);
+  // Starts to read an entry of one part from its file, for a use that may come, if a slot of the
+  // host can be had that no scheduled use needs. Returns whether it did.
+  bool read_ahead(EntryId id);
 
  private:
   Side side_of(const Use& use) const { return shared_memory_ ? Side::kHost : use.side; }

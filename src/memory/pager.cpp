@@ -156,6 +156,16 @@ void Pager::set_heat(EntryId id, double heat) {
   table_.set_heat(id, heat);
 }
 
+bool Pager::is_moving(EntryId id) const {
+  const std::scoped_lock lock(mutex_);
+  return table_.is_moving(id);
+}
+
+bool Pager::read_ahead(EntryId id) {
+  const std::scoped_lock lock(mutex_);
+  return table_.read_ahead(id);
+}
+
 std::vector<uint64_t> Pager::checksums(EntryId id) const {
   const std::scoped_lock lock(mutex_);
   std::vector<uint64_t> values;

@@ -90,6 +90,9 @@ class Pager {
   // on that side would need no transfer, and how likely a use is that is not scheduled yet.
   bool is_in(EntryId id, Side side) const;
   void set_heat(EntryId id, double heat);
+  // As PageTable::read_ahead.
+  bool read_ahead(EntryId id);
+  bool is_moving(EntryId id) const;
 
   Counters counters() const;
 

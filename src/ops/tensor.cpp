@@ -1,5 +1,7 @@
 #include "ops/tensor.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/tensor.h>
 
@@ -28,7 +30,17 @@ Tensor view_bytes(std::span<std::byte> bytes, at::IntArrayRef shape, DType dtype
 }
 
 Tensor new_rows(const Tensor& like, int64_t cols, std::optional<DType> dtype) {
-  return like.new_empty({like.size(0), cols}, dtype ? scalar_type(*dtype) : like.scalar_type());
+  const at::ScalarType type = dtype ? scalar_type(*dtype) : like.scalar_type();
+  // A step of one token makes hundreds, and the dispatcher takes longer than the allocator.
+  return like.is_cpu() ? Tensor(at::detail::empty_cpu({like.size(0), cols}, type))
+                       : like.new_empty({like.size(0), cols}, type);
+}
+
+Tensor columns_of(const Tensor& matrix, int64_t first, int64_t count) {
+  HEADRACE_CHECK(matrix.dim() == 2 && first >= 0 && first + count <= matrix.size(1),
+                 "expected {} columns, got {}", first + count, c10::str(matrix.sizes()));
+  return at::native::as_strided_tensorimpl(matrix, {matrix.size(0), count}, matrix.strides(),
+                                           matrix.storage_offset() + first * matrix.stride(1));
 }
 
 Tensor to_tensor(std::span<const int64_t> values, c10::Device device) {

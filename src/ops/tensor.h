@@ -25,6 +25,9 @@ Tensor view_bytes(std::span<std::byte> bytes, at::IntArrayRef shape, DType dtype
 // An uninitialised matrix with the rows and device of `like`, and its type unless one is given.
 Tensor new_rows(const Tensor& like, int64_t cols, std::optional<DType> dtype = std::nullopt);
 
+// A view of some columns of a matrix. It passes by ATen's dispatcher, and so by autograd.
+Tensor columns_of(const Tensor& matrix, int64_t first, int64_t count);
+
 // Copies. They wait for the device, so they have no place inside a pass.
 Tensor to_tensor(std::span<const int64_t> values, c10::Device device);
 Tensor to_int32(const std::vector<int32_t>& values, c10::Device device);

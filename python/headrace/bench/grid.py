@@ -18,6 +18,7 @@ from headrace.options.inference import BenchOptions
 from headrace.report.progress import ProgressReport
 
 Json = dict[str, Any]
+_COUNTED = ("cached_tokens", "preemptions", "draft_tokens", "accepted_tokens", "steps")
 _CLEAR_REFS = Path("/proc/self/clear_refs")
 
 
@@ -76,7 +77,7 @@ def _measure(
     joules = reading["joules"] and sum(reading["joules"].values())
     point: Json = load._asdict() | {"requests": load.concurrency * options.rounds}
     point |= {"seconds": seconds, "output_tokens": tokens}
-    point |= {key: after[key] - before[key] for key in ("cached_tokens", "preemptions")}
+    point |= {key: after[key] - before[key] for key in _COUNTED}
     point |= {key: summarise(clients.times[key]) for key in TIMES}
     return point | {
         "output_tokens_per_second": tokens / seconds,

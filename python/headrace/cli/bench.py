@@ -10,6 +10,7 @@ from headrace.report.bench import COLOURS, Layout, tables
 from headrace.report.console import log_line, make_console, print_line
 from headrace.report.page import check_replaceable, fill
 from headrace.report.plan import describe_model
+from headrace.report.serving import describe_speculation
 
 # How each kind of file begins.
 _RESULT = b'{"task": "bench"'
@@ -41,6 +42,7 @@ def run(options: BenchOptions) -> None:
     else:
         console, plan = make_console(stderr=False), result["plan"]
         print_line(console, "model", f"{describe_model(model, plan)} on {plan['hardware']['name']}")
+        print_line(console, "speculation", describe_speculation(plan))
         for title, rows in shown.items():
             console.print(f"\n{title}", style="bold")
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -48,7 +48,10 @@ def run(options: ChatOptions) -> None:
     files = attached(options)  # For the next question.
     with closing(open_model(options.need("model"), options, settings)) as loaded:
         usual = room_for(files, loaded) + USUAL_MEDIA_BYTES if files else None
+        loaded.engine_options.advises = True
         loaded.load_with_media(usual if options.media_ram is None else options.media_ram)
+        if advice := loaded.plan["advice"]:
+            log_line("streaming", advice)
         if interactive:
             log_line("chat", "/clear forgets, Ctrl-C stops an answer, Ctrl-D leaves")
             if loaded.source.shape.encoders:

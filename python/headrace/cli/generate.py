@@ -25,6 +25,9 @@ from headrace.signals import StopRequests
 from headrace.text.markers import MARKS
 from headrace.text.template import Message
 
+# So few tokens do not repay the loading of a drafter.
+_SHORT = 16
+
 
 def open_model(model: str, options: Asking, settings: Settings) -> LoadedModel:
     """For one answer at a time. It is still to be loaded."""
@@ -63,13 +66,14 @@ def chat_prompt(
 
 def answer(model: LoadedModel, prompt: Prompt, settings: Settings, as_json: bool) -> Completion:
     """Prints the answer as it comes. Reasoning and figures go to standard error."""
-    times = [time.monotonic()]
+    times, counts = [time.monotonic()], []
     shown = printable if sys.stdout.isatty() else str
 
     def printed(deltas: Iterator[Completion]) -> Iterator[Completion]:
         reasons = False
         for delta in deltas:
             times[2:] = [time.monotonic()]
+            counts.append(len(delta.token_ids))
             if not as_json:
                 Log().write(printable(delta.reasoning))
                 reasons |= bool(delta.reasoning)
@@ -90,8 +94,10 @@ def answer(model: LoadedModel, prompt: Prompt, settings: Settings, as_json: bool
         fields["peak_ram_bytes"] = model.statistics()["peak_ram_bytes"]
         print(json.dumps(fields), flush=True)
     elif len(times) > 2 and sys.stderr.isatty():
-        speed = (len(whole.token_ids) - 1) / (times[2] - times[1])
+        speed = sum(counts[1:]) / (times[2] - times[1])
         text = f"{speed:,.1f} tokens/s, the first after {times[1] - times[0]:.2f} s"
+        if whole.draft_tokens:
+            text += f", {whole.accepted_tokens:,} of {whole.draft_tokens:,} guesses accepted"
         log_line("speed", text)
     if whole.finish_reason == "length" and settings.max_tokens is None:
         text = f"the answer was cut after {len(whole.token_ids):,} tokens"
@@ -106,6 +112,7 @@ def run(options: GenerateOptions) -> None:
     if not (files := attached(options)) and not prompt:
         raise InputError("PROMPT is required" if prompt is None else "the prompt is empty")
     with StopRequests(), closing(open_model(model, options, settings)) as loaded:
+        loaded.engine_options.answers_are_short = (settings.max_tokens or _SHORT + 1) <= _SHORT
         loaded.load_with_media(room_for(files, loaded))
         text = loaded.variant().text
         if options.raw or not (text.codec.has_template or options.system or files):

@@ -10,7 +10,7 @@ from headrace.convert.merging import own_precision
 from headrace.convert.side_files import side_files
 from headrace.errors import InputError
 from headrace.files import read_object, read_text
-from headrace.hub import ModelSource, find_encoder
+from headrace.hub import ModelSource, find_folder
 from headrace.options.converting import ComposeOptions
 from headrace.options.declaring import takes
 from headrace.paths import check_written_paths
@@ -46,7 +46,7 @@ def compose(options: ComposeOptions) -> dict[str, Any]:
         for modality in filter(names.get, source.shape.encoders):
             raise InputError(f"--{modality.name}-encoder: {llm} has such an encoder already")
         check_written_paths(source, options)
-        encoders = {modality: find_encoder(name) for modality, name in names.items() if name}
+        encoders = {modality: find_folder(name) for modality, name in names.items() if name}
         if any(out.resolve().is_relative_to(folder.resolve()) for folder in encoders.values()):
             raise InputError(f"--out: {out} is in an encoder's folder, which is never written")
         files = side_files(source, own_precision(source), source.codec(options.chat_template))

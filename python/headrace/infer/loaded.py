@@ -16,6 +16,7 @@ from headrace.adapters import check_is_whole
 from headrace.engine_options import serving_options
 from headrace.errors import Error, InputError
 from headrace.hub import SIDE_FILES, ModelSource
+from headrace.infer.draft import find_draft
 from headrace.infer.prompts import Prompt, Prompts
 from headrace.infer.reply import Completion, Reply
 from headrace.infer.settings import Settings, read_defaults
@@ -129,6 +130,7 @@ class LoadedModel:
         self._guides: dict[int, Guide] = {}
         self.plan: dict[str, Any] = {}
         self.media_room_bytes = 0
+        self.engine_options.draft = find_draft(source, options)
         source.fetch_weights()
         if loads:
             self.load()

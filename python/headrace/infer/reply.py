@@ -36,6 +36,9 @@ class Completion:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     error: str = ""
+    # Guesses that were checked, and those that held. They vary with the load, unlike the answer.
+    draft_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)
 
     def __str__(self) -> str:
         return self.text
@@ -52,6 +55,8 @@ class Completion:
         self.logprobs += more.logprobs
         self.finish_reason, self.error = more.finish_reason, more.error
         self.prompt_tokens, self.cached_tokens = more.prompt_tokens, more.cached_tokens
+        self.draft_tokens += more.draft_tokens
+        self.accepted_tokens += more.accepted_tokens
 
 
 def gather(deltas: Iterable[Completion], count: int) -> list[Completion]:
@@ -93,6 +98,7 @@ class Reply:
     def add(self, output: _engine.Output) -> Completion:
         delta = Completion(self._index, self._echo, logprobs=self._first, error=output.error)
         delta.prompt_tokens, delta.cached_tokens = self._prompt_tokens, output.cached_tokens
+        delta.draft_tokens, delta.accepted_tokens = output.draft_tokens, output.accepted_tokens
         self._echo, self._first = "", []
         ended, tokens = output.finish == _engine.Finish.end_token, output.tokens
         for token in tokens:

@@ -53,7 +53,7 @@ USES: dict[type[Options], tuple[str, str]] = {
         "turn a checkpoint into a model folder, or a model into GGUF",
     ),
     MergeOptions: ("MODEL ADAPTER --out DIR", "write a model with its adapter merged in"),
-    QuantizeOptions: ("MODEL --weights fp6 --out DIR", "write a model in int8 or FP6"),
+    QuantizeOptions: ("MODEL --weights fp6 --out DIR", "write a model in int8, FP6 or int4"),
     ComposeOptions: (
         "--llm MODEL --audio-encoder MODEL --out DIR",
         "join encoders of speech or images to a language model",

@@ -77,7 +77,10 @@ class MergeOptions(Merging, Out, AdapterArgument, Adapted, command="merge"):
 
 
 class QuantizeOptions(Template, Weights, Source, Out, ModelArgument, command="quantize"):
-    helps: ClassVar[dict[str, str]] = {"out": "the folder for the model", "weights": "int8 or fp6"}
+    helps: ClassVar[dict[str, str]] = {
+        "out": "the folder for the model",
+        "weights": "int8, fp6 or int4",
+    }
 
 
 class ComposeOptions(Template, Seed, Source, Out, command="compose"):

@@ -21,6 +21,8 @@ from headrace.options.declaring import (
     Listed,
     Option,
     Options,
+    Parsed,
+    PathLike,
     Size,
     choice,
     flag_of,
@@ -30,6 +32,7 @@ from headrace.options.declaring import (
 from headrace.options.values import (
     as_counts,
     as_key,
+    as_model,
     as_number,
     as_path,
     as_paths,
@@ -57,6 +60,15 @@ class Engine(Computing):
     kv_tokens: Option[int | None] = option(
         None, as_number(int, 32, 2**24), "N", "cap on the tokens cached where it computes"
     )
+    kv_type: Option[str | None] = choice(
+        ["bf16", "int8"], "of the cached keys and values (default: --precision)", has_default=False
+    )
+    speculate: Option[str] = choice(
+        ["auto", "off", "ngram", "mtp", "self"], "what guesses ahead, which changes no answer"
+    )
+    draft: Parsed[PathLike | None, str | None] = option(
+        None, as_model, "MODEL", "a small model with the same tokenizer, to guess ahead"
+    )
     max_sequences: Option[int | None] = option(
         None, as_number(int, 1, 4096), "N", "answers computed at once (default: planned)"
     )
@@ -66,6 +78,10 @@ class Engine(Computing):
 
     def check(self) -> None:
         self.only_with(self.kv_dir, "--kv-dir", "kv_size")
+        if self.precision == "fp32" and self.flagged("kv_type") == "bf16":
+            raise InputError("--kv-type bf16 needs --precision bf16")
+        if self.speculate not in ("auto", "mtp") and self.flagged("draft"):
+            raise InputError(f"--draft has no effect with --speculate {self.speculate}")
 
 
 class Asking(Chats, Engine, Seed):

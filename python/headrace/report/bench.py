@@ -47,6 +47,8 @@ def tables(points: list[Json]) -> dict[str, list[list[str]]]:
         for rank in ("p50", "p99")
     ]
     scaled = [point["per_billion"] for point in points]
+    counts = {"guesses": "draft_tokens", "accepted": "accepted_tokens", "tokens": "output_tokens"}
+    guessed = {"Speculation": plain(points, counts | {"passes": "steps"})}
     return {
         "Times: the median and the 99th percentile": table(ranked),
         "Throughput, peak memory and energy": plain(points, _COSTS),
@@ -54,7 +56,7 @@ def tables(points: list[Json]) -> dict[str, list[list[str]]]:
             scaled, _TIMES | {"1/TTFT": "inverse_ttft"}
         ),
         "The rest per billion active parameters": plain(scaled, _COSTS),
-    }
+    } | (guessed if any(point["draft_tokens"] for point in points) else {})
 
 
 class Line(NamedTuple):

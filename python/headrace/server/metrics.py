@@ -20,10 +20,15 @@ _COUNTERS = {
     "output_tokens": ("generation_tokens", "Tokens of answers."),
     "preemptions": ("num_preemptions", "Times that an answer gave its blocks back."),
     "steps": ("steps", "Passes through the model."),
+    "draft_tokens": ("spec_decode_num_draft_tokens", "Guesses that a pass checked."),
+    "accepted_tokens": ("spec_decode_num_accepted_tokens", "Guesses that held."),
+    "draft_seconds": ("spec_decode_draft_seconds", "Time spent guessing."),
     "weight_read_bytes": ("weight_read_bytes", "Bytes of weights read from disk."),
     "weight_wait_seconds": ("weight_wait_seconds", "Time spent waiting for weights."),
     "expert_reads": ("expert_reads", "Times that a step took an expert from disk."),
     "expert_hits": ("expert_hits", "Times that a step found an expert in memory."),
+    "experts_read_ahead": ("experts_read_ahead", "Experts that were read on a prediction."),
+    "experts_foreseen": ("experts_foreseen", "Of those, the ones that the step then used."),
 }
 _TIER_COUNTERS = {
     "loaded_bytes": "Bytes of blocks restored.",

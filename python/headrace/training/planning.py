@@ -15,6 +15,7 @@ from headrace.data.media_store import MediaStore
 from headrace.engine_options import serving_options, spread
 from headrace.errors import InputError
 from headrace.hub import ModelSource
+from headrace.infer.draft import find_draft
 from headrace.options.declaring import PathLike, takes
 from headrace.options.planning import PlanOptions
 from headrace.report.progress import ProgressReport
@@ -85,7 +86,8 @@ def _plan_serving(
     source.need("generate", "transcribe")
     serving = serving_options(options, source.shape, options)
     _held, serving.adapters = load_texts(source, options, serves=True, guides=True)
-    serving.model = source.config
+    serving.model, serving.advises = source.config, True
+    serving.draft = find_draft(source, options, with_weights=False)
     with ProgressReport() as report:
         once = functools.cache(lambda: report.line("probing", "this machine, once"))
         try:

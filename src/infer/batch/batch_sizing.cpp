@@ -20,18 +20,6 @@ constexpr double kPassTokens = 24;
 
 enum class PoolKind : uint8_t { kOneLayer, kAllLayers, kSpilling };
 
-// Only the ratios of the rates matter, and those little, so usual figures save a probe.
-Hardware with_usual_rates(Hardware hardware) {
-  const bool is_gpu = hardware.device.is_gpu;
-  const double flops = is_gpu ? 2e14 : 6e10 * hardware.host.threads;
-  hardware.host.bytes_per_second = std::min(1e10 * hardware.host.threads, 6e10);
-  const double values = (is_gpu ? 1.5e12 : hardware.host.bytes_per_second) / 2;
-  hardware.device.bf16 = hardware.device.fp32 = {flops, flops, values, 0};
-  hardware.link.bytes_per_second = 2e10;
-  hardware.disk.read_bytes_per_second = 2e9;
-  return hardware;
-}
-
 struct BatchSize {
   PoolKind kind = PoolKind::kAllLayers;
   int64_t context_tokens = 0;
@@ -71,13 +59,14 @@ BatchSize smallest_size(const ServingJob& job, const Workload& workload, bool ca
 class BatchSizer {
  public:
   BatchSizer(const Model& model, const ServingJob& job, const Workload& workload,
-             const Hardware& hardware, const Budgets& budgets, bool needs_whole_blocks)
+             const Hardware& hardware, const Budgets& budgets, bool needs_whole_blocks, const Drafters& drafters)
       : model_(model),
         job_(job),
         work_(workload),
         hardware_(hardware),
         budgets_(budgets),
-        needs_whole_blocks_(needs_whole_blocks) {}
+        needs_whole_blocks_(needs_whole_blocks),
+        drafters_(drafters) {}
 
   ServingPlan run() {
     if (!needs_whole_blocks_ && layout_.can_take_turns(1) && work_.label_rows > 0) {
@@ -85,10 +74,10 @@ class BatchSizer {
     }
     try_sizes(PoolKind::kAllLayers);
     if (smallest_.kind == PoolKind::kSpilling) try_sizes(PoolKind::kSpilling);
-    if (tried_.empty()) return plan_with(smallest_);
+    if (tried_.empty()) return plan_with(smallest_, drafters_);
     const double least = std::ranges::min(tried_, {}, &Candidate::seconds).seconds;
     const auto is_close = [&](const Candidate& own) { return own.seconds <= least * kCloseEnough; };
-    return plan_with(std::ranges::find_if(tried_, is_close)->size);
+    return plan_with(std::ranges::find_if(tried_, is_close)->size, drafters_);
   }
 
  private:
@@ -161,7 +150,7 @@ class BatchSizer {
     }
   }
 
-  ServingPlan plan_with(const BatchSize& size) const {
+  ServingPlan plan_with(const BatchSize& size, const Drafters& drafters = {Speculation::kOff}) const {
     ServingJob job = size.applied_to(job_, layout_);
     // What the weights leave is for answers that are longer than expected.
     if (size.kind == PoolKind::kAllLayers) {
@@ -174,7 +163,7 @@ class BatchSizer {
     job.grows_ram_tier = needs_whole_blocks_;
     Budgets rest = budgets_;
     rest.baseline_bytes += size.sequences * work_.sequence_bytes;
-    return plan_serving(model_, job, hardware_, rest);
+    return plan_speculation(model_, job, drafters, hardware_, rest);
   }
 
   // A sum, as steps that only decode cannot hide their transfers behind others' prefill.
@@ -218,7 +207,8 @@ class BatchSizer {
   const Hardware& hardware_;
   const Budgets& budgets_;
   const bool needs_whole_blocks_;
-  const CacheLayout layout_ = CacheLayout::of(model_, job_.precision);
+  const Drafters& drafters_;
+  const CacheLayout layout_ = CacheLayout::of(model_, job_.precision, job_.has_int8_cache);
   const BatchSize smallest_ = smallest_size(
       job_, work_,
       !hardware_.shares_memory() && !needs_whole_blocks_ && layout_.can_take_turns(kRingLayers));
@@ -230,8 +220,8 @@ class BatchSizer {
 }  // namespace
 
 ServingPlan plan_batch(const Model& model, const ServingJob& job, const Workload& workload,
-                       const Hardware& hardware, const Budgets& budgets, bool needs_whole_blocks) {
-  return BatchSizer(model, job, workload, hardware, budgets, needs_whole_blocks).run();
+                       const Hardware& hardware, const Budgets& budgets, bool needs_whole_blocks, const Drafters& drafters) {
+  return BatchSizer(model, job, workload, hardware, budgets, needs_whole_blocks, drafters).run();
 }
 
 ServingSetup set_up_batch(ServingOptions options, const Workload& workload, const Model& model,
@@ -239,18 +229,22 @@ ServingSetup set_up_batch(ServingOptions options, const Workload& workload, cons
   const ServingJob job = options.job;
   const bool keeps_blocks = options.kv_dir || options.shared_tier.make;
   // This measures the budgets, and refuses those in which not even one request fits.
-  const CacheLayout layout = CacheLayout::of(model, job.precision);
+  const CacheLayout layout = CacheLayout::of(model, job.precision, job.has_int8_cache);
   const BatchSize smallest = smallest_size(
       job, workload,
       !device.shares_host_memory() && !keeps_blocks && layout.can_take_turns(kRingLayers));
   options.job = smallest.applied_to(job, layout);
   const int64_t held_bytes = smallest.sequences * workload.sequence_bytes;
   options.front_bytes += held_bytes;
+  const std::optional<Speculation> wanted = std::exchange(options.speculation, Speculation::kOff);
   ServingSetup setup = set_up_serving(options, model, device);
+  // Scores need no drafts. Unasked, a model drafts only where few answers share each pass.
+  if (workload.longest_answer > 1) options.speculation = wanted;
+  options.answers_are_short = workload.longest_answer < kBlockTokens || workload.sequences > 8;
   setup.budgets.baseline_bytes -= held_bytes;
   const std::filesystem::path scratch = options.disk.value_or(cache_folder());
   setup.plan = plan_batch(model, job, workload, describe_machine(device, scratch), setup.budgets,
-                          keeps_blocks);
+                          keeps_blocks, drafters_for(options, model));
   setup.budgets.baseline_bytes += setup.plan.sequences * workload.sequence_bytes;
   if (setup.plan.disk_bytes > 0) setup.scratch_folder = choose_scratch(scratch, scratch);
   setup.json.update(to_json(setup.plan, model));

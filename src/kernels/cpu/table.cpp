@@ -14,8 +14,7 @@
 #include "kernels/cpu/elementwise/rows.h"
 #include "kernels/cpu/graph/stacked_product.h"
 #include "kernels/cpu/graph/traversal.h"
-#include "kernels/cpu/matmul/few_rows.h"
-#include "kernels/cpu/matmul/quantised_product.h"
+#include "kernels/cpu/matmul/products.h"
 
 namespace headrace::cpu::HEADRACE_ISA {
 
@@ -24,6 +23,7 @@ extern const Kernels kKernels = {
     .gemm = multiply_matrices,
     .multiply_quantised = multiply_quantised,
     .widen = widen,
+    .multiply_together = multiply_together,
     .pack_groups = pack_groups,
     .quantise = quantise,
     .pack_panels = pack_panels,

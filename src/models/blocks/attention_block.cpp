@@ -80,10 +80,10 @@ Tensor AttentionBlock::gates_of(const Tensor& projected) const {
 // Views, but for a copy of queries that have gates between them. What is not projected is absent.
 Qkv AttentionBlock::split(const Tensor& projected) const {
   const int64_t first = spec_.is_gated ? 2 * q_width() : q_width();
-  Qkv qkv{spec_.is_gated ? half_of_heads(projected, 0).flatten(1) : projected.narrow(1, 0, first)};
+  Qkv qkv{spec_.is_gated ? half_of_heads(projected, 0).flatten(1) : columns_of(projected, 0, first)};
   if (borrows()) return qkv;
-  qkv.k = projected.narrow(1, first, kv_width());
-  qkv.v = spec_.values_are_keys ? qkv.k : projected.narrow(1, first + kv_width(), kv_width());
+  qkv.k = columns_of(projected, first, kv_width());
+  qkv.v = spec_.values_are_keys ? qkv.k : columns_of(projected, first + kv_width(), kv_width());
   return qkv;
 }
 
@@ -139,9 +139,9 @@ void AttentionBlock::forward(const Operands& in, const Tensor& output) const {
   const Tensor& projected = in.edges[0];
   const Attended attended{in.edges[1], in.edges[2]};
   frame().project_in(in);
-  if (!has_qk_norm()) rotate(in.context, split(projected), false);
   {
     const Qkv qkv = attention_inputs(in);
+    if (!has_qk_norm()) rotate(in.context, qkv, false);
     if (spec_.shared && !borrows() && in.bypassed[0].defined()) {
       const Qkv shared = split_qkv(in.bypassed[0], 0);
       shared.k.copy_(qkv.k);

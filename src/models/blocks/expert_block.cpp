@@ -293,6 +293,23 @@ void ExpertBlock::forward_run(const Weights& weights, const Tensor& normed, cons
                 run.segments, {{}, run.map.scatter, run.map.scales}, out_weights(weights), out);
 }
 
+// Two jobs, however many the experts.
+void ExpertBlock::forward_routed(const Operands& in, const Tensor& output) const {
+  std::vector<ProductPart> ins;
+  std::vector<ProductPart> outs;
+  ins.reserve(in.routed_segments.size() * experts()[0].in.size());
+  outs.reserve(in.routed_segments.size());
+  for (const auto& [type, begin, end] : in.routed_segments) {
+    add_parts(experts()[type].in, in.weights, {begin, end}, ins);
+    outs.push_back({in.weights[experts()[type].out], 0, spec_.hidden, {begin, end}});
+  }
+  const Tensor rows = new_rows(output, spec_.hidden, to_matrix(in.edges[kExpertInput]).dtype);
+  move_rows(in.edges[kExpertInput], {.gather = in.routed_rows}, rows);
+  const Tensor projected = new_rows(rows, projected_width());
+  linear_together(rows, ins, projected);
+  linear_together(activate(spec_.activation, projected, spec_.clamping), outs, output);
+}
+
 void ExpertBlock::backward_run(const Weights& weights, const Routed& routed, const Run& run,
                                const Tensor& d_hidden) const {
   const Tensor projected =
@@ -317,9 +334,8 @@ void ExpertBlock::forward(const Operands& in, const Tensor& output) const {
   const Routed& routed = in.edges;
   if (in.call.kind == Call::Kind::kRoute) {
     route(in.weights, in.input, routed);
-  } else if (const Tensor& rows = in.routed_rows; rows.defined()) {
-    forward_run(in.weights, routed[kExpertInput],
-                {{{in.call.first_expert, 0, rows.size(0)}}, {.gather = rows}}, output);
+  } else if (in.routed_rows.defined()) {
+    forward_routed(in, output);
   } else if (in.call.kind == Call::Kind::kExperts) {
     for (const Run& run : runs_in(in.call, routed)) {
       forward_run(in.weights, routed[kExpertInput], run, routed[kExpertSum]);

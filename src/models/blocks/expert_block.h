@@ -81,6 +81,7 @@ class ExpertBlock final : public Block {
   Tensor project(const Weights& weights, const Tensor& normed, const Run& run) const;
   void forward_run(const Weights& weights, const Tensor& normed, const Run& run,
                    const Tensor& out) const;
+  void forward_routed(const Operands& in, const Tensor& output) const;
   void backward_run(const Weights& weights, const Routed& routed, const Run& run,
                     const Tensor& d_hidden) const;
 

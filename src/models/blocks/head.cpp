@@ -16,6 +16,11 @@ int64_t padded_width(const Tile& tile) { return round_up(tile.rows, 64) + 32; }
 
 }  // namespace
 
+Head::Head(const Spec& spec, Tiles table)
+    : Stage("head", {spec.norm}, std::move(table)), spec_(spec) {
+  for (const Projection& projection : spec.to_state) add_parameters(projection.ids);
+}
+
 std::vector<Edge> Head::edges() const {
   return {{"head totals", kSoftmaxTotals, true, Edge::Life::kPassing},
           {"head gradient", spec_.hidden, true, Edge::Life::kPassing}};
@@ -72,11 +77,25 @@ void Head::project(const Weight& tile, const Tensor& normed, const Tensor& out) 
 }
 
 void Head::logits(const Weights& weights, const Tensor& input, const Tensor& out) const {
-  const Tensor normed = norm(input, weights[spec_.norm], spec_.form);
+  std::vector<ProductPart> parts;
   for (const Tile& tile : table()) {
-    if (!weights.has(tile.id)) continue;
-    project(weights[tile.id], normed, out.narrow(1, tile.first_id, tile.rows));
+    if (weights.has(tile.id)) parts.push_back({{weights[tile.id]}, tile.first_id, tile.rows});
   }
+  linear_together(norm(input, weights[spec_.norm], spec_.form), parts, out);
+  for (size_t i = 0; spec_.cap > 0 && i < parts.size(); ++i) {
+    const Tensor own = columns_of(out, parts[i].column, parts[i].width);
+    apply_curve({Curve::kCap, spec_.cap}, {own}, own);
+  }
+}
+
+Tensor Head::state(const Weights& weights, const Tensor& input) const {
+  Tensor normed = norm(input, weights[spec_.norm], spec_.form);
+  if (spec_.to_state.empty()) return normed;
+  std::vector<ProductPart> parts;
+  add_parts(spec_.to_state, weights, {}, parts);
+  Tensor state = new_rows(input, parts.back().column + parts.back().width);
+  linear_together(normed, parts, state);
+  return state;
 }
 
 Tensor Head::run(const Weights& weights, const Tensor& input, const Targets& targets,

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/core/stage.h"
+#include "models/blocks/residual_block.h"
 #include "ops/nn/cross_entropy.h"
 #include "ops/nn/norm.h"
 
@@ -41,9 +41,10 @@ class Head final : public Stage {
     AffineIds norm;
     NormForm form;
     float cap = 0;  // If not 0, the logits pass through Curve::kCap with this limit.
+    std::vector<Projection> to_state;
   };
 
-  Head(const Spec& spec, Tiles table) : Stage("head", {spec.norm}, std::move(table)), spec_(spec) {}
+  Head(const Spec& spec, Tiles table);
 
   // What a sweep over the tiles carries from call to call, as HeadPass has them.
   enum Carried : uint8_t { kTotals, kNormedGradient };
@@ -58,6 +59,9 @@ class Head final : public Stage {
 
   // Fills the columns of the tiles at hand, in fp32 [tokens, vocabulary].
   void logits(const Weights& weights, const Tensor& input, const Tensor& out) const;
+
+  // What an MTP head goes on from: the normed rows, or their projections side by side if it has any.
+  Tensor state(const Weights& weights, const Tensor& input) const;
 
   // Returns the sum of the targets' losses if it scores the last tile, and else zero.
   Tensor run(const Weights& weights, const Tensor& input, const Targets& targets,

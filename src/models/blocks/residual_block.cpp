@@ -6,6 +6,15 @@
 
 namespace headrace {
 
+void add_parts(std::span<const Projection> projections, const Weights& weights, Reach rows,
+               std::vector<ProductPart>& parts) {
+  int64_t column = 0;
+  for (const auto& [ids, width] : projections) {
+    parts.push_back({weights[ids], column, width, rows});
+    column += width;
+  }
+}
+
 ResidualBlock::ResidualBlock(ResidualFrame frame)
     : Block(frame.name, {}), frame_(std::move(frame)) {
   for (const AffineIds ids : frame_.parameters()) add_parameters(ids);
@@ -35,12 +44,10 @@ Tensor ResidualFrame::normalise(const Weights& weights, const Tensor& input) con
 
 void ResidualFrame::project_in(const Weights& weights, const Tensor& input,
                                const Tensor& projected) const {
-  const Tensor normed = normalise(weights, input);
-  int64_t column = 0;
-  for (const auto& [ids, width] : in) {
-    linear(normed, weights[ids], projected.narrow(1, column, width));
-    column += width;
-  }
+  std::vector<ProductPart> parts;
+  parts.reserve(in.size());
+  add_parts(in, weights, {}, parts);
+  linear_together(normalise(weights, input), parts, projected);
 }
 
 void ResidualFrame::project_out(const Operands& own, const Tensor& mixed,

@@ -12,6 +12,10 @@ struct Projection {
   int64_t width = 0;
 };
 
+// Appends those projections of some rows, with their results side by side.
+void add_parts(std::span<const Projection> projections, const Weights& weights, Reach rows,
+               std::vector<ProductPart>& parts);
+
 // What most blocks share: output = scale * (input + post_norm(out(mix(in(norm(input)))))), where
 // only `mix` differs. The normalised input is cheap, so the backward pass computes it again.
 struct ResidualFrame {

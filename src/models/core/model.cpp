@@ -92,6 +92,12 @@ int64_t Model::active_parameter_count() const {
   return count;
 }
 
+WeightFormat Model::format_for(const Parameter& parameter) const {
+  if (!parameter.may_be_quantised) return WeightFormat::kPlain;
+  const WeightFormat finer = describe(format).finer;
+  return parameter.is_delicate && finer != WeightFormat::kPlain ? finer : format;
+}
+
 std::string Model::weights_name(DType precision) const {
   if (prequantised_format == WeightFormat::kPlain) return name_of(format, precision);
   if (format == WeightFormat::kPlain) return name_of(prequantised_format);
@@ -163,6 +169,15 @@ void Model::add_head(const Head::Spec& spec, const Tiles& looked_up, bool tied) 
   if (tied) tied_to_head = parameters[embedding[0].id].name;
   head = std::make_unique<Head>(
       spec, tied ? embedding : add_table(head_name_for(text_prefix), embedding[0].rows));
+  for (const Tile& tile : head->table()) parameters[tile.id].is_delicate = true;
+}
+
+Tiles Model::borrow_table(const Model& owner, Tiles table) {
+  for (Tile& tile : table) {
+    parameters.push_back(owner.parameters[tile.id]);
+    tile.id = static_cast<ParameterId>(parameters.size() - 1);
+  }
+  return table;
 }
 
 size_t Model::add_rope(Rope rope) {

@@ -10,6 +10,19 @@
 
 namespace headrace {
 
+// What a head for multi-token prediction (MTP) has beside the stages of a model. A row of it takes a
+// token and the state that the token was drawn from, and yields a state in its turn.
+struct MtpHead {
+  BypassId state = 0;
+  // It keeps no keys, and attends to those of its model's last layers.
+  bool reads_models_cache = false;
+  // If there are any, only the tokens of the `top_clusters` best may be drawn. The scores of the
+  // clusters follow the state.
+  int64_t clusters = 0;
+  int64_t top_clusters = 0;
+  std::vector<int64_t> clustered_tokens;
+};
+
 // The shape of a model: its parameters, and the stages that use them. It holds no tensors.
 struct Model {
   std::string family;  // config.json's model_type.
@@ -31,6 +44,7 @@ struct Model {
   std::optional<int32_t> media_id;  // What is looked up for the tokens that features replace.
   Tiles embedding;                  // The table that turns tokens into hidden vectors.
   std::vector<Adapter> adapters;    // Their parameters follow the model's own.
+  std::optional<MtpHead> mtp;       // If it is such a head.
 
   // Of the parameters that may be quantised.
   WeightFormat format = WeightFormat::kPlain;
@@ -100,6 +114,8 @@ struct Model {
   bool exports_frozen_model() const {
     return adapters.empty() && parameters.at(0).is_frozen && !stored.empty();
   }
+  // Of a parameter that no pre-quantised checkpoint has given a format.
+  WeightFormat format_for(const Parameter& parameter) const;
   // Such as "bf16", "awq" or "awq+int8".
   std::string weights_name(DType precision) const;
   // The largest, or 0 without an adapter.
@@ -118,6 +134,8 @@ struct Model {
   // A tensor of [vocabulary, width or else hidden], in tiles of at least `tile_rows`.
   Tiles add_table(const std::string& name, int64_t tile_rows, int64_t width = 0);
   void add_head(const Head::Spec& spec, const Tiles& looked_up, bool tied);
+  // A copy of another model's table, from the same files.
+  Tiles borrow_table(const Model& owner, Tiles table);
   // Returns its index. Equal ones are kept once.
   size_t add_rope(Rope rope);
   BypassId add_bypass(int64_t width, RowKind rows = RowKind::kTokens);

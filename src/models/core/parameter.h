@@ -34,6 +34,7 @@ struct Parameter {
   bool stacked = false;
 
   bool may_be_quantised = false;  // Only `linear` and `embed` read it, and it is large.
+  bool is_delicate = false;       // It is among those that suffer most from few bits.
   WeightFormat format = WeightFormat::kPlain;  // As operations get it.
   bool is_stored_quantised = false;            // Its file has that format.
   Grouping grouping;                           // In a pre-quantised checkpoint's format.

@@ -8,7 +8,7 @@
 #include "models/core/context.h"
 #include "models/core/work.h"
 #include "ops/attention/paged_attention.h"
-#include "ops/linear/weight.h"
+#include "ops/linear/typed_product.h"
 #include "ops/nn/routing.h"
 
 namespace headrace {
@@ -101,9 +101,10 @@ struct Activations {
   // In a backward pass: where the gradient of the input goes, if that is wanted. Unless the block
   // changes the form of its rows, this is `d_hidden` itself.
   Tensor d_input;
-  // In inference, the rows that were routed to a call's one expert. The output, in fp32, then gets
-  // what it makes of them, before their gates.
+  // In inference, the rows that were routed to a call's experts, and which of those each takes. The
+  // output, in fp32, then gets what they make of them, before their gates.
   Tensor routed_rows;
+  std::span<const Segment> routed_segments;
 };
 
 // All that one call of a block is handed.

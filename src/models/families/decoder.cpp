@@ -1,6 +1,7 @@
 #include "models/families/decoder.h"
 
 #include "base/error.h"
+#include "models/blocks/mtp_input.h"
 
 namespace headrace {
 
@@ -109,6 +110,24 @@ EmbeddingBlock::Spec Decoder::embedding(int64_t tile_rows) {
     spec.padding_id = id < 0 ? id + size : id;
   }
   return spec;
+}
+
+void Decoder::add_mtp_input(const Model& target, const Tiles& embedding, float scale,
+                            const std::string& projection, const std::array<std::string, 2>& norms) {
+  const int64_t width = target.hidden;
+  MtpInput::Spec spec{width,
+                      model_.hidden,
+                      {model_.add_bypass(width), model_.add_bypass(width)},
+                      model_.add_affine(projection, {model_.hidden, 2 * width}),
+                      {},
+                      form_};
+  for (size_t i = 0; i < norms.size() && !norms[i].empty(); ++i) {
+    spec.norms[i] = model_.add_affine(norms[i], {width});
+  }
+  model_.mtp = {spec.inputs[1]};
+  add<EmbeddingBlock>(
+      EmbeddingBlock::Spec{.aside = {embedding, width, scale}, .aside_bypass = spec.inputs[0]});
+  add<MtpInput>(spec);
 }
 
 void Decoder::add_head(float cap) {

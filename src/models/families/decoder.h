@@ -49,6 +49,9 @@ class Decoder {
   ExpertBlock::Spec experts(AffineIds norm) const;
 
   EmbeddingBlock::Spec embedding(int64_t tile_rows);
+  // Starts an MTP head of `target`. Its projection and its norms are named, and those may be empty.
+  void add_mtp_input(const Model& target, const Tiles& embedding, float scale,
+                     const std::string& projection, const std::array<std::string, 2>& norms = {});
   // `cap` is as for a Head.
   void add_head(float cap = 0);
 

@@ -22,6 +22,11 @@ void build_gpt_oss(const Config& config, Model& model);
 void build_smolvlm(const Config& config, Model& model);
 void build_whisper(const Config& config, Model& model);
 
+// The MTP heads of a `target`: Qwen3.5's from that model's text config, and Gemma 4's from the
+// config of an assistant.
+void build_qwen3_5_mtp(const Config& config, const Model& target, Model& model);
+void build_gemma4_assistant(const Config& assistant, const Model& target, Model& model);
+
 // How a family departs from Llama, whose layout and names it otherwise has.
 struct LlamaVariant {
   const char* defaults = "{}";  // As Config::with_defaults takes them.

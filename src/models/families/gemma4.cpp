@@ -39,15 +39,11 @@ Config overrides_of(const Config& config, int64_t layer, bool full) {
   return config;
 }
 
-// The last layers take the keys and values of the latest of their type that has any.
 std::vector<AttentionBlock::Spec> read_attentions(const Config& config, const Decoder& decoder,
                                                   Model& model) {
   std::vector<bool> full = full_layers(config, "sliding_attention", 6);
   full.back() = true;
-  const int64_t first_borrower =
-      decoder.layers() - config.integer("num_kv_shared_layers", 0, 0, decoder.layers());
   std::vector<AttentionBlock::Spec> specs;
-  std::array<int64_t, 2> lenders{-1, -1};
   for (int64_t layer = 0; layer < decoder.layers(); ++layer) {
     const CacheShape heads = decoder.heads(overrides_of(config, layer, full[layer]));
     const Config rope = rope_of_layer_type(config, full[layer]);
@@ -59,7 +55,18 @@ std::vector<AttentionBlock::Spec> read_attentions(const Config& config, const De
                                           {rope.number("rope_theta")})),
          .normalises_values = true,
          .values_are_keys = full[layer] && config.flag("attention_k_eq_v", false)});
-    int64_t& lender = lenders[full[layer] ? 1 : 0];
+  }
+  return specs;
+}
+
+// The last layers take the keys and values of the latest of their type that has any.
+void share_keys(const Config& config, std::vector<AttentionBlock::Spec>& specs, Model& model) {
+  const int64_t layers = std::ssize(specs);
+  const int64_t first_borrower = layers - config.integer("num_kv_shared_layers", 0, 0, layers);
+  std::array<int64_t, 2> lenders{-1, -1};
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const CacheShape heads = specs[layer].heads;
+    int64_t& lender = lenders[specs[layer].shape.window == 0 ? 1 : 0];
     if (layer < first_borrower) {
       lender = layer;
       continue;
@@ -71,9 +78,8 @@ std::vector<AttentionBlock::Spec> read_attentions(const Config& config, const De
                             ? specs[lender].shared.value_or(BypassUse()).id
                             : model.add_bypass(2 * heads.kv_heads * heads.head_dim);
     specs[lender].shared = {id, true};
-    specs.back().shared = {id, false};
+    specs[layer].shared = {id, false};
   }
-  return specs;
 }
 
 // Adds the embedding. Returns each layer's own input, if they have any.
@@ -134,20 +140,14 @@ void add_gemma4_experts(const Config& config, ResidualFrame mlp, Decoder& decode
   decoder.add<ExpertBlock>(std::move(spec));
 }
 
-}  // namespace
-
-void build_gemma4(const Config& given, Model& model) {
-  const Config config = given.with_defaults(kGemma4Defaults);
-  Decoder decoder(config, model, {static_cast<float>(config.number("rms_norm_eps", 1e-6))});
+// `inputs` are those of the layers, if they have any.
+void add_gemma4_layers(const Config& config, std::vector<AttentionBlock::Spec> attentions,
+                       const std::vector<BypassId>& inputs, Decoder& decoder, Model& model) {
   const int64_t inner = config.count("intermediate_size", {}, kMaxWidth);
-  const int64_t width =
-      config.integer("hidden_size_per_layer_input", 0, 0, kMaxWidth / decoder.layers());
+  const int64_t width = inputs.empty() ? 0 : model.bypasses[inputs[0]].width;
   const bool bias = config.flag("attention_bias", false);
   config.choice("hidden_activation", {"gelu_pytorch_tanh", "gelu_new"});
   config.choice("use_bidirectional_attention", {"vision"});
-
-  std::vector<AttentionBlock::Spec> attentions = read_attentions(config, decoder, model);
-  const std::vector<BypassId> inputs = add_embeddings(config, width, decoder, model);
   for (int64_t layer = 0; layer < decoder.layers(); ++layer) {
     decoder.enter(layer);
     AttentionBlock::Spec& attention = attentions[layer];
@@ -180,7 +180,61 @@ void build_gemma4(const Config& given, Model& model) {
     frame.scale = scale;
     decoder.add<LayerInputGate>(frame, inputs[layer]);
   }
+}
+
+NormForm gemma4_norms(const Config& config) {
+  return {static_cast<float>(config.number("rms_norm_eps", 1e-6))};
+}
+
+}  // namespace
+
+void build_gemma4(const Config& given, Model& model) {
+  const Config config = given.with_defaults(kGemma4Defaults);
+  Decoder decoder(config, model, gemma4_norms(config));
+  const int64_t width =
+      config.integer("hidden_size_per_layer_input", 0, 0, kMaxWidth / decoder.layers());
+  std::vector<AttentionBlock::Spec> attentions = read_attentions(config, decoder, model);
+  share_keys(config, attentions, model);
+  add_gemma4_layers(config, attentions, add_embeddings(config, width, decoder, model), decoder,
+                    model);
   decoder.add_head(static_cast<float>(config.number("final_logit_softcapping", 0)));
+}
+
+void build_gemma4_assistant(const Config& assistant, const Model& target, Model& model) {
+  const Config config = assistant.object("text_config").with_defaults(kGemma4Defaults);
+  Decoder decoder(config, model, gemma4_norms(config));
+  if (assistant.count("backbone_hidden_size", 1536) != target.hidden) {
+    assistant.reject("backbone_hidden_size",
+                     fmt::format("The model's hidden_size is {}.", target.hidden));
+  }
+  config.require("enable_moe_block", false);
+  decoder.add_mtp_input(target, model.borrow_table(target, target.embedding),
+                        std::sqrt(static_cast<float>(target.hidden)), "pre_projection");
+  std::vector<AttentionBlock::Spec> attentions = read_attentions(config, decoder, model);
+  for (AttentionBlock::Spec& spec : attentions) {
+    spec.shared = {model.add_bypass(2 * spec.heads.kv_heads * spec.heads.head_dim), false};
+    // Its own token has no key yet, and takes one place of the window.
+    if (spec.shape.window > 1) --spec.shape.window;
+  }
+  add_gemma4_layers(config, attentions, {}, decoder, model);
+
+  Head::Spec head{model.hidden, model.add_affine("model.norm", {model.hidden}), decoder.form()};
+  const auto add_to_state = [&](const char* name, int64_t width) {
+    head.to_state.push_back({model.add_affine(name, {width, model.hidden}), width});
+  };
+  add_to_state("post_projection", target.hidden);
+  MtpHead& mtp = model.mtp.value();
+  mtp.reads_models_cache = true;
+  if (assistant.flag("use_ordered_embeddings", false)) {
+    mtp.clusters = assistant.count("num_centroids", 2048, model.vocabulary);
+    mtp.top_clusters = assistant.count("centroid_intermediate_top_k", 32, mtp.clusters);
+    add_to_state("masked_embedding.centroids", mtp.clusters);
+  }
+  const bool tied = assistant.flag("tie_word_embeddings", true);
+  model.unused_prefixes.emplace_back(tied ? "lm_head." : "model.embed_tokens.");
+  model.head = std::make_unique<Head>(
+      head, model.add_table(tied ? "model.embed_tokens.weight" : "lm_head.weight",
+                            config.count("intermediate_size")));
 }
 
 void build_gemma4_unified(const Config& config, Model& model) {

@@ -46,58 +46,90 @@ void add_linear_attention(const Config& config, Decoder& decoder, Model& model) 
           decoder.norm("linear_attn.norm", shape.value_dim)});
 }
 
-void build_qwen3_5_text(const Config& config, std::optional<RouterShape> router, Model& model) {
-  Decoder decoder(config, model, {static_cast<float>(config.number("rms_norm_eps", 1e-6)), 1});
-  const int64_t inner = router ? config.count("shared_expert_intermediate_size", 512, kMaxWidth)
-                               : config.count("intermediate_size", {}, kMaxWidth);
-  const CacheShape heads = decoder.heads(config);
-  const bool bias = config.flag("attention_bias", false);
-  const std::vector<bool> full =
-      full_layers(config, "linear_attention", config.count("full_attention_interval", 4));
-  config.choice("hidden_act", {"silu", "swish"});
-  config.require("attn_output_gate", true);
-  // For text, the three positions of its multimodal rope are one.
-  model.add_rope(read_rope(config, heads.head_dim, decoder.max_positions(), {.share = 0.25}));
-  model.unused_prefixes = {"mtp."};
-
-  decoder.add<EmbeddingBlock>(decoder.embedding(inner));
-  for (int64_t layer = 0; layer < decoder.layers(); ++layer) {
-    decoder.enter(layer);
-    if (full[layer]) {
-      AttentionBlock::Spec attention{.heads = heads, .shape = {heads.head_dim}, .is_gated = true};
-      const ResidualFrame frame = decoder.attention(attention, {bias, bias});
-      decoder.add_head_norms(attention);
-      decoder.add<AttentionBlock>(frame, attention);
-    } else {
-      add_linear_attention(config, decoder, model);
-    }
-    const AffineIds norm = decoder.norm("post_attention_layernorm");
-    if (!router) {
-      decoder.add<MlpBlock>(decoder.mlp("mlp", norm, inner), Activation::kSwiGlu);
-      continue;
-    }
-    SharedMlp shared{.frame = decoder.mlp("mlp.shared_expert", norm, inner), .is_gated = true};
-    shared.frame.in.push_back(project_exactly("mlp.shared_expert_gate", 1, decoder, model));
-    ExpertBlock::Spec spec = decoder.experts(norm);
-    spec.shape = *router;
-    spec.shared = std::move(shared);
-    model.blocks.push_back(make_swiglu_experts(
-        std::move(spec), decoder.prefix(), {"mlp", "gate_proj", "up_proj", "down_proj"},
-        config.count("moe_intermediate_size", 512, kMaxWidth), model));
+// What a model's layers and its MTP head's one are both made from.
+class Qwen35Layers {
+ public:
+  Qwen35Layers(const Config& given, bool has_experts, Model& model)
+      : config_(given.with_defaults(has_experts ? R"({"num_key_value_heads": 2})" : "{}")
+                    .with_defaults(kQwen35Defaults)),
+        model_(model),
+        router_(has_experts ? std::optional(read_router_shape(config_, 256, 8, model))
+                            : std::nullopt) {
+    config_.choice("hidden_act", {"silu", "swish"});
+    config_.require("attn_output_gate", true);
+    // For text, the three positions of its multimodal rope are one.
+    model.add_rope(read_rope(config_, heads_.head_dim, decoder_.max_positions(), {.share = 0.25}));
   }
-  decoder.add_head();
-}
+
+  void build_model() {
+    const std::vector<bool> full =
+        full_layers(config_, "linear_attention", config_.count("full_attention_interval", 4));
+    model_.unused_prefixes = {"mtp."};
+    decoder_.add<EmbeddingBlock>(decoder_.embedding(inner_));
+    for (int64_t layer = 0; layer < decoder_.layers(); ++layer) add_layer(layer, full[layer]);
+    decoder_.add_head();
+  }
+
+  void build_mtp_head(const Model& target) {
+    model_.text_prefix = "mtp.";
+    const Tiles embedding = model_.borrow_table(target, target.embedding);
+    decoder_.add_mtp_input(target, embedding, 1, "mtp.fc",
+                           {"mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"});
+    add_layer(0, true);
+    model_.head = std::make_unique<Head>(
+        Head::Spec{model_.hidden, model_.add_affine("mtp.norm", {model_.hidden}), decoder_.form()},
+        target.tied_to_head.empty() ? model_.borrow_table(target, target.head->table())
+                                    : embedding);
+  }
+
+ private:
+  void add_layer(int64_t layer, bool is_full) {
+    decoder_.enter(layer);
+    if (is_full) {
+      const bool bias = config_.flag("attention_bias", false);
+      AttentionBlock::Spec attention{.heads = heads_, .shape = {heads_.head_dim}, .is_gated = true};
+      const ResidualFrame frame = decoder_.attention(attention, {bias, bias});
+      decoder_.add_head_norms(attention);
+      decoder_.add<AttentionBlock>(frame, attention);
+    } else {
+      add_linear_attention(config_, decoder_, model_);
+    }
+    const AffineIds norm = decoder_.norm("post_attention_layernorm");
+    if (!router_) {
+      decoder_.add<MlpBlock>(decoder_.mlp("mlp", norm, inner_), Activation::kSwiGlu);
+      return;
+    }
+    SharedMlp shared{.frame = decoder_.mlp("mlp.shared_expert", norm, inner_), .is_gated = true};
+    shared.frame.in.push_back(project_exactly("mlp.shared_expert_gate", 1, decoder_, model_));
+    ExpertBlock::Spec spec = decoder_.experts(norm);
+    spec.shape = *router_;
+    spec.shared = std::move(shared);
+    model_.blocks.push_back(make_swiglu_experts(
+        std::move(spec), decoder_.prefix(), {"mlp", "gate_proj", "up_proj", "down_proj"},
+        config_.count("moe_intermediate_size", 512, kMaxWidth), model_));
+  }
+
+  const Config config_;
+  Model& model_;
+  const std::optional<RouterShape> router_;
+  Decoder decoder_{config_, model_, {static_cast<float>(config_.number("rms_norm_eps", 1e-6)), 1}};
+  const int64_t inner_ = router_ ? config_.count("shared_expert_intermediate_size", 512, kMaxWidth)
+                                 : config_.count("intermediate_size", {}, kMaxWidth);
+  const CacheShape heads_ = decoder_.heads(config_);
+};
 
 }  // namespace
 
 void build_qwen3_5(const Config& config, Model& model) {
-  build_qwen3_5_text(config.with_defaults(kQwen35Defaults), std::nullopt, model);
+  Qwen35Layers(config, false, model).build_model();
 }
 
 void build_qwen3_5_moe(const Config& config, Model& model) {
-  build_qwen3_5_text(
-      config.with_defaults(R"({"num_key_value_heads": 2})").with_defaults(kQwen35Defaults),
-      read_router_shape(config, 256, 8, model), model);
+  Qwen35Layers(config, true, model).build_model();
+}
+
+void build_qwen3_5_mtp(const Config& config, const Model& target, Model& model) {
+  Qwen35Layers(config, target.has_experts(), model).build_mtp_head(target);
 }
 
 }  // namespace headrace

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <regex>
 
 #include "base/error.h"
 #include "models/core/model.h"
@@ -108,7 +109,8 @@ void choose_format(const Config& config, std::optional<WeightFormat> wanted, Mod
   }
   for (Parameter& parameter : model.parameters) {
     if (!parameter.may_be_quantised || parameter.is_quantised()) continue;
-    parameter.format = model.format;
+    if (const char* e = getenv("HR_FINE")) parameter.is_delicate = std::regex_search(parameter.name, std::regex(e));
+    parameter.format = model.format_for(parameter);
     parameter.is_stored_quantised = model.is_stored_quantised;
   }
 }
@@ -215,7 +217,7 @@ void attach_weights(Model& model, StoredTensors tensors, const std::string& sour
   attach_prequantised(model, tensors, source);
   StoredTensor whole;
   for (Parameter& parameter : model.parameters) {
-    if (is_grouped(parameter.format)) continue;
+    if (parameter.source.file != nullptr) continue;  // It is pre-quantised, or borrowed.
     if (model.is_stored_quantised) {
       parameter.source = take_by_label(parameter, tensors, source);
       continue;

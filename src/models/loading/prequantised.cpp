@@ -150,10 +150,14 @@ class PrequantisedReader {
   const std::string& source_;
 };
 
+bool is_prequantised(const std::string& name) {
+  return name.ends_with(".qweight") || name.ends_with(".weight_scale_inv");
+}
+
 // Such a folder would only be said to lack a tensor.
 void refuse_unmarked(const StoredTensors& tensors, const std::string& source) {
   for (const auto& [name, tensor] : tensors) {
-    if (!name.ends_with(".qweight") && !name.ends_with(".weight_scale_inv")) continue;
+    if (!is_prequantised(name)) continue;
     refuse(
         "{}: tensor \"{}\" is quantised, but config.json has no \"quantization_config\"\n  Add it. "
         "Old checkpoints have its settings in quantize_config.json or quant_config.json.",
@@ -171,7 +175,7 @@ void apply_prequantised(const Config& config, Model& model) {
     if (parameter.stacked && parameter.may_be_quantised && quantisation.quantises(parameter.name)) {
       config.reject("quantization_config",
                     fmt::format("Experts that are stacked in one tensor, as in {}, are not read in "
-                                "{}. Use the bf16 checkpoint, with --weights int8 or fp6.",
+                                "{}. Use the bf16 checkpoint, with --weights.",
                                 parameter.name, name_of(quantisation.format)));
     }
   }
@@ -180,6 +184,10 @@ void apply_prequantised(const Config& config, Model& model) {
       give_format(model, *matrix, "config.json");
     }
   }
+}
+
+bool has_prequantised(const StoredTensors& tensors) {
+  return std::ranges::any_of(tensors, is_prequantised, &StoredTensors::value_type::first);
 }
 
 void attach_prequantised(Model& model, StoredTensors& tensors, const std::string& source) {
@@ -198,7 +206,7 @@ void attach_prequantised(Model& model, StoredTensors& tensors, const std::string
       reader.attach(*matrix, *module);
       if (!names.contains(module_name(*matrix) + ".bias")) reader.drop_zero_bias(*module);
     } else {
-      matrix->format = matrix->may_be_quantised ? model.format : WeightFormat::kPlain;
+      matrix->format = model.format_for(*matrix);
       matrix->is_stored_quantised = false;
       matrix->may_round_in_use = !matrix->transposed;
     }

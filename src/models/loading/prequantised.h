@@ -11,6 +11,9 @@ namespace headrace {
 // setting or a size that is not supported.
 void apply_prequantised(const Config& config, Model& model);
 
+// Whether some of them belong to such a matrix.
+bool has_prequantised(const StoredTensors& tensors);
+
 // Takes the quantised matrices' tensors out of `tensors`. The files have the last word on which
 // those are, as writers differ in what their lists of modules mean. Throws InputError if a tensor
 // is missing or does not fit.

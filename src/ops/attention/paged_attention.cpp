@@ -3,8 +3,8 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "ops/attention/flash_attention.h"
+#include "ops/attention/gathered_blocks.h"
 #include "ops/kernel_choice.h"
-#include "ops/linear/panels.h"
 
 namespace headrace {
 namespace {
@@ -14,61 +14,6 @@ constexpr int64_t kGpuTasks = 1024;
 constexpr int64_t kGpuTaskKeys = 256;
 constexpr int64_t kRowFields = sizeof(PagedRow) / sizeof(int32_t);
 
-// A copy of some blocks, in which keys and values can be read and written by token.
-class GatheredBlocks {
- public:
-  GatheredBlocks(const Tensor& blocks, const Tensor& table, const CacheShape& shape)
-      : shape_(shape),
-        copy_(blocks.narrow(1, 0, shape.block_values()).index_select(0, table)),
-        keys_(read_panels(panels_of(0))),
-        values_(read_panels(panels_of(1))) {}
-
-  // Both are [tokens, kv_heads * head_dim].
-  std::pair<Tensor, Tensor> read(int64_t tokens) const {
-    const auto rows = [&](const Tensor& part) {
-      return by_token(part).contiguous().flatten(2).flatten(0, 1).narrow(0, 0, tokens);
-    };
-    return {rows(keys_), rows(values_.mT())};
-  }
-
-  // Returns the blocks with these rows in them, from the token `first` on.
-  const Tensor& write(int64_t first, const Tensor& k, const Tensor& v) {
-    const auto [old_k, old_v] = read(copy_.size(0) * kBlockTokens);
-    const auto put = [&](const Tensor& part, const Tensor& all, const Tensor& rows) {
-      const Tensor changed = all.clone();
-      changed.narrow(0, first, rows.size(0)).copy_(rows);
-      by_token(part.zero_()).copy_(changed.view(by_token(part).sizes()));
-    };
-    put(keys_, old_k, k);
-    put(values_.mT(), old_v, v);
-    for (const int64_t kind : {0, 1}) {
-      const Tensor panels = panels_of(kind).clone(at::MemoryFormat::Contiguous);
-      write_panels(kind == 0 ? keys_ : values_, panels);
-      panels_of(kind).copy_(panels);
-    }
-    return copy_;
-  }
-
- private:
-  Tensor panels_of(int64_t kind) const {
-    const at::ScalarType type = copy_.scalar_type();
-    return copy_.view({copy_.size(0), shape_.kv_heads, 2, -1})
-        .select(2, kind)
-        .unflatten(2, kind == 0 ? shape_in_panels(kBlockTokens, shape_.head_dim, type)
-                                : shape_in_panels(shape_.head_dim, kBlockTokens, type));
-  }
-
-  // From [blocks, kv_heads, tokens, padded] to [blocks, tokens, kv_heads, head_dim].
-  Tensor by_token(const Tensor& part) const {
-    return part.narrow(3, 0, shape_.head_dim).transpose(1, 2);
-  }
-
-  CacheShape shape_;
-  Tensor copy_;
-  Tensor keys_;
-  Tensor values_;
-};
-
 class PagedCall {
  public:
   using Run = PagedRows::Run;
@@ -77,9 +22,9 @@ class PagedCall {
             const Qkv& qkv, const Tensor& out, const Tensor& lse)
       : shape_(shape), rows_(rows), blocks_(blocks), qkv_(qkv), out_(out), lse_(lse) {
     const int64_t tokens = rows.rows().size(0);
-    const at::ScalarType type = blocks.scalar_type();
+    const at::ScalarType type = is_int8() ? qkv.q.scalar_type() : blocks.scalar_type();
     HEADRACE_CHECK(cache_.kv_heads > 0 && cache_.heads % cache_.kv_heads == 0 &&
-                       shape.head_dim <= kMaxHeadDim && blocks.size(1) >= cache_.block_values(),
+                       shape.head_dim <= kMaxHeadDim && blocks.size(1) >= block_size(),
                    "paged attention: {} heads and {} key heads of size {} do not fit blocks of {}",
                    cache_.heads, cache_.kv_heads, shape.head_dim, blocks.size(1));
     expect_rows("paged attention", "q", qkv.q, tokens, cache_.heads * shape.head_dim, type);
@@ -109,7 +54,7 @@ class PagedCall {
             part(qkv_.k),
             part(qkv_.v),
             part(out_),
-            to_matrix(blocks_),
+            to_matrix(is_int8() ? blocks_.view(at::kBFloat16) : blocks_),
             static_cast<const PagedRow*>(rows_.rows().data_ptr()) + begin,
             rows_.tables().data_ptr<int32_t>(),
             shape_.head_dim,
@@ -118,7 +63,8 @@ class PagedCall {
             part(lse_),
             copies.defined() ? static_cast<const PartialBlockCopy*>(copies.data_ptr()) : nullptr,
             copies.defined() ? copies.size(0) : 0,
-            shape_.mask != Mask::kCausal};
+            shape_.mask != Mask::kCausal,
+            is_int8()};
   }
 
   void attend_on_gpu(const Kernels& kernels, std::span<const Run> runs) const {
@@ -141,14 +87,14 @@ class PagedCall {
       return own(all, run).slice(0, first - run.position);
     };
     const Tensor table = table_of(run).slice(0, first / kBlockTokens);
-    GatheredBlocks gathered(blocks_, table, cache_);
-    blocks_.narrow(1, 0, cache_.block_values())
+    const GatheredBlocks gathered(blocks_, table, cache_);
+    blocks_.narrow(1, 0, block_size())
         .index_copy_(0, table, gathered.write(first % kBlockTokens, fresh(qkv_.k), fresh(qkv_.v)));
   }
 
   void attend_gathered(const Run& run) const {
     const auto [k, v] = GatheredBlocks(blocks_, table_of(run).slice(0, run.first_block), cache_)
-                            .read(run.keys() - run.first_block * kBlockTokens);
+                            .read(run.keys() - run.first_block * kBlockTokens, out_.scalar_type());
     const Qkv qkv{own(qkv_.q, run), k, v};
     const Attended attended{own(out_, run), lse_.defined() ? own(lse_, run) : lse_};
     AttentionShape shape = shape_;
@@ -166,6 +112,8 @@ class PagedCall {
   }
 
  private:
+  bool is_int8() const { return blocks_.scalar_type() == at::kByte; }
+  int64_t block_size() const { return cache_.block_size(blocks_.scalar_type()); }
   static Tensor own(const Tensor& all, const Run& run) {
     return all.narrow(0, run.first_row, run.tokens);
   }

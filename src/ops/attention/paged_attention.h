@@ -13,6 +13,13 @@ struct CacheShape {
 
   bool operator==(const CacheShape&) const = default;
   int64_t block_values() const { return keys_in_block(kv_heads, padded_for_panels(head_dim)); }
+  int64_t block_bytes_in_int8() const {
+    return kv_heads * ByteHead{padded_for_panels(head_dim)}.bytes();
+  }
+  // In elements of that type.
+  int64_t block_size(at::ScalarType type) const {
+    return type == at::kByte ? block_bytes_in_int8() : block_values();
+  }
 };
 
 // Consecutive tokens of one sequence.
@@ -65,8 +72,8 @@ class PagedRows {
   Tensor copies_;
 };
 
-// Stores k and v in `blocks`, which is [blocks, at least block_values], and then attends. `lse`
-// is as in Attended, and may be absent.
+// Stores k and v in `blocks`, which is [blocks, at least block_size], and then attends. Blocks have
+// the type of the rest, or are bytes and then hold int8. `lse` is as in Attended, and may be absent.
 void paged_attention(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,
                      const Qkv& qkv, const Tensor& out, const Tensor& lse = {});
 

@@ -1,7 +1,6 @@
 #include "ops/linear/linear.h"
 
 #include "base/error.h"
-#include "ops/linear/product.h"
 
 namespace headrace {
 namespace {
@@ -32,8 +31,8 @@ Tensor replacements_of(const Tensor& all, const RowRun& run) {
   return all.narrow(0, run.place, run.count);
 }
 
-Tensor columns_of(const Tensor& all, const RowRun& run) {
-  return all.narrow(1, run.row, run.count);
+Tensor replaced_columns(const Tensor& all, const RowRun& run) {
+  return columns_of(all, run.row, run.count);
 }
 
 void add_to_sink(const Weight& weight, const Tensor& d_out, const Tensor& x) {
@@ -54,7 +53,7 @@ void linear(const Tensor& x, const Affine& affine, const Tensor& out, const Tens
                      "linear: a table with replaced rows takes no addend and no bias");
       for (const RowRun& run : adaptation.runs) {
         multiply(adaptation.reach.of(x), replacements_of(adaptation.replacements.value, run).t(),
-                 columns_of(adaptation.reach.of(out), run));
+                 replaced_columns(adaptation.reach.of(out), run));
       }
     }
     return;
@@ -71,6 +70,15 @@ void linear(const Tensor& x, const Affine& affine, const Tensor& out, const Tens
             own);
   }
   project_onto(x, affine, out, sum);
+}
+
+void linear_together(const Tensor& x, std::span<const ProductPart> parts, const Tensor& out) {
+  JoinedProducts joined(x, out);
+  for (const ProductPart& part : parts) {
+    if (adaptations_of(part.affine.weight).empty() && joined.add(part)) continue;
+    linear(part.rows.of(x), part.affine, columns_of(part.rows.of(out), part.column, part.width));
+  }
+  joined.run();
 }
 
 LinearBackward::LinearBackward(Tensor d_out, Affine affine)
@@ -97,8 +105,8 @@ void LinearBackward::to_input(const Tensor& d_x, const Tensor& addend) const {
     if (own == nullptr) return;
     const Tensor replaced = new_rows(d_x, d_x.size(1), DType::kF32);
     for (const RowRun& run : own->runs) {
-      multiply(columns_of(d_out_, run), matrix.narrow(0, run.row, run.count), replaced);
-      multiply(columns_of(d_out_, run), replacements_of(own->replacements.value, run), d_x,
+      multiply(replaced_columns(d_out_, run), matrix.narrow(0, run.row, run.count), replaced);
+      multiply(replaced_columns(d_out_, run), replacements_of(own->replacements.value, run), d_x,
                d_x.sub_(replaced));
     }
     return;
@@ -128,7 +136,7 @@ void LinearBackward::to_weights(const Tensor& x) const {
   } else if (GradientSink* sink = own->replacements.gradient) {
     for (const RowRun& run : own->runs) {
       const Tensor sum = replacements_of(sink->for_adding(), run);
-      multiply(columns_of(d_out_, run).t(), x, sum, sum);
+      multiply(replaced_columns(d_out_, run).t(), x, sum, sum);
     }
   }
 }

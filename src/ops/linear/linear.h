@@ -1,7 +1,6 @@
 #pragma once
 
-#include "ops/linear/weight.h"
-#include "ops/operation.h"
+#include "ops/linear/product.h"
 
 // A projection, with whatever adapts its weight W. Results may be fp32 whatever the operands' type,
 // and an addend may be the result itself.
@@ -9,6 +8,10 @@ namespace headrace {
 
 // out = x W^T + bias + addend
 void linear(const Tensor& x, const Affine& affine, const Tensor& out, const Tensor& addend = {});
+
+// Each part of `out` becomes the projection of those rows of `x`. A CPU takes them as one job, with
+// the bits that each would have alone.
+void linear_together(const Tensor& x, std::span<const ProductPart> parts, const Tensor& out);
 
 // Its two gradients, in either order. `d_out` must not change between them.
 class LinearBackward {

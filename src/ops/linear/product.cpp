@@ -131,6 +131,49 @@ void project(const Tensor& x, const Affine& affine, const Tensor& out, const Ten
   run_kernel(*kernels, projection_args(x, affine, out, addend), out);
 }
 
+JoinedProducts::JoinedProducts(const Tensor& x, const Tensor& out)
+    : kernels_(x.is_cpu() ? kernels_for(Operation::kFewRows, {x, out}) : nullptr),
+      x_(to_matrix(x)),
+      out_(to_matrix(out)) {
+  expect_rows("linear", "the result", out, x.size(0), out.size(1));
+}
+
+bool JoinedProducts::add(const ProductPart& part) {
+  const auto& [weight, bias] = part.affine;
+  const int64_t rows = std::min(part.rows.end, x_.rows) - part.rows.begin;
+  const bool has_kernel = weight.quantised ? storage_of(weight.quantised->format) != Storage::kValues &&
+                                                 x_.dtype == DType::kBF16
+                                           : weight.in_panels && rows <= kFewRows;
+  if (kernels_ == nullptr || !has_kernel || x_.col_stride != 1) return false;
+  const int64_t inputs = weight.quantised ? weight.quantised->cols : weight.in_panels.value()[1];
+  HEADRACE_CHECK(inputs == x_.cols && weight.rows() == part.width && rows > 0 &&
+                     part.column + part.width <= out_.cols && weight.value.is_cpu() &&
+                     (weight.quantised || weight.value.scalar_type() == scalar_type(x_.dtype)) &&
+                     (!bias.value.defined() || bias.value.numel() == part.width),
+                 "linear: cannot multiply {} rows of {} by [{}, {}] into {} columns", rows, x_.cols,
+                 weight.rows(), inputs, part.width);
+  const auto corner = [&](Matrix all, int64_t column, int64_t cols) {
+    all.data = static_cast<char*>(all.data) +
+               (part.rows.begin * all.row_stride + column) * size_of(all.dtype);
+    all.rows = rows;
+    all.cols = cols;
+    return all;
+  };
+  const Matrix a = corner(x_, 0, inputs);
+  const Matrix out = corner(out_, part.column, part.width);
+  if (weight.quantised) {
+    quantised_.push_back({a, codes_of(weight), out, {}, to_matrix(bias.value)});
+  } else {
+    const Matrix b{weight.value.data_ptr(), a.dtype, inputs, part.width};
+    plain_.push_back({.a = a, .b = b, .out = out, .bias = to_matrix(bias.value), .b_in_panels = true});
+  }
+  return true;
+}
+
+void JoinedProducts::run() const {
+  if (!plain_.empty() || !quantised_.empty()) kernels_->multiply_together(plain_, quantised_);
+}
+
 // A GPU's product would round the addend to the result's type first.
 void project_onto(const Tensor& x, const Affine& affine, const Tensor& out, const Tensor& sum) {
   project(x, affine, out.is_cpu() ? out : sum, sum);

@@ -15,6 +15,31 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor&
 // out = x W^T + bias + addend
 void project(const Tensor& x, const Affine& affine, const Tensor& out, const Tensor& addend = {});
 
+// A projection of some rows of an input, into `width` columns of the same rows of a result.
+struct ProductPart {
+  Affine affine;
+  int64_t column = 0;
+  int64_t width = 0;
+  Reach rows;
+};
+
+// Those that a CPU's threads take as one job. The tensors must last until it has run.
+class JoinedProducts {
+ public:
+  JoinedProducts(const Tensor& x, const Tensor& out);
+
+  // Returns false for one that must be multiplied alone.
+  bool add(const ProductPart& part);
+  void run() const;
+
+ private:
+  const Kernels* kernels_;
+  Matrix x_;
+  Matrix out_;
+  std::vector<GemmArgs> plain_;
+  std::vector<QuantisedProductArgs> quantised_;
+};
+
 // The two that follow round once, so that small terms are not lost beside large ones.
 
 // The same with an fp32 addend that it may overwrite.

@@ -47,8 +47,13 @@ Tensor bits_of(const Tensor& bytes, int first, int count) {
 
 // A float has a sign, two bits of exponent with a bias of 1, and the fraction.
 Tensor decode(const Tensor& codes, WeightFormat format) {
-  const int fraction_bits = describe(format).fraction_bits;
-  if (fraction_bits == 0) return codes.to(at::kFloat).sub_(1 << (describe(format).code_bits - 1));
+  const FormatDescriptor own = describe(format);
+  if (own.has_levels()) {
+    const Tensor levels = to_int32({own.levels, std::end(own.levels)}, codes.device());
+    return levels.to(at::kFloat).take(codes.to(at::kLong));
+  }
+  const int fraction_bits = own.fraction_bits;
+  if (fraction_bits == 0) return codes.to(at::kFloat).sub_(1 << (own.code_bits - 1));
   const Tensor exponent = bits_of(codes, fraction_bits, 2);
   return bits_of(codes, 0, fraction_bits)
       .to(at::kFloat)
@@ -191,7 +196,7 @@ Tensor widened(const Weight& weight, const Tensor& rows) {
                  name_of(form.format));
   HEADRACE_CHECK(!form.grouping.is_packed, "linear: packed {} cannot be widened",
                  name_of(form.format));
-  const QuantisedMatrix matrix = checked_matrix(weight.value, form, weight.scales);
+  const QuantisedMatrix matrix = codes_of(weight);
   const at::ScalarType type = scalar_type(form.precision);
   const Kernels* kernels = kernels_for(operation_of(form), {weight.value, weight.scales, rows});
   if (kernels == nullptr) {
@@ -205,6 +210,10 @@ Tensor widened(const Weight& weight, const Tensor& rows) {
   const Tensor indices = rows.defined() ? rows.contiguous() : rows;
   kernels->widen({matrix, to_matrix(out), data_or_null<int64_t>(indices)});
   return turns ? out.t() : out;
+}
+
+QuantisedMatrix codes_of(const Weight& weight) {
+  return checked_matrix(weight.value, form_of(weight), weight.scales);
 }
 
 void pack_groups(const Weight& weight) {
@@ -235,7 +244,7 @@ bool multiply_quantised(const Tensor& x, const Affine& affine, const Tensor& out
   if (!x.is_cpu() && (a.rows > kGpuQuantisedRows || !in_words || form.grouping.is_reordered)) {
     return false;
   }
-  kernels->multiply_quantised({a, checked_matrix(affine.weight.value, form, affine.weight.scales),
+  kernels->multiply_quantised({a, codes_of(affine.weight),
                                to_matrix(out), to_matrix(addend), to_matrix(bias)});
   return true;
 }

@@ -17,6 +17,9 @@ void quantise(const Tensor& matrix, WeightFormat format, const Tensor& bytes);
 // exact, though kernels may take subnormal numbers for zero. Either stride may be 1.
 Tensor widened(const Weight& weight, const Tensor& rows = {});
 
+// The kernels' view of a weight that has codes.
+QuantisedMatrix codes_of(const Weight& weight);
+
 // Fills a packed weight from the checkpoint's bytes at its own start, by way of a copy. Only a
 // CPU's kernels read such a weight, in products with bf16.
 void pack_groups(const Weight& weight);

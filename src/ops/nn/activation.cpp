@@ -90,7 +90,7 @@ void run(Activation kind, Clamping clamping, const Tensor& x, const Tensor& out,
   }
   const auto split = [&](const Tensor& all) {
     if (!all.defined() || inputs_per_output(kind) == 1) return Gated{all};
-    return Gated{all.narrow(1, 0, width), all.narrow(1, width, width)};
+    return Gated{columns_of(all, 0, width), columns_of(all, width, width)};
   };
   run_curve({curve_of(kind)}, split(x), out, d_out, split(d_x));
 }

@@ -13,9 +13,10 @@ void check(const Tensor& x, const Affine& affine, std::initializer_list<Tensor> 
                  "norm: expected rows of a multiple of {} values, got {}", width,
                  c10::str(x.sizes()));
   for (const Tensor& vector : {affine.weight.value, affine.bias.value}) {
-    if (vector.defined()) {
-      expect_rows("norm", "a parameter", vector.unsqueeze(0), 1, width, x.scalar_type());
-    }
+    HEADRACE_CHECK(!vector.defined() || (vector.sizes() == at::IntArrayRef(width) &&
+                                         vector.is_contiguous() && vector.dtype() == x.dtype()),
+                   "norm: expected a parameter of {} [{}], got {} {}", x.toString(), width,
+                   vector.toString(), c10::str(vector.sizes()));
   }
   for (const Tensor& tensor : like_x) {
     expect_rows("norm", "an activation", tensor, x.size(0), x.size(1), x.scalar_type());

@@ -149,7 +149,8 @@ Results try_quantised(Arguments& make) {
     }
     if (is_in_rows) continue;
     // Values that the format holds exactly leave no choice of codes.
-    const Tensor values = make.matrix(out, in).cpu().sign().mul_(largest_value(format));
+    const Tensor values =
+        make.matrix(out, in).cpu().sign().mul_(128).clamp_(lowest_value(format), largest_value(format));
     quantise(values, format, bytes);
     results.push_back(widened({.value = bytes.to(make.device()), .quantised = form}));
   }
@@ -172,7 +173,10 @@ Results try_paged_attention(Arguments& make) {
   for (int64_t i = 0; i < std::ssize(tables); ++i) {
     tables[i] = static_cast<int32_t>(permute(i, std::ssize(tables), more));
   }
-  const Tensor blocks = make.vector(1).new_full({std::ssize(tables), cache.block_values()}, NAN);
+  const Tensor blocks =
+      make.flip() ? make.vector(1).new_full({std::ssize(tables), cache.block_values()}, NAN)
+                  : make.vector(1).new_full({std::ssize(tables), cache.block_bytes_in_int8()}, 0xff,
+                                            at::kByte);
   Results results;
   for (int step = 0; step < 2; ++step) {
     int64_t tokens = 0;

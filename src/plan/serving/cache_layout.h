@@ -23,6 +23,7 @@ struct CacheGroup {
   // Sets its stored keys and names apart. It is 0 if the model keeps one group of blocks and no
   // more.
   int64_t number = 0;
+  bool is_int8 = false;
 
   int64_t slot_bytes() const { return layers * layer_bytes; }
   // The rule of retention: a sequence that goes on at `position` needs no slot of an earlier block.
@@ -40,9 +41,10 @@ struct CacheSize {
   int64_t states = 2;  // A sequence has its own, and one that it starts from or leaves behind.
 
   int64_t encodings = 0;
+  int64_t draft_states = 0;  // Beside `states`: those after drafted tokens.
 
   int64_t of(const CacheGroup& group) const {
-    return std::array{blocks, window_blocks, states, encodings}[static_cast<size_t>(group.kind)];
+    return std::array{blocks, window_blocks, states + draft_states, encodings}[static_cast<size_t>(group.kind)];
   }
 };
 
@@ -62,11 +64,13 @@ struct CacheLayout {
   std::optional<CacheGroup> encoder;
   int64_t encoder_blocks = 0;  // In a layer of such a slot.
 
-  static CacheLayout of(const Model& model, DType precision);
+  // With `is_int8`, the keys and values of tokens are.
+  static CacheLayout of(const Model& model, DType precision, bool is_int8 = false);
 
   bool has_states() const {
     return !groups.empty() && groups.back().kind == CacheGroup::Kind::kState;
   }
+  bool is_int8() const { return std::ranges::any_of(groups, &CacheGroup::is_int8); }
   // All but that of the states.
   std::span<const CacheGroup> paged() const {
     return std::span(groups).first(groups.size() - (has_states() ? 1 : 0));

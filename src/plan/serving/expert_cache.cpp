@@ -45,6 +45,13 @@ int64_t count_experts(const ServingPlan& plan) {
   return std::ranges::count(plan.calls, Call::Kind::kExperts, &Call::kind);
 }
 
+bool reads_experts(const ServingPlan& plan) {
+  const auto is_on_disk = [&](const Use& use) { return !is_memory(plan.entries[use.entry].home); };
+  return std::ranges::any_of(plan.calls, [&](const StageCall& call) {
+    return call.kind == Call::Kind::kExperts && std::ranges::any_of(call.uses, is_on_disk);
+  });
+}
+
 int64_t expert_bookkeeping_bytes(const ServingPlan& plan) {
   constexpr int64_t kTensorBytes = 1536;
   return kTensorBytes * std::ranges::count_if(plan.roles, &ServingPlan::Role::is_expert);

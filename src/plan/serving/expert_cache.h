@@ -8,6 +8,9 @@ namespace headrace {
 // Of all layers.
 int64_t count_experts(const ServingPlan& plan);
 
+// Whether some come from disk.
+bool reads_experts(const ServingPlan& plan);
+
 // What the plan, the pager and the runner hold for each of their many tensors.
 int64_t expert_bookkeeping_bytes(const ServingPlan& plan);
 

@@ -39,6 +39,16 @@ void add_looked_up(const ServingPlan& plan, const Model& model, const Hardware& 
               std::llround(static_cast<double>(entry.bytes) * (1 - std::pow(missed, tokens))));
 }
 
+// A router stands for its experts too.
+Footprint weights_of(const ServingPlan& plan, const Model& model, const StageCall& call, int64_t tokens) {
+  Footprint bytes = expected_expert_bytes(plan, model, call, tokens);
+  for (const Use& use : call.uses) {
+    const Entry& entry = plan.entries[use.entry];
+    bytes.add(entry.home == Home::kFile ? Home::kDisk : entry.home, entry.bytes);
+  }
+  return bytes;
+}
+
 // A line through the least step and the largest, with attention apart.
 StepCosts predict_costs(const ServingPlan& plan, const Model& model, const Hardware& hardware) {
   const Rates& rates = hardware.rates(plan.precision);
@@ -65,6 +75,17 @@ StepCosts predict_costs(const ServingPlan& plan, const Model& model, const Hardw
 }
 
 }  // namespace
+
+Hardware with_usual_rates(Hardware hardware) {
+  const bool is_gpu = hardware.device.is_gpu;
+  const double flops = is_gpu ? 2e14 : 6e10 * hardware.host.threads;
+  hardware.host.bytes_per_second = std::min(1e10 * hardware.host.threads, 6e10);
+  const double values = (is_gpu ? 1.5e12 : hardware.host.bytes_per_second) / 2;
+  hardware.device.bf16 = hardware.device.fp32 = {flops, flops, values, 0};
+  hardware.link.bytes_per_second = 2e10;
+  hardware.disk.read_bytes_per_second = 2e9;
+  return hardware;
+}
 
 std::pair<double, const char*> StepTime::slowest() const {
   using Part = std::pair<double, const char*>;
@@ -94,11 +115,7 @@ StepTime predict_step(const ServingPlan& plan, const Model& model, const Hardwar
       const int64_t rows = call.stage > last_mixing ? logit_rows : tokens;
       work += model.blocks[call.stage]->work({rows, 2 * kTypicalKeys}).forward;
     }
-    Footprint own = expected_expert_bytes(plan, model, call, tokens);
-    for (const Use& use : call.uses) {
-      const Entry& entry = plan.entries[use.entry];
-      own.add(entry.home == Home::kFile ? Home::kDisk : entry.home, entry.bytes);
-    }
+    const Footprint own = weights_of(plan, model, call, tokens);
     weights = {weights.ram_bytes + own.ram_bytes, weights.device_bytes + own.device_bytes,
                weights.disk_bytes + own.disk_bytes};
     if (runs_on_host(plan, model, call, tokens)) on_host_bytes += own.ram_bytes + own.disk_bytes;
@@ -114,6 +131,20 @@ StepTime predict_step(const ServingPlan& plan, const Model& model, const Hardwar
   return {rates.seconds(work), memory_seconds,
           hardware.shares_memory() ? 0 : uploaded / hardware.link.bytes_per_second,
           from_disk / hardware.disk.read_bytes_per_second};
+}
+
+Footprint streamed_bytes(const ServingPlan& plan, const Model& model, const Hardware& hardware) {
+  Footprint bytes;
+  for (const StageCall& call : plan.calls) {
+    if (call.stage < model.first_text_stage() || !model.stage(call.stage).has_input() ||
+        call.kind == Call::Kind::kExperts) {
+      continue;
+    }
+    const Footprint own = weights_of(plan, model, call, 1);
+    bytes.disk_bytes += own.disk_bytes;
+    bytes.ram_bytes += hardware.shares_memory() ? 0 : own.ram_bytes;
+  }
+  return bytes;
 }
 
 Json predict_serving(const ServingPlan& plan, const Model& model, const Hardware& hardware) {

@@ -20,8 +20,13 @@ Json to_json(const ServingPlan& plan, const Model& model) {
   Footprint cache{plan.ram_pool_bytes()};
   cache.add(has_device ? Home::kDevice : Home::kRam, plan.pool_bytes() + plan.feature_bytes(model));
   const Footprint buffers = footprint_of({}, plan.slots);
+  Footprint draft;
+  if (plan.draft) {
+    draft = {plan.draft->ram_bytes, plan.draft->vram_bytes};
+    cache.ram_bytes -= plan.lent_bytes();
+  }
   const Footprint temporaries{
-      plan.ram_bytes - weights.ram_bytes - cache.ram_bytes - buffers.ram_bytes - plan.process_bytes,
+      plan.ram_bytes - weights.ram_bytes - cache.ram_bytes - buffers.ram_bytes - draft.ram_bytes - plan.process_bytes,
       has_device ? plan.workspace_bytes : 0};
   return {{"version", 1},
           {"task", "serve"},
@@ -35,6 +40,10 @@ Json to_json(const ServingPlan& plan, const Model& model) {
           {"host_rows", plan.host_rows},
           {"precision", name_of(plan.precision)},
           {"weights", model.weights_name(plan.precision)},
+          {"kv_type", plan.cache.is_int8() ? "int8" : name_of(plan.precision)},
+          {"speculation", name_of(plan.speculation)},
+          {"draft_rows", plan.speculation != Speculation::kOff ? plan.logit_rows() - 1 : 0},
+          {"kv_tokens_beside_draft", plan.blocks_beside_draft.value_or(plan.pool.blocks) * kBlockTokens},
           {"step_tokens", plan.step_tokens},
           {"sequences", plan.most_running()},
           {"context_tokens", plan.context_tokens},
@@ -49,6 +58,7 @@ Json to_json(const ServingPlan& plan, const Model& model) {
           {"placement",
            {{"weights", to_json(weights)},
             {"kv cache", to_json(cache)},
+            {"draft", to_json(draft)},
             {"buffers", to_json(buffers)},
             {"temporaries", to_json(temporaries)},
             {"process", to_json(Footprint{plan.process_bytes, plan.driver_bytes})}}},

@@ -1,8 +1,8 @@
 #include "plan/serving/serving_memory.h"
 
 #include <numeric>
-
 #include <ranges>
+
 #include "ops/linear/quantised.h"
 #include "plan/serving/host_share.h"
 #include "runtime/encoder_pass.h"
@@ -41,8 +41,7 @@ int64_t ServingMemory::workspace_bytes() const {
 
 int64_t ServingMemory::step_bytes() const {
   const int64_t tokens = plan_.step_tokens;
-  int64_t peak = model_.head->workspace_bytes(plan_.sequences,
-                                              std::span(model_.head->table()).first(1), method_);
+  int64_t peak = model_.head->workspace_bytes(plan_.logit_rows(), std::span(model_.head->table()).first(1), method_) + 2 * state_bytes();
   for (const std::unique_ptr<const Block>& block :
        model_.blocks | std::views::drop(model_.first_text_stage())) {
     int64_t bytes = block_bytes(*block, tokens, method_);
@@ -59,7 +58,7 @@ int64_t ServingMemory::step_bytes() const {
     peak = std::max(peak, bytes);
   }
   if (method_.on_gpu) peak += peak / 8;
-  const int64_t tables = std::ssize(plan_.cache.groups) * plan_.sequences *
+  const int64_t tables = std::ssize(plan_.cache.groups) * plan_.logit_rows() *
                          ceil_div(plan_.context_tokens, kBlockTokens) * 4;
   int64_t width = model_.hidden;
   for (const RowForm& bypass : model_.bypasses) {
@@ -67,9 +66,9 @@ int64_t ServingMemory::step_bytes() const {
   }
   // Layers that borrow their cache have a second context, of the rows that need logits.
   const bool borrows = std::ranges::any_of(model_.blocks, &Block::borrows_cache);
-  return peak + (tokens + plan_.sequences) * width * size_of(plan_.precision) +
+  return peak + (tokens + plan_.logit_rows()) * width * size_of(plan_.precision) +
          tables * (borrows ? 2 : 1) +
-         context_bytes(model_.ropes, tokens + (borrows ? plan_.sequences : 0)) +
+         context_bytes(model_.ropes, tokens + (borrows ? plan_.logit_rows() : 0)) +
          (hardware_.shares_memory() ? 0 : logit_bytes()) + kMiB;
 }
 
@@ -106,7 +105,8 @@ int64_t ServingMemory::engine_bytes() const {
       plan_.cache.slots(plan_.pool) + (plan_.ram_pool ? plan_.cache.slots(*plan_.ram_pool) : 0);
   return logit_bytes() + samplers * model_.vocabulary * 16 +
          plan_.sequences * (plan_.context_tokens * 10 + model_.vocabulary / 8) +
-         slots * kBlockIndexBytes + hand_over_of(plan_, model_).bytes();
+         slots * kBlockIndexBytes + hand_over_of(plan_, model_).bytes() + 2 * state_bytes() +
+         (plan_.draft_rows > 0 ? kMiB : 0);
 }
 
 }  // namespace headrace

@@ -16,13 +16,14 @@ class ServingMemory {
   int64_t host_workspace_bytes() const;
   // Converting a slice to the plan's type, or packing a matrix of codes.
   int64_t loading_bytes() const;
-  // Of the RAM: the logits, the sampler's rows, and each sequence's tokens, blocks and mask.
+  // Of the RAM: the logits, the sampler's rows, each sequence's tokens, blocks and mask, and what drafts are made from.
   int64_t engine_bytes() const;
 
  private:
   int64_t block_bytes(const Block& block, int64_t rows, const Method& method) const;
   int64_t step_bytes() const;
-  int64_t logit_bytes() const { return plan_.sequences * model_.vocabulary * 4; }
+  int64_t logit_bytes() const { return plan_.logit_rows() * model_.vocabulary * 4; }
+  int64_t state_bytes() const { return plan_.step_tokens * plan_.state_width * 4; }
 
   const ServingPlan& plan_;
   const Model& model_;

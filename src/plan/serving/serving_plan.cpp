@@ -50,6 +50,8 @@ class ServingPlanner {
     plan_.media_rows = takes_media ? 1 : 0;
     plan_.precision = job.precision;
     plan_.pool_layers = job.pool_layers;
+    plan_.draft_rows = job.draft_rows;
+    plan_.state_width = job.state_width;
     if (has_device()) plan_.host_rows = job.host_rows.value_or(rows_worth_the_host(hardware));
     lay_out();
     HEADRACE_CHECK(!job.pool_layers || plan_.cache.can_take_turns(0),
@@ -78,10 +80,18 @@ class ServingPlanner {
         grow_media_rows();
         grow_expert_cache();
         grow_cache();
+        grow_into_draft();
         return std::move(plan_);
       }
     }
     refuse_budgets();
+  }
+
+  ServingPlan run_resident() {
+    allow(kAllowances.back().back(), false);
+    plan_.ram_pool.reset();
+    place(std::ssize(ranking_), std::ssize(ranking_));
+    return std::move(plan_);
   }
 
  private:
@@ -102,7 +112,7 @@ class ServingPlanner {
               : round_up(kLoadSliceBytes / size_of(parameter.stored_type()), panel_values);
       plan_.parameters.push_back(plan_.add_weights(parameter, slice_values));
     }
-    plan_.lay_out_calls(model_);
+    plan_.lay_out_calls(model_, job_.has_int8_cache);
   }
 
   // In the order of their claim on fast memory: vectors, adapters, matrices, MLPs that the host can
@@ -159,6 +169,7 @@ class ServingPlanner {
     }
     plan_.pool = job_.least_cache.value_or(plan_.pool);
     plan_.pool.encodings = plan_.cache.encoder ? plan_.sequences : 0;
+    plan_.pool.draft_states = job_.draft_states;
     if (has_device() && !job_.pool_layers) plan_.ram_pool = one;
     depth_ = allowance.depth;
   }
@@ -235,11 +246,16 @@ class ServingPlanner {
     }
   }
 
+  // A tree of drafts takes a block for each of its forks.
+  int64_t useful_blocks() const {
+    return std::min(kMaxCacheTokens / kBlockTokens,
+                    plan_.sequences * ceil_div(longest_context(), kBlockTokens)) +
+           job_.draft_rows / 2;
+  }
+
   // Each sequence may also leave a window or a state behind, for a later one to go on from.
   void grow_cache() {
-    const int64_t useful = ceil_div(
-        std::min(kMaxCacheTokens, plan_.sequences * round_up(longest_context(), kBlockTokens)),
-        kBlockTokens);
+    const int64_t useful = useful_blocks();
     const int64_t kept = 2 * plan_.sequences + 2;
     const int64_t period = plan_.cache.state_period();
     const int64_t asked = job_.cache_tokens ? ceil_div(*job_.cache_tokens, kBlockTokens) : useful;
@@ -252,6 +268,15 @@ class ServingPlanner {
     // Every block of a window passes through this tier.
     if (!plan_.ram_pool || plan_.pool_layers || !job_.grows_ram_tier) return;
     grow(*plan_.ram_pool, {useful, useful, kept + useful / period}, kUsualBlocks, kMaxRamTierBytes);
+  }
+
+  // The cache that is there so far is all that there is while the drafter lives.
+  void grow_into_draft() {
+    if (job_.lent_bytes == 0) return;
+    plan_.blocks_beside_draft = plan_.pool.blocks;
+    budgets_.baseline_bytes -= job_.lent_bytes;
+    const int64_t most = job_.cache_tokens ? ceil_div(*job_.cache_tokens, kBlockTokens) : useful_blocks();
+    grow(plan_.pool, {most, 0, 0}, 0, INT64_MAX);
   }
 
   void grow(CacheSize& size, const CacheSize& most, int64_t window_blocks, int64_t most_bytes) {
@@ -305,7 +330,7 @@ class ServingPlanner {
   const Model& model_;
   const ServingJob& job_;
   const Hardware& hardware_;
-  const Budgets& budgets_;
+  Budgets budgets_;
   ServingPlan plan_;
   std::vector<ParameterId> ranking_ = std::vector<ParameterId>(model_.parameters.size());
   int64_t vectors_ = 0;
@@ -342,7 +367,7 @@ std::span<const StageCall> ServingPlan::experts_of(const StageCall& call) const 
   return {first, std::ranges::find(first, calls.end(), Call::Kind::kMerge, &Call::kind)};
 }
 
-void ServingPlan::lay_out_calls(const Model& model) {
+void ServingPlan::lay_out_calls(const Model& model, bool has_int8_cache) {
   for (int32_t stage = media_rows > 0 ? 0 : model.first_text_stage(); stage < model.stage_count();
        ++stage) {
     add_calls(model, stage, {.single_experts = true});
@@ -356,7 +381,7 @@ void ServingPlan::lay_out_calls(const Model& model) {
                    call.kind == Call::Kind::kExperts};
     }
   }
-  cache = CacheLayout::of(model, precision);
+  cache = CacheLayout::of(model, precision, has_int8_cache);
 }
 
 void ServingPlan::set_media_rows(const Model& model, int64_t rows) {
@@ -418,6 +443,10 @@ ServingPlan plan_serving(const Model& model, const ServingJob& job, const Hardwa
         format_size(plan.disk_bytes), format_size(budgets.disk_bytes));
   }
   return plan;
+}
+
+ServingPlan plan_resident(const Model& model, const ServingJob& job, const Hardware& hardware) {
+  return ServingPlanner(model, job, hardware, {}, false).run_resident();
 }
 
 ServingPlan plan_on_trained_weights(const Model& model, const ModelLayout& trained,

@@ -9,6 +9,13 @@
 // The plan of inference: where weights live, how much a step takes, and the size of the KV cache.
 namespace headrace {
 
+// What drafts tokens. N-grams do beside each of the last three.
+enum class Speculation : uint8_t { kOff, kNgram, kMtp, kSelf, kModel };
+
+inline const char* name_of(Speculation kind) {
+  return std::array{"off", "ngram", "mtp", "self", "model"}[static_cast<size_t>(kind)];
+}
+
 // What is absent is chosen.
 struct ServingJob {
   DType precision = DType::kBF16;
@@ -28,7 +35,16 @@ struct ServingJob {
   // By default it does, unless its towers are optional and would cost it the usual context.
   std::optional<bool> takes_media;
   std::optional<int64_t> media_rows;  // As ServingPlan has it.
+
+  bool has_int8_cache = false;
+  int64_t draft_rows = 0;    // That a step may take beside one sequence's own.
+  int64_t draft_states = 0;  // As CacheSize has it.
+  int64_t state_width = 0;   // Of the rows that an MTP head takes from a step, or 0.
+  // Of the budgets' baseline, what a drafter holds only until the cache needs it.
+  int64_t lent_bytes = 0;
 };
+
+struct DraftPlan;
 
 // Its calls take the experts one by one, and the head tile by tile.
 struct ServingPlan : ModelLayout {
@@ -47,7 +63,7 @@ struct ServingPlan : ModelLayout {
   int64_t host_rows = 0;
 
   int64_t step_tokens = 0;
-  int64_t sequences = 0;  // And the rows of logits in a step.
+  int64_t sequences = 0;  // And the rows of logits in a step, without those of drafts.
   int64_t context_tokens = 0;
   int64_t media_rows = 0;    // That an encoder takes at once. With none, it has no encoders.
   int64_t feature_rows = 0;  // Of the media that were encoded last, which are kept.
@@ -56,6 +72,14 @@ struct ServingPlan : ModelLayout {
   std::optional<int64_t> pool_layers;  // As the job has it.
   std::optional<CacheSize> ram_pool;   // Behind a device with its own memory.
 
+  Speculation speculation = Speculation::kOff;
+  std::shared_ptr<const DraftPlan> draft;  // If a model drafts.
+  int64_t draft_rows = 0;                  // These two are as the job has them.
+  int64_t state_width = 0;
+  // If the drafter's memory is that of the first group's other blocks.
+  std::optional<int64_t> blocks_beside_draft;
+  std::vector<double> pass_seconds;  // A first guess, for 1, 2, 4 and so on rows of logits.
+
   int64_t workspace_bytes = 0;
   int64_t process_bytes = 0;
   int64_t driver_bytes = 0;
@@ -63,7 +87,11 @@ struct ServingPlan : ModelLayout {
   int64_t vram_bytes = 0;
   int64_t disk_bytes = 0;
 
+  int64_t logit_rows() const { return std::min(std::max(sequences, 1 + draft_rows), step_tokens); }
   int64_t pool_bytes() const { return cache.bytes(pool, pool_layers.value_or(INT64_MAX)); }
+  int64_t lent_bytes() const {
+    return blocks_beside_draft ? (pool.blocks - *blocks_beside_draft) * cache.groups[0].slot_bytes() : 0;
+  }
   // Of those that are kept, and of a step's.
   int64_t feature_bytes(const Model& model) const {
     const int64_t rows = feature_rows > 0 ? feature_rows + step_tokens : 0;
@@ -79,7 +107,7 @@ struct ServingPlan : ModelLayout {
 
   // Once every parameter has its entries, and `media_rows` is 0 or not: the calls, the roles and
   // the cache's layout.
-  void lay_out_calls(const Model& model);
+  void lay_out_calls(const Model& model, bool has_int8_cache = false);
   // After `sequences`. Where the tokens of a medium see each other, a step must take them all.
   void set_media_rows(const Model& model, int64_t rows);
   // Sets the homes, by parameter, and the slots for reading `depth` stages ahead. Where a file has
@@ -88,10 +116,24 @@ struct ServingPlan : ModelLayout {
                      int64_t depth);
 };
 
+// A model that drafts, which is all where the device computes. Its figures are within the totals of
+// its target's plan.
+struct DraftPlan {
+  std::shared_ptr<const Model> model;
+  ServingPlan plan;
+  bool has_own_cache = false;
+  int64_t ram_bytes = 0;
+  int64_t vram_bytes = 0;
+};
+
 // A pure function. It keeps room for a short context, gives the rest to the weights, and what they
 // leave to the cache. Throws InputError, naming the smallest budget that works, if nothing fits.
 ServingPlan plan_serving(const Model& model, const ServingJob& job, const Hardware& hardware,
                          const Budgets& budgets);
+
+// With all weights where the device computes, whatever that takes. The job must state its context,
+// its step, its sequences and its least cache.
+ServingPlan plan_resident(const Model& model, const ServingJob& job, const Hardware& hardware);
 
 // For an engine that borrows a trainer's runtime, with this layout, and all its memory from there.
 // The job must state its context, its step and its sequences.

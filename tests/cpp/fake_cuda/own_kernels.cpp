@@ -135,6 +135,13 @@ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
   return pair;
 }
 
+uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t picks) {
+  const uint64_t all = uint64_t{high} << 32 | low;
+  uint32_t word = 0;
+  for (unsigned i = 0; i < 4; ++i) word |= (all >> (picks >> (4 * i) & 7) * 8 & 0xff) << (8 * i);
+  return word;
+}
+
 // mma.m16n8k16, with the fragments that the PTX manual gives each lane.
 void multiply_fragments(const uint32_t (&a)[4], const uint32_t (&b)[2], float (&sums)[4]) {
   static float left[kWarps][16][16];

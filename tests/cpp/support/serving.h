@@ -4,7 +4,9 @@
 
 #include "device/simulated_device.h"
 #include "infer/engine.h"
+#include "models/loading/drafts.h"
 #include "plan/hardware/profile.h"
+#include "plan/serving/speculation_plan.h"
 #include "support/tiny_model.h"
 
 namespace headrace {
@@ -79,14 +81,27 @@ struct ServerOptions {
   std::optional<CacheSize> pool;
   DiskFactory make_disk = make_disk_backend;
   Guide guide = nullptr;
+  Drafters drafters = {Speculation::kOff};
+  DraftHooks hooks;
 };
+
+inline Drafters drafter_from(Speculation kind, const std::filesystem::path& folder,
+                             const Model& target, DType precision = DType::kBF16) {
+  return {kind, [=, &target](Speculation) {
+            const ModelFiles files{folder / "config.json", folder};
+            if (kind == Speculation::kModel) {
+              return std::make_shared<const Model>(open_draft(files, target, precision));
+            }
+            return std::make_shared<const Model>(open_low_bit_copy(files, target).value());
+          }};
+}
 
 inline ServingPlan plan_for(const Model& model, const Device& device, ServerOptions options) {
   const Hardware hardware = describe_machine(device, ".");
   options.job.context_tokens = options.job.context_tokens.value_or(320);
   options.job.sequences = options.job.sequences.value_or(8);
   options.job.step_tokens = options.job.step_tokens.value_or(256);
-  ServingPlan plan = plan_serving(model, options.job, hardware, {8 * kGiB, 8 * kGiB, kGiB});
+  ServingPlan plan = plan_speculation(model, options.job, options.drafters, hardware, {8 * kGiB, 8 * kGiB, kGiB});
   if (options.ram_pool) plan.ram_pool = options.ram_pool;
   plan.pool = options.pool.value_or(plan.pool);
   if (!options.streams) return plan;
@@ -113,7 +128,7 @@ struct Server {
                                : std::vector<DiskCacheSite>(),
                 {},
                 true},
-               options.guide) {}
+               options.guide, options.hooks) {}
 
   void step(std::map<RequestId, Answer>& answers) {
     for (const Output& output : engine.step()) {

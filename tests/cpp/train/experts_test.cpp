@@ -171,8 +171,10 @@ struct OneByOne {
 
   std::vector<float> step(int64_t id) {
     const std::array<int32_t, 1> blocks{};
-    const std::span logits =
-        runner.run({{{id}, {0}, {{{blocks, 0, 1}}}}, {0}}, {&pool, 1}, [](const CachePlace&) {});
+    StepRows rows(plan.cache);
+    rows.add_token(static_cast<TokenId>(id), 0, true, std::nullopt);
+    rows.runs[0] = {{blocks, 0, 1}};
+    const std::span logits = runner.run(rows, {&pool, 1}, [](const CachePlace&) {});
     return {logits.begin(), logits.end()};
   }
 

@@ -35,7 +35,7 @@ _FREE = {
     *Rows.declared,  # Caps, places, and how IN is read: each request has a digest of its own.
     *("model", "revision", "adapter", "weights", "precision"),  # The fingerprint has their effect.
     *("data", "out", "trace", "micro_batch_tokens", "max_sequences"),
-    *("kv_dir", "kv_size", "kv_pool", "kv_load", "kv_tokens"),
+    *("kv_dir", "kv_size", "kv_pool", "kv_load", "kv_tokens", "speculate", "draft"),
 }
 
 

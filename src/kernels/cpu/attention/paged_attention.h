@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "kernels/cpu/attention/attention.h"
+#include "kernels/cpu/attention/byte_head.h"
 #include "kernels/cpu/attention/paged_bundles.h"
-#include "kernels/cpu/matmul/panel_tile.h"
 
 // Attention over the KV cache, for decoding and prefill alike. A query is one head of one token,
 // and the queries of a key head share each read of its blocks. So do those of neighbouring
@@ -17,56 +17,25 @@
 // or on what shares their reads.
 namespace headrace::cpu::HEADRACE_ISA {
 
-inline constexpr int64_t kKeySpan = 4 * kBlockTokens;
 inline constexpr int64_t kMaxTaskQueries = 4 * int64_t{kRowTileHeight};
 
-template <class T>
+template <class Head>
 void store_in_blocks(const PagedArgs& args, int64_t kv_head) {
-  const int64_t padded = padded_for_panels(args.head_dim);
-  constexpr DType kType = std::is_same_v<T, float> ? DType::kF32 : DType::kBF16;
-  constexpr int64_t kPerWord = kValuesPerWord<T>;
-  const auto head_in = [&](int64_t block) {
-    return row_of<T>(args.blocks, block) + keys_in_block(kv_head, padded);
-  };
-  // Whole blocks are multiplied, and what an earlier owner left might not be finite.
-  const auto clear = [&](T* head) { std::fill_n(head, 2 * kBlockTokens * padded, T{0}); };
-  const std::span<const PartialBlockCopy> copies(args.copies, args.copy_count);
-  for (const PartialBlockCopy& copy : copies) clear(head_in(copy.to));
+  using T = Head::Value;
+  const Head head(args, kv_head);
+  std::span<const PartialBlockCopy> copies(args.copies, args.copy_count);
   for (int64_t row = 0; row < args.k.rows; ++row) {
-    if (args.rows[row].block < 0) continue;
-    T* keys = head_in(args.rows[row].block);
-    T* values = keys + kBlockTokens * padded;
+    const int32_t block = args.rows[row].block;
+    if (block < 0) continue;
     const int64_t token = args.rows[row].position % kBlockTokens;
-    if (token == 0) clear(keys);
-    const T* k = row_of<T>(args.k, row) + kv_head * args.head_dim;
-    const T* v = row_of<T>(args.v, row) + kv_head * args.head_dim;
-    for (int64_t first = 0; first < args.head_dim; first += kPanelColumns) {
-      __builtin_prefetch(k + first + kBlockTokens * args.k.row_stride);
-      __builtin_prefetch(v + first + kBlockTokens * args.v.row_stride);
-      T* key = keys + index_in_panels(token, first, padded, kType);
-      T* value = values + index_in_panels(first, token, kBlockTokens, kType);
-      for_each_vector<kPanelColumns>(std::min(kPanelColumns, args.head_dim - first),
-                                     [&](int64_t, int64_t count) {
-#pragma GCC unroll 16
-                                       for (int64_t at = 0; at < count; ++at) {
-                                         key[index_in_panels(0, at, 0, kType)] = k[first + at];
-                                         value[at * kPerWord] = v[first + at];
-                                       }
-                                     });
+    if (!copies.empty() && copies[0].to == block) {
+      std::memcpy(head.in(block), head.in(copies[0].from), head.bytes());
+      copies = copies.subspan(1);
     }
-  }
-  for (const PartialBlockCopy& copy : copies) {
-    const T* from = head_in(copy.from);
-    T* to = head_in(copy.to);
-    for (int64_t token = 0; token < copy.tokens; ++token) {
-      for (int64_t at = 0; at < args.head_dim; ++at) {
-        const int64_t key = index_in_panels(token, at, padded, kType);
-        const int64_t value =
-            kBlockTokens * padded + index_in_panels(at, token, kBlockTokens, kType);
-        to[key] = from[key];
-        to[value] = from[value];
-      }
-    }
+    // Whole blocks are multiplied, and what an earlier owner left might not be finite.
+    if (token == 0) std::memset(head.in(block), 0, head.bytes());
+    head.store(row_of<T>(args.k, row) + kv_head * args.head_dim,
+               row_of<T>(args.v, row) + kv_head * args.head_dim, block, token);
   }
 }
 
@@ -78,18 +47,21 @@ struct QueryRange {
 };
 
 // They see the same blocks up to `end_key`, and look no further.
-template <class T>
+template <class Head>
 class QueryRowTile {
  public:
+  using T = Head::Value;
+  using Weight = Head::Weight;
+
   QueryRowTile(const PagedArgs& args, const QueryRange& range, int64_t end_key,
                ScratchCursor& scratch)
       : args_(args),
         range_(range),
-        queries_(reinterpret_cast<RowTileElement<T>*>(scratch.take(range.count * padded_))),
+        queries_(scratch.take(range.count * padded_)),
         out_(scratch.take(range.count * padded_)) {
     std::fill_n(out_, range.count * padded_, 0.0F);
     for (int64_t i = 0; i < range.count; ++i) {
-      put_in_row_tile(vector_of(args.q, i), args.head_dim, i, range.count, queries_);
+      head_.put_query(vector_of(args.q, i), i, range.count, queries_);
       const PagedRow& row = args.rows[(range.first + i) / group_];
       positions_[i] = row.position;
       last_keys_[i] = row.position + (args.looks_ahead ? row.ahead : 0);
@@ -123,21 +95,15 @@ class QueryRowTile {
     if (keys <= 0) return;
     const int64_t rows = range_.count;
     alignas(64) float scores[kRowTileHeight * kKeySpan];
-    alignas(64) RowTileElement<T> weights[kRowTileHeight * kKeySpan];
-    // The values come in while the keys are multiplied, and the next keys while the values are.
-    for (int64_t key = 0; key < keys; key += kBlockTokens) {
-      const T* block = keys_at(begin + key);
-      multiply_panels<T>({queries_, block, padded_ * kPanelColumns, padded_, scores + key * rows,
-                          false, block + kBlockTokens * padded_, kLineBytes},
-                         rows, kBlockTokens / kPanelColumns);
+    alignas(64) Weight weights[kRowTileHeight * kKeySpan];
+    KeySpan own{keys / kBlockTokens};
+    for (int64_t i = 0, key = begin; i < own.count; ++i, key += kBlockTokens) {
+      own.heads[i] = head_.in(table_[key / kBlockTokens]);
+      own.next[i] = head_.in(table_[std::min(key + kKeySpan, end_key() - 1) / kBlockTokens]);
     }
+    head_.score(own, queries_, rows, scores);
     for (int64_t i = 0; i < rows; ++i) weigh(i, begin, keys, scores, weights);
-    for (int64_t key = 0; key < keys; key += kBlockTokens) {
-      multiply_panels<T>({weights + key * rows, keys_at(begin + key) + kBlockTokens * padded_,
-                          kBlockTokens * kPanelColumns, kBlockTokens, out_, true,
-                          keys_at(std::min(begin + key + kKeySpan, end_key() - 1)), kLineBytes},
-                         rows, padded_ / kPanelColumns);
-    }
+    head_.add_values(own, weights, rows, out_);
   }
 
   void finish() const {
@@ -168,12 +134,7 @@ class QueryRowTile {
     return args_.window == 0 ? 0 : std::max<int64_t>(positions_[i] + 1 - args_.window, 0);
   }
 
-  const T* keys_at(int64_t position) const {
-    return row_of<T>(args_.blocks, table_[position / kBlockTokens]) +
-           keys_in_block(range_.kv_head, padded_);
-  }
-
-  void weigh(int64_t i, int64_t begin, int64_t keys, float* scores, RowTileElement<T>* weights) {
+  void weigh(int64_t i, int64_t begin, int64_t keys, float* scores, Weight* weights) {
     const int64_t rows = range_.count;
     const Vec hidden(-std::numeric_limits<float>::infinity());
     if (first_key_of(i) > begin || last_keys_[i] < begin + keys - 1) {
@@ -213,7 +174,8 @@ class QueryRowTile {
   const int64_t group_ = args_.q.cols / args_.k.cols;
   const int64_t padded_ = padded_for_panels(args_.head_dim);
   const int32_t* table_ = args_.tables + args_.rows[range_.first / group_].table;
-  RowTileElement<T>* queries_;
+  const Head head_{args_, range_.kv_head};
+  float* queries_;
   float* out_;
   int64_t first_key_ = INT64_MAX;
   int64_t end_key_ = 0;
@@ -224,7 +186,7 @@ class QueryRowTile {
 };
 
 // Several row tiles take each span in turn, while it is in the cache.
-template <class T>
+template <class Head>
 class QueryRowTiles {
  public:
   QueryRowTiles(const PagedArgs& args, const QueryRange& range, int64_t end_key,
@@ -232,17 +194,17 @@ class QueryRowTiles {
     const RowTiles split(range.count);
     for (int64_t i = 0; i < split.count(); ++i) {
       const QueryRange own{range.kv_head, range.first + split.first_row(i), split.rows(i)};
-      const QueryRowTile<T>& row_tile = row_tiles_[i].emplace(args, own, end_key, scratch);
+      const QueryRowTile<Head>& row_tile = row_tiles_[i].emplace(args, own, end_key, scratch);
       begin_ = std::min(begin_, round_down(row_tile.first_key(), kKeySpan));
       end_ = std::max(end_, row_tile.end_key());
     }
   }
 
   void take_over(const QueryRowTiles& other) {
-    for (std::optional<QueryRowTile<T>>& row_tile : row_tiles_) {
+    for (std::optional<QueryRowTile<Head>>& row_tile : row_tiles_) {
       if (!row_tile) continue;
-      QueryRowTile<T>& own = *row_tile;
-      for (const std::optional<QueryRowTile<T>>& theirs : other.row_tiles_) {
+      QueryRowTile<Head>& own = *row_tile;
+      for (const std::optional<QueryRowTile<Head>>& theirs : other.row_tiles_) {
         if (theirs) own.take_over(*theirs);
       }
     }
@@ -250,46 +212,54 @@ class QueryRowTiles {
 
   void attend(int64_t first_key) {
     for (int64_t span = std::max(begin_, first_key); span < end_; span += kKeySpan) {
-      for (std::optional<QueryRowTile<T>>& row_tile : row_tiles_) {
+      for (std::optional<QueryRowTile<Head>>& row_tile : row_tiles_) {
         if (row_tile) row_tile->attend(span);
       }
     }
   }
 
   void finish() const {
-    for (const std::optional<QueryRowTile<T>>& row_tile : row_tiles_) {
+    for (const std::optional<QueryRowTile<Head>>& row_tile : row_tiles_) {
       if (row_tile) row_tile->finish();
     }
   }
 
  private:
-  std::optional<QueryRowTile<T>> row_tiles_[kMaxTaskQueries / kRowTileHeight];
+  std::optional<QueryRowTile<Head>> row_tiles_[kMaxTaskQueries / kRowTileHeight];
   int64_t begin_ = INT64_MAX;
   int64_t end_ = 0;
 };
 
-template <class T>
+template <class Head>
 void attend_queries(const PagedArgs& args, int64_t kv_head, const QueryBundle& bundle) {
   const int64_t group = args.q.cols / args.k.cols;
   const int64_t end = bundle.first + bundle.count;
   ScratchCursor scratch;
-  QueryRowTiles<T> shared(args, {kv_head, bundle.first, bundle.shared_keys > 0 ? bundle.count : 0},
+  QueryRowTiles<Head> shared(args, {kv_head, bundle.first, bundle.shared_keys > 0 ? bundle.count : 0},
                           bundle.shared_keys, scratch);
   shared.attend(0);
   for (int64_t first = bundle.first, next = 0; first < end; first = next) {
     next = std::min(end_of_run(args, first / group, ceil_div(end, group)) * group, end);
     ScratchCursor rest = scratch;
-    QueryRowTiles<T> own(args, {kv_head, first, next - first}, INT64_MAX, rest);
+    QueryRowTiles<Head> own(args, {kv_head, first, next - first}, INT64_MAX, rest);
     own.take_over(shared);
     own.attend(bundle.shared_keys);
     own.finish();
   }
 }
 
-inline void paged_store(const PagedArgs& args) {
+template <class Body>
+void with_head(const PagedArgs& args, const Body& body) {
   with_type(args.k.dtype, [&]<class T>(T) {
+    args.is_int8 ? body.template operator()<Int8Head<T>>()
+                 : body.template operator()<PlainHead<T>>();
+  });
+}
+
+inline void paged_store(const PagedArgs& args) {
+  with_head(args, [&]<class Head>() {
     parallel_for(args.k.cols / args.head_dim,
-                 [&](int64_t kv_head) { store_in_blocks<T>(args, kv_head); });
+                 [&](int64_t kv_head) { store_in_blocks<Head>(args, kv_head); });
   });
 }
 
@@ -300,9 +270,9 @@ inline void paged_attention(const PagedArgs& args) {
       std::min(ceil_div(args.q.rows * group * kv_heads, thread_count()), kMaxTaskQueries);
   const std::vector<QueryBundle> bundles = bundle_queries(args, most, kKeySpan);
   const int64_t count = std::ssize(bundles);
-  with_type(args.q.dtype, [&]<class T>(T) {
+  with_head(args, [&]<class Head>() {
     parallel_for(kv_heads * count, [&](int64_t task) {
-      attend_queries<T>(args, task / count, bundles[task % count]);
+      attend_queries<Head>(args, task / count, bundles[task % count]);
     });
   });
 }

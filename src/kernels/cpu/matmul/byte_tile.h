@@ -62,9 +62,7 @@ HEADRACE_INLINE void round_group(const Bf16* from, int64_t count, int offset, fl
                     : load(from + v * kLanes, std::clamp<int64_t>(count - v * kLanes, 0, kLanes));
     largest = larger_size(largest, values[v]);
   }
-  const auto size = at::vec::vec_reduce_all<float>(
-      [](Vec a, Vec b) { return as_floats(at::vec::maximum(as_bits(a), as_bits(b))); },
-      as_floats(largest));
+  const float size = largest_size(largest);
   // Without its last two bits, the scale has an exact product with kSumBase.
   const auto scale = std::bit_cast<float>(std::bit_cast<uint32_t>(size * (1.0F / 127)) & ~3U);
   const Vec inverse(scale > 0 ? 1 / scale : 0);

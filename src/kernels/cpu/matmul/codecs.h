@@ -61,18 +61,31 @@ constexpr int offset_of(WeightFormat format) {
   return is_wide(format) ? kWideOffset : kNarrowOffset;
 }
 
-// The bf16 scale that makes `top` of a group's largest size.
-inline Vec scale_for(Vec largest, float top) {
-  return as_floats((as_bits(largest / Vec(top)) + IntVec(0x8000)) & IntVec(-0x10000));
+#ifdef CPU_CAPABILITY_AVX512
+// By the low six bits of each code, in one instruction of VBMI.
+template <WeightFormat Format>
+HEADRACE_INLINE Words look_up_units(Words codes) {
+  static constexpr auto kAll =
+      make_table<64>([](int code) { return kNarrowOffset + units_of(Format, code); });
+  Words bytes;
+  asm("vpermb %2, %1, %0" : "=v"(bytes) : "v"(codes), "v"(load_words(kAll.data())));
+  return bytes;
+}
+#endif
+
+inline Vec rounded_to_bf16(Vec values) {
+  return as_floats((as_bits(values) + IntVec(0x8000)) & IntVec(-0x10000));
 }
 
-inline Vec inverse_of(Vec scale) { return (Vec(1) / scale) & (scale > Vec(0)); }
+// The bf16 scale that makes `top` of a group's largest size.
+inline Vec scale_for(Vec largest, float top) { return rounded_to_bf16(largest / Vec(top)); }
+
+inline Vec inverse_of(Vec scale) { return (Vec(1) / scale) & (scale.abs() > Vec(0)); }
 
 // A lane is one output. Each codec has:
 //
 //   bytes_of<Vbmi>(codes)    Their units plus the offset. Bits above a code are ignored. With
-//   `Vbmi`,
-//                            an AVX-512 processor must have that.
+//                            `Vbmi`, an AVX-512 processor must have that.
 //   scale_of(values, size)   The scale of a group whose largest size is given.
 //   code_of(value)           The nearest code to a value within the format's range.
 template <WeightFormat Format>
@@ -95,13 +108,7 @@ struct Codec<WeightFormat::kFp6> {
   template <bool Vbmi>
   HEADRACE_INLINE static Words bytes_of(Words codes) {
 #ifdef CPU_CAPABILITY_AVX512
-    if constexpr (Vbmi) {
-      static constexpr auto kAll = make_table<64>(
-          [](int code) { return kNarrowOffset + units_of(WeightFormat::kFp6, code); });
-      Words bytes;
-      asm("vpermb %2, %1, %0" : "=v"(bytes) : "v"(codes), "v"(load_words(kAll.data())));
-      return bytes;
-    }
+    if constexpr (Vbmi) return look_up_units<WeightFormat::kFp6>(codes);
 #endif
     // Up to 16, a code without its sign is its own units.
     static constexpr auto kMore =
@@ -160,6 +167,65 @@ struct Codec<WeightFormat::kFp6> {
   static Vec shifter_for(Vec size) {
     const Vec bounded = at::vec::clamp(size, Vec(1), Vec(kLargest));
     return as_floats((as_bits(bounded) & IntVec(0x7f800000)) + IntVec(20 << 23));
+  }
+};
+
+template <>
+struct Codec<WeightFormat::kInt4> {
+  static constexpr WeightFormat kFormat = WeightFormat::kInt4;
+
+  template <bool Vbmi>
+  HEADRACE_INLINE static Words bytes_of(Words codes) {
+#ifdef CPU_CAPABILITY_AVX512
+    if constexpr (Vbmi) return look_up_units<kFormat>(codes);
+#endif
+    static constexpr auto kUnits =
+        make_table([](int code) { return kNarrowOffset + units_of(kFormat, code); });
+    return look_up(load_words(kUnits.data()), codes & 0x0f0f0f0fU);
+  }
+
+  // Each trial takes the value of the largest size to near one end of the levels, and then fits the
+  // scale to the codes by least squares.
+  static Vec scale_of(const Vec* values, Vec largest) {
+    Vec highest = values[0];
+    for (int64_t i = 1; i < kGroupDepth; ++i) highest = larger(highest, values[i]);
+    const Vec extreme = Vec::blendv(largest.neg(), largest, highest == largest);
+    const Vec inverse = inverse_of(extreme);
+    Vec best(1 / lowest_value(kFormat));
+    Vec most(0);
+    for (int trial = 0; trial < 8; ++trial) {
+      const Vec end(trial < 4 ? lowest_value(kFormat) : largest_value(kFormat));
+      const Vec top = end * Vec(0.88F + 0.08F * static_cast<float>(trial % 4));
+      Vec overlap(0);
+      Vec squares(0);
+      for (int64_t i = 0; i < kGroupDepth; ++i) {
+        const Vec share = values[i] * inverse;
+        const Words bytes = bytes_of<false>(code_of(share * top)) & 0xff;
+        const Vec level = at::vec::convert<float>(same_bits<IntVec>(bytes - kNarrowOffset));
+        overlap = fmadd(share, level, overlap);
+        squares = fmadd(level, level, squares);
+      }
+      const Vec scale = overlap / squares;
+      best = Vec::blendv(best, scale, scale * overlap > most);
+      most = larger(most, scale * overlap);
+    }
+    return rounded_to_bf16(best * extreme);
+  }
+
+  // A binary search among the midpoints between levels, which are whole numbers once doubled.
+  HEADRACE_INLINE static Words code_of(Vec value) {
+    using Signed [[gnu::vector_size(kLanes * 4)]] = int32_t;
+    static constexpr auto kLeast = make_table(
+        [](int code) { return 128 + units_of(kFormat, code - 1) + units_of(kFormat, code); });
+    const auto doubled =
+        same_bits<Signed>(at::vec::convert<int32_t>(fmadd(value, Vec(2), Vec(128))));
+    Words code{};
+#pragma GCC unroll 4
+    for (uint32_t step = 8; step > 0; step /= 2) {
+      const Words least = look_up(load_words(kLeast.data()), code | (0x80808000U + step));
+      code |= same_bits<Words>(doubled >= same_bits<Signed>(least)) & step;
+    }
+    return code;
   }
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "kernels/cpu/matmul/gemm.h"
 
 // The driver of every product whose weights lie in panels, whatever their format. It cuts the rows
@@ -20,7 +22,7 @@ struct Grid {
   int64_t panels;
   int64_t bands;
   int64_t prepared_row_bytes;
-  char* scratch = reinterpret_cast<char*>(shared_scratch());
+  char* scratch = nullptr;
 
   template <class T>
   const T* input(int64_t row_tile, int64_t row) const {
@@ -109,6 +111,8 @@ class Multiplier {
   virtual ~Multiplier() = default;
 
   virtual Tasking choose(const Grid& grid) const = 0;
+  // Two with the same number, unless that is 0, prepare a row alike.
+  virtual int preparation() const { return 0; }
   // Puts one of a row tile's `rows` in its place, before any task.
   virtual void prepare(const Grid& /*grid*/, int64_t /*row_tile*/, int64_t /*row*/,
                        int64_t /*rows*/) const {}
@@ -138,27 +142,83 @@ inline void run_task(const Multiplier& multiplier, const Grid& grid, const Taski
   }
 }
 
-inline void drive(const Multiplier& multiplier, const Matrix& a, const Epilogue& epilogue) {
-  const int64_t row_bytes = multiplier.prepared_row_bytes;
-  const int64_t panels = ceil_div(epilogue.out.cols, kPanelColumns);
-  const RowTiles shares(a.rows, row_bytes > 0 ? kSharedScratchBytes / row_bytes : INT32_MAX);
-  for (int64_t share = 0; share < shares.count(); ++share) {
-    const int64_t rows = shares.rows(share);
-    const RowTiles tiles(rows, multiplier.tile_rows);
-    const int64_t bands = ceil_div(tiles.count(), kBandRows / multiplier.tile_rows);
-    const Grid grid{a, epilogue, shares.first_row(share), rows, tiles, panels, bands, row_bytes};
-    const auto prepare = [&](int64_t row_tile) {
-      for (int64_t row = 0, count = tiles.rows(row_tile); row < count; ++row) {
-        multiplier.prepare(grid, row_tile, row, count);
+// Products that do not depend on each other. The threads meet once for all that the scratch memory
+// holds, and neighbours with the same input prepare it once.
+class ProductJob {
+ public:
+  explicit ProductJob(size_t products) { parts_.reserve(products); }
+
+  // The multiplier must last until run() has returned.
+  void add(const Multiplier& multiplier, const Matrix& a, const Epilogue& epilogue) {
+    const int64_t row_bytes = multiplier.prepared_row_bytes;
+    const int64_t panels = ceil_div(epilogue.out.cols, kPanelColumns);
+    const RowTiles shares(a.rows, row_bytes > 0 ? kSharedScratchBytes / row_bytes : INT32_MAX);
+    for (int64_t share = 0; share < shares.count(); ++share) {
+      const int64_t rows = shares.rows(share);
+      const RowTiles tiles(rows, multiplier.tile_rows);
+      const int64_t bands = ceil_div(tiles.count(), kBandRows / multiplier.tile_rows);
+      add_part(multiplier,
+               {a, epilogue, shares.first_row(share), rows, tiles, panels, bands, row_bytes});
+    }
+  }
+
+  void run() {
+    const auto prepare = [this](int64_t index) {
+      const Part& part = *std::ranges::upper_bound(parts_, index, {}, &Part::end_tile);
+      const int64_t row_tile = index - (part.end_tile - part.grid.tiles.count());
+      for (int64_t row = 0, count = part.grid.tiles.rows(row_tile); row < count; ++row) {
+        part.multiplier->prepare(part.grid, row_tile, row, count);
       }
     };
-    if (row_bytes > 0) parallel_for(tiles.count(), prepare);
-    const Tasking tasking = multiplier.choose(grid);
-    const int64_t tasks = ceil_div(panels, tasking.width);
-    parallel_for(bands * tasks, [&](int64_t task) {
-      run_task(multiplier, grid, tasking, task / tasks, task % tasks);
+    if (tiles_ > 0) parallel_for(tiles_, prepare);
+    parallel_for(tasks_, [this](int64_t index) {
+      const Part& part = *std::ranges::upper_bound(parts_, index, {}, &Part::end_task);
+      const int64_t task = index - (part.end_task - part.grid.bands * part.band_tasks);
+      run_task(*part.multiplier, part.grid, part.tasking, task / part.band_tasks,
+               task % part.band_tasks);
     });
+    parts_.clear();
+    tiles_ = tasks_ = used_bytes_ = 0;
   }
-}
+
+ private:
+  struct Part {
+    const Multiplier* multiplier;
+    Grid grid;
+    Tasking tasking;
+    int64_t band_tasks;
+    int64_t end_tile;  // Of those that the job prepares.
+    int64_t end_task;
+  };
+
+  static bool is_prepared_by(const Part& other, const Multiplier& multiplier, const Grid& grid) {
+    const auto input_of = [](const Grid& own) {
+      return std::tuple(own.a.data, own.a.cols, own.a.row_stride, own.first_row, own.rows);
+    };
+    return multiplier.preparation() != 0 &&
+           multiplier.preparation() == other.multiplier->preparation() &&
+           input_of(grid) == input_of(other.grid);
+  }
+
+  void add_part(const Multiplier& multiplier, Grid grid) {
+    if (!parts_.empty() && is_prepared_by(parts_.back(), multiplier, grid)) {
+      grid.scratch = parts_.back().grid.scratch;
+    } else if (const int64_t bytes = round_up(grid.rows * grid.prepared_row_bytes, kLineBytes)) {
+      if (used_bytes_ + bytes > kSharedScratchBytes) run();
+      grid.scratch = reinterpret_cast<char*>(shared_scratch()) + used_bytes_;
+      used_bytes_ += bytes;
+      tiles_ += grid.tiles.count();
+    }
+    const Tasking tasking = multiplier.choose(grid);
+    const int64_t band_tasks = ceil_div(grid.panels, tasking.width);
+    tasks_ += grid.bands * band_tasks;
+    parts_.push_back({&multiplier, grid, tasking, band_tasks, tiles_, tasks_});
+  }
+
+  std::vector<Part> parts_;
+  int64_t tiles_ = 0;
+  int64_t tasks_ = 0;
+  int64_t used_bytes_ = 0;
+};
 
 }  // namespace headrace::cpu::HEADRACE_ISA

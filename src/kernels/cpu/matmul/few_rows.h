@@ -13,6 +13,8 @@ class FewRows final : public Multiplier {
   explicit FewRows(const GemmArgs& args)
       : Multiplier(kRowTileHeight, padded_for_panels(args.a.cols) * sizeof(Element)), args_(args) {}
 
+  int preparation() const override { return sizeof(T); }
+
   // Wide tasks are a little quicker, but narrow ones may end more evenly.
   Tasking choose(const Grid& grid) const override {
     const int64_t threads = thread_count();
@@ -81,16 +83,5 @@ class FewRows final : public Multiplier {
   const GemmArgs& args_;
   const int64_t depth_ = padded_for_panels(args_.a.cols);
 };
-
-inline void multiply_matrices(const GemmArgs& args) {
-  if (args.a.rows > kFewRows || args.a.col_stride != 1 ||
-      !(args.b_in_panels || has_columns_of_words(args.b))) {
-    gemm(args);
-    return;
-  }
-  with_type(args.a.dtype, [&]<class T>(T) {
-    drive(FewRows<T>(args), args.a, {args.out, args.addend, args.bias});
-  });
-}
 
 }  // namespace headrace::cpu::HEADRACE_ISA

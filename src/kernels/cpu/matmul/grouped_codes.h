@@ -44,6 +44,30 @@ HEADRACE_INLINE Halves fp16_of_fp8(Halves pairs, int second) {
   return ((second == 0 ? pairs << 8 : pairs) >> 1) & static_cast<int16_t>(0xbf80);
 }
 
+// The words that Bf16Dot multiplies, of the same size, from a pair of codes for each of a panel's
+// outputs. Where a word is one value, `step` picks it.
+HEADRACE_INLINE Vec words_of_fp8(Halves pairs, [[maybe_unused]] int step,
+                                 [[maybe_unused]] int vector) {
+#ifdef __AVX512BF16__
+  using Shorts [[gnu::vector_size(64)]] = uint16_t;
+  static constexpr auto kSubnormal = [] {
+    std::array<uint16_t, 32> table{};
+    for (int code = 0; code < 8; ++code) {
+      table[code] = std::bit_cast<uint32_t>(static_cast<float>(code) / 512 / kFp8Shortfall) >> 16;
+    }
+    return table;
+  }();
+  const __m512i codes = _mm512_cvtepi8_epi16(same_bits<__m256i>(pairs));
+  const Shorts normal = ((same_bits<Shorts>(codes) & 0x7f) << 4) + ((120 - 8) << 7);
+  const __m512i sizes = _mm512_mask_permutexvar_epi16(
+      same_bits<__m512i>(normal), _mm512_testn_epi16_mask(codes, _mm512_set1_epi16(0x78)), codes,
+      load_bits<__m512i>(kSubnormal.data()));
+  return same_bits<Vec>(same_bits<Words>(sizes) | (same_bits<Words>(codes) & 0x80008000U));
+#else
+  return floats_of_fp16(fp16_of_fp8(pairs, step), vector);
+#endif
+}
+
 HEADRACE_INLINE Vec scales_in(Words header) { return same_bits<Vec>(header & ~15U); }
 
 HEADRACE_INLINE Vec floats_of(Words numbers) {

@@ -122,7 +122,9 @@ class Fp8Multiplier final : public GroupedMultiplier {
   void multiply(const Run& run) const override {
     const SlabRun slabs = slabs_of(run);
     Scratch& own = scratch();
-    widen_inputs(run, own.left);
+    auto* left = reinterpret_cast<Fp8Element*>(own.left);
+    auto* expanded = reinterpret_cast<Fp8Element*>(own.expanded);
+    widen_inputs(run, left);
     for (int64_t panel = 0; panel < run.panels; panel += kMaxPanels) {
       const int64_t panels = std::min<int64_t>(kMaxPanels, run.panels - panel);
       if (run.grid.rows == 1) {
@@ -136,13 +138,13 @@ class Fp8Multiplier final : public GroupedMultiplier {
         const int64_t values = slabs.depth * kPanelColumns;
         for (int64_t s = 0; s < panels; ++s) {
           const uint8_t* codes = header + s * slabs.panel_stride;
-          expand_fp8(codes, slabs.depth, codes + kLeadBytes, own.expanded + s * values);
+          expand_fp8(codes, slabs.depth, codes + kLeadBytes, reinterpret_cast<float*>(expanded + s * values));
         }
         for (int64_t row_tile = run.begin; row_tile < run.end; ++row_tile) {
           const int64_t rows = run.rows_of(row_tile);
           const int64_t place = run.place_of(row_tile);
-          multiply_panels<float>({own.left + (place * run.depth + slab * rows) * slabs.depth,
-                                  own.expanded, values, slabs.depth, own.sums},
+          multiply_panels<Fp8Element>({left + (place * run.depth + slab * rows) * slabs.depth,
+                                       expanded, values, slabs.depth, own.sums},
                                  rows, panels);
           add_scaled(own.sums, header, slabs.panel_stride, panels, rows,
                      run.totals + (place * run.panels + panel * rows) * kPanelColumns);
@@ -153,13 +155,13 @@ class Fp8Multiplier final : public GroupedMultiplier {
   }
 
  private:
-  void widen_inputs(const Run& run, float* band) const {
+  void widen_inputs(const Run& run, Fp8Element* band) const {
     const int64_t first = run.first * packing_.depth;
     const int64_t depth = run.depth * packing_.depth;
     const int64_t present = std::min(depth, weights_.cols - first);
-    if (present < depth) std::fill_n(band, run.place_of(run.end) * depth, 0.0F);
+    if (present < depth) std::fill_n(band, run.place_of(run.end) * depth, Fp8Element{0});
     for (int64_t row_tile = run.begin; row_tile < run.end; ++row_tile) {
-      float* left = band + run.place_of(row_tile) * depth;
+      Fp8Element* left = band + run.place_of(row_tile) * depth;
       for (int64_t row = 0, rows = run.rows_of(row_tile); row < rows; ++row) {
         const Bf16* from = run.grid.input<Bf16>(row_tile, row) + first;
         for_each_vector(present, [&](int64_t at, int64_t count) {

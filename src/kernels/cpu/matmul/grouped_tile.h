@@ -158,7 +158,17 @@ void multiply_nibble_panels(const SlabRun& run, int64_t rows, int64_t panels,
   kByRows[rows - 1](run, panels, left, totals);
 }
 
-// FP8, which is multiplied in fp32 with the inputs as they are.
+// FP8, which bf16 holds exactly. It is multiplied as that is, with the inputs as they are.
+
+using Fp8Element = Bf16Dot::Element;
+// The words that a line of codes makes for each output, and that half a line does.
+inline constexpr int kFp8LineWords = 4 / Bf16Dot::kPerWord;
+inline constexpr int kFp8PairWords = kFp8LineWords / 2;
+
+HEADRACE_INLINE Vec fp8_words_at(const uint8_t* line, int word, int vector) {
+  return words_of_fp8(load_bits<Halves>(line + word / kFp8PairWords * sizeof(Halves)),
+                      word % kFp8PairWords, vector);
+}
 
 // Adds a slab's sums, which are [panel][row][16] as `totals` is.
 HEADRACE_INLINE void add_scaled(const float* sums, const uint8_t* header, int64_t panel_stride,
@@ -173,7 +183,7 @@ HEADRACE_INLINE void add_scaled(const float* sums, const uint8_t* header, int64_
   }
 }
 
-// One row decodes in registers.
+// One row, of words, decodes in registers.
 template <int Panels>
 [[gnu::noinline]] void multiply_fp8_row(const SlabRun& run, const float* left, float* totals) {
   const uint8_t* line = run.panels;
@@ -188,18 +198,16 @@ template <int Panels>
     for (int s = 0; s < Panels; ++s) __builtin_prefetch(line + lead + s * stride, 0, 2);
     line += kLineBytes;
 #pragma GCC unroll 1
-    for (int64_t depth = run.depth; depth > 0; depth -= 4, left += 4, line += kLineBytes) {
+    for (int64_t depth = run.depth; depth > 0; depth -= 4, line += kLineBytes) {
 #pragma GCC unroll 4
-      for (int step = 0; step < 4; ++step) {
+      for (int step = 0; step < kFp8LineWords; ++step, ++left) {
 #pragma GCC unroll 4
         for (int s = 0; s < Panels; ++s) {
           if (step == 0) __builtin_prefetch(line + lead + s * stride, 0, 2);
-          const Halves codes = fp16_of_fp8(
-              load_bits<Halves>(line + s * stride + step / 2 * sizeof(Halves)), step % 2);
 #pragma GCC unroll 4
           for (int v = 0; v < kPanelVectors; ++v) {
             Vec& sum = sums[s * kPanelVectors + v];
-            sum = fmadd(Vec(left[step]), floats_of_fp16(codes, v), sum);
+            sum = Bf16Dot::multiply_add(Vec(*left), fp8_words_at(line + s * stride, step, v), sum);
           }
         }
       }
@@ -211,16 +219,14 @@ template <int Panels>
   }
 }
 
-// More rows share a panel's slab in fp32, and multiply_panels adds its terms in the same order.
+// More rows share a panel's slab as words, and multiply_panels adds its terms in the same order.
 inline void expand_fp8(const uint8_t* slab, int64_t depth, const uint8_t* ahead, float* to) {
   for (int64_t at = kLineBytes; depth > 0; depth -= 4, at += kLineBytes) {
     __builtin_prefetch(ahead + at, 0, 2);
 #pragma GCC unroll 4
-    for (int step = 0; step < 4; ++step, to += kPanelColumns) {
-      const Halves codes =
-          fp16_of_fp8(load_bits<Halves>(slab + at + step / 2 * sizeof(Halves)), step % 2);
+    for (int step = 0; step < kFp8LineWords; ++step, to += kPanelColumns) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kPanelVectors; ++v) floats_of_fp16(codes, v).store(to + v * kLanes);
+      for (int v = 0; v < kPanelVectors; ++v) fp8_words_at(slab + at, step, v).store(to + v * kLanes);
     }
   }
 }

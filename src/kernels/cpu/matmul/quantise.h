@@ -10,10 +10,17 @@ HEADRACE_INLINE IntVec larger_size(IntVec size, Vec values) {
   return at::vec::maximum(size, as_bits(values.abs()));
 }
 
+HEADRACE_INLINE float largest_size(IntVec sizes) {
+  return at::vec::vec_reduce_all<float>(
+      [](Vec a, Vec b) { return as_floats(at::vec::maximum(as_bits(a), as_bits(b))); },
+      as_floats(sizes));
+}
+
 // kLanes outputs of a slab.
 template <WeightFormat Format>
 void quantise_lanes(const Vec* values, uint8_t* to) {
-  constexpr float kLargest = largest_value(Format);
+  const Vec lowest(lowest_value(Format));
+  const Vec highest(largest_value(Format));
   Words lines[17] = {};
   for (int64_t group = 0; group < 2; ++group) {
     const Vec* own = values + group * kGroupDepth;
@@ -23,7 +30,7 @@ void quantise_lanes(const Vec* values, uint8_t* to) {
     const Vec inverse = inverse_of(scale);
     lines[0] |= same_bits<Words>(scale) >> 16 << (16 * group);
     for (int64_t i = group * kGroupDepth; i < (group + 1) * kGroupDepth; ++i) {
-      const Vec value = at::vec::clamp(values[i] * inverse, Vec(-kLargest), Vec(kLargest));
+      const Vec value = at::vec::clamp(values[i] * inverse, lowest, highest);
       lines[1 + i / 4] |= Codec<Format>::code_of(value) << (i % 4 * 8);
     }
   }

@@ -18,6 +18,8 @@ class ByteMultiplier final : public Multiplier {
     });
   }
 
+  int preparation() const override { return -1 - offset_ - static_cast<int>(256 / unit_); }
+
   Tasking choose(const Grid& grid) const override {
     const bool is_small = grid.panels * grid.bands < int64_t{2} * kMaxPanels * thread_count();
     const int64_t run_depth = streams(grid) ? slabs_ : kMostExpandedSlabs;
@@ -120,16 +122,5 @@ class ByteMultiplier final : public Multiplier {
   void (*tile_)(const ByteProduct&, int64_t rows, int64_t panels) = nullptr;
   decltype(&expand<kExpandedFormat>) expand_ = nullptr;
 };
-
-inline void multiply_quantised(const QuantisedProductArgs& args) {
-  const Epilogue epilogue{args.out, args.addend, args.bias};
-  if (has_nibbles(args.weights.format)) {
-    drive(NibbleMultiplier(args.weights), args.a, epilogue);
-  } else if (is_grouped(args.weights.format)) {
-    drive(Fp8Multiplier(args.weights), args.a, epilogue);
-  } else {
-    drive(ByteMultiplier(args), args.a, epilogue);
-  }
-}
 
 }  // namespace headrace::cpu::HEADRACE_ISA

@@ -9,19 +9,84 @@ namespace headrace::cuda {
 
 static_assert(kBlockTokens == kLanes && kGpuPagedHeadDim <= kThreads);
 
-// The two values from the even step `at` on, of a column of the panels at `start`.
-__device__ __forceinline__ void load_two(const Matrix& blocks, Place start, int64_t col, int64_t at,
-                                         int64_t depth, float (&two)[2]) {
-  const Place place = start + index_in_panels(col, at, depth, blocks.dtype);
-  if (blocks.dtype == DType::kF32) {
-    two[0] = *address_of<float>(blocks, place);
-    two[1] = *address_of<float>(blocks, place + kPanelColumns);
-    return;
+// The keys of one head in a block, or its values.
+struct CachedVectors {
+  const PagedArgs& args;
+  int64_t block;
+  int64_t kv_head;
+  bool of_values;
+
+  // With the next along the sum: of a key the next dimension, and of a value the next token.
+  __device__ __forceinline__ void load_two(int64_t token, int64_t at, float (&two)[2]) const {
+    if (args.is_int8) {
+      const uint32_t codes = *reinterpret_cast<const uint16_t*>(code_of(token, at));
+      HEADRACE_EACH_OF(i, 2) {
+        two[i] = (static_cast<float>((codes >> (8 * i)) & 0xff) - 128) *
+                 from_bf16(*scale_of(token + (of_values ? i : 0)));
+      }
+    } else if (args.blocks.dtype == DType::kF32) {
+      two[0] = *address_of<float>(args.blocks, place_of(token, at));
+      two[1] = *address_of<float>(args.blocks, place_of(token, at) + kPanelColumns);
+    } else {
+      const uint32_t word = *address_of<uint32_t>(args.blocks, place_of(token, at));
+      two[0] = from_bf16(word);
+      two[1] = from_bf16(word >> 16);
+    }
   }
-  const uint32_t word = *address_of<uint32_t>(blocks, place);
-  two[0] = from_bf16(word);
-  two[1] = from_bf16(word >> 16);
-}
+
+  // One padded dimension of the vector that starts at `from`.
+  __device__ __forceinline__ void put(const Matrix& rows, Place from, int64_t token,
+                                      int64_t at) const {
+    const Run value = load(rows, from + at, at < args.head_dim ? 1 : 0);
+    if (!args.is_int8) {
+      store(args.blocks, place_of(token, at), value, 1);
+      return;
+    }
+    float largest = 0;
+    for (int64_t i = 0; i < args.head_dim; ++i) {
+      const float size = fabsf(load(rows, from + i, 1)[0]);
+      if (__float_as_uint(size) > __float_as_uint(largest)) largest = size;  // So a NaN wins.
+    }
+    const uint16_t bits = to_bf16(largest / 127);
+    const float share = from_bf16(bits) > 0 ? value[0] / from_bf16(bits) : 0;
+    *code_of(token, at) = static_cast<uint8_t>(rintf(fminf(fmaxf(share, -127), 127)) + 128);
+    if (at == 0) *scale_of(token) = bits;
+  }
+
+  __device__ __forceinline__ void copy_from(int64_t lender, int64_t token, int64_t at) const {
+    const CachedVectors other{args, lender, kv_head, of_values};
+    if (!args.is_int8) {
+      store(args.blocks, place_of(token, at), load(args.blocks, other.place_of(token, at), 1), 1);
+      return;
+    }
+    *code_of(token, at) = *other.code_of(token, at);
+    if (at == 0) *scale_of(token) = *other.scale_of(token);
+  }
+
+ private:
+  __device__ __forceinline__ int64_t padded() const { return padded_for_panels(args.head_dim); }
+
+  __device__ __forceinline__ Place place_of(int64_t token, int64_t at) const {
+    const DType dtype = args.blocks.dtype;
+    return {block, of_values ? values_in_block(kv_head, padded()) +
+                                   index_in_panels(at, token, kBlockTokens, dtype)
+                             : keys_in_block(kv_head, padded()) +
+                                   index_in_panels(token, at, padded(), dtype)};
+  }
+
+  __device__ __forceinline__ uint8_t* bytes() const {
+    return address_of<uint8_t>(args.blocks, {block, 0}) + kv_head * ByteHead{padded()}.bytes();
+  }
+  __device__ __forceinline__ uint8_t* code_of(int64_t token, int64_t at) const {
+    const ByteHead head{padded()};
+    return bytes() + (of_values ? head.value(token, at) : head.key(token, at));
+  }
+  __device__ __forceinline__ uint16_t* scale_of(int64_t token) const {
+    const ByteHead head{padded()};
+    return reinterpret_cast<uint16_t*>(
+        bytes() + (of_values ? head.value_scale(token) : head.key_scale(token)));
+  }
+};
 
 // A thread for each padded dimension of each key head of each token.
 __global__ void __launch_bounds__(kThreads) paged_store_kernel(PagedArgs args) {
@@ -33,15 +98,9 @@ __global__ void __launch_bounds__(kThreads) paged_store_kernel(PagedArgs args) {
   if (row >= args.k.rows || args.rows[row].block < 0) return;
   const int64_t block = args.rows[row].block;
   const int64_t token = args.rows[row].position % kBlockTokens;
-  const Place from{row, kv_head * args.head_dim + at};
-  const int length = at < args.head_dim ? 1 : 0;
-  const DType dtype = args.blocks.dtype;
-  store(args.blocks,
-        {block, keys_in_block(kv_head, padded) + index_in_panels(token, at, padded, dtype)},
-        load(args.k, from, length), 1);
-  store(args.blocks,
-        {block, values_in_block(kv_head, padded) + index_in_panels(at, token, kBlockTokens, dtype)},
-        load(args.v, from, length), 1);
+  const Place from{row, kv_head * args.head_dim};
+  CachedVectors{args, block, kv_head, false}.put(args.k, from, token, at);
+  CachedVectors{args, block, kv_head, true}.put(args.v, from, token, at);
 }
 
 // A thread for each token of each padded dimension of each key head. It has that place in every
@@ -52,14 +111,10 @@ __global__ void __launch_bounds__(kThreads) paged_lend_kernel(PagedArgs args) {
   const int64_t at = this_thread() / kBlockTokens % padded;
   const int64_t kv_head = this_thread() / kBlockTokens / padded;
   if (kv_head >= args.k.cols / args.head_dim) return;
-  const DType dtype = args.blocks.dtype;
-  const int64_t key = keys_in_block(kv_head, padded) + index_in_panels(token, at, padded, dtype);
-  const int64_t value =
-      values_in_block(kv_head, padded) + index_in_panels(at, token, kBlockTokens, dtype);
   for (const PartialBlockCopy* copy = args.copies; copy < args.copies + args.copy_count; ++copy) {
     if (token >= copy->tokens) continue;
-    store(args.blocks, {copy->to, key}, load(args.blocks, {copy->from, key}, 1), 1);
-    store(args.blocks, {copy->to, value}, load(args.blocks, {copy->from, value}, 1), 1);
+    CachedVectors{args, copy->to, kv_head, false}.copy_from(copy->from, token, at);
+    CachedVectors{args, copy->to, kv_head, true}.copy_from(copy->from, token, at);
   }
 }
 
@@ -116,12 +171,12 @@ __device__ __forceinline__ void score_span(const PagedArgs& args, const KeyShare
   const int64_t key = span + threadIdx.x;
   float sums[kWarps] = {};
   if (share.sees(key)) {
-    const Place start{share.table[key / kBlockTokens], keys_in_block(share.kv_head, padded)};
+    const CachedVectors keys{args, share.table[key / kBlockTokens], share.kv_head, false};
     for (int64_t first = 0; first < padded; first += kPanelColumns) {
       HEADRACE_EACH_OF(step, kPanelColumns / 2) {
         const int64_t at = first + 2 * int64_t{step};
         float two[2];
-        load_two(args.blocks, start, this_lane(), at, padded, two);
+        keys.load_two(this_lane(), at, two);
         HEADRACE_EACH_OF(h, kWarps)
         sums[h] += queries[h][at] * two[0] + queries[h][at + 1] * two[1];
       }
@@ -143,12 +198,11 @@ __device__ __forceinline__ void add_values(const PagedArgs& args, const KeyShare
   for (int64_t first = threadIdx.x / padded * kBlockTokens;
        first < kThreads && span + first < share.end_key; first += teams * kBlockTokens) {
     if (span + first + kBlockTokens <= share.first_key) continue;  // It may have been freed.
-    const Place start{share.table[(span + first) / kBlockTokens],
-                      values_in_block(share.kv_head, padded)};
+    const CachedVectors values{args, share.table[(span + first) / kBlockTokens], share.kv_head, true};
     HEADRACE_EACH_OF(step, kBlockTokens / 2) {
       const int64_t key = first + 2 * int64_t{step};
       float two[2];
-      load_two(args.blocks, start, threadIdx.x % padded, key - first, kBlockTokens, two);
+      values.load_two(key - first, threadIdx.x % padded, two);
       HEADRACE_EACH_OF(i, 2) two[i] = share.sees(span + key + i) ? two[i] : 0;
       HEADRACE_EACH_OF(h, kWarps)
       sums[h] += weights[h][key] * two[0] + weights[h][key + 1] * two[1];

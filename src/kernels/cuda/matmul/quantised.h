@@ -27,14 +27,29 @@ __device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, u
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
 }
+
+// Each of the four low nibbles of `picks` chooses among the eight bytes of the other two.
+__device__ __forceinline__ uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t picks) {
+  return __byte_perm(low, high, picks);
+}
 #endif
+
+// The low nibble of each byte becomes the int8 code of its level.
+template <WeightFormat Format>
+__device__ __forceinline__ uint32_t look_up_levels(uint32_t codes) {
+  uint32_t table[4] = {};
+  HEADRACE_EACH_OF(i, 16) table[i / 4] |= (units_of(Format, i) + 128U) << (i % 4 * 8);
+  const uint32_t low = codes & 0x07070707U;
+  const uint32_t picks = pick_bytes(low | (low >> 4), 0, 0x20);
+  const uint32_t is_high = ((codes >> 3) & 0x01010101U) * 0xff;
+  return (pick_bytes(table[0], table[1], picks) & ~is_high) |
+         (pick_bytes(table[2], table[3], picks) & is_high);
+}
 
 // The codes in bytes 0 and 2 of a word, as a pair of bf16.
 template <WeightFormat Format>
 __device__ __forceinline__ uint32_t decode_pair(uint32_t codes) {
-  static_assert(Format == WeightFormat::kInt8 || describe(Format).fraction_bits > 0,
-                "Add its codec here.");
-  if constexpr (Format == WeightFormat::kInt8) {
+  if constexpr (describe(Format).fraction_bits == 0) {
     // 128 plus the low seven bits, less 128 or 256.
     return multiply_add_pairs((codes & 0x007f007fU) | 0x43004300U, 0x3f803f80U,
                               (codes & 0x00800080U) ^ 0xc380c380U);
@@ -91,12 +106,14 @@ struct SlabShare {
     return kInRows ? depth_in_rows(step) : 16 * step + 4 * this_quad();
   }
 
-  // A byte for each. E2M1 comes as E2M3.
+  // A byte for each. E2M1 comes as E2M3, and a level as int8.
   __device__ __forceinline__ uint32_t codes(int step, int output) const {
     if constexpr (kInRows) {
       const uint32_t half = (stored[step / 2].words[output] >> (step % 2 * 16)) & 0xffff;
       const uint32_t spread = (half | (half << 8)) & 0x00ff00ffU;
       return ((spread | (spread << 4)) & 0x0f0f0f0fU) << 2;
+    } else if constexpr (describe(Format).has_levels()) {
+      return look_up_levels<Format>(stored[step % 2].words[output] >> (step / 2 * 4));
     } else {
       if (step < kLoads) return stored[step].words[output];
       return ((stored[0].words[output] >> 6) & 0x03030303U) |
