@@ -37,8 +37,9 @@ double seconds_of_each(const Tensor& out, const std::function<void(int)>& multip
 double compare_products(c10::Device device, int64_t outputs, int64_t inputs) {
   const Tensor matrix = at::empty({outputs, inputs}, at::kBFloat16).uniform_(-1, 1);
   std::map<WeightFormat, std::vector<Weight>> copies;
-  for (const WeightFormat format : {WeightFormat::kPlain, WeightFormat::kInt8, WeightFormat::kFp6,
-                                    WeightFormat::kFp8, WeightFormat::kAwq, WeightFormat::kGptq}) {
+  for (const WeightFormat format :
+       {WeightFormat::kPlain, WeightFormat::kInt8, WeightFormat::kFp6, WeightFormat::kInt4,
+        WeightFormat::kFp8, WeightFormat::kAwq, WeightFormat::kGptq}) {
     Weight weight{matrix};
     if (is_grouped(format)) {
       const Quantisation form{

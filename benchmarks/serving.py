@@ -122,7 +122,8 @@ class Bench:
                 return float(reader.stdout.readline())
 
             turns = [
-                (ceiling(), self.in_process(llm, 1, tokens)) for _ in range(16 * self.options.rounds)
+                (ceiling(), self.in_process(llm, 1, tokens))
+                for _ in range(16 * self.options.rounds)
             ]
         ceiling, speed = map(harmonic_mean, zip(*turns, strict=True))
         return speed, ceiling
@@ -179,7 +180,9 @@ class Bench:
         if not model.exists():
             write_model("Qwen2.5-7B", model)
         forget_pages(model)
-        with server(headrace_command(model, "--device", "cpu", "--speculate", "off", "--ram", "3GiB")) as port:
+        with server(
+            headrace_command(model, "--device", "cpu", "--speculate", "off", "--ram", "3GiB")
+        ) as port:
             for _ in range(self.options.rounds):
                 before = metric(port, "weight_read_bytes_total")
                 seconds, tokens = complete_all(port, [prompt_of(4)], 3)

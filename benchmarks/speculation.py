@@ -234,7 +234,9 @@ class SpeculationBench(Bench):
                 sides = (ours, max(ways, key=lambda way: way()))
                 turns = [[side() for side in sides] for _ in range(self.options.rounds)]
                 own, other = map(median, zip(*turns, strict=True))
-                report(f"int4 {work}", f"{own:.1f} tokens/s against {other:.1f}", own / other, target)
+                report(
+                    f"int4 {work}", f"{own:.1f} tokens/s against {other:.1f}", own / other, target
+                )
             own = llm.plan["placement"]["weights"]["ram_bytes"]
             bits = 8 * self.peer.quantise(file.with_stem("bf16"), "Q4_K_M")[1]
             own = 8 * own / llm.plan["parameters"]

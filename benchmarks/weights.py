@@ -29,7 +29,9 @@ class FormatBench(Bench):
         ours, theirs, sizes = {}, {}, {}
         with ExitStack() as stack:
             for name in ("bf16", *PEERS):
-                llm = headrace.LLM(self.model, weights=name, device="cpu", speculate="off", max_length=1024)
+                llm = headrace.LLM(
+                    self.model, weights=name, device="cpu", speculate="off", max_length=1024
+                )
                 ours[name] = partial(self.in_process, stack.enter_context(llm))
                 sizes[name] = llm.plan["placement"]["weights"]["ram_bytes"] / llm.plan["parameters"]
             for name in PEERS.values():

@@ -17,7 +17,8 @@ Region map_host_memory(int64_t bytes);
 // the start, and no step pays for page faults.
 Region claim_host_memory(int64_t bytes);
 
-// Gives the whole pages among some of that memory back to the system. They then hold zeros, and no huge page of their neighbours covers them.
+// Gives the whole pages among some of that memory back to the system. They then hold zeros, and no
+// huge page of their neighbours covers them.
 void release_host_pages(std::byte* start, int64_t bytes);
 
 }  // namespace headrace

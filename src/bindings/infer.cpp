@@ -68,7 +68,8 @@ void bind_serving_options(py::module_& module) {
       .def_readwrite("has_int8_cache", &ServingJob::has_int8_cache)
       .def_readwrite("cache_tokens", &ServingJob::cache_tokens);
   py::enum_<Speculation> speculation(module, "Speculation");
-  for (const Speculation kind : {Speculation::kOff, Speculation::kNgram, Speculation::kMtp, Speculation::kSelf, Speculation::kModel}) {
+  for (const Speculation kind : {Speculation::kOff, Speculation::kNgram, Speculation::kMtp,
+                                 Speculation::kSelf, Speculation::kModel}) {
     speculation.value(name_of(kind), kind);
   }
   py::class_<DraftHooks>(module, "DraftHooks")

@@ -8,7 +8,9 @@ namespace {
 
 using TierMaker = std::function<std::unique_ptr<Tier>(BlockPool)>;
 
-bool was_joint(const CacheLayout& layout) { return layout.groups[0].number > 0 && !layout.is_int8(); }
+bool was_joint(const CacheLayout& layout) {
+  return layout.groups[0].number > 0 && !layout.is_int8();
+}
 
 DiskCacheSite joint_site(const CacheOptions& options, const JointLayout& layout) {
   return options.sites.empty() ? DiskCacheSite()

@@ -12,7 +12,8 @@ namespace headrace {
 class CallWeights {
  public:
   // For these of the plan's calls. The weights are loaded.
-  CallWeights(const ServingPlan& plan, ModelRuntime& runtime, std::span<const StageCall* const> calls);
+  CallWeights(const ServingPlan& plan, ModelRuntime& runtime,
+              std::span<const StageCall* const> calls);
 
   bool is_resident(const StageCall& call) const { return resident_.contains(&call); }
   // That it needs of the pager.

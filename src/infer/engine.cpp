@@ -32,7 +32,8 @@ std::optional<StepLoad> load_of(std::span<const Piece> pieces) {
   StepLoad load;
   for (const Piece& piece : pieces) {
     if (piece.sequence->table.is_restoring()) return std::nullopt;
-    load.add_run(static_cast<double>(piece.sequence->computed), static_cast<double>(piece.tokens + piece.draft_rows));
+    load.add_run(static_cast<double>(piece.sequence->computed),
+                 static_cast<double>(piece.tokens + piece.draft_rows));
     load.logit_rows += static_cast<double>(piece.logit_rows + piece.draft_rows);
   }
   return pieces.empty() ? std::nullopt : std::optional(load);
@@ -106,7 +107,8 @@ void Engine::check(const Request& request) const {
   if (request.adapter && (request.adapter < 0 || request.adapter >= std::ssize(model_.adapters))) {
     refuse("there is no adapter {}", *request.adapter);
   }
-  if (request.is_guided && !verifier_.has_guide()) refuse("a request is guided, but the engine has no guide");
+  if (request.is_guided && !verifier_.has_guide())
+    refuse("a request is guided, but the engine has no guide");
   if (request.kept_tokens.value_or(0) < 0) refuse("a count is negative");
   const int64_t rows = length - std::min(request.first_scored.value_or(length), length) + 1;
   if (keeps_no_cache() && (request.max_tokens > 1 || request.is_guided ||
@@ -221,7 +223,8 @@ StepRows Engine::rows_of(std::span<const Piece> pieces) {
     if (piece.draft_rows == 0) continue;
     const Draft& draft = *piece.draft;
     for (const int32_t node : draft.verified) {
-      rows.add_token(draft.nodes[node].token, draft.position_of(node), true, sequence.request.adapter);
+      rows.add_token(draft.nodes[node].token, draft.position_of(node), true,
+                     sequence.request.adapter);
     }
     draft.branches.value().append(draft.verified, true, rows);
   }

@@ -5,8 +5,9 @@
 namespace headrace {
 
 // Tells a model from every other by all that decides its logits: each byte of its weights, their
-// format, its config, the precision, the cache's type, and an adapter's bytes and scales. KV blocks, a batch's
-// results and the router all go by it. Stored caches depend on it, so it never changes.
+// format, its config, the precision, the cache's type, and an adapter's bytes and scales. KV
+// blocks, a batch's results and the router all go by it. Stored caches depend on it, so it never
+// changes.
 //
 // It is given the weights by whoever reads them anyway. Their hashes are remembered by the versions
 // of their files, so that a later start need not read them. For one thread. The model must outlive

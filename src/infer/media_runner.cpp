@@ -128,8 +128,10 @@ void MediaRunner::splice(std::span<const Piece> pieces, StepRows& rows) {
     if (has_grids) {
       append_grid_positions(sequence.request.media, begin, begin + piece.tokens,
                             rows.media.grid_positions);
-      for (const int64_t drafted : std::span(rows.positions).subspan(row + piece.tokens, piece.draft_rows)) {
-        append_grid_positions(sequence.request.media, drafted, drafted + 1, rows.media.grid_positions);
+      for (const int64_t drafted :
+           std::span(rows.positions).subspan(row + piece.tokens, piece.draft_rows)) {
+        append_grid_positions(sequence.request.media, drafted, drafted + 1,
+                              rows.media.grid_positions);
       }
     }
     for (size_t index = 0; const Medium& medium : sequence.request.media) {
@@ -192,7 +194,8 @@ void MediaRunner::attend(std::span<const Piece> pieces, const std::list<Sequence
       slots_.publish(pinned.emplace_back(slots_.take(1).at(0)), key);
       needs.push_back({&medium, key, sequence.request.adapter, {}, pinned.back()});
     }
-    runs.push_back({tables_[slots_.find(key).value()], 0, piece.tokens + piece.draft_rows, medium.rows, -1, medium.rows});
+    runs.push_back({tables_[slots_.find(key).value()], 0, piece.tokens + piece.draft_rows,
+                    medium.rows, -1, medium.rows});
   }
   for (const Slot slot : pinned) slots_.unpin(slot);
   const BlockPool& pool = memory_.encodings.value();

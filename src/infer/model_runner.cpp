@@ -65,9 +65,14 @@ ModelRunner::ModelRunner(const ServingPlan& plan, ModelRuntime& runtime, const A
     : model_(runtime.model()),
       plan_(plan),
       runtime_(runtime),
-      logits_(allocate(Side::kHost, round_up(plan.logit_rows() * model_.vocabulary * 4, kDiskPageBytes), "logits")),
-      states_(plan.state_width == 0 ? nullptr
-                                    : allocate(Side::kHost, round_up(plan.step_tokens * plan.state_width * 4, kDiskPageBytes), "states")),
+      logits_(allocate(Side::kHost,
+                       round_up(plan.logit_rows() * model_.vocabulary * 4, kDiskPageBytes),
+                       "logits")),
+      states_(plan.state_width == 0
+                  ? nullptr
+                  : allocate(Side::kHost,
+                             round_up(plan.step_tokens * plan.state_width * 4, kDiskPageBytes),
+                             "states")),
       host_(plan, model_, allocate),
       experts_(model_, plan, runtime, weights_, host_, std::move(heat_file)) {
   for (const std::unique_ptr<const Block>& block : model_.blocks) edges_.push_back(block->edges());
@@ -251,7 +256,8 @@ void ModelRunner::point_at_cache(const CachePlace& place, std::span<const BlockP
     return;
   }
   const at::ScalarType type = pool.group.is_int8 ? at::kByte : scalar_type(plan_.precision);
-  const int64_t values = pool.slots * pool.group.layer_bytes / static_cast<int64_t>(c10::elementSize(type));
+  const int64_t values =
+      pool.slots * pool.group.layer_bytes / static_cast<int64_t>(c10::elementSize(type));
   pass.context.value().use_blocks(
       is_encoders ? pass.rows.runs.size() - 1 : place.group,
       view_memory(slots, values, type, runtime_.device().torch_device())
@@ -286,7 +292,9 @@ void ModelRunner::perform(const StageCall& call, const Buffers& buffers, Pass& p
 void ModelRunner::perform_head(const StageCall& call, const Weights& weights, Pass& pass) const {
   if (call.is_first && pass.rows.states != StepRows::States::kNone) {
     const Tensor states = model_.head->state(weights, pass.hidden);
-    view_memory(states_.get(), states.numel(), at::kFloat, c10::kCPU).view(states.sizes()).copy_(states);
+    view_memory(states_.get(), states.numel(), at::kFloat, c10::kCPU)
+        .view(states.sizes())
+        .copy_(states);
     pass.keep_logit_rows();
   }
   if (!pass.rows.logit_rows.empty()) model_.head->logits(weights, pass.hidden, pass.logits);

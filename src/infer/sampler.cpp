@@ -82,9 +82,9 @@ void keep_nucleus(std::vector<Weighted>& candidates, double wanted) {
 }
 
 // Each runner takes an exponential time over its weight, and so wins with the chance that a draw
-// gives it. Unlike a draw by running sums, two races with nearly the same weights then have the same
-// winner, which is what lets a drafter foresee a draw. Tokens first run in heats, as most weigh too
-// little to be worth a time of their own.
+// gives it. Unlike a draw by running sums, two races with nearly the same weights then have the
+// same winner, which is what lets a drafter foresee a draw. Tokens first run in heats, as most
+// weigh too little to be worth a time of their own.
 class Race {
  public:
   Race(const Sampling& sampling, int64_t place) : key_(random_bits(sampling.seed, place)) {}
@@ -278,7 +278,8 @@ std::vector<Guess> LogitRow::guess(const Sampling& sampling, std::span<const Tok
   std::vector<Weighted> scores = top(std::min(draws ? kDrawnGuesses : kGreedyGuesses, most));
   const Race race(sampling, std::ssize(tokens) - prompt_tokens);
   double heavier = 0;
-  for (const auto& [id, logit] : scores) heavier += draws ? std::exp((logit - largest_) / sampling.temperature) : 0;
+  for (const auto& [id, logit] : scores)
+    heavier += draws ? std::exp((logit - largest_) / sampling.temperature) : 0;
   const double nucleus = std::exchange(heavier, 0) * sampling.top_p;
   for (auto& [id, score] : scores) {
     score -= largest_;

@@ -28,8 +28,8 @@ class LogitRow {
   std::optional<TokenId> sample(const Sampling& sampling, std::span<const TokenId> tokens,
                                 int64_t prompt_tokens, std::string_view allowed,
                                 bool scores = false);
-  // For a drafter's logits, which may cover fewer tokens: the few that sample() is likeliest to draw
-  // from the target's, given the same noise.
+  // For a drafter's logits, which may cover fewer tokens: the few that sample() is likeliest to
+  // draw from the target's, given the same noise.
   std::vector<Guess> guess(const Sampling& sampling, std::span<const TokenId> tokens,
                            int64_t prompt_tokens, std::string_view allowed);
 

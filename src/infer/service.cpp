@@ -118,7 +118,8 @@ void Service::run(const ServingOptions& options, Guide guide) {
   };
   Engine engine(
       model, setup.plan, {*device, ram, vram, setup.scratch_folder, on_action, options.make_disk},
-      {setup.sites, served.identity, options.always_loads, options.shared_tier, served.heat_file}, std::move(guide), options.draft_hooks);
+      {setup.sites, served.identity, options.always_loads, options.shared_tier, served.heat_file},
+      std::move(guide), options.draft_hooks);
   if (options.takes_fingerprint) setup.json["fingerprints"] = engine.fingerprints();
   plan_json_ = to_text(setup.json);
   try {

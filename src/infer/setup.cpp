@@ -18,9 +18,11 @@ ModelFiles files_at(const std::filesystem::path& path) {
   return is_directory(path) ? ModelFiles{path / "config.json", path} : ModelFiles{path};
 }
 
-std::optional<Model> open_drafter(const ServingOptions& options, const Model& model, Speculation kind) {
+std::optional<Model> open_drafter(const ServingOptions& options, const Model& model,
+                                  Speculation kind) {
   const DType precision = options.job.precision;
-  if (kind == Speculation::kModel) return open_draft(files_at(options.draft.value()), model, precision);
+  if (kind == Speculation::kModel)
+    return open_draft(files_at(options.draft.value()), model, precision);
   if (kind == Speculation::kMtp) return open_mtp_head(files_at(options.model), model, precision);
   std::optional<Model> copy = open_low_bit_copy(files_at(options.model), model);
   for (const std::filesystem::path& folder : options.adapters) {
@@ -41,16 +43,20 @@ std::string advise(const ServingOptions& options, const Model& model, const Hard
   for (const WeightFormat format : {WeightFormat::kInt8, WeightFormat::kFp6, WeightFormat::kInt4}) {
     if (std::ranges::any_of(model.own(), &Parameter::is_stored_quantised)) break;
     const Model smaller = build_model(Config::read(files_at(options.model).config), format);
-    const Footprint left = streamed_bytes(
-        plan_serving(smaller, options.job, hardware, {setup.budgets.ram_bytes, setup.budgets.vram_bytes, INT64_MAX, setup.budgets.baseline_bytes}),
-        smaller, hardware);
+    const Footprint left =
+        streamed_bytes(plan_serving(smaller, options.job, hardware,
+                                    {setup.budgets.ram_bytes, setup.budgets.vram_bytes, INT64_MAX,
+                                     setup.budgets.baseline_bytes}),
+                       smaller, hardware);
     const int64_t still = reads ? left.disk_bytes : left.ram_bytes + left.disk_bytes;
     if (still > 0 && (format != WeightFormat::kInt4 || 3 * still > 2 * bytes)) continue;
-    remedies.push_back(fmt::format("--weights {}{}", name_of(format), still > 0 ? "" : ", which fits"));
+    remedies.push_back(
+        fmt::format("--weights {}{}", name_of(format), still > 0 ? "" : ", which fits"));
     break;
   }
   remedies.emplace_back(reads ? "more --ram" : "more --vram");
-  if (!plan.draft && !model.has_experts()) remedies.emplace_back("--draft with a small model of its family");
+  if (!plan.draft && !model.has_experts())
+    remedies.emplace_back("--draft with a small model of its family");
   return fmt::format("each pass takes {} of weights from {}. Faster: {}", format_size(bytes),
                      reads ? "disk" : "RAM over the link", fmt::join(remedies, "; or "));
 }
@@ -60,11 +66,13 @@ ServingSetup set_up(const ServingOptions& options, const Model& model, const Har
   ServingSetup setup{.budgets = choose_budgets(options, hardware, 0, remarks)};
   setup.budgets.disk_bytes = std::min(options.disk_bytes.value_or(INT64_MAX), hardware.disk.bytes);
   setup.budgets.baseline_bytes += options.front_bytes;
-  const CacheLayout layout = CacheLayout::of(model, options.job.precision, options.job.has_int8_cache);
+  const CacheLayout layout =
+      CacheLayout::of(model, options.job.precision, options.job.has_int8_cache);
   if (options.kv_dir) setup.sites = find_disk_cache(*options.kv_dir, options.kv_bytes, layout);
   setup.budgets.baseline_bytes +=
       lasting_tiers_bytes(model, layout, {.sites = setup.sites, .shared = options.shared_tier});
-  setup.plan = plan_speculation(model, options.job, drafters_for(options, model), hardware, setup.budgets);
+  setup.plan =
+      plan_speculation(model, options.job, drafters_for(options, model), hardware, setup.budgets);
   if (!options.job.context_tokens && setup.plan.context_tokens < model.max_positions) {
     remarks.notes.push_back(fmt::format(
         "the cache holds {} of the model's {} tokens of context. Give --max-length to make room",

@@ -20,10 +20,11 @@ struct ServingOptions : MachineOptions {
   bool writes_through = false;     // A request ends only once its blocks are in every tier.
   int64_t front_bytes = 0;  // Of the RAM, what the caller will come to need for text and requests.
 
-  std::optional<Speculation> speculation;      // By default it is planned.
-  std::optional<std::filesystem::path> draft;  // For Speculation::kModel. It is of the kind that `model` is.
-  bool answers_are_short = false;              // No drafter is worth loading for them.
-  bool advises = false;                        // The plan says what would stream less.
+  std::optional<Speculation> speculation;  // By default it is planned.
+  std::optional<std::filesystem::path>
+      draft;                       // For Speculation::kModel. It is of the kind that `model` is.
+  bool answers_are_short = false;  // No drafter is worth loading for them.
+  bool advises = false;            // The plan says what would stream less.
   DraftHooks draft_hooks;
 };
 

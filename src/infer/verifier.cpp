@@ -32,7 +32,8 @@ std::vector<std::string> Verifier::consult(std::span<Sequence* const> sequences)
   if (sequences.empty()) return {};
   std::vector<GuideQuery> queries;
   for (const Sequence* own : sequences) {
-    queries.push_back({own->id, own->guided > 0 ? std::optional(own->tokens.back()) : std::nullopt});
+    queries.push_back(
+        {own->id, own->guided > 0 ? std::optional(own->tokens.back()) : std::nullopt});
   }
   std::vector<GuideAnswer> answers = guide_(queries);
   std::vector<std::string> errors;
@@ -73,8 +74,13 @@ void Verifier::answer(std::span<Piece> pieces, std::span<float> logits,
     const Sequence& sequence = *piece.sequence;
     row += piece.logit_rows + piece.draft_rows;
     if (std::ranges::count(spoiled, sequence.id) > 0) continue;
-    all.push_back({piece, row - piece.draft_rows - 1, piece.tokens, piece.logit_rows,
-                   {.id = sequence.id, .cached_tokens = sequence.cached_tokens.value_or(0), .draft_tokens = piece.draft_rows}});
+    all.push_back({piece,
+                   row - piece.draft_rows - 1,
+                   piece.tokens,
+                   piece.logit_rows,
+                   {.id = sequence.id,
+                    .cached_tokens = sequence.cached_tokens.value_or(0),
+                    .draft_tokens = piece.draft_rows}});
     walks.push_back(&all.back());
   }
   for (; !walks.empty(); follow_drafts(walks)) {
@@ -102,7 +108,8 @@ std::vector<std::optional<Token>> Verifier::sample(std::span<Walk* const> walks,
   for (const Walk* walk : walks) {
     const Sequence* sequence = walk->piece.sequence;
     const Draft* draft = walk->piece.draft;
-    const int64_t last = walk->root_row + (draft != nullptr ? draft->nodes[draft->last_accepted].row : 0);
+    const int64_t last =
+        walk->root_row + (draft != nullptr ? draft->nodes[draft->last_accepted].row : 0);
     for (int64_t back = walk->logit_rows - 1; back >= 0; --back) {
       places.push_back({sequence, sequence->computed + walk->tokens - back, last - back});
     }
@@ -117,8 +124,8 @@ std::vector<std::optional<Token>> Verifier::sample(std::span<Walk* const> walks,
     const std::optional<TokenId> id =
         places[i].position < sequence.length()
             ? sequence.tokens[places[i].position]
-            : row.sample(request.sampling, sequence.tokens, sequence.prompt_tokens, sequence.allowed,
-                         request.logprobs && request.scores_allowed);
+            : row.sample(request.sampling, sequence.tokens, sequence.prompt_tokens,
+                         sequence.allowed, request.logprobs && request.scores_allowed);
     if (id) tokens[i] = row.token(*id);
   });
   return tokens;

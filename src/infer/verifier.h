@@ -5,8 +5,8 @@
 namespace headrace {
 
 // Turns the logits of a step into tokens. It draws from the target's logits alone, and where a
-// draft has the token that was drawn, goes on with that node's row. So a draft decides only how many
-// tokens a step gives, and never which.
+// draft has the token that was drawn, goes on with that node's row. So a draft decides only how
+// many tokens a step gives, and never which.
 class Verifier {
  public:
   // The cache and the scheduler must outlive it.
@@ -14,8 +14,8 @@ class Verifier {
       : vocabulary_(vocabulary), cache_(cache), scheduler_(scheduler), guide_(std::move(guide)) {}
 
   bool has_guide() const { return guide_ != nullptr; }
-  // Before a step: gives the guided sequences their forced tokens and their masks. Those whose guide
-  // fails are removed, with an output.
+  // Before a step: gives the guided sequences their forced tokens and their masks. Those whose
+  // guide fails are removed, with an output.
   void consult_guide(std::vector<Output>& outputs);
 
   // An output for each piece, unless its sequence is among the `spoiled`.

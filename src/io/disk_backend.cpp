@@ -37,7 +37,8 @@ class PacedBackend final : public DiskBackend {
 
   void start(DiskCall call) override {
     pacer_.post([this, asked = Clock::now(), call = std::move(call)] {
-      const std::chrono::duration<double> taken(static_cast<double>(call.bytes) / bytes_per_second_);
+      const std::chrono::duration<double> taken(static_cast<double>(call.bytes) /
+                                                bytes_per_second_);
       free_at_ = std::max(free_at_, asked) + std::chrono::ceil<Clock::duration>(taken);
       std::this_thread::sleep_until(free_at_);
       paced_->start(call);

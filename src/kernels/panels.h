@@ -17,8 +17,8 @@ HEADRACE_ANYWHERE int64_t values_in_block(int64_t kv_head, int64_t padded_dim) {
   return (2 * kv_head + 1) * kBlockTokens * padded_dim;
 }
 
-// In int8, a word of those panels has four codes, each its value plus 128. After a head's codes come
-// the bf16 scales of each token's key, and then of each token's value. These count in bytes.
+// In int8, a word of those panels has four codes, each its value plus 128. After a head's codes
+// come the bf16 scales of each token's key, and then of each token's value. These count in bytes.
 struct ByteHead {
   int64_t padded_dim;
 

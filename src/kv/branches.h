@@ -16,7 +16,8 @@ namespace headrace {
 class Branches {
  public:
   // The root is node 0, and stands at `position`. With `is_scratch` nothing is written to the
-  // sequence's own slots, and even the root must be added. Otherwise it is computed as any token is.
+  // sequence's own slots, and even the root must be added. Otherwise it is computed as any token
+  // is.
   Branches(PrefixCache& cache, BlockTable& table, int64_t position, bool is_scratch = false);
   ~Branches();
   Branches(const Branches&) = delete;

@@ -23,7 +23,9 @@ from headrace.paths import check_written_paths
 
 Vectors: TypeAlias = np.ndarray[Any, np.dtype[np.float32]]
 _Ids = Annotated[list[TokenId], Field(fail_fast=True)]
-_TEXT_OPTIONS = "adapter kv_dir kv_pool kv_load kv_tokens kv_type speculate draft no_generation_config"
+_TEXT_OPTIONS = (
+    "adapter kv_dir kv_pool kv_load kv_tokens kv_type speculate draft no_generation_config"
+)
 
 
 class Inputs(Fields):

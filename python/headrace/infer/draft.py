@@ -21,7 +21,7 @@ def find_draft(source: ModelSource, options: Engine, with_weights: bool = True) 
     except InputError as error:
         raise InputError(f"--draft: {error}") from None
     if (folder / ADAPTER_CONFIG).exists():
-        raise InputError(f"--draft: {options.draft} has an adapter\n  `headrace merge` folds it in.")
+        raise InputError(f"--draft: {options.draft} has an adapter\n  Use `headrace merge` first.")
     check_is_not_written("the draft model", folder, options)
     _check_tokens(options.draft, TokenizerFiles(folder), TokenizerFiles(source.text_folder))
     return find_folder(options.draft) if with_weights else folder / "config.json"

@@ -109,6 +109,10 @@ def load_texts(
     return variants, folders
 
 
+def grammar_bytes(variants: dict[str | None, Variant]) -> int:
+    return sum(text.prompts.grammar_bytes for text in {own.text for own in variants.values()})
+
+
 class LoadedModel:
     """For one thread, but for its variants."""
 
@@ -138,8 +142,7 @@ class LoadedModel:
 
     def load(self, workload: _engine.Workload | None = None) -> None:
         guide = _consulting(self._guides)
-        texts = {variant.text for variant in self.variants.values()}
-        self.engine_options.front_bytes += sum(text.prompts.grammar_bytes for text in texts)
+        self.engine_options.front_bytes += grammar_bytes(self.variants)
         with ProgressReport() as report:
             self._service = _engine.Service(
                 self.engine_options, guide, lambda done: report.show("loading", done), workload

@@ -81,11 +81,12 @@ def _plan_serving(
 ) -> dict[str, Any]:
     # What a server holds before it plans, so that the same budget works there.
     importlib.import_module("headrace.server.running")
-    from headrace.infer.loaded import load_texts
+    from headrace.infer.loaded import grammar_bytes, load_texts
 
     source.need("generate", "transcribe")
     serving = serving_options(options, source.shape, options)
-    _held, serving.adapters = load_texts(source, options, serves=True, guides=True)
+    variants, serving.adapters = load_texts(source, options, serves=True, guides=True)
+    serving.front_bytes += grammar_bytes(variants)
     serving.model, serving.advises = source.config, True
     serving.draft = find_draft(source, options, with_weights=False)
     with ProgressReport() as report:

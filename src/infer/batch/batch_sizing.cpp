@@ -59,7 +59,8 @@ BatchSize smallest_size(const ServingJob& job, const Workload& workload, bool ca
 class BatchSizer {
  public:
   BatchSizer(const Model& model, const ServingJob& job, const Workload& workload,
-             const Hardware& hardware, const Budgets& budgets, bool needs_whole_blocks, const Drafters& drafters)
+             const Hardware& hardware, const Budgets& budgets, bool needs_whole_blocks,
+             const Drafters& drafters)
       : model_(model),
         job_(job),
         work_(workload),
@@ -150,7 +151,8 @@ class BatchSizer {
     }
   }
 
-  ServingPlan plan_with(const BatchSize& size, const Drafters& drafters = {Speculation::kOff}) const {
+  ServingPlan plan_with(const BatchSize& size,
+                        const Drafters& drafters = {Speculation::kOff}) const {
     ServingJob job = size.applied_to(job_, layout_);
     // What the weights leave is for answers that are longer than expected.
     if (size.kind == PoolKind::kAllLayers) {
@@ -220,7 +222,8 @@ class BatchSizer {
 }  // namespace
 
 ServingPlan plan_batch(const Model& model, const ServingJob& job, const Workload& workload,
-                       const Hardware& hardware, const Budgets& budgets, bool needs_whole_blocks, const Drafters& drafters) {
+                       const Hardware& hardware, const Budgets& budgets, bool needs_whole_blocks,
+                       const Drafters& drafters) {
   return BatchSizer(model, job, workload, hardware, budgets, needs_whole_blocks, drafters).run();
 }
 

@@ -11,7 +11,8 @@ namespace headrace {
 // `needs_whole_blocks`, as for a cache on disk, the pool has every layer. Throws as plan_serving.
 ServingPlan plan_batch(const Model& model, const ServingJob& job, const Workload& workload,
                        const Hardware& hardware, const Budgets& budgets,
-                       bool needs_whole_blocks = false, const Drafters& drafters = {Speculation::kOff});
+                       bool needs_whole_blocks = false,
+                       const Drafters& drafters = {Speculation::kOff});
 
 // As set_up_serving, with that plan.
 ServingSetup set_up_batch(ServingOptions options, const Workload& workload, const Model& model,

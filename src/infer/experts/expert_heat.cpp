@@ -76,7 +76,8 @@ void ExpertHeat::save() {
   if (!file_ || std::exchange(saved_clock_, clock_) == clock_) return;
   std::vector<double> heats;
   for (const StageCall& call : plan_.calls) {
-    if (call.kind == Call::Kind::kExperts) heats.push_back(std::floor((of(call) - clock_) * 64) / 64);
+    if (call.kind == Call::Kind::kExperts)
+      heats.push_back(std::floor((of(call) - clock_) * 64) / 64);
   }
   try {
     create_directories(file_->parent_path());
@@ -92,7 +93,8 @@ bool ExpertHeat::warm_up() {
     const std::vector<Use>& uses = unread_.back()->uses;
     bool is_coming = false;
     for (const Use& use : uses) {
-      is_coming |= !has_arrived(use) && (pager_.read_ahead(use.entry) || pager_.is_moving(use.entry));
+      is_coming |=
+          !has_arrived(use) && (pager_.read_ahead(use.entry) || pager_.is_moving(use.entry));
     }
     if (is_coming) return true;
   }

@@ -53,11 +53,12 @@ void ExpertRunner::run(const StageCall& router, int64_t tokens, const Step& step
 }
 
 void ExpertRunner::merge(const StageCall& call, const Step& step) {
-  runtime_.start("merge experts", weights_.uses_of(call), [this, &call, &step](const Buffers& buffers) {
-    Activations activations{step.hidden, std::exchange(on_device_, {}).edges};
-    activations.edges[kExpertInput] = activations.edges[kRoutes] = Tensor();
-    step.forward(call, buffers, activations, step.hidden);
-  });
+  runtime_.start("merge experts", weights_.uses_of(call),
+                 [this, &call, &step](const Buffers& buffers) {
+                   Activations activations{step.hidden, std::exchange(on_device_, {}).edges};
+                   activations.edges[kExpertInput] = activations.edges[kRoutes] = Tensor();
+                   step.forward(call, buffers, activations, step.hidden);
+                 });
 }
 
 void ExpertRunner::end_step() {
@@ -73,7 +74,8 @@ std::vector<Tensor> ExpertRunner::apply_router(const StageCall& router, const Bu
   const std::vector<Edge> declared = model_.stage(router.stage).edges();
   std::vector<Tensor> edges(declared.size());
   for (size_t edge = 0; edge < kMixtureEdges; ++edge) {
-    edges[edge] = new_rows(step.hidden, declared[edge].width, declared[edge].dtype(plan_.precision));
+    edges[edge] =
+        new_rows(step.hidden, declared[edge].width, declared[edge].dtype(plan_.precision));
   }
   step.forward(router, buffers, {step.hidden, edges}, {});
   return edges;
@@ -88,7 +90,9 @@ void ExpertRunner::route(const StageCall& router, const StageCall* next, int64_t
   runtime_.finish_after([&] {
     runtime_.start(stage.name(), weights_.uses_of(router), [&](const Buffers& buffers) {
       if (next != nullptr) {
-        host_.routes(2 * tokens, shape.chosen).slice(0, tokens).copy_(apply_router(*next, buffers, step)[kRoutes]);
+        host_.routes(2 * tokens, shape.chosen)
+            .slice(0, tokens)
+            .copy_(apply_router(*next, buffers, step)[kRoutes]);
       }
       const std::vector<Tensor>& edges = on_device_.edges = apply_router(router, buffers, step);
       routes.copy_(edges[kRoutes]);
@@ -122,10 +126,13 @@ bool ExpertRunner::is_in_memory(const StageCall& expert) const {
 // Reading ahead.
 
 const StageCall* ExpertRunner::router_to_foresee(const StageCall& router, int64_t tokens) const {
-  if (!reads_experts_ || tokens > std::min(kMostForeseenTokens, plan_.step_tokens / 2)) return nullptr;
+  if (!reads_experts_ || tokens > std::min(kMostForeseenTokens, plan_.step_tokens / 2))
+    return nullptr;
   const auto next = std::ranges::find(plan_.calls.begin() + (&router - plan_.calls.data()) + 1,
                                       plan_.calls.end(), Call::Kind::kRoute, &Call::kind);
-  const auto chosen = [&](const StageCall& call) { return model_.stage(call.stage).router().value().chosen; };
+  const auto chosen = [&](const StageCall& call) {
+    return model_.stage(call.stage).router().value().chosen;
+  };
   return next != plan_.calls.end() && weights_.is_resident(*next) && chosen(*next) == chosen(router)
              ? &*next
              : nullptr;
@@ -139,10 +146,14 @@ void ExpertRunner::read_ahead(const StageCall& router, int64_t tokens) {
     const float* experts = routes.data_ptr<float>() + token * 2 * chosen;
     std::vector<int32_t> by_gate(chosen);
     std::iota(by_gate.begin(), by_gate.end(), 0);
-    std::ranges::stable_sort(by_gate, std::greater(), [&](int32_t i) { return std::bit_cast<int32_t>(experts[chosen + i]); });
+    std::ranges::stable_sort(by_gate, std::greater(), [&](int32_t i) {
+      return std::bit_cast<int32_t>(experts[chosen + i]);
+    });
     for (size_t rank = 0; rank < by_gate.size(); ++rank) {
-      const StageCall& expert = plan_.experts_of(router)[static_cast<size_t>(experts[by_gate[rank]])];
-      if (is_in_memory(expert) || std::ranges::count(foreseen_, &expert, &Foreseen::expert) > 0) continue;
+      const StageCall& expert =
+          plan_.experts_of(router)[static_cast<size_t>(experts[by_gate[rank]])];
+      if (is_in_memory(expert) || std::ranges::count(foreseen_, &expert, &Foreseen::expert) > 0)
+        continue;
       Foreseen& own = foreseen_.emplace_back(Foreseen{&expert, rank});
       if (foresight_[rank] < kLeastForesight) continue;
       heat_.hold(expert, true);
@@ -154,8 +165,9 @@ void ExpertRunner::read_ahead(const StageCall& router, int64_t tokens) {
 
 void ExpertRunner::judge_foreseen(const StageCall& router) {
   for (const auto& [expert, rank, is_read] : std::exchange(foreseen_, {})) {
-    const bool is_used = expert->stage == router.stage &&
-                         std::ranges::count(sorted_.segments, expert->first_expert, &Segment::type) > 0;
+    const bool is_used =
+        expert->stage == router.stage &&
+        std::ranges::count(sorted_.segments, expert->first_expert, &Segment::type) > 0;
     foresight_[rank] += kForesightLearning * ((is_used ? 1 : 0) - foresight_[rank]);
     counters_.foreseen += is_read && is_used ? 1 : 0;
     heat_.hold(*expert, false);
@@ -174,18 +186,27 @@ void ExpertRunner::order_jobs(const StageCall& router, int64_t tokens) {
     for (const Segment& items : round) {
       const StageCall& expert = experts[items.type];
       const bool is_at_hand = is_in(expert, Side::kDevice);
-      const bool on_host = !is_at_hand && tokens <= plan_.sequences && items.size() <= plan_.host_rows &&
-                           !heat_.earns_the_device(expert) && suits_the_host(plan_, model_, expert);
-      std::vector<Job>& jobs = by_rank[(is_at_hand || is_in_memory(expert) ? 0 : 2) + (on_host ? 1 : 0)];
-      if (!is_at_hand || jobs.empty() || !jobs.back().is_at_hand || jobs.back().items.end != items.begin) {
-        jobs.push_back({{{.kind = expert.kind}, expert.stage}, {}, items,
-                        {0, round.front().begin, round.back().end}, on_host, is_at_hand});
+      const bool on_host = !is_at_hand && tokens <= plan_.sequences &&
+                           items.size() <= plan_.host_rows && !heat_.earns_the_device(expert) &&
+                           suits_the_host(plan_, model_, expert);
+      std::vector<Job>& jobs =
+          by_rank[(is_at_hand || is_in_memory(expert) ? 0 : 2) + (on_host ? 1 : 0)];
+      if (!is_at_hand || jobs.empty() || !jobs.back().is_at_hand ||
+          jobs.back().items.end != items.begin) {
+        jobs.push_back({{{.kind = expert.kind}, expert.stage},
+                        {},
+                        items,
+                        {0, round.front().begin, round.back().end},
+                        on_host,
+                        is_at_hand});
       }
       Job& job = jobs.back();
-      job.segments.push_back({items.type, items.begin - job.items.begin, items.end - job.items.begin});
+      job.segments.push_back(
+          {items.type, items.begin - job.items.begin, items.end - job.items.begin});
       job.items.end = items.end;
       std::ranges::copy(expert.parameters, std::back_inserter(job.call.parameters));
-      std::ranges::copy(on_host ? on_the_host(expert.uses) : expert.uses, std::back_inserter(job.call.uses));
+      std::ranges::copy(on_host ? on_the_host(expert.uses) : expert.uses,
+                        std::back_inserter(job.call.uses));
     }
     for (std::vector<Job>& own : by_rank) std::ranges::move(own, std::back_inserter(jobs_));
   }
@@ -195,7 +216,8 @@ void ExpertRunner::book(const Job& job, const StageCall& router) {
   for (const Segment& items : job.segments) {
     const StageCall& expert = plan_.experts_of(router)[items.type];
     const auto was_read = [&](const Foreseen& own) { return own.expert == &expert && own.is_read; };
-    ++(is_in_memory(expert) && std::ranges::none_of(foreseen_, was_read) ? counters_.hits : counters_.reads);
+    ++(is_in_memory(expert) && std::ranges::none_of(foreseen_, was_read) ? counters_.hits
+                                                                         : counters_.reads);
     if (job.on_host) {
       ++counters_.on_host;
     } else if (!runtime_.device().shares_host_memory() && !is_in(expert, Side::kDevice)) {
@@ -209,11 +231,12 @@ void ExpertRunner::take(const Job& job, int64_t tokens, const Step& step) {
   const Stage& stage = model_.stage(job.call.stage);
   if (!job.on_host) {
     runtime_.start(stage.name(), job.call.uses, [this, &step, &job](const Buffers& buffers) {
-      step.forward(job.call, buffers,
-                   {.edges = {on_device_.edges[kExpertInput]},
-                    .routed_rows = job.items.of(on_device_.map.gather),
-                    .routed_segments = job.segments},
-                   on_device_.products.narrow(0, job.items.begin - job.round.begin, job.items.size()));
+      step.forward(
+          job.call, buffers,
+          {.edges = {on_device_.edges[kExpertInput]},
+           .routed_rows = job.items.of(on_device_.map.gather),
+           .routed_segments = job.segments},
+          on_device_.products.narrow(0, job.items.begin - job.round.begin, job.items.size()));
     });
     return;
   }
@@ -239,9 +262,11 @@ void ExpertRunner::add_round(std::span<const Job> jobs) {
     }
     // A GPU adds the rows of one call in any order, so it takes one expert at a time.
     const bool is_in_order = on_device_.products.is_cpu();
-    for (const Segment& items : is_in_order ? std::span(&round, 1) : std::span<const Segment>(sorted_.segments)) {
+    for (const Segment& items :
+         is_in_order ? std::span(&round, 1) : std::span<const Segment>(sorted_.segments)) {
       if (items.begin < round.begin || items.end > round.end) continue;
-      move_rows(products_of(items), {{}, items.of(on_device_.map.scatter), items.of(on_device_.map.scales)},
+      move_rows(products_of(items),
+                {{}, items.of(on_device_.map.scatter), items.of(on_device_.map.scales)},
                 on_device_.edges[kExpertSum]);
     }
   });

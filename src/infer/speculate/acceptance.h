@@ -5,8 +5,8 @@
 namespace headrace {
 
 // How likely a drafted token is to be accepted: a logistic regression on its evidence, which learns
-// from every step, plus a bias for each sequence. It also learns from tokens that were not verified,
-// so it finds out for nothing when n-grams would pay again.
+// from every step, plus a bias for each sequence. It also learns from tokens that were not
+// verified, so it finds out for nothing when n-grams would pay again.
 class Acceptance {
  public:
   // With `chains_only`, no node but the likeliest of its siblings has any reach.
@@ -24,7 +24,7 @@ class Acceptance {
   static Filter::Vector features_of(const Evidence& evidence);
 
   bool chains_only_;
-  // Without a model's belief, and with one. The priors were fitted to SmolLM2's answers.
+  // Without a model's belief, and with one. The priors matter only for the first few answers.
   std::array<Filter, 2> filters_ = {Filter({-3.0, 0.9, 1.7, 0.3}, {0.5, 0.2, 0.4, 0.2}),
                                     Filter({-0.2, 0.8, 0.5, 0.1}, {0.5, 0.3, 0.2, 0.1})};
 };

@@ -27,8 +27,8 @@ struct DraftNode {
   int32_t row = 0;           // If it is verified: how far its row is after the root's.
 };
 
-// The tokens that may follow a sequence's last known one, for one step. They form a tree, whose root
-// is that token.
+// The tokens that may follow a sequence's last known one, for one step. They form a tree, whose
+// root is that token.
 struct Draft {
   Draft(Sequence& of, int64_t most);
 

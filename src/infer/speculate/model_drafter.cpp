@@ -33,11 +33,13 @@ double gain_of(const Draft& draft, int32_t node, double top_chance, double thres
 }
 
 // Leaves the logits of the best clusters' tokens alone.
-void keep_best_clusters(const MtpHead& head, std::span<const float> scores, std::span<float> logits) {
+void keep_best_clusters(const MtpHead& head, std::span<const float> scores,
+                        std::span<float> logits) {
   std::vector<int64_t> order(scores.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::nth_element(order, order.begin() + head.top_clusters - 1, std::greater(),
-                           [&](int64_t cluster) { return std::isnan(scores[cluster]) ? 0 : scores[cluster]; });
+  std::ranges::nth_element(
+      order, order.begin() + head.top_clusters - 1, std::greater(),
+      [&](int64_t cluster) { return std::isnan(scores[cluster]) ? 0 : scores[cluster]; });
   const int64_t size = std::ssize(logits) / head.clusters;
   std::vector<std::pair<int64_t, float>> kept;
   for (const int64_t cluster : std::span(order).first(head.top_clusters)) {
@@ -149,7 +151,8 @@ void ModelDrafter::settle(const Draft& draft) {
 
 // A pass.
 
-void ModelDrafter::add_token(Sequence& sequence, int64_t position, bool has_logits, StepRows& rows) {
+void ModelDrafter::add_token(Sequence& sequence, int64_t position, bool has_logits,
+                             StepRows& rows) {
   const TokenId token = sequence.tokens[position];
   rows.add_token(token < model().vocabulary ? token : 0, position, has_logits,
                  model().adapters.empty() ? std::nullopt : sequence.request.adapter);
@@ -170,8 +173,9 @@ void ModelDrafter::add_node(Draft& draft, int32_t node, StepRows& rows) {
   }
   // An assistant stays at the root's position.
   const bool stays = model().mtp && model().mtp->reads_models_cache;
-  rows.add_token(own.token < model().vocabulary ? own.token : 0, draft.position_of(stays ? 0 : node),
-                 true, model().adapters.empty() ? std::nullopt : draft.sequence.request.adapter);
+  rows.add_token(own.token < model().vocabulary ? own.token : 0,
+                 draft.position_of(stays ? 0 : node), true,
+                 model().adapters.empty() ? std::nullopt : draft.sequence.request.adapter);
   if (!model().mtp) return;
   std::ranges::copy(track_of(draft.sequence).node_states.at(own.parent),
                     std::back_inserter(rows.states_in));
@@ -223,7 +227,9 @@ void ModelDrafter::expand(std::vector<DraftPick> picks, const Prices& prices) {
   }
   const std::span<float> logits = run(rows);
   const int64_t width = plan().state_width;
-  const auto state_of = [&](int64_t row) { return loaded_->runner.states().subspan(row * width, width); };
+  const auto state_of = [&](int64_t row) {
+    return loaded_->runner.states().subspan(row * width, width);
+  };
   std::vector<std::vector<Guess>> guesses(picks.size());
   parallel_for(std::ssize(picks), [&](int64_t row) {
     guesses[row] = guess(picks[row], logits.subspan(row * model().vocabulary, model().vocabulary),
@@ -234,11 +240,15 @@ void ModelDrafter::expand(std::vector<DraftPick> picks, const Prices& prices) {
     for (DraftNode& other : draft->nodes) {
       if (other.parent == node) other.evidence.belief = kUnguessed;
     }
-    for (const auto& [token, belief] : guesses[row]) draft->evidence_for(node, token).belief = belief;
+    for (const auto& [token, belief] : guesses[row])
+      draft->evidence_for(node, token).belief = belief;
     if (width > 0) {
-      track_of(draft->sequence).node_states[node].assign(state_of(row).begin(), state_of(row).begin() + target_.hidden);
+      track_of(draft->sequence)
+          .node_states[node]
+          .assign(state_of(row).begin(), state_of(row).begin() + target_.hidden);
     }
-    if (row + 1 == std::ssize(picks) || picks[row + 1].draft != draft) prices.acceptance.rate(*draft);
+    if (row + 1 == std::ssize(picks) || picks[row + 1].draft != draft)
+      prices.acceptance.rate(*draft);
   }
 }
 

@@ -46,14 +46,16 @@ class CachingDrafter final : public ModelDrafter {
   std::optional<int64_t> backlog(const Draft& draft) override {
     if (model().mtp && draft.sequence.computed != draft.root_position) return std::nullopt;
     Track& track = own_track(draft.sequence);
-    const int64_t known = track.is_admitted ? track.computed : draft.sequence.cached_tokens.value_or(0);
+    const int64_t known =
+        track.is_admitted ? track.computed : draft.sequence.cached_tokens.value_or(0);
     return std::max<int64_t>(draft.root_position - skipped() - known, 0);
   }
 
   void add_known(Sequence& sequence, int64_t end, bool has_root, StepRows& rows) {
     Track& track = own_track(sequence);
     const int64_t tokens = end - track.computed;
-    const int64_t point = (sequence.prompt_tokens - kTokensThatMayChange - skipped()) / kBlockTokens;
+    const int64_t point =
+        (sequence.prompt_tokens - kTokensThatMayChange - skipped()) / kBlockTokens;
     if (point * kBlockTokens > track.computed && point * kBlockTokens <= end) {
       cache_.add_resume_point(track.table, tokens_of(sequence), point, ResumePoint::kLikely);
     }
@@ -61,7 +63,8 @@ class CachingDrafter final : public ModelDrafter {
       rows.runs[group].push_back({track.table.groups[group].slots, track.computed, tokens,
                                   track.table.full * kBlockTokens});
     }
-    if (cache_.layout().has_states()) rows.routes.push_back(track.table.route(track.computed, tokens));
+    if (cache_.layout().has_states())
+      rows.routes.push_back(track.table.route(track.computed, tokens));
     for (; track.computed < end - (has_root ? 1 : 0); ++track.computed) {
       add_token(sequence, track.computed + skipped(), false, rows);
     }
@@ -73,12 +76,15 @@ class CachingDrafter final : public ModelDrafter {
     const std::span<const TokenId> tokens = tokens_of(sequence).first(end);
     if (!track.is_admitted) {
       track.table = {.root = sequence.table.root};
-      if (cache_.admit(track.table, {tokens, end - 1}) != PrefixCache::Admission::kAdmitted) return false;
+      if (cache_.admit(track.table, {tokens, end - 1}) != PrefixCache::Admission::kAdmitted)
+        return false;
       track.is_admitted = true;
       track.computed = std::min(track.table.full * kBlockTokens, end - 1);
     }
     for (;;) {
-      const int64_t wanted = end - track.computed <= left ? end : std::min(end - 1, track.computed + plan().step_tokens);
+      const int64_t wanted = end - track.computed <= left
+                                 ? end
+                                 : std::min(end - 1, track.computed + plan().step_tokens);
       const int64_t reached = cache_.grow(track.table, end) ? cache_.reach(track.table, wanted) : 0;
       if (reached == end) return true;
       if (reached <= track.computed) break;
@@ -104,7 +110,9 @@ class CachingDrafter final : public ModelDrafter {
   void add_runs(const Draft& draft, std::span<const int32_t> nodes, StepRows& rows) override {
     const bool has_root = nodes[0] == 0;
     if (has_root) add_known(draft.sequence, draft.root_position + 1 - skipped(), true, rows);
-    own_track(draft.sequence).branches.value().append(nodes.subspan(has_root ? 1 : 0), has_root, rows);
+    own_track(draft.sequence)
+        .branches.value()
+        .append(nodes.subspan(has_root ? 1 : 0), has_root, rows);
   }
 
   // A head computes accepted tokens again, from the target's states in place of its own.
@@ -120,7 +128,8 @@ class CachingDrafter final : public ModelDrafter {
 
   void use_states(Sequence& sequence) override {
     const int64_t end = std::min(sequence.computed, sequence.length() - 1);
-    if (end > own_track(sequence).computed && end < plan().context_tokens) catch_up(sequence, end, 1);
+    if (end > own_track(sequence).computed && end < plan().context_tokens)
+      catch_up(sequence, end, 1);
   }
 
   PrefixCache cache_{plan().cache, plan().pool, std::vector<Tiers>(plan().cache.groups.size()),
@@ -133,7 +142,9 @@ class CopyDrafter final : public ModelDrafter {
  public:
   CopyDrafter(std::unique_ptr<DraftModel> loaded, const Model& target, PrefixCache& cache,
               std::span<const BlockPool> pools, DraftListener listener)
-      : ModelDrafter(std::move(loaded), target, std::move(listener)), cache_(cache), pools_(pools) {}
+      : ModelDrafter(std::move(loaded), target, std::move(listener)),
+        cache_(cache),
+        pools_(pools) {}
 
  private:
   std::span<const BlockPool> pools() const override { return pools_; }
@@ -179,8 +190,9 @@ class AssistantDrafter final : public ModelDrafter {
   void add_runs(const Draft& draft, std::span<const int32_t> nodes, StepRows& rows) override {
     const std::vector<BlockTable::Held>& groups = draft.sequence.table.groups;
     for (size_t group = 0; group < groups.size(); ++group) {
-      rows.runs[group].insert(rows.runs[group].end(), nodes.size(),
-                              {groups[group].slots, draft.root_position - 1, 1, draft.root_position});
+      rows.runs[group].insert(
+          rows.runs[group].end(), nodes.size(),
+          {groups[group].slots, draft.root_position - 1, 1, draft.root_position});
     }
   }
 
@@ -197,9 +209,11 @@ std::unique_ptr<ModelDrafter> make_model_drafter(std::unique_ptr<DraftModel> loa
     return std::make_unique<CachingDrafter>(std::move(loaded), target, std::move(listener));
   }
   if (loaded->model.mtp) {
-    return std::make_unique<AssistantDrafter>(std::move(loaded), target, pools, std::move(listener));
+    return std::make_unique<AssistantDrafter>(std::move(loaded), target, pools,
+                                              std::move(listener));
   }
-  return std::make_unique<CopyDrafter>(std::move(loaded), target, cache, pools, std::move(listener));
+  return std::make_unique<CopyDrafter>(std::move(loaded), target, cache, pools,
+                                       std::move(listener));
 }
 
 }  // namespace headrace

@@ -57,7 +57,8 @@ class Matcher {
     int32_t length = 1;
     while (length < most && source[end - 1 - length] == text_.rbegin()[length]) ++length;
     work_ -= length;
-    if (length >= least) found_.push_back({length, source.subspan(end), source.data() == text_.data()});
+    if (length >= least)
+      found_.push_back({length, source.subspan(end), source.data() == text_.data()});
   }
 
   std::span<const TokenId> text_;
@@ -108,9 +109,10 @@ void NgramDrafter::propose(Drafts& drafts, const Prices& prices) {
 
 void NgramDrafter::remember(const Sequence& sequence) {
   if (sequence.length() - sequence.prompt_tokens < kLeadingTokens) return;
-  const int64_t first = std::max({sequence.prompt_tokens - kLeadingTokens,
-                                  sequence.length() - kRememberedTokens, int64_t{0}});
-  answers_.push_front({sequence.table.root, {sequence.tokens.begin() + first, sequence.tokens.end()}});
+  const int64_t first = std::max(
+      {sequence.prompt_tokens - kLeadingTokens, sequence.length() - kRememberedTokens, int64_t{0}});
+  answers_.push_front(
+      {sequence.table.root, {sequence.tokens.begin() + first, sequence.tokens.end()}});
   remembered_tokens_ += sequence.length() - first;
   for (; remembered_tokens_ > kRememberedTokens; answers_.pop_back()) {
     remembered_tokens_ -= std::ssize(answers_.back().tokens);

@@ -4,8 +4,8 @@
 
 namespace headrace {
 
-// Guesses that a text goes on as it did where its last tokens came before: in its own context, or in
-// an earlier answer.
+// Guesses that a text goes on as it did where its last tokens came before: in its own context, or
+// in an earlier answer.
 class NgramDrafter final : public Drafter {
  public:
   void propose(Drafts& drafts, const Prices& prices) override;

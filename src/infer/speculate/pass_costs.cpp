@@ -52,7 +52,8 @@ double PassCosts::seconds(int64_t rows) const {
 
 void PassCosts::add(int64_t rows, double seconds, bool is_typical) {
   const Filter::Vector features = features_of(rows);
-  double surprise = std::log(std::max(seconds, 1e-9) / times_the_last(rows)) - filter_.predict(features);
+  double surprise =
+      std::log(std::max(seconds, 1e-9) / times_the_last(rows)) - filter_.predict(features);
   if (is_measured_) surprise = std::clamp(surprise, -kLargestSurprise, kLargestSurprise);
   const double noise = is_typical ? kTypicalNoise : kOtherNoise;
   filter_.update(features, surprise / (noise * noise), 1 / (noise * noise));

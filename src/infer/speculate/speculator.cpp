@@ -80,8 +80,10 @@ Prices Speculator::prices_for(int64_t tokens, int64_t most_rows) const {
       std::max(recent_tokens_ / recent_passes_, 1.0) * static_cast<double>(tokens) / plain_seconds;
   prices.least_reach = 1;
   for (int64_t rows = 1; rows <= most_rows; ++rows) {
-    prices.of_rows[rows] = prices.tokens_per_second * (costs.seconds(tokens + rows) - plain_seconds);
-    prices.least_reach = std::min(prices.least_reach, prices.of_rows[rows] / static_cast<double>(rows));
+    prices.of_rows[rows] =
+        prices.tokens_per_second * (costs.seconds(tokens + rows) - plain_seconds);
+    prices.least_reach =
+        std::min(prices.least_reach, prices.of_rows[rows] / static_cast<double>(rows));
   }
   prices.least_reach = std::max(prices.least_reach, kLeastReach);
   prices.usual_threshold = 0.7 * usual_threshold_;
@@ -92,9 +94,9 @@ void Speculator::place(std::span<const DraftPick> picks) {
   std::map<Draft*, std::vector<int32_t>> placed;
   for (const DraftPick pick : picks) {
     Draft& draft = *pick.draft;
-    Branches& branches = draft.branches ? *draft.branches
-                                        : draft.branches.emplace(cache_, draft.sequence.table,
-                                                                 draft.root_position);
+    Branches& branches =
+        draft.branches ? *draft.branches
+                       : draft.branches.emplace(cache_, draft.sequence.table, draft.root_position);
     if (branches.add(pick.node, pick->parent)) placed[&draft].push_back(pick.node);
   }
   for (const auto& [draft, nodes] : placed) list_depth_first(*draft, nodes, 0);
@@ -138,20 +140,25 @@ StepRows::States Speculator::needed_states(int64_t running) const {
 void Speculator::hand_over_states(std::span<const Piece> pieces, const StepRows& rows,
                                   std::span<const float> states) {
   const auto take = [&](int64_t count) {
-    return std::exchange(states, states.subspan(count * model_.hidden)).first(count * model_.hidden);
+    return std::exchange(states, states.subspan(count * model_.hidden))
+        .first(count * model_.hidden);
   };
   for (const Piece& piece : pieces) {
     const int64_t known = rows.states == StepRows::States::kOfAll ? piece.tokens : piece.logit_rows;
     const std::span<const float> of_known = take(known);
     const std::span<const float> of_drafted = take(piece.draft_rows);
     std::vector<float> own(of_known.begin(), of_known.end());
-    for (const int32_t node : piece.draft != nullptr ? piece.draft->path_to(piece.draft->last_accepted) : std::vector<int32_t>()) {
+    for (const int32_t node : piece.draft != nullptr
+                                  ? piece.draft->path_to(piece.draft->last_accepted)
+                                  : std::vector<int32_t>()) {
       if (node == 0) continue;
-      const auto row = of_drafted.subspan((piece.draft->nodes[node].row - 1) * model_.hidden, model_.hidden);
+      const auto row =
+          of_drafted.subspan((piece.draft->nodes[node].row - 1) * model_.hidden, model_.hidden);
       own.insert(own.end(), row.begin(), row.end());
     }
     if (own.empty() || !piece.is_answered) continue;
-    drafter_->take_states(*piece.sequence, piece.sequence->computed - std::ssize(own) / model_.hidden, own);
+    drafter_->take_states(*piece.sequence,
+                          piece.sequence->computed - std::ssize(own) / model_.hidden, own);
   }
 }
 
@@ -178,7 +185,9 @@ void Speculator::end_step(std::span<const Piece> pieces, const StepRows& rows,
   if (drafter_) drafter_->earn(pass_seconds);
   const int64_t plain = std::ssize(rows.ids) - drafted;
   const double passes = (pass_seconds + drafting_seconds_) / costs_->seconds(plain);
-  recent_tokens_ += kRecentShare * (static_cast<double>(plain + accepted) / static_cast<double>(plain) - recent_tokens_);
+  recent_tokens_ +=
+      kRecentShare *
+      (static_cast<double>(plain + accepted) / static_cast<double>(plain) - recent_tokens_);
   recent_passes_ += kRecentShare * (passes - recent_passes_);
 }
 

@@ -20,7 +20,8 @@ class Speculator {
  public:
   // `loaded` is the plan's draft, if it has one. On a GPU that comes before the target's runtime.
   Speculator(const Model& model, const ServingPlan& plan, PrefixCache& cache,
-             std::span<const BlockPool> pools, std::unique_ptr<DraftModel> loaded, DraftHooks hooks);
+             std::span<const BlockPool> pools, std::unique_ptr<DraftModel> loaded,
+             DraftHooks hooks);
 
   // Before a step. If the drafter has the memory of blocks that are wanted, it gives that up, and
   // is loaded again once they have not been for a while.

@@ -80,7 +80,8 @@ Tensor AttentionBlock::gates_of(const Tensor& projected) const {
 // Views, but for a copy of queries that have gates between them. What is not projected is absent.
 Qkv AttentionBlock::split(const Tensor& projected) const {
   const int64_t first = spec_.is_gated ? 2 * q_width() : q_width();
-  Qkv qkv{spec_.is_gated ? half_of_heads(projected, 0).flatten(1) : columns_of(projected, 0, first)};
+  Qkv qkv{spec_.is_gated ? half_of_heads(projected, 0).flatten(1)
+                         : columns_of(projected, 0, first)};
   if (borrows()) return qkv;
   qkv.k = columns_of(projected, first, kv_width());
   qkv.v = spec_.values_are_keys ? qkv.k : columns_of(projected, first + kv_width(), kv_width());

@@ -35,6 +35,11 @@ class AttentionBlock final : public ResidualBlock {
   }
   int64_t window() const override { return spec_.shape.window; }
   bool borrows_cache() const override { return borrows(); }
+  // The projection of the values, if it is apart from the others.
+  std::vector<ParameterId> delicate(bool /*is_early_or_last*/) const override {
+    return frame().in.size() == 3 ? std::vector{frame().in[2].ids.weight}
+                                  : std::vector<ParameterId>();
+  }
   BlockWork work(const Rows& rows) const override;
   void forward(const Operands& in, const Tensor& output) const override;
   void backward(const Operands& in, const Tensor& d_hidden) const override;

@@ -60,7 +60,8 @@ class Head final : public Stage {
   // Fills the columns of the tiles at hand, in fp32 [tokens, vocabulary].
   void logits(const Weights& weights, const Tensor& input, const Tensor& out) const;
 
-  // What an MTP head goes on from: the normed rows, or their projections side by side if it has any.
+  // What an MTP head goes on from: the normed rows, or their projections side by side if it has
+  // any.
   Tensor state(const Weights& weights, const Tensor& input) const;
 
   // Returns the sum of the targets' losses if it scores the last tile, and else zero.

@@ -14,6 +14,9 @@ class MlpBlock final : public ResidualBlock {
     return frame().with_branch({{"projected", projected_width()}});
   }
   bool is_row_wise() const override { return true; }
+  std::vector<ParameterId> delicate(bool is_early_or_last) const override {
+    return is_early_or_last ? std::vector{frame().out.weight} : std::vector<ParameterId>();
+  }
   int64_t workspace_bytes(int64_t tokens, const Method& method) const override;
   int64_t forward_workspace_bytes(int64_t tokens, const Method& method) const override;
   BlockWork work(const Rows& rows) const override;

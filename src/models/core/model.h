@@ -10,8 +10,8 @@
 
 namespace headrace {
 
-// What a head for multi-token prediction (MTP) has beside the stages of a model. A row of it takes a
-// token and the state that the token was drawn from, and yields a state in its turn.
+// What a head for multi-token prediction (MTP) has beside the stages of a model. A row of it takes
+// a token and the state that the token was drawn from, and yields a state in its turn.
 struct MtpHead {
   BypassId state = 0;
   // It keeps no keys, and attends to those of its model's last layers.

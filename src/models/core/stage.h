@@ -121,6 +121,9 @@ class Block : public Stage {
   std::vector<Call> calls(const Split& split) const override;
   // Whether it treats each row alone and ignores the context, so that it may be given any rows.
   virtual bool is_row_wise() const { return false; }
+  // The matrices that suffer most from few bits. Early layers and the last one write the few huge
+  // activations on which all others rely. Quantised folders depend on the answer.
+  virtual std::vector<ParameterId> delicate(bool /*is_early_or_last*/) const { return {}; }
   // What inference keeps of each token for it, if anything.
   virtual std::optional<CacheShape> cache_shape() const { return std::nullopt; }
   // How many of the last tokens it attends to, or 0 for all.

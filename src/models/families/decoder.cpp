@@ -113,7 +113,8 @@ EmbeddingBlock::Spec Decoder::embedding(int64_t tile_rows) {
 }
 
 void Decoder::add_mtp_input(const Model& target, const Tiles& embedding, float scale,
-                            const std::string& projection, const std::array<std::string, 2>& norms) {
+                            const std::string& projection,
+                            const std::array<std::string, 2>& norms) {
   const int64_t width = target.hidden;
   MtpInput::Spec spec{width,
                       model_.hidden,

@@ -50,7 +50,8 @@ std::vector<int64_t> take_token_order(StoredTensors& tensors, int64_t vocabulary
 
 Model open_assistant(const Config& config, const ModelFiles& files, const Model& target) {
   if (!target.family.starts_with("gemma4")) {
-    config.reject("model_type", fmt::format("It drafts for Gemma 4, and not for {}.", target.family));
+    config.reject("model_type",
+                  fmt::format("It drafts for Gemma 4, and not for {}.", target.family));
   }
   Model model{.family = config.text("model_type", "")};
   build_gemma4_assistant(config, target, model);
@@ -75,7 +76,8 @@ Model open_draft(const ModelFiles& files, const Model& target, DType precision) 
   if (!model.head || model.attended_encoder() != nullptr) {
     config.reject("model_type", "A draft must be a language model.");
   }
-  if (precision != DType::kF32) quantise_for_drafts(model, WeightFormat::kInt8, WeightFormat::kInt8);
+  if (precision != DType::kF32)
+    quantise_for_drafts(model, WeightFormat::kInt8, WeightFormat::kInt8);
   return model;
 }
 

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <regex>
 
 #include "base/error.h"
 #include "models/core/model.h"
@@ -90,7 +89,19 @@ StoredTensor take_tensor(const Model& model, const Parameter& parameter, StoredT
   return std::move(found.mapped());
 }
 
+// The first third of the text's blocks is early, and the last layer has the last two and a norm.
+void mark_delicate(Model& model) {
+  const auto blocks = std::span(model.blocks).subspan(model.first_text_stage());
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    for (const ParameterId id :
+         blocks[i]->delicate(3 * i < blocks.size() || i + 3 >= blocks.size())) {
+      model.parameters[id].is_delicate = true;
+    }
+  }
+}
+
 void choose_format(const Config& config, std::optional<WeightFormat> wanted, Model& model) {
+  mark_delicate(model);
   model.format = wanted.value_or(WeightFormat::kPlain);
   model.is_stored_quantised = config.has(kQuantisedKey);
   if (model.is_stored_quantised) {
@@ -109,7 +120,6 @@ void choose_format(const Config& config, std::optional<WeightFormat> wanted, Mod
   }
   for (Parameter& parameter : model.parameters) {
     if (!parameter.may_be_quantised || parameter.is_quantised()) continue;
-    if (const char* e = getenv("HR_FINE")) parameter.is_delicate = std::regex_search(parameter.name, std::regex(e));
     parameter.format = model.format_for(parameter);
     parameter.is_stored_quantised = model.is_stored_quantised;
   }

@@ -73,7 +73,8 @@ class PagedRows {
 };
 
 // Stores k and v in `blocks`, which is [blocks, at least block_size], and then attends. Blocks have
-// the type of the rest, or are bytes and then hold int8. `lse` is as in Attended, and may be absent.
+// the type of the rest, or are bytes and then hold int8. `lse` is as in Attended, and may be
+// absent.
 void paged_attention(const AttentionShape& shape, const PagedRows& rows, const Tensor& blocks,
                      const Qkv& qkv, const Tensor& out, const Tensor& lse = {});
 

@@ -141,9 +141,10 @@ JoinedProducts::JoinedProducts(const Tensor& x, const Tensor& out)
 bool JoinedProducts::add(const ProductPart& part) {
   const auto& [weight, bias] = part.affine;
   const int64_t rows = std::min(part.rows.end, x_.rows) - part.rows.begin;
-  const bool has_kernel = weight.quantised ? storage_of(weight.quantised->format) != Storage::kValues &&
-                                                 x_.dtype == DType::kBF16
-                                           : weight.in_panels && rows <= kFewRows;
+  const bool has_kernel =
+      weight.quantised
+          ? storage_of(weight.quantised->format) != Storage::kValues && x_.dtype == DType::kBF16
+          : weight.in_panels && rows <= kFewRows;
   if (kernels_ == nullptr || !has_kernel || x_.col_stride != 1) return false;
   const int64_t inputs = weight.quantised ? weight.quantised->cols : weight.in_panels.value()[1];
   HEADRACE_CHECK(inputs == x_.cols && weight.rows() == part.width && rows > 0 &&
@@ -165,7 +166,8 @@ bool JoinedProducts::add(const ProductPart& part) {
     quantised_.push_back({a, codes_of(weight), out, {}, to_matrix(bias.value)});
   } else {
     const Matrix b{weight.value.data_ptr(), a.dtype, inputs, part.width};
-    plain_.push_back({.a = a, .b = b, .out = out, .bias = to_matrix(bias.value), .b_in_panels = true});
+    plain_.push_back(
+        {.a = a, .b = b, .out = out, .bias = to_matrix(bias.value), .b_in_panels = true});
   }
   return true;
 }

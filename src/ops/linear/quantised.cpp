@@ -244,8 +244,8 @@ bool multiply_quantised(const Tensor& x, const Affine& affine, const Tensor& out
   if (!x.is_cpu() && (a.rows > kGpuQuantisedRows || !in_words || form.grouping.is_reordered)) {
     return false;
   }
-  kernels->multiply_quantised({a, codes_of(affine.weight),
-                               to_matrix(out), to_matrix(addend), to_matrix(bias)});
+  kernels->multiply_quantised(
+      {a, codes_of(affine.weight), to_matrix(out), to_matrix(addend), to_matrix(bias)});
   return true;
 }
 

@@ -149,8 +149,8 @@ Results try_quantised(Arguments& make) {
     }
     if (is_in_rows) continue;
     // Values that the format holds exactly leave no choice of codes.
-    const Tensor values =
-        make.matrix(out, in).cpu().sign().mul_(128).clamp_(lowest_value(format), largest_value(format));
+    const Tensor values = make.matrix(out, in).cpu().sign().mul_(128).clamp_(lowest_value(format),
+                                                                             largest_value(format));
     quantise(values, format, bytes);
     results.push_back(widened({.value = bytes.to(make.device()), .quantised = form}));
   }

@@ -21,8 +21,8 @@ int64_t CacheGroup::most_needed() const {
 
 std::string CacheGroup::name() const {
   const std::array<std::string, 3> kinds{"full-", fmt::format("window{}-", window), "state-"};
-  return fmt::format("{}{}{}x{}", is_int8 ? "int8-" : "", number == 0 ? "" : kinds[static_cast<size_t>(kind)], layers,
-                     layer_bytes);
+  return fmt::format("{}{}{}x{}", is_int8 ? "int8-" : "",
+                     number == 0 ? "" : kinds[static_cast<size_t>(kind)], layers, layer_bytes);
 }
 
 CacheLayout CacheLayout::of(const Model& model, DType precision, bool is_int8) {
@@ -35,7 +35,8 @@ CacheLayout CacheLayout::of(const Model& model, DType precision, bool is_int8) {
     } else if (const std::optional<CacheShape> shape = block.cache_shape()) {
       const int64_t window = block.window() < model.max_positions ? block.window() : 0;
       stages_and_bytes[{window > 0 ? Kind::kWindow : Kind::kFull, window}].emplace_back(
-          stage, is_int8 ? shape->block_bytes_in_int8() : shape->block_values() * size_of(precision));
+          stage,
+          is_int8 ? shape->block_bytes_in_int8() : shape->block_values() * size_of(precision));
     }
   }
   CacheLayout layout{.places = std::vector<CachePlace>(model.stage_count())};
@@ -43,8 +44,11 @@ CacheLayout CacheLayout::of(const Model& model, DType precision, bool is_int8) {
   for (const auto& [key, members] : stages_and_bytes) {
     const auto index = static_cast<int32_t>(layout.groups.size());
     const bool is_sole = stages_and_bytes.size() == 1 && key.first != Kind::kState;
-    CacheGroup& group = layout.groups.emplace_back(
-        CacheGroup{.kind = key.first, .window = key.second, .number = is_sole ? 0 : index + 1, .is_int8 = is_int8 && key.first != Kind::kState});
+    CacheGroup& group =
+        layout.groups.emplace_back(CacheGroup{.kind = key.first,
+                                              .window = key.second,
+                                              .number = is_sole ? 0 : index + 1,
+                                              .is_int8 = is_int8 && key.first != Kind::kState});
     for (const auto& [stage, bytes] : members) {
       const Block& block = *model.blocks[stage];
       group.layer_bytes = std::max(group.layer_bytes, round_up(bytes, kDiskPageBytes));

@@ -44,7 +44,8 @@ struct CacheSize {
   int64_t draft_states = 0;  // Beside `states`: those after drafted tokens.
 
   int64_t of(const CacheGroup& group) const {
-    return std::array{blocks, window_blocks, states + draft_states, encodings}[static_cast<size_t>(group.kind)];
+    return std::array{blocks, window_blocks, states + draft_states,
+                      encodings}[static_cast<size_t>(group.kind)];
   }
 };
 

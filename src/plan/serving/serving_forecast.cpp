@@ -40,7 +40,8 @@ void add_looked_up(const ServingPlan& plan, const Model& model, const Hardware& 
 }
 
 // A router stands for its experts too.
-Footprint weights_of(const ServingPlan& plan, const Model& model, const StageCall& call, int64_t tokens) {
+Footprint weights_of(const ServingPlan& plan, const Model& model, const StageCall& call,
+                     int64_t tokens) {
   Footprint bytes = expected_expert_bytes(plan, model, call, tokens);
   for (const Use& use : call.uses) {
     const Entry& entry = plan.entries[use.entry];

@@ -24,7 +24,8 @@ Hardware with_usual_rates(Hardware hardware);
 StepTime predict_step(const ServingPlan& plan, const Model& model, const Hardware& hardware,
                       int64_t tokens, int64_t logit_rows);
 
-// Of the weights that one token's step takes on average, those that are not where the device computes.
+// Of the weights that one token's step takes on average, those that are not where the device
+// computes.
 Footprint streamed_bytes(const ServingPlan& plan, const Model& model, const Hardware& hardware);
 
 // The speed of decoding and of prefill, and what limits the first.

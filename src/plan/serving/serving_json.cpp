@@ -25,9 +25,9 @@ Json to_json(const ServingPlan& plan, const Model& model) {
     draft = {plan.draft->ram_bytes, plan.draft->vram_bytes};
     cache.ram_bytes -= plan.lent_bytes();
   }
-  const Footprint temporaries{
-      plan.ram_bytes - weights.ram_bytes - cache.ram_bytes - buffers.ram_bytes - draft.ram_bytes - plan.process_bytes,
-      has_device ? plan.workspace_bytes : 0};
+  const Footprint temporaries{plan.ram_bytes - weights.ram_bytes - cache.ram_bytes -
+                                  buffers.ram_bytes - draft.ram_bytes - plan.process_bytes,
+                              has_device ? plan.workspace_bytes : 0};
   return {{"version", 1},
           {"task", "serve"},
           {"family", model.family},
@@ -43,7 +43,8 @@ Json to_json(const ServingPlan& plan, const Model& model) {
           {"kv_type", plan.cache.is_int8() ? "int8" : name_of(plan.precision)},
           {"speculation", name_of(plan.speculation)},
           {"draft_rows", plan.speculation != Speculation::kOff ? plan.logit_rows() - 1 : 0},
-          {"kv_tokens_beside_draft", plan.blocks_beside_draft.value_or(plan.pool.blocks) * kBlockTokens},
+          {"kv_tokens_beside_draft",
+           plan.blocks_beside_draft.value_or(plan.pool.blocks) * kBlockTokens},
           {"step_tokens", plan.step_tokens},
           {"sequences", plan.most_running()},
           {"context_tokens", plan.context_tokens},

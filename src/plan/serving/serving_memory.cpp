@@ -41,7 +41,9 @@ int64_t ServingMemory::workspace_bytes() const {
 
 int64_t ServingMemory::step_bytes() const {
   const int64_t tokens = plan_.step_tokens;
-  int64_t peak = model_.head->workspace_bytes(plan_.logit_rows(), std::span(model_.head->table()).first(1), method_) + 2 * state_bytes();
+  int64_t peak = model_.head->workspace_bytes(plan_.logit_rows(),
+                                              std::span(model_.head->table()).first(1), method_) +
+                 2 * state_bytes();
   for (const std::unique_ptr<const Block>& block :
        model_.blocks | std::views::drop(model_.first_text_stage())) {
     int64_t bytes = block_bytes(*block, tokens, method_);

@@ -16,7 +16,8 @@ class ServingMemory {
   int64_t host_workspace_bytes() const;
   // Converting a slice to the plan's type, or packing a matrix of codes.
   int64_t loading_bytes() const;
-  // Of the RAM: the logits, the sampler's rows, each sequence's tokens, blocks and mask, and what drafts are made from.
+  // Of the RAM: the logits, the sampler's rows, each sequence's tokens, blocks and mask, and what
+  // drafts are made from.
   int64_t engine_bytes() const;
 
  private:

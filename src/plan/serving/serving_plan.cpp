@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 #include <numeric>
+#include <set>
 
 #include "base/bisect.h"
 #include "base/error.h"
@@ -99,10 +100,19 @@ class ServingPlanner {
   int64_t longest_context() const { return job_.context_tokens.value_or(model_.max_positions); }
 
   void lay_out() {
+    std::set<ParameterId> skipped;
+    for (const int32_t stage : job_.skipped_stages) {
+      const std::vector<ParameterId>& own = model_.stage(stage).parameters();
+      skipped.insert(own.begin(), own.end());
+    }
     for (const Parameter& parameter : model_.parameters) {
       const bool is_own = plan_.parameters.size() < model_.own().size();
       if (plan_.media_rows == 0 && is_own && parameter.part != Part::kLanguageModel) {
         plan_.parameters.push_back(plan_.add_absent("an encoder's"));
+        continue;
+      }
+      if (skipped.contains(static_cast<ParameterId>(plan_.parameters.size()))) {
+        plan_.parameters.push_back(plan_.add_absent("a skipped stage's"));
         continue;
       }
       const int64_t panel_values = kPanelColumns * parameter.size() / parameter.shape[0];
@@ -112,7 +122,7 @@ class ServingPlanner {
               : round_up(kLoadSliceBytes / size_of(parameter.stored_type()), panel_values);
       plan_.parameters.push_back(plan_.add_weights(parameter, slice_values));
     }
-    plan_.lay_out_calls(model_, job_.has_int8_cache);
+    plan_.lay_out_calls(model_, job_);
   }
 
   // In the order of their claim on fast memory: vectors, adapters, matrices, MLPs that the host can
@@ -275,7 +285,8 @@ class ServingPlanner {
     if (job_.lent_bytes == 0) return;
     plan_.blocks_beside_draft = plan_.pool.blocks;
     budgets_.baseline_bytes -= job_.lent_bytes;
-    const int64_t most = job_.cache_tokens ? ceil_div(*job_.cache_tokens, kBlockTokens) : useful_blocks();
+    const int64_t most =
+        job_.cache_tokens ? ceil_div(*job_.cache_tokens, kBlockTokens) : useful_blocks();
     grow(plan_.pool, {most, 0, 0}, 0, INT64_MAX);
   }
 
@@ -297,7 +308,9 @@ class ServingPlanner {
   }
 
   bool fits() {
-    plan_.context_tokens = std::min(longest_context(), plan_.pool.blocks * kBlockTokens);
+    // A drafter with no blocks works in its target's.
+    const int64_t held = plan_.pool.blocks > 0 ? plan_.pool.blocks * kBlockTokens : INT64_MAX;
+    plan_.context_tokens = std::min(longest_context(), held);
     if (job_.spills_layers) plan_.ram_pool = plan_.pool;
     const ServingMemory memory(plan_, model_, hardware_);
     const Footprint store = footprint_of(plan_.entries, plan_.slots);
@@ -367,9 +380,10 @@ std::span<const StageCall> ServingPlan::experts_of(const StageCall& call) const 
   return {first, std::ranges::find(first, calls.end(), Call::Kind::kMerge, &Call::kind)};
 }
 
-void ServingPlan::lay_out_calls(const Model& model, bool has_int8_cache) {
+void ServingPlan::lay_out_calls(const Model& model, const ServingJob& job) {
   for (int32_t stage = media_rows > 0 ? 0 : model.first_text_stage(); stage < model.stage_count();
        ++stage) {
+    if (std::ranges::count(job.skipped_stages, stage) > 0) continue;
     add_calls(model, stage, {.single_experts = true});
   }
   roles.resize(parameters.size());
@@ -381,7 +395,7 @@ void ServingPlan::lay_out_calls(const Model& model, bool has_int8_cache) {
                    call.kind == Call::Kind::kExperts};
     }
   }
-  cache = CacheLayout::of(model, precision, has_int8_cache);
+  cache = CacheLayout::of(model, precision, job.has_int8_cache);
 }
 
 void ServingPlan::set_media_rows(const Model& model, int64_t rows) {
@@ -456,7 +470,7 @@ ServingPlan plan_on_trained_weights(const Model& model, const ModelLayout& train
   plan.step_tokens = job.step_tokens.value();
   plan.sequences = job.sequences.value();
   plan.set_media_rows(model, job.media_rows.value_or(0));
-  plan.lay_out_calls(model);
+  plan.lay_out_calls(model, job);
   plan.context_tokens = job.context_tokens.value();
   const int64_t blocks = plan.sequences * ceil_div(plan.context_tokens, kBlockTokens);
   const int64_t in_windows = plan.cache.window_slots(plan.sequences, plan.step_tokens);

@@ -42,6 +42,7 @@ struct ServingJob {
   int64_t state_width = 0;   // Of the rows that an MTP head takes from a step, or 0.
   // Of the budgets' baseline, what a drafter holds only until the cache needs it.
   int64_t lent_bytes = 0;
+  std::vector<int32_t> skipped_stages;  // A drafter's only: it does without them.
 };
 
 struct DraftPlan;
@@ -90,7 +91,8 @@ struct ServingPlan : ModelLayout {
   int64_t logit_rows() const { return std::min(std::max(sequences, 1 + draft_rows), step_tokens); }
   int64_t pool_bytes() const { return cache.bytes(pool, pool_layers.value_or(INT64_MAX)); }
   int64_t lent_bytes() const {
-    return blocks_beside_draft ? (pool.blocks - *blocks_beside_draft) * cache.groups[0].slot_bytes() : 0;
+    return blocks_beside_draft ? (pool.blocks - *blocks_beside_draft) * cache.groups[0].slot_bytes()
+                               : 0;
   }
   // Of those that are kept, and of a step's.
   int64_t feature_bytes(const Model& model) const {
@@ -107,7 +109,7 @@ struct ServingPlan : ModelLayout {
 
   // Once every parameter has its entries, and `media_rows` is 0 or not: the calls, the roles and
   // the cache's layout.
-  void lay_out_calls(const Model& model, bool has_int8_cache = false);
+  void lay_out_calls(const Model& model, const ServingJob& job);
   // After `sequences`. Where the tokens of a medium see each other, a step must take them all.
   void set_media_rows(const Model& model, int64_t rows);
   // Sets the homes, by parameter, and the slots for reading `depth` stages ahead. Where a file has

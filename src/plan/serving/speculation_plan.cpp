@@ -13,6 +13,7 @@ constexpr int64_t kUsualContext = 4096;
 constexpr int64_t kDraftStepTokens = 256;
 // With more, a step seldom has rows to spare.
 constexpr int64_t kDraftedSequences = 8;
+constexpr int64_t kLeastTokensBesideCopy = 512;
 // For the bookkeeping of the blocks that a drafter's memory becomes.
 constexpr int64_t kLendingMarginBytes = 6 * kMiB;
 
@@ -37,20 +38,38 @@ void borrow_cache(const Model& target, const CacheLayout& layout, const Model& a
     const Block& own = *assistant.blocks[stage];
     const std::optional<CacheShape> shape = own.cache_shape();
     if (!shape) continue;
-    const auto lender = std::ranges::find_if(
-        target.blocks.rbegin(), target.blocks.rend(), [&](const auto& other) {
+    const auto lender =
+        std::ranges::find_if(target.blocks.rbegin(), target.blocks.rend(), [&](const auto& other) {
           return other->cache_shape() && (other->window() > 0) == (own.window() > 0);
         });
     const CacheShape theirs =
         lender != target.blocks.rend() ? (*lender)->cache_shape().value() : CacheShape();
     if (theirs.kv_heads != shape->kv_heads || theirs.head_dim != shape->head_dim ||
         (own.window() > 1 && own.window() >= (*lender)->window())) {
-      refuse("--draft: the assistant's {} fits no layer of the model\n  Give the one that was made "
-             "for it.", own.name());
+      refuse(
+          "--draft: the assistant's {} fits no layer of the model\n  Give the one that was made "
+          "for it.",
+          own.name());
     }
     plan.cache.places[stage] = layout.places[target.blocks.rend() - lender - 1];
     plan.cache.places[stage].is_borrowed = true;
   }
+}
+
+// The MLPs that a copy misses least, in that order: every other one, from a sixth of the way in.
+// With more than a quarter gone, too few of its guesses hold.
+std::vector<int32_t> least_needed_mlps(const Model& model) {
+  std::vector<int32_t> mlps;
+  for (int32_t stage = model.first_text_stage(); stage < std::ssize(model.blocks); ++stage) {
+    const Block& block = *model.blocks[stage];
+    if (block.is_row_wise() && !block.router() && block.bypasses().empty() &&
+        block.parameters().size() > 2) {
+      mlps.push_back(stage);
+    }
+  }
+  std::vector<int32_t> chosen(mlps.size() / 4);
+  for (size_t i = 0; i < chosen.size(); ++i) chosen[i] = mlps[mlps.size() / 6 + 2 * i];
+  return chosen;
 }
 
 class SpeculationPlanner {
@@ -121,8 +140,11 @@ class SpeculationPlanner {
 
   ServingPlan with_ngrams() const {
     ServingJob job = drafting_job();
-    std::optional<ServingPlan> plan = try_with(job, Speculation::kNgram, nullptr);
-    if (plan && plan->step_tokens >= plain_.step_tokens) return std::move(*plan);
+    for (const int64_t least = std::min(job.draft_rows, plain_.sequences); job.draft_rows >= least;
+         job.draft_rows /= 2) {
+      std::optional<ServingPlan> plan = try_with(job, Speculation::kNgram, nullptr);
+      if (plan && plan->step_tokens >= plain_.step_tokens) return std::move(*plan);
+    }
     ServingPlan spare = plain_;
     if (plain_.sequences > 1 && !plain_.cache.has_states()) spare.speculation = Speculation::kNgram;
     return spare;
@@ -134,8 +156,9 @@ class SpeculationPlanner {
     }
     const std::shared_ptr<const DraftPlan> draft = plan_draft(wanted);
     if (!draft && wanted == Speculation::kMtp) {
-      refuse("--speculate mtp: the model's files have no MTP head\n  Qwen3.5's have one. For Gemma "
-             "4, give its assistant as --draft.");
+      refuse(
+          "--speculate mtp: the model's files have no MTP head\n  Qwen3.5's have one. For Gemma "
+          "4, give its assistant as --draft.");
     }
     if (!draft) refuse("--speculate self needs the model's weights in 16 or 32 bits");
     if (wanted == Speculation::kSelf) {
@@ -155,16 +178,22 @@ class SpeculationPlanner {
     ServingJob job = drafting_job();
     job.draft_rows = std::min<int64_t>(job.draft_rows, 48);
     std::optional<ServingPlan> plan = try_with(job, Speculation::kSelf, draft);
-    if (plan || !hardware_.shares_memory() || plain_.cache.groups[0].kind != CacheGroup::Kind::kFull) {
+    if (plan || !hardware_.shares_memory() ||
+        plain_.cache.groups[0].kind != CacheGroup::Kind::kFull) {
       return plan;
     }
     job.step_tokens = job_.step_tokens.value_or(std::max(kDraftStepTokens, plain_.sequences));
     job.sequences = plain_.sequences;
-    job.lent_bytes = draft->ram_bytes;
     CacheSize& cache = job.least_cache.emplace(plain_.pool);
-    for (const int64_t tokens : {2048, 1024, 768, 512}) {
-      cache.blocks = std::min(tokens / kBlockTokens, plain_.pool.blocks);
-      if (plan = try_with(job, Speculation::kSelf, draft); plan) break;
+    const std::vector<int32_t> mlps = least_needed_mlps(*draft->model);
+    for (int64_t skipped = 0; !plan && skipped <= std::ssize(mlps); ++skipped) {
+      const std::shared_ptr<const DraftPlan> own =
+          plan_draft(Speculation::kSelf, draft->model, {mlps.begin(), mlps.begin() + skipped});
+      job.lent_bytes = own->ram_bytes;
+      for (int64_t tokens = 2048; !plan && tokens >= kLeastTokensBesideCopy; tokens /= 2) {
+        cache.blocks = std::min(tokens / kBlockTokens, plain_.pool.blocks);
+        plan = try_with(job, Speculation::kSelf, own);
+      }
     }
     return plan;
   }
@@ -185,16 +214,24 @@ class SpeculationPlanner {
 
   std::shared_ptr<const DraftPlan> plan_draft(Speculation kind) const {
     const std::shared_ptr<const Model> model = drafters_.open ? drafters_.open(kind) : nullptr;
-    if (!model) return nullptr;
+    return model ? plan_draft(kind, model, {}) : nullptr;
+  }
+
+  std::shared_ptr<const DraftPlan> plan_draft(Speculation kind,
+                                              const std::shared_ptr<const Model>& model,
+                                              std::vector<int32_t> skipped_stages) const {
     const bool is_assistant = model->mtp && model->mtp->reads_models_cache;
     DraftPlan draft{.model = model, .has_own_cache = kind != Speculation::kSelf && !is_assistant};
-    draft.plan = plan_resident(*model, job_of_draft(*model, draft.has_own_cache), hardware_);
+    ServingJob job = job_of_draft(*model, draft.has_own_cache);
+    job.skipped_stages = std::move(skipped_stages);
+    draft.plan = plan_resident(*model, job, hardware_);
     if (is_assistant) borrow_cache(model_, plain_.cache, *model, draft.plan);
     draft.plan.pass_seconds = guess_pass_seconds(draft.plan, *model, rates_);
     // The process has one of these, and the target's plan counts it.
     draft.ram_bytes =
         draft.plan.ram_bytes - growth_bytes({}, 0, hardware_.host.threads, hardware_.device.is_gpu);
-    draft.vram_bytes = std::max<int64_t>(draft.plan.vram_bytes - hardware_.device.reserved_bytes, 0);
+    draft.vram_bytes =
+        std::max<int64_t>(draft.plan.vram_bytes - hardware_.device.reserved_bytes, 0);
     return std::make_shared<const DraftPlan>(std::move(draft));
   }
 
@@ -211,11 +248,13 @@ class SpeculationPlanner {
                    .state_width = model.mtp ? model_.hidden + model.mtp->clusters : 0};
     if (!has_own_cache) return job;
     // Of all its sequences together, beside the forks of their trees.
-    const int64_t tokens = std::min(sequences * *job.context_tokens, kDraftedSequences * kUsualContext);
-    const int64_t blocks =
-        std::min(plain_.pool.blocks, ceil_div(tokens, kBlockTokens)) + drafting_job().draft_rows / 2;
+    const int64_t tokens =
+        std::min(sequences * *job.context_tokens, kDraftedSequences * kUsualContext);
+    const int64_t blocks = std::min(plain_.pool.blocks, ceil_div(tokens, kBlockTokens)) +
+                           drafting_job().draft_rows / 2;
     const CacheLayout layout = CacheLayout::of(model, job_.precision);
-    job.least_cache = {blocks, std::min(blocks, layout.window_slots(sequences + 2, kDraftStepTokens)),
+    job.least_cache = {blocks,
+                       std::min(blocks, layout.window_slots(sequences + 2, kDraftStepTokens)),
                        2 * sequences + 1};
     job.draft_states = layout.has_states() ? 8 : 0;
     return job;

@@ -11,7 +11,8 @@ using CudaInference = OnCard;
 void expect_scores_of_cpu(const Model& model, Server& server,
                           const std::vector<Request>& requests) {
   const DType precision = server.plan.precision;
-  const std::vector<Answer> expected = Server(model, {{precision}}).answer_all(requests);
+  const ServingJob job{.precision = precision, .has_int8_cache = server.plan.cache.is_int8()};
+  const std::vector<Answer> expected = Server(model, {job}).answer_all(requests);
   const std::vector<Answer> actual = server.answer_all(requests);
   for (size_t i = 0; i < requests.size(); ++i) {
     EXPECT_THAT(actual[i].logprobs,
@@ -42,10 +43,27 @@ TEST_F(CudaInference, GivesTheScoresOfTheCpuResidentOrStreamed) {
 // The long prompt's weights are widened, and the other steps go to the tensor cores.
 TEST_F(CudaInference, GivesTheScoresOfTheCpuWithQuantisedWeights) {
   make_tiny_model(kAlignedConfig, folder_);
-  for (const WeightFormat format : {WeightFormat::kInt8, WeightFormat::kFp6}) {
+  for (const WeightFormat format : {WeightFormat::kInt8, WeightFormat::kFp6, WeightFormat::kInt4}) {
     const Model model = open_model(folder_.path(), format);
     Server server(model, {.streams = format == WeightFormat::kFp6}, open_device("cuda"));
     expect_scores_of_cpu(model, server, {with_fixed_answer(random_request(1, 90, 2))});
+  }
+}
+
+TEST_F(CudaInference, GivesTheScoresOfTheCpuWithAnInt8Cache) {
+  const Model model = make_tiny_model(kAlignedConfig, folder_);
+  Server server(model, {.job = {.has_int8_cache = true}}, open_device("cuda"));
+  expect_scores_of_cpu(model, server, {with_fixed_answer(random_request(1, 70, 3))});
+}
+
+TEST_F(CudaInference, GivesTheScoresOfTheCpuWhileItSpeculates) {
+  const Model model = make_tiny_model(kAlignedConfig, folder_);
+  for (const Speculation kind : {Speculation::kModel, Speculation::kSelf}) {
+    Server server(
+        model, {.drafters = drafter_from(kind, folder_.path(), model), .hooks = {.is_eager = true}},
+        open_device("cuda"));
+    expect_scores_of_cpu(model, server, {with_fixed_answer(random_request(1, 29, 7))});
+    EXPECT_GT(server.engine.statistics()["accepted_tokens"], 0);
   }
 }
 

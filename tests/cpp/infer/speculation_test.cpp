@@ -72,7 +72,8 @@ TEST_P(EachFamily, SpeculationChangesNoBit) {
   int64_t preemptions = 0;
   int turn = 0;
   for (int round = 0; round < 3; ++round) {
-    ServerOptions plain{.job = {round % 3 == 1 ? DType::kF32 : DType::kBF16}, .guide = follow_rules};
+    ServerOptions plain{.job = {round % 3 == 1 ? DType::kF32 : DType::kBF16},
+                        .guide = follow_rules};
     plain.job.has_int8_cache = round % 3 == 2;
     std::vector<Request> requests(6);
     for (Request& request : requests) request = any_request(dice, true);
@@ -81,10 +82,13 @@ TEST_P(EachFamily, SpeculationChangesNoBit) {
       SCOPED_TRACE(fmt::format("round {}, {}", round, name_of(kind)));
       ServerOptions options = any_budget(dice, plain, turn++ % 3 == 0);
       options.drafters = drafter_from(kind, source->path(), model, plain.job.precision);
+      std::atomic<int64_t> guessed = 0;
+      options.hooks.listener = [&](const auto&, const auto&) { ++guessed; };
       Server server(model, options, dice.between(0, 3) == 0 ? make_simulated() : make_cpu_device());
       ASSERT_EQ(server.answer_all(requests), expected);
       // What the accepted rows left in the cache is used now.
       ASSERT_EQ(server.answer_all(requests), expected);
+      EXPECT_EQ(guessed > 0, kind != Speculation::kNgram);
       accepted[kind] += server.engine.statistics()["accepted_tokens"].get<int64_t>();
       preemptions += server.engine.statistics()["preemptions"].get<int64_t>();
     }
@@ -98,12 +102,14 @@ INSTANTIATE_TEST_SUITE_P(Speculation, EachFamily,
                                          kTinyConfigs[3], kTinyConfigs[4], kWindowsAndExperts));
 
 TEST(Speculation, ANextTurnFindsWhatWasAcceptedInTheCache) {
-  for (const char* config : {kFullAttentionConfig, kTinyConfigs[0], kTinyConfigs[3]}) {
+  for (int i = 0; i < 6; ++i) {
+    const char* config = std::array{kFullAttentionConfig, kTinyConfigs[0], kTinyConfigs[3]}[i % 3];
+    const Speculation kind = i < 3 ? Speculation::kModel : Speculation::kSelf;
     const TempFolder folder;
     const Model model = make_tiny_model(config, folder);
     Server plain(model, {});
-    Server server(model, {.drafters = drafter_from(Speculation::kModel, folder.path(), model),
-                          .hooks = {.is_eager = true}});
+    Server server(
+        model, {.drafters = drafter_from(kind, folder.path(), model), .hooks = {.is_eager = true}});
     Request request = random_request(0, 40, 70);
     request.sampling.top_k = 8;
     for (int turn = 0; turn < 3; ++turn) {
@@ -114,7 +120,8 @@ TEST(Speculation, ANextTurnFindsWhatWasAcceptedInTheCache) {
       std::ranges::copy(answer.ids, std::back_inserter(request.prompt));
       request.prompt.push_back(turn);
     }
-    EXPECT_LT(2 * server.engine.statistics()["steps"].get<int>(), plain.engine.statistics()["steps"]);
+    EXPECT_LT(2 * server.engine.statistics()["steps"].get<int>(),
+              plain.engine.statistics()["steps"]);
   }
 }
 

@@ -18,10 +18,14 @@ constexpr std::array<float, 32> kE2M3 = {
     0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1, 1.125, 1.25, 1.375, 1.5, 1.625, 1.75, 1.875,
     2, 2.25,  2.5,  2.75,  3,   3.25,  3.5,  3.75,  4, 4.5,   5,    5.5,   6,   6.5,   7,    7.5};
 constexpr std::array kQuantisedFormats = {WeightFormat::kInt8, WeightFormat::kFp6,
-                                          WeightFormat::kMxfp4};
+                                          WeightFormat::kInt4, WeightFormat::kMxfp4};
+// As docs/weights.md has them.
+constexpr std::array<float, 16> kLevels = {-64, -47, -36, -28, -21, -14, -8, -3,
+                                           2,   8,   14,  20,  27,  35,  45, 56};
 
 float value_of_code(WeightFormat format, int code) {
   if (format == WeightFormat::kInt8) return static_cast<float>(code - 128);
+  if (format == WeightFormat::kInt4) return kLevels[code];
   if (format == WeightFormat::kFp6) return code < 32 ? kE2M3[code] : -kE2M3[code - 32];
   return code < 8 ? kE2M1[code] : -kE2M1[code - 8];
 }
@@ -46,14 +50,15 @@ struct Coded {
       scales[index / 32] = exponent + 127;
       return;
     }
-    const int64_t lines = matrix.format == WeightFormat::kInt8 ? 17 : 13;
+    const int64_t lines = 1 + 2 * describe(matrix.format).code_bits;
     uint8_t* word =
         &bytes[(row / 16 * ceil_div(matrix.cols, 64) + col / 64) * lines * 64 + row % 16 * 4];
     word[col % 64 / 32 * 2] = (exponent + 127) << 7;
     word[col % 64 / 32 * 2 + 1] = (exponent + 127) >> 1;
     const int64_t line = col % 64 / 4;
     if (line + 1 < lines) word[(1 + line) * 64 + col % 4] |= code;
-    for (int64_t part = 0; line + 1 >= lines && part < 3; ++part) {
+    if (lines == 9 && line >= 8) word[(line - 7) * 64 + col % 4] |= code << 4;
+    for (int64_t part = 0; lines == 13 && line >= 12 && part < 3; ++part) {
       word[(line - 11 + 4 * part) * 64 + col % 4] |= ((code >> (2 * part)) & 3) << 6;
     }
   }
@@ -201,6 +206,7 @@ TEST(Quantised, DescriptorsGiveTheSizesOfTheStoredFormats) {
   };
   EXPECT_EQ(bytes_a_weight(WeightFormat::kInt8), 1.0625);
   EXPECT_EQ(bytes_a_weight(WeightFormat::kFp6), 0.8125);
+  EXPECT_EQ(bytes_a_weight(WeightFormat::kInt4), 0.5625);
   EXPECT_EQ(bytes_a_weight(WeightFormat::kMxfp4), 0.5);
   EXPECT_EQ(bytes_a_weight(WeightFormat::kFp8, {128, 128, DType::kF32}), 1 + 4.0 / (128 * 128));
   EXPECT_EQ(bytes_a_weight(WeightFormat::kAwq, {128}), 0.5 + 2.5 / 128);

@@ -101,7 +101,8 @@ inline ServingPlan plan_for(const Model& model, const Device& device, ServerOpti
   options.job.context_tokens = options.job.context_tokens.value_or(320);
   options.job.sequences = options.job.sequences.value_or(8);
   options.job.step_tokens = options.job.step_tokens.value_or(256);
-  ServingPlan plan = plan_speculation(model, options.job, options.drafters, hardware, {8 * kGiB, 8 * kGiB, kGiB});
+  ServingPlan plan =
+      plan_speculation(model, options.job, options.drafters, hardware, {8 * kGiB, 8 * kGiB, kGiB});
   if (options.ram_pool) plan.ram_pool = options.ram_pool;
   plan.pool = options.pool.value_or(plan.pool);
   if (!options.streams) return plan;

@@ -219,6 +219,21 @@ TEST(ExpertCache, ReadsOnlyWhatIsRoutedToAndKeepsTheHotOnes) {
   EXPECT_LE(pager.counters().disk_read_bytes - loaded_bytes, reads * kExpertBytes);
 }
 
+TEST(ExpertCache, ReadingAheadChangesNoBitAndAGoodGuessIsUsed) {
+  const TempFolder folder;
+  const Model model = make_tiny_model(kManyExperts, folder);
+  OneByOne roomy(model, make_cpu_device(), 48);
+  OneByOne tight(model, make_cpu_device(), 8);
+  OneByOne least(model, make_cpu_device(), 1);
+  for (int64_t id = 0; id < 40; ++id) {
+    const std::vector<float> expected = least.step(id);
+    ASSERT_EQ(roomy.step(id), expected);
+    ASSERT_EQ(tight.step(id), expected);
+  }
+  EXPECT_GT(tight.count("experts_foreseen"), 0);
+  EXPECT_GE(tight.count("experts_read_ahead"), tight.count("experts_foreseen"));
+}
+
 TEST(ExpertCache, TheHostComputesWhatIsInRamUntilItIsHotEnoughForTheDevice) {
   const TempFolder folder;
   const Model model = make_tiny_model(kManyExperts, folder);

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import shutil
+import time
 
 import headrace
 import pytest
@@ -160,6 +161,7 @@ def test_a_small_budget_reads_just_the_experts_that_transformers_routes_to(tmp_p
     )
     expert_bytes, prompt = 3 * 120 * 400 * 4, IDS[:2]
     options = {"max_length": 32, "max_sequences": 1, "micro_batch_tokens": 8, **FP32}
+    options |= {"speculate": "off"}
     model = reference.load(folder)
     with pytest.raises(headrace.InputError) as refusal:
         headrace.LLM(folder, ram="1KiB", **options)
@@ -168,13 +170,24 @@ def test_a_small_budget_reads_just_the_experts_that_transformers_routes_to(tmp_p
         cached = llm.plan["experts_cached_in_ram"]
         loaded_bytes = llm.statistics()["weight_read_bytes"]
         [answer] = llm.generate(prompt, max_tokens=3, **GREEDY)
-        read_bytes = llm.statistics()["weight_read_bytes"] - loaded_bytes
+        figures = llm.statistics()
+    read_bytes = figures["weight_read_bytes"] - loaded_bytes
     assert_greedy(model, prompt, answer)
     # The last layer takes only the rows that need logits.
     first, last = routes_of(model, prompt + answer.token_ids[:-1])
     used = first.unique().numel() + last[len(prompt) - 1 :].unique().numel()
     assert used <= cached < 2 * 48
-    assert read_bytes // expert_bytes == used
+    unused = figures["experts_read_ahead"] - figures["experts_foreseen"]
+    assert used <= read_bytes // expert_bytes <= used + unused
+
+    # The next start finds the hot ones, and reads them before it is asked.
+    with headrace.LLM(folder, ram=f"{least + 20}MiB", **options) as llm:
+        deadline = time.monotonic() + 30
+        while llm.statistics()["weight_read_bytes"] < loaded_bytes + used * expert_bytes:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        assert llm.generate(prompt, max_tokens=3, **GREEDY) == [answer]
+        assert llm.statistics()["expert_reads"] <= 1
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,10 @@
-"""int8 and FP6 weights. The reference is Transformers, on what a folder's bytes stand for.
+"""int8, FP6 and int4 weights. The reference is Transformers, on what a folder's bytes stand for.
 
-stored/weights-v1.tar.xz is never rewritten. It holds a tiny model with random weights, as it was
-and in each format.
+stored/weights-v1.tar.xz and weights-int4-v1.tar.xz are never rewritten. Each holds a tiny model
+with random weights, as it was and quantised.
 """
 
 import collections
-import json
 import shutil
 from pathlib import Path
 
@@ -23,28 +22,33 @@ from helpers.support import STORED, edit_json, random_rows, read_rows, write_row
 from helpers.tiny_models import FAMILIES, save_tiny_model
 from safetensors.torch import load_file, save_file
 
-FORMATS = ["int8", "fp6"]
+FORMATS = ["int8", "fp6", "int4"]
+LEVELS = torch.tensor([-64, -47, -36, -28, -21, -14, -8, -3, 2, 8, 14, 20, 27, 35, 45, 56.0])
+# By the lines of a slab: the format, and the most that its values may be off.
+BY_LINES = {17: ("int8", 0.007), 13: ("fp6", 0.03), 9: ("int4", 0.09)}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def decode(data, weights, rows, cols):
-    """As docs/weights.md lays it out."""
+def decode(data, rows, cols):
+    """As docs/weights.md lays it out. It also returns the error that it allows."""
     lines = data.view(-(-rows // 16), -(-cols // 64), -1, 16, 4)
     scales = lines[:, :, 0].contiguous().view(torch.bfloat16).float()
     codes = lines[:, :, 1:]
-    if weights == "fp6":
+    weights, error = BY_LINES[lines.shape[2]]
+    if weights == "int4":
+        values = LEVELS[torch.cat([codes & 15, codes >> 4], 2).long()]
+    elif weights == "fp6":
         low, middle, high = (codes >> 6).split(4, 2)
         codes = torch.cat([codes & 63, low | middle << 2 | high << 4], 2)
         values = torch.from_numpy(codes.numpy().view(ml_dtypes.float6_e2m3fn).astype(numpy.float32))
     else:
         values = codes.float() - 128
     groups = values.permute(0, 3, 1, 2, 4).reshape(-1, 32) * scales.transpose(1, 2).reshape(-1, 1)
-    return groups.view(len(lines) * 16, -1)[:rows, :cols]
+    return groups.view(len(lines) * 16, -1)[:rows, :cols], error
 
 
 def save_decoded(source, quantised, folder):
     """A plain model with the values of the quantised one, which are near the source's."""
-    weights = json.loads((quantised / "config.json").read_text())["headrace_weights"]["format"]
     originals, parts = reference.load(source).state_dict(), collections.defaultdict(dict)
     for label, data in load_file(quantised / "model.safetensors").items():
         name, _, rows = label.removesuffix("]").partition("[")
@@ -52,11 +56,9 @@ def save_decoded(source, quantised, folder):
         original = originals[name][rows]
         if data.dtype == torch.uint8:
             turned = ".c_" in name  # GPT-2's projections
-            data = decode(data, weights, *(original.T if turned else original).shape)
+            data, error = decode(data, *(original.T if turned else original).shape)
             data = data.T if turned else data
-            assert (data - original).norm() < {"int8": 0.007, "fp6": 0.03}[
-                weights
-            ] * original.norm()
+            assert (data - original).norm() < error * original.norm()
         else:
             assert torch.equal(data.float(), original)
         parts[name][rows.start] = data.float()
@@ -95,7 +97,9 @@ def test_neither_the_place_of_the_weights_nor_the_batch_changes_a_bit(weights, t
     source = save_tiny_model(FAMILIES["llama"], tmp_path / "source", intermediate_size=40_000)
     sizes = headrace.quantize(source, weights=weights, out=tmp_path / weights)
     assert sizes["bytes"] / sizes["parameters"] == pytest.approx(
-        {"int8": 8.5, "fp6": 6.5}[weights] / 8 * 64 / 60, rel=0.01
+        # In int4, the down projections of the first layer and of the last are in FP6.
+        {"int8": 8.5, "fp6": 6.5, "int4": (2 * 4.5 + 6.5) / 3}[weights] / 8 * 64 / 60,
+        rel=0.01,
     )
     prompts = random_prompts(40, 1, 9)
     with headrace.LLM(source, weights=weights) as llm:
@@ -113,7 +117,9 @@ def test_neither_the_place_of_the_weights_nor_the_batch_changes_a_bit(weights, t
         assert [answer.logprobs for answer in together] == alone
 
 
-@pytest.mark.parametrize(("name", "weights"), [("llama", "fp6"), ("gpt2", "int8")])
+@pytest.mark.parametrize(
+    ("name", "weights"), [("llama", "fp6"), ("gpt2", "int8"), ("qwen3", "int4")]
+)
 def test_an_adapter_trains_over_quantised_weights_as_pefts_does(name, weights, tmp_path):
     source, quantised, plain = make_models(tmp_path, name, weights)
     start = save_adapter(plain, tmp_path / "start", trainable_token_indices=TOKENS)
@@ -145,7 +151,8 @@ def test_each_format_has_a_lasting_cache_of_its_own(tiny, tmp_path):
 
 @pytest.mark.parametrize("weights", FORMATS)
 def test_a_stored_folder_still_opens(weights, tmp_path):
-    shutil.unpack_archive(STORED / "weights-v1.tar.xz", tmp_path)
+    archive = "weights-int4-v1.tar.xz" if weights == "int4" else "weights-v1.tar.xz"
+    shutil.unpack_archive(STORED / archive, tmp_path)
     plain = save_decoded(tmp_path / "source", tmp_path / weights, tmp_path / "plain")
     with headrace.LLM(tmp_path / weights, precision="fp32") as llm:
         assert our_scores(llm) == scores_of(reference.load(plain))

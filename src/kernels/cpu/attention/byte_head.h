@@ -13,8 +13,8 @@ inline constexpr float kFineSteps = 254;
 
 // A row of the left operand. Its codes follow it: those of the coarse row, and then of the fine.
 struct SplitRow {
-  float scale;     // Of a fine step.
-  float coarse;    // The sums of the codes.
+  float scale;   // Of a fine step.
+  float coarse;  // The sums of the codes.
   float fine;
   uint32_t words;  // Of each row of codes.
 
@@ -99,7 +99,8 @@ template <ByteSum Sum, int Rows, int Panels>
       const Words offset = repeated(static_cast<int32_t>(std::isnan(codes) ? 0 : codes * kOffset));
       return floats_of(sums[(i / kVectors * 2 + half) * kVectors + v] - offset);
     };
-    float* to = product.sums + (v / kPanelVectors * product.tile_rows + i / kVectors) * kPanelColumns +
+    float* to = product.sums +
+                (v / kPanelVectors * product.tile_rows + i / kVectors) * kPanelColumns +
                 v % kPanelVectors * kLanes;
     const Vec sum = fmadd(total(0, row.coarse), Vec(kFineSteps), total(1, row.fine));
     store(to, fmadd(sum, Vec(row.scale), load(to)));
@@ -111,7 +112,8 @@ void multiply_split_rows(const SplitProduct& whole, int64_t panels) {
   constexpr int kMostPanels = kPanelVectors <= 2 ? 2 : 1;
   constexpr int kMostRows = kPanelVectors == 1 ? std::min(4, kRowTileHeight) : 1;
   static constexpr auto kTiles = []<int... Index>(std::integer_sequence<int, Index...>) {
-    return std::array{multiply_split_tile<Sum, Index / kMostPanels + 1, Index % kMostPanels + 1>...};
+    return std::array{
+        multiply_split_tile<Sum, Index / kMostPanels + 1, Index % kMostPanels + 1>...};
   }(std::make_integer_sequence<int, kMostRows * kMostPanels>());
   for (int64_t panel = 0; panel < panels; panel += kMostPanels) {
     for (int64_t row = 0; row < whole.tile_rows; row += kMostRows) {
@@ -150,7 +152,8 @@ class Int8Head {
     uint8_t codes[kMaxHeadDim];
     encode(k, codes, head + layout_.key_scale(token));
     uint8_t* key = head + layout_.key(token, 0);
-    for (int64_t at = 0; at < padded(); at += 4) std::memcpy(key + at * kPanelColumns, codes + at, 4);
+    for (int64_t at = 0; at < padded(); at += 4)
+      std::memcpy(key + at * kPanelColumns, codes + at, 4);
     encode(v, codes, head + layout_.value_scale(token));
     for (int64_t first = 0; first < padded(); first += kPanelColumns) {
       uint8_t* value = head + layout_.value(token, first);
@@ -204,8 +207,9 @@ class Int8Head {
   int64_t padded() const { return layout_.padded_dim; }
 
   HEADRACE_INLINE Vec vector_at(const T* from, int64_t at) const {
-    return at + kLanes <= args_.head_dim ? load(from + at)
-                                         : load(from + at, std::max<int64_t>(args_.head_dim - at, 0));
+    return at + kLanes <= args_.head_dim
+               ? load(from + at)
+               : load(from + at, std::max<int64_t>(args_.head_dim - at, 0));
   }
 
   // It divides, so that every device finds the same codes.

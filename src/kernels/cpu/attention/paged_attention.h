@@ -235,8 +235,9 @@ void attend_queries(const PagedArgs& args, int64_t kv_head, const QueryBundle& b
   const int64_t group = args.q.cols / args.k.cols;
   const int64_t end = bundle.first + bundle.count;
   ScratchCursor scratch;
-  QueryRowTiles<Head> shared(args, {kv_head, bundle.first, bundle.shared_keys > 0 ? bundle.count : 0},
-                          bundle.shared_keys, scratch);
+  QueryRowTiles<Head> shared(args,
+                             {kv_head, bundle.first, bundle.shared_keys > 0 ? bundle.count : 0},
+                             bundle.shared_keys, scratch);
   shared.attend(0);
   for (int64_t first = bundle.first, next = 0; first < end; first = next) {
     next = std::min(end_of_run(args, first / group, ceil_div(end, group)) * group, end);

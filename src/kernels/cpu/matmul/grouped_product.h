@@ -138,14 +138,15 @@ class Fp8Multiplier final : public GroupedMultiplier {
         const int64_t values = slabs.depth * kPanelColumns;
         for (int64_t s = 0; s < panels; ++s) {
           const uint8_t* codes = header + s * slabs.panel_stride;
-          expand_fp8(codes, slabs.depth, codes + kLeadBytes, reinterpret_cast<float*>(expanded + s * values));
+          expand_fp8(codes, slabs.depth, codes + kLeadBytes,
+                     reinterpret_cast<float*>(expanded + s * values));
         }
         for (int64_t row_tile = run.begin; row_tile < run.end; ++row_tile) {
           const int64_t rows = run.rows_of(row_tile);
           const int64_t place = run.place_of(row_tile);
           multiply_panels<Fp8Element>({left + (place * run.depth + slab * rows) * slabs.depth,
                                        expanded, values, slabs.depth, own.sums},
-                                 rows, panels);
+                                      rows, panels);
           add_scaled(own.sums, header, slabs.panel_stride, panels, rows,
                      run.totals + (place * run.panels + panel * rows) * kPanelColumns);
         }

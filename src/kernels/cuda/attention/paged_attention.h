@@ -198,7 +198,8 @@ __device__ __forceinline__ void add_values(const PagedArgs& args, const KeyShare
   for (int64_t first = threadIdx.x / padded * kBlockTokens;
        first < kThreads && span + first < share.end_key; first += teams * kBlockTokens) {
     if (span + first + kBlockTokens <= share.first_key) continue;  // It may have been freed.
-    const CachedVectors values{args, share.table[(span + first) / kBlockTokens], share.kv_head, true};
+    const CachedVectors values{args, share.table[(span + first) / kBlockTokens], share.kv_head,
+                               true};
     HEADRACE_EACH_OF(step, kBlockTokens / 2) {
       const int64_t key = first + 2 * int64_t{step};
       float two[2];
