@@ -148,9 +148,7 @@ def main():
             # Beside its experts, a token may read its tile of the embedding, of which there are 32.
             tile_bytes = math.ceil(VOCABULARY / 32) * HIDDEN * 2
             exact = uses == steps * LAYERS * CHOSEN and other_bytes <= steps * tile_bytes
-            print(
-                f"  No expert was read that was neither used nor foreseen: {'met' if exact else 'MISSED'}"
-            )
+            print(f"  All that was read was used or foreseen: {'met' if exact else 'MISSED'}")
             measure(llm, "8 sequences", [prompt(1) for _ in range(8)], max(options.tokens // 8, 1))
             measure(llm, "prefill", [prompt(8 * options.tokens)], 1)
             peak = llm.statistics()["peak_ram_bytes"]

@@ -202,9 +202,13 @@ class TorchDevice final : public StreamDevice {
     const double before = explained(where_, [&] {
       return cuda::limit_torch_allocator(where_.index(), std::clamp(share, 0.0, 1.0));
     });
-    return {nullptr, [where = where_, before](void*) {
-              quietly(where, [&] { cuda::limit_torch_allocator(where.index(), before); });
-            }};
+    // A model and its draft each have a claim, and end in either order.
+    if (cap_.use_count() > 0) return cap_.lock();
+    const std::shared_ptr<void> cap(nullptr, [where = where_, before](void*) {
+      quietly(where, [&] { cuda::limit_torch_allocator(where.index(), before); });
+    });
+    cap_ = cap;
+    return cap;
   }
 
  private:
@@ -231,6 +235,7 @@ class TorchDevice final : public StreamDevice {
   c10::Device where_;
   std::string model_;
   c10::DeviceAllocator& allocator_;
+  std::weak_ptr<void> cap_;
   int64_t total_bytes_ = 0;
   int64_t memory_bytes_ = 0;
   int64_t context_bytes_ = 0;

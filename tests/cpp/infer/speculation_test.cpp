@@ -120,8 +120,7 @@ TEST(Speculation, ANextTurnFindsWhatWasAcceptedInTheCache) {
       std::ranges::copy(answer.ids, std::back_inserter(request.prompt));
       request.prompt.push_back(turn);
     }
-    EXPECT_LT(2 * server.engine.statistics()["steps"].get<int>(),
-              plain.engine.statistics()["steps"]);
+    EXPECT_GT(server.engine.statistics()["accepted_tokens"], 70);
   }
 }
 

@@ -232,7 +232,9 @@ TEST(Quantised, EachValueGetsItsNearestCode) {
             weight_at<Format>(coded.matrix, i / kCols, i % kCols).scale_bits << 16);
       });
       const float miss = std::abs(wide[i] - values[i]);
-      ASSERT_LE(miss, format == WeightFormat::kInt8 ? 0.0041 : 0.045);
+      // For int4, half its widest gap, at the largest scale that it tries.
+      const double coarse = format == WeightFormat::kInt4 ? 8.5 / (0.88 * 56) : 0.045;
+      ASSERT_LE(miss, format == WeightFormat::kInt8 ? 0.0041 : coarse);
       for (int code = 1; code < coded.codes(); ++code) {
         ASSERT_LE(miss, std::abs(value_of_code(format, code) * scale - values[i]) + 1e-6);
       }

@@ -165,8 +165,11 @@ struct OneByOne {
           return own;
         }()),
         runtime(model, plan, plan.slots, plan.workspace_bytes, {*device, ram, ram, "."}),
-        runner(plan, runtime, std::bind_front(&Resources::allocate, runtime.resources())) {
+        runner(plan, loaded(), std::bind_front(&Resources::allocate, runtime.resources())) {}
+
+  ModelRuntime& loaded() {
     runtime.load([](ParameterId) { return true; }, false);
+    return runtime;
   }
 
   std::vector<float> step(int64_t id) {
@@ -196,7 +199,7 @@ constexpr const char* kManyExperts =
         "mlp_only_layers": [1]})";
 constexpr int64_t kExpertBytes = int64_t{3} * 32 * 80 * 4;
 
-TEST(ExpertCache, ReadsOnlyWhatIsRoutedToAndKeepsTheHotOnes) {
+TEST(ExpertCache, ReadsOnlyWhatIsRoutedToOrForeseenAndKeepsTheHotOnes) {
   const TempFolder folder;
   const Model model = make_tiny_model(kManyExperts, folder);
   OneByOne decoder(model, make_cpu_device(), 7);
@@ -204,7 +207,12 @@ TEST(ExpertCache, ReadsOnlyWhatIsRoutedToAndKeepsTheHotOnes) {
   const int64_t loaded_bytes = pager.counters().disk_read_bytes;
   const std::vector<float> first = decoder.step(5);
   EXPECT_EQ(decoder.count("expert_reads"), 4);
-  EXPECT_EQ(pager.counters().disk_read_bytes - loaded_bytes, 4 * kExpertBytes);
+  const auto in_vain = [&] {
+    return decoder.count("experts_read_ahead") - decoder.count("experts_foreseen");
+  };
+  EXPECT_THAT(
+      pager.counters().disk_read_bytes - loaded_bytes,
+      testing::AllOf(testing::Ge(4 * kExpertBytes), testing::Le((4 + in_vain()) * kExpertBytes)));
   for (int i = 0; i < 30; ++i) decoder.step(5);
   EXPECT_EQ(decoder.count("expert_reads"), 4);
 
@@ -216,7 +224,7 @@ TEST(ExpertCache, ReadsOnlyWhatIsRoutedToAndKeepsTheHotOnes) {
   EXPECT_EQ(decoder.count("expert_reads"), reads);
   EXPECT_EQ(decoder.count("expert_hits"), int64_t{44} * 4 - reads);
   // An expert may have lost only some of its matrices.
-  EXPECT_LE(pager.counters().disk_read_bytes - loaded_bytes, reads * kExpertBytes);
+  EXPECT_LE(pager.counters().disk_read_bytes - loaded_bytes, (reads + in_vain()) * kExpertBytes);
 }
 
 TEST(ExpertCache, ReadingAheadChangesNoBitAndAGoodGuessIsUsed) {

@@ -54,6 +54,7 @@ class Speaker:
             finish = Finish.end_token if token in prompt.end_ids else finish
             scored = SimpleNamespace(id=token, logprob=0, likeliest=[])
             output = SimpleNamespace(tokens=[scored], finish=finish, error="", cached_tokens=0)
+            output.draft_tokens = output.accepted_tokens = 0
             deltas.append(reply.add(output))
             if deltas[-1].is_last:
                 break

@@ -4,19 +4,18 @@
 #include "kernels/cpu/matmul/byte_tile.h"
 
 // A key head in int8, whose codes are multiplied as bytes where they lie. A query, and a query's
-// weights in a span, are each split into two rows of bytes, which hold 15 bits between them. Those
-// sums are exact, so a result's bits do not depend on what shares its tile.
+// weights in a span, are each split into rows of bytes: two, which hold 15 bits between them, or in
+// fp32 three. Those sums are exact, so a result's bits do not depend on what shares its tile.
 namespace headrace::cpu::HEADRACE_ISA {
 
-// How many of the fine bytes make one of the coarse.
+// How many steps of a row make one of the row before it.
 inline constexpr float kFineSteps = 254;
 
-// A row of the left operand. Its codes follow it: those of the coarse row, and then of the fine.
+// A row of the left operand. Its codes follow it: `Parts` rows of them, from the coarsest on.
+template <int Parts>
 struct SplitRow {
-  float scale;   // Of a fine step.
-  float coarse;  // The sums of the codes.
-  float fine;
-  uint32_t words;  // Of each row of codes.
+  float scale;      // Of the finest step.
+  float totals[3];  // Of each row's codes.
 
   // At least what it takes with `count` values.
   static constexpr int64_t bytes_for(int64_t count) { return 4 * count; }
@@ -30,22 +29,21 @@ struct SplitRow {
     const float step = max_lanes(largest) * (1.0F / 127);
     const Vec inverse(step > 0 ? 1 / step : 0);
     auto* bytes = reinterpret_cast<uint8_t*>(this + 1);
-    Vec sums[2] = {Vec(0), Vec(0)};
+    Vec sums[3] = {Vec(0), Vec(0), Vec(0)};
     for (int64_t at = 0; at < count; at += kLanes) {
       Vec rest = value_at(at) * inverse;
-#pragma GCC unroll 2
-      for (int64_t half = 0; half < 2; ++half) {
+#pragma GCC unroll 3
+      for (int64_t part = 0; part < Parts; ++part) {
         const Vec code = rest.round();
-        store_bytes(bytes + half * count + at, as_bits(code + Vec(kSumBase)) & IntVec(0xff));
-        sums[half] = sums[half] + code;
+        store_bytes(bytes + part * count + at, as_bits(code + Vec(kSumBase)) & IntVec(0xff));
+        sums[part] = sums[part] + code;
         rest = (rest - code) * Vec(kFineSteps);
       }
     }
+    for (int part = 0; part < Parts; ++part) totals[part] = sum_lanes(sums[part]);
     // A NaN has no code, and comes back through the scale.
-    coarse = sum_lanes(sums[0]);
-    fine = sum_lanes(sums[1]);
-    scale = std::isnan(coarse) ? coarse : step / kFineSteps;
-    words = count / 4;
+    scale = std::isnan(totals[0]) ? totals[0]
+                                  : step / (Parts == 2 ? kFineSteps : kFineSteps * kFineSteps);
   }
 };
 
@@ -62,16 +60,16 @@ struct SplitProduct {
   int64_t tile_rows;
 };
 
-template <ByteSum Sum, int Rows, int Panels>
+template <ByteSum Sum, int Parts, int Rows, int Panels>
 [[gnu::noinline]] void multiply_split_tile(const SplitProduct& product) {
   constexpr int kVectors = Panels * kPanelVectors;
   constexpr float kOffset = Sum == ByteSum::kWidePairs ? 0 : kWideOffset;
   const auto row_at = [&](int row) {
-    return reinterpret_cast<const SplitRow*>(product.left + row * product.left_stride);
+    return reinterpret_cast<const SplitRow<Parts>*>(product.left + row * product.left_stride);
   };
   const int64_t stride = product.lines * kLineBytes;
-  const int64_t words = row_at(0)->words;
-  Words sums[2 * Rows * kVectors] = {};
+  const int64_t words = product.blocks * product.lines;
+  Words sums[Parts * Rows * kVectors] = {};
   for (int64_t block = 0, word = 0; block < product.blocks; ++block) {
     const uint8_t* line = product.heads[block] + product.first;
     const int64_t lead = product.next[block] - product.heads[block];
@@ -85,8 +83,9 @@ template <ByteSum Sum, int Rows, int Panels>
         codes[v] = load_words(from);
       }
 #pragma GCC unroll 32
-      for (int i = 0; i < 2 * Rows * kVectors; ++i) {
-        const uint32_t own = row_at(i / kVectors / 2)->codes()[i / kVectors % 2 * words + word];
+      for (int i = 0; i < Parts * Rows * kVectors; ++i) {
+        const uint32_t own =
+            row_at(i / kVectors / Parts)->codes()[i / kVectors % Parts * words + word];
         sums[i] = add_products<Sum>(sums[i], codes[i % kVectors], repeated(own));
       }
     }
@@ -94,26 +93,28 @@ template <ByteSum Sum, int Rows, int Panels>
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * kVectors; ++i) {
     const int v = i % kVectors;
-    const SplitRow& row = *row_at(i / kVectors);
-    const auto total = [&](int half, float codes) {
+    const SplitRow<Parts>& row = *row_at(i / kVectors);
+    const auto total = [&](int part) {
+      const float codes = row.totals[part];
       const Words offset = repeated(static_cast<int32_t>(std::isnan(codes) ? 0 : codes * kOffset));
-      return floats_of(sums[(i / kVectors * 2 + half) * kVectors + v] - offset);
+      return floats_of(sums[(i / kVectors * Parts + part) * kVectors + v] - offset);
     };
     float* to = product.sums +
                 (v / kPanelVectors * product.tile_rows + i / kVectors) * kPanelColumns +
                 v % kPanelVectors * kLanes;
-    const Vec sum = fmadd(total(0, row.coarse), Vec(kFineSteps), total(1, row.fine));
+    Vec sum = fmadd(total(0), Vec(kFineSteps), total(1));
+    if constexpr (Parts == 3) sum = fmadd(sum, Vec(kFineSteps), total(2));
     store(to, fmadd(sum, Vec(row.scale), load(to)));
   }
 }
 
-template <ByteSum Sum>
+template <ByteSum Sum, int Parts>
 void multiply_split_rows(const SplitProduct& whole, int64_t panels) {
   constexpr int kMostPanels = kPanelVectors <= 2 ? 2 : 1;
   constexpr int kMostRows = kPanelVectors == 1 ? std::min(4, kRowTileHeight) : 1;
   static constexpr auto kTiles = []<int... Index>(std::integer_sequence<int, Index...>) {
     return std::array{
-        multiply_split_tile<Sum, Index / kMostPanels + 1, Index % kMostPanels + 1>...};
+        multiply_split_tile<Sum, Parts, Index / kMostPanels + 1, Index % kMostPanels + 1>...};
   }(std::make_integer_sequence<int, kMostRows * kMostPanels>());
   for (int64_t panel = 0; panel < panels; panel += kMostPanels) {
     for (int64_t row = 0; row < whole.tile_rows; row += kMostRows) {
@@ -127,9 +128,10 @@ void multiply_split_rows(const SplitProduct& whole, int64_t panels) {
   }
 }
 
-inline void multiply_split(const SplitProduct& product, int64_t panels) {
+template <int Parts>
+void multiply_split(const SplitProduct& product, int64_t panels) {
   with_byte_sum(false, [&]<ByteSum Sum>() {
-    multiply_split_rows<Sum == ByteSum::kPairs ? ByteSum::kWidePairs : Sum>(product, panels);
+    multiply_split_rows<Sum == ByteSum::kPairs ? ByteSum::kWidePairs : Sum, Parts>(product, panels);
   });
 }
 
@@ -139,6 +141,8 @@ class Int8Head {
  public:
   using Value = T;
   using Weight = float;
+  static constexpr int kParts = std::is_same_v<T, float> ? 3 : 2;
+  using Split = SplitRow<kParts>;
 
   Int8Head(const PagedArgs& args, int64_t kv_head) : args_(args), kv_head_(kv_head) {}
 
@@ -163,7 +167,7 @@ class Int8Head {
   }
 
   void put_query(const T* query, int64_t row, int64_t /*rows*/, float* queries) const {
-    reinterpret_cast<SplitRow*>(queries + row * padded())->fill(padded(), [&](int64_t at) {
+    reinterpret_cast<Split*>(queries + row * padded())->fill(padded(), [&](int64_t at) {
       return vector_at(query, at);
     });
   }
@@ -174,9 +178,9 @@ class Int8Head {
       for (const int64_t at : {layout_.key_scale(0), layout_.value_scale(0)}) {
         __builtin_prefetch(span.next[i] + at, 0, 2);
       }
-      multiply_split({reinterpret_cast<const uint8_t*>(queries), SplitRow::bytes_for(padded()),
-                      span.heads + i, span.next + i, 1, 0, padded() / 4, scores, rows},
-                     kBlockTokens / kPanelColumns);
+      multiply_split<kParts>({reinterpret_cast<const uint8_t*>(queries), Split::bytes_for(padded()),
+                              span.heads + i, span.next + i, 1, 0, padded() / 4, scores, rows},
+                             kBlockTokens / kPanelColumns);
       const auto* scales = reinterpret_cast<const Bf16*>(span.heads[i] + layout_.key_scale(0));
       for (int64_t row = 0; row < rows; ++row) {
         for_each_in_row_tile(kBlockTokens, row, rows, [&](int64_t at, int64_t offset) {
@@ -187,10 +191,10 @@ class Int8Head {
   }
 
   void add_values(const KeySpan& span, const float* weights, int64_t rows, float* out) const {
-    constexpr int64_t kStride = SplitRow::bytes_for(kKeySpan);
+    constexpr int64_t kStride = Split::bytes_for(kKeySpan);
     alignas(64) uint8_t split[kRowTileHeight * kStride];
     for (int64_t row = 0; row < rows; ++row) {
-      auto* own = reinterpret_cast<SplitRow*>(split + row * kStride);
+      auto* own = reinterpret_cast<Split*>(split + row * kStride);
       own->fill(span.count * kBlockTokens, [&](uint64_t key) {
         const uint8_t* head = span.heads[key / kBlockTokens];
         const uint64_t lane = key % kPanelColumns;
@@ -198,9 +202,9 @@ class Int8Head {
                load(reinterpret_cast<const Bf16*>(head + layout_.value_scale(key % kBlockTokens)));
       });
     }
-    multiply_split({split, kStride, span.heads, span.next, span.count, layout_.value(0, 0),
-                    kBlockTokens / 4, out, rows},
-                   padded() / kPanelColumns);
+    multiply_split<kParts>({split, kStride, span.heads, span.next, span.count, layout_.value(0, 0),
+                            kBlockTokens / 4, out, rows},
+                           padded() / kPanelColumns);
   }
 
  private:
