@@ -107,8 +107,9 @@ void Engine::check(const Request& request) const {
   if (request.adapter && (request.adapter < 0 || request.adapter >= std::ssize(model_.adapters))) {
     refuse("there is no adapter {}", *request.adapter);
   }
-  if (request.is_guided && !verifier_.has_guide())
+  if (request.is_guided && !verifier_.has_guide()) {
     refuse("a request is guided, but the engine has no guide");
+  }
   if (request.kept_tokens.value_or(0) < 0) refuse("a count is negative");
   const int64_t rows = length - std::min(request.first_scored.value_or(length), length) + 1;
   if (keeps_no_cache() && (request.max_tokens > 1 || request.is_guided ||

@@ -278,8 +278,9 @@ std::vector<Guess> LogitRow::guess(const Sampling& sampling, std::span<const Tok
   std::vector<Weighted> scores = top(std::min(draws ? kDrawnGuesses : kGreedyGuesses, most));
   const Race race(sampling, std::ssize(tokens) - prompt_tokens);
   double heavier = 0;
-  for (const auto& [id, logit] : scores)
+  for (const auto& [id, logit] : scores) {
     heavier += draws ? std::exp((logit - largest_) / sampling.temperature) : 0;
+  }
   const double nucleus = std::exchange(heavier, 0) * sampling.top_p;
   for (auto& [id, score] : scores) {
     score -= largest_;

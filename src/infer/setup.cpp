@@ -21,8 +21,9 @@ ModelFiles files_at(const std::filesystem::path& path) {
 std::optional<Model> open_drafter(const ServingOptions& options, const Model& model,
                                   Speculation kind) {
   const DType precision = options.job.precision;
-  if (kind == Speculation::kModel)
+  if (kind == Speculation::kModel) {
     return open_draft(files_at(options.draft.value()), model, precision);
+  }
   if (kind == Speculation::kMtp) return open_mtp_head(files_at(options.model), model, precision);
   std::optional<Model> copy = open_low_bit_copy(files_at(options.model), model);
   for (const std::filesystem::path& folder : options.adapters) {
@@ -55,8 +56,9 @@ std::string advise(const ServingOptions& options, const Model& model, const Hard
     break;
   }
   remedies.emplace_back(reads ? "more --ram" : "more --vram");
-  if (!plan.draft && !model.has_experts())
+  if (!plan.draft && !model.has_experts()) {
     remedies.emplace_back("--draft with a small model of its family");
+  }
   return fmt::format("each pass takes {} of weights from {}. Faster: {}", format_size(bytes),
                      reads ? "disk" : "RAM over the link", fmt::join(remedies, "; or "));
 }

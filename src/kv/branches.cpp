@@ -10,6 +10,7 @@ Branches::Branches(PrefixCache& cache, BlockTable& table, int64_t position, bool
   if (!is_scratch) places_.push_back({0, -1, position, table.state});
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): it unpins only what it has pinned
 Branches::~Branches() {
   for (const auto& [group, slot] : taken_) cache_.groups_[group].pool().unpin(slot);
   std::ranges::copy(states_, std::back_inserter(cache_.draft_states_));

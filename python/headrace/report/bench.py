@@ -48,7 +48,6 @@ def tables(points: list[Json]) -> dict[str, list[list[str]]]:
     ]
     scaled = [point["per_billion"] for point in points]
     counts = {"guesses": "draft_tokens", "accepted": "accepted_tokens", "tokens": "output_tokens"}
-    guessed = {"Speculation": plain(points, counts | {"passes": "steps"})}
     return {
         "Times: the median and the 99th percentile": table(ranked),
         "Throughput, peak memory and energy": plain(points, _COSTS),
@@ -56,7 +55,8 @@ def tables(points: list[Json]) -> dict[str, list[list[str]]]:
             scaled, _TIMES | {"1/TTFT": "inverse_ttft"}
         ),
         "The rest per billion active parameters": plain(scaled, _COSTS),
-    } | (guessed if any(point["draft_tokens"] for point in points) else {})
+        "Speculation": plain(points, counts | {"passes": "steps"}),
+    }
 
 
 class Line(NamedTuple):

@@ -76,8 +76,9 @@ void ExpertHeat::save() {
   if (!file_ || std::exchange(saved_clock_, clock_) == clock_) return;
   std::vector<double> heats;
   for (const StageCall& call : plan_.calls) {
-    if (call.kind == Call::Kind::kExperts)
+    if (call.kind == Call::Kind::kExperts) {
       heats.push_back(std::floor((of(call) - clock_) * 64) / 64);
+    }
   }
   try {
     create_directories(file_->parent_path());

@@ -126,8 +126,9 @@ bool ExpertRunner::is_in_memory(const StageCall& expert) const {
 // Reading ahead.
 
 const StageCall* ExpertRunner::router_to_foresee(const StageCall& router, int64_t tokens) const {
-  if (!reads_experts_ || tokens > std::min(kMostForeseenTokens, plan_.step_tokens / 2))
+  if (!reads_experts_ || tokens > std::min(kMostForeseenTokens, plan_.step_tokens / 2)) {
     return nullptr;
+  }
   const auto next = std::ranges::find(plan_.calls.begin() + (&router - plan_.calls.data()) + 1,
                                       plan_.calls.end(), Call::Kind::kRoute, &Call::kind);
   const auto chosen = [&](const StageCall& call) {
@@ -152,8 +153,9 @@ void ExpertRunner::read_ahead(const StageCall& router, int64_t tokens) {
     for (size_t rank = 0; rank < by_gate.size(); ++rank) {
       const StageCall& expert =
           plan_.experts_of(router)[static_cast<size_t>(experts[by_gate[rank]])];
-      if (is_in_memory(expert) || std::ranges::count(foreseen_, &expert, &Foreseen::expert) > 0)
+      if (is_in_memory(expert) || std::ranges::count(foreseen_, &expert, &Foreseen::expert) > 0) {
         continue;
+      }
       Foreseen& own = foreseen_.emplace_back(Foreseen{&expert, rank});
       if (foresight_[rank] < kLeastForesight) continue;
       heat_.hold(expert, true);

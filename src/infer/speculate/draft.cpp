@@ -39,8 +39,9 @@ std::vector<DraftPick> by_reach(Drafts& drafts, double least) {
   for (Draft& draft : drafts) {
     for (int32_t node = 0; node < std::ssize(draft.nodes); ++node) {
       const DraftNode& own = draft.nodes[node];
-      if (own.reach > 0 && own.reach >= least && draft.can_go_on(own))
+      if (own.reach > 0 && own.reach >= least && draft.can_go_on(own)) {
         picks.push_back({&draft, node});
+      }
     }
   }
   std::ranges::stable_sort(picks, std::greater(), [](DraftPick pick) { return pick->reach; });

@@ -240,15 +240,17 @@ void ModelDrafter::expand(std::vector<DraftPick> picks, const Prices& prices) {
     for (DraftNode& other : draft->nodes) {
       if (other.parent == node) other.evidence.belief = kUnguessed;
     }
-    for (const auto& [token, belief] : guesses[row])
+    for (const auto& [token, belief] : guesses[row]) {
       draft->evidence_for(node, token).belief = belief;
+    }
     if (width > 0) {
       track_of(draft->sequence)
           .node_states[node]
           .assign(state_of(row).begin(), state_of(row).begin() + target_.hidden);
     }
-    if (row + 1 == std::ssize(picks) || picks[row + 1].draft != draft)
+    if (row + 1 == std::ssize(picks) || picks[row + 1].draft != draft) {
       prices.acceptance.rate(*draft);
+    }
   }
 }
 

@@ -13,7 +13,7 @@ class CachingDrafter final : public ModelDrafter {
   CachingDrafter(std::unique_ptr<DraftModel> loaded, const Model& target, DraftListener listener)
       : ModelDrafter(std::move(loaded), target, std::move(listener)) {}
 
- private:
+ protected:
   struct Track final : DraftTrack {
     explicit Track(PrefixCache& of) : cache(of) {}
     ~Track() override { release(); }
@@ -63,8 +63,9 @@ class CachingDrafter final : public ModelDrafter {
       rows.runs[group].push_back({track.table.groups[group].slots, track.computed, tokens,
                                   track.table.full * kBlockTokens});
     }
-    if (cache_.layout().has_states())
+    if (cache_.layout().has_states()) {
       rows.routes.push_back(track.table.route(track.computed, tokens));
+    }
     for (; track.computed < end - (has_root ? 1 : 0); ++track.computed) {
       add_token(sequence, track.computed + skipped(), false, rows);
     }
@@ -76,8 +77,9 @@ class CachingDrafter final : public ModelDrafter {
     const std::span<const TokenId> tokens = tokens_of(sequence).first(end);
     if (!track.is_admitted) {
       track.table = {.root = sequence.table.root};
-      if (cache_.admit(track.table, {tokens, end - 1}) != PrefixCache::Admission::kAdmitted)
+      if (cache_.admit(track.table, {tokens, end - 1}) != PrefixCache::Admission::kAdmitted) {
         return false;
+      }
       track.is_admitted = true;
       track.computed = std::min(track.table.full * kBlockTokens, end - 1);
     }
@@ -128,10 +130,12 @@ class CachingDrafter final : public ModelDrafter {
 
   void use_states(Sequence& sequence) override {
     const int64_t end = std::min(sequence.computed, sequence.length() - 1);
-    if (end > own_track(sequence).computed && end < plan().context_tokens)
+    if (end > own_track(sequence).computed && end < plan().context_tokens) {
       catch_up(sequence, end, 1);
+    }
   }
 
+ private:
   PrefixCache cache_{plan().cache, plan().pool, std::vector<Tiers>(plan().cache.groups.size()),
                      plan().step_tokens, false};
 };
@@ -146,7 +150,7 @@ class CopyDrafter final : public ModelDrafter {
         cache_(cache),
         pools_(pools) {}
 
- private:
+ protected:
   std::span<const BlockPool> pools() const override { return pools_; }
 
   std::optional<int64_t> backlog(const Draft& draft) override {
@@ -164,6 +168,7 @@ class CopyDrafter final : public ModelDrafter {
 
   void end_drafting() override { scratch_.clear(); }
 
+ private:
   PrefixCache& cache_;
   std::span<const BlockPool> pools_;
   std::map<const Draft*, Branches> scratch_;
@@ -176,7 +181,7 @@ class AssistantDrafter final : public ModelDrafter {
                    std::span<const BlockPool> pools, DraftListener listener)
       : ModelDrafter(std::move(loaded), target, std::move(listener)), pools_(pools) {}
 
- private:
+ protected:
   std::span<const BlockPool> pools() const override { return pools_; }
 
   std::optional<int64_t> backlog(const Draft& draft) override {
@@ -196,6 +201,7 @@ class AssistantDrafter final : public ModelDrafter {
     }
   }
 
+ private:
   std::span<const BlockPool> pools_;
 };
 

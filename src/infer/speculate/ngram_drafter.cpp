@@ -53,12 +53,13 @@ class Matcher {
 
  private:
   void consider(std::span<const TokenId> source, int64_t end, int32_t least) {
-    const int64_t most = std::min<int64_t>({end, std::ssize(text_), kLongestMatch});
+    const auto most = std::min<int64_t>({end, std::ssize(text_), kLongestMatch});
     int32_t length = 1;
     while (length < most && source[end - 1 - length] == text_.rbegin()[length]) ++length;
     work_ -= length;
-    if (length >= least)
+    if (length >= least) {
       found_.push_back({length, source.subspan(end), source.data() == text_.data()});
+    }
   }
 
   std::span<const TokenId> text_;
@@ -67,6 +68,7 @@ class Matcher {
 };
 
 // `matches` all lead to `node`, and the longest come first.
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than the draft
 void add_continuations(Draft& draft, int32_t node, double reach, std::vector<Match> matches,
                        const Prices& prices) {
   const int32_t depth = draft.nodes[node].depth;

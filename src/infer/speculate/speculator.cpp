@@ -12,6 +12,7 @@ constexpr double kRecentShare = 0.06;  // Of one step among the latest.
 constexpr int64_t kLoadingPasses = 32;
 
 // A parent's rows are followed by those of the child that went on in its blocks.
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than kMostDepth
 void list_depth_first(Draft& draft, std::span<const int32_t> placed, int32_t parent) {
   for (const int32_t node : placed) {
     if (draft.nodes[node].parent != parent) continue;
@@ -63,7 +64,7 @@ void Speculator::share_memory(const Scheduler& scheduler) {
 // Drafting.
 
 // The first step of an answer is left alone, as its token is waited for.
-bool Speculator::can_draft(const Piece& piece) const {
+bool Speculator::can_draft(const Piece& piece) {
   const Sequence& sequence = *piece.sequence;
   return sequence.computed + piece.tokens == sequence.length() && piece.tokens <= kBlockTokens &&
          sequence.length() > sequence.prompt_tokens && sequence.cached_tokens &&
@@ -177,14 +178,15 @@ void Speculator::end_step(std::span<const Piece> pieces, const StepRows& rows,
     if (drafter_) drafter_->settle(*piece.draft);
   }
   if (rows.states != StepRows::States::kNone) hand_over_states(pieces, rows, states);
-  costs_->add(std::ssize(rows.ids), pass_seconds, rows.ids.size() == rows.logit_rows.size());
+  PassCosts& costs = costs_.value();
+  costs.add(std::ssize(rows.ids), pass_seconds, rows.ids.size() == rows.logit_rows.size());
   draft_tokens_ += drafted;
   accepted_tokens_ += accepted;
   total_drafting_seconds_ += drafting_seconds_;
   if (!has_drafts) return;
   if (drafter_) drafter_->earn(pass_seconds);
   const int64_t plain = std::ssize(rows.ids) - drafted;
-  const double passes = (pass_seconds + drafting_seconds_) / costs_->seconds(plain);
+  const double passes = (pass_seconds + drafting_seconds_) / costs.seconds(plain);
   recent_tokens_ +=
       kRecentShare *
       (static_cast<double>(plain + accepted) / static_cast<double>(plain) - recent_tokens_);

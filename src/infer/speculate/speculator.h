@@ -37,7 +37,7 @@ class Speculator {
   Json statistics() const;
 
  private:
-  bool can_draft(const Piece& piece) const;
+  static bool can_draft(const Piece& piece);
   Prices prices_for(int64_t tokens, int64_t most_rows) const;
   void place(std::span<const DraftPick> picks);
   void hand_over_states(std::span<const Piece> pieces, const StepRows& rows,

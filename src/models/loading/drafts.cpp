@@ -76,8 +76,9 @@ Model open_draft(const ModelFiles& files, const Model& target, DType precision) 
   if (!model.head || model.attended_encoder() != nullptr) {
     config.reject("model_type", "A draft must be a language model.");
   }
-  if (precision != DType::kF32)
+  if (precision != DType::kF32) {
     quantise_for_drafts(model, WeightFormat::kInt8, WeightFormat::kInt8);
+  }
   return model;
 }
 

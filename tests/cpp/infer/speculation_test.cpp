@@ -55,18 +55,18 @@ ServerOptions any_budget(Dice& dice, ServerOptions options, bool is_tight) {
 class EachFamily : public testing::TestWithParam<const char*> {};
 
 TEST_P(EachFamily, SpeculationChangesNoBit) {
-  const TempFolder folder;
-  const TempFolder adapter;
+  const TempFolder model_folder;
+  const TempFolder lora_folder;
   const TempFolder other;
-  Model model = make_tiny_model(GetParam(), folder);
-  save_tiny_adapter(folder, adapter, {.rank = 3, .alpha = 3}, 1);
-  add_stored_adapter(model, adapter.path());
+  Model model = make_tiny_model(GetParam(), model_folder);
+  save_tiny_adapter(model_folder, lora_folder, {.rank = 3, .alpha = 3}, 1);
+  add_stored_adapter(model, lora_folder.path());
   Dice dice(model.parameter_count() + GTEST_FLAG_GET(random_seed));
   make_tiny_model(kTinyConfigs[dice.between(0, 3)], other);
   const std::array<std::pair<Speculation, const TempFolder*>, 4> drafters = {
-      {{Speculation::kNgram, &folder},
-       {Speculation::kSelf, &folder},
-       {Speculation::kModel, &folder},
+      {{Speculation::kNgram, &model_folder},
+       {Speculation::kSelf, &model_folder},
+       {Speculation::kModel, &model_folder},
        {Speculation::kModel, &other}}};
   std::map<Speculation, int64_t> accepted;
   int64_t preemptions = 0;

@@ -55,7 +55,7 @@ def test_every_point_is_measured_whole_and_uncached(model, tmp_path, capsys):
     result = json.loads(bench(capsys, model, *flags, "--json").out)
     assert result == json.loads((tmp_path / "bench.json").read_text())
     assert "has no RAPL counters" in table.err
-    assert [line.split()[:3] for line in table.out.splitlines()].count(["70", "5", "3"]) == 4
+    assert [line.split()[:3] for line in table.out.splitlines()].count(["70", "5", "3"]) == 5
     points = result["points"]
     assert [(p["prompt_length"], p["output_length"], p["concurrency"]) for p in points] == [
         (i, o, c) for i in (9, 70) for o in (1, 5) for c in (1, 3)

@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerFast
 
 PLAIN_MARKERS = [f"<{end}{name}>" for name in ("think", "tool_call") for end in ("", "/")]
 MARKER = r'<\|[\w"]+\|?>|<\w+\|>|<｜[^｜]+｜>|</s>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]'  # noqa: RUF001
-NO_TROUBLE = {"error": "", "cached_tokens": 0}
+NO_TROUBLE = {"error": "", "cached_tokens": 0, "draft_tokens": 0, "accepted_tokens": 0}
 
 
 class Speaker:
@@ -53,8 +53,7 @@ class Speaker:
             finish = Finish.length if count == len(ids) else Finish.not_yet
             finish = Finish.end_token if token in prompt.end_ids else finish
             scored = SimpleNamespace(id=token, logprob=0, likeliest=[])
-            output = SimpleNamespace(tokens=[scored], finish=finish, error="", cached_tokens=0)
-            output.draft_tokens = output.accepted_tokens = 0
+            output = SimpleNamespace(tokens=[scored], finish=finish, **NO_TROUBLE)
             deltas.append(reply.add(output))
             if deltas[-1].is_last:
                 break

@@ -156,8 +156,9 @@ class Int8Head {
     uint8_t codes[kMaxHeadDim];
     encode(k, codes, head + layout_.key_scale(token));
     uint8_t* key = head + layout_.key(token, 0);
-    for (int64_t at = 0; at < padded(); at += 4)
+    for (int64_t at = 0; at < padded(); at += 4) {
       std::memcpy(key + at * kPanelColumns, codes + at, 4);
+    }
     encode(v, codes, head + layout_.value_scale(token));
     for (int64_t first = 0; first < padded(); first += kPanelColumns) {
       uint8_t* value = head + layout_.value(token, first);
@@ -166,6 +167,7 @@ class Int8Head {
     }
   }
 
+  // NOLINTNEXTLINE(readability-non-const-parameter)
   void put_query(const T* query, int64_t row, int64_t /*rows*/, float* queries) const {
     reinterpret_cast<Split*>(queries + row * padded())->fill(padded(), [&](int64_t at) {
       return vector_at(query, at);

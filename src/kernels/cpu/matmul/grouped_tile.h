@@ -226,8 +226,9 @@ inline void expand_fp8(const uint8_t* slab, int64_t depth, const uint8_t* ahead,
 #pragma GCC unroll 4
     for (int step = 0; step < kFp8LineWords; ++step, to += kPanelColumns) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kPanelVectors; ++v)
+      for (int v = 0; v < kPanelVectors; ++v) {
         fp8_words_at(slab + at, step, v).store(to + v * kLanes);
+      }
     }
   }
 }
