@@ -12,7 +12,7 @@ import re
 import secrets
 import subprocess
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -182,35 +182,37 @@ class SpeculationBench(Bench):
         with mock.patch.dict(os.environ, HEADRACE_DISK_RATE="2GB"):
             self.streamed(self.options.slow_prompts // len(KINDS), 2)
 
-    def overhead(self):
-        """At a temperature of 100 no guess holds, but for the noise that a draft model shares."""
-        flags = {"device": "cpu", "max_length": 512, "kv_tokens": 16384}
-        texts = [prompt[:300] for kind in KINDS for prompt in self.prompts[kind]]
+    def beside_off(self, work, draft, streams, turns, **settings):
+        """The turns are short and their order changes, as the machine's speed drifts."""
+        flags = {"device": "cpu", "max_length": 512, "kv_tokens": 8192}
+        ways = {"off": {"speculate": "off"}, "n-grams": {}, "a draft": {"draft": draft}}
+        texts = [prompt[:300] for kind in KINDS for prompt in self.prompts[kind]] * 32
+        seconds, guesses = Counter(), defaultdict(Counter)
         with ExitStack() as stack:
-            ways = {"off": {"speculate": "off"}, "n-grams": {}}
-            ways["the draft"] = {"draft": self.options.draft}
-            sides = {
-                name: stack.enter_context(headrace.LLM(self.options.model, **flags, **own))
-                for name, own in ways.items()
-            }
-            # Any earlier token is ruled out, and the draft's first guesses are not the target's.
-            useless = {"temperature": 100, "top_k": 20, "presence_penalty": 2, "max_tokens": 48}
-            for work, streams, settings in (
-                ("Where nothing is accepted", 1, useless),
-                ("At 32 streams", 32, {"temperature": 0, "max_tokens": 32}),
-            ):
-                seconds, guesses = Counter(), defaultdict(Counter)
-                for turn, name in itertools.product(range(self.options.rounds * 2), sides):
-                    prompts = (texts * 32)[turn * streams :][:streams]
+            open_one = partial(headrace.LLM, self.options.model, **flags)
+            sides = deque((n, stack.enter_context(open_one(**own))) for n, own in ways.items())
+            for turn in range(turns):
+                sides.rotate()
+                for name, llm in sides:
+                    own = {"seed": turn, "ignore_eos": True, "cache_salt": str(turn), **settings}
                     start = time.perf_counter()
-                    for own in sides[name].generate(
-                        prompts, seed=turn, ignore_eos=True, cache_salt=f"{work}{turn}", **settings
-                    ):
-                        guesses[name].update(all=own.draft_tokens, held=own.accepted_tokens)
+                    for answer in llm.generate(texts[turn * streams :][:streams], **own):
+                        guesses[name].update(all=answer.draft_tokens, held=answer.accepted_tokens)
                     seconds[name] += time.perf_counter() - start
-                for name in list(sides)[1:]:
-                    figures = f"{guesses[name]['held']} of {guesses[name]['all']} guesses held"
-                    report(f"{work}, with {name}", figures, seconds["off"] / seconds[name], 0.97)
+        for name in list(ways)[1:]:
+            figures = f"{guesses[name]['held']} of {guesses[name]['all']} guesses held"
+            report(f"{work}, with {name}", figures, seconds["off"] / seconds[name], 0.97)
+
+    def useless(self):
+        """The draft has random weights, and the answers avoid what they have said."""
+        if not (draft := self.folder / "random").exists():
+            write_model("SmolLM2-135M", draft)
+        drawn = {"temperature": 100, "top_k": 20, "presence_penalty": 2, "max_tokens": 24}
+        self.beside_off("Where nothing is accepted", draft, 1, 6 * self.options.rounds, **drawn)
+
+    def streams(self):
+        greedy = {"temperature": 0, "max_tokens": 48}
+        self.beside_off("At 32 streams", self.options.draft, 32, self.options.rounds, **greedy)
 
     def text(self, characters):
         file = self.folder / "text.txt"
@@ -306,7 +308,7 @@ def halves_perplexity(model, text, tokens, weights):
 
 
 if __name__ == "__main__":
-    WORKS = ["resident", "streamed", "slow_disk", "editing", "overhead"]
+    WORKS = ["resident", "streamed", "slow_disk", "editing", "useless", "streams"]
     WORKS += ["int4", "int4_quality", "kv", "kv_quality", "experts"]
     parser = options_parser(__doc__, WORKS, 3, 14)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
