@@ -89,12 +89,12 @@ StoredTensor take_tensor(const Model& model, const Parameter& parameter, StoredT
   return std::move(found.mapped());
 }
 
-// The first third of the text's blocks is early, and the last layer has the last two and a norm.
+// After the embedding, the first third of the blocks is early. The last two are of the last layer.
 void mark_delicate(Model& model) {
   const auto blocks = std::span(model.blocks).subspan(model.first_text_stage());
   for (size_t i = 0; i < blocks.size(); ++i) {
     for (const ParameterId id :
-         blocks[i]->delicate(3 * i < blocks.size() || i + 3 >= blocks.size())) {
+         blocks[i]->delicate(3 * i < blocks.size() + 2 || i + 2 >= blocks.size())) {
       model.parameters[id].is_delicate = true;
     }
   }
